@@ -1180,20 +1180,27 @@ const char *rowfeed_version(void);
 
 /**
  * The message of this thread's latest failure, or "". It is UTF-8, and valid until this thread's
- * next failure.
+ * next failure. It works in static destructors too.
  */
 const char *rowfeed_last_error(void);
 
 /**
  * Sets how many threads a call may use, the calling one included, for the whole process.
  *
- * 0 restores the default: ROWFEED_THREADS if that is set, else what the CPU affinity and the
- * cgroup's quota allow. No result depends on it.
+ * 0 restores the default: ROWFEED_THREADS if that is set, else what the main thread's CPU
+ * affinity and the cgroup's quota allow. No result depends on it.
  */
 rowfeed_status rowfeed_set_threads(int32_t threads);
 
 /**
- * How many threads a call may use.
+ * Caps the threads of the calling thread's calls, and leaves other threads' calls as they are.
+ *
+ * 0 lifts the cap. `*previous`, unless it is NULL, gets the cap before, with which to restore it.
+ */
+rowfeed_status rowfeed_limit_threads(int32_t threads, int32_t *previous);
+
+/**
+ * How many threads a call on this thread may use.
  */
 rowfeed_status rowfeed_get_threads(int32_t *threads);
 
@@ -1204,6 +1211,23 @@ rowfeed_status rowfeed_get_threads(int32_t *threads);
  * until the next call on this thread. NULL removes the callback.
  */
 void rowfeed_set_interrupt(int32_t (*should_stop)(void *context), void *context);
+
+/**
+ * Has `log(context, message)` hear of each fallback that costs speed or memory, once a process.
+ *
+ * It is called as a call ends, on the thread that made that call and with no lock held. Earlier
+ * messages have waited for it. The message is UTF-8, and valid until it returns. NULL removes the
+ * callback, though a call that is ending on another thread may still use it.
+ */
+void rowfeed_set_log(void (*log)(void *context, const char *message), void *context);
+
+/**
+ * Takes the oldest message that no log callback has heard, or returns NULL. It is valid until this
+ * thread's next call of this function.
+ *
+ * It is for a language whose callbacks need a lock, such as Python's.
+ */
+const char *rowfeed_next_log_message(void);
 
 /**
  * Describes this machine as a JSON object: threads, instruction_set, huge_pages, driver, gpus,

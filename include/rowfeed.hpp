@@ -9,6 +9,7 @@
 #include "rowfeed/index.hpp"
 #include "rowfeed/index_builder.hpp"
 #include "rowfeed/partitioned.hpp"
+#include "rowfeed/process.hpp"
 #include "rowfeed/sampler.hpp"
 #include "rowfeed/table.hpp"
 

@@ -24,6 +24,9 @@ void library() {
   CHECK(*CALL(version)() != 0 && CALL(last_error)() != nullptr);
   PROBE(set_threads, 2);
   PROBE(get_threads, w.keep(0));
+  PROBE(limit_threads, 0, maybe(w.keep(0)));
+  PROBE(set_log, nullptr, nullptr);
+  while (CALL(next_log_message)() != nullptr) continue;
   PROBE(set_interrupt, nullptr, nullptr);
   PROBE(get_instruction_set, w.keep<const char*>(nullptr));
   PROBE(system_describe, room(w), kRoom, w.keep(kOne));

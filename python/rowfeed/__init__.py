@@ -8,6 +8,7 @@ from ._index_builder import *  # noqa: F403
 from ._library import __version__ as __version__
 from ._library import get_threads as get_threads
 from ._library import set_threads as set_threads
+from ._library import thread_limit as thread_limit
 from ._partitioned import *  # noqa: F403
 from ._partitioned_books import *  # noqa: F403
 from ._paths import get_include as get_include

@@ -1,6 +1,7 @@
 """Calling the C library: statuses, callbacks, Ctrl-C, handles and scalar arguments."""
 
 import contextlib
+import logging
 import operator
 import os
 import threading
@@ -15,6 +16,10 @@ CData: TypeAlias = Any
 Path: TypeAlias = "str | bytes | os.PathLike[str] | os.PathLike[bytes]"
 
 __version__: str = ffi.string(lib.rowfeed_version()).decode()
+
+# Without a handler of its own, a library's warnings would be printed.
+_logger = logging.getLogger("rowfeed")
+_logger.addHandler(logging.NullHandler())
 
 
 class _ThreadState(threading.local):
@@ -35,7 +40,7 @@ def callback(signature: str, function: Callable[..., int]) -> CData:
 
 
 def check(status: int) -> None:
-    """Raises the exception for a status."""
+    """Raises the exception for a status. After a success, it logs the call's fallbacks."""
     if status:
         if _thread.raised is not None:
             try:
@@ -43,6 +48,9 @@ def check(status: int) -> None:
             finally:
                 _thread.raised = None
         raise BY_STATUS.get(status, Error)(ffi.string(lib.rowfeed_last_error()).decode())
+    # A log callback would need the GIL on an extension's threads, whose maker may be holding it.
+    while message := lib.rowfeed_next_log_message():
+        _logger.warning("%s", ffi.string(message).decode())
 
 
 # Running any Python code runs the pending signal handlers, and Ctrl-C's raises.
@@ -109,12 +117,18 @@ def listed(ctype: str, function: Callable[..., int], *arguments: object) -> CDat
     return values
 
 
+def shown(value: object) -> str:
+    """An argument as a message quotes it. A handle may hold its job's token, so none is shown."""
+    text = repr(value)
+    return "an IPC handle" if "RFH\\x" in text else text
+
+
 def integer(value: Any, name: str, bits: int = 64) -> int:
     """An argument as a signed integer that fits its C type."""
     try:
         number = operator.index(value)
     except TypeError:
-        raise DTypeError(f"{name} is {value!r}, but must be an integer") from None
+        raise DTypeError(f"{name} is {shown(value)}, but must be an integer") from None
     if not -(1 << bits - 1) <= number < 1 << bits - 1:
         raise ArgumentError(f"{name} is {number}, which does not fit {bits} bits")
     return number
@@ -130,7 +144,7 @@ def text(value: Path, name: str) -> bytes:
         raise DTypeError(f"{name} is a {type(value).__name__}, but must be a string or a path")
     encoded = os.fsencode(value)
     if b"\0" in encoded:
-        raise ArgumentError(f"{name} {value!r} has a NUL character in it")
+        raise ArgumentError(f"{name} is {shown(value)}, which has a NUL character in it")
     return encoded
 
 
@@ -139,8 +153,19 @@ def set_threads(n: int) -> None:
     check(lib.rowfeed_set_threads(integer(n, "threads", 32)))
 
 
+@contextlib.contextmanager
+def thread_limit(n: int) -> Iterator[None]:
+    """Caps the threads of this thread's calls inside a `with` block. Other threads keep theirs."""
+    previous = ffi.new("int32_t *")
+    check(lib.rowfeed_limit_threads(integer(n, "threads", 32), previous))
+    try:
+        yield
+    finally:
+        check(lib.rowfeed_limit_threads(previous[0], ffi.NULL))
+
+
 def get_threads() -> int:
-    """How many threads a call may use."""
+    """How many threads a call on this thread may use."""
     threads = ffi.new("int32_t *")
     check(lib.rowfeed_get_threads(threads))
     return int(threads[0])

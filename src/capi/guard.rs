@@ -1,30 +1,26 @@
 //! The boundary that every export crosses: no panic, no output and no change of mode gets out.
 
-use std::cell::{Cell, RefCell};
-use std::ffi::{CString, c_char};
+use std::cell::Cell;
+use std::ffi::CString;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::status::{self, ROWFEED_OK, rowfeed_status};
+use super::thread_text::LAST_ERROR;
 use crate::error::{Result, error};
-use crate::host::{float_mode, parallel};
+use crate::host::{float_mode, log, thread};
 
 thread_local! {
-    static LAST_ERROR: RefCell<CString> = RefCell::default();
     static INSIDE: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Runs the body of an export, and turns its result into a status and a message.
 pub(super) fn guard(body: impl FnOnce() -> Result<()>) -> rowfeed_status {
-    let Err(error) = catch(body) else { return ROWFEED_OK };
-    let message = CString::new(error.message.replace('\0', "\\0")).unwrap_or_default();
-    // This fails only in a thread's last destructors, where the status has to do.
-    let _ = LAST_ERROR.try_with(|last| last.replace(message));
+    let outcome = catch(body);
+    log::deliver();
+    let Err(error) = outcome else { return ROWFEED_OK };
+    LAST_ERROR.set(&CString::new(error.message.replace('\0', "\\0")).unwrap_or_default());
     status::of(error.kind)
-}
-
-pub(super) fn last_error() -> *const c_char {
-    LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
 }
 
 /// Runs `body` in the default floating-point mode, with a panic as an error.
@@ -49,7 +45,7 @@ fn silence_our_panics() {
     {
         let theirs = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
-            if !INSIDE.get() && !parallel::on_pool_thread() {
+            if !INSIDE.get() && !thread::is_ours() {
                 theirs(info);
             }
         }));
@@ -61,6 +57,7 @@ mod tests {
     use std::ffi::CStr;
 
     use super::*;
+    use crate::host::parallel;
 
     #[test]
     fn a_panic_in_a_task_is_a_status_whose_message_outlives_later_successes() {
@@ -68,6 +65,6 @@ mod tests {
         assert_eq!(status, status::ROWFEED_ERROR_INTERNAL);
         assert_eq!(guard(|| parallel::for_each(0..64, |_| Ok(()))), ROWFEED_OK);
         // SAFETY: the message lives until this thread's next failure.
-        assert!(unsafe { CStr::from_ptr(last_error()) }.to_str().unwrap().ends_with("planted"));
+        assert!(unsafe { CStr::from_ptr(LAST_ERROR.get()) }.to_str().unwrap().ends_with("planted"));
     }
 }

@@ -9,6 +9,7 @@
 mod guard;
 mod ptr;
 mod sized;
+mod thread_text;
 
 pub mod status;
 

@@ -10,6 +10,7 @@ use std::{ptr, slice};
 use super::guard::{catch, guard};
 use super::status::rowfeed_status;
 use crate::error::{Error, Result, ensure, error};
+use crate::tensor::handle;
 
 fn null(name: &str) -> Error {
     error!(InvalidArgument, "{name} is NULL")
@@ -72,7 +73,10 @@ pub(super) unsafe fn put_list<T: Copy>(
 
 pub(super) unsafe fn path<'a>(pointer: *const c_char) -> Result<&'a Path> {
     get(pointer, "path")?;
-    Ok(Path::new(OsStr::from_bytes(CStr::from_ptr(pointer).to_bytes())))
+    let bytes = CStr::from_ptr(pointer).to_bytes();
+    // Messages quote a path, and a handle may hold its job's token.
+    ensure!(!handle::is_likely(bytes), InvalidArgument, "path is an IPC handle; import it instead");
+    Ok(Path::new(OsStr::from_bytes(bytes)))
 }
 
 pub(super) unsafe fn optional_text<'a>(

@@ -1,6 +1,5 @@
 //! Files that appear whole and durable, or not at all.
 
-use std::ffi::CString;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::os::fd::AsRawFd;
@@ -8,10 +7,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{AtFlags, CWD, accessat, linkat};
+
+use super::access::Access;
 use super::{descriptor, interrupt, limits, shared};
 use crate::error::{Error, Result, ensure};
 
+/// Bytes written between looks for an interrupt.
 const BLOCK: usize = 4 << 20;
+/// Small writes are gathered up to this size.
+const BUFFER: usize = 256 << 10;
 
 /// A file being written. Until [`Self::commit`], whatever is at its path stays as it is.
 pub(crate) struct AtomicFile {
@@ -21,35 +26,71 @@ pub(crate) struct AtomicFile {
     /// A file with no name vanishes even after `kill -9`, but not every file system has them.
     named: bool,
     durable: bool,
+    /// Bytes since the last look for an interrupt.
+    recent: usize,
 }
 
 fn failed(path: &Path, cause: io::Error) -> Error {
     Error::io(format_args!("cannot write {}", path.display()), cause)
 }
 
+/// The absolute path at which a write to `path` lands. A link is followed, even to nothing yet, so
+/// that the write replaces what it points to and not the link.
+pub(crate) fn destination(path: &Path) -> io::Result<PathBuf> {
+    let mut path = std::path::absolute(path)?;
+    loop {
+        match fs::canonicalize(&path) {
+            // A circle of links gives another error, so the loop ends.
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => match fs::read_link(&path) {
+                Ok(target) => path = path.with_file_name(target),
+                Err(_) => return Ok(path),
+            },
+            other => return other,
+        }
+    }
+}
+
 impl AtomicFile {
-    /// Starts a file of `size` bytes. It takes over the permissions of the one that it replaces.
+    /// Starts a file of `size` bytes. It takes over the [`Access`] of the one that it replaces.
     pub(crate) fn create(path: &Path, size: u64) -> Result<Self> {
+        Self::with_mode(path, size, 0o666)
+    }
+
+    /// The same, but a file that replaces none can be read by its owner alone.
+    pub(crate) fn create_private(path: &Path, size: u64) -> Result<Self> {
+        Self::with_mode(path, size, 0o600)
+    }
+
+    fn with_mode(path: &Path, size: u64, mode: u32) -> Result<Self> {
         let old = fs::metadata(path).ok();
         let replaceable = old.as_ref().is_none_or(|old| old.is_file());
         ensure!(replaceable, Io, "cannot write {}: it is not a regular file", path.display());
         limits::ensure_file_size(size).map_err(|error| error.about(path.display()))?;
-        let create = || {
-            // Replace what a link points to, not the link.
-            let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-            let folder = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
-            let temporary = folder.join(format!(".rowfeed-{:032x}.tmp", shared::random_token()?));
-            let unnamed = File::options().write(true).custom_flags(libc::O_TMPFILE).open(folder);
-            let named = unnamed.is_err();
-            let writer =
-                BufWriter::with_capacity(BLOCK, unnamed.or_else(|_| File::create_new(&temporary))?);
-            let file = Self { writer, path, temporary, named, durable: true };
-            if let Some(old) = old {
-                file.writer.get_ref().set_permissions(old.permissions())?;
-            }
-            Ok(file)
-        };
-        create().map_err(|cause| failed(path, cause))
+        Self::start(path, mode).map_err(|cause| failed(path, cause))
+    }
+
+    fn start(path: &Path, mode: u32) -> io::Result<Self> {
+        let path = destination(path)?;
+        let access = Access::of(&path)?;
+        if access.is_some() {
+            // A rename would replace even a file that its owner has made read-only.
+            accessat(CWD, &path, rustix::fs::Access::WRITE_OK, AtFlags::EACCESS)?;
+        }
+        let folder = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
+        let temporary = folder.join(format!(".rowfeed-{:032x}.tmp", shared::random_token()?));
+        let mut options = File::options();
+        options.write(true).mode(if access.is_some() { 0o600 } else { mode });
+        let unnamed =
+            descriptor::open(|| options.clone().custom_flags(libc::O_TMPFILE).open(folder));
+        let named = unnamed.is_err();
+        let file =
+            unnamed.or_else(|_| descriptor::open(|| options.create_new(true).open(&temporary)))?;
+        let writer = BufWriter::with_capacity(BUFFER, file);
+        let draft = Self { writer, path, temporary, named, durable: true, recent: 0 };
+        if let Some(access) = access {
+            access.give_to(draft.writer.get_ref())?;
+        }
+        Ok(draft)
     }
 
     /// With `false`, the file still appears whole, but need not survive a power cut.
@@ -59,8 +100,10 @@ impl AtomicFile {
 
     pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<()> {
         bytes.chunks(BLOCK).try_for_each(|block| {
-            let flushes = self.writer.buffer().len() + block.len() >= BLOCK;
+            self.recent += block.len();
+            let flushes = self.recent >= BLOCK;
             if flushes {
+                self.recent = 0;
                 interrupt::check()?;
             }
             self.writer.write_all(block).map_err(|cause| failed(&self.path, cause))?;
@@ -88,12 +131,14 @@ impl AtomicFile {
         self.writer.flush()?;
         sync(self.writer.get_ref())?;
         if !self.named {
-            link(&descriptor::path(None, self.writer.get_ref().as_raw_fd()), &self.temporary)?;
+            let unnamed = descriptor::path(None, self.writer.get_ref().as_raw_fd());
+            linkat(CWD, unnamed, CWD, &self.temporary, AtFlags::SYMLINK_FOLLOW)?;
             self.named = true;
         }
         fs::rename(&self.temporary, &self.path)?;
         self.named = false;
-        sync(&File::open(self.path.parent().ok_or(io::ErrorKind::IsADirectory)?)?)
+        let folder = self.path.parent().ok_or(io::ErrorKind::IsADirectory)?;
+        sync(&descriptor::open(|| File::open(folder))?)
     }
 }
 
@@ -101,17 +146,6 @@ impl AtomicFile {
 pub(crate) fn is_temporary(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().as_bytes();
     name.starts_with(b".rowfeed-") && name.ends_with(b".tmp")
-}
-
-/// A hard link to what the symbolic link `from` points to.
-fn link(from: &Path, to: &Path) -> io::Result<()> {
-    let text = |path: &Path| CString::new(path.as_os_str().as_bytes());
-    let (from, to, here) = (text(from)?, text(to)?, libc::AT_FDCWD);
-    // SAFETY: both paths are C strings that outlive the call.
-    match unsafe { libc::linkat(here, from.as_ptr(), here, to.as_ptr(), libc::AT_SYMLINK_FOLLOW) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
 }
 
 impl Drop for AtomicFile {

@@ -14,6 +14,7 @@ pub(crate) type Callback = unsafe extern "C" fn(context: *mut c_void) -> i32;
 
 thread_local! {
     static HOOK: Cell<Option<(Callback, *mut c_void, Instant)>> = const { Cell::new(None) };
+    static ASKING: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Sets or removes this thread's hook.
@@ -31,10 +32,14 @@ pub(crate) fn check() -> Result<()> {
         return Ok(());
     };
     // The hook may call us in turn, and must not be asked again from inside itself.
-    HOOK.set(None);
+    if ASKING.replace(true) {
+        return Ok(());
+    }
     // SAFETY: promised to `set`.
     let stop = float_mode::with_callers(|| unsafe { callback(context) }) != 0;
-    HOOK.set(Some((callback, context, Instant::now())));
+    ASKING.set(false);
+    // It may have removed or replaced itself.
+    HOOK.set(HOOK.get().map(|(callback, context, _)| (callback, context, Instant::now())));
     ensure!(!stop, Cancelled, "the call was interrupted");
     Ok(())
 }

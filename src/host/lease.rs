@@ -79,13 +79,16 @@ impl Lease {
     }
 
     pub(crate) fn stands(&self) -> bool {
-        fcntl(self.0.fd(), libc::F_OFD_GETLK, libc::F_WRLCK, EXPORTER)
-            .is_ok_and(|held| held != libc::F_UNLCK)
+        let held = self.0.fd().and_then(|fd| fcntl(fd, libc::F_OFD_GETLK, libc::F_WRLCK, EXPORTER));
+        held.is_ok_and(|held| held != libc::F_UNLCK)
     }
 
     fn lock(&self, kind: i32, byte: i64) -> Result<Option<Hold>> {
-        let file = File::options().read(true).write(true).open(descriptor::path(None, self.0.fd()));
-        file.and_then(|file| Hold::new(&file, kind, byte))
-            .map_err(|cause| Error::io("cannot take a lease on GPU memory", cause))
+        let lock = || {
+            let path = descriptor::path(None, self.0.fd()?);
+            let file = descriptor::open(|| File::options().read(true).write(true).open(path))?;
+            Hold::new(&file, kind, byte)
+        };
+        lock().map_err(|cause| Error::io("cannot take a lease on GPU memory", cause))
     }
 }

@@ -4,10 +4,14 @@
 use std::fs;
 use std::path::Path;
 
+use super::descriptor;
 use crate::error::{Result, ensure};
 
 /// Below this, looking costs more than allocating.
 const UNCHECKED_BYTES: usize = 32 << 20;
+
+/// Takes the place of our estimate, which counts neither swap nor a cache such as ZFS's.
+const FREE_MEMORY: &str = "ROWFEED_FREE_MEMORY_BYTES";
 
 /// Memory that one authority, the machine or a cgroup, allows.
 #[derive(Debug, PartialEq)]
@@ -25,38 +29,61 @@ fn field(text: &str, key: &str) -> Option<u64> {
     })
 }
 
-fn machine(root: &Path) -> Option<Allowance> {
-    let info = fs::read_to_string(root.join("proc/meminfo")).ok()?;
-    let (total, free) = (field(&info, "MemTotal:")?, field(&info, "MemAvailable:")?);
-    Some(Allowance { total: total << 10, free: free << 10, source: "on this machine" })
+fn read(path: &Path) -> Option<String> {
+    descriptor::open(|| fs::read_to_string(path)).ok()
 }
 
-/// One cgroup's allowance. `names` are its limit and usage files, and its statistics' prefix.
-fn cgroup(folder: &Path, [limit, usage, prefix]: [&str; 3]) -> Option<Allowance> {
-    let read = |name| fs::read_to_string(folder.join(name)).ok();
-    let total: u64 = read(limit)?.trim().parse().ok()?;
-    let used: u64 = read(usage)?.trim().parse().ok()?;
-    // The usage counts cached files, which the kernel gives up on demand.
-    let stat = read("memory.stat").unwrap_or_default();
-    let cached = |list| field(&stat, &format!("{prefix}{list}_file")).unwrap_or(0);
-    let free = total.saturating_sub(used.saturating_sub(cached("active") + cached("inactive")));
-    Some(Allowance { total, free, source: "under the cgroup's memory limit" })
+/// The number in a file. `None` also stands for "max".
+fn number(path: &Path) -> Option<u64> {
+    read(path)?.trim().parse().ok()
+}
+
+fn machine(root: &Path) -> Option<Allowance> {
+    let info = read(&root.join("proc/meminfo"))?;
+    let total = field(&info, "MemTotal:")? << 10;
+    let free = field(&info, "MemAvailable:")? << 10;
+    Some(Allowance { total, free, source: "on this machine" })
+}
+
+/// A cgroup's usage counts memory that the kernel gives up on demand: the `reclaimable` statistics.
+fn cgroup(total: u64, used: u64, stat: &str, reclaimable: &[&str]) -> Allowance {
+    let cached: u64 = reclaimable.iter().filter_map(|name| field(stat, name)).sum();
+    let free = total.saturating_sub(used.saturating_sub(cached));
+    Allowance { total, free, source: "under the cgroup's memory limit" }
+}
+
+fn cgroup_v1(folder: &Path) -> Option<Allowance> {
+    let stat = read(&folder.join("memory.stat")).unwrap_or_default();
+    // The second is the lowest among the ancestors, which a container cannot see.
+    let limits =
+        [number(&folder.join("memory.limit_in_bytes")), field(&stat, "hierarchical_memory_limit")];
+    let total = limits.into_iter().flatten().min()?;
+    let used = number(&folder.join("memory.usage_in_bytes"))?;
+    Some(cgroup(total, used, &stat, &["total_active_file", "total_inactive_file"]))
+}
+
+fn cgroup_v2(folder: &Path) -> Option<Allowance> {
+    // Past memory.high a process is not killed, but slowed almost to a stop.
+    let limits = ["memory.max", "memory.high"].map(|name| number(&folder.join(name)));
+    let total = limits.into_iter().flatten().min()?;
+    let used = number(&folder.join("memory.current"))?;
+    let stat = read(&folder.join("memory.stat")).unwrap_or_default();
+    Some(cgroup(total, used, &stat, &["active_file", "inactive_file", "slab_reclaimable"]))
 }
 
 /// The machine's allowance and that of each cgroup around this process, of either version.
 fn allowances(root: &Path) -> Vec<Allowance> {
     let mut all = Vec::from_iter(machine(root));
-    for line in fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default().lines() {
-        let (mount, names) = match line.split(':').nth(1) {
-            Some("") => ("sys/fs/cgroup", ["memory.max", "memory.current", ""]),
-            Some(controllers) if controllers.split(',').any(|name| name == "memory") => (
-                "sys/fs/cgroup/memory",
-                ["memory.limit_in_bytes", "memory.usage_in_bytes", "total_"],
-            ),
+    for line in read(&root.join("proc/self/cgroup")).unwrap_or_default().lines() {
+        let (mount, allowance): (_, fn(&Path) -> _) = match line.split(':').nth(1) {
+            Some("") => ("sys/fs/cgroup", cgroup_v2),
+            Some(controllers) if controllers.split(',').any(|name| name == "memory") => {
+                ("sys/fs/cgroup/memory", cgroup_v1)
+            }
             _ => continue,
         };
         let path = Path::new(line.splitn(3, ':').nth(2).unwrap_or("").trim_start_matches('/'));
-        all.extend(path.ancestors().filter_map(|path| cgroup(&root.join(mount).join(path), names)));
+        all.extend(path.ancestors().filter_map(|path| allowance(&root.join(mount).join(path))));
     }
     all
 }
@@ -68,15 +95,20 @@ pub(super) fn total_memory() -> Option<u64> {
 
 /// Fails unless `bytes` more would fit in memory. `purpose` completes "bytes for ...".
 pub(crate) fn ensure_memory(bytes: usize, purpose: &str) -> Result<()> {
-    if bytes > UNCHECKED_BYTES {
-        for Allowance { free, source, .. } in allowances(Path::new("/")) {
-            ensure!(
-                bytes as u64 <= free,
-                OutOfMemory,
-                "cannot have {bytes} bytes for {purpose}: only {free} bytes are free {source}"
-            );
-        }
+    if bytes <= UNCHECKED_BYTES {
+        return Ok(());
     }
+    let tightest = match super::setting(FREE_MEMORY)? {
+        Some(free) => Some((free as u64, "by the setting")),
+        None => allowances(Path::new("/")).iter().map(|one| (one.free, one.source)).min(),
+    };
+    let Some((free, source)) = tightest else { return Ok(()) };
+    ensure!(
+        bytes as u64 <= free,
+        OutOfMemory,
+        "cannot have {bytes} bytes for {purpose}: only {free} bytes are free {source}; if that is \
+         wrong, set {FREE_MEMORY}"
+    );
     Ok(())
 }
 
@@ -124,6 +156,29 @@ mod tests {
             ("sys/fs/cgroup/job/memory.stat", "shmem 7\ninactive_file 200\nactive_file 30\n"),
         ]);
         assert_eq!(free, [8192, 330]);
+    }
+
+    #[test]
+    fn version_2_stops_at_the_high_mark_and_counts_reclaimable_slab_as_free() {
+        let free = free_under(&[
+            ("proc/self/cgroup", "0::/\n"),
+            ("sys/fs/cgroup/memory.max", "1000\n"),
+            ("sys/fs/cgroup/memory.high", "800\n"),
+            ("sys/fs/cgroup/memory.current", "700\n"),
+            ("sys/fs/cgroup/memory.stat", "slab_reclaimable 300\nslab_unreclaimable 9\nslab 309\n"),
+        ]);
+        assert_eq!(free, [400]);
+    }
+
+    #[test]
+    fn version_1_has_the_limit_of_a_parent_that_it_cannot_see() {
+        let free = free_under(&[
+            ("proc/self/cgroup", "4:memory:/pod/container\n"),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n"),
+            ("sys/fs/cgroup/memory/memory.usage_in_bytes", "600\n"),
+            ("sys/fs/cgroup/memory/memory.stat", "hierarchical_memory_limit 1000\n"),
+        ]);
+        assert_eq!(free, [400]);
     }
 
     #[test]

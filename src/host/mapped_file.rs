@@ -1,15 +1,22 @@
 //! Files mapped for reading, and what identifies one to another process.
+//!
+//! `numpy.save`, `torch.save` and `faiss.write_index` rewrite a file in place. A mapping then shows
+//! the new bytes, or raises `SIGBUS` past the new end. So each call that reads a mapping first asks
+//! [`MappedFile::ensure_unchanged`], and a long call asks again before it gives its result.
 
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use memmap2::Mmap;
+use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use super::{descriptor, limits};
+use super::descriptor::{self, Descriptor};
+use super::{interrupt, limits};
 use crate::error::{Error, Result, ensure};
 
 /// Changes when a file is replaced or rewritten. Part of the IPC handle's format.
@@ -32,6 +39,27 @@ impl Identity {
     pub(crate) fn is_at(self, path: &Path) -> io::Result<bool> {
         Ok(Self::from(fs::metadata(path)?) == self)
     }
+
+    fn is_same_file(self, other: Self) -> bool {
+        self.device == other.device && self.inode == other.inode
+    }
+
+    /// Waits until a further write would get another time. Files take theirs from a clock that
+    /// ticks every few milliseconds, and some file systems keep only whole seconds.
+    fn wait_for_next_tick(self) -> Result<()> {
+        loop {
+            let now = clock_gettime(ClockId::RealtimeCoarse);
+            let same_time = match self.modified {
+                (seconds, 0) => seconds == now.tv_sec,
+                modified => modified == (now.tv_sec, now.tv_nsec),
+            };
+            if !same_time {
+                return Ok(());
+            }
+            interrupt::check()?;
+            std::thread::sleep(Duration::from_micros(500));
+        }
+    }
 }
 
 pub(crate) struct MappedFile {
@@ -39,20 +67,23 @@ pub(crate) struct MappedFile {
     /// Absolute, so that it means the same in any process.
     pub(crate) path: PathBuf,
     pub(crate) identity: Identity,
-    /// Lets an importer reach the file after it is renamed, replaced or deleted.
-    file: Option<File>,
+    /// Reaches the file after it is renamed, replaced or deleted.
+    file: Option<Descriptor>,
 }
 
 impl MappedFile {
     pub(crate) fn open(path: &Path) -> Result<Self> {
         let failed = |cause| Error::io(format_args!("cannot open {}", path.display()), cause);
         // Without the flag, opening a named pipe waits for a writer.
-        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-        let file = file.map_err(failed)?;
+        let open = || File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+        let file = descriptor::open(open).map_err(failed)?;
         let regular = file.metadata().map_err(failed)?.is_file();
         ensure!(regular, Io, "cannot map {}: it is not a regular file", path.display());
         let absolute = fs::canonicalize(path).or_else(|_| std::path::absolute(path));
-        Self::map(file, absolute.map_err(failed)?).map_err(failed)
+        let mapped = Self::map(file, absolute.map_err(failed)?).map_err(failed)?;
+        mapped.identity.wait_for_next_tick()?;
+        mapped.ensure_unchanged()?;
+        Ok(mapped)
     }
 
     /// Maps the file behind `route`, if it is the one known as `path` with that identity.
@@ -62,22 +93,42 @@ impl MappedFile {
         identity: Identity,
     ) -> io::Result<Option<Self>> {
         let same = |route: &Path| identity.is_at(route);
-        descriptor::open_if(route, false, same)?
-            .map(|file| Self::map(file, path.into()))
-            .transpose()
+        let Some(file) = descriptor::open_if(route, false, same)? else { return Ok(None) };
+        let mapped = Self::map(file, path.into())?;
+        Ok((mapped.identity == identity).then_some(mapped))
     }
 
     fn map(file: File, path: PathBuf) -> io::Result<Self> {
         let identity = file.metadata()?.into();
-        // SAFETY: users are told not to rewrite or truncate a file while it is mapped.
+        // SAFETY: readers treat the bytes as untrusted, and first ask `ensure_unchanged`. Only a
+        // file that is cut short in the middle of a call can still raise `SIGBUS`.
         let map = unsafe { Mmap::map(&file) }?;
         // A table of thousands of files must not use up the program's descriptors.
         let spare = (file.as_raw_fd() as u64) < limits::soft_limit(libc::RLIMIT_NOFILE as _) / 4;
-        Ok(Self { map, path, identity, file: spare.then_some(file) })
+        let file = spare.then(|| Descriptor::new(file)).transpose()?;
+        Ok(Self { map, path, identity, file })
+    }
+
+    /// Fails if the file has been written to since it was mapped. It may have been replaced or
+    /// deleted, since the mapping then keeps the old bytes. This costs one system call.
+    pub(crate) fn ensure_unchanged(&self) -> Result<()> {
+        let held = self.file.as_ref().and_then(Descriptor::metadata);
+        let Some(now) = held.or_else(|| fs::metadata(&self.path).ok()).map(Identity::from) else {
+            return Ok(());
+        };
+        let change = if now.size < self.identity.size { "cut short" } else { "rewritten" };
+        ensure!(
+            now == self.identity || !now.is_same_file(self.identity),
+            Io,
+            "{} has been {change} since it was opened; open it again. To replace a file that is \
+             in use, write a new one and rename it",
+            self.path.display()
+        );
+        Ok(())
     }
 
     pub(crate) fn fd(&self) -> Option<RawFd> {
-        self.file.as_ref().map(File::as_raw_fd)
+        self.file.as_ref()?.get().ok().map(File::as_raw_fd)
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {

@@ -7,14 +7,57 @@ use bytemuck::Zeroable;
 use super::limits;
 use crate::array::Array;
 use crate::dtype::{DType, Element};
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 
 /// `len` zeros. `purpose` completes "bytes for ...".
 pub(crate) fn zeroed<T: Zeroable>(len: usize, purpose: &str) -> Result<Vec<T>> {
     let bytes = len.saturating_mul(size_of::<T>());
     limits::ensure_memory(bytes, purpose)?;
-    bytemuck::try_zeroed_vec(len)
-        .map_err(|()| error!(OutOfMemory, "cannot allocate {bytes} bytes for {purpose}"))
+    bytemuck::try_zeroed_vec(len).map_err(|()| exhausted(bytes, purpose))
+}
+
+fn exhausted(bytes: usize, purpose: &str) -> Error {
+    error!(OutOfMemory, "cannot allocate {bytes} bytes for {purpose}")
+}
+
+/// Makes room for `more` items. Like `Vec::reserve`, it at least doubles a vector that must grow.
+pub(crate) fn reserve<T>(values: &mut Vec<T>, more: usize, purpose: &str) -> Result<()> {
+    let needed = values.len().saturating_add(more);
+    if needed <= values.capacity() {
+        return Ok(());
+    }
+    limits::ensure_memory(more.saturating_mul(size_of::<T>()), purpose)?;
+    values.try_reserve(more).map_err(|_| exhausted(needed.saturating_mul(size_of::<T>()), purpose))
+}
+
+/// An empty vector with room for `len` items.
+pub(crate) fn with_capacity<T>(len: usize, purpose: &str) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    reserve(&mut values, len, purpose)?;
+    Ok(values)
+}
+
+/// `len` copies of `value`.
+pub(crate) fn filled<T: Clone>(value: T, len: usize, purpose: &str) -> Result<Vec<T>> {
+    let mut values = with_capacity(len, purpose)?;
+    values.resize(len, value);
+    Ok(values)
+}
+
+/// The items as a vector.
+pub(crate) fn collect<T>(items: impl IntoIterator<Item = T>, purpose: &str) -> Result<Vec<T>> {
+    let items = items.into_iter();
+    let (least, most) = items.size_hint();
+    let mut values = with_capacity(least, purpose)?;
+    if most == Some(least) {
+        values.extend(items);
+        return Ok(values);
+    }
+    for item in items {
+        reserve(&mut values, 1, purpose)?;
+        values.push(item);
+    }
+    Ok(values)
 }
 
 /// An array's elements in row-major order, copied only if they are strided or misaligned.
@@ -43,8 +86,9 @@ pub(crate) fn converted<T: Element, U: Zeroable>(
 }
 
 pub(crate) fn ensure_id_dtype(name: &str, dtype: DType) -> Result<()> {
-    let fits = matches!(dtype, DType::I32 | DType::I64);
-    ensure!(fits, BadDtype, "{name} has dtype {dtype}, but must be int32 or int64");
+    use DType::{I8, I16, I32, I64, U8, U16, U32, U64};
+    let fits = matches!(dtype, I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64);
+    ensure!(fits, BadDtype, "{name} has dtype {dtype}, but must be integers");
     Ok(())
 }
 
@@ -56,9 +100,28 @@ pub(crate) fn ids<'a>(array: &Array<'a>) -> Result<Cow<'a, [i64]>> {
     }
     ensure_id_dtype(array.name, array.dtype())?;
     match array.dtype() {
+        DType::I8 => converted::<i8, _>(array, i64::from).map(Cow::Owned),
+        DType::I16 => converted::<i16, _>(array, i64::from).map(Cow::Owned),
         DType::I32 => converted::<i32, _>(array, i64::from).map(Cow::Owned),
+        DType::U8 => converted::<u8, _>(array, i64::from).map(Cow::Owned),
+        DType::U16 => converted::<u16, _>(array, i64::from).map(Cow::Owned),
+        DType::U32 => converted::<u32, _>(array, i64::from).map(Cow::Owned),
+        DType::U64 => signed_ids(array),
         _ => elements(array),
     }
+}
+
+/// An array of u64 as i64, if each fits.
+fn signed_ids<'a>(array: &Array<'a>) -> Result<Cow<'a, [i64]>> {
+    let values = elements::<u64>(array)?;
+    if let Some(position) = values.iter().position(|&id| id > i64::MAX as u64) {
+        let id = values[position];
+        return Err(error!(BadId, "{}[{position}] is {id}, which does not fit int64", array.name));
+    }
+    Ok(match values {
+        Cow::Borrowed(values) => Cow::Borrowed(bytemuck::cast_slice(values)),
+        Cow::Owned(values) => Cow::Owned(bytemuck::cast_vec(values)),
+    })
 }
 
 /// An array of any real type as f64.

@@ -1,5 +1,6 @@
 //! The host: its memory, files, threads and processes.
 
+pub(crate) mod access;
 pub(crate) mod atomic_file;
 pub(crate) mod buffer;
 pub(crate) mod descriptor;
@@ -8,6 +9,7 @@ pub(crate) mod fork;
 pub(crate) mod interrupt;
 pub(crate) mod lease;
 pub(crate) mod limits;
+pub(crate) mod log;
 pub(crate) mod mapped_file;
 mod mapping;
 pub(crate) mod memory;
@@ -16,6 +18,7 @@ pub(crate) mod scratch;
 pub(crate) mod shared;
 #[cfg(feature = "grpc")]
 pub(crate) mod sockets;
+pub(crate) mod thread;
 
 use crate::error::{Result, error};
 

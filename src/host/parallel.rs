@@ -14,7 +14,8 @@ use std::time::{Duration, Instant};
 use rayon::{ThreadPool, ThreadPoolBuilder, Yield};
 
 use super::fork::{ProcessLocal, lock};
-use super::interrupt;
+use super::log::fallback;
+use super::{interrupt, thread};
 use crate::error::{Error, Result, ensure};
 
 const MAX_THREADS: usize = 1024;
@@ -28,43 +29,50 @@ static DEFAULT: ProcessLocal<AtomicUsize> = ProcessLocal::new();
 static POOL: ProcessLocal<Mutex<Option<Arc<ThreadPool>>>> = ProcessLocal::new();
 
 thread_local! {
-    static IN_POOL: Cell<bool> = const { Cell::new(false) };
+    /// The most threads for this thread's calls, or 0.
+    static LIMIT: Cell<usize> = const { Cell::new(0) };
     /// Whether this thread is working beside the pool. A job inside that work stays on it: the pool
     /// could not help with it before the outer job is over.
     static BESIDE_POOL: Cell<bool> = const { Cell::new(false) };
     static LINGERING: Cell<bool> = const { Cell::new(false) };
 }
 
-pub(crate) fn on_pool_thread() -> bool {
-    IN_POOL.get()
-}
-
-/// Marks this thread as one of the library's own: its tasks stay on it, and its panics are silent.
-pub(crate) fn enlist_thread() {
-    IN_POOL.set(true);
-}
-
-/// Sets the number of threads that a call may use; 0 restores the default.
-pub(crate) fn set_threads(threads: i64) -> Result<()> {
+fn checked_count(threads: i64) -> Result<usize> {
     ensure!(
         (0..=MAX_THREADS as i64).contains(&threads),
         InvalidArgument,
         "threads is {threads}, but must be from 1 to {MAX_THREADS}, or 0 for the default"
     );
-    REQUESTED.store(threads as usize, Ordering::Relaxed);
+    Ok(threads as usize)
+}
+
+/// Sets the number of threads that a call may use; 0 restores the default.
+pub(crate) fn set_threads(threads: i64) -> Result<()> {
+    REQUESTED.store(checked_count(threads)?, Ordering::Relaxed);
     Ok(())
 }
 
+/// Caps the threads of this thread's calls, or with 0 lifts the cap. Returns the cap before.
+pub(crate) fn limit_threads(threads: i64) -> Result<usize> {
+    Ok(LIMIT.replace(checked_count(threads)?))
+}
+
+/// How many threads a call on this thread may use.
 pub(crate) fn threads() -> Result<usize> {
+    let threads = process_threads()?;
+    Ok(match LIMIT.get() {
+        0 => threads,
+        limit => threads.min(limit),
+    })
+}
+
+fn process_threads() -> Result<usize> {
     let known = [&REQUESTED, DEFAULT.get()].map(|threads| threads.load(Ordering::Relaxed));
     if let Some(threads) = known.into_iter().find(|&threads| threads > 0) {
         return Ok(threads);
     }
     let threads = match super::setting("ROWFEED_THREADS")? {
-        // This follows both the CPU affinity and the cgroup's quota.
-        None | Some(0) => {
-            std::thread::available_parallelism().map_or(1, |n| n.get().min(MAX_THREADS))
-        }
+        None | Some(0) => thread::processors().min(MAX_THREADS),
         Some(threads) => threads,
     };
     ensure!(
@@ -83,8 +91,14 @@ fn pool(size: usize) -> Option<Arc<ThreadPool>> {
         let builder = ThreadPoolBuilder::new()
             .num_threads(size)
             .thread_name(|i| format!("rowfeed-{i}"))
-            .start_handler(|_| enlist_thread());
-        *pool = builder.build().ok().map(Arc::new);
+            .start_handler(|_| thread::enlist());
+        *pool = match thread::with_signals_blocked(|| builder.build()) {
+            Ok(built) => Some(Arc::new(built)),
+            Err(cause) => {
+                fallback!("cannot start {size} threads ({cause}), so each call runs on one");
+                None
+            }
+        };
     }
     pool.clone()
 }
@@ -210,7 +224,8 @@ where
     }
 
     let count = tasks.len();
-    let threads = if count > 1 && !on_pool_thread() && !BESIDE_POOL.get() { threads()? } else { 1 };
+    let threads =
+        if count > 1 && !thread::is_ours() && !BESIDE_POOL.get() { threads()? } else { 1 };
     let job = Mutex::new(Job { tasks: tasks.enumerate(), failure: None, states: Vec::new() });
     let next = || {
         let mut job = lock(&job);
@@ -232,7 +247,8 @@ where
         }
         lock(&job).states.extend(state);
     };
-    match (threads > 1).then(|| pool(threads - 1)).flatten() {
+    let pool = if threads > 1 { pool(process_threads()?.max(threads) - 1) } else { None };
+    match pool {
         Some(pool) => with_helpers(&pool, threads.min(count) - 1, &run),
         None => run(),
     }

@@ -1,14 +1,17 @@
 //! Memory that other processes can map: an anonymous `memfd`. It needs no room in `/dev/shm` and
 //! vanishes with its last user, however that ends.
 
-use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::path::Path;
 use std::slice;
 
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::descriptor::Descriptor;
+use super::log::fallback;
 use super::mapping::{Advice, HUGE_PAGE, Mapping};
 use super::{descriptor, limits, parallel};
 use crate::error::{Error, Result};
@@ -18,7 +21,7 @@ use crate::error::{Error, Result};
 const SEALS: i32 = libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL;
 
 pub(crate) struct SharedMemory {
-    file: File,
+    file: Descriptor,
     mapping: Mapping,
     len: usize,
     token: u128,
@@ -72,27 +75,33 @@ impl SharedMemory {
 
     fn create(len: usize) -> io::Result<Self> {
         let token = random_token()?;
-        let (name, flags) =
-            (CString::new(name(token))?, libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING);
-        // SAFETY: `name` is a C string, and the descriptor that comes back has no other owner.
-        let file = unsafe {
-            File::from_raw_fd(retry(|| libc::memfd_create(name.as_ptr(), flags).into())? as RawFd)
-        };
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = File::from(descriptor::open(|| memfd_create(name(token), flags))?);
         file.set_len(len as u64)?;
         // SAFETY: this `fcntl` takes no pointer.
         retry(|| unsafe { libc::fcntl(file.as_raw_fd(), libc::F_ADD_SEALS, SEALS) }.into())?;
-        Ok(Self { mapping: Mapping::new(len, Some(&file))?, file, len, token })
+        Self::map(file, len, token)
+    }
+
+    fn map(file: File, len: usize, token: u128) -> io::Result<Self> {
+        let mapping = Mapping::new(len, Some(&file))?;
+        Ok(Self { file: Descriptor::new(file)?, mapping, len, token })
     }
 
     fn reserve(&self, range: Range<usize>) -> io::Result<()> {
+        let fd = self.fd()?;
         let allocate = |start: usize, len: usize| {
             // SAFETY: `fallocate` takes no pointer.
-            retry(|| unsafe { libc::fallocate(self.fd(), 0, start as i64, len as i64) }.into())
+            retry(|| unsafe { libc::fallocate(fd, 0, start as i64, len as i64) }.into())
         };
         // One small page is enough to collapse into a huge one, and leaves nothing to copy.
         for start in range.clone().step_by(HUGE_PAGE).take(range.len() / HUGE_PAGE) {
             allocate(start, 1)?;
             if !self.mapping.advise(start..start + HUGE_PAGE, Advice::HugePagesNow) {
+                fallback!(
+                    "the kernel gave shared memory no huge pages, so random reads of it are \
+                     slower; it takes Linux 6.1, and memory that is not fragmented"
+                );
                 break;
             }
         }
@@ -114,15 +123,16 @@ impl SharedMemory {
             return Ok(None);
         }
         let len = file.metadata()?.len() as usize;
-        Ok(Some(Self { mapping: Mapping::new(len, Some(&file))?, file, len, token }))
+        Self::map(file, len, token).map(Some)
     }
 
     pub(crate) fn token(&self) -> u128 {
         self.token
     }
 
-    pub(crate) fn fd(&self) -> RawFd {
-        self.file.as_raw_fd()
+    /// Fails if the program has closed the descriptor. The memory stays mapped even then.
+    pub(crate) fn fd(&self) -> io::Result<RawFd> {
+        self.file.get().map(File::as_raw_fd)
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {

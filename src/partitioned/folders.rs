@@ -155,7 +155,7 @@ impl Whole<'_> {
         let encode = |storage| rows.encode(storage, |row| ids[row] as usize);
         let (encoded, codec) = self.storage.map_or(Ok(None), encode)?.unzip();
         let ids = Tensor::copy(&Array::from_slice("ids", ids, &[ids.len()]))?;
-        safetensors::write(
+        files::save(
             &file_of(folder, "table", position),
             encoded.as_ref().unwrap_or(&rows),
             codec.as_ref(),
@@ -164,7 +164,7 @@ impl Whole<'_> {
         let bounds = match self.book {
             Book::Ranges(bounds) => Some(bounds.to_vec()),
             Book::Owners(owners) => {
-                safetensors::write(&file_of(folder, "book", position), owners, None, None)?;
+                files::save(&file_of(folder, "book", position), owners, None, None)?;
                 None
             }
         };

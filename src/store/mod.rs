@@ -140,7 +140,7 @@ impl Store {
                 Some((safetensors::IDS, &ids))
             }
         };
-        safetensors::write(path, &self.rows, self.codec(), map)
+        files::save(path, &self.rows, self.codec(), map)
     }
 
     /// The rows as they are stored, which may be compressed.

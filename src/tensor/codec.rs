@@ -178,6 +178,7 @@ impl Tensor {
         let tasks =
             parallel::ranges(self.len(), step).zip(memory.bytes_mut().chunks_mut(step * bytes));
         let start = || memory::zeroed::<f32>(codec.values, "a row");
+        self.ensure_unchanged()?;
         parallel::fold(tasks, start, |values, (rows, out)| {
             for ((i, row), out) in
                 rows.clone().zip(self.rows(rows)).zip(out.chunks_exact_mut(bytes))
@@ -189,6 +190,7 @@ impl Tensor {
             }
             Ok(())
         })?;
+        self.ensure_unchanged()?;
         Ok(Some((Self::from_shared(memory, storage.element(), &shape)?, codec)))
     }
 

@@ -136,9 +136,12 @@ impl Exporter {
     }
 
     fn place(&mut self, place: &Place) -> Result<usize> {
+        let fd = |memory: &SharedMemory| {
+            memory.fd().map_err(|cause| Error::io("cannot export shared memory", cause))
+        };
         let (address, record) = match place {
             Place::Shared(memory) => {
-                let record = PlaceRecord::Shared { fd: memory.fd(), token: memory.token() };
+                let record = PlaceRecord::Shared { fd: fd(memory)?, token: memory.token() };
                 (Arc::as_ptr(memory).cast(), record)
             }
             Place::File(file) => {
@@ -147,10 +150,13 @@ impl Exporter {
                 (Arc::as_ptr(file).cast(), record)
             }
             Place::Gpu(block) => {
-                let ticket = block.export()?.map(|Ticket { cuda, lease }| TicketRecord {
-                    cuda: bytemuck::cast(*cuda),
-                    lease: (lease.0.fd(), lease.0.token()),
-                });
+                let ticket = match block.export()? {
+                    None => None,
+                    Some(Ticket { cuda, lease }) => Some(TicketRecord {
+                        cuda: bytemuck::cast(*cuda),
+                        lease: (fd(&lease.0)?, lease.0.token()),
+                    }),
+                };
                 (
                     Arc::as_ptr(block).cast(),
                     PlaceRecord::Gpu { uuid: block.uuid, len: block.len, ticket },
@@ -175,6 +181,11 @@ impl Exporter {
         );
         Ok(bytes)
     }
+}
+
+/// Whether the bytes start as a handle does, and as no text does.
+pub(crate) fn is_likely(bytes: &[u8]) -> bool {
+    bytes.strip_prefix(MAGIC).and_then(<[u8]>::first).is_some_and(u8::is_ascii_control)
 }
 
 fn parse(handle: &[u8]) -> Result<Body> {

@@ -10,6 +10,7 @@ pub(crate) mod gather;
 pub(crate) mod handle;
 #[allow(unsafe_code)]
 mod shard;
+mod unchanged;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -23,6 +24,7 @@ pub(crate) use self::shard::{Lender, Place};
 use crate::array::{Array, ArrayMut, byte_size};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
+use crate::host::mapped_file::MappedFile;
 use crate::host::shared::SharedMemory;
 use crate::host::{memory, parallel};
 
@@ -45,6 +47,8 @@ pub(crate) struct Tensor {
     /// The first row of each shard.
     starts: Vec<usize>,
     has_gpu_shards: bool,
+    /// Those behind the shards.
+    files: Vec<Arc<MappedFile>>,
     /// This table with its borrowed host shards copied to shared memory, once that is needed.
     host_shareable: OnceBox<Tensor>,
     /// That table with its borrowed GPU shards copied too.
@@ -91,6 +95,7 @@ impl Tensor {
         let shape = [&[rows], row_shape].concat();
         let row_bytes = row_bytes(dtype, &shape)?;
         let has_gpu_shards = shards.iter().any(|shard| matches!(shard.place(), Place::Gpu(_)));
+        let files = unchanged::files_of(&shards);
         let (views, host_shareable, shareable) = Default::default();
         Ok(Self {
             views,
@@ -100,6 +105,7 @@ impl Tensor {
             shards,
             starts,
             has_gpu_shards,
+            files,
             host_shareable,
             shareable,
         })

@@ -164,7 +164,7 @@ def test_a_list_keeps_its_order_but_text_order_is_pointed_out(tmp_path):
         ("part01.fbin", TABLE, r"part01.fbin and .*part1.npy look like one shard twice"),
         ("part2.npy", TABLE[:, :2], r"part2.npy has rows of shape \[2\], but .*part1.npy has"),
         ("part2.npy", TABLE.astype("f8"), r"part2.npy has dtype float64, but .*part1.npy has"),
-        ("part2.tmp", TABLE, "each file must be a shard, unless a pattern .*part2.tmp"),
+        ("part2.raw", TABLE, "each file must be a shard, unless a pattern .*part2.raw"),
     ],
 )
 def test_a_folder_that_is_not_one_table_names_the_file(name, table, message, tmp_path):

@@ -5,20 +5,38 @@ import fnmatch
 import glob
 import os
 import secrets
-import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from .._arrays import Array
-from .._errors import ArgumentError, SystemCallError
+from .._errors import ArgumentError, Error, SystemCallError
+from .._store import FeatureStore
 from .._tensor import UnifiedTensor, natural_order
 
 
 def open_table(paths: Sequence[str], name: str | None = None) -> UnifiedTensor:
-    """A shell expands part*.npy with part10 before part2, so numbered files are sorted again."""
-    return UnifiedTensor(natural_order(paths), name=name)
+    return UnifiedTensor(shards(paths), name=name)
+
+
+def shards(paths: Sequence[str]) -> list[str]:
+    """The paths of a TABLE argument, as the library is to open them.
+
+    A shell expands part*.npy with part10 before part2, and takes backups along. So where the paths
+    are all that a pattern gives, that pattern takes their place, and the library's rules apply.
+    """
+    ordered = natural_order(paths)
+    folders = {os.path.dirname(path) for path in paths}
+    if len(paths) < 2 or len(folders) > 1 or not all(map(os.path.isfile, paths)):
+        return ordered
+    start = os.path.commonprefix(list(paths))
+    end = os.path.commonprefix([path[len(start) :][::-1] for path in paths])[::-1]
+    expansion = glob.glob(f"{glob.escape(start)}*{glob.escape(end)}")
+    in_a_shells_order = list(paths) in (sorted(paths), sorted(paths, key=str.lower))
+    if "*" in start + end or not in_a_shells_order or sorted(expansion) != sorted(paths):
+        return ordered
+    return [f"{start}*{end}"]
 
 
 def read(table: UnifiedTensor) -> Array:
@@ -54,8 +72,8 @@ def _is_same(one: str, other: str) -> bool:
 
 def _ensure_spares(flag: str, output: str, source: str) -> None:
     files = [source]
-    if shards := _shard_pattern(source):
-        folder, pattern = shards
+    if found := _shard_pattern(source):
+        folder, pattern = found
         files += [f"{folder}/{name}" for name in fnmatch.filter(os.listdir(folder), pattern)]
         home, name = os.path.split(os.path.realpath(output))
         if _is_same(home, folder) and fnmatch.fnmatchcase(name, pattern):
@@ -118,21 +136,28 @@ def save(arrays: Iterable[tuple[str | None, Array]]) -> None:
             if path is None:
                 continue
             target = os.path.realpath(path)
-            draft = os.path.join(os.path.dirname(target), f".rowfeed-{secrets.token_hex(16)}.tmp")
+            draft = os.path.join(os.path.dirname(target), f".rowfeed-{secrets.token_hex(16)}.npy")
             cleanup.callback(_discard, draft)
-            with _writing(path), open(draft, "xb") as file:
-                if os.path.exists(target):
-                    shutil.copymode(target, draft)
-                # Not np.save, whose errors do not say that the disk is full.
-                header = np.lib.format.header_data_from_array_1_0(array)
-                np.lib.format.write_array_header_1_0(file, header)
-                file.write(array.reshape(-1).data)
-                file.flush()
-                os.fsync(file.fileno())
+            with _writing(path):
+                _stand_in(target, draft)
+            try:
+                FeatureStore(array).save(draft)
+            except Error as error:
+                raise type(error)(str(error).replace(draft, path)) from None
             drafts.append((path, draft, target))
         for path, draft, target in drafts:
             with _writing(path):
                 os.replace(draft, target)
+
+
+def _stand_in(target: str, draft: str) -> None:
+    """Puts the old file at the draft's name too, so that `save` gives the draft its access."""
+    try:
+        os.link(target, draft)
+    except FileNotFoundError:
+        pass
+    except OSError:  # no hard links here, so the draft is private
+        os.close(os.open(draft, os.O_CREAT | os.O_EXCL, 0o600))
 
 
 def _discard(path: str) -> None:

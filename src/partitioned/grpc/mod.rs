@@ -83,7 +83,7 @@ impl Running {
     fn start() -> Result<Self> {
         let mut builder = Builder::new_multi_thread();
         builder.worker_threads(parallel::threads()?.min(MAX_THREADS)).enable_all();
-        builder.thread_name("rowfeed-net").on_thread_start(parallel::enlist_thread);
+        builder.thread_name("rowfeed-net").on_thread_start(crate::host::thread::enlist);
         let runtime = builder.build().map_err(|cause| Error::io("cannot start fetching", cause))?;
         let (links, serving, calls, server) = Default::default();
         Ok(Self { runtime, links, serving, calls, server })

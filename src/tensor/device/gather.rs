@@ -80,6 +80,7 @@ impl Reader<'_> {
             return Ok(());
         }
         refuse_capture(context, stream, "a gather by ids in host memory")?;
+        self.rows.ensure_rows_unchanged(rows)?;
         let view = self.view(context)?;
         let (bytes, mut nearby) = (size_of_val(rows), None);
         let mut numbers = context.staging(bytes, stream)?;
@@ -124,6 +125,7 @@ impl Reader<'_> {
         if count == 0 {
             return Ok(());
         }
+        self.rows.ensure_unchanged()?;
         let (view, capturing) = (self.view(context)?, context.is_capturing(stream)?);
         let mut job = view.job(Ids { first, stride: stride as i64, width, count }, out, self.codec);
         job.fault = view.faults.record(context, (!capturing).then_some(stream))?;

@@ -126,6 +126,7 @@ impl Reader<'_> {
         if let Some(view) = current(&self.views.0.lock()) {
             return Ok(view);
         }
+        self.rows.ensure_unchanged()?;
         let fresh = Arc::new(View::new(context, self)?);
         let mut views = self.views.0.lock();
         Ok(current(&views).unwrap_or_else(|| {

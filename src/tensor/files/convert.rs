@@ -8,6 +8,7 @@ use super::Layout;
 use crate::array::Array;
 use crate::dtype::DType;
 use crate::error::Result;
+use crate::host::log::fallback;
 use crate::host::mapped_file::MappedFile;
 use crate::host::shared::SharedMemory;
 use crate::host::{memory, parallel};
@@ -60,13 +61,21 @@ pub(super) fn all(conversions: &[Conversion]) -> Result<Vec<Tensor>> {
     if conversions.is_empty() {
         return Ok(Vec::new());
     }
+    fallback!(
+        "{} is compressed, big-endian or in Fortran order, so it is copied to memory and not \
+         mapped; save it as a plain .npy file to avoid that",
+        conversions[0].path.display()
+    );
     let total = conversions.iter().map(Conversion::len).fold(0, usize::saturating_add);
     let mut memory =
         SharedMemory::new(total).map_err(|error| error.about(conversions[0].path.display()))?;
     let mut rest = memory.bytes_mut();
     let tasks = conversions.iter().map(|one| (one, rest.split_off_mut(..one.len())));
     parallel::for_each(tasks, |(one, out)| {
-        one.fill(out.expect("the lengths add up")).map_err(|error| error.about(one.path.display()))
+        one.file.ensure_unchanged()?;
+        let filled = one.fill(out.expect("the lengths add up"));
+        one.file.ensure_unchanged()?;
+        filled.map_err(|error| error.about(one.path.display()))
     })?;
     let (place, mut end) = (Place::Shared(Arc::new(memory)), 0);
     let tensors = conversions.iter().map(|one| {

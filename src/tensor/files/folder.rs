@@ -1,56 +1,47 @@
-//! Finds the shards that a folder or a pattern stands for, and puts them in natural order.
+//! Finds the shards that a folder or a pattern stands for.
+//!
+//! A file that is plainly no shard, such as a note or a backup, is passed over. Every other file
+//! must be one, so that no rows go missing. Where the names leave a doubt, that is an error.
 
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::names::{self, Counted};
 use super::{extension, has_table_extension};
-use crate::error::{Error, Result, ensure};
-use crate::tensor::MAX_SHARDS;
+use crate::error::{Error, Result, ensure, error};
+use crate::host::descriptor;
+use crate::tensor::{MAX_SHARDS, Tensor};
 
-/// What lies beside shards and cannot be one. Anything else must be, so that none goes missing.
+/// What lies beside shards and cannot be one.
 const NOTE_EXTENSIONS: [&str; 13] =
     ["crc", "ini", "json", "log", "md", "md5", "py", "sh", "sha256", "toml", "txt", "yaml", "yml"];
 const NOTE_NAMES: [&str; 6] =
     ["LICENSE", "MD5SUMS", "README", "SHA256SUMS", "Thumbs.db", "lost+found"];
 
-fn is_shard(name: &OsStr) -> bool {
-    let is_note = name.as_bytes().starts_with(b"_")
+/// The way out of every doubt about a folder.
+const PICK: &str = "list the shards, or pick them with a pattern such as part*.npy";
+
+fn is_note(name: &OsStr) -> bool {
+    let looks_so = name.as_bytes().starts_with(b"_")
         || NOTE_NAMES.iter().any(|note| name.eq_ignore_ascii_case(note))
         || NOTE_EXTENSIONS.contains(&extension(name.as_ref()).as_str());
-    !name.as_bytes().starts_with(b".") && (has_table_extension(name.as_ref()) || !is_note)
+    name.as_bytes().starts_with(b".") || (looks_so && !has_table_extension(name.as_ref()))
 }
 
 /// Whether `name` fits `pattern`, in which only `*` is special.
 fn matches(pattern: &[u8], name: &[u8]) -> bool {
     let mut pieces = pattern.split(|&byte| byte == b'*');
-    let (first, last) = (pieces.next().unwrap_or_default(), pieces.next_back().unwrap_or_default());
+    let first = pieces.next().unwrap_or_default();
+    let last = pieces.next_back().unwrap_or_default();
     let middle = name.strip_prefix(first).and_then(|rest| rest.strip_suffix(last));
     let after = |rest: &'_ [u8], piece: &[u8]| {
         (0..=rest.len()).find(|&at| rest[at..].starts_with(piece)).map(|at| at + piece.len())
     };
     let skip = |rest| pieces.try_fold(rest, |rest: &[u8], piece| rest.get(after(rest, piece)?..));
     middle.and_then(skip).is_some()
-}
-
-/// Sorts runs of digits by their value, however long, and letters whatever their case.
-fn natural_key(name: &OsStr) -> Vec<(usize, Vec<u8>)> {
-    let runs = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
-    let key = |run: &[u8]| {
-        if !run[0].is_ascii_digit() {
-            return (usize::MAX, run.to_ascii_lowercase());
-        }
-        let digits = &run[run.iter().take_while(|&&digit| digit == b'0').count()..];
-        (digits.len(), digits.to_vec())
-    };
-    runs.map(key).collect()
-}
-
-/// What tells one shard from another: its name, less any extension of a table.
-fn shard_key(path: &Path) -> Vec<(usize, Vec<u8>)> {
-    let name = if has_table_extension(path) { path.file_stem() } else { path.file_name() };
-    natural_key(name.unwrap_or_default())
 }
 
 /// The shards in order, or `None` if `path` is neither a folder nor a pattern.
@@ -62,10 +53,18 @@ pub(super) fn shards(path: &Path) -> Result<Option<Vec<PathBuf>>> {
     };
     let shown = path.display();
     let failed = |cause| Error::io(format_args!("cannot list {shown}"), cause);
+    // A pattern such as *.bak asks for what would otherwise be passed over.
+    let wants_drafts = names::is_draft(OsStr::from_bytes(pattern).as_ref());
     let mut paths = Vec::new();
-    for entry in fs::read_dir(Path::new(".").join(folder)).map_err(failed)? {
+    let mut counted = Vec::new();
+    for entry in descriptor::open(|| fs::read_dir(Path::new(".").join(folder))).map_err(failed)? {
         let name = entry.map_err(failed)?.file_name();
-        if is_shard(&name) && matches(pattern, name.as_bytes()) {
+        if is_note(&name) || (names::is_draft(name.as_ref()) && !wants_drafts) {
+            continue;
+        }
+        let picked = matches(pattern, name.as_bytes());
+        counted.extend(Counted::parse(name.as_ref()).map(|member| (member, picked)));
+        if picked {
             ensure!(
                 paths.len() < MAX_SHARDS,
                 InvalidArgument,
@@ -75,46 +74,113 @@ pub(super) fn shards(path: &Path) -> Result<Option<Vec<PathBuf>>> {
         }
     }
     ensure!(!paths.is_empty(), NotFound, "{shown}: no table file is there");
-    let mut keyed = Vec::from_iter(paths.into_iter().map(|path| (shard_key(&path), path)));
-    keyed.sort();
-    for pair in keyed.windows(2) {
-        let (one, other) = (pair[0].1.display(), pair[1].1.display());
+    let mut paths = without_copies(paths)?;
+    names::sort(&mut paths);
+    ensure_distinct(&paths)?;
+    ensure_complete(&counted).map_err(|error| error.about(shown))?;
+    Ok(Some(paths))
+}
+
+/// Leaves out `part1 copy.npy` and its like, where `part1.npy` is there too.
+fn without_copies(paths: Vec<PathBuf>) -> Result<Vec<PathBuf>> {
+    let stems = HashSet::<_>::from_iter(paths.iter().map(|path| names::stem(path)));
+    let mut kept = Vec::new();
+    for path in paths {
+        let stem = names::stem(&path);
+        if names::original_of_copy(&stem).is_some_and(|original| stems.contains(original)) {
+            continue;
+        }
         ensure!(
-            pair[0].0 != pair[1].0,
+            !names::original_of_version(&stem).is_some_and(|original| stems.contains(original)),
             InvalidArgument,
-            "{one} and {other} look like one shard twice; list the shards, or pick them with a \
-             pattern such as *.npy"
+            "{} looks like another version of a shard beside it; {PICK}",
+            path.display()
+        );
+        kept.push(path);
+    }
+    Ok(kept)
+}
+
+fn ensure_distinct(paths: &[PathBuf]) -> Result<()> {
+    let mut seen = BTreeMap::new();
+    for (key, path) in names::identities(paths).zip(paths) {
+        if let Some(other) = seen.insert(key, path) {
+            let [one, other] = [other, path].map(|path| path.display());
+            return Err(error!(
+                InvalidArgument,
+                "{one} and {other} look like one shard twice; {PICK}"
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Fails if a counted set that the pattern has picked from is not in the folder as a whole.
+fn ensure_complete(members: &[(Counted, bool)]) -> Result<()> {
+    let mut totals = BTreeMap::new();
+    for (member, _) in members.iter().filter(|(_, picked)| *picked) {
+        let total = *totals.entry(&member.prefix).or_insert(member.total);
+        ensure!(
+            total == member.total,
+            InvalidArgument,
+            "it mixes two sets of shards, one of {total} and one of {}; {PICK}",
+            member.total
         );
     }
-    Ok(Some(keyed.into_iter().map(|(_, path)| path).collect()))
+    let mut sets = BTreeMap::<_, BTreeSet<usize>>::new();
+    for (member, _) in members {
+        if totals.get(&member.prefix) == Some(&member.total) {
+            sets.entry((&member.prefix, member.total)).or_default().insert(member.number);
+        }
+    }
+    for ((prefix, total), numbers) in sets {
+        // Some writers count from 0 and some from 1.
+        let first = usize::from(!numbers.contains(&0));
+        if let Some(missing) = (first..first + total).find(|number| !numbers.contains(number)) {
+            let or_zero = if first == 1 && missing == total { "0 or " } else { "" };
+            return Err(error!(
+                NotFound,
+                "shard {or_zero}{missing} of the {total} named {:?} is missing; fetch it, or list \
+                 the shards to go without it",
+                prefix.escape_ascii().to_string()
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Fails if one file looks like all the others joined, as after a save into their folder: its name
+/// is unlike theirs, and it has as many rows as they have together.
+pub(super) fn ensure_none_is_the_whole(paths: &[PathBuf], parts: &[&Tensor]) -> Result<()> {
+    let total: usize = parts.iter().map(|part| part.len()).sum();
+    let halves = (0..parts.len()).filter(|&i| total > 0 && 2 * parts[i].len() == total);
+    for suspect in halves {
+        let others = Vec::from_iter((0..parts.len()).filter(|&i| i != suspect));
+        let families = HashSet::<_>::from_iter(others.iter().map(|&i| names::family(&paths[i])));
+        if families.contains(&names::family(&paths[suspect])) {
+            continue;
+        }
+        let rest = Tensor::concat(&Vec::from_iter(others.iter().map(|&i| parts[i])))?;
+        let ends = |table: &Tensor| [0, total / 2 - 1].map(|row| table.row(row).to_vec());
+        let same_ends = ends(&rest) == ends(parts[suspect]);
+        let is_whole = match others[..] {
+            [other] => same_ends && extension(&paths[other]) != extension(&paths[suspect]),
+            _ => same_ends || families.len() == 1,
+        };
+        ensure!(
+            !is_whole,
+            InvalidArgument,
+            "{} looks like the other shards joined, which would give each row twice; move it, or \
+             {PICK}",
+            paths[suspect].display()
+        );
+    }
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn numbers_sort_by_value_even_past_64_bits() {
-        let ordered = [
-            "9.npy",
-            "10.npy",
-            "a.npy",
-            "part.npy",
-            "part0.npy",
-            "Part2.npy",
-            "part2-9.npy",
-            "part2-10.npy",
-            "part010.NPY",
-            "part99999999999999999999.npy",
-            "part100000000000000000000.npy",
-            "part.2",
-            "part.10",
-        ];
-        let mut names = ordered;
-        names.reverse();
-        names.sort_by_key(|name| shard_key(name.as_ref()));
-        assert_eq!(names, ordered);
-    }
 
     #[test]
     fn only_a_star_is_special_and_pieces_do_not_overlap() {

@@ -3,7 +3,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::extension;
 use crate::error::{Error, error};
@@ -103,14 +103,6 @@ pub(super) fn explain(bytes: &[u8], path: &Path) -> Option<Error> {
             let command = numpy("h5py, ", "h5py.File(sys.argv[1])[sys.argv[3]]", path);
             convertible("an HDF5 file; name a dataset, and", &(command + " DATASET"))
         }
-        _ if bytes.starts_with(b"version https://git-lfs") => {
-            let folder = path.parent().filter(|folder| *folder != Path::new(""));
-            let folder = quoted(folder.map_or(PathBuf::from("."), Path::to_path_buf));
-            error!(
-                BadFormat,
-                "it is a Git LFS pointer; get the data with: git -C {folder} lfs pull"
-            )
-        }
         // Protocols 0 and 1 have no magic number.
         [b'c' | b'(' | b']' | b'}', .., b'.']
             if matches!(extension(path).as_str(), "pkl" | "pickle")
@@ -118,7 +110,19 @@ pub(super) fn explain(bytes: &[u8], path: &Path) -> Option<Error> {
         {
             pickle()
         }
-        _ => return text(&bytes[..bytes.len().min(SNIFFED)], path),
+        _ => {
+            let head = &bytes[..bytes.len().min(SNIFFED)];
+            return git_lfs_pointer(head, path).or_else(|| text(head, path));
+        }
+    })
+}
+
+/// The error for a file that Git LFS has left in place of the data, if it is one.
+pub(crate) fn git_lfs_pointer(bytes: &[u8], path: &Path) -> Option<Error> {
+    bytes.starts_with(b"version https://git-lfs").then(|| {
+        let folder = path.parent().filter(|folder| *folder != Path::new(""));
+        let folder = quoted(folder.unwrap_or(Path::new(".")));
+        error!(BadFormat, "it is a Git LFS pointer; get the data with: git -C {folder} lfs pull")
     })
 }
 

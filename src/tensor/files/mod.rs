@@ -3,15 +3,19 @@
 mod convert;
 mod folder;
 mod foreign;
+mod names;
 mod npy;
 mod npz;
 pub(crate) mod safetensors;
+mod save;
 mod vectors;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use self::convert::Conversion;
+pub(crate) use self::foreign::git_lfs_pointer;
+pub(crate) use self::save::save;
 use super::codec::Codec;
 use super::shard::{Place, Shard};
 use super::{Tensor, row_bytes};
@@ -159,7 +163,9 @@ fn open_shards(paths: &[PathBuf], name: Option<&str>) -> Result<Tensor> {
     let mut converted = converted.iter();
     let parts =
         Vec::from_iter(ready.iter().filter_map(|part| part.as_ref().or_else(|| converted.next())));
-    Tensor::concat_named(&parts, |i| paths[i].display().to_string())
+    let table = Tensor::concat_named(&parts, |i| paths[i].display().to_string())?;
+    folder::ensure_none_is_the_whole(paths, &parts)?;
+    Ok(table)
 }
 
 /// Where the table is in the `bytes` of the file at `path`, or `None` for a .safetensors file.
@@ -170,7 +176,7 @@ pub(crate) fn layout(bytes: &[u8], path: &Path, name: Option<&str>) -> Result<Op
         Ok(Some(layout))
     };
     if bytes.starts_with(npy::MAGIC) {
-        return unnamed(npy::layout(bytes, (path, None))?);
+        return unnamed(npy::layout(bytes, bytes.len(), (path, None))?);
     }
     // These files can start with anything, so one that is whole is believed.
     let not_vectors = match vectors::layout(bytes, &extension) {
@@ -201,7 +207,7 @@ pub(crate) fn layout(bytes: &[u8], path: &Path, name: Option<&str>) -> Result<Op
             error!(
                 BadFormat,
                 "the format is not known; use .npy, .npz, .safetensors, .fvecs, .bvecs, .ivecs, \
-                 .fbin, .u8bin or .i8bin"
+                 .fbin, .f16bin, .ibin, .u8bin or .i8bin"
             )
         }),
     })

@@ -63,6 +63,12 @@ fn array_name<'a>(member: &ZipFileHeaderRecord<'a>) -> Option<&'a str> {
     (extension.eq_ignore_ascii_case("npy") && !name.starts_with("__MACOSX/")).then_some(name)
 }
 
+/// How many files an archive has, or 0 if it is none. PyTorch's has several for one tensor.
+pub(super) fn count(bytes: &[u8]) -> usize {
+    let archive = is_likely(bytes).then(|| ZipArchive::from_slice(bytes).ok()).flatten();
+    archive.map_or(0, |archive| archive.entries_hint() as usize)
+}
+
 pub(super) fn layout(bytes: &[u8], path: &Path, name: Option<&str>) -> Result<Layout> {
     let archive = ZipArchive::from_slice(bytes).map_err(damaged)?;
     ensure_directory_fits(archive.eocd_offset().saturating_sub(archive.directory_offset()))?;
@@ -104,7 +110,7 @@ fn member_layout(
     ensure!(!member.flags().is_encrypted(), BadFormat, "it is encrypted; unpack the archive");
     match member.compression_method() {
         CompressionMethod::STORE => {
-            let layout = npy::layout(data, origin)?;
+            let layout = npy::layout(data, data.len(), origin)?;
             layout.row_bytes_within(data.len())?;
             Ok(Layout { offset: start + layout.offset, ..layout })
         }
@@ -120,7 +126,7 @@ fn member_layout(
             stream.read_to_end(&mut head).map_err(damaged)?;
             let range = start..start + data.len();
             let deflated = Deflated { range, checksum: member.crc32(), len: len as usize };
-            Ok(Layout { deflated: Some(deflated), ..npy::layout(&head, origin)? })
+            Ok(Layout { deflated: Some(deflated), ..npy::layout(&head, len as usize, origin)? })
         }
         method => Err(error!(
             BadFormat,

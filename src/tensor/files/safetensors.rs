@@ -4,7 +4,6 @@
 //! and at most one of the tensors `id2index` and `ids`. Compressed rows make it version 2, and add
 //! `"rowfeed.codec"`, their codec as JSON.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use safetensors::tensor::Dtype;
@@ -14,7 +13,6 @@ use serde_json::json;
 use super::{Contents, Layout, ensure_directory_fits, not_named};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
-use crate::host::atomic_file::AtomicFile;
 use crate::host::mapped_file::MappedFile;
 use crate::tensor::Tensor;
 use crate::tensor::codec::Codec;
@@ -113,13 +111,19 @@ pub(super) fn read(file: &Arc<MappedFile>, name: Option<&str>) -> Result<Content
     Ok(Contents { rows, codec: codec.transpose()?, id2index: map(ID2INDEX)?, ids: map(IDS)? })
 }
 
-/// Saves `rows`, and the id map under its name, atomically.
-pub(crate) fn write(
-    path: &Path,
+/// How many tensors a valid file has, and whether a store saved it.
+pub(super) fn count(bytes: &[u8]) -> Option<(usize, bool)> {
+    let (_, metadata) = is_valid(bytes).then(|| SafeTensors::read_metadata(bytes))?.ok()?;
+    let is_store = metadata.metadata().as_ref().is_some_and(|all| all.contains_key(VERSION_KEY));
+    Some((metadata.tensors().len(), is_store))
+}
+
+/// The start of a store's file. The id map follows it, and then the rows.
+pub(super) fn header(
     rows: &Tensor,
     codec: Option<&Codec>,
     map: Option<(&str, &Tensor)>,
-) -> Result<()> {
+) -> Result<Vec<u8>> {
     let tensors = Vec::from_iter(map.into_iter().chain([(ROWS, rows)]));
     let mut header = json!({ "__metadata__": { VERSION_KEY: VERSION } });
     if let Some(codec) = codec {
@@ -128,24 +132,15 @@ pub(crate) fn write(
     }
     let (mut start, mut end) = (0, 0);
     for &(name, tensor) in &tensors {
-        let dtype = TYPES.iter().find(|pair| pair.0 == tensor.dtype).ok_or_else(|| {
-            error!(BadDtype, "cannot save {}: .safetensors has no such dtype", tensor.dtype)
-        })?;
+        let dtype = TYPES
+            .iter()
+            .find(|pair| pair.0 == tensor.dtype)
+            .ok_or_else(|| error!(BadDtype, ".safetensors has no dtype {}", tensor.dtype))?;
         (start, end) = (end, end + tensor.len() * tensor.row_bytes);
         header[name] =
             json!({ "dtype": dtype.1, "shape": tensor.shape, "data_offsets": [start, end] });
     }
     let mut header = header.to_string().into_bytes();
     header.resize((8 + header.len() + start).next_multiple_of(PAGE) - 8 - start, b' ');
-
-    let mut file = AtomicFile::create(path, (8 + header.len() + end) as u64)?;
-    file.write(&(header.len() as u64).to_le_bytes())?;
-    file.write(&header)?;
-    for shard in tensors.iter().flat_map(|(_, tensor)| &tensor.shards) {
-        match shard.bytes() {
-            Some(bytes) => file.write(bytes)?,
-            None => (0..shard.rows()).try_for_each(|row| file.write(shard.row(row)))?,
-        }
-    }
-    file.commit()
+    Ok([&(header.len() as u64).to_le_bytes(), &header[..]].concat())
 }

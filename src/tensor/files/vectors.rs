@@ -12,11 +12,13 @@ const CHECKED_ROWS: usize = 64;
 
 type Reader = fn(&[u8], DType) -> Result<Layout>;
 
-const FORMATS: [(&str, Reader, DType); 6] = [
+const FORMATS: [(&str, Reader, DType); 8] = [
     ("fvecs", vecs, DType::F32),
     ("bvecs", vecs, DType::U8),
     ("ivecs", vecs, DType::I32),
     ("fbin", bin, DType::F32),
+    ("f16bin", bin, DType::F16),
+    ("ibin", bin, DType::I32),
     ("u8bin", bin, DType::U8),
     ("i8bin", bin, DType::I8),
 ];

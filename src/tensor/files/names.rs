@@ -1,0 +1,195 @@
+//! What the names of shards say: their order, which are backups, and how many there should be.
+//!
+//! The order fixes the row numbers of a table, so it depends on the names alone, and on no locale.
+
+use std::collections::BTreeMap;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use super::{extension, has_table_extension};
+
+/// What editors, downloaders and people add to the name of a backup or an unfinished file.
+const DRAFT_EXTENSIONS: [&str; 14] = [
+    "aria2",
+    "backup",
+    "bak",
+    "crdownload",
+    "download",
+    "incomplete",
+    "lock",
+    "old",
+    "orig",
+    "part",
+    "partial",
+    "swp",
+    "temp",
+    "tmp",
+];
+/// Words that make `part1 copy.npy` or `part1_bak.npy` a spare of `part1.npy`.
+const COPY_WORDS: [&str; 7] = ["backup", "bak", "copy", "draft", "orig", "temp", "tmp"];
+/// Words that leave open which of the two files is meant.
+const VERSION_WORDS: [&str; 3] = ["fixed", "new", "old"];
+const SEPARATORS: &[u8] = b" -_.()";
+
+/// The name in lower case, less any extension of a table.
+pub(super) fn stem(path: &Path) -> Vec<u8> {
+    let name = if has_table_extension(path) { path.file_stem() } else { path.file_name() };
+    name.unwrap_or_default().as_bytes().to_ascii_lowercase()
+}
+
+fn runs(stem: &[u8]) -> impl Iterator<Item = &[u8]> {
+    stem.chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit())
+}
+
+/// The stem with each number as one `0`. Names of one family differ only in their numbers.
+pub(super) fn family(path: &Path) -> Vec<u8> {
+    let stem = stem(path);
+    let blanked = runs(&stem).map(|run| if run[0].is_ascii_digit() { &b"0"[..] } else { run });
+    blanked.flatten().copied().collect()
+}
+
+/// Sorts runs of digits by their value, however long.
+fn natural_key(path: &Path) -> Vec<(usize, Vec<u8>)> {
+    let key = |run: &[u8]| {
+        if !run[0].is_ascii_digit() {
+            return (usize::MAX, run.to_vec());
+        }
+        let digits = &run[run.iter().take_while(|&&digit| digit == b'0').count()..];
+        (digits.len(), digits.to_vec())
+    };
+    runs(&stem(path)).map(key).collect()
+}
+
+/// Puts `part2` before `part10`, and names of one length in the order of their letters, as `ls`
+/// does. That keeps hexadecimal numbers and hashes in order, in which digits are no decimal numbers.
+pub(super) fn sort(paths: &mut [PathBuf]) {
+    paths.sort_by_cached_key(|path| (natural_key(path), path.clone()));
+    let mut by_length = BTreeMap::<usize, Vec<usize>>::new();
+    for (position, path) in paths.iter().enumerate() {
+        by_length.entry(stem(path).len()).or_default().push(position);
+    }
+    // Among `r2-10`, `r10-2` and `r2-9`, the numbers are plainly decimal and not padded.
+    let one_family = paths.windows(2).all(|pair| family(&pair[0]) == family(&pair[1]));
+    if one_family && by_length.len() > 1 {
+        return;
+    }
+    for positions in by_length.into_values() {
+        let mut group = Vec::from_iter(positions.iter().map(|&position| paths[position].clone()));
+        group.sort_by_cached_key(|path| stem(path));
+        for (position, path) in positions.into_iter().zip(group) {
+            paths[position] = path;
+        }
+    }
+}
+
+/// For each path, what tells it from another shard. `part1.npy` and `part01.npz` get the same.
+pub(super) fn identities(paths: &[PathBuf]) -> impl Iterator<Item = Vec<(usize, Vec<u8>)>> {
+    // In `01a1` and `1a01`, the zeros are no padding.
+    let one_length = paths.windows(2).all(|pair| stem(&pair[0]).len() == stem(&pair[1]).len());
+    paths.iter().map(move |path| if one_length { vec![(0, stem(path))] } else { natural_key(path) })
+}
+
+/// Whether the name is that of a backup or of an unfinished file, whatever else is in its folder.
+pub(super) fn is_draft(name: &Path) -> bool {
+    let bytes = name.as_os_str().as_bytes();
+    let by_an_editor = bytes.ends_with(b"~") || (bytes.starts_with(b"#") && bytes.ends_with(b"#"));
+    // `numpy.save("part1.tmp", ...)` writes part1.tmp.npy, and `cp --backup` part1.npy.~1~.
+    let stem = stem(name);
+    let by_numpy = [".bak", ".temp", ".tmp"].iter().any(|end| stem.ends_with(end.as_bytes()));
+    by_an_editor || by_numpy || DRAFT_EXTENSIONS.contains(&extension(name).as_str())
+}
+
+fn trim_end(mut text: &[u8], unwanted: impl Fn(&u8) -> bool) -> &[u8] {
+    while let [rest @ .., last] = text
+        && unwanted(last)
+    {
+        text = rest;
+    }
+    text
+}
+
+/// What comes before one of `words` at the end of `stem`, as in `part1 - copy (2)`.
+fn before_word<'a>(stem: &'a [u8], words: &[&str]) -> Option<&'a [u8]> {
+    let is_separator = |byte: &u8| SEPARATORS.contains(byte);
+    let stem = trim_end(stem, |byte| byte.is_ascii_digit() || is_separator(byte));
+    let before = words.iter().find_map(|word| stem.strip_suffix(word.as_bytes()))?;
+    before.last().is_some_and(is_separator).then(|| trim_end(before, is_separator))
+}
+
+/// The stem of which this one would be a spare copy.
+pub(super) fn original_of_copy(stem: &[u8]) -> Option<&[u8]> {
+    before_word(stem, &COPY_WORDS).or_else(|| stem.strip_prefix(b"copy of "))
+}
+
+/// The stem of which this one would be another version. A second download is `part1 (1)`.
+pub(super) fn original_of_version(stem: &[u8]) -> Option<&[u8]> {
+    let downloaded = || {
+        let before = trim_end(stem.strip_suffix(b")")?, u8::is_ascii_digit).strip_suffix(b"(")?;
+        Some(before.trim_ascii_end())
+    };
+    before_word(stem, &VERSION_WORDS).or_else(downloaded)
+}
+
+/// A name such as `train-00001-of-00004`.
+pub(super) struct Counted {
+    pub(super) prefix: Vec<u8>,
+    pub(super) number: usize,
+    pub(super) total: usize,
+}
+
+impl Counted {
+    pub(super) fn parse(name: &Path) -> Option<Self> {
+        let stem = stem(name);
+        let runs = Vec::from_iter(runs(&stem));
+        let is_of = |run: &&[u8]| matches!(*run, b"-of-" | b"_of_" | b" of " | b"of");
+        let at = runs.iter().rposition(is_of)?;
+        let value = |run: &[u8]| str::from_utf8(run).ok()?.parse::<u32>().ok();
+        let number = value(runs[at.checked_sub(1)?])? as usize;
+        let total = value(runs.get(at + 1)?)? as usize;
+        (number <= total).then(|| Self { prefix: runs[..at - 1].concat(), number, total })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn assert_sorted(ordered: &[impl AsRef<Path>]) {
+        let ordered = Vec::from_iter(ordered.iter().map(|name| name.as_ref().to_path_buf()));
+        let mut paths = ordered.clone();
+        paths.reverse();
+        sort(&mut paths);
+        assert_eq!(paths, ordered);
+    }
+
+    #[test]
+    fn numbers_sort_by_value_even_past_64_bits() {
+        assert_sorted(&[
+            "9.npy",
+            "10.npy",
+            "a.npy",
+            "part.npy",
+            "part0.npy",
+            "Part2.npy",
+            "part2-9.npy",
+            "part2-10.npy",
+            "part00010.NPY",
+            "part99999999999999999999.npy",
+            "part100000000000000000000.npy",
+            "part.2",
+            "part.10000",
+        ]);
+    }
+
+    #[test]
+    fn a_grid_of_unpadded_numbers_keeps_its_order() {
+        let name = |cell| format!("rank{}-step{}.npy", cell / 12, cell % 12);
+        assert_sorted(&Vec::from_iter((0..144).map(name)));
+    }
+
+    #[test]
+    fn hexadecimal_names_sort_by_their_letters_in_each_set() {
+        let set = |prefix| (0..0x300).map(move |number| format!("{prefix}-{number:03x}.npy"));
+        assert_sorted(&Vec::from_iter(set("test").chain(set("train"))));
+    }
+}
