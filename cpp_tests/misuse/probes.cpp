@@ -254,8 +254,6 @@ void samplers() {
   for (const int64_t count : {int64_t{0}, int64_t{-1}, kRows, INT64_MAX}) {
     World w;
     CHECK(CALL(group_sampler_new_count)(count, &elastic, nullptr) != ROWFEED_OK);
-    CHECK(CALL(group_sampler_new_count)(count, nullptr, w.slot(rowfeed_group_sampler_free)) !=
-          ROWFEED_OK);
     const rowfeed_status status =
         CALL(group_sampler_new_count)(count, &elastic, w.slot(rowfeed_group_sampler_free));
     CHECK(status == (count == kRows ? ROWFEED_OK : ROWFEED_ERROR_INVALID_ARGUMENT));

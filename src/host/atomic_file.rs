@@ -15,6 +15,8 @@ use crate::error::{Error, Result, ensure};
 
 /// Bytes written between looks for an interrupt.
 const BLOCK: usize = 4 << 20;
+/// How far writing may run ahead of the disk. It bounds the last sync, which is deaf to Ctrl-C.
+const UNSYNCED: usize = 32 << 20;
 /// Small writes are gathered up to this size.
 const BUFFER: usize = 256 << 10;
 
@@ -26,8 +28,7 @@ pub(crate) struct AtomicFile {
     /// A file with no name vanishes even after `kill -9`, but not every file system has them.
     named: bool,
     durable: bool,
-    /// Bytes since the last look for an interrupt.
-    recent: usize,
+    written: usize,
 }
 
 fn failed(path: &Path, cause: io::Error) -> Error {
@@ -86,7 +87,7 @@ impl AtomicFile {
         let file =
             unnamed.or_else(|_| descriptor::open(|| options.create_new(true).open(&temporary)))?;
         let writer = BufWriter::with_capacity(BUFFER, file);
-        let draft = Self { writer, path, temporary, named, durable: true, recent: 0 };
+        let draft = Self { writer, path, temporary, named, durable: true, written: 0 };
         if let Some(access) = access {
             access.give_to(draft.writer.get_ref())?;
         }
@@ -99,22 +100,34 @@ impl AtomicFile {
     }
 
     pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        bytes.chunks(BLOCK).try_for_each(|block| {
-            self.recent += block.len();
-            let flushes = self.recent >= BLOCK;
-            if flushes {
-                self.recent = 0;
-                interrupt::check()?;
-            }
+        for block in bytes.chunks(BLOCK) {
+            let before = self.written;
+            self.written += block.len();
             self.writer.write_all(block).map_err(|cause| failed(&self.path, cause))?;
-            if flushes && self.durable {
-                // The disk can work while we do. The commit hears of any failure.
-                let fd = self.writer.get_ref().as_raw_fd();
-                // SAFETY: it takes no pointer.
-                unsafe { libc::sync_file_range(fd, 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+            if self.written / BLOCK > before / BLOCK {
+                interrupt::check()?;
+                self.write_back().map_err(|cause| failed(&self.path, cause))?;
             }
-            Ok(())
-        })
+        }
+        Ok(())
+    }
+
+    /// Has the disk work while we do, and waits for what was written long ago.
+    fn write_back(&self) -> io::Result<()> {
+        if !self.durable {
+            return Ok(());
+        }
+        let fd = self.writer.get_ref().as_raw_fd();
+        // SAFETY: it takes no pointer.
+        let sync = |len: usize, flags| unsafe { libc::sync_file_range(fd, 0, len as i64, flags) };
+        sync(self.written, libc::SYNC_FILE_RANGE_WRITE);
+        let old = self.written.saturating_sub(UNSYNCED);
+        if old == 0 || sync(old, libc::SYNC_FILE_RANGE_WAIT_BEFORE) == 0 {
+            return Ok(());
+        }
+        // A failure that the wait has reported is not reported again by the last sync.
+        let cause = io::Error::last_os_error();
+        if cause.kind() == io::ErrorKind::Unsupported { Ok(()) } else { Err(cause) }
     }
 
     /// The name under which a process that is killed may leave the file.

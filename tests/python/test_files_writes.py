@@ -84,6 +84,12 @@ def test_the_other_arrays_of_a_file_are_not_lost(save):
     assert_same(UnifiedTensor("data", name="label")[range(100)], IDS)
 
 
+def test_nor_are_those_of_a_pytorch_file():
+    torch.save({"embedding": torch.tensor(ROWS), "label": torch.tensor(IDS)}, "data.pt")
+    with pytest.raises(ValueError, match="it holds 2 arrays"):
+        FeatureStore(torch.load("data.pt")["embedding"]).save("data.pt")
+
+
 def test_a_saved_store_replaces_itself_only_with_its_ids():
     FeatureStore(ROWS, ids=IDS).save("store")
     with pytest.raises(ValueError, match="it holds 2 arrays"):

@@ -17,6 +17,11 @@ import pytest
 from native import INCLUDE, ROOT, build_and_run
 
 RELEASES = sorted((ROOT / "tests/frozen").iterdir())
+# Each has its upgrade step in CHANGELOG.md.
+CHANGED_DEFAULTS = {
+    ("rowfeed.GroupSampler", "*order='reference'"): "*order=None",
+    ("rowfeed.SequenceSampler", "*order='reference'"): "*order=None",
+}
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 
@@ -116,6 +121,7 @@ def test_python_names_parameters_and_command_flags_stay(release):
     now = public_names()
     for name, then in json.loads((release / "names.json").read_text()).items():
         assert name in now
+        then = [CHANGED_DEFAULTS.get((name, each), each) for each in then]
         positional = [each for each in then if not each.startswith("*")]
         assert now[name][: len(positional)] == positional and set(then) <= set(now[name]), name
         assert not then or all("=" in each for each in set(now[name]) - set(then)), name

@@ -63,10 +63,16 @@ fn array_name<'a>(member: &ZipFileHeaderRecord<'a>) -> Option<&'a str> {
     (extension.eq_ignore_ascii_case("npy") && !name.starts_with("__MACOSX/")).then_some(name)
 }
 
-/// How many files an archive has, or 0 if it is none. PyTorch's has several for one tensor.
+/// How many arrays an archive of NumPy's or of PyTorch's holds, or 0 if it is none.
 pub(super) fn count(bytes: &[u8]) -> usize {
-    let archive = is_likely(bytes).then(|| ZipArchive::from_slice(bytes).ok()).flatten();
-    archive.map_or(0, |archive| archive.entries_hint() as usize)
+    let Some(Ok(archive)) = is_likely(bytes).then(|| ZipArchive::from_slice(bytes)) else {
+        return 0;
+    };
+    let is_array = |member: &ZipFileHeaderRecord| {
+        let folder = member.file_path().as_bytes().rsplit(|&byte| byte == b'/').nth(1);
+        array_name(member).is_some() || folder == Some(b"data")
+    };
+    archive.entries().map_while(std::result::Result::ok).filter(is_array).count()
 }
 
 pub(super) fn layout(bytes: &[u8], path: &Path, name: Option<&str>) -> Result<Layout> {
