@@ -380,11 +380,11 @@ typedef struct rowfeed_store_options {
    */
   size_t struct_size;
   /**
-   * A vector of int32 or int64 with the row of each id from 0, or a negative value for none.
+   * A vector of integers with the row of each id from 0, or a negative value for none.
    */
   const struct rowfeed_array *id2index;
   /**
-   * A vector of int32 or int64 with the id of each row: any values, but none twice.
+   * A vector of integers with the id of each row: any values that fit int64, but none twice.
    */
   const struct rowfeed_array *ids;
   /**
@@ -422,6 +422,10 @@ typedef struct rowfeed_store_options {
    * value that would become infinite is an error, and so with INT8 is a NaN or an infinity.
    */
   int64_t storage;
+  /**
+   * In place of id2index or ids, a store of as many rows, whose id map this one shares.
+   */
+  const struct rowfeed_store *ids_from;
 } rowfeed_store_options;
 
 /**
@@ -1409,6 +1413,17 @@ rowfeed_status rowfeed_store_open(const char *path,
                                   struct rowfeed_store **store);
 
 /**
+ * Makes a store of the rows of `count` others, in order. Each id keeps its row, unless `options`
+ * has a map of its own. Either all that have rows have an id map, with no id twice, or none has.
+ *
+ * Rows that all have the same storage keep it. Others are decoded.
+ */
+rowfeed_status rowfeed_store_concat(const struct rowfeed_store *const *shards,
+                                    size_t count,
+                                    const struct rowfeed_store_options *options,
+                                    struct rowfeed_store **store);
+
+/**
  * As rowfeed_tensor_free.
  */
 void rowfeed_store_free(struct rowfeed_store *store);
@@ -1430,6 +1445,29 @@ rowfeed_status rowfeed_store_get_storage(const struct rowfeed_store *store, int6
  */
 rowfeed_status rowfeed_store_get_tensor(const struct rowfeed_store *store,
                                         struct rowfeed_tensor **tensor);
+
+/**
+ * Sets `*has_ids` to 1 if the store has an id map, and to 0 if its ids are row numbers.
+ */
+rowfeed_status rowfeed_store_has_ids(const struct rowfeed_store *store, int32_t *has_ids);
+
+/**
+ * Lists every id that the store holds, in the order of their rows. That is the id of each row,
+ * unless id2index gives a row no id or several.
+ *
+ * `*count` is set to their number. Call with a NULL `ids` and a `capacity` of 0 to learn it.
+ */
+rowfeed_status rowfeed_store_get_ids(const struct rowfeed_store *store,
+                                     int64_t *ids,
+                                     size_t capacity,
+                                     size_t *count);
+
+/**
+ * Makes a tensor with the row of each id that rowfeed_store_get_ids lists. That is the tensor of
+ * rowfeed_store_get_tensor, unless id2index gives a row no id or several: then it is a copy.
+ */
+rowfeed_status rowfeed_store_get_rows_of_ids(const struct rowfeed_store *store,
+                                             struct rowfeed_tensor **tensor);
 
 /**
  * The store's sizes and counters.

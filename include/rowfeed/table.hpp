@@ -41,6 +41,15 @@ class Table : public Owner<T, Free> {
   rowfeed_layout layout() const { return filled<rowfeed_layout>(GetLayout, this->get()); }
 };
 
+// The C handle of each table.
+template <class Handle, class T>
+std::vector<const Handle*> handles(const std::vector<const T*>& tables) {
+  std::vector<const Handle*> found;
+  found.reserve(tables.size());
+  for (const T* table : tables) found.push_back(table ? table->get() : nullptr);
+  return found;
+}
+
 }  // namespace detail
 
 class Tensor
@@ -63,9 +72,7 @@ class Tensor
   }
 
   static Tensor concat(const std::vector<const Tensor*>& shards) {
-    std::vector<const rowfeed_tensor*> handles;
-    handles.reserve(shards.size());
-    for (const Tensor* shard : shards) handles.push_back(shard ? shard->get() : nullptr);
+    const auto handles = detail::handles<rowfeed_tensor>(shards);
     return Tensor(make(rowfeed_tensor_concat, handles.data(), handles.size()));
   }
 
@@ -127,6 +134,12 @@ class Store : public detail::Table<rowfeed_store, rowfeed_store_free, rowfeed_st
     return Store(make(rowfeed_store_open, detail::text(path), name, &options));
   }
 
+  // The rows of all the shards, with their ids.
+  static Store concat(const std::vector<const Store*>& shards, const StoreOptions& options = {}) {
+    const auto handles = detail::handles<rowfeed_store>(shards);
+    return Store(make(rowfeed_store_concat, handles.data(), handles.size(), &options));
+  }
+
   static Store from_handle(const IpcHandle& handle, const ImportOptions& options = {}) {
     return Store(make(rowfeed_store_import, handle.data(), handle.size(), &options));
   }
@@ -149,6 +162,21 @@ class Store : public detail::Table<rowfeed_store, rowfeed_store_free, rowfeed_st
 
   Tensor tensor() const {
     return Tensor(detail::create<rowfeed_tensor>(rowfeed_store_get_tensor, get()));
+  }
+
+  // Whether an id is anything other than its row's number.
+  bool has_ids() const {
+    int32_t found = 0;
+    rowfeed::check(rowfeed_store_has_ids(get(), &found));
+    return found != 0;
+  }
+
+  // Every id that the store holds, in the order of their rows.
+  std::vector<int64_t> ids() const { return detail::listed<int64_t>(rowfeed_store_get_ids, get()); }
+
+  // The row of each of ids().
+  Tensor rows_of_ids() const {
+    return Tensor(detail::create<rowfeed_tensor>(rowfeed_store_get_rows_of_ids, get()));
   }
 
   // A ROWFEED_STORAGE_ value.

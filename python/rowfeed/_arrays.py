@@ -12,7 +12,7 @@ import numpy as np
 
 from . import _cuda, _dtypes
 from ._errors import ArgumentError, DTypeError, IdError
-from ._library import CData, check, ffi, lib
+from ._library import CData, check, ffi, is_path, lib
 
 # A NumPy array, a PyTorch tensor, or anything with `__dlpack__`.
 Array: TypeAlias = Any
@@ -34,6 +34,14 @@ def _pointer(capsule: object) -> CData:
 def is_torch(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_shards(value: object) -> bool:
+    """Whether this is a list of arrays, tables or paths. One of numbers is itself an array."""
+    if not isinstance(value, (list, tuple)) or not value:
+        return False
+    first = value[0]
+    return is_path(first) or len(getattr(first, "shape", ())) > 0 or is_shards(first)
 
 
 class View:

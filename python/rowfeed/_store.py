@@ -1,8 +1,10 @@
 """The feature store."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from . import _arrays, _cuda, _multiprocessing
 from ._arrays import Array
@@ -23,7 +25,7 @@ from ._library import (
     text,
 )
 from ._table import Table
-from ._tensor import tensor_handle
+from ._tensor import check_shards, tensor_handle
 
 _STORAGES = {
     None: lib.ROWFEED_STORAGE_PLAIN,
@@ -51,8 +53,9 @@ def keep_storage(rows: object, storage: object) -> None:
 class FeatureStore(Table):
     """An immutable table whose rows are looked up by id.
 
-    `rows` is an array, which is borrowed and must not change afterwards, a `UnifiedTensor` or a
-    path. An id is a row number, unless one of these maps is given:
+    `rows` is an array, which is borrowed, a table, a path, or a list of those as shards. Stores
+    among them, saved ones too, bring their ids. Otherwise an id is a row number, unless one of
+    these maps is given:
 
     - `id2index[id]` is the row of `id`, or negative if it has none.
     - `ids[row]` is the id of `row`: any 64-bit values, but none twice.
@@ -64,7 +67,7 @@ class FeatureStore(Table):
     With a `storage` of "f16", "bf16" or "int8" (scaled per row), the store holds a compressed copy
     of a float table in place of `rows`, on the host and on GPUs. Lookups decode it.
 
-    `name` picks one tensor of a .safetensors or .npz file.
+    `name` picks one tensor of each .safetensors or .npz file.
     """
 
     _kind = "store"
@@ -90,45 +93,40 @@ class FeatureStore(Table):
             raise ArgumentError(f"gpu_bytes is {budget}, but cannot be negative")
         gpu, (group_devices, group_sizes) = _cuda.ordinal(device), _groups(device_groups)
         code = storage_code(storage)
-        keep_storage(rows, storage)
-        if name is not None and not is_path(rows):
-            raise ArgumentError(f"name is {name!r}, but needs rows to be one path")
-        if (
-            isinstance(rows, FeatureStore)
-            and id2index is None
-            and ids is None
-            and rows.stats()["id_map_bytes"]
-        ):
-            raise ArgumentError(
-                "rows is a store with an id map, which would be lost; pass the map again, or "
-                "UnifiedTensor(rows) to go by row number"
-            )
         # GPUs read a copy anyway. Made now, it spares them a second tier if PyTorch moves `rows`.
         for_gpus = (split_ratio or budget or gpu is not None) and storage is None
         copy = bool(for_gpus and _arrays.is_torch(rows) and rows.is_cpu and not rows.is_pinned())
-        tensor = None if is_path(rows) else tensor_handle(rows, copy=copy)
+        source, lenders = _source(rows, name, copy)
+        maps = {"id2index": id2index, "ids": ids}
+        views = {k: _arrays.integers(v, k) for k, v in maps.items() if v is not None}
+        scores = None if hotness is None else _arrays.View(hotness, "hotness")
+        has_own_map = bool(views)
+        made: list[CData] = []
 
         def make() -> CData:
             settings = options("store")
-            maps = {"id2index": id2index, "ids": ids}
-            views = {k: _arrays.integers(v, k) for k, v in maps.items() if v is not None}
-            if hotness is not None:
-                views["hotness"] = _arrays.View(hotness, "hotness")
-            settings.split_ratio, settings.gpu_bytes = float(split_ratio), budget
-            settings.group_devices, settings.group_sizes = group_devices, group_sizes
-            settings.group_count, settings.device = len(group_sizes), -1 if gpu is None else gpu
+            settings.split_ratio = float(split_ratio)
+            settings.gpu_bytes = budget
+            settings.group_devices = group_devices
+            settings.group_sizes = group_sizes
+            settings.group_count = len(group_sizes)
+            settings.device = -1 if gpu is None else gpu
             settings.storage = code
+            if scores is not None:
+                settings.hotness = scores.pointer
             for field, view in views.items():
                 setattr(settings, field, view.pointer)
-            if tensor is not None:
-                return create("store", lib.rowfeed_store_new, tensor.get(), settings)
-            picked = ffi.NULL if name is None else text(name, "name")
-            return create("store", lib.rowfeed_store_open, text(rows, "path"), picked, settings)
+            # Once PyTorch has moved the rows, the caller's arrays may no longer hold the map.
+            if made and has_own_map:
+                settings.ids_from = made[0]
+            made.append(source(settings))
+            views.clear()
+            return made[-1]
 
-        self._adopt(Handle(make, () if tensor is None else tensor.lenders), gpu)
+        self._adopt(Handle(make, lenders), gpu)
         if self.storage:  # it no longer reads `rows`, so let them go
-            made = self._handle.get()
-            self._handle = Handle(lambda: made)
+            compressed = self._handle.get()
+            self._handle = Handle(lambda: compressed)
 
     @property
     def storage(self) -> str | None:
@@ -136,6 +134,14 @@ class FeatureStore(Table):
         code = ffi.new("int64_t *")
         check(lib.rowfeed_store_get_storage(self._handle.get(), code))
         return next(name for name, known in _STORAGES.items() if known == code[0])
+
+    @property
+    def ids(self) -> Array:
+        """Every id that the store holds, in the order of their rows, as a new NumPy array.
+
+        That is the id of each row, unless `id2index` gives a row no id or several.
+        """
+        return _ids(self._handle)
 
     @classmethod
     def open(cls, path: Path, **options: Any) -> "FeatureStore":
@@ -151,6 +157,87 @@ class FeatureStore(Table):
         stats = result("store_stats", lib.rowfeed_store_get_stats, self._handle.get())
         fields = [field for field, _ in ffi.typeof(stats).item.fields if field != "struct_size"]
         return {field: getattr(stats, field) for field in fields}
+
+
+def rows_and_ids(rows: Any, name: str | None = None) -> tuple[Handle, Array | None]:
+    """A `rowfeed_tensor` over what `FeatureStore` takes, and the id of each of its rows.
+
+    The ids are None where they are row numbers. A row that `id2index` gives no id is left out, and
+    one that it gives several comes once for each.
+    """
+    shards = _shards(rows, name)
+    if not any(map(_may_have_ids, shards)):
+        return tensor_handle(rows), None
+    stores = {i: _store_handle(one, i, name) for i, one in enumerate(shards) if _may_have_ids(one)}
+    shards = [_own(stores[i]) if i in stores else one for i, one in enumerate(shards)]
+    if not any(map(_has_ids, stores.values())):
+        return tensor_handle(shards), None
+    joined = FeatureStore(shards)._handle
+    function = lib.rowfeed_store_get_rows_of_ids
+    return Handle(lambda: create("tensor", function, joined.get()), joined.lenders), _ids(joined)
+
+
+def _shards(rows: Any, name: str | None) -> list[Any]:
+    """`rows` as a flat list of shards."""
+    if not _arrays.is_shards(rows):
+        shards = [rows]
+    else:
+        shards = [one for item in rows for one in _shards(item, None)]
+    check_shards(shards, name)
+    return shards
+
+
+def _may_have_ids(shard: object) -> bool:
+    return isinstance(shard, FeatureStore) or is_path(shard)
+
+
+def _own(handle: Handle) -> FeatureStore:
+    return FeatureStore.__new__(FeatureStore)._adopt(handle)
+
+
+def _store_handle(shard: Any, position: int, name: str | None) -> Handle:
+    """A `rowfeed_store` over one shard, with the ids that it has."""
+    if isinstance(shard, FeatureStore):
+        return shard._handle
+    if is_path(shard):
+        path, picked = text(shard, "path"), ffi.NULL if name is None else text(name, "name")
+        return Handle(lambda: create("store", lib.rowfeed_store_open, path, picked, ffi.NULL))
+    tensor = tensor_handle(shard, f"shards[{position}]")
+    function = lib.rowfeed_store_new
+    return Handle(lambda: create("store", function, tensor.get(), ffi.NULL), tensor.lenders)
+
+
+def _source(rows: Any, name: str | None, copy: bool) -> tuple[Callable[[CData], CData], list[Any]]:
+    """What makes a `rowfeed_store` over `rows` from its options, and the arrays that it borrows."""
+    if is_path(rows):
+        path, picked = text(rows, "path"), ffi.NULL if name is None else text(name, "name")
+        return lambda settings: create("store", lib.rowfeed_store_open, path, picked, settings), []
+    shards = _shards(rows, name)
+    if not any(map(_may_have_ids, shards)):
+        tensor = tensor_handle(rows, copy=copy)
+        new = lib.rowfeed_store_new
+        return lambda settings: create("store", new, tensor.get(), settings), [*tensor.lenders]
+    parts = [_store_handle(shard, i, name) for i, shard in enumerate(shards)]
+
+    def concat(settings: CData) -> CData:
+        pointers = [part.get() for part in parts]
+        return create("store", lib.rowfeed_store_concat, pointers, len(pointers), settings)
+
+    return concat, [lender for part in parts for lender in part.lenders]
+
+
+def _has_ids(store: Handle) -> bool:
+    found = ffi.new("int32_t *")
+    check(lib.rowfeed_store_has_ids(store.get(), found))
+    return bool(found[0])
+
+
+def _ids(store: Handle) -> Array:
+    count = ffi.new("size_t *")
+    call(lib.rowfeed_store_get_ids, store.get(), ffi.NULL, 0, count)
+    ids = np.empty(count[0], np.int64)
+    call(lib.rowfeed_store_get_ids, store.get(), ffi.from_buffer("int64_t[]", ids), len(ids), count)
+    return ids
 
 
 def _groups(groups: Any) -> tuple[CData, CData]:

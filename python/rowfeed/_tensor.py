@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import _cuda, _dtypes, _multiprocessing
-from ._arrays import Array, View, is_torch
+from ._arrays import Array, View, is_shards, is_torch
 from ._errors import ArgumentError, DTypeError
 from ._handle import Handle
 from ._library import CData, Path, call, create, ffi, integer, is_path, lib, text
@@ -42,13 +42,8 @@ class UnifiedTensor(Table):
             raise DTypeError(f"devices is {devices!r}, but must be a list with one for each shard")
         if devices is not None and len(devices) != len(shards):
             raise ArgumentError(f"there are {len(shards)} shards, but {len(devices)} devices")
-        if len(shards) > (limit := lib.ROWFEED_MAX_SHARDS):  # before any is opened
-            raise ArgumentError(
-                f"there are {len(shards)} shards, but the limit is {limit}; join some of them"
-            )
+        check_shards(shards, name)
         if name is not None:
-            if not any(map(is_path, shards)):
-                raise ArgumentError(f"name is {name!r}, but only files have named tensors")
             shards = [_own(_opened(one, "path", name)) if is_path(one) else one for one in shards]
         parts = [
             tensor_handle(shard, f"shards[{i}]", copy)
@@ -62,14 +57,24 @@ class UnifiedTensor(Table):
             return create("tensor", lib.rowfeed_tensor_concat, pointers, len(pointers))
 
         self._adopt(Handle(make, [lender for part in parts for lender in part.lenders]))
-        if _is_paths(shards):
-            _warn_of_text_order(shards)
 
     def slice(self, start: int, stop: int) -> "UnifiedTensor":
         """The rows from `start` up to `stop` as a table, without a copy."""
         whole, ends = self._handle, (integer(start, "start"), integer(stop, "stop"))
         function = lib.rowfeed_tensor_slice
         return _own(Handle(lambda: create("tensor", function, whole.get(), *ends), whole.lenders))
+
+
+def check_shards(shards: Sequence[Any], name: str | None) -> None:
+    """The checks of a list of shards that come before any is opened."""
+    if len(shards) > (limit := lib.ROWFEED_MAX_SHARDS):
+        raise ArgumentError(
+            f"there are {len(shards)} shards, but the limit is {limit}; join some of them"
+        )
+    if name is not None and not any(map(is_path, shards)):
+        raise ArgumentError(f"name is {name!r}, but only files have named tensors")
+    if all(map(is_path, shards)):
+        _warn_of_text_order(shards)
 
 
 def natural_order(paths: Sequence[str]) -> list[str]:
@@ -90,15 +95,11 @@ def _warn_of_text_order(shards: Sequence[Path]) -> None:
                     f"a list of shards keeps its order, in which {given} is before {natural}; for "
                     'the order of their numbers, pass their folder or a pattern such as "part*.npy"'
                 )
-                return warnings.warn(message, RuntimeWarning, stacklevel=3)
+                return warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 def _own(handle: Handle) -> UnifiedTensor:
     return UnifiedTensor.__new__(UnifiedTensor)._adopt(handle)
-
-
-def _is_paths(value: object) -> bool:
-    return isinstance(value, (list, tuple)) and bool(value) and all(map(is_path, value))
 
 
 def _opened(path: Path, argument: str, name: str | None = None) -> Handle:
@@ -108,7 +109,7 @@ def _opened(path: Path, argument: str, name: str | None = None) -> Handle:
 
 def _placed(shard: Any, name: str, gpu: int | None, copy: bool) -> Handle:
     """A tensor of the shard on that GPU, or with None on the host."""
-    is_array = not (isinstance(shard, Table) or is_path(shard) or _is_paths(shard))
+    is_array = not (isinstance(shard, Table) or is_path(shard) or is_shards(shard))
     home = View(shard, name).gpu if is_array else None
     if gpu is None:
         return tensor_handle(shard, name, copy or home is not None)
@@ -119,7 +120,7 @@ def _placed(shard: Any, name: str, gpu: int | None, copy: bool) -> Handle:
 
 
 def tensor_handle(rows: Any, name: str = "rows", copy: bool = False) -> Handle:
-    """A `rowfeed_tensor` over an array, a path, a list of paths, a tensor or a store."""
+    """A `rowfeed_tensor` over an array, a path, a tensor, a store, or a list of those."""
     if isinstance(rows, UnifiedTensor):
         return rows._handle
     if isinstance(rows, Table):
@@ -128,8 +129,8 @@ def tensor_handle(rows: Any, name: str = "rows", copy: bool = False) -> Handle:
         return Handle(lambda: create("tensor", function, store.get()), store.lenders)
     if is_path(rows):
         return _opened(rows, name)
-    if _is_paths(rows):
-        return UnifiedTensor(rows)._handle
+    if is_shards(rows):
+        return UnifiedTensor(rows, copy=copy)._handle
     view = View(rows, name)
     if copy:
         return Handle(lambda: create("tensor", lib.rowfeed_tensor_new, view.pointer))

@@ -15,6 +15,7 @@ use crate::cuda::array::HostCopy;
 use crate::error::{Result, ensure, error};
 use crate::store::{self, Store, Tiers};
 use crate::tensor::codec::{STORAGES, Storage};
+use crate::tensor::ensure_shard_count;
 
 /// Rows are held as they are given.
 pub const ROWFEED_STORAGE_PLAIN: i64 = 0;
@@ -51,9 +52,9 @@ impl From<Store> for rowfeed_store {
 pub struct rowfeed_store_options {
     /// Set by rowfeed_store_options_init.
     pub struct_size: usize,
-    /// A vector of int32 or int64 with the row of each id from 0, or a negative value for none.
+    /// A vector of integers with the row of each id from 0, or a negative value for none.
     pub id2index: *const rowfeed_array,
-    /// A vector of int32 or int64 with the id of each row: any values, but none twice.
+    /// A vector of integers with the id of each row: any values that fit int64, but none twice.
     pub ids: *const rowfeed_array,
     /// A score for each row, such as its in-degree: the best go to GPUs. By default the first do.
     pub hotness: *const rowfeed_array,
@@ -74,6 +75,8 @@ pub struct rowfeed_store_options {
     /// of a float table in place of the table, and gathers decode it to the table's dtype. A finite
     /// value that would become infinite is an error, and so with INT8 is a NaN or an infinity.
     pub storage: i64,
+    /// In place of id2index or ids, a store of as many rows, whose id map this one shares.
+    pub ids_from: *const rowfeed_store,
 }
 
 // SAFETY: integers and pointers, without padding.
@@ -92,6 +95,7 @@ impl Options for rowfeed_store_options {
         group_count: 0,
         device: -1,
         storage: ROWFEED_STORAGE_PLAIN,
+        ids_from: null(),
     };
 }
 
@@ -127,8 +131,9 @@ unsafe fn make(
         groups: read_groups(&options)?,
         device: (options.device != -1).then_some(options.device),
     };
-    Ok(make(&store::Options { id2index, ids, tiers, storage: read_storage(options.storage)? })?
-        .into())
+    let storage = read_storage(options.storage)?;
+    let ids_from = options.ids_from.as_ref().map(|other| &*other.0);
+    Ok(make(&store::Options { id2index, ids, ids_from, tiers, storage })?.into())
 }
 
 /// Where a store's bytes are, and how many rows this handle has served.
@@ -203,6 +208,26 @@ pub unsafe extern "C" fn rowfeed_store_open(
     })
 }
 
+/// Makes a store of the rows of `count` others, in order. Each id keeps its row, unless `options`
+/// has a map of its own. Either all that have rows have an id map, with no id twice, or none has.
+///
+/// Rows that all have the same storage keep it. Others are decoded.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_store_concat(
+    shards: *const *const rowfeed_store,
+    count: usize,
+    options: *const rowfeed_store_options,
+    store: *mut *mut rowfeed_store,
+) -> rowfeed_status {
+    ptr::new_handle(store, "store", || {
+        ensure_shard_count(count)?;
+        let shards = ptr::list(shards, count, "shards")?.iter().enumerate();
+        let shards = shards.map(|(i, &shard)| Ok(&*ptr::get(shard, &format!("shards[{i}]"))?.0));
+        let shards = shards.collect::<Result<Vec<_>>>()?;
+        make(options, |options| Store::concat(&shards, options))
+    })
+}
+
 /// As rowfeed_tensor_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_store_free(store: *mut rowfeed_store) {
@@ -242,6 +267,47 @@ pub unsafe extern "C" fn rowfeed_store_get_tensor(
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
     ptr::new_handle(tensor, "tensor", || Ok(rowfeed_tensor(ptr::get(store, "store")?.0.table()?)))
+}
+
+/// Sets `*has_ids` to 1 if the store has an id map, and to 0 if its ids are row numbers.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_store_has_ids(
+    store: *const rowfeed_store,
+    has_ids: *mut i32,
+) -> rowfeed_status {
+    guard(|| ptr::put(has_ids, "has_ids", ptr::get(store, "store")?.0.has_id_map().into()))
+}
+
+/// Lists every id that the store holds, in the order of their rows. That is the id of each row,
+/// unless id2index gives a row no id or several.
+///
+/// `*count` is set to their number. Call with a NULL `ids` and a `capacity` of 0 to learn it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_store_get_ids(
+    store: *const rowfeed_store,
+    ids: *mut i64,
+    capacity: usize,
+    count: *mut usize,
+) -> rowfeed_status {
+    guard(|| {
+        let store = &ptr::get(store, "store")?.0;
+        if ids.is_null() && capacity == 0 {
+            return ptr::put(count, "count", store.id_count());
+        }
+        ptr::put_list(&store.ids()?, ids, capacity, (count, "count"))
+    })
+}
+
+/// Makes a tensor with the row of each id that rowfeed_store_get_ids lists. That is the tensor of
+/// rowfeed_store_get_tensor, unless id2index gives a row no id or several: then it is a copy.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_store_get_rows_of_ids(
+    store: *const rowfeed_store,
+    tensor: *mut *mut rowfeed_tensor,
+) -> rowfeed_status {
+    ptr::new_handle(tensor, "tensor", || {
+        Ok(rowfeed_tensor(ptr::get(store, "store")?.0.rows_of_ids()?))
+    })
 }
 
 /// The store's sizes and counters.

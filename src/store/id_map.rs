@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::lookup::{AHEAD, TASK, look_up, look_up_dense};
 use crate::array::Array;
 use crate::dtype::DType;
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::host::shared::SharedMemory;
 use crate::host::{interrupt, memory};
 use crate::simd::copy::prefetch;
@@ -21,6 +21,20 @@ pub(super) enum IdMap {
     Dense(Tensor),
     /// A hash table of [`Slot`]s with linear probing, at most two thirds full.
     Sparse(Tensor),
+}
+
+/// Every id of a map, in the order of their rows. The ids of one row ascend.
+pub(super) struct Listing {
+    pub(super) ids: Vec<i64>,
+    /// The row of each id, unless each row has exactly one.
+    pub(super) rows: Option<Vec<i64>>,
+}
+
+fn damaged(id: i64, row: i64, rows: usize) -> Error {
+    error!(
+        BadFormat,
+        "the id map is damaged: it puts id {id} in row {row}, but the store has {rows} rows"
+    )
 }
 
 /// Where the search for `id` starts among `slots` slots. Part of the IPC handle's format.
@@ -46,14 +60,15 @@ impl IdMap {
     pub(super) fn dense(id2index: &Array, rows: usize) -> Result<Self> {
         id2index.vector_len()?;
         memory::ensure_id_dtype("id2index", id2index.dtype())?;
-        let map = Self::Dense(Tensor::copy(id2index)?);
-        let width = id2index.dtype().size();
-        for (id, row) in map.bytes().chunks_exact(width).map(integer).enumerate() {
-            ensure!(
-                row < rows as i64,
-                BadId,
-                "id2index[{id}] is {row}, but the store has {rows} rows"
-            );
+        let map = Self::Dense(match id2index.dtype() {
+            DType::I32 | DType::I64 => Tensor::copy(id2index)?,
+            _ => {
+                let widened = memory::ids(id2index)?;
+                Tensor::copy(&Array::from_slice("id2index", &widened, id2index.shape()))?
+            }
+        });
+        for (id, row) in map.dense_entries() {
+            ensure!(row < rows, BadId, "id2index[{id}] is {row}, but the store has {rows} rows");
         }
         Ok(map)
     }
@@ -121,6 +136,55 @@ impl IdMap {
     pub(super) fn bytes(&self) -> &[u8] {
         let (Self::Dense(table) | Self::Sparse(table)) = self;
         table.bytes().expect("an id map is contiguous")
+    }
+
+    /// The same map, without a copy.
+    pub(super) fn share(&self) -> Result<Self> {
+        Ok(match self {
+            Self::Dense(table) => Self::Dense(Tensor::concat(&[table])?),
+            Self::Sparse(table) => Self::Sparse(Tensor::concat(&[table])?),
+        })
+    }
+
+    /// Each id of a dense map that has a row, with that row, which is unchecked.
+    pub(super) fn dense_entries(&self) -> impl Iterator<Item = (i64, usize)> {
+        let (Self::Dense(table) | Self::Sparse(table)) = self;
+        let rows = self.bytes().chunks_exact(table.dtype().size()).map(integer);
+        (0..).zip(rows).filter_map(|(id, row)| Some((id, usize::try_from(row).ok()?)))
+    }
+
+    /// The ids of a table with that many rows.
+    pub(super) fn listing(&self, rows: usize) -> Result<Listing> {
+        let Self::Sparse(table) = self else { return self.dense_listing(rows) };
+        let mut ids = memory::zeroed(rows, "a store's ids")?;
+        place_ids(table, &mut ids)?;
+        Ok(Listing { ids, rows: None })
+    }
+
+    /// A counting sort of the ids by their rows.
+    fn dense_listing(&self, rows: usize) -> Result<Listing> {
+        let check_interrupt = |i: usize| if i % TASK == 0 { interrupt::check() } else { Ok(()) };
+        let mut next = memory::zeroed::<usize>(rows, "a store's ids")?;
+        for (i, (id, row)) in self.dense_entries().enumerate() {
+            check_interrupt(i)?;
+            *next.get_mut(row).ok_or_else(|| damaged(id, row as i64, rows))? += 1;
+        }
+        let one_each = next.iter().all(|&count| count == 1);
+        let mut total = 0;
+        for count in &mut next {
+            total += std::mem::replace(count, total);
+        }
+        let mut ids = memory::zeroed(total, "a store's ids")?;
+        let mut listed = (!one_each).then(|| memory::zeroed(total, "a store's ids")).transpose()?;
+        for (i, (id, row)) in self.dense_entries().enumerate() {
+            check_interrupt(i)?;
+            ids[next[row]] = id;
+            if let Some(listed) = &mut listed {
+                listed[next[row]] = row as i64;
+            }
+            next[row] += 1;
+        }
+        Ok(Listing { ids, rows: listed })
     }
 
     /// The map of a table with that many rows.
@@ -198,12 +262,7 @@ impl Lookup for Mapped<'_> {
             ensure!(row >= 0, BadId, "ids[{i}] is {id}, which is absent: id2index[{id}] is {row}");
             row
         };
-        ensure!(
-            (row as usize) < rows,
-            BadFormat,
-            "the id map is damaged: it puts id {id} in row {row}, but the store has {rows} rows"
-        );
-        Ok(row)
+        if (row as usize) < rows { Ok(row) } else { Err(damaged(id, row, rows)) }
     }
 
     fn for_kernel(&self) -> (MapKind, &[u8]) {
@@ -214,11 +273,18 @@ impl Lookup for Mapped<'_> {
 /// The id of each row, from a sparse map's table.
 pub(super) fn ids_by_row(table: &Tensor, rows: usize) -> Result<Tensor> {
     let mut memory = SharedMemory::new(rows * size_of::<i64>())?;
-    let ids: &mut [i64] = bytemuck::cast_slice_mut(memory.bytes_mut());
-    for &[id, row] in slots(table).expect("checked when the map was made") {
-        if let Some(entry) = ids.get_mut((row as usize).wrapping_sub(1)) {
-            *entry = id;
+    place_ids(table, bytemuck::cast_slice_mut(memory.bytes_mut()))?;
+    Tensor::from_shared(memory, DType::I64, &[rows])
+}
+
+fn place_ids(table: &Tensor, ids: &mut [i64]) -> Result<()> {
+    for slots in slots(table).expect("checked when the map was made").chunks(TASK) {
+        interrupt::check()?;
+        for &[id, row] in slots {
+            if let Some(entry) = ids.get_mut((row as usize).wrapping_sub(1)) {
+                *entry = id;
+            }
         }
     }
-    Tensor::from_shared(memory, DType::I64, &[rows])
+    Ok(())
 }

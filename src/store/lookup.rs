@@ -17,13 +17,6 @@ pub(super) const TASK: usize = 8192;
 /// Ids whose entries are asked for ahead of their turn.
 pub(super) const AHEAD: usize = 24;
 
-impl Store {
-    /// Whether an id is anything other than its row's number.
-    pub(crate) fn has_id_map(&self) -> bool {
-        self.map.is_some()
-    }
-}
-
 /// A store that is asked for ids which it may not hold.
 pub(crate) struct Holder {
     store: Arc<Store>,

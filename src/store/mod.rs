@@ -1,6 +1,7 @@
 //! The feature store: a table whose rows are looked up by id.
 
 mod id_map;
+mod ids;
 mod ipc;
 pub(crate) mod lookup;
 mod tiers;
@@ -25,12 +26,28 @@ pub(crate) struct Options<'a> {
     pub(crate) id2index: Option<Array<'a>>,
     /// `ids[row]` is the id of `row`.
     pub(crate) ids: Option<Array<'a>>,
+    /// A store of as many rows, whose map is shared.
+    pub(crate) ids_from: Option<&'a Store>,
     pub(crate) tiers: Tiers<'a>,
     pub(crate) storage: Option<Storage>,
 }
 
 impl Options<'_> {
     fn id_map(&self, rows: usize) -> Result<Option<IdMap>> {
+        if let Some(other) = self.ids_from {
+            ensure!(
+                self.id2index.is_none() && self.ids.is_none(),
+                InvalidArgument,
+                "both ids_from and an id map are given; pass one of them"
+            );
+            let count = other.rows.len();
+            ensure!(
+                count == rows,
+                InvalidArgument,
+                "ids_from is a store of {count} rows, but the table has {rows}"
+            );
+            return other.map.as_ref().map(IdMap::share).transpose();
+        }
         match (&self.id2index, &self.ids) {
             (None, None) => Ok(None),
             (Some(id2index), None) => IdMap::dense(id2index, rows).map(Some),

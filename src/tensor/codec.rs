@@ -43,7 +43,7 @@ pub(crate) struct Codec {
 }
 
 /// A codec in a handle or a file. The names and the order of the fields are those formats.
-#[derive(Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub(crate) struct CodecRecord {
     storage: String,
     dtype: String,

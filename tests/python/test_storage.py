@@ -113,7 +113,6 @@ def test_storages_that_do_not_suit_the_table():
         (TABLE, ["f16"], "must be 'f16'"),
         (ALL, "int8", "the table has dtype int64"),
         (TABLE.astype("float16"), "bf16", "no smaller"),
-        (FeatureStore(TABLE, storage="int8"), None, "'int8', which would be lost"),
     ]:
         with pytest.raises(ValueError, match=message):
             FeatureStore(rows, storage=storage)

@@ -5,6 +5,7 @@ import pytest
 import rowfeed
 import torch
 from rowfeed import FeatureStore
+from rowfeed._store import rows_and_ids
 from tables import assert_same, random_table
 
 
@@ -68,9 +69,9 @@ def test_the_first_bad_id_is_named_and_nothing_is_written(options, bad, message)
         ({"ids": [[1], [2], [3]]}, ValueError, r"ids has shape \[3, 1\]"),
         ({"ids": [1.0, 2.0, 3.0]}, TypeError, "ids has dtype float64"),
         ({"id2index": [0, 3]}, IndexError, r"id2index\[1\] is 3, but the store has 3 rows"),
-        ({"id2index": np.zeros(2, "int16")}, TypeError, "id2index has dtype int16"),
+        ({"id2index": np.zeros(2, "bool")}, TypeError, "id2index has dtype bool"),
         ({"id2index": [0], "ids": [1, 2, 3]}, ValueError, "both id2index and ids"),
-        ({"name": "x"}, ValueError, "needs rows to be one path"),
+        ({"name": "x"}, ValueError, "only files have named tensors"),
     ],
 )
 def test_bad_options_are_named(options, error, message):
@@ -105,12 +106,67 @@ def test_threads_share_a_store_and_each_gets_its_own_error():
     assert store.stats()["host_hits"] == 60 * 20_000
 
 
-def test_a_store_over_a_store_does_not_lose_its_ids_in_silence():
+def test_a_store_over_a_store_keeps_its_ids():
     store = FeatureStore(np.arange(3), ids=[2, 1, 0])
-    with pytest.raises(ValueError, match="id map, which would be lost"):
-        FeatureStore(store)
+    assert FeatureStore(store)[[0]].tolist() == [2]
     assert FeatureStore(store, ids=[7, 8, 9])[[7]].tolist() == [0]
     assert FeatureStore(rowfeed.UnifiedTensor(store))[[0]].tolist() == [0]
+
+
+@pytest.mark.parametrize(
+    ("options", "ids", "rows"),
+    [
+        ({}, [0, 1, 2], [0, 1, 2]),
+        ({"ids": [9, -4, 2**50]}, [9, -4, 2**50], [0, 1, 2]),
+        ({"id2index": [2, -1, 0, 1]}, [2, 3, 0], [0, 1, 2]),
+        ({"id2index": [2, -1, 0, 2]}, [2, 0, 3], [0, 2, 2]),
+        ({"id2index": [-1]}, [], []),
+    ],
+)
+def test_a_store_lists_its_ids_with_their_rows(options, ids, rows, tmp_path):
+    table = random_table((3, 4))
+    store = FeatureStore(table, **options)
+    store.save(tmp_path / "store.safetensors")
+    assert store.ids.tolist() == ids
+    for source in (store, tmp_path / "store.safetensors", [store]):
+        handle, found = rows_and_ids(source)
+        assert found.tolist() == ids if options else found is None
+        listed = rowfeed.UnifiedTensor.__new__(rowfeed.UnifiedTensor)._adopt(handle)
+        assert_same(listed[range(len(listed))], table[rows])
+
+
+@pytest.mark.parametrize("storage", [None, "int8"])
+def test_a_list_of_stores_keeps_their_ids_and_storage(storage, tmp_path):
+    table = np.random.default_rng(0).normal(size=(9, 4)).astype("float32")
+    parts = [
+        FeatureStore(table[:3], ids=[70, -8, 90], storage=storage),
+        FeatureStore(table[3:6], id2index=[2, -1, 0, 2], storage=storage),
+        FeatureStore(table[6:], ids=[11, 12, 10], storage=storage),
+    ]
+    parts[2].save(tmp_path / "last.safetensors")
+    joined = FeatureStore([*parts[:2], table[:0], tmp_path / "last.safetensors"])
+    assert joined.storage == storage
+    assert joined.ids.tolist() == [70, -8, 90, 2, 0, 3, 11, 12, 10]
+    for part in parts:
+        assert_same(joined[part.ids], part[part.ids])
+    assert_same(FeatureStore(parts, ids=range(1, 10))[[1]], parts[0][[70]])
+
+
+def test_stores_whose_ids_cannot_be_joined_are_refused():
+    store = FeatureStore(np.ones(2), ids=[5, 6])
+    with pytest.raises(ValueError, match=r"shards\[0\] is a store with ids, but shards\[1\] has"):
+        FeatureStore([store, np.ones(2)])
+    with pytest.raises(ValueError, match=r"shards' ids.*ids\[2\] is 5, a duplicate"):
+        FeatureStore([store, store])
+
+
+@pytest.mark.parametrize("option", ["ids", "id2index"])
+def test_a_store_keeps_its_map_when_pytorch_moves_its_rows(option):
+    rows, ids = torch.arange(8.0).reshape(8, 1), np.arange(8)
+    store = FeatureStore(rows, **{option: ids})
+    ids[:] = ids[::-1].copy()
+    rows.share_memory_()
+    assert store[[0, 1]].tolist() == [[0], [1]]
 
 
 def test_empty_ids_may_have_any_dtype():
