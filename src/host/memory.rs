@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use bytemuck::Zeroable;
 
-use super::limits;
+use super::{interrupt, limits};
 use crate::array::Array;
 use crate::dtype::{DType, Element};
 use crate::error::{Error, Result, ensure, error};
@@ -37,23 +37,35 @@ pub(crate) fn with_capacity<T>(len: usize, purpose: &str) -> Result<Vec<T>> {
     Ok(values)
 }
 
+/// Looks for an interrupt while a large vector is filled. A small one may be made under a lock.
+fn check_after(done: usize) -> Result<()> {
+    if done == 0 { Ok(()) } else { interrupt::check_at(done) }
+}
+
 /// `len` copies of `value`.
 pub(crate) fn filled<T: Clone>(value: T, len: usize, purpose: &str) -> Result<Vec<T>> {
     let mut values = with_capacity(len, purpose)?;
-    values.resize(len, value);
+    while values.len() < len {
+        check_after(values.len())?;
+        values.resize(len.min(values.len() + interrupt::STEPS), value.clone());
+    }
     Ok(values)
 }
 
 /// The items as a vector.
 pub(crate) fn collect<T>(items: impl IntoIterator<Item = T>, purpose: &str) -> Result<Vec<T>> {
-    let items = items.into_iter();
+    let mut items = items.into_iter();
     let (least, most) = items.size_hint();
     let mut values = with_capacity(least, purpose)?;
     if most == Some(least) {
-        values.extend(items);
+        for done in (0..least).step_by(interrupt::STEPS) {
+            check_after(done)?;
+            values.extend(items.by_ref().take(interrupt::STEPS));
+        }
         return Ok(values);
     }
     for item in items {
+        check_after(values.len())?;
         reserve(&mut values, 1, purpose)?;
         values.push(item);
     }
@@ -81,7 +93,11 @@ pub(crate) fn converted<T: Element, U: Zeroable>(
 ) -> Result<Vec<U>> {
     let values = elements::<T>(array)?;
     let mut out = zeroed(values.len(), array.name)?;
-    out.iter_mut().zip(values.iter()).for_each(|(out, &value)| *out = convert(value));
+    let pieces = out.chunks_mut(interrupt::STEPS).zip(values.chunks(interrupt::STEPS));
+    for (number, (out, values)) in pieces.enumerate() {
+        check_after(number * interrupt::STEPS)?;
+        out.iter_mut().zip(values).for_each(|(out, &value)| *out = convert(value));
+    }
     Ok(out)
 }
 

@@ -7,7 +7,7 @@ use std::any::Any;
 use std::cell::Cell;
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -127,8 +127,8 @@ fn linger() {
 /// Runs `work` on this thread, and on up to `helpers` of the pool's that come free before it ends.
 ///
 /// A scope would also wait for those that have not started, and so hold a short gather up behind
-/// another thread's long job.
-fn with_helpers(pool: &ThreadPool, helpers: usize, work: &(dyn Fn() + Sync)) {
+/// another thread's long job. It fails if it was interrupted while it waited for the helpers.
+fn with_helpers(pool: &ThreadPool, helpers: usize, work: &(dyn Fn() + Sync)) -> Result<()> {
     #[derive(Default)]
     struct Crew {
         closed: bool,
@@ -167,13 +167,22 @@ fn with_helpers(pool: &ThreadPool, helpers: usize, work: &(dyn Fn() + Sync)) {
     BESIDE_POOL.set(false);
     lock(&shared.0).closed = true;
     poll(|| lock(&shared.0).working == 0);
-    let crew = lock(&shared.0);
-    let mut crew =
-        shared.1.wait_while(crew, |crew| crew.working > 0).unwrap_or_else(PoisonError::into_inner);
+    let mut waited = Ok(());
+    let mut crew = loop {
+        let busy = |crew: &mut Crew| crew.working > 0;
+        let woken = shared.1.wait_timeout_while(lock(&shared.0), interrupt::INTERVAL, busy);
+        let (crew, _) = woken.unwrap_or_else(PoisonError::into_inner);
+        if crew.working == 0 {
+            break crew;
+        }
+        drop(crew);
+        waited = waited.and_then(|()| interrupt::check());
+    };
     if let Some(payload) = outcome.err().or(crew.panic.take()) {
         drop(crew);
         panic::resume_unwind(payload);
     }
+    waited
 }
 
 struct SendPointer(*const (dyn Fn() + Sync));
@@ -249,7 +258,11 @@ where
     };
     let pool = if threads > 1 { pool(process_threads()?.max(threads) - 1) } else { None };
     match pool {
-        Some(pool) => with_helpers(&pool, threads.min(count) - 1, &run),
+        Some(pool) => {
+            let stopped = AtomicBool::new(false);
+            let help = || interrupt::sharing(&stopped, run);
+            interrupt::sharing(&stopped, || with_helpers(&pool, threads.min(count) - 1, &help))?;
+        }
         None => run(),
     }
     let mut job = lock(&job);
@@ -277,11 +290,33 @@ mod tests {
         let (report, reported) = std::sync::mpsc::channel();
         pool.spawn(move || report.send(released.recv_timeout(Duration::from_secs(20))).unwrap());
         let runs = AtomicUsize::new(0);
-        with_helpers(&pool, 1, &|| _ = runs.fetch_add(1, Ordering::Relaxed));
+        with_helpers(&pool, 1, &|| _ = runs.fetch_add(1, Ordering::Relaxed)).unwrap();
         release.send(()).expect("the job waited until the other had given up");
         reported.recv().unwrap().unwrap();
         pool.install(|| ());
         assert_eq!(runs.into_inner(), 1);
+    }
+
+    #[test]
+    fn an_interrupt_reaches_a_long_task_on_a_helper_while_the_caller_waits() {
+        unsafe extern "C" fn stop(_context: *mut std::ffi::c_void) -> i32 {
+            1
+        }
+        let pool = ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+        let caller = std::thread::current().id();
+        let started = std::sync::Barrier::new(2);
+        let stopped = AtomicBool::new(false);
+        let work = || {
+            started.wait();
+            while std::thread::current().id() != caller && interrupt::check().is_ok() {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        };
+        // SAFETY: the hook touches nothing.
+        unsafe { interrupt::set(Some(stop), std::ptr::null_mut()) };
+        let help = || interrupt::sharing(&stopped, work);
+        let waited = interrupt::sharing(&stopped, || with_helpers(&pool, 1, &help));
+        assert_eq!(waited.unwrap_err().kind, crate::error::Kind::Cancelled);
     }
 
     #[test]
