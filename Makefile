@@ -40,7 +40,7 @@ $(LIBRARY): FORCE
 # Under sudo there may be no cargo, and the library that is already built is installed.
 PREFIX ?= /usr/local
 LIBDIR ?= lib
-.PHONY: install test-install test-packaging test-packaging-slow
+.PHONY: install test-install test-packaging test-packaging-slow test-oldest-torch
 unexport PREFIX LIBDIR DESTDIR
 install: export ROWFEED_PREFIX := $(value PREFIX)
 install: export ROWFEED_LIBDIR := $(value LIBDIR)
@@ -153,6 +153,10 @@ test-packaging: python
 
 test-packaging-slow: .venv/.dev
 	$(BIN)/python -m pytest --confcutdir tests/install --timeout 3600 tests/install/test_sources.py
+
+# It downloads that PyTorch, with its CUDA libraries.
+test-oldest-torch: python
+	$(BIN)/python -m pytest --confcutdir tests/install --timeout 3600 tests/install/test_oldest_torch.py
 
 # The simulated driver, under the real one's name.
 simulator:

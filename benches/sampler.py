@@ -72,7 +72,9 @@ def measure(workload: Workload, repeats: int) -> dict[str, dict[str, float]]:
     flags = np.random.default_rng(0).integers(workload.groups, size=workload.samples)
 
     def make() -> rowfeed.GroupSampler:
-        return rowfeed.GroupSampler(flags, BATCH_SIZE, world_size=WORLD_SIZE, rank=RANK, seed=SEED)
+        return rowfeed.GroupSampler(
+            flags, BATCH_SIZE, world_size=WORLD_SIZE, rank=RANK, seed=SEED, order="reference"
+        )
 
     races = {
         "Epoch": {"rowfeed": make().indices, "numpy": NumpySampler(flags).indices},

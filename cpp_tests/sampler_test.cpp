@@ -17,6 +17,7 @@ TEST(each_rank_gets_its_part_of_the_reference_epoch) {
   GroupSampler::Options options;
   options.world_size = 3;
   options.seed = 42;
+  options.order = ROWFEED_ORDER_REFERENCE;
   std::vector<int> unmarked(flags.size());
   for (const Indices& part : expected) {
     const GroupSampler sampler(flags, options);
@@ -96,6 +97,7 @@ TEST(the_samplers_check_for_null) {
 static SequenceSampler recorded_sequence() {
   SequenceSampler::Options options;
   options.batch_size = 4;
+  options.order = ROWFEED_ORDER_REFERENCE;
   options.pieces = 50;
   options.warmup_pieces = 2;
   options.warmup_steps = 1;
@@ -159,7 +161,10 @@ TEST(an_elastic_epoch_resumes_on_another_world) {
   CHECK_ERROR(invalid, "4 samples from position 3 pass the end", second.slice(7, 3, rest));
   CHECK_ERROR(invalid, "position is -1", second.slice(7, -1, rest));
   CHECK_ERROR(invalid, "position is 7", second.save({0, 7}));
-  CHECK_ERROR(invalid, "order is \"elastic\"", GroupSampler(Indices(10)).restore(alone.save({})));
+  GroupSampler::Options reference;
+  reference.order = ROWFEED_ORDER_REFERENCE;
+  CHECK_ERROR(invalid, "order is \"elastic\"",
+              GroupSampler(Indices(10), reference).restore(alone.save({})));
   CHECK_ERROR(ROWFEED_ERROR_BAD_FORMAT, "not a sampler's", second.restore("{\"version\":1"));
 }
 
@@ -176,8 +181,8 @@ TEST(a_slice_is_part_of_the_epoch_in_both_orders) {
     CHECK(std::equal(indices.begin(), indices.end(), all.begin() + 3));
     CHECK(std::equal(padding, padding + 9, marks.begin() + 3));
   }
-  options.order = 2;
-  CHECK_ERROR(ROWFEED_ERROR_INVALID_ARGUMENT, "order is 2",
+  options.order = 3;
+  CHECK_ERROR(ROWFEED_ERROR_INVALID_ARGUMENT, "order is 3",
               GroupSampler(Indices{0}, options).length());
 }
 
@@ -204,4 +209,55 @@ TEST(a_sequence_marks_its_pieces_and_resumes) {
   CHECK(rowfeed_sequence_sampler_restore(resumed.get(), nullptr, 5) == invalid);
   options.cut_seed_offset = 1;
   CHECK_ERROR(invalid, "cut_seed_offset is 1", SequenceSampler(Indices(6), options).step());
+}
+
+// Makes a sampler of 60 samples in 6 groups, with batches of 2.
+template <class Sampler>
+static Sampler in_order(int64_t order) {
+  Indices flags(60);
+  for (size_t i = 0; i < flags.size(); ++i) flags[i] = static_cast<int64_t>(i / 10);
+  typename Sampler::Options options;
+  CHECK(options.order == ROWFEED_ORDER_DEFAULT);
+  options.batch_size = 2;
+  options.order = order;
+  return Sampler(flags, options);
+}
+
+TEST(a_default_group_sampler_is_elastic_until_it_restores_a_reference_state) {
+  const auto sampler = in_order<GroupSampler>(ROWFEED_ORDER_DEFAULT);
+  const auto elastic = in_order<GroupSampler>(ROWFEED_ORDER_ELASTIC);
+  const auto reference = in_order<GroupSampler>(ROWFEED_ORDER_REFERENCE);
+  std::string damaged = reference.save({1, 4});
+  damaged.replace(damaged.find("epoch"), 1, "x");
+  CHECK_ERROR(ROWFEED_ERROR_BAD_FORMAT, "no epoch", sampler.restore(damaged));
+  CHECK(sampler.indices(1) == elastic.indices(1) && sampler.indices(1) != reference.indices(1));
+  for (const GroupSampler* saver : {&reference, &elastic}) {
+    const GroupSampler::Place place = sampler.restore(saver->save({1, 4}));
+    CHECK(place.epoch == 1 && place.position == 4);
+    CHECK(sampler.indices(2) == saver->indices(2));
+    CHECK(sampler.save({2, 6}) == saver->save({2, 6}));
+  }
+  CHECK(GroupSampler::from_count(9).indices(0) == GroupSampler(Indices(9)).indices(0));
+}
+
+static Indices next_batches(SequenceSampler& sampler) {
+  Indices batches(40);
+  sampler.next({batches.data(), {20, 2}});
+  return batches;
+}
+
+TEST(a_default_sequence_is_elastic_until_it_restores_a_reference_state) {
+  auto sampler = in_order<SequenceSampler>(ROWFEED_ORDER_DEFAULT);
+  auto elastic = in_order<SequenceSampler>(ROWFEED_ORDER_ELASTIC);
+  auto reference = in_order<SequenceSampler>(ROWFEED_ORDER_REFERENCE);
+  const Indices first = next_batches(sampler);
+  CHECK(first == next_batches(elastic) && first != next_batches(reference));
+  for (SequenceSampler* saver : {&reference, &elastic}) {
+    sampler.restore(saver->save(saver->step()));
+    CHECK(next_batches(sampler) == next_batches(*saver));
+    CHECK(sampler.save(3) == saver->save(3));
+  }
+  SequenceSampler::Options options;
+  options.cut_seed_offset = 1;
+  CHECK(SequenceSampler(Indices{0}, options).save(0).find("reference") != std::string::npos);
 }

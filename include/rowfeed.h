@@ -185,6 +185,12 @@
 #define ROWFEED_ORDER_ELASTIC 1
 
 /**
+ * The elastic order, until a state of the reference order is restored: the sampler then goes on in
+ * the order of that state.
+ */
+#define ROWFEED_ORDER_DEFAULT 2
+
+/**
  * Labels a table's rows with their nearest centroids, and adds them up per centroid.
  */
 typedef struct rowfeed_assigner rowfeed_assigner;
@@ -216,8 +222,8 @@ typedef struct rowfeed_comm rowfeed_comm;
 typedef struct rowfeed_fetch rowfeed_fetch;
 
 /**
- * Deals shuffled epochs to ranks, so that each batch comes from one group. It never changes once
- * made, and communicates nothing: the epoch and the position in it are the caller's.
+ * Deals shuffled epochs to ranks, so that each batch comes from one group. It communicates
+ * nothing, and keeps no place: the epoch and the position in it are the caller's.
  */
 typedef struct rowfeed_group_sampler rowfeed_group_sampler;
 
@@ -1041,7 +1047,7 @@ typedef struct rowfeed_group_sampler_options {
    */
   uint64_t seed;
   /**
-   * A ROWFEED_ORDER_. Default ROWFEED_ORDER_REFERENCE.
+   * A ROWFEED_ORDER_. Default ROWFEED_ORDER_DEFAULT.
    */
   int64_t order;
 } rowfeed_group_sampler_options;
@@ -1083,7 +1089,7 @@ typedef struct rowfeed_sequence_sampler_options {
    */
   int64_t warmup_steps;
   /**
-   * A ROWFEED_ORDER_. Default ROWFEED_ORDER_REFERENCE.
+   * A ROWFEED_ORDER_. Default ROWFEED_ORDER_DEFAULT.
    */
   int64_t order;
   /**
@@ -1093,7 +1099,8 @@ typedef struct rowfeed_sequence_sampler_options {
   int64_t split_groups;
   /**
    * The reference order draws its cuts from seed + cut_seed_offset + rank. This may differ between
-   * ranks, as it does when StreamPETR's ranks are given different seeds. Default 0.
+   * ranks, as it does when StreamPETR's ranks are given different seeds. If it is not 0,
+   * ROWFEED_ORDER_DEFAULT is the reference order. Default 0.
    */
   uint64_t cut_seed_offset;
 } rowfeed_sequence_sampler_options;
@@ -2109,8 +2116,8 @@ rowfeed_status rowfeed_group_sampler_new(const struct rowfeed_array *flags,
                                          struct rowfeed_group_sampler **sampler);
 
 /**
- * Makes the sampler that `samples` equal flags would give, in constant memory. The order must be
- * ROWFEED_ORDER_ELASTIC.
+ * Makes the sampler that `samples` equal flags would give, in constant memory. Its order is
+ * always the elastic one, so ROWFEED_ORDER_REFERENCE is an error.
  */
 rowfeed_status rowfeed_group_sampler_new_count(int64_t samples,
                                                const struct rowfeed_group_sampler_options *options,
@@ -2165,7 +2172,8 @@ rowfeed_status rowfeed_group_sampler_save(const struct rowfeed_group_sampler *sa
 
 /**
  * Gives the epoch, and this rank's position in it, at which a saved job goes on. Fails, naming the
- * difference, unless this sampler gives the order that the state is of.
+ * difference, unless this sampler gives the order that the state is of. With ROWFEED_ORDER_DEFAULT,
+ * later calls give the state's order.
  */
 rowfeed_status rowfeed_group_sampler_restore(const struct rowfeed_group_sampler *sampler,
                                              const char *state,
@@ -2231,7 +2239,7 @@ rowfeed_status rowfeed_sequence_sampler_save(const struct rowfeed_sequence_sampl
 
 /**
  * Seeks to the step of a saved state. Fails, naming the difference, unless this sampler gives the
- * order that the state is of.
+ * order that the state is of. With ROWFEED_ORDER_DEFAULT, later calls give the state's order.
  */
 rowfeed_status rowfeed_sequence_sampler_restore(const struct rowfeed_sequence_sampler *sampler,
                                                 const char *state,

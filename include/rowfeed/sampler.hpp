@@ -18,8 +18,8 @@ class GroupSampler : public detail::Owner<rowfeed_group_sampler, rowfeed_group_s
       : Owner(detail::create<rowfeed_group_sampler>(rowfeed_group_sampler_new, flags.get(),
                                                     &options)) {}
 
-  // As if from that many equal flags, in constant memory. The order must be the elastic one.
-  static GroupSampler from_count(int64_t samples, const Options& options) {
+  // As if from that many equal flags, in constant memory. Its order is the elastic one.
+  static GroupSampler from_count(int64_t samples, const Options& options = Options()) {
     return GroupSampler(
         detail::create<rowfeed_group_sampler>(rowfeed_group_sampler_new_count, samples, &options));
   }
@@ -67,7 +67,7 @@ class GroupSampler : public detail::Owner<rowfeed_group_sampler, rowfeed_group_s
     return {state.begin(), state.end()};
   }
 
-  // Where this rank goes on.
+  // Where this rank goes on. Unless the options name an order, later calls give the state's.
   Place restore(const std::string& state) const {
     Place place{};
     check(rowfeed_group_sampler_restore(get(), state.data(), state.size(), &place.epoch,
@@ -109,7 +109,7 @@ class SequenceSampler
 
   void seek(int64_t step) { check(rowfeed_sequence_sampler_seek(get(), step)); }
 
-  // The state after that many batches: steps(), less any that have been taken but not yet used.
+  // The state after that many batches: step(), less any that have been taken but not yet used.
   std::string save(int64_t step) const {
     const std::vector<char> state =
         detail::listed<char>(rowfeed_sequence_sampler_save, get(), step);

@@ -1,7 +1,9 @@
-"""What the two samplers share: their arguments, their saved state and their batches."""
+"""What the two samplers share: their arguments, their world, their state and their batches."""
 
+import itertools
 import json
 import operator
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,8 +14,15 @@ from . import _arrays, _library
 from ._arrays import Array
 from ._errors import ArgumentError, DTypeError, FormatError
 from ._library import CData, check, ffi, integer, lib
+from ._sampler_callers import Callers, World, rebuilt_by_lightning
+from ._sampler_lightning import apparent_class
 
-_ORDERS = {"reference": lib.ROWFEED_ORDER_REFERENCE, "elastic": lib.ROWFEED_ORDER_ELASTIC}
+_ORDERS = {
+    None: lib.ROWFEED_ORDER_DEFAULT,
+    "reference": lib.ROWFEED_ORDER_REFERENCE,
+    "elastic": lib.ROWFEED_ORDER_ELASTIC,
+}
+_TRAINERS = {"accelerate", "lightning", "pytorch_lightning"}
 
 
 def wrapping(value: Any, name: str) -> int:
@@ -27,12 +36,12 @@ def wrapping(value: Any, name: str) -> int:
     return number % 2**64
 
 
-def default_world() -> tuple[int, int]:
-    """The world size and the rank. A program that has not imported PyTorch has no process group."""
+def process_group_world() -> World | None:
+    """That of `torch.distributed`. A program that has not imported PyTorch has no process group."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_world_size(), distributed.get_rank()
-    return 1, 0
+        return World(distributed.get_world_size(), distributed.get_rank())
+    return None
 
 
 def _compact_copy(flags: Array) -> Array:
@@ -55,10 +64,50 @@ def state_text(state: Mapping[str, Any]) -> bytes:
         raise FormatError(f"the state is not a sampler's: {cause}") from None
 
 
+def repeated(items: Iterator[Any], batch_size: int, copies: int) -> Iterator[Any]:
+    """Each batch of the items that many times. Accelerate keeps one, and drops the other ranks'."""
+    while batch := list(itertools.islice(items, batch_size)):
+        for _ in range(copies):
+            yield from batch
+
+
+def count_problem(callers: Callers) -> str | None:
+    """Why the batches that a loop has received from its loader give no place in the sampler."""
+    if not callers.in_order:
+        return "the loader has in_order=False, so its batches come out of turn; leave that out"
+    if callers.regrouped and callers.read_ahead:
+        return (
+            "the loader reads ahead through another sampler, so the batches that were used cannot "
+            "be counted; pass their number, as in state_dict(step)"
+        )
+    return None
+
+
+def _world_of(state: dict[str, Any], batch_size: int, found: World) -> World:
+    """The world that a state fits. If it is damaged, `found`: restoring it will say how."""
+    match state:
+        case {"world_size": int(size), "rank": int(rank)} if 0 <= rank < size < 2**31:
+            return World(size, rank)
+        case {"global_batch": int(samples)} if batch_size <= samples < 2**63:
+            size = samples // batch_size
+            return World(size, found.rank % size)
+    return found
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
+
+
 class Sampler:
-    """A C sampler, and the arguments from which a copy or another process makes its own."""
+    """A C sampler for the world that the program is in, and the arguments to make one again."""
 
     _kind: str
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        if "drop_last" in options and (original := rebuilt_by_lightning(cls)) is not None:
+            original._join_injected(arguments[0])
+            return original._as_batch_sampler()
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -67,41 +116,163 @@ class Sampler:
         world_size: int | None,
         rank: int | None,
         seed: int,
-        order: str,
+        order: str | None,
         **more: int,
     ) -> None:
-        if not isinstance(order, str) or order not in _ORDERS:
+        if not isinstance(order, str | None) or order not in _ORDERS:
             raise ArgumentError(f"order is {order!r}, but must be 'reference' or 'elastic'")
-        default_world_size, default_rank = default_world()
-        more["batch_size"] = batch_size
-        more["world_size"] = default_world_size if world_size is None else world_size
-        more["rank"] = default_rank if rank is None else rank
         self._options = {name: integer(value, name) for name, value in more.items()}
+        self._options["batch_size"] = integer(batch_size, "batch_size")
         self._options["seed"] = wrapping(seed, "seed")
-        self._order = order
-        self._handle = self._create(flags)
+        self._given_world_size = None if world_size is None else integer(world_size, "world_size")
+        self._given_rank = None if rank is None else integer(rank, "rank")
+        self._given_order = order
+        self._order = order  # a restored state's, from then on
+        self._trainer_world: World | None = None
+        self._process_world = World(1, 0)
+        self._restored: dict[str, Any] | None = None  # a state that no pass has started from yet
+        self._count_problem: str | None = None
+        self._world = self._current_world(None)
+        self._handle = self._create(flags, self._world, order)
         self._flags = _compact_copy(flags)
 
-    def _c_options(self) -> CData:
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return apparent_class(type(self))
+
+    def _c_options(self, world: World, order: str | None) -> CData:
         options = _library.options(self._kind)
-        options.order = _ORDERS[self._order]
+        options.world_size = world.size
+        options.rank = world.rank
+        options.order = _ORDERS[order]
         for name, value in self._options.items():
             setattr(options, name, value)
         return options
 
-    def _create(self, flags: Array) -> CData:
+    def _create(self, flags: Array, world: World, order: str | None) -> CData:
         view = _arrays.integers(flags, "flags")
         new = getattr(lib, f"rowfeed_{self._kind}_new")
-        return _library.create(self._kind, new, view.pointer, self._c_options())
+        return _library.create(self._kind, new, view.pointer, self._c_options(world, order))
 
     def _count(self, function: Any) -> int:
         count = ffi.new("int64_t *")
         check(function(self._handle, count))
         return int(count[0])
 
+    # The world
+
+    def _current_world(self, restored: dict[str, Any] | None) -> World:
+        """The program's world. While that may yet change, a restored state's is taken on trust."""
+        # Once the process group is gone, its world stays.
+        self._process_world = process_group_world() or self._process_world
+        found = self._trainer_world or self._process_world
+        if restored is not None and self._world_may_change():
+            return _world_of(restored, self._options["batch_size"], found)
+        size = found.size if self._given_world_size is None else self._given_world_size
+        rank = found.rank if self._given_rank is None else self._given_rank
+        return World(size, rank)
+
+    def _world_may_change(self) -> bool:
+        if (self._given_world_size, self._given_rank, self._trainer_world) != (None, None, None):
+            return False
+        group_to_come = "WORLD_SIZE" in os.environ and process_group_world() is None
+        return group_to_come or not _TRAINERS.isdisjoint(sys.modules)
+
+    def _find_world(self, final: bool = False) -> World:
+        world = self._current_world(None if final else self._restored)
+        if world != self._world:
+            handle = self._create(self._flags, world, self._order)
+            if self._restored is not None:
+                self._restore(handle, state_text(self._restored))
+            self._carry_place_to(handle)
+            self._handle = handle
+            self._world = world
+        return world
+
+    def _carry_place_to(self, handle: CData) -> None:
+        """Puts a new C sampler where the present one is, if it has a place."""
+
+    def _join(self, callers: Callers) -> int:
+        """Takes the world of a calling trainer. Returns how many times to give each batch."""
+        if (world := callers.accelerate_world()) is not None:
+            size, rank = self._given_world_size, self._given_rank
+            if size not in (None, world.size) or rank not in (None, world.rank):
+                raise ArgumentError(
+                    f"the sampler was made with world_size={size} and rank={rank}, but Accelerate "
+                    f"needs {world.size} and {world.rank} here; leave both out"
+                )
+            self._trainer_world = world
+            return world.size
+        if (trainer := callers.lightning_trainer) is not None:
+            share = trainer.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
+            splits = trainer._accelerator_connector.use_distributed_sampler
+            self._join_lightning(World(share["num_replicas"], share["rank"]), splits)
+        return 1
+
+    def _join_lightning(self, world: World, splits: bool) -> None:
+        if splits and world.size > 1 and self._given_world_size == 1:
+            raise ArgumentError(
+                f"the sampler was made with world_size=1, so each of Lightning's {world.size} "
+                "ranks would get every sample; leave world_size and rank out, or pass "
+                "use_distributed_sampler=False if each rank has a data set of its own"
+            )
+        self._trainer_world = world
+
+    def _join_injected(self, injected: Any) -> None:
+        """Takes the world of the sampler around which Lightning rebuilds a `batch_sampler`."""
+        if hasattr(injected, "num_replicas"):  # to predict on one rank, it is a plain sampler
+            self._join_lightning(World(injected.num_replicas, injected.rank), splits=True)
+
+    def _as_batch_sampler(self) -> "Batches":
+        return Batches(self, marked=False)
+
+    def _begin_pass(self, callers: Callers) -> int:
+        """As `_join`. By now a restored state must fit the world."""
+        copies = self._join(callers)
+        self._find_world(final=True)
+        self._restored = None
+        self._count_problem = count_problem(callers)
+        return copies
+
+    @property
+    def batch_size(self) -> int:
+        """Samples in one rank's batch."""
+        return self._options["batch_size"]
+
+    @property
+    def world_size(self) -> int:
+        return self._find_world().size
+
+    @property
+    def rank(self) -> int:
+        return self._find_world().rank
+
+    # The state
+
     def _save(self, *place: int) -> dict[str, Any]:
         save = getattr(lib, f"rowfeed_{self._kind}_save")
         return dict(json.loads(ffi.buffer(_library.listed("char", save, self._handle, *place))[:]))
+
+    def _ensure_counted(self) -> None:
+        if self._count_problem is not None:
+            raise ArgumentError(f"the sampler's place is unknown: {self._count_problem}")
+
+    def _restore(self, handle: CData, text: bytes) -> Any:
+        raise NotImplementedError
+
+    def _load(self, state: Mapping[str, Any]) -> Any:
+        """Takes a state's order, and returns what `_restore` does. A failure changes nothing."""
+        text = state_text(state)
+        saved = json.loads(text)
+        world = self._current_world(saved)
+        handle = self._create(self._flags, world, self._given_order)
+        place = self._restore(handle, text)
+        self._handle = handle
+        self._world = world
+        self._order = saved["order"]
+        self._restored = saved
+        self._count_problem = None
+        return place
 
     def _batches(self, marked: bool) -> Iterator[list[Any]]:
         raise NotImplementedError
@@ -112,38 +283,44 @@ class Sampler:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         raise NotImplementedError
 
-    @property
-    def batch_size(self) -> int:
-        """Samples in one rank's batch."""
-        return self._options["batch_size"]
-
-    @property
-    def world_size(self) -> int:
-        return self._options["world_size"]
-
-    @property
-    def rank(self) -> int:
-        return self._options["rank"]
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickle's own way refuses an object whose `__class__` is not its type.
+        return _blank, (type(self),), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
+        self._find_world()
         return {name: value for name, value in vars(self).items() if name != "_handle"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._handle = self._create(self._flags)
+        self._handle = self._create(self._flags, self._world, self._order)
 
     def __repr__(self) -> str:
         samples = len(self._flags) if self._flags.ndim else self._flags
-        options = ", ".join(f"{name}={value}" for name, value in self._options.items())
-        return f"<{type(self).__name__} of {samples} samples, order={self._order!r}, {options}>"
+        world = self._current_world(self._restored)
+        shown = {**self._options, "world_size": world.size, "rank": world.rank}
+        options = ", ".join(f"{name}={value}" for name, value in shown.items())
+        order = self._order or "elastic"
+        return f"<{type(self).__name__} of {samples} samples, order={order!r}, {options}>"
 
 
 class Batches:
     """A sampler as a loader's `batch_sampler`. Its place is the sampler's."""
 
-    def __init__(self, sampler: Sampler, marked: bool) -> None:
-        self.sampler = sampler
-        self._marked = marked
+    drop_last = False
+
+    def __init__(self, sampler: Any, marked: bool = False, **from_lightning: Any) -> None:
+        if from_lightning:
+            original = rebuilt_by_lightning(type(self))
+            original.sampler._join_injected(sampler)
+            sampler = original.sampler
+            marked = original._marked
+        self.sampler: Sampler = sampler
+        self._marked: bool = marked
+
+    @property
+    def batch_size(self) -> int:
+        return self.sampler.batch_size
 
     def __iter__(self) -> Iterator[list[Any]]:
         return self.sampler._batches(self._marked)

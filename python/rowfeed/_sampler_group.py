@@ -1,9 +1,8 @@
 """The group sampler. C's is a pure function of the epoch; this adds the place of an iteration."""
 
-import copy
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,9 @@ from . import _arrays
 from ._arrays import Array, View
 from ._errors import ArgumentError
 from ._library import CData, call, check, create, ffi, integer, lib
-from ._sampler import Batches, Sampler, state_text, wrapping
+from ._sampler import Batches, Sampler, repeated, wrapping
+from ._sampler_callers import Callers, World, called_by_torchdata
+from ._sampler_lightning import Training
 
 # Indices handled at a time, so that an epoch never exists as Python integers all at once.
 _BLOCK = 1 << 14
@@ -21,37 +22,48 @@ _BLOCK = 1 << 14
 
 @dataclasses.dataclass
 class _Place:
+    """Where the latest pass stands, or where the next one starts."""
+
     epoch: int
     position: int = 0  # samples given
     resume: bool = False  # the next pass starts at `position`, not at 0
+    chosen: bool = False  # the user has set the epoch of the next pass, which a trainer may not
     ended: bool = False  # a pass has run out
     then: int | None = None  # the epoch of later passes, if it is another
+    received: Callable[[], int] | None = None  # the loop's position, if its loader reads ahead
+    lightning_start: int | None = None  # the batches that Lightning had done when the pass began
+
+    @property
+    def used(self) -> int:
+        return self.position if self.received is None else min(self.received(), self.position)
 
 
 class _Pass(itertools.chain[Any]):
     """One pass over an epoch. A chain, so that taking an item runs no more Python than it must."""
 
-    place: _Place
+    sampler: "GroupSampler"
 
     # Once a pass has run out, torchdata's loader restores it, drops it unread and starts another.
     # That one is a whole epoch, as it would have been without the restore.
     def state_dict(self) -> dict[str, bool]:
-        return {"ended": self.place.ended}
+        return {"ended": self.sampler._place.ended}
 
     def load_state_dict(self, state: Mapping[str, bool]) -> None:
         if state["ended"]:
-            self.place.resume = False
+            self.sampler._place.resume = False
 
 
 class GroupSampler(Sampler):
     """Shuffled epochs in which each batch comes from one group: a `DataLoader`'s `sampler`.
 
-    `flags[i]` is the group of sample `i`, a non-negative integer. Give the loader the same
-    `batch_size`. `world_size` and `rank` default to `torch.distributed`'s, or else to 1 and 0.
+    `flags[i]` is the group of sample `i`, a non-negative integer. `batch_size` is the loader's.
+    `world_size` and `rank` default to those of the trainer or of `torch.distributed` when the
+    sampler is used.
 
-    The "reference" order is that of MMDetection's `DistributedGroupSampler`. In the "elastic" order
-    each global batch is from one group, and is the same however it is split over ranks. There
-    `flags` may be a count of samples, which are then one group and take no memory.
+    In the "elastic" order each global batch is from one group, and is the same however it is split
+    over ranks. There `flags` may be a count of samples, which are then one group and take no
+    memory. The "reference" order is that of MMDetection's `DistributedGroupSampler`. The default is
+    the elastic order, or that of a restored state.
     """
 
     _kind = "group_sampler"
@@ -64,70 +76,134 @@ class GroupSampler(Sampler):
         world_size: int | None = None,
         rank: int | None = None,
         seed: int = 0,
-        order: str = "reference",
+        order: str | None = None,
     ) -> None:
         super().__init__(flags, batch_size, world_size, rank, seed, order)
         if not self._flags.ndim:
             self._flags = self._flags[()]
-        self._length = self._count(lib.rowfeed_group_sampler_get_length)
         self._place = _Place(0)
+        self._set_aside: _Place | None = None  # a restored place, while another epoch is set
+        self._reshuffles = True  # until `set_epoch` is called
 
-    def _create(self, flags: Array) -> CData:
+    def _create(self, flags: Array, world: World, order: str | None) -> CData:
         if not isinstance(flags, (int, np.integer)):
-            return super()._create(flags)
+            return super()._create(flags, world, order)
         count = integer(flags, "the sample count")
-        return create(self._kind, lib.rowfeed_group_sampler_new_count, count, self._c_options())
+        options = self._c_options(world, order)
+        return create(self._kind, lib.rowfeed_group_sampler_new_count, count, options)
+
+    def _join(self, callers: Callers) -> int:
+        if self._given_world_size == 1:
+            callers.leave_splitting_to_accelerate()
+        return super()._join(callers)
+
+    @property
+    def _length(self) -> int:
+        self._find_world()
+        return self._count(lib.rowfeed_group_sampler_get_length)
 
     def __len__(self) -> int:
         """This rank's samples per epoch, padding included."""
-        return self._length
+        return self._join(Callers(self)) * self._length
 
     @property
     def epoch(self) -> int:
-        """The epoch that was last set or restored. It is 0 at first, and never advances."""
+        """The epoch that was last set, restored or started. It is 0 at first."""
         return self._place.epoch
 
     @property
     def step(self) -> int:
-        """The batches of this epoch that have been given, or that a restore or a seek skips."""
-        return self._place.position // self.batch_size
+        """The batches of this epoch that the loop has received, or that a restore or seek skips."""
+        return self._place.used // self.batch_size
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the order that later calls give. A place restored in that epoch is kept."""
-        epoch, place = wrapping(epoch, "epoch"), self._place
-        if place.resume and epoch == place.epoch:
+        """Chooses the order of later passes. A place restored in that epoch is kept.
+
+        Until this is called, a pass that runs to its end is followed by the next epoch.
+        """
+        epoch = wrapping(epoch, "epoch")
+        callers = Callers(self)
+        if callers.counts_passes:
+            self._follow_count(epoch)
+        elif (training := callers.training) is not None:
+            self._join(callers)
+            if not self._place.resume and self._place.lightning_start != training.batches:
+                self._move_to(training.place(self._length // self.batch_size)[0])
+                self._place.chosen = False
+        else:
+            self._reshuffles = False
+            self._move_to(epoch)
+            self._place.chosen = True
+
+    def _move_to(self, epoch: int) -> None:
+        place = self._place
+        if self._set_aside is not None and self._set_aside.epoch == epoch:
+            self._place = self._set_aside
+            self._set_aside = None
+        elif epoch == place.epoch and (place.resume or place.used < self._length):
             place.then = None
         else:
+            if place.resume:
+                self._set_aside = place
             self._place = _Place(epoch)
 
+    def _follow_count(self, passes: int) -> None:
+        """Takes a loader's count of its passes. That starts from 0 in a resumed program too."""
+        place = self._place
+        if not place.resume and not place.chosen:
+            self._place = _Place(max(passes, self._next_epoch(reshuffle=True)))
+
+    def _next_epoch(self, reshuffle: bool) -> int:
+        place = self._place
+        if place.then is not None:
+            return place.then
+        if reshuffle and place.position >= self._length:
+            return (place.epoch + 1) % 2**64
+        return place.epoch
+
     def seek(self, step: int) -> None:
-        """Makes the next iteration start at that batch of the epoch, instead of at 0."""
-        self._place.position, self._place.resume = self._position(step), True
-        self._place.ended = False
+        """Makes the next pass start at that batch of the epoch, instead of at 0."""
+        position = self._position(step)
+        self._place = _Place(self.epoch, position, resume=True, then=self._place.then)
+        self._set_aside = None
+        self._count_problem = None
 
     def _position(self, step: int) -> int:
-        step, steps = integer(step, "step"), self._length // self.batch_size
+        step = integer(step, "step")
+        steps = self._length // self.batch_size
         if not 0 <= step <= steps:
             raise ArgumentError(f"step is {step}, but must be from 0 to {steps}, the epoch's end")
         return step * self.batch_size
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
-        """The state after the samples given so far, as a small dict of integers and strings.
+        """The state after what the loop has received, as a dict of integers and strings.
 
-        A loader with workers takes batches ahead of its user: pass the `step` count that you have
-        used in this epoch. The sampler does not move.
+        With `step`, it is the state after that many batches of this epoch. The sampler stays put.
         """
+        self._find_world()
         place = self._place
-        return self._save(place.epoch, place.position if step is None else self._position(step))
+        if step is not None:
+            return self._save(place.epoch, self._position(step))
+        if called_by_torchdata():  # it keeps a state for each batch that it reads ahead
+            return self._save(place.epoch, place.position)
+        if place.position:
+            self._ensure_counted()
+        return self._save(place.epoch, place.used)
+
+    def _restore(self, handle: CData, text: bytes) -> _Place:
+        epoch = ffi.new("uint64_t *")
+        position = ffi.new("int64_t *")
+        check(lib.rowfeed_group_sampler_restore(handle, text, len(text), epoch, position))
+        return _Place(epoch[0], position[0], resume=True)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next iteration give the rest of the saved epoch, which may be nothing.
+        """Makes the next pass give the rest of the saved epoch, which may be nothing.
 
-        A state of any other order is an error that says what differs.
+        A state of a sampler that was made otherwise is an error that says what differs.
         """
-        text, epoch, position = state_text(state), ffi.new("uint64_t *"), ffi.new("int64_t *")
-        check(lib.rowfeed_group_sampler_restore(self._handle, text, len(text), epoch, position))
-        saved, own = _Place(epoch[0], position[0], resume=True), self._place
+        saved = self._load(state)
+        own = self._place
+        self._set_aside = None
         # torchdata's loader restores only when it is iterated, which is after its user's set_epoch.
         if (own.epoch, own.position) == (saved.epoch + 1, 0):
             if saved.position == self._length:
@@ -148,65 +224,140 @@ class GroupSampler(Sampler):
 
     def _pass(self, batched: bool, marked: bool) -> _Pass:
         # A loader makes iterators that it never reads, so only reading one uses up a resume.
-        if not (place := self._place).resume:
-            place = self._place = _Place(place.epoch if place.then is None else place.then)
-        items = _Pass(self._items(place, place.position, batched, marked))
-        items.place = place
+        if not self._place.resume:
+            self._place = _Place(self._next_epoch(self._reshuffles), chosen=self._place.chosen)
+        items = _Pass.from_iterable(self._start(self._place, self._place.position, batched, marked))
+        assert isinstance(items, _Pass)
+        items.sampler = self
         return items
 
+    def _start(
+        self, place: _Place, position: int, batched: bool, marked: bool
+    ) -> Iterator[Iterator[Any]]:
+        """Gives the pass as its one item, so that it is set up with its first reader in view."""
+        if self._place.resume and self._place is not place:
+            place = self._place
+            position = place.position
+        yield self._set_up(place, position, batched, marked)
+
+    def _set_up(self, place: _Place, position: int, batched: bool, marked: bool) -> Iterator[Any]:
+        callers = Callers(self)
+        copies = self._begin_pass(callers)
+        if position > self._length:  # the world has grown since a seek
+            self._position(position // self.batch_size)
+        items_per_batch = callers.loader_batch_size or 1
+        samples_per_batch = self.batch_size if batched else items_per_batch
+        if callers.loader_batch_size and not batched:
+            self._ensure_batches_fit(samples_per_batch, split=copies > 1)
+
+        counter = None
+        if (training := callers.training) is not None:
+            position = self._follow_lightning(training, place, position, samples_per_batch, callers)
+            counter = training.batch_counter()
+        elif callers.read_ahead:
+            counter = callers.batch_counter()
+        if callers.passes is not None and not place.resume and not place.chosen:
+            # The Trainer's count is its epoch, in a resumed program too.
+            place.epoch = max(callers.passes, 0 if callers.under_transformers else place.epoch)
+        if callers.skipped:
+            position = 0  # `skip_first_batches` counts from the start of the epoch
+        place.received = None
+        if counter is not None and not callers.regrouped:
+            place.received = lambda: position + counter() * samples_per_batch
+
+        place.chosen = False
+        if place is self._place or place is self._set_aside:
+            self._set_aside = None
+        items = self._items(place, position, batched, marked)
+        return items if copies == 1 else repeated(items, items_per_batch, copies)
+
+    def _ensure_batches_fit(self, loader_batch_size: int, split: bool) -> None:
+        if self.batch_size % loader_batch_size and (split or self._flags.min() < self._flags.max()):
+            raise ArgumentError(
+                f"the loader's batch_size is {loader_batch_size} and the sampler's is "
+                f"{self.batch_size}, so the loader would cut across its batches; give both the same"
+            )
+
+    def _follow_lightning(
+        self, training: Training, place: _Place, position: int, batch_size: int, callers: Callers
+    ) -> int:
+        """Sets the epoch of a pass under Lightning, and returns the position at which it starts."""
+        epoch, step = training.place(-(-self._length // batch_size))
+        place.lightning_start = training.batches
+        if place.resume and (step or not training.batches):
+            return position
+        if step and callers.regrouped:
+            raise ArgumentError(
+                f"Lightning resumes {step} batches into an epoch, but its loader reads the sampler "
+                "through another; use torchdata's StatefulDataLoader, or a checkpoint from the end "
+                "of an epoch"
+            )
+        if not (place.chosen and training.in_epoch):
+            place.epoch = epoch
+        return step * batch_size
+
     def _items(self, place: _Place, position: int, batched: bool, marked: bool) -> Iterator[Any]:
-        samples = itertools.chain.from_iterable(self._blocks(place.epoch, position, marked))
+        place.resume = False
+        blocks = _blocks(self._handle, self._order, place.epoch, position, self._length, marked)
+        samples = itertools.chain.from_iterable(blocks)
         if batched:
             size = self.batch_size
             while batch := list(itertools.islice(samples, size - position % size)):
                 position += len(batch)
-                place.position, place.resume = position, False
+                place.position = position
                 yield batch
         else:
             for place.position, sample in enumerate(samples, position + 1):
-                place.resume = False
                 yield sample
-        place.ended, place.resume = True, False
-
-    def _blocks(self, epoch: int, position: int, marked: bool) -> Iterator[Iterator[Any]]:
-        # The reference order costs a whole epoch's shuffle for any part of it.
-        most = _BLOCK if self._order == "elastic" else self._length
-        for first in range(position, self._length, most):
-            count = min(most, self._length - first)
-            indices, padding = self._slice(epoch, first, count, True, marked)
-            for i in range(0, count, _BLOCK):
-                block = indices[i : i + _BLOCK].tolist()
-                yield zip(block, padding[i : i + _BLOCK].tolist(), strict=True) if marked else block
-
-    def _slice(
-        self, epoch: int, first: int, count: int, indices: bool, padding: bool
-    ) -> list[Array]:
-        wanted = {"int64": indices, "bool": padding}
-        arrays = [_arrays.empty((count,), t, torch=False) if w else None for t, w in wanted.items()]
-        views = [None if array is None else View(array, "out") for array in arrays]
-        pointers = [ffi.NULL if view is None else view.pointer for view in views]
-        call(lib.rowfeed_group_sampler_slice, self._handle, epoch, first, *pointers)
-        return arrays
+        place.ended = True
 
     def indices(self) -> NDArray[np.int64]:
         """This rank's samples in the whole epoch, batch after batch."""
-        indices: NDArray[np.int64] = self._slice(self.epoch, 0, self._length, True, False)[0]
+        length = self._length
+        indices: NDArray[np.int64] = _slice(self._handle, self.epoch, 0, length, True, False)[0]
         return indices
 
     def padding(self) -> NDArray[np.bool_]:
         """Which of `indices()` are repeats. Over all ranks, every sample is unmarked once."""
-        padding: NDArray[np.bool_] = self._slice(self.epoch, 0, self._length, False, True)[1]
+        length = self._length
+        padding: NDArray[np.bool_] = _slice(self._handle, self.epoch, 0, length, False, True)[1]
         return padding
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_place": copy.copy(self._place)}
+        place = dataclasses.replace(self._place, position=self._place.used, received=None)
+        set_aside = self._set_aside and dataclasses.replace(self._set_aside)
+        return {**super().__getstate__(), "_place": place, "_set_aside": set_aside}
+
+
+def _blocks(
+    handle: CData, order: str | None, epoch: int, position: int, length: int, marked: bool
+) -> Iterator[Iterator[Any]]:
+    # The reference order costs a whole epoch's shuffle for any part of it.
+    most = length if order == "reference" else _BLOCK
+    for first in range(position, length, most):
+        count = min(most, length - first)
+        indices, padding = _slice(handle, epoch, first, count, True, marked)
+        for i in range(0, count, _BLOCK):
+            block = indices[i : i + _BLOCK].tolist()
+            yield zip(block, padding[i : i + _BLOCK].tolist(), strict=True) if marked else block
+
+
+def _slice(
+    handle: CData, epoch: int, first: int, count: int, indices: bool, padding: bool
+) -> list[Array]:
+    wanted = {"int64": indices, "bool": padding}
+    arrays = [_arrays.empty((count,), t, torch=False) if w else None for t, w in wanted.items()]
+    views = [None if array is None else View(array, "out") for array in arrays]
+    pointers = [ffi.NULL if view is None else view.pointer for view in views]
+    call(lib.rowfeed_group_sampler_slice, handle, epoch, first, *pointers)
+    return arrays
 
 
 class GroupBatches(Batches):
     sampler: GroupSampler
 
     def __len__(self) -> int:
-        return self.sampler._length // self.sampler.batch_size
+        return GroupSampler.__len__(self.sampler) // self.batch_size
 
     def set_epoch(self, epoch: int) -> None:
         self.sampler.set_epoch(epoch)

@@ -1,13 +1,15 @@
 """The sequence sampler."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from ._arrays import Array, View
-from ._library import call, check, integer, lib
-from ._sampler import Batches, Sampler, state_text
+from ._library import CData, call, check, integer, lib
+from ._sampler import Batches, Sampler
+from ._sampler_callers import Callers, called_by_torchdata
+from ._sampler_lightning import Training
 
 
 class SequenceSampler(Sampler):
@@ -17,14 +19,16 @@ class SequenceSampler(Sampler):
     `flags[i]` is the scene of sample `i`. There are at least `batch_size * world_size` scenes, or
     `split_groups` splits the longest until there are. A scene is cut at random into `warmup_pieces`
     during the first `warmup_steps` steps, and into `pieces` afterwards. `world_size` and `rank`
-    default to `torch.distributed`'s, or else to 1 and 0.
+    default to those of the trainer or of `torch.distributed` when the sampler is used.
 
-    The "reference" order is that of StreamPETR's `InfiniteGroupEachSampleInBatchSampler`, and needs
-    scenes numbered from 0 without gaps. In the "elastic" order no two positions of the global batch
-    are ever in one scene, and that batch is the same however it is split over ranks.
+    In the "elastic" order no two positions of the global batch are ever in one scene, and that
+    batch is the same however it is split over ranks. The "reference" order is that of StreamPETR's
+    `InfiniteGroupEachSampleInBatchSampler`, and needs scenes numbered from 0 without gaps. The
+    default is the elastic order, or that of a restored state.
     """
 
     _kind = "sequence_sampler"
+    drop_last = False
 
     def __init__(
         self,
@@ -34,7 +38,7 @@ class SequenceSampler(Sampler):
         world_size: int | None = None,
         rank: int | None = None,
         seed: int = 0,
-        order: str = "reference",
+        order: str | None = None,
         pieces: int = 2,
         warmup_pieces: int = 11,
         warmup_steps: int = 4000,
@@ -43,6 +47,11 @@ class SequenceSampler(Sampler):
         cuts = {"pieces": pieces, "warmup_pieces": warmup_pieces, "warmup_steps": warmup_steps}
         cuts["split_groups"] = bool(split_groups)
         super().__init__(flags, batch_size, world_size, rank, seed, order, **cuts)
+        self._moved = False  # by a restore or a seek, since the latest pass began
+        self._received: Callable[[], int] | None = (
+            None  # the loop's step, if its loader reads ahead
+        )
+        self._lightning_start = 0  # the step of Lightning's first batch
 
     def __iter__(self) -> Iterator[list[int]]:
         """Lists of `batch_size` samples. All iterators draw on one sequence; none restarts it."""
@@ -53,39 +62,97 @@ class SequenceSampler(Sampler):
         return Batches(self, marked)
 
     def _batches(self, marked: bool) -> Iterator[list[Any]]:
-        indices, starts = np.empty(self.batch_size, np.int64), np.empty(self.batch_size, np.bool_)
+        copies = self._set_up()
+        indices = np.empty(self.batch_size, np.int64)
+        starts = np.empty(self.batch_size, np.bool_)
         views = View(indices, "indices"), View(starts, "starts")
         take = lib.rowfeed_sequence_sampler_next
         while True:
             call(take, self._handle, views[0].pointer, views[1].pointer)
             batch = indices.tolist()
-            yield list(zip(batch, starts.tolist(), strict=True)) if marked else batch
+            for _ in range(copies):
+                yield list(zip(batch, starts.tolist(), strict=True)) if marked else batch
+
+    def _set_up(self) -> int:
+        """Starts a pass where the loop stands. Returns how many times to give each batch."""
+        callers = Callers(self)
+        copies = self._begin_pass(callers)
+        steps_per_batch = callers.loader_batch_size or 1
+        if self._received is not None:
+            self._seek(self._handle, self._received())
+        self._received = None
+        if callers.skipped and self._moved:
+            self._seek(self._handle, 0)  # `skip_first_batches` counts from the start
+        if not callers.regrouped:
+            if (training := callers.training) is not None:
+                self._follow_lightning(training, steps_per_batch)
+            elif ahead := callers.read_ahead * steps_per_batch:
+                first = self._given + callers.skipped * steps_per_batch
+                self._received = lambda: max(self._given - ahead, first)
+        self._moved = False
+        return copies
+
+    def _follow_lightning(self, training: Training, steps_per_batch: int) -> None:
+        done = training.batches * steps_per_batch
+        # Lightning reads one batch ahead of an endless loader, and torchdata's state includes it.
+        if self._moved and not (done and self._given == done + steps_per_batch):
+            self._lightning_start = self._given - done
+        first = max(self._lightning_start + done, 0)
+        self._seek(self._handle, first)
+        counter = training.batch_counter()
+        self._received = lambda: first + counter() * steps_per_batch
+
+    @property
+    def _given(self) -> int:
+        return self._count(lib.rowfeed_sequence_sampler_get_step)
 
     @property
     def step(self) -> int:
-        """The number of the next batch, counted from 0."""
-        return self._count(lib.rowfeed_sequence_sampler_get_step)
+        """The number of the next batch that the loop receives, counted from 0."""
+        return self._given if self._received is None else self._received()
+
+    @staticmethod
+    def _seek(handle: CData, step: int) -> None:
+        check(lib.rowfeed_sequence_sampler_seek(handle, step))
+
+    def _carry_place_to(self, handle: CData) -> None:
+        self._seek(handle, self._given)
 
     def seek(self, step: int) -> None:
         """Makes the next batch that of `step`, whether it is ahead or behind."""
-        check(lib.rowfeed_sequence_sampler_seek(self._handle, integer(step, "step")))
+        self._seek(self._handle, integer(step, "step"))
+        self._moved = True
+        self._received = None
+        self._count_problem = None
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
-        """The state after the batches given so far, as a small dict of integers and strings.
+        """The state after what the loop has received, as a dict of integers and strings.
 
-        A loader with workers takes batches ahead of its user: pass the `step` count that you have
-        used. The sampler does not move.
+        With `step`, it is the state after that many batches. The sampler stays put.
         """
-        return self._save(self.step if step is None else integer(step, "step"))
+        self._find_world()
+        if step is not None:
+            return self._save(integer(step, "step"))
+        if called_by_torchdata():  # it keeps a state for each batch that it reads ahead
+            return self._save(self._given)
+        self._ensure_counted()
+        return self._save(self.step)
+
+    def _restore(self, handle: CData, text: bytes) -> None:
+        check(lib.rowfeed_sequence_sampler_restore(handle, text, len(text)))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Seeks to a saved step. A state of any other order is an error that says what differs."""
-        text = state_text(state)
-        check(lib.rowfeed_sequence_sampler_restore(self._handle, text, len(text)))
+        """Seeks to a saved step.
+
+        A state of a sampler that was made otherwise is an error that says what differs.
+        """
+        self._load(state)
+        self._moved = True
+        self._received = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_step": self.step}
+        return {**super().__getstate__(), "_step": self.step, "_received": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.seek(vars(self).pop("_step"))
+        self._seek(self._handle, vars(self).pop("_step"))

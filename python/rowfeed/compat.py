@@ -13,7 +13,7 @@ from . import _cuda
 from ._arrays import Array
 from ._errors import ArgumentError, DTypeError
 from ._library import integer
-from ._sampler import default_world, wrapping
+from ._sampler import Batches, process_group_world, wrapping
 from ._sampler_group import GroupSampler
 from ._sampler_sequence import SequenceSampler
 from ._store import FeatureStore
@@ -42,7 +42,8 @@ def sync_random_seed(seed: int | None = None, device: Any = None) -> int:
     `device` is where the seed travels, by default where `torch.distributed`'s backend needs it.
     """
     seeds = [int(np.random.randint(2**31)) if seed is None else seed]
-    if default_world()[0] > 1:
+    world = process_group_world()
+    if world is not None and world.size > 1:
         import torch
 
         place = None if device is None else torch.device(device)
@@ -67,6 +68,10 @@ class _OverDataset(_TorchSampler):
         self.dataset, self.flag, self.seed = dataset, dataset.flag, seed
 
     @property
+    def num_replicas(self: Any) -> int:
+        return int(self.world_size)
+
+    @property
     def group_sizes(self) -> Array:
         return np.bincount(self.flag)
 
@@ -84,10 +89,20 @@ class DistributedGroupSampler(GroupSampler, _OverDataset):
     ) -> None:
         seed = 0 if seed is None else seed
         flags = _flags(dataset)
-        super().__init__(flags, samples_per_gpu, world_size=num_replicas, rank=rank, seed=seed)
+        super().__init__(
+            flags, samples_per_gpu, world_size=num_replicas, rank=rank, seed=seed, order="reference"
+        )
         self._describe(dataset, seed)
-        self.samples_per_gpu, self.num_replicas = self.batch_size, self.world_size
-        self.num_samples, self.total_size = self._length, self._length * self.world_size
+        self.samples_per_gpu = self.batch_size
+        self._reshuffles = False  # the original repeats its epoch until it is given another
+
+    @property
+    def num_samples(self) -> int:
+        return self._length
+
+    @property
+    def total_size(self) -> int:
+        return self._length * self.world_size
 
     @property
     def epoch(self) -> int:
@@ -96,6 +111,13 @@ class DistributedGroupSampler(GroupSampler, _OverDataset):
     @epoch.setter
     def epoch(self, epoch: int) -> None:
         GroupSampler.set_epoch(self, epoch)
+
+
+class _SizedBatches(Batches):
+    sampler: "InfiniteGroupEachSampleInBatchSampler"
+
+    def __len__(self) -> int:
+        return len(self.sampler)
 
 
 class InfiniteGroupEachSampleInBatchSampler(SequenceSampler, _OverDataset):
@@ -122,18 +144,25 @@ class InfiniteGroupEachSampleInBatchSampler(SequenceSampler, _OverDataset):
             world_size=num_replicas,
             rank=rank,
             seed=shared,
+            order="reference",
             pieces=seq_split_num,
             warmup_pieces=integer(warmup_split_num, "warmup_split_num") + 1,
             warmup_steps=math.ceil(min(max(num_iters_to_seq, 0), 2**62)),
         )
         if seed is not None and seed != shared:
             self._options["cut_seed_offset"] = (int(seed) - shared) % 2**64
-            self._handle = self._create(self._flags)
+            self._handle = self._create(self._flags, self._world, self._order)
         self._describe(dataset, shared)
-        self.size, self.num_replicas = len(dataset), self.world_size
-        self.global_batch_size = self.batch_size * self.world_size
+        self.size = len(dataset)
         self.seq_split_num, self.warmup_split_num = seq_split_num, warmup_split_num
         self.num_iters_to_seq = num_iters_to_seq
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.batch_size * self.world_size
+
+    def _as_batch_sampler(self) -> Batches:
+        return _SizedBatches(self)
 
     def __len__(self) -> int:
         """The data set's size, although the batches never end."""

@@ -15,18 +15,22 @@ pub const ROWFEED_ORDER_REFERENCE: i64 = 0;
 /// An order whose global batches do not depend on how they are split over ranks. Its state restores
 /// on any rank of any world with the same batch_size * world_size.
 pub const ROWFEED_ORDER_ELASTIC: i64 = 1;
+/// The elastic order, until a state of the reference order is restored: the sampler then goes on in
+/// the order of that state.
+pub const ROWFEED_ORDER_DEFAULT: i64 = 2;
 
 pub(super) fn deal(share: Share, order: i64, seed: u64) -> Result<Deal> {
     let order = match order {
-        ROWFEED_ORDER_REFERENCE => Order::Reference,
-        ROWFEED_ORDER_ELASTIC => Order::Elastic,
+        ROWFEED_ORDER_REFERENCE => Some(Order::Reference),
+        ROWFEED_ORDER_ELASTIC => Some(Order::Elastic),
+        ROWFEED_ORDER_DEFAULT => None,
         _ => return Err(error!(InvalidArgument, "order is {order}, but must be a ROWFEED_ORDER_")),
     };
     Ok(Deal { share, order, seed })
 }
 
-/// Deals shuffled epochs to ranks, so that each batch comes from one group. It never changes once
-/// made, and communicates nothing: the epoch and the position in it are the caller's.
+/// Deals shuffled epochs to ranks, so that each batch comes from one group. It communicates
+/// nothing, and keeps no place: the epoch and the position in it are the caller's.
 pub struct rowfeed_group_sampler(GroupSampler);
 
 /// Options of rowfeed_group_sampler_new. All but the rank must be the same on every rank.
@@ -43,7 +47,7 @@ pub struct rowfeed_group_sampler_options {
     pub rank: i64,
     /// The reference order uses the low 32 bits of seed + epoch. Default 0.
     pub seed: u64,
-    /// A ROWFEED_ORDER_. Default ROWFEED_ORDER_REFERENCE.
+    /// A ROWFEED_ORDER_. Default ROWFEED_ORDER_DEFAULT.
     pub order: i64,
 }
 
@@ -57,7 +61,7 @@ impl sized::Options for rowfeed_group_sampler_options {
         world_size: 1,
         rank: 0,
         seed: 0,
-        order: ROWFEED_ORDER_REFERENCE,
+        order: ROWFEED_ORDER_DEFAULT,
     };
 }
 
@@ -90,8 +94,8 @@ pub unsafe extern "C" fn rowfeed_group_sampler_new(
     })
 }
 
-/// Makes the sampler that `samples` equal flags would give, in constant memory. The order must be
-/// ROWFEED_ORDER_ELASTIC.
+/// Makes the sampler that `samples` equal flags would give, in constant memory. Its order is
+/// always the elastic one, so ROWFEED_ORDER_REFERENCE is an error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_group_sampler_new_count(
     samples: i64,
@@ -178,7 +182,8 @@ pub unsafe extern "C" fn rowfeed_group_sampler_save(
 }
 
 /// Gives the epoch, and this rank's position in it, at which a saved job goes on. Fails, naming the
-/// difference, unless this sampler gives the order that the state is of.
+/// difference, unless this sampler gives the order that the state is of. With ROWFEED_ORDER_DEFAULT,
+/// later calls give the state's order.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_group_sampler_restore(
     sampler: *const rowfeed_group_sampler,

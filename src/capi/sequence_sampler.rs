@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 
 use super::array::{self, rowfeed_array};
-use super::group_sampler::{ROWFEED_ORDER_REFERENCE, deal};
+use super::group_sampler::{ROWFEED_ORDER_DEFAULT, deal};
 use super::guard::guard;
 use super::status::rowfeed_status;
 use super::{ptr, sized};
@@ -33,13 +33,14 @@ pub struct rowfeed_sequence_sampler_options {
     pub warmup_pieces: i64,
     /// The steps that warm-up lasts. Default 4000.
     pub warmup_steps: i64,
-    /// A ROWFEED_ORDER_. Default ROWFEED_ORDER_REFERENCE.
+    /// A ROWFEED_ORDER_. Default ROWFEED_ORDER_DEFAULT.
     pub order: i64,
     /// If not 0, and there are fewer groups than batch_size * world_size, the longest are split into
     /// runs of consecutive frames until there are enough. Default 0.
     pub split_groups: i64,
     /// The reference order draws its cuts from seed + cut_seed_offset + rank. This may differ between
-    /// ranks, as it does when StreamPETR's ranks are given different seeds. Default 0.
+    /// ranks, as it does when StreamPETR's ranks are given different seeds. If it is not 0,
+    /// ROWFEED_ORDER_DEFAULT is the reference order. Default 0.
     pub cut_seed_offset: u64,
 }
 
@@ -56,7 +57,7 @@ impl sized::Options for rowfeed_sequence_sampler_options {
         pieces: 2,
         warmup_pieces: 11,
         warmup_steps: 4000,
-        order: ROWFEED_ORDER_REFERENCE,
+        order: ROWFEED_ORDER_DEFAULT,
         split_groups: 0,
         cut_seed_offset: 0,
     };
@@ -159,7 +160,7 @@ pub unsafe extern "C" fn rowfeed_sequence_sampler_save(
 }
 
 /// Seeks to the step of a saved state. Fails, naming the difference, unless this sampler gives the
-/// order that the state is of.
+/// order that the state is of. With ROWFEED_ORDER_DEFAULT, later calls give the state's order.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_sequence_sampler_restore(
     sampler: *const rowfeed_sequence_sampler,

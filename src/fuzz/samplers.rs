@@ -12,7 +12,7 @@ fn sampler_states() {
     let flags = Vec::from_iter((0..SAMPLES as i64).map(|i| i / 5));
     let (flags, share) = (Array::from_slice("flags", &flags, &[SAMPLES]), Share::new(2, 2, 1));
     let deal = |order| Deal { share: share.clone().unwrap(), order, seed: 7 };
-    let samplers = [Order::Reference, Order::Elastic].map(|order| {
+    let samplers = [Some(Order::Reference), Some(Order::Elastic), None].map(|order| {
         let cuts = Cuts::new(2, 3, 4, 0).unwrap();
         let sequence = SequenceSampler::new(&flags, deal(order), cuts, false).unwrap();
         (GroupSampler::new(&flags, deal(order)).unwrap(), sequence)

@@ -21,7 +21,8 @@ impl Order {
 #[derive(Clone, Copy)]
 pub(crate) struct Deal {
     pub(crate) share: Share,
-    pub(crate) order: Order,
+    /// `None` is the elastic order, or that of the last state restored.
+    pub(crate) order: Option<Order>,
     pub(crate) seed: u64,
 }
 

@@ -2,6 +2,8 @@
 //!
 //! The object is flat: `version`, everything that decides the order, then the place.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use serde_json::{Map, Value};
 
 use super::groups::Identity;
@@ -12,42 +14,72 @@ const VERSION: u64 = 1;
 /// A state of ours has about 300 bytes.
 const MAX_BYTES: usize = 4096;
 
-/// The name and value of everything that decides an order.
-pub(super) struct Settings(Vec<(&'static str, Value)>);
+type Field = (&'static str, Value);
+
+/// Everything that decides an order.
+pub(super) struct Settings {
+    sampler: &'static str,
+    deal: Deal,
+    flags: Identity,
+    /// What only this kind of sampler has.
+    options: Vec<Field>,
+    /// Whether the order in force is the reference order.
+    is_reference: AtomicBool,
+}
 
 impl Settings {
-    pub(super) fn new(sampler: &str, deal: Deal, flags: Identity) -> Self {
-        let Share { batch_size, world_size, rank, global_batch } = deal.share;
-        let settings = Self(Vec::new())
-            .and("sampler", sampler)
-            .and("order", deal.order.name())
-            .and("samples", flags.samples)
-            .and("flags", format!("{:016x}", flags.fingerprint))
-            .and("seed", deal.seed);
-        match deal.order {
-            Order::Elastic => settings.and("global_batch", global_batch),
-            Order::Reference => settings
-                .and("world_size", world_size)
-                .and("batch_size", batch_size)
-                .and("rank", rank),
-        }
+    pub(super) fn new(sampler: &'static str, deal: Deal, flags: Identity) -> Self {
+        let is_reference = AtomicBool::new(deal.order == Some(Order::Reference));
+        Self { sampler, deal, flags, options: Vec::new(), is_reference }
     }
 
     pub(super) fn and(mut self, name: &'static str, value: impl Into<Value>) -> Self {
-        self.0.push((name, value.into()));
+        self.options.push((name, value.into()));
         self
     }
 
+    pub(super) fn order(&self) -> Order {
+        if self.is_reference.load(Ordering::Relaxed) { Order::Reference } else { Order::Elastic }
+    }
+
+    /// Puts in force an order that [`Self::restore`] gave.
+    pub(super) fn set_order(&self, order: Order) {
+        self.is_reference.store(order == Order::Reference, Ordering::Relaxed);
+    }
+
+    fn fields(&self, order: Order) -> Vec<Field> {
+        let Share { batch_size, world_size, rank, global_batch } = self.deal.share;
+        let mut fields: Vec<Field> = vec![
+            ("sampler", self.sampler.into()),
+            ("order", order.name().into()),
+            ("samples", self.flags.samples.into()),
+            ("flags", format!("{:016x}", self.flags.fingerprint).into()),
+            ("seed", self.deal.seed.into()),
+        ];
+        match order {
+            Order::Elastic => fields.push(("global_batch", global_batch.into())),
+            Order::Reference => fields.extend([
+                ("world_size", world_size.into()),
+                ("batch_size", batch_size.into()),
+                ("rank", rank.into()),
+            ]),
+        }
+        fields.extend_from_slice(&self.options);
+        fields
+    }
+
     pub(super) fn save(&self, place: &[(&str, u64)]) -> String {
-        let settings = self.0.iter().map(|(name, value)| format!(",\"{name}\":{value}"));
+        let fields = self.fields(self.order());
+        let settings = fields.iter().map(|(name, value)| format!(",\"{name}\":{value}"));
         let place = place.iter().map(|(name, value)| format!(",\"{name}\":{value}"));
         format!("{{\"version\":{VERSION}{}}}", settings.chain(place).collect::<String>())
     }
 
-    /// The state in `text`, if it was saved with these settings.
-    pub(super) fn restore(&self, text: &[u8]) -> Result<State> {
+    /// The state in `text` and its order, if it was saved with these settings.
+    pub(super) fn restore(&self, text: &[u8]) -> Result<(State, Order)> {
         let state = State::parse(text)?;
-        for (name, own) in &self.0 {
+        let order = self.deal.order.unwrap_or_else(|| state.order());
+        for (name, own) in &self.fields(order) {
             let saved = state.field(name)?;
             let advice = match *name {
                 "samples" | "flags" => "the flags must group the samples as they did",
@@ -62,7 +94,7 @@ impl Settings {
                 "the state's {name} is {saved}, but this sampler's is {own}; {advice}"
             );
         }
-        Ok(state)
+        Ok((state, order))
     }
 }
 
@@ -86,6 +118,12 @@ impl State {
             "the state's version is {version}, but this rowfeed reads only {VERSION}; upgrade it"
         );
         Ok(state)
+    }
+
+    /// Elastic also stands for a missing or unknown order, which the check of the fields names.
+    fn order(&self) -> Order {
+        let is_reference = self.field("order").is_ok_and(|name| name == Order::Reference.name());
+        if is_reference { Order::Reference } else { Order::Elastic }
     }
 
     fn field(&self, name: &str) -> Result<&Value> {

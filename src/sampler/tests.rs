@@ -57,7 +57,7 @@ fn group_epochs_are_the_recorded_ones_at_either_width_and_for_spread_out_flags()
         let spread: Vec<i64> = case.flags.iter().map(|flag| (flag + 1) << 50).collect();
         for (expected, rank) in case.indices_by_rank.iter().zip(0..) {
             let share = Share::new(case.batch_size, case.world_size, rank).unwrap();
-            let deal = Deal { share, order: Order::Reference, seed: case.seed as u64 };
+            let deal = Deal { share, order: Some(Order::Reference), seed: case.seed as u64 };
             for sampler in [
                 GroupSampler::new(&vector(&case.flags), deal).unwrap(),
                 GroupSampler::new(&vector(&spread), deal).unwrap(),
@@ -79,7 +79,7 @@ fn sequences_are_the_recorded_ones() {
         let (cuts, flags) = (cuts.unwrap(), vector(&case.flags));
         for (expected, rank) in case.batches_by_rank.iter().zip(0..) {
             let share = Share::new(case.batch_size, case.world_size, rank).unwrap();
-            let deal = Deal { share, order: Order::Reference, seed: case.seed as u64 };
+            let deal = Deal { share, order: Some(Order::Reference), seed: case.seed as u64 };
             let sampler = SequenceSampler::new(&flags, deal, cuts, false).unwrap();
             let shape = [expected.len(), share.batch_size];
             let mut batches = vec![-1i64; shape[0] * shape[1]];

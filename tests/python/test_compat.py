@@ -41,6 +41,11 @@ def test_the_group_sampler_gives_the_recorded_epochs():
             assert (sampler.epoch, sampler.seed) == (case["epoch"], case["seed"])
 
 
+def test_the_group_sampler_repeats_its_epoch_as_the_original_does():
+    sampler = compat.DistributedGroupSampler(SCENES, 2)
+    assert list(sampler) == list(sampler) == list(sampler)
+
+
 def test_the_sequence_sampler_gives_the_recorded_batches():
     for case in RECORDED["sequence"]:
         cuts = {k: case[k] for k in ["seq_split_num", "warmup_split_num", "num_iters_to_seq"]}

@@ -60,6 +60,7 @@ def test_arrays_and_iterators_agree_on_a_long_epoch(threads):
     assert np.array_equal(np.sort(counted), np.arange(len(flags)))
     pairs = list(zip(ranks[1].indices().tolist(), ranks[1].padding().tolist(), strict=True))
     assert list(itertools.chain(*ranks[1].batches(marked=True))) == pairs
+    ranks[1].set_epoch(0)
     assert list(ranks[1]) == ranks[1].indices().tolist()
 
 
@@ -84,12 +85,23 @@ def test_each_sample_is_as_likely_at_each_place(size):
     assert abs(chi_square - freedom) < 4 * (2 * freedom) ** 0.5
 
 
+def test_the_default_order_is_the_elastic_one():
+    scenes = np.repeat(np.arange(8), 40)
+    ranks = [rowfeed.SequenceSampler(scenes, 1, world_size=4, rank=rank) for rank in range(4)]
+    assert all(
+        len(set(scenes[np.ravel(step)])) == 4 for step in take(zip(*ranks, strict=True), 200)
+    )
+    epoch = list(rowfeed.GroupSampler(scenes, 3).batches(marked=True))
+    assert epoch == model.group_epoch(scenes.tolist(), 3, 0, 0)
+    assert sorted(rowfeed.GroupSampler(5)) == [0, 1, 2, 3, 4]
+
+
 def test_a_count_stands_for_equal_flags():
     counted, flagged = (rowfeed.GroupSampler(x, 3, order="elastic") for x in (100, [7] * 100))
     assert list(counted) == list(flagged)
     assert counted.state_dict() == flagged.state_dict()
     with pytest.raises(ValueError, match=r"count \(100\) .* only in the elastic order"):
-        rowfeed.GroupSampler(100)
+        rowfeed.GroupSampler(100, order="reference")
     with pytest.raises(ValueError, match="sample count is 0"):
         rowfeed.GroupSampler(0, order="elastic")
     with pytest.raises(ValueError, match=f"{2**63 - 1} samples, .* cannot be addressed"):
@@ -181,7 +193,7 @@ def test_too_few_groups_are_split_on_request(order):
 
 def test_the_reference_order_marks_starts_too():
     flags = np.repeat(np.arange(5), 8)
-    options = {"pieces": 3, "warmup_steps": 0}
+    options = {"pieces": 3, "warmup_steps": 0, "order": "reference"}
     batches = np.array(take(rowfeed.SequenceSampler(flags, 2, **options).batches(marked=True), 400))
     samples, starts = batches[..., 0], batches[..., 1] == 1
     assert samples.tolist() == take(rowfeed.SequenceSampler(flags, 2, **options), 400)

@@ -1,5 +1,6 @@
 """The reference orders, against recorded output and against plain loops over torch.randperm."""
 
+import functools
 import itertools
 import json
 from pathlib import Path
@@ -10,6 +11,8 @@ import rowfeed
 import torch
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data/samplers.json").read_text())
+ReferenceGroups = functools.partial(rowfeed.GroupSampler, order="reference")
+ReferenceSequence = functools.partial(rowfeed.SequenceSampler, order="reference")
 
 
 def take(sampler, steps):
@@ -19,7 +22,7 @@ def take(sampler, steps):
 @pytest.mark.parametrize("case", RECORDED["group"])
 def test_recorded_group_epochs(case):
     for rank, expected in enumerate(case["indices_by_rank"]):
-        sampler = rowfeed.GroupSampler(
+        sampler = ReferenceGroups(
             case["flags"],
             case["batch_size"],
             world_size=case["world_size"],
@@ -34,7 +37,7 @@ def test_recorded_group_epochs(case):
 @pytest.mark.parametrize("case", RECORDED["sequence"])
 def test_recorded_sequences(case):
     for rank, expected in enumerate(case["batches_by_rank"]):
-        sampler = rowfeed.SequenceSampler(
+        sampler = ReferenceSequence(
             case["flags"],
             case["batch_size"],
             world_size=case["world_size"],
@@ -70,9 +73,7 @@ def check_group_epoch(flags, batch_size, world_size, seed, epoch):
     indices, padding = group_epoch(flags, batch_size, world_size, seed + epoch)
     assert np.array_equal(np.sort(indices[~padding]), np.arange(len(flags)))
     for rank in range(world_size):
-        sampler = rowfeed.GroupSampler(
-            flags, batch_size, world_size=world_size, rank=rank, seed=seed
-        )
+        sampler = ReferenceGroups(flags, batch_size, world_size=world_size, rank=rank, seed=seed)
         sampler.set_epoch(epoch)
         np.testing.assert_array_equal(sampler.indices(), indices[rank], strict=True)
         np.testing.assert_array_equal(sampler.padding(), padding[rank], strict=True)
@@ -149,7 +150,7 @@ def test_random_sequences():
             "warmup_pieces": int(rng.integers(1, 12)),
             "warmup_steps": int(rng.integers(100)),
         }
-        sampler = rowfeed.SequenceSampler(flags, batch_size, **options)
+        sampler = ReferenceSequence(flags, batch_size, **options)
         assert take(sampler, 400) == take(sequence(flags, batch_size, **options), 400), options
 
 
@@ -158,7 +159,7 @@ def test_a_seek_with_many_slots_and_scenes_lands_where_the_plain_loop_does():
     flags = np.repeat(np.arange(333), sizes)
     options = {"world_size": 2, "rank": 1, "seed": 5}
     options |= {"pieces": 1, "warmup_pieces": 3, "warmup_steps": 50}
-    sampler = rowfeed.SequenceSampler(flags, 130, **options)
+    sampler = ReferenceSequence(flags, 130, **options)
     sampler.seek(1500)
     assert take(sampler, 20) == take(sequence(flags, 130, **options), 1520)[1500:]
 
@@ -167,4 +168,4 @@ def test_the_default_sequence_warms_up_for_4000_steps():
     flags = np.repeat(np.arange(3), 30)
     defaults = {"seed": 0, "pieces": 2, "warmup_pieces": 11, "warmup_steps": 4000}
     expected = sequence(flags, 1, world_size=1, rank=0, **defaults)
-    assert take(rowfeed.SequenceSampler(flags), 4500) == take(expected, 4500)
+    assert take(ReferenceSequence(flags), 4500) == take(expected, 4500)

@@ -1,8 +1,10 @@
 """Saving, restoring and seeking, alone and under loaders."""
 
+import copy
 import io
 import itertools
 import json
+import multiprocessing
 from pathlib import Path
 
 import numpy as np
@@ -170,10 +172,49 @@ def test_a_group_sampler_seeks_no_further_than_its_end():
 
 
 @pytest.mark.parametrize("case", SAVED)
-def test_states_of_version_1_still_resume(case):
-    sampler = getattr(rowfeed, case["class"])(**case["arguments"])
+@pytest.mark.parametrize("names_its_order", [True, False])
+def test_states_of_version_1_still_resume(case, names_its_order):
+    arguments = dict(case["arguments"])
+    if not names_its_order:
+        del arguments["order"]
+    sampler = getattr(rowfeed, case["class"])(**arguments)
     sampler.load_state_dict(case["state"])
-    assert take(sampler, 8) == case["next"]
+    assert sampler.state_dict() == case["state"]
+    assert take(copy.deepcopy(sampler), 8) == take(sampler, 8) == case["next"]
+
+
+@both
+def test_a_default_sampler_goes_on_in_the_order_of_each_state_that_it_restores(make):
+    sampler = make(None)
+    for order in ["reference", "elastic"]:
+        sampler = copy.copy(sampler)
+        sampler.load_state_dict(make(order).state_dict(3))
+        assert take(sampler.batches(), 5) == take(make(order).batches(), 8)[3:]
+        assert sampler.state_dict() == make(order).state_dict(8)
+
+
+@pytest.mark.parametrize("calls", list(itertools.permutations(range(4))))
+def test_a_restored_place_survives_any_order_of_calls(calls):
+    saver = group("elastic")
+    saver.set_epoch(3)
+    sampler = group("elastic")
+    steps = [
+        lambda: sampler.load_state_dict(saver.state_dict(4)),
+        lambda: iter(sampler),
+        lambda: len(sampler),
+        lambda: (sampler.set_epoch(0), sampler.set_epoch(3)),
+    ]
+    results = {call: steps[call]() for call in calls}
+    assert take(results[1], 4) == saver.indices()[8:12].tolist()
+    assert sampler.state_dict() == saver.state_dict(6)
+
+
+def test_a_pass_that_was_made_before_set_epoch_of_its_own_epoch_still_counts():
+    sampler = group("elastic")
+    batches = iter(sampler.batches())
+    sampler.set_epoch(0)
+    take(batches, 3)
+    assert sampler.state_dict() == sampler.state_dict(3)
 
 
 def test_a_signal_stops_a_long_replay_and_the_sampler_goes_on():
@@ -195,17 +236,55 @@ def test_a_signal_stops_a_long_replay_and_the_sampler_goes_on():
 
 
 @both
-def test_a_step_count_undoes_a_loaders_prefetch(make):
-    sampler, expected = make("elastic"), take(make("elastic").batches(), 10)
-    loader = DataLoader(range(45), batch_sampler=sampler.batches(), num_workers=1, collate_fn=list)
-    batches = iter(loader)
-    assert take(batches, 3) == expected[:3]
-    assert sampler.step > 3
-    state = sampler.state_dict(step=3)
-    assert take(batches, 2) == expected[3:5]
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_the_state_counts_the_batches_that_the_loop_received(make, kind):
+    sampler = make("elastic")
+    expected = take(make("elastic").batches(), 10)
+    children = set(multiprocessing.active_children())
+    loader = kind(range(45), batch_sampler=sampler.batches(), num_workers=2, collate_fn=list)
+    for step, batch in zip(range(1, 10), loader, strict=False):
+        assert batch == expected[step - 1]
+        assert sampler.state_dict() == sampler.state_dict(step)
+    del loader
+    assert set(multiprocessing.active_children()) <= children
+    assert sampler.step == copy.copy(sampler).step == 9
     sampler.seek(3)
-    assert sampler.state_dict() == state
-    assert take(loader, 7) == expected[3:]
+    assert take(sampler.batches(), 7) == expected[3:]
+
+
+def test_a_restored_sampler_counts_on_under_persistent_workers():
+    sampler = group("elastic")
+    sampler.seek(7)
+    loader = DataLoader(range(45), 2, sampler=sampler, num_workers=1, persistent_workers=True)
+    places = [(sampler.epoch, sampler.step) for _ in range(2) for _ in loader]
+    assert places == [(0, 8), (0, 9), (0, 10)] + [(1, step) for step in range(1, 11)]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_second_pass_over_a_sequence_starts_with_what_was_only_read_ahead(persistent):
+    options = {"num_workers": 1, "persistent_workers": persistent, "collate_fn": list}
+    loader = DataLoader(range(45), batch_sampler=sequence("elastic"), **options)
+    assert take(loader, 3) + take(loader, 4) == take(sequence("elastic"), 7)
+
+
+class EveryOther:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        yield from itertools.islice(self.sampler, 0, None, 2)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "options", "message"),
+    [(EveryOther, {}, r"state_dict\(step\)"), (lambda same: same, {"in_order": False}, "in_order")],
+)
+def test_batches_that_cannot_be_counted_are_an_error(wrap, options, message):
+    sampler = group("elastic")
+    take(DataLoader(range(45), 2, sampler=wrap(sampler), num_workers=1, **options), 2)
+    with pytest.raises(ValueError, match=message):
+        sampler.state_dict()
+    assert sampler.state_dict(4)["step"] == 4
 
 
 class Echo:
@@ -252,7 +331,7 @@ def test_a_stateful_loader_resumes_epochs(order, role, options):
     assert len(batches) == 8 and batches[:4] != batches[4:]
     for done, epoch, state in saved[1:6]:
         assert train(epoch, state)[0] == batches[done:], (done, epoch)
-    assert train(1, saved[4][2], set_epoch=False)[0] == batches[:4]
+    assert train(1, saved[4][2], set_epoch=False)[0] == batches[4:]
     if "snapshot_every_n_steps" not in options:  # saved at the last step, restarted after it
         assert train(1, saved[3][2])[0] == batches[4:]
 

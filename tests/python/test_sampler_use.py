@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import pickle
 import threading
 
@@ -45,7 +46,7 @@ def test_flags_of_every_form_give_the_same_order(make):
 def test_huge_flags_cost_no_more_than_small_ones():
     huge = np.array([0, 9, 2**31, 2**32, 2**62, 2**63, 2**64 - 1], np.uint64)[FLAGS]
     sampler = rowfeed.GroupSampler(huge, 2)
-    assert list(sampler) == list(copy.copy(sampler)) == list(rowfeed.GroupSampler(FLAGS, 2))
+    assert list(copy.copy(sampler)) == list(sampler) == list(rowfeed.GroupSampler(FLAGS, 2))
 
 
 @both
@@ -103,13 +104,14 @@ def test_bad_arguments(make, arguments, kind, message):
 )
 def test_bad_sequence_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
-        rowfeed.SequenceSampler(**{"flags": FLAGS, **arguments})
+        rowfeed.SequenceSampler(**{"flags": FLAGS, "order": "reference", **arguments})
 
 
 def test_an_epoch_too_large_to_address_or_to_allocate():
     with pytest.raises(ValueError, match=f"batch_size {2**59} .* cannot be addressed"):
         rowfeed.GroupSampler(FLAGS, 2**59)
-    for sampler in [rowfeed.GroupSampler([0], 2**50), rowfeed.GroupSampler([0], world_size=2**50)]:
+    for options in [{"batch_size": 2**50}, {"world_size": 2**50, "order": "reference"}]:
+        sampler = rowfeed.GroupSampler([0], **options)
         for method in [sampler.indices, sampler.padding]:
             with pytest.raises(MemoryError, match="bytes") as raised:
                 method()
@@ -118,6 +120,7 @@ def test_an_epoch_too_large_to_address_or_to_allocate():
 
 def test_an_iterator_keeps_its_epoch_and_a_bad_epoch_changes_nothing():
     sampler = rowfeed.GroupSampler(FLAGS)
+    sampler.set_epoch(0)
     first, iterator = list(sampler), iter(sampler)
     sampler.set_epoch(np.int64(1))
     second = list(sampler)
@@ -219,11 +222,85 @@ def test_the_world_defaults_to_torch_distributeds():
     ]
 
 
+def made_before_the_process_group():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    os.environ["WORLD_SIZE"] = "3"
+    makers = rowfeed.GroupSampler, rowfeed.SequenceSampler
+    samplers = [make(FLAGS, 2) for make in makers]
+    restored = [make(FLAGS, 2) for make in makers]
+    for sampler, make in zip(restored, makers, strict=True):
+        sampler.load_state_dict(make(FLAGS, 2, world_size=3).state_dict(4))
+    of_another_world = rowfeed.GroupSampler(FLAGS, 2)
+    of_another_world.load_state_dict(rowfeed.GroupSampler(FLAGS, 2, world_size=4).state_dict(1))
+    torch.distributed.init_process_group("fake", FakeStore(), world_size=3, rank=2)
+    batches = [take(sampler.batches(), 8) for sampler in samplers + restored]
+    with pytest.raises(ValueError, match="global_batch is 8, but this sampler's is 6"):
+        list(of_another_world)
+    torch.distributed.destroy_process_group()
+    return batches, [(sampler.world_size, sampler.rank) for sampler in samplers]
+
+
+def test_the_default_world_is_found_when_the_sampler_is_used():
+    makers = rowfeed.GroupSampler, rowfeed.SequenceSampler
+    expected = [take(make(FLAGS, 2, world_size=3, rank=2).batches(), 12) for make in makers]
+    batches, worlds_afterwards = in_child(made_before_the_process_group)
+    assert batches == [each[:8] for each in expected] + [each[4:] for each in expected]
+    assert worlds_afterwards == [(3, 2)] * 2
+
+
+def epochs_of(sampler, count):
+    sampler = copy.copy(sampler)
+    epochs = []
+    for epoch in range(count):
+        sampler.set_epoch(epoch)
+        epochs.append(list(sampler))
+    return epochs
+
+
+@pytest.mark.parametrize("order", ["reference", "elastic"])
+def test_without_set_epoch_a_whole_pass_is_followed_by_the_next_epoch(order):
+    sampler = rowfeed.GroupSampler(FLAGS, 2, order=order)
+    epochs = epochs_of(sampler, 4)
+    assert take(sampler, 5) == epochs[0][:5]
+    assert list(sampler) == epochs[0] != epochs[1]
+    iter(sampler)
+    assert take(sampler, len(sampler)) == epochs[1]
+    assert (list(sampler), sampler.epoch) == (epochs[2], 2)
+    sampler.set_epoch(3)
+    assert list(sampler) == list(sampler) == epochs[3]
+
+
+def test_a_loader_may_not_cut_across_the_batches_of_several_groups():
+    def read(flags, batch_size):
+        sampler = rowfeed.GroupSampler(flags, batch_size)
+        return list(torch.utils.data.DataLoader(FLAGS, 4, sampler=sampler))
+
+    with pytest.raises(ValueError, match="loader's batch_size is 4 and the sampler's is 1"):
+        read(FLAGS, 1)
+    assert all(len(batch.unique()) == 1 for batch in read(FLAGS, 8))
+    assert len(read([5] * 60, 1)) == 15
+
+
+def test_a_sampler_is_a_distributed_sampler_even_if_it_was_made_before_pytorch_was_imported():
+    code = """
+        import collections.abc
+        samplers = rowfeed.GroupSampler([0]), rowfeed.SequenceSampler([0])
+        from torch.utils.data import DistributedSampler
+        for sampler in samplers:
+            made_again = sampler.__class__([0])
+            print(isinstance(sampler, DistributedSampler), type(made_again) is type(sampler))
+            print(isinstance(sampler, collections.abc.Sized))
+    """
+    assert run_python(code).split() == ["True"] * 5 + ["False"]
+
+
 def test_a_signal_stops_a_long_epoch():
     # Signals that arrive during a C call run their handler only once, unless the call lets it run.
     code = """
         import signal
-        sampler = rowfeed.GroupSampler([0], world_size=200_000_000, rank=199_999_999)
+        world = {"world_size": 200_000_000, "rank": 199_999_999}
+        sampler = rowfeed.GroupSampler([0], order="reference", **world)
         runs = []
 
         def handler(number, frame):

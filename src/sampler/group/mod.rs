@@ -44,11 +44,12 @@ impl GroupSampler {
     /// As if from `samples` equal flags.
     pub(crate) fn from_count(samples: i64, deal: Deal) -> Result<Self> {
         ensure!(
-            deal.order == Order::Elastic,
+            deal.order != Some(Order::Reference),
             InvalidArgument,
             "a sample count ({samples}) can stand for the flags only in the elastic order; \
              for the reference order, pass that many zeros"
         );
+        let deal = Deal { order: Some(Order::Elastic), ..deal };
         Self::wide(Groups::single(positive("the sample count", samples)?), deal)
     }
 
@@ -89,7 +90,7 @@ impl GroupSampler {
         let indices = indices.map(|out| out.into_slice(&[count])).transpose()?;
         let padding = padding.map(|out| out.into_bytes(DType::Bool, &[count])).transpose()?;
         let part = Part { seed: self.deal.seed, epoch, first, indices, padding };
-        match (&self.plan, self.deal.order) {
+        match (&self.plan, self.settings.order()) {
             (Width::Narrow(plan), Order::Reference) => plan.reference(part),
             (Width::Wide(plan), Order::Reference) => plan.reference(part),
             (Width::Narrow(plan), Order::Elastic) => plan.elastic(part),
@@ -118,9 +119,9 @@ impl GroupSampler {
         ]))
     }
 
-    /// The epoch and this rank's position in it.
+    /// The epoch and this rank's position in it. Later calls give the state's order.
     pub(crate) fn restore(&self, state: &[u8]) -> Result<(u64, i64)> {
-        let state = self.settings.restore(state)?;
+        let (state, order) = self.settings.restore(state)?;
         let (step, offset) = (state.number("step")?, state.number("offset")?);
         let (unit, batch_size) = (state.number("offset_of")?, self.deal.share.batch_size as u64);
         ensure!(
@@ -137,7 +138,9 @@ impl GroupSampler {
              {batch_size} samples",
             len as u64 / batch_size
         );
-        Ok((state.number("epoch")?, position as i64))
+        let epoch = state.number("epoch")?;
+        self.settings.set_order(order);
+        Ok((epoch, position as i64))
     }
 }
 

@@ -94,16 +94,20 @@ pub(crate) struct SequenceSampler {
 
 impl SequenceSampler {
     pub(crate) fn new(flags: &Array, deal: Deal, cuts: Cuts, split_groups: bool) -> Result<Self> {
+        // Only the reference order has a seed of its own for the cuts.
+        let implied = (cuts.seed_offset != 0).then_some(Order::Reference);
+        let deal = Deal { order: deal.order.or(implied), ..deal };
+        let is_reference = deal.order == Some(Order::Reference);
         let mut groups = Groups::new(flags)?;
         let (unused, largest) = (groups.first_unused_flag, groups.largest_flag);
         ensure!(
-            unused > largest || deal.order == Order::Elastic,
+            unused > largest || !is_reference,
             InvalidArgument,
             "flags go up to {largest}, but no sample is in group {unused}; \
              number the groups from 0 without gaps, or use the elastic order"
         );
         ensure!(
-            cuts.seed_offset == 0 || deal.order == Order::Reference,
+            cuts.seed_offset == 0 || is_reference,
             InvalidArgument,
             "cut_seed_offset is {}, but the elastic order has one seed for all ranks",
             cuts.seed_offset
@@ -147,9 +151,20 @@ impl SequenceSampler {
     }
 
     pub(crate) fn restore(&self, state: &[u8]) -> Result<()> {
-        let step = self.settings.restore(state)?.number("step")?;
-        let too_far = |_| error!(BadFormat, "the state's step is {step}, which no sampler reaches");
-        self.seek(step.try_into().map_err(too_far)?)
+        let (state, order) = self.settings.restore(state)?;
+        let step = state.number("step")?;
+        ensure!(
+            i64::try_from(step).is_ok(),
+            BadFormat,
+            "the state's step is {step}, which no sampler reaches"
+        );
+        let mut player = self.player.lock();
+        if order != self.settings.order() {
+            *player = None;
+            self.settings.set_order(order);
+        }
+        self.steps.store(step, Ordering::Relaxed);
+        Ok(())
     }
 
     /// Takes one step per batch of `indices`, which has one axis for a single batch and two for
@@ -189,7 +204,7 @@ impl SequenceSampler {
     }
 
     fn new_player(&self) -> Result<Box<dyn Player>> {
-        Ok(match self.deal.order {
+        Ok(match self.settings.order() {
             Order::Reference => Box::new(reference::Reference::new(self)?),
             Order::Elastic => Box::new(elastic::Elastic::new(self)?),
         })
