@@ -140,7 +140,7 @@ class Callers:
     @property
     def read_ahead(self) -> int:
         """The batches that a loader takes before its loop has asked for them."""
-        iterator = self._found.get("iterator")
+        iterator: Any = self._found.get("iterator")
         workers = getattr(iterator, "_num_workers", 0)
         by_workers = workers * iterator._prefetch_factor if workers else 0
         return int(by_workers) + (self._first("prepared", "dispatcher") is not None)

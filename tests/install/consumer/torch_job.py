@@ -37,9 +37,10 @@ def tables():
 
 
 def files(folder):
-    torch.save(TABLE, folder / "rows.pt")
-    assert torch.equal(rowfeed.FeatureStore.open(folder / "rows.pt")[IDS], TABLE[IDS])
-    torch.save(rowfeed.FeatureStore(TABLE), folder / "store.pt")
+    store = rowfeed.FeatureStore(TABLE)
+    store.save(folder / "rows.safetensors")
+    assert torch.equal(rowfeed.FeatureStore.open(folder / "rows.safetensors")[IDS], TABLE[IDS])
+    torch.save(store, folder / "store.pt")
     assert torch.equal(torch.load(folder / "store.pt", weights_only=False)[IDS], TABLE[IDS])
 
 
@@ -80,7 +81,8 @@ def on_a_rank(rank, folder):
         assert torch.equal(parts.fetch("x", IDS).result(), TABLE[IDS])
         assert torch.equal(parts.exchange({"x": IDS})["x"], TABLE[IDS])
     assert (rowfeed.GroupSampler(FLAGS).rank, compat.sync_random_seed(5 + rank)) == (rank, 5)
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # PyTorch 2.2 can hang while it destroys a Gloo group that was just used
 
 
 if __name__ == "__main__":
