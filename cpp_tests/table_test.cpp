@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <numeric>
+#include <sstream>
 
 #include "check.hpp"
 
@@ -84,6 +85,36 @@ TEST(a_saved_store_opens_with_its_ids) {
   CHECK(unlink(path.c_str()) == 0 && rmdir(folder.c_str()) == 0);
   CHECK(gather(store, {5}) == Values{2, 3} && gather(tensor, {1}) == Values{2, 3});
   CHECK_ERROR(ROWFEED_ERROR_NOT_FOUND, path, rowfeed::Store::open(path));
+}
+
+TEST(joined_stores_keep_their_ids) {
+  const rowfeed::Store sparse = sparse_store();
+  const Ids id2index{1, -1, 1};
+  const rowfeed::Array array(id2index);
+  rowfeed::StoreOptions options;
+  options.id2index = array.get();
+  const rowfeed::Store dense(shared(2), options);
+  CHECK(dense.ids() == Ids{0, 2} && gather(dense.rows_of_ids(), {0, 1}) == Values{2, 3, 2, 3});
+  const rowfeed::Store joined = rowfeed::Store::concat({&sparse, &dense});
+  CHECK(joined.has_ids() && joined.ids() == Ids{INT64_MAX, 5, 70, 0, 2});
+  CHECK(gather(joined, {2, 70}) == Values{2, 3, 4, 5});
+
+  rowfeed::StoreOptions same_ids;
+  same_ids.ids_from = sparse.get();
+  CHECK(rowfeed::Store(shared(3), same_ids).ids() == sparse.ids());
+  CHECK_ERROR(ROWFEED_ERROR_INVALID_ARGUMENT, "store of 3 rows",
+              rowfeed::Store(shared(2), same_ids));
+  CHECK(!rowfeed::Store(shared(2)).has_ids());
+}
+
+TEST(serialized_tables_follow_each_other_in_a_stream) {
+  std::stringstream stream;
+  sparse_store().serialize(stream);
+  shared(2).serialize(stream);
+  CHECK(gather(rowfeed::Store::deserialize(stream), {70}) == Values{4, 5});
+  CHECK(gather(rowfeed::Tensor::deserialize(stream), {1}) == Values{2, 3});
+  stream.exceptions(std::ios::failbit);
+  CHECK_ERROR(ROWFEED_ERROR_IO, "cannot read 8 more bytes", rowfeed::Tensor::deserialize(stream));
 }
 
 TEST(a_handle_imports_while_its_memory_is_held) {

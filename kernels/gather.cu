@@ -10,6 +10,7 @@ constexpr u32 kWarp = 32;
 constexpr u32 kAllLanes = ~0U;
 constexpr int kLoadsInFlight = 4;
 
+// In pinned memory, where the host reads it without a wait.
 struct Fault {
   u64 state;  // 0 for none, 1 while it is written, 2 once it is whole
   u64 position;
@@ -62,7 +63,7 @@ __device__ void gather(const Gather& job, const Mover mover) {
       const u64 position =
           job.order ? min(u64{job.order[first + lane]}, job.ids.count - 1) : first + lane;
       const i64 id = job.ids[position];
-      const u64 row = row_of(job.table, id);
+      const u64 row = job.ids.overflows(id) ? ~0ULL : row_of(job.table, id);
       target = job.out + position * mover.out_row_bytes();
       if (row < job.table.rows) {
         source = locate(job.table, row);
@@ -70,7 +71,7 @@ __device__ void gather(const Gather& job, const Mover mover) {
       } else if (job.fault && atomicCAS(&job.fault->state, 0, 1) == 0) {
         job.fault->position = job.first_position + position;
         job.fault->id = id;
-        __threadfence();
+        __threadfence_system();
         atomicExch(&job.fault->state, 2);
       }
     }

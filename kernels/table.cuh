@@ -37,12 +37,21 @@ struct Ids {
   const char* first;
   i64 stride;
   u64 width;
+  u64 is_unsigned;
   u64 count;
 
   __device__ i64 operator[](u64 i) const {
     const char* id = first + static_cast<i64>(i) * stride;
-    return width == 4 ? *reinterpret_cast<const int*>(id) : *reinterpret_cast<const i64*>(id);
+    if (width == 8) return *reinterpret_cast<const i64*>(id);
+    const u64 bits = width == 4   ? *reinterpret_cast<const u32*>(id)
+                     : width == 2 ? *reinterpret_cast<const unsigned short*>(id)
+                                  : *reinterpret_cast<const u8*>(id);
+    const u64 sign = is_unsigned ? 0 : 1ULL << (8 * width - 1);
+    return (bits ^ sign) - sign;
   }
+
+  // Whether an id is past int64, and so only looks negative.
+  __device__ bool overflows(i64 id) const { return is_unsigned && id < 0; }
 };
 
 // The same hash table as in src/store/id_map.rs: pairs of an id and its row plus one.

@@ -1,11 +1,13 @@
 //! Checked views of the arrays that callers pass in and out.
 
-use std::{marker::PhantomData, ops::Range, ptr, slice};
+use std::{fmt, marker::PhantomData, ops::Range, ptr, slice};
 
 use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure, error};
 
 pub(crate) const MAX_AXES: usize = 32;
+/// The smallest page of any machine.
+const PAGE: usize = 4096;
 
 /// The size in bytes of a contiguous array. Fails if it, or any part of its shape, overflows.
 pub(crate) fn byte_size(dtype: DType, shape: &[usize]) -> Result<usize> {
@@ -25,6 +27,40 @@ fn row_major_strides(dtype: DType, shape: &[usize]) -> Vec<isize> {
         strides[axis - 1] = strides[axis] * shape[axis] as isize;
     }
     strides
+}
+
+/// An element's place in an array, which shows as `6, 2`.
+#[derive(Clone, Copy)]
+pub(crate) struct Position<'a> {
+    flat: usize,
+    shape: &'a [usize],
+}
+
+impl<'a> Position<'a> {
+    /// `flat` counts the elements in row-major order. The length of the first axis is not used.
+    pub(crate) fn new(flat: usize, shape: &'a [usize]) -> Self {
+        Self { flat, shape }
+    }
+}
+
+impl From<usize> for Position<'_> {
+    /// In a vector.
+    fn from(flat: usize) -> Self {
+        Self { flat, shape: &[] }
+    }
+}
+
+impl fmt::Display for Position<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut rest = self.flat;
+        let mut inner = Vec::new();
+        for &length in self.shape.iter().skip(1).rev() {
+            inner.push(rest % length);
+            rest /= length;
+        }
+        write!(f, "{rest}")?;
+        inner.iter().rev().try_for_each(|index| write!(f, ", {index}"))
+    }
 }
 
 /// A read-only array in host memory, with any strides and any alignment.
@@ -177,6 +213,20 @@ impl<'a> Array<'a> {
         Ok(())
     }
 
+    /// Fails if the array starts or ends in a read-only mapping, where a write would kill the
+    /// process. PyTorch's tensors have no flag that says so.
+    pub(crate) fn ensure_writable(&self) -> Result<()> {
+        let span = self.span();
+        if span.is_empty() {
+            return Ok(());
+        }
+        let last = span.end.wrapping_sub(1);
+        let one_page = span.start as usize / PAGE == last as usize / PAGE;
+        let writable = is_writable(span.start) && (one_page || is_writable(last));
+        ensure!(writable, InvalidArgument, "{} is in read-only memory", self.name);
+        Ok(())
+    }
+
     /// All the bytes, if the array is contiguous and row-major.
     pub(crate) fn bytes(&self) -> Option<&'a [u8]> {
         let (axis, run) = self.contiguous_tail();
@@ -230,6 +280,18 @@ impl<'a> Array<'a> {
     }
 }
 
+/// Has the kernel add 0 to the byte's word, atomically. That changes nothing, or gives `EFAULT`.
+fn is_writable(byte: *const u8) -> bool {
+    let word = byte.wrapping_sub(byte as usize % size_of::<u32>());
+    let no_waiters = 0u32;
+    let command = libc::FUTEX_WAKE_OP | libc::FUTEX_PRIVATE_FLAG;
+    let add_zero = libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 0x7ff);
+    // SAFETY: the kernel checks both addresses, and leaves their values as they are.
+    let status =
+        unsafe { libc::syscall(libc::SYS_futex, &no_waiters, command, 0, 0usize, word, add_zero) };
+    status >= 0 || std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
+}
+
 /// `copy_from_slice`, without a call for the size of one element.
 #[inline(always)]
 fn copy_short(from: &[u8], to: &mut [u8]) {
@@ -277,6 +339,10 @@ impl<'a> ArrayMut<'a> {
 
     pub(crate) fn span(&self) -> Range<*const u8> {
         self.0.span()
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        self.0.name
     }
 
     pub(crate) fn overlaps(&self, other: Range<*const u8>) -> bool {

@@ -66,6 +66,10 @@ impl DType {
         (code, bits)
     }
 
+    pub(crate) fn is_unsigned(self) -> bool {
+        matches!(self, Self::U8 | Self::U16 | Self::U32 | Self::U64)
+    }
+
     /// Bytes per element.
     pub(crate) fn size(self) -> usize {
         usize::from(self.to_dlpack().1 / 8)

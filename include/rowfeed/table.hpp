@@ -2,6 +2,9 @@
 #ifndef ROWFEED_TABLE_HPP
 #define ROWFEED_TABLE_HPP
 
+#include <istream>
+#include <ostream>
+
 #include "core.hpp"
 
 namespace rowfeed {
@@ -50,6 +53,21 @@ std::vector<const Handle*> handles(const std::vector<const T*>& tables) {
   return found;
 }
 
+// The callbacks of serialize and deserialize. No exception may pass through the library.
+inline int32_t write_to(void* stream, const void* data, size_t size) try {
+  auto& out = *static_cast<std::ostream*>(stream);
+  return out.write(static_cast<const char*>(data), static_cast<std::streamsize>(size)) ? 0 : 1;
+} catch (...) {
+  return 1;
+}
+
+inline int32_t read_from(void* stream, void* data, size_t size) try {
+  auto& in = *static_cast<std::istream*>(stream);
+  return in.read(static_cast<char*>(data), static_cast<std::streamsize>(size)) ? 0 : 1;
+} catch (...) {
+  return 1;
+}
+
 }  // namespace detail
 
 class Tensor
@@ -81,6 +99,15 @@ class Tensor
   }
 
   IpcHandle export_handle() const { return detail::listed<uint8_t>(rowfeed_tensor_export, get()); }
+
+  // Writes the rows, or their files' paths, for any later process to deserialize.
+  void serialize(std::ostream& out) const {
+    rowfeed::check(rowfeed_tensor_serialize(get(), detail::write_to, &out));
+  }
+
+  static Tensor deserialize(std::istream& in) {
+    return Tensor(make(rowfeed_tensor_deserialize, detail::read_from, &in));
+  }
 
   void gather(const Array& ids, const Array& out, void* stream = nullptr) const {
     rowfeed::check(rowfeed_tensor_gather(get(), ids.get(), out.get(), stream));
@@ -145,6 +172,15 @@ class Store : public detail::Table<rowfeed_store, rowfeed_store_free, rowfeed_st
   }
 
   IpcHandle export_handle() const { return detail::listed<uint8_t>(rowfeed_store_export, get()); }
+
+  // Writes the rows, or their files' paths, for any later process to deserialize.
+  void serialize(std::ostream& out) const {
+    rowfeed::check(rowfeed_store_serialize(get(), detail::write_to, &out));
+  }
+
+  static Store deserialize(std::istream& in) {
+    return Store(make(rowfeed_store_deserialize, detail::read_from, &in));
+  }
 
   void gather(const Array& ids, const Array& out, void* stream = nullptr) const {
     rowfeed::check(rowfeed_store_gather(get(), ids.get(), out.get(), stream));

@@ -5,30 +5,37 @@ import functools
 import itertools
 import math
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import _cuda, _dtypes
-from ._errors import ArgumentError, DTypeError, IdError
-from ._library import CData, check, ffi, is_path, lib
+from . import _cuda, _dtypes, _meaning, _producers
+from ._errors import ArgumentError, DTypeError, Error, IdError
+from ._library import CData, Path, call, check, create, ffi, is_path, lib, result, text
+from ._producers import ON_A_GPU, legacy_pointer
 
 # A NumPy array, a PyTorch tensor, or anything with `__dlpack__`.
 Array: TypeAlias = Any
 
 # From this size on, malloc maps fresh pages for each result, and the pool is faster.
 _POOLED_BYTES = 128 << 10
-_ARRAY = ffi.typeof("rowfeed_array *")
-_CUDA: int = lib.ROWFEED_DEVICE_CUDA
 _BUFFER_OUT = ffi.typeof("rowfeed_buffer **")
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
+# It keeps the GIL.
+_copy_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
 )
 
 
-def _pointer(capsule: object) -> CData:
-    return ffi.cast(_ARRAY, _capsule_pointer(capsule, b"dltensor"))
+class Rows:
+    """A table. Where an array is wanted, all its rows are read."""
+
+    __slots__ = ()
+
+    def _as_tensor(self) -> CData:
+        """A `rowfeed_tensor` of the rows, which is valid while this object lives."""
+        raise NotImplementedError
 
 
 def is_torch(value: object) -> bool:
@@ -41,7 +48,9 @@ def is_shards(value: object) -> bool:
     if not isinstance(value, (list, tuple)) or not value:
         return False
     first = value[0]
-    return is_path(first) or len(getattr(first, "shape", ())) > 0 or is_shards(first)
+    if is_path(first) or is_shards(first):
+        return True
+    return len(first.shape) > 0 if hasattr(first, "shape") else _producers.is_producer(first)
 
 
 class View:
@@ -52,37 +61,44 @@ class View:
     pointer: CData
     torch: bool  # whether results that follow this argument are PyTorch tensors
 
-    def __init__(self, value: Array, name: str, stream: Any = None) -> None:
+    def __init__(self, value: Array, name: str, stream: Any = None, writing: bool = False) -> None:
         self.torch = type(value) is not np.ndarray and is_torch(value)
-        try:
-            if self.torch:
-                if value.is_neg() or value.is_conj():  # flags that DLPack cannot carry
-                    value = value.resolve_neg().resolve_conj()
-                # Three times as fast as `__dlpack__`, and it takes tensors that require grad.
-                self._owner = sys.modules["torch"].utils.dlpack.to_dlpack(value)
-            elif isinstance(value, np.ndarray) or (device := value.__dlpack_device__())[0] != _CUDA:
-                self._owner = value.__dlpack__()
-            else:
-                # The producer makes that stream wait for it. DLPack calls the default one 1.
-                self._owner = value.__dlpack__(stream=_cuda.stream_number(stream, device[1]) or 1)
-        except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as cause:
-            if self.torch:
-                raise DTypeError(f"{name} is not a dense tensor with data: {cause}") from None
-            self._describe(_as_numpy(value, name), name)
+        if type(value) is np.ndarray:
+            self._of_numpy(value, name)
+        elif self.torch:
+            self._of_torch(_meaning.plain_tensor(value, name), name)
+        elif _producers.is_producer(value) and not isinstance(value, np.ndarray):
+            self.pointer, self._owner = _producers.borrow(value, name, stream, writing)
         else:
-            self.pointer = _pointer(self._owner)
+            self._of_numpy(_as_numpy(value, name), name)
+
+    def _of_torch(self, tensor: Array, name: str) -> None:
+        try:
+            # Three times as fast as `__dlpack__`.
+            self._owner = sys.modules["torch"].utils.dlpack.to_dlpack(tensor)
+        except (BufferError, RuntimeError, TypeError, ValueError) as cause:
+            raise DTypeError(f"{name} is not a dense tensor with data: {cause}") from None
+        self.pointer = legacy_pointer(self._owner)
+
+    def _of_numpy(self, array: Array, name: str) -> None:
+        try:
+            self._owner = array.__dlpack__()
+        except (BufferError, TypeError):
+            self._describe(array, name)
+        else:
+            self.pointer = legacy_pointer(self._owner)
 
     def _describe(self, array: Array, name: str) -> None:
         """For what NumPy will not export: read-only arrays, and the types of ml_dtypes."""
         dtype = _dtypes.to_c(array.dtype, name)
         if not array.dtype.isnative or any(step % array.itemsize for step in array.strides):
             array = array.astype(array.dtype.newbyteorder("="), order="C")
-        shape = ffi.new("int64_t[]", array.shape)
-        strides = ffi.new("int64_t[]", [step // array.itemsize for step in array.strides])
-        data = ffi.cast("void *", array.ctypes.data)
-        device = (lib.ROWFEED_DEVICE_CPU, 0)
-        self.pointer = ffi.new(_ARRAY, (data, device, array.ndim, dtype, shape, strides, 0))
-        self._owner = (array, shape, strides)
+        strides = [step // array.itemsize for step in array.strides]
+        host = (lib.ROWFEED_DEVICE_CPU, 0)
+        self.pointer, axes = _producers.describe(
+            array.ctypes.data, host, dtype, array.shape, strides
+        )
+        self._owner = (array, axes)
 
     @property
     def has_contiguous_rows(self) -> bool:
@@ -95,7 +111,7 @@ class View:
     @property
     def gpu(self) -> int | None:
         device = self.pointer.device
-        return device.device_id if device.device_type == _CUDA else None
+        return device.device_id if device.device_type in ON_A_GPU else None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -110,27 +126,118 @@ def _as_numpy(value: Any, name: str) -> Array:
             f"{name} is a mapping ({type(value).__name__}) with the keys [{', '.join(keys)}], but "
             "must be an array; pick one array by its key"
         )
+    if isinstance(value, Rows):
+        return _read(value._as_tensor())
+    if is_path(value):
+        return _read_file(value, name)
+    for part in value if is_shards(value) else [value]:
+        _meaning.ensure_plain(part, name)
     try:
-        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-            return np.from_dlpack(value)
         return np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as cause:
         raise DTypeError(f"{name} cannot be read as an array: {cause}") from None
 
 
+def _read_file(path: Path, name: str) -> Array:
+    try:
+        return _read(create("tensor", lib.rowfeed_tensor_open, text(path, name), ffi.NULL))
+    except Error as error:
+        raise type(error)(f"{name}, taken as a path: {error}") from None
+
+
+def _read(tensor: CData) -> Array:
+    """All the rows of a `rowfeed_tensor`, as a NumPy array."""
+    layout = result("layout", lib.rowfeed_tensor_get_layout, tensor)
+    shape = tuple(ffi.unpack(layout.shape, layout.ndim))
+    rows = empty(shape, _dtypes.name_of(layout.dtype), torch=False)
+    numbers = View(np.arange(shape[0]), "ids")
+    target = View(rows, "out")
+    call(lib.rowfeed_tensor_gather, tensor, numbers.pointer, target.pointer, ffi.NULL)
+    return rows
+
+
 def integers(value: Any, name: str, stream: Any = None) -> View:
     """A view of ids or flags, which may also be a list or one integer."""
+    if type(value) is np.ndarray:
+        return View(value, name)
     if isinstance(value, (list, tuple, range, int, np.generic)):
-        array = _as_numpy(value, name)
-        if array.dtype.kind in "uOf":  # what NumPy makes of no items, and of very large ones
-            for i, item in enumerate(np.asarray(value, dtype=object).flat):
-                if isinstance(item, int) and not -(2**63) <= item < 2**63:
-                    raise IdError(f"{name}[{i}] is {item}, which does not fit int64")
-        value = array if array.size else array.astype(np.int64)
-    elif is_torch(value) and value.is_cuda and value.ndim > 1:
+        value = _listed_integers(value, name)
+    elif not is_torch(value):
+        # Ids are names themselves, whereas a position in anything else stands for an id.
+        value = _meaning.without_labels(value) if name == "ids" else value
+    elif value.is_cuda and value.ndim > 1:
         with _cuda.on_stream(stream, value.device.index):
             value = value.contiguous()
+    elif threading.active_count() > 1 and _is_movable(value):
+        value = _copy_at_once(value)
     return View(value, name, stream)
+
+
+def _listed_integers(value: Any, name: str) -> Array:
+    array = _as_numpy(value, name)
+    if array.dtype.kind in "uOf":  # what NumPy makes of no items, and of very large ones
+        items = np.asarray(value, dtype=object)
+        for place, item in np.ndenumerate(items):
+            if isinstance(item, (int, np.integer)) and not -(2**63) <= int(item) < 2**63:
+                position = ", ".join(map(str, place or [0]))
+                raise IdError(f"{name}[{position}] is {item}, which does not fit int64")
+        # A mix of uint64 and signed integers becomes float64, and loses digits.
+        if array.dtype.kind == "f" and all(isinstance(x, (int, np.integer)) for x in items.flat):
+            array = items.astype(np.int64)
+    return array if array.size else array.astype(np.int64)
+
+
+def _is_movable(tensor: Array) -> bool:
+    """Whether this is a plain tensor of integers that sending it to a worker would move."""
+    torch = sys.modules["torch"]
+    is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided and tensor.is_cpu
+    if not is_plain or tensor.is_floating_point() or tensor.is_neg() or tensor.is_nested:
+        return False
+    return tensor.numel() > 0 and not tensor.is_shared()
+
+
+def _copy_at_once(tensor: Array) -> Array:
+    """A copy that no other thread, such as a queue's feeder, can free under a call.
+
+    PyTorch frees the old memory with the GIL held. No bytecode runs between taking the address and
+    copying from it, so no other thread gets the GIL meanwhile.
+    """
+    torch = sys.modules["torch"]
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    size = (1 + sum((length - 1) * step for length, step in axes)) * tensor.element_size()
+    (copy,) = map(_copy_memory, map(torch.Tensor.data_ptr, [tensor]), [size])
+    return torch.frombuffer(copy, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride())
+
+
+def vector(value: Any, name: str) -> View:
+    """`integers` with one for each row or id. They may be in shards, and in a file's one column."""
+    if is_shards(value):
+        parts = [_column(part, name) for part in value]
+        # NumPy would join uint64 and signed integers as float64.
+        if len({part.dtype for part in parts}) > 1:
+            parts = [_as_int64(part, name) for part in parts]
+        value = np.concatenate(parts)
+    elif isinstance(value, Rows) or is_path(value):
+        value = _column(value, name)
+    return integers(value, name)
+
+
+def _column(value: Any, name: str) -> Array:
+    if is_torch(value):
+        value = _meaning.plain_tensor(value, name).cpu()
+    array = _as_numpy(_meaning.without_labels(value) if name == "ids" else value, name)
+    column = array[:, 0] if array.shape[1:] == (1,) else array
+    if column.ndim != 1:
+        raise ArgumentError(f"{name} has shape {list(array.shape)}, but needs one axis")
+    return column
+
+
+def _as_int64(array: Array, name: str) -> Array:
+    if array.size and array.dtype.kind not in "iu":
+        raise DTypeError(f"{name} has dtype {array.dtype}, but must be integers")
+    if array.size and int(array.max()) >= 2**63:
+        raise IdError(f"{name} has the value {array.max()}, which does not fit int64")
+    return array.astype(np.int64)
 
 
 def output(value: Array, name: str, stream: Any = None) -> View:
@@ -145,14 +252,9 @@ def output(value: Array, name: str, stream: Any = None) -> View:
             raise ArgumentError(f"{name} must be a plain tensor that does not require grad")
         # So that autograd notices if it had saved the old contents.
         sys.modules["torch"].autograd.graph.increment_version(value)
-    elif hasattr(value, "__dlpack__"):
-        try:
-            value.__dlpack__()
-        except BufferError as cause:
-            raise ArgumentError(f"{name} cannot be written: {cause}") from None
-    else:
+    elif not _producers.is_producer(value):
         raise DTypeError(f"{name} is a {type(value).__name__}, but must be an array")
-    return View(value, name, stream)
+    return View(value, name, stream, writing=True)
 
 
 def empty(shape: tuple[int, ...], dtype: str, torch: bool) -> Array:
@@ -181,7 +283,7 @@ def quick_gather(
     """A gather for a short vector of host ids of exactly that class, or None if there is none.
 
     It spares such a lookup the general path's checks, which take as long as the lookup itself. It
-    returns None for ids that need those checks, a bad one included.
+    returns None for ids that need those checks.
     """
     torch = sys.modules.get("torch")
     export: Callable[[Array], object]
@@ -196,15 +298,25 @@ def quick_gather(
         return None
     most = _POOLED_BYTES // max(math.prod(row_shape) * _dtypes.size(dtype), 8)
 
+    from_torch = kind is not np.ndarray
+
     def run(handle: CData, ids: Array) -> Array:
-        shape = ids.shape
-        if len(shape) != 1 or shape[0] >= most or (kind is not np.ndarray and not ids.is_cpu):
-            return None
-        out = allocate((shape[0], *row_shape))
         try:
+            shape = ids.shape
+            if len(shape) != 1 or shape[0] >= most:
+                return None
+            if from_torch and (not ids.is_cpu or ids.is_neg()):
+                return None
+            address = from_torch and ids.data_ptr()
+            out = allocate((shape[0], *row_shape))
             asked, target = export(ids), export(out)
         except (BufferError, RuntimeError, TypeError):
             return None
-        return None if gather(handle, _pointer(asked), _pointer(target), ffi.NULL) else out
+        status = gather(handle, legacy_pointer(asked), legacy_pointer(target), ffi.NULL)
+        if from_torch and ids.data_ptr() != address:  # another thread has moved them
+            return None
+        if status:
+            check(status)
+        return out
 
     return run

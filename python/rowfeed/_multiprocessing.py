@@ -9,7 +9,6 @@ from multiprocessing import context, reduction
 from typing import Any
 
 from ._errors import StaleHandleError
-from ._table import Table
 
 
 class _Descriptor:
@@ -38,18 +37,22 @@ class _Received:
 _inherited: weakref.WeakKeyDictionary[Any, dict[int, _Descriptor]] = weakref.WeakKeyDictionary()
 
 
-def _reduce(table: Table) -> tuple[Any, ...]:
+def _reduce(table: Any) -> tuple[Any, ...]:
     starting = context.get_spawning_popen()
     sent = {} if starting is None else _inherited.setdefault(starting, {})
     descriptors = table.descriptors()
     sent.update({fd: _Descriptor(fd) for fd in descriptors if fd not in sent})
     arguments = (type(table), table.export(), [sent[fd] for fd in descriptors])
-    return _rebuild, arguments, {"device": table.device} if isinstance(table, Table) else None
+    # The one that every object has from Python 3.11 on would send the C handle.
+    default = getattr(object, "__getstate__", None)
+    has_state = getattr(type(table), "__getstate__", None) is not default
+    return _rebuild, arguments, table.__getstate__() if has_state else None
 
 
-def _rebuild(cls: type[Table], handle: bytes, received: list[_Received]) -> Table:
+def _rebuild(cls: Any, handle: bytes, received: list[_Received]) -> Any:
     return cls.from_handle(handle, descriptors=[descriptor.fd for descriptor in received])
 
 
-def register(cls: type[Table]) -> None:
+def register(cls: type) -> None:
+    """Has `multiprocessing` send objects of exactly that class by `export` and `from_handle`."""
     reduction.ForkingPickler.register(cls, _reduce)

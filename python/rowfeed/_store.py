@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _arrays, _cuda, _multiprocessing
+from . import _arrays, _cuda, _meaning
 from ._arrays import Array
 from ._errors import ArgumentError, DTypeError
 from ._handle import Handle
@@ -96,9 +96,11 @@ class FeatureStore(Table):
         # GPUs read a copy anyway. Made now, it spares them a second tier if PyTorch moves `rows`.
         for_gpus = (split_ratio or budget or gpu is not None) and storage is None
         copy = bool(for_gpus and _arrays.is_torch(rows) and rows.is_cpu and not rows.is_pinned())
+        if id2index is not None or ids is not None:
+            rows = _meaning.without_labels(rows)
         source, lenders = _source(rows, name, copy)
         maps = {"id2index": id2index, "ids": ids}
-        views = {k: _arrays.integers(v, k) for k, v in maps.items() if v is not None}
+        views = {k: _arrays.vector(v, k) for k, v in maps.items() if v is not None}
         scores = None if hotness is None else _arrays.View(hotness, "hotness")
         has_own_map = bool(views)
         made: list[CData] = []
@@ -127,6 +129,9 @@ class FeatureStore(Table):
         if self.storage:  # it no longer reads `rows`, so let them go
             compressed = self._handle.get()
             self._handle = Handle(lambda: compressed)
+
+    def _as_tensor(self) -> CData:
+        return create("tensor", lib.rowfeed_store_get_tensor, self._handle.get())
 
     @property
     def storage(self) -> str | None:
@@ -250,6 +255,3 @@ def _groups(groups: Any) -> tuple[CData, CData]:
     if None in ordinals:
         raise ArgumentError(f"device_groups is {groups!r}, but a group holds only GPUs")
     return ffi.new("int32_t[]", ordinals), ffi.new("int32_t[]", list(map(len, lists)))
-
-
-_multiprocessing.register(FeatureStore)

@@ -1,14 +1,14 @@
-"""What tensors and stores have in common: lookups and IPC handles."""
+"""What tensors and stores have in common: lookups, IPC handles and pickles."""
 
-import functools
 import math
 import threading
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from . import _arrays, _cuda, _dtypes
+from . import _arrays, _cuda, _dtypes, _multiprocessing, _pickles
 from ._arrays import Array, View
 from ._errors import DTypeError
 from ._handle import Handle
@@ -20,7 +20,20 @@ T = TypeVar("T", bound="Table")
 _INTERRUPTIBLE_BYTES = 16 << 20
 
 
-class Table:
+class Table(_arrays.Rows):
+    # Our own state is in slots, so that `vars` holds just what a pickle must carry.
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_dtype",
+        "_gather",
+        "_gpus",
+        "_handle",
+        "_quick",
+        "_row_bytes",
+        "_thread",
+        "shape",
+    )
     _kind: ClassVar[str]  # as in the names of the C functions
     _handle: Handle
 
@@ -29,6 +42,11 @@ class Table:
 
     device: int | None
     """The GPU to which rows go by default when `ids` is a PyTorch tensor."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__reduce__ is Table.__reduce__ and cls.__reduce_ex__ is object.__reduce_ex__:
+            _multiprocessing.register(cls)
 
     def _adopt(self: T, handle: Handle, device: int | None = None) -> T:
         self.device = device
@@ -52,17 +70,16 @@ class Table:
         """The element type, as a NumPy dtype."""
         return _dtypes.to_numpy(self._dtype)
 
-    @functools.cached_property
+    @property
     def c_pointer(self) -> int:
         """The address of this object's `const rowfeed_store *` or `const rowfeed_tensor *`, for
         code that calls `get_library()`. It is valid in this process while this object lives.
 
         PyTorch can move a tensor under its borrowers, so one that is borrowed is copied first.
         """
-        handle = self._handle
-        if any(map(_arrays.is_torch, handle.lenders)):
-            handle = self._steady = self.from_handle(self.export())._handle
-        return int(ffi.cast("uintptr_t", handle.get()))
+        if self._handle.follows_moves:
+            self.export()
+        return int(ffi.cast("uintptr_t", self._handle.get()))
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -84,7 +101,7 @@ class Table:
         As under `torch.cuda.stream`, that stream waits for no other.
 
         A bad id raises IndexError and leaves `out` as it was, unless both are on a GPU: then its
-        row is zeros, and `check` raises.
+        row is zeros, and `check` raises, or else the first gather after that one has run.
         """
         view = _arrays.integers(ids, "ids", stream)
         shape, ids_gpu = view.shape, view.gpu
@@ -104,10 +121,11 @@ class Table:
                 gpus.pop(gpu, None)
                 gpus[gpu] = None
         queue = _cuda.stream_handle(stream, ids_gpu if gpu is None else gpu)
+        arguments = view.pointer, target.pointer, queue
         if math.prod(shape) * self._row_bytes < _INTERRUPTIBLE_BYTES:
-            check(self._gather(self._handle.get(), view.pointer, target.pointer, queue))
+            self._handle.use(lambda table: check(self._gather(table, *arguments)))
         else:
-            call(self._gather, self._handle.get(), view.pointer, target.pointer, queue)
+            self._handle.use(lambda table: call(self._gather, table, *arguments))
         return out
 
     def check(self, *, device: Any = None, stream: Any = None) -> None:
@@ -131,16 +149,24 @@ class Table:
                 kind, self._gather, self.shape[1:], self._dtype
             )
         quick = self._quick[kind] if self.device is None or kind is np.ndarray else None
-        if quick and (rows := quick(self._handle.get(), ids)) is not None:
-            return rows
+        if quick:
+            table = self._handle.get()
+            rows = quick(table, ids)
+            if rows is not None and self._handle.get() is table:
+                return rows
         if isinstance(ids, (tuple, slice)):
             # NumPy reads a tuple as one index per axis, and ids need not be consecutive.
             raise DTypeError(f"ids is a {type(ids).__name__}; pass a list, a range or an array")
         return self.gather(ids)
 
     def export(self) -> bytes:
-        """A handle that any process of this user on this machine can import while this lives."""
-        return bytes(ffi.buffer(listed("uint8_t", self._function("export"), self._handle.get())))
+        """A handle that any process of this user on this machine can import while this lives.
+
+        The first export copies borrowed rows. From then on this object reads that copy too.
+        """
+        handle = self._handle.use(lambda table: listed("uint8_t", self._function("export"), table))
+        self._handle.stop_following()
+        return bytes(ffi.buffer(handle))
 
     @classmethod
     def from_handle(
@@ -171,8 +197,21 @@ class Table:
         return list(listed("int", lib.rowfeed_ipc_get_descriptors, handle, len(handle)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # As state, the device costs a worker that only looks up on the host no CUDA context.
-        return type(self).from_handle, (self.export(),), {"device": self.device}
+        """A plain pickle holds the rows or their files' paths. `multiprocessing` sends a handle."""
+        serialize = self._function("serialize")
+        pieces = self._handle.use(lambda table: _pickles.write(serialize, table))
+        return _unpickle, (type(self), pieces), self.__getstate__()
+
+    def __getstate__(self) -> Any:
+        """The attributes. As one of them, `device` costs a worker no CUDA context."""
+        slots = {
+            name: getattr(self, name)
+            for cls in type(self).__mro__
+            for name, member in vars(cls).items()
+            if cls is not Table and type(member) is types.MemberDescriptorType
+            if hasattr(self, name)
+        }
+        return (dict(vars(self)), slots) if slots else dict(vars(self))
 
     # The object is immutable, and copying it by pickle would copy borrowed rows.
     def __copy__(self: T) -> T:
@@ -180,3 +219,9 @@ class Table:
 
     def __deepcopy__(self: T, _memo: object) -> T:
         return self
+
+
+def _unpickle(cls: type[T], pieces: Sequence[bytes]) -> T:
+    """Stored pickles name this function and its module."""
+    table = _pickles.read(cls._kind, cls._function("deserialize"), pieces)
+    return cls.__new__(cls)._adopt(Handle(lambda: table))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _cuda, _dtypes, _multiprocessing
+from . import _cuda, _dtypes
 from ._arrays import Array, View, is_shards, is_torch
 from ._errors import ArgumentError, DTypeError
 from ._handle import Handle
@@ -22,7 +22,8 @@ class UnifiedTensor(Table):
 
     A shard is an array, another table, or the path of a table file, of a folder of them, or a
     pattern such as "part*.npy". A file is mapped; `name` picks one tensor of each that has several.
-    An array is borrowed, so do not change it afterwards; `copy=True` copies it to shared memory.
+    An array is borrowed, and changes to it show until the table is first exported or read by a GPU.
+    `copy=True` copies it to shared memory at once.
     `devices[i]` is the GPU to which shard `i` goes, or None for the host. Without `devices`, each
     shard stays where it is.
     """
@@ -57,6 +58,9 @@ class UnifiedTensor(Table):
             return create("tensor", lib.rowfeed_tensor_concat, pointers, len(pointers))
 
         self._adopt(Handle(make, [lender for part in parts for lender in part.lenders]))
+
+    def _as_tensor(self) -> CData:
+        return self._handle.get()
 
     def slice(self, start: int, stop: int) -> "UnifiedTensor":
         """The rows from `start` up to `stop` as a table, without a copy."""
@@ -158,9 +162,12 @@ class TensorBuilder:
 
     def write(self, first_row: int, rows: Array) -> None:
         """Copies `rows` in from `first_row` on. Blocks may come in any order, from any thread."""
-        first, view = integer(first_row, "first_row"), View(rows, "rows")
-        with self._exclusive:
-            call(lib.rowfeed_tensor_builder_write, self._builder, first, view.pointer)
+        first = integer(first_row, "first_row")
+        for shard in rows if is_shards(rows) else [rows]:
+            view = View(shard, "rows")
+            with self._exclusive:
+                call(lib.rowfeed_tensor_builder_write, self._builder, first, view.pointer)
+            first += view.shape[0]
 
     def finish(self) -> UnifiedTensor:
         """The table, without a copy. It is an error while a row has not been written."""
@@ -169,6 +176,3 @@ class TensorBuilder:
                 lambda: create("tensor", lib.rowfeed_tensor_builder_finish, self._builder)
             )
         return _own(made)
-
-
-_multiprocessing.register(UnifiedTensor)

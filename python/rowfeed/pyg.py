@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 import torch_geometric.data
 
@@ -25,6 +26,10 @@ class _Attr(torch_geometric.data.TensorAttr):  # type: ignore[misc]
     def is_set(self, key: str) -> bool:
         # PyG compares with `!=`, which a NumPy index answers with an array.
         return getattr(self, key) is not _UNSET
+
+
+class _ListedAttr(_Attr):
+    """One from `get_all_tensor_attrs`, which is where a loader gets its own."""
 
 
 class _Partitioned(NamedTuple):
@@ -67,7 +72,7 @@ class FeatureStore(torch_geometric.data.FeatureStore):  # type: ignore[misc]
 
     def get_all_tensor_attrs(self) -> list[Any]:
         """New objects each time, since PyG's loaders write each batch's index into them."""
-        return [_Attr(*key) for key in self._tables]
+        return [_ListedAttr(*key) for key in self._tables]
 
     def _put_tensor(self, tensor: Any, attr: Any) -> bool:
         if _is_whole(index := attr.index):
@@ -76,8 +81,21 @@ class FeatureStore(torch_geometric.data.FeatureStore):  # type: ignore[misc]
             raise ArgumentError(f"index is {index}, but must be None or the id of each row")
         else:
             table = _store.FeatureStore(tensor, ids=index)
+            self._ensure_none_is_lost(attr, table)
         self._tables[attr.group_name, attr.attr_name] = table
         return True
+
+    def _ensure_none_is_lost(self, attr: Any, new: _store.FeatureStore) -> None:
+        """Fails if a table that is about to be replaced has an id that `new` lacks."""
+        key = attr.group_name, attr.attr_name
+        if (old := self._tables.get(key)) is None:
+            return
+        ids = old.ids if isinstance(old, _store.FeatureStore) else np.arange(old.shape[0])
+        if len(lost := np.setdiff1d(ids, new.ids, assume_unique=True)):
+            raise ArgumentError(
+                f"rows cannot be updated, and table {key} would lose {len(lost)} ids that index "
+                f"lacks, such as {lost[0]}; put all its rows, or remove it first"
+            )
 
     def update_tensor(self, tensor: Any, *args: Any, **kwargs: Any) -> bool:
         """Replaces a whole table. Tables are immutable, so the index must be None or `:`."""
@@ -99,6 +117,18 @@ class FeatureStore(torch_geometric.data.FeatureStore):  # type: ignore[misc]
 
     def _get_tensor(self, attr: Any) -> Array:
         return self._multi_get_tensor([attr])[0]
+
+    def multi_get_tensor(self, attrs: list[Any], convert_type: bool = False) -> list[Array]:
+        """For a homogeneous graph, PyG's loaders ask for every table by node. Tables of edges then
+        give None, which leaves them out of the batch, as they are in a heterogeneous one."""
+        from_loader = len(attrs) == len(self._tables) and all(
+            isinstance(attr, _ListedAttr) and attr.index is attrs[0].index for attr in attrs
+        )
+        by_node = from_loader and attrs and not _is_whole(attrs[0].index)
+        wanted = [i for i, attr in enumerate(attrs) if not (by_node and _is_of_edges(attr))]
+        rows = super().multi_get_tensor([attrs[i] for i in wanted], convert_type)
+        found = dict(zip(wanted, rows, strict=True))
+        return [found.get(i) for i in range(len(attrs))]
 
     def _multi_get_tensor(self, attrs: list[Any]) -> list[Array]:
         """Sends every fetch before it reads a local table or waits, so a batch takes one round."""
@@ -155,6 +185,13 @@ def _source(table: Any) -> Table | _Partitioned:
             parts.shape(name)  # raises for a name that it lacks
             return _Partitioned(parts, name)
     return _store.FeatureStore(table)
+
+
+def _is_of_edges(attr: Any) -> bool:
+    """Without a type, the name tells, as it does to PyG: `edge_attr`, `edge_weight`."""
+    if attr.group_name is None:
+        return "edge" in attr.attr_name.split("_")
+    return isinstance(attr.group_name, tuple)
 
 
 def _is_whole(index: Any) -> bool:

@@ -1,12 +1,14 @@
 //! Arrays at the boundary, laid out as DLPack lays them out.
 
 use std::ffi::c_void;
+use std::ops::Range;
 
 use super::ptr;
 use crate::array::{Array, ArrayMut, MAX_AXES};
 use crate::cuda::array::{DeviceArray, HostCopy, Input, Output};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
+use crate::tensor::Tensor;
 
 /// Signed integers of 8, 16, 32 or 64 bits.
 pub const ROWFEED_DTYPE_INT: u8 = 0;
@@ -138,12 +140,17 @@ pub(super) unsafe fn any_input<'a>(
     }
 }
 
+unsafe fn writable(array: Array) -> Result<ArrayMut> {
+    array.ensure_writable()?;
+    Ok(ArrayMut::new(array))
+}
+
 pub(super) unsafe fn any_output<'a>(
     array: *const rowfeed_array,
     name: &'static str,
 ) -> Result<Output<'a>> {
     Ok(match any_input(array, name)? {
-        Input::Host(array) => Output::Host(ArrayMut::new(array)),
+        Input::Host(array) => Output::Host(writable(array)?),
         Input::Device(array) => Output::Device(array),
     })
 }
@@ -181,7 +188,7 @@ pub(super) unsafe fn output<'a>(
     array: *const rowfeed_array,
     name: &'static str,
 ) -> Result<ArrayMut<'a>> {
-    Ok(ArrayMut::new(input(array, name)?))
+    writable(input(array, name)?)
 }
 
 pub(super) unsafe fn optional_output<'a>(
@@ -189,4 +196,39 @@ pub(super) unsafe fn optional_output<'a>(
     name: &'static str,
 ) -> Result<Option<ArrayMut<'a>>> {
     (!out.is_null()).then(|| output(out, name)).transpose()
+}
+
+/// An array that may be NULL, and what messages call it.
+pub(super) type Named = (*const rowfeed_array, &'static str);
+
+/// The addresses of each array that has any. CUDA gives the host and its GPUs one address space.
+unsafe fn spans(arrays: &[Named]) -> Result<Vec<(Range<u64>, &'static str)>> {
+    let mut found = Vec::new();
+    for &(array, name) in arrays {
+        let Some(array) = array.as_ref() else { continue };
+        let span = view(array, name)?.span();
+        found.extend((!span.is_empty()).then_some((span.start as u64..span.end as u64, name)));
+    }
+    Ok(found)
+}
+
+/// Fails if an output overlaps another output, or an input.
+pub(super) unsafe fn ensure_apart(outputs: &[Named], inputs: &[Named]) -> Result<()> {
+    let mut outputs = spans(outputs)?;
+    outputs.sort_by_key(|(span, _)| span.start);
+    for ((span, name), (next, other)) in outputs.iter().zip(outputs.iter().skip(1)) {
+        ensure!(span.end <= next.start, InvalidArgument, "{name} and {other} overlap");
+    }
+    for (input, other) in spans(inputs)? {
+        let before = outputs.partition_point(|(span, _)| span.end <= input.start);
+        if let Some((span, name)) = outputs.get(before) {
+            ensure!(input.end <= span.start, InvalidArgument, "{name} overlaps {other}");
+        }
+    }
+    Ok(())
+}
+
+/// Fails if an output overlaps rows that the table reads.
+pub(super) unsafe fn ensure_apart_from_table(outputs: &[Named], table: &Tensor) -> Result<()> {
+    spans(outputs)?.into_iter().try_for_each(|(span, name)| table.ensure_apart(span, name))
 }

@@ -57,7 +57,8 @@ pub unsafe extern "C" fn rowfeed_import_options_init(
 /// tensor, for as long as this process holds it.
 ///
 /// `*size` is set to the handle's size. Call with a NULL `handle` and a `capacity` of 0 to learn
-/// it. The first export copies borrowed rows, to shared memory or on their GPU.
+/// it. The first export copies borrowed rows, to shared memory or on their GPU, and the tensor
+/// then reads that copy, as its importers do.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_tensor_export(
     tensor: *const rowfeed_tensor,

@@ -29,6 +29,8 @@ pub mod store;
 
 pub mod ipc;
 
+pub mod serial;
+
 pub mod comm;
 
 pub mod comm_nccl;

@@ -292,7 +292,7 @@ pub unsafe extern "C" fn rowfeed_store_get_ids(
     guard(|| {
         let store = &ptr::get(store, "store")?.0;
         if ids.is_null() && capacity == 0 {
-            return ptr::put(count, "count", store.id_count());
+            return ptr::put(count, "count", store.id_count()?);
         }
         ptr::put_list(&store.ids()?, ids, capacity, (count, "count"))
     })

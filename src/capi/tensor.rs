@@ -71,7 +71,9 @@ pub(super) unsafe fn gather(
     on_host: impl FnOnce(&Array, ArrayMut) -> Result<()>,
     (ids, out, stream): (*const rowfeed_array, *const rowfeed_array, *mut c_void),
 ) -> Result<()> {
-    let (ids, stream) = (array::any_input(ids, "ids")?, Stream::from_raw(stream));
+    reader.report_earlier_bad_id()?;
+    let stream = Stream::from_raw(stream);
+    let ids = array::any_input(ids, "ids")?;
     match (&ids, array::any_output(out, "out")?) {
         (Input::Host(ids), Output::Host(out)) => on_host(ids, out),
         (Input::Device(ids), Output::Host(out)) => on_host(ids.download(stream)?.array(), out),
@@ -106,8 +108,9 @@ pub unsafe extern "C" fn rowfeed_tensor_new(
     })
 }
 
-/// Makes a tensor that reads the data of `rows` in place. Keep that data alive and unchanged until
-/// `release(context)` is called, or with a NULL `release` until all that reads it is freed.
+/// Makes a tensor that reads the data of `rows` in place. Keep that data alive until
+/// `release(context)` is called, or with a NULL `release` until all that reads it is freed. Changes
+/// to it show until an export or a GPU has copied it: from then on the tensor reads that copy.
 ///
 /// `release` is called exactly once, even if this call fails, on the thread that frees the last
 /// handle to need the rows. Rows that are not each contiguous, as in a transposed array, are
@@ -208,13 +211,14 @@ pub unsafe extern "C" fn rowfeed_tensor_get_layout(
 
 /// Copies the rows that `ids` number to `out`.
 ///
-/// `ids` is int32 or int64, of any shape. `out` has the tensor's dtype, and the shape of `ids`
-/// followed by that of a row.
+/// `ids` has any integer dtype and any shape. `out` has the tensor's dtype, and the shape of `ids`
+/// followed by that of a row. An `out` that is read-only, or overlaps `ids` or the rows, is refused.
 ///
 /// With `ids` or `out` in host memory, a bad id fails the call and nothing is written. With `out`
 /// on a GPU, the work is queued on `stream`, a CUstream or cudaStream_t of that GPU, or NULL for
 /// its default stream. With both on the GPU the call can be captured in a graph, and a bad id gives
-/// a row of zeros and an error from rowfeed_tensor_check.
+/// a row of zeros and an error: from rowfeed_tensor_check, or else from this thread's first gather
+/// after that kernel has run, which then does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_tensor_gather(
     tensor: *const rowfeed_tensor,
@@ -231,7 +235,8 @@ pub unsafe extern "C" fn rowfeed_tensor_gather(
 }
 
 /// Waits for a GPU's stream. Fails with ROWFEED_ERROR_BAD_ID, naming one bad id, if since the last
-/// check this thread has gathered any on that stream, or a captured graph has on any.
+/// report this thread has gathered any on that stream, or a graph or a thread that has ended has
+/// on any.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_tensor_check(
     tensor: *const rowfeed_tensor,

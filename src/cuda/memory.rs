@@ -1,6 +1,7 @@
 //! Device memory, pinned host memory, and copies between them.
 
 use std::slice;
+use std::sync::atomic::AtomicU64;
 
 use super::driver::cuda;
 use super::gpu::{Context, Gpu};
@@ -41,6 +42,12 @@ pub(crate) struct PinnedMemory {
 }
 
 impl PinnedMemory {
+    /// For memory that a kernel may be writing.
+    pub(crate) fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the memory is ours, mapped, initialised and aligned to a page.
+        unsafe { slice::from_raw_parts(self.address as *const AtomicU64, self.len / 8) }
+    }
+
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: the memory is ours, mapped and initialised, and `&mut self` excludes other users.
         unsafe { slice::from_raw_parts_mut(self.address as *mut u8, self.len) }

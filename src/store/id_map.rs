@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use super::lookup::{AHEAD, TASK, look_up, look_up_dense};
-use crate::array::Array;
+use crate::array::{Array, Position};
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure, error};
 use crate::host::shared::SharedMemory;
@@ -101,7 +101,7 @@ impl IdMap {
         let bytes =
             bytes.ok_or_else(|| error!(BadFormat, "ids is not {rows} int64, one for each row"))?;
         // As bytes, since another program may have rewritten the file without aligning it.
-        Self::hash(bytes.as_chunks().0, |&id| i64::from_le_bytes(id))
+        ids.while_unchanged(|| Self::hash(bytes.as_chunks().0, |&id| i64::from_le_bytes(id)))
     }
 
     pub(super) fn from_sparse(table: Tensor) -> Result<Self> {
@@ -133,9 +133,13 @@ impl IdMap {
         Tensor::from_shared(memory, DType::I64, &[count, 2]).map(Self::Sparse)
     }
 
-    pub(super) fn bytes(&self) -> &[u8] {
+    pub(super) fn table(&self) -> &Tensor {
         let (Self::Dense(table) | Self::Sparse(table)) = self;
-        table.bytes().expect("an id map is contiguous")
+        table
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        self.table().bytes().expect("an id map is contiguous")
     }
 
     /// The same map, without a copy.
@@ -148,14 +152,15 @@ impl IdMap {
 
     /// Each id of a dense map that has a row, with that row, which is unchecked.
     pub(super) fn dense_entries(&self) -> impl Iterator<Item = (i64, usize)> {
-        let (Self::Dense(table) | Self::Sparse(table)) = self;
-        let rows = self.bytes().chunks_exact(table.dtype().size()).map(integer);
+        let rows = self.bytes().chunks_exact(self.table().dtype().size()).map(integer);
         (0..).zip(rows).filter_map(|(id, row)| Some((id, usize::try_from(row).ok()?)))
     }
 
     /// The ids of a table with that many rows.
     pub(super) fn listing(&self, rows: usize) -> Result<Listing> {
-        let Self::Sparse(table) = self else { return self.dense_listing(rows) };
+        let Self::Sparse(table) = self else {
+            return self.table().while_unchanged(|| self.dense_listing(rows));
+        };
         let mut ids = memory::zeroed(rows, "a store's ids")?;
         place_ids(table, &mut ids)?;
         Ok(Listing { ids, rows: None })
@@ -194,7 +199,7 @@ impl IdMap {
             Self::Dense(_) => MapKind::Dense64,
             Self::Sparse(_) => MapKind::Sparse,
         };
-        Mapped { kind, bytes: self.bytes(), rows }
+        Mapped { kind, table: self.table(), bytes: self.bytes(), rows }
     }
 }
 
@@ -209,6 +214,7 @@ fn integer(bytes: &[u8]) -> i64 {
 
 pub(super) struct Mapped<'a> {
     kind: MapKind,
+    table: &'a Tensor,
     bytes: &'a [u8],
     rows: usize,
 }
@@ -216,6 +222,7 @@ pub(super) struct Mapped<'a> {
 impl Mapped<'_> {
     /// What the map says of each id, unchecked: its row, or a negative number if it has none.
     pub(super) fn find(&self, ids: &[i64]) -> Result<Vec<i64>> {
+        self.ensure_unchanged()?;
         match self.kind {
             MapKind::Dense32 => look_up_dense::<4>(self.bytes, ids, integer),
             MapKind::Sparse => {
@@ -242,12 +249,12 @@ impl Lookup for Mapped<'_> {
         let mut found = self.find(ids)?;
         for (i, row) in found.iter_mut().enumerate().filter(|(_, row)| **row as usize >= self.rows)
         {
-            *row = self.row(i, ids[i])?;
+            *row = self.row(i.into(), ids[i])?;
         }
         Ok(found.into())
     }
 
-    fn row(&self, i: usize, id: i64) -> Result<i64> {
+    fn row(&self, i: Position, id: i64) -> Result<i64> {
         let (width, rows) = (self.kind.entry_bytes(), self.rows);
         let row = if let MapKind::Sparse = self.kind {
             let row = sparse_row(bytemuck::cast_slice(self.bytes), id);
@@ -263,6 +270,10 @@ impl Lookup for Mapped<'_> {
             row
         };
         if (row as usize) < rows { Ok(row) } else { Err(damaged(id, row, rows)) }
+    }
+
+    fn ensure_unchanged(&self) -> Result<()> {
+        self.table.ensure_unchanged()
     }
 
     fn for_kernel(&self) -> (MapKind, &[u8]) {

@@ -18,10 +18,12 @@ impl Store {
     }
 
     /// How many ids the store holds. Only `id2index` can make that differ from its count of rows.
-    pub(crate) fn id_count(&self) -> usize {
+    pub(crate) fn id_count(&self) -> Result<usize> {
         match &self.map {
-            Some(map @ IdMap::Dense(_)) => map.dense_entries().count(),
-            _ => self.rows.len(),
+            Some(map @ IdMap::Dense(_)) => {
+                map.table().while_unchanged(|| Ok(map.dense_entries().count()))
+            }
+            _ => Ok(self.rows.len()),
         }
     }
 
@@ -29,8 +31,7 @@ impl Store {
         if let Some(map) = &self.map {
             return map.listing(self.rows.len());
         }
-        let mut ids = memory::zeroed(self.rows.len(), "a store's ids")?;
-        ids.iter_mut().zip(0..).for_each(|(id, row)| *id = row);
+        let ids = memory::collect(0..self.rows.len() as i64, "a store's ids")?;
         Ok(Listing { ids, rows: None })
     }
 
@@ -99,12 +100,11 @@ fn join_maps(parts: &[&Store], tables: &mut [Arc<Tensor>]) -> Result<Option<IdMa
              its ids, pass ids for all the rows, or join them as a tensor to go by row number"
         ));
     }
-    let count = parts.iter().map(|part| part.id_count()).sum();
-    let mut ids = memory::zeroed::<i64>(count, "the shards' ids")?;
-    ids.clear();
+    let mut ids = Vec::new();
     for (part, table) in parts.iter().zip(tables) {
         let listing = part.listing()?;
         *table = listing.select(table.clone())?;
+        memory::reserve(&mut ids, listing.ids.len(), "the shards' ids")?;
         ids.extend(listing.ids);
     }
     let map = IdMap::sparse(&Array::from_slice("ids", &ids, &[ids.len()]), ids.len());

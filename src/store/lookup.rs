@@ -62,7 +62,7 @@ impl Holder {
         let map = map.over(count as usize);
         let rows = map.find(ids)?;
         match rows.iter().position(|&row| row >= count) {
-            Some(damaged) => map.row(damaged, ids[damaged]).map(|_| rows),
+            Some(damaged) => map.row(damaged.into(), ids[damaged]).map(|_| rows),
             None => Ok(rows),
         }
     }

@@ -4,6 +4,7 @@ mod id_map;
 mod ids;
 mod ipc;
 pub(crate) mod lookup;
+mod serial;
 mod tiers;
 
 use std::path::Path;
@@ -157,7 +158,7 @@ impl Store {
                 Some((safetensors::IDS, &ids))
             }
         };
-        files::save(path, &self.rows, self.codec(), map)
+        files::save(path, self.rows.current(), self.codec(), map)
     }
 
     /// The rows as they are stored, which may be compressed.
@@ -186,7 +187,9 @@ impl Store {
 
     /// Calls `read` with this store as a gather reads it.
     pub(crate) fn with_reader<T>(&self, read: impl FnOnce(&Reader) -> T) -> T {
-        let (rows, resident, hot) = (&self.rows, self.resident.as_deref(), self.hot.as_ref());
+        let rows = self.rows.current();
+        let resident = self.resident.as_deref().map(Tensor::current);
+        let hot = self.hot.as_ref();
         let lookup = &RowNumbers { rows: rows.len(), owner: "store" };
         let reader =
             Reader { rows, resident, hot, lookup, codec: self.codec(), views: &self.views };

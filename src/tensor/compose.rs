@@ -38,7 +38,7 @@ impl Tensor {
             );
         }
         ensure_shard_count(parts.iter().map(|part| part.shards.len()).sum())?;
-        let shards = parts.iter().flat_map(|part| part.shards.iter().cloned()).collect();
+        let shards = parts.iter().flat_map(|part| part.current().shards.iter().cloned()).collect();
         Self::from_shards(first.dtype, first.row_shape(), shards)
     }
 
@@ -50,7 +50,7 @@ impl Tensor {
             BadId,
             "start is {start} and stop is {end}, but they must be in order, from 0 to {len}"
         );
-        let shards = self.shards.iter().zip(&self.starts).map(|(shard, &first)| {
+        let shards = self.current().shards.iter().zip(&self.starts).map(|(shard, &first)| {
             let local = |row: i64| (row as usize).saturating_sub(first).min(shard.rows());
             shard.slice(local(start)..local(end))
         });

@@ -16,17 +16,18 @@ impl Tensor {
     /// Fills `out` with the numbered rows. Panics if one is past the end.
     pub(crate) fn copy_rows(&self, rows: &[i64], out: &mut [u8]) -> Result<()> {
         self.ensure_rows_unchanged(rows)?;
-        match self.shards.as_slice() {
-            _ if self.has_gpu_shards => self.fetch_rows(rows, out),
+        let table = self.current();
+        match table.shards.as_slice() {
+            _ if self.has_gpu_shards => table.fetch_rows(rows, out),
             [only] => copy_rows(|row| only.row(row), self.row_bytes, rows, out),
-            _ => copy_rows(|row| self.row(row), self.row_bytes, rows, out),
+            _ => copy_rows(|row| table.row(row), self.row_bytes, rows, out),
         }
     }
 
     /// [`Self::copy_rows`] for a table on the host that `codec` has encoded.
     pub(super) fn decode_rows(&self, codec: &Codec, rows: &[i64], out: &mut [u8]) -> Result<()> {
         self.ensure_rows_unchanged(rows)?;
-        match self.shards.as_slice() {
+        match self.current().shards.as_slice() {
             [only] => decode_rows(|row| only.row(row), codec, rows, out),
             _ => decode_rows(|row| self.row(row), codec, rows, out),
         }

@@ -116,6 +116,7 @@ impl Exporter {
     }
 
     pub(crate) fn add(&mut self, tag: Tag, tensor: &Tensor) -> Result<()> {
+        tensor.ensure_unchanged()?;
         let shards = tensor.shareable()?.shards.iter().map(|shard| {
             let (offset, stride) = shard.position();
             Ok(ShardRecord {

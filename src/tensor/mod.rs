@@ -8,6 +8,7 @@ pub(crate) mod files;
 #[allow(unsafe_code)]
 pub(crate) mod gather;
 pub(crate) mod handle;
+pub(crate) mod serial;
 #[allow(unsafe_code)]
 mod shard;
 mod unchanged;
@@ -21,7 +22,7 @@ pub(crate) use self::builder::Builder;
 use self::device::{Reader, Views};
 use self::shard::Shard;
 pub(crate) use self::shard::{Lender, Place};
-use crate::array::{Array, ArrayMut, byte_size};
+use crate::array::{Array, ArrayMut, Position, byte_size};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::host::mapped_file::MappedFile;
@@ -47,6 +48,10 @@ pub(crate) struct Tensor {
     /// The first row of each shard.
     starts: Vec<usize>,
     has_gpu_shards: bool,
+    /// Whether a shard is in the caller's host memory.
+    borrows_host_rows: bool,
+    /// Whether a shard is in the caller's GPU memory.
+    borrows_gpu_rows: bool,
     /// Those behind the shards.
     files: Vec<Arc<MappedFile>>,
     /// This table with its borrowed host shards copied to shared memory, once that is needed.
@@ -96,6 +101,8 @@ impl Tensor {
         let row_bytes = row_bytes(dtype, &shape)?;
         let has_gpu_shards = shards.iter().any(|shard| matches!(shard.place(), Place::Gpu(_)));
         let files = unchanged::files_of(&shards);
+        let borrows_host_rows = shards.iter().any(Shard::is_borrowed);
+        let borrows_gpu_rows = shards.iter().any(|shard| shard.lent_gpu_span().is_some());
         let (views, host_shareable, shareable) = Default::default();
         Ok(Self {
             views,
@@ -105,6 +112,8 @@ impl Tensor {
             shards,
             starts,
             has_gpu_shards,
+            borrows_host_rows,
+            borrows_gpu_rows,
             files,
             host_shareable,
             shareable,
@@ -175,6 +184,25 @@ impl Tensor {
         self.host_shareable.get().is_some()
     }
 
+    /// The table that every read goes to: this one, until its borrowed rows have been copied. So
+    /// a change to the caller's array cannot make this process differ from a worker or a GPU.
+    #[inline]
+    pub(crate) fn current(&self) -> &Self {
+        self.shareable.get().or(self.host_shareable.get()).unwrap_or(self)
+    }
+
+    /// Fails if the addresses of the output called `name` overlap rows that this table reads.
+    pub(crate) fn ensure_apart(&self, output: Range<u64>, name: &str) -> Result<()> {
+        let overlaps = |shard: &Shard| {
+            let host = shard.span();
+            let rows = shard.lent_gpu_span().unwrap_or(host.start as u64..host.end as u64);
+            rows.start.max(output.start) < rows.end.min(output.end)
+        };
+        let apart = !self.current().shards.iter().any(overlaps);
+        ensure!(apart, InvalidArgument, "{name} overlaps the table's own rows");
+        Ok(())
+    }
+
     #[inline]
     fn shard_of(&self, row: usize) -> usize {
         self.starts.partition_point(|&start| start <= row) - 1
@@ -184,14 +212,14 @@ impl Tensor {
     #[inline]
     pub(crate) fn row(&self, row: usize) -> &[u8] {
         let shard = self.shard_of(row);
-        self.shards[shard].row(row - self.starts[shard])
+        self.current().shards[shard].row(row - self.starts[shard])
     }
 
     /// Consecutive rows, as [`Self::row`] gives them.
     pub(crate) fn rows(&self, rows: Range<usize>) -> impl Iterator<Item = &[u8]> {
         assert!(rows.end <= self.len());
         let first = self.starts.partition_point(|&start| start <= rows.start).saturating_sub(1);
-        let shards = self.shards[first..].iter().zip(&self.starts[first..]);
+        let shards = self.current().shards[first..].iter().zip(&self.starts[first..]);
         shards.take_while(move |&(_, &start)| start < rows.end).flat_map(move |(shard, &start)| {
             let local = rows.start.saturating_sub(start)..shard.rows().min(rows.end - start);
             local.map(move |row| shard.row(row))
@@ -200,7 +228,7 @@ impl Tensor {
 
     /// The whole table, if it is one contiguous piece.
     pub(crate) fn bytes(&self) -> Option<&[u8]> {
-        match self.shards.as_slice() {
+        match self.current().shards.as_slice() {
             [] => Some(&[]),
             [only] => only.bytes(),
             _ => None,
@@ -215,7 +243,7 @@ impl Tensor {
     /// This table in a form that another process can map.
     fn shareable(&self) -> Result<&Self> {
         let table = self.host_shareable()?;
-        if table.blocks().all(|block| block.lent_span().is_none()) {
+        if !table.borrows_gpu_rows {
             return Ok(table);
         }
         self.shareable.get_or_try_init(|| table.with_own_blocks().map(Box::new))
@@ -223,14 +251,13 @@ impl Tensor {
 
     /// This table, with the same shards, but none in host memory that is the caller's.
     fn host_shareable(&self) -> Result<&Self> {
-        let borrowed = |shard: &Shard| matches!(shard.place(), Place::Borrowed(_));
-        if !self.shards.iter().any(borrowed) {
+        if !self.borrows_host_rows {
             return Ok(self);
         }
         self.host_shareable.get_or_try_init(|| {
             // One piece of memory for all, since each piece costs a descriptor.
             let bytes = self.row_bytes;
-            let lent = self.shards.iter().filter(|shard| borrowed(shard)).cloned().collect();
+            let lent = self.shards.iter().filter(|shard| shard.is_borrowed()).cloned().collect();
             let lent = Self::from_shards(self.dtype, self.row_shape(), lent)?;
             let mut memory = SharedMemory::new(lent.len() * bytes)?;
             copy_in_parallel(memory.bytes_mut(), bytes, |rows, out| {
@@ -239,7 +266,7 @@ impl Tensor {
             })?;
             let (place, mut starts) = (Place::Shared(Arc::new(memory)), lent.starts.iter());
             let shards =
-                self.shards.iter().map(|shard| match borrowed(shard).then(|| starts.next()) {
+                self.shards.iter().map(|shard| match shard.is_borrowed().then(|| starts.next()) {
                     Some(Some(start)) => Shard::within(
                         place.clone(),
                         start * bytes,
@@ -258,12 +285,10 @@ impl Tensor {
 impl Reader<'_> {
     /// Fills `out` with the rows of `ids`. Nothing is written unless every id is good.
     pub(crate) fn gather_to_host(&self, ids: &Array, out: ArrayMut) -> Result<()> {
-        let mut values = memory::ids(ids)?;
-        if out.overlaps(bytemuck::cast_slice(&values).as_ptr_range()) {
-            values = memory::converted::<i64, _>(ids, |id| id)?.into();
-        }
+        ensure!(!out.overlaps(ids.span()), InvalidArgument, "out overlaps ids");
+        let values = memory::ids(ids)?;
         let out = self.host_target(&[ids.shape(), self.row_shape()].concat(), out)?;
-        let rows = self.lookup.rows(&values)?;
+        let rows = self.rows_of(&values, ids.shape())?;
         match self.codec {
             None => self.rows.copy_rows(&rows, out),
             Some(codec) => self.rows.decode_rows(codec, &rows, out),
@@ -276,8 +301,8 @@ impl Reader<'_> {
         shape: &[usize],
         out: ArrayMut<'a>,
     ) -> Result<&'a mut [u8]> {
-        let overlaps = self.rows.shards.iter().any(|shard| out.overlaps(shard.span()));
-        ensure!(!overlaps, InvalidArgument, "out overlaps the table's own rows");
+        let span = out.span();
+        self.rows.ensure_apart(span.start as u64..span.end as u64, out.name())?;
         out.into_bytes(self.dtype(), shape)
     }
 }
@@ -306,10 +331,10 @@ pub(crate) fn check_rows(ids: &[i64], rows: usize, owner: &str) -> Result<()> {
     if ids.iter().fold(0, |any, &id| any | id | last.wrapping_sub(id)) >= 0 {
         return Ok(());
     }
-    ids.iter().enumerate().try_for_each(|(i, &id)| check_row(i, id, rows, owner))
+    ids.iter().enumerate().try_for_each(|(i, &id)| check_row(i.into(), id, rows, owner))
 }
 
-fn check_row(i: usize, id: i64, rows: usize, owner: &str) -> Result<()> {
+fn check_row(i: Position, id: i64, rows: usize, owner: &str) -> Result<()> {
     ensure!(id >= 0, BadId, "ids[{i}] is {id}, but a row number cannot be negative");
     ensure!((id as usize) < rows, BadId, "ids[{i}] is {id}, but the {owner} has {rows} rows");
     Ok(())

@@ -111,6 +111,17 @@ impl Shard {
         &self.place
     }
 
+    /// Whether the rows are in the caller's host memory.
+    pub(super) fn is_borrowed(&self) -> bool {
+        matches!(self.place, Place::Borrowed(_))
+    }
+
+    /// The addresses of the caller's GPU array, if the rows are in one.
+    pub(super) fn lent_gpu_span(&self) -> Option<Range<u64>> {
+        let Place::Gpu(block) = &self.place else { return None };
+        block.lent_span()
+    }
+
     pub(super) fn rows(&self) -> usize {
         self.rows
     }

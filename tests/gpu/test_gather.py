@@ -1,6 +1,7 @@
 """Unified tensors with shards on GPUs, and gathers into device memory."""
 
 import ctypes
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -218,6 +219,60 @@ def test_a_bad_id_on_the_device_gives_zeros_and_an_error_from_the_check(options,
     store.check(stream=stream)
     with pytest.raises(IndexError, match=rf"^ids\[70\] is {bad}, {message}"):
         cuda.gather(store, ids)
+
+
+@pytest.mark.parametrize("next_call", ["gpu ids", "host ids", "host", "index"])
+def test_without_a_check_the_next_gather_reports_a_bad_id_once(next_call):
+    store, stream = FeatureStore(np.ones((3, 2))), cuda.Stream()
+    ids, out = cuda.Array([1]), cuda.filled((1, 2), "float64")
+    call = {
+        "gpu ids": lambda: store.gather(ids, out).read(),
+        "host ids": lambda: store.gather([1], out).read(),
+        "host": lambda: store.gather([1]),
+        "index": lambda: store[np.array([1])],
+    }[next_call]
+    cuda.gather(store, cuda.Array([[0, 1, 2], [0, 1, 9]]), stream=stream)
+    waits = cuda.SIMULATED and cuda.calls(*WAITS)
+    with pytest.raises(IndexError, match=r"earlier gather on GPU 0 .*: ids\[1, 2\] is 9, but"):
+        call()
+    assert waits == (cuda.SIMULATED and cuda.calls(*WAITS))
+    assert call().tolist() == [[1, 1]]
+    store.check(stream=stream)
+
+
+@pytest.mark.simulated
+def test_a_gather_does_not_wait_to_learn_of_a_bad_id():
+    tensor, ids, out = UnifiedTensor(np.ones(3)), cuda.Array([9]), cuda.Array([5.0])
+    tensor.gather(ids, out)
+    assert tensor[[0]].tolist() == [1] and cuda.count("pending") > 0
+    assert out.read().tolist() == [0]
+    with pytest.raises(IndexError, match="is 9"):
+        tensor[[0]]
+
+
+def test_the_bad_id_of_a_thread_that_has_ended_goes_to_any_other():
+    tensor = UnifiedTensor(np.ones(3))
+    task = in_thread(lambda: (cuda.gather(tensor, cuda.Array([5])), threading.get_native_id())[1])
+    while os.path.exists(f"/proc/self/task/{task}"):  # Python's join returns a little early
+        os.sched_yield()
+    with pytest.raises(IndexError, match="is 5"):
+        tensor[[0]]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "uint32", "uint64"])
+def test_ids_of_any_integer_dtype(dtype):
+    limits = np.iinfo(dtype)
+    ids = np.array([limits.min, 1, min(limits.max, 2**63 - 1)], dtype)
+    store = FeatureStore(np.arange(4), ids=[*ids.tolist(), -1])
+    assert cuda.gather(store, cuda.Array(ids[::-1])).tolist() == [2, 1, 0]
+    store.check()
+
+
+def test_an_id_past_int64_is_not_taken_for_a_negative_one():
+    store = FeatureStore(np.ones(1), ids=[-1])
+    assert cuda.gather(store, cuda.Array(np.array([2**64 - 1], "uint64"))).tolist() == [0]
+    with pytest.raises(IndexError, match=rf"ids\[0\] is {2**64 - 1}, which does not fit int64"):
+        store.check()
 
 
 def test_a_bad_id_is_never_reported_to_another_thread():

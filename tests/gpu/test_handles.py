@@ -1,6 +1,7 @@
 """GPU memory shared between processes."""
 
 import contextlib
+import ctypes
 import os
 import pickle
 from pathlib import Path
@@ -80,9 +81,33 @@ def test_a_spawned_worker_receives_a_tensor_with_borrowed_gpu_rows():
     assert_same(in_child(cuda.gather, tensor, ALL, method="spawn"), TABLE)
 
 
+def test_a_pickle_holds_gpu_rows_and_loads_on_the_host():
+    tensor = pickle.loads(pickle.dumps(UnifiedTensor([cuda.Array(TABLE[:500]), TABLE[500:]])))
+    store = pickle.loads(pickle.dumps(hot_store()))
+    assert FeatureStore(tensor).stats()["gpu_bytes"] == store.stats()["gpu_bytes"] == 0
+    assert_same(tensor[ALL], TABLE)
+    assert_same(cuda.gather(store, ALL * 3), TABLE)
+
+
+def test_an_exporters_gpu_reads_the_exported_copy_of_borrowed_rows():
+    pinned = cuda.Owned(0, "cuMemHostAlloc", "cuMemFreeHost", 16, 3)
+    on_host = np.frombuffer((ctypes.c_char * 16).from_address(pinned.ptr))
+    on_host[:] = 1
+    on_gpu = cuda.Array([2.0, 2.0])
+    tensors = [UnifiedTensor(on_host), UnifiedTensor(on_gpu)]
+    for value, tensor in enumerate(tensors, 1):
+        assert cuda.gather(tensor, [0]) == value
+        tensor.export()
+    on_host[:] = 7
+    on_gpu.write([7, 7])
+    for value, tensor in enumerate(tensors, 1):
+        assert cuda.gather(tensor, [0]) == tensor[[0]] == value
+    del tensor, tensors
+
+
 def test_100_rounds_of_export_and_import_in_one_process_leak_nothing():
     def round_trip():
-        imported = pickle.loads(pickle.dumps(store := hot_store()))
+        imported = FeatureStore.from_handle((store := hot_store()).export())
         del store
         assert_same(cuda.gather(imported, ALL * 3), TABLE)
         assert imported.stats()["gpu_hits"] == 400

@@ -181,10 +181,28 @@ def test_export_copies_borrowed_rows_once_and_nothing_leaks():
     store = FeatureStore(TABLE)
     assert copy.deepcopy(store) is store and memory_files() == before
     for _ in range(100):
-        assert_same(pickle.loads(pickle.dumps(store))[[5]], TABLE[[5]])
+        assert_same(FeatureStore.from_handle(store.export())[[5]], TABLE[[5]])
     assert len(memory_files() - before) == 1
     del store
     assert memory_files() == before and len(os.listdir("/proc/self/fd")) == descriptors
+
+
+@pytest.mark.parametrize("lend", [np.asarray, torch.from_numpy])
+def test_an_exporter_reads_what_its_importers_do_after_a_borrowed_array_changes(lend, tmp_path):
+    table = np.arange(24, dtype="float32").reshape(6, 4)
+    rows = lend(table.copy())
+    tensor = UnifiedTensor([rows[:2], rows[2:]])
+    store = FeatureStore(tensor)
+    readers = [UnifiedTensor.from_handle(tensor.export()), FeatureStore.from_handle(store.export())]
+    rows += 100
+    if lend is torch.from_numpy:
+        rows.share_memory_()
+    store.save(tmp_path / "store.safetensors")
+    readers += [tensor, store, tensor.slice(0, 6), UnifiedTensor([store]), FeatureStore(store)]
+    readers += [pickle.loads(pickle.dumps(store)), FeatureStore(tmp_path / "store.safetensors")]
+    for reader in readers:
+        assert_same(reader[range(6)], table)
+    assert_same(rowfeed.kmeans(tensor, 1).centroids, table.mean(0, keepdims=True))
 
 
 def test_children_forked_while_other_threads_gather_use_every_call(tmp_path):

@@ -81,6 +81,26 @@ def test_a_loader_gets_the_rows_of_local_tables(tables, options):
     check_epoch(rowfeed.pyg.FeatureStore(stores), tables is HETEROGENEOUS, **options)
 
 
+@pytest.mark.parametrize("name", ["edge_attr", "edge_weight", WRITES])
+def test_a_homogeneous_batch_does_not_look_edges_up_by_node(name):
+    weights = torch.arange(5.0 * NODES)
+    features = rowfeed.pyg.FeatureStore({**HOMOGENEOUS, "knowledge": Y, name: weights})
+    batch = next(iter(NodeLoader((features, Edges()), Sampler(), torch.arange(9), batch_size=9)))
+    assert batch.edge_attr is None and batch.edge_weight is None
+    assert torch.equal(batch.x, X[batch.n_id]) and torch.equal(batch.knowledge, Y[batch.n_id])
+    key = (WRITES, "edge_attr") if name is WRITES else (None, name)
+    assert features.get_tensor(*key, torch.tensor([2000])).tolist() == [2000]
+
+
+def test_putting_some_rows_does_not_drop_the_others():
+    features = rowfeed.pyg.FeatureStore({"y": Y})
+    with pytest.raises(ValueError, match=f"would lose {NODES - 2} ids that index lacks, such as 0"):
+        features.put_tensor(Y[:2], None, "y", torch.tensor([4, 5]))
+    assert torch.equal(features.get_tensor(None, "y", None), Y)
+    features.put_tensor(Y, None, "y", torch.arange(NODES).flip(0))
+    assert torch.equal(features.get_tensor(None, "y", None), Y.flip(0))
+
+
 def test_a_spawned_worker_gets_the_stores_by_handle():
     features = rowfeed.pyg.FeatureStore(HOMOGENEOUS)
     check_epoch(features, False, num_workers=1, multiprocessing_context="spawn")

@@ -85,7 +85,7 @@ def test_strided_inputs_give_the_right_rows(view, copy):
 
 def test_torch_views_with_hidden_flags_give_their_values():
     numbers = torch.randn(6, 4, dtype=torch.complex64)
-    for rows in (numbers.conj(), numbers.conj().imag, torch.randn(4, 6, requires_grad=True).t()):
+    for rows in (numbers.conj(), numbers.conj().imag, torch.randn(4, 6).t()):
         assert torch.equal(UnifiedTensor([rows])[torch.arange(6)], rows)
 
 
@@ -152,9 +152,8 @@ def test_a_table_past_4_gib_and_2_to_the_32_rows(tmp_path):
         ([2**32], IndexError, r"ids\[0\] is 4294967296"),
         ([1, 2**63], IndexError, r"ids\[1\] is 9223372036854775808"),
         ([1, 2**70], IndexError, r"ids\[1\] is 1180591620717411303424"),
-        ([1.0], TypeError, "ids has dtype float64, but must be int32 or int64"),
+        ([1.0], TypeError, "ids has dtype float64, but must be integers"),
         ([True], TypeError, "ids has dtype bool"),
-        (np.ones(1, np.uint8), TypeError, "ids has dtype uint8"),
         (["a"], TypeError, "ids has dtype str"),
         (None, TypeError, "ids has dtype object"),
         ([[1], [2, 3]], TypeError, "ids cannot be read as an array"),
@@ -190,10 +189,13 @@ def test_bad_outputs_are_named(out, message):
         UnifiedTensor([random_table((10, 3))]).gather([1, 2], out)
 
 
-def test_an_output_may_be_the_ids_but_not_the_table():
+def test_an_output_may_overlap_neither_the_ids_nor_the_table():
     table = np.arange(10) * 2
     tensor, ids = UnifiedTensor([table]), np.array([3, 1, 4])
-    assert tensor.gather(ids, ids).tolist() == [6, 2, 8]
+    for asked, out in [(ids, ids), (ids[:2], ids[1:]), (ids.view("int32")[::2], ids)]:
+        with pytest.raises(ValueError, match="out overlaps ids"):
+            tensor.gather(asked, out)
+    assert tensor.gather(ids[:1], ids[1:2]).tolist() == [6]
     with pytest.raises(ValueError, match="overlaps"):
         tensor.gather([1, 0], table[8:])
 

@@ -1,40 +1,112 @@
-//! What a view's kernels report back, in device memory: hits per tier, and bad ids.
+//! What a view's kernels report back: hits per tier, and bad ids.
 //!
-//! Each thread has a record of bad ids for each of its streams, so that no check sees another's.
+//! A kernel writes a bad id to a record in pinned memory, where the host sees it without a wait.
+//! Each thread has a record for each of its streams, so that no thread is told of another's bad id
+//! while that one can still be told itself.
 
-use std::collections::HashMap;
-use std::sync::Mutex;
-use std::thread::{self, ThreadId};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 
-use super::layout::{Fault, TIERS};
-use crate::cuda::{Context, DeviceMemory, Stream};
+use super::layout::TIERS;
+use crate::cuda::{Context, DeviceMemory, PinnedMemory, Stream};
 use crate::error::Result;
 use crate::host::fork::lock;
 
 /// Records are allocated ahead, so that a new stream or a capture needs no allocation.
 const RECORDS_AT_ONCE: usize = 512;
-
-/// `Fault::state` once a kernel has written all of it.
+/// The kernel's `Fault`: its state, a position and an id.
+type Record = [AtomicU64; 3];
+/// The state once a kernel has written the whole record.
 const WHOLE: u64 = 2;
+/// A record's position has the number of its [`Batch`] above this many bits.
+const POSITION_BITS: u32 = 48;
+/// Batches of further shapes have their bad ids named by a flat position.
+const MAX_BATCHES: usize = 1024;
 
-/// `None` stands for graphs, which any thread may launch on any stream.
-type Owner = Option<(ThreadId, Stream)>;
+thread_local! {
+    /// Stands for this thread, and is dropped when it ends.
+    static THREAD: Arc<()> = Arc::default();
+}
 
-#[derive(Default)]
+fn this_thread() -> Weak<()> {
+    THREAD.try_with(Arc::downgrade).unwrap_or_default()
+}
+
+enum Owner {
+    Nobody,
+    /// Any thread may launch a graph, on any stream.
+    Graphs,
+    Thread(Weak<()>, Stream),
+}
+
+impl Owner {
+    fn has_ended(&self) -> bool {
+        matches!(self, Self::Thread(thread, _) if thread.strong_count() == 0)
+    }
+
+    /// Whether this is that thread's record for the stream, or with none for any stream.
+    fn is(&self, thread: &Weak<()>, stream: Option<Stream>) -> bool {
+        matches!(self, Self::Thread(own, its) if own.ptr_eq(thread) && stream.is_none_or(|s| s == *its))
+    }
+}
+
+/// What a message needs to know about the ids of a gather.
+#[derive(Clone, PartialEq)]
+pub(super) struct Batch {
+    /// The shape, with 0 for the first axis, on which no position depends.
+    pub(super) shape: Vec<usize>,
+    pub(super) unsigned: bool,
+}
+
+pub(super) struct BadId {
+    pub(super) id: i64,
+    pub(super) position: usize,
+    pub(super) batch: Batch,
+}
+
 struct Records {
-    memory: Vec<DeviceMemory>,
-    /// Addresses of zeroed records.
-    free: Vec<u64>,
-    owned: HashMap<Owner, u64>,
+    memory: Vec<PinnedMemory>,
+    /// Of each record that has been used.
+    owners: Vec<Owner>,
+    /// The first two are flat: signed, then unsigned.
+    batches: Vec<Batch>,
 }
 
 impl Records {
     fn grow(&mut self, context: &Context) -> Result<()> {
-        let zeros = [Fault::default(); RECORDS_AT_ONCE];
-        let memory = context.upload(bytemuck::cast_slice(&zeros), "records of bad ids")?;
-        self.free.extend((memory.address..).step_by(size_of::<Fault>()).take(RECORDS_AT_ONCE));
+        let bytes = RECORDS_AT_ONCE * size_of::<Record>();
+        let mut memory = context.allocate_pinned(bytes, "records of bad ids")?;
+        memory.bytes_mut().fill(0);
         self.memory.push(memory);
         Ok(())
+    }
+
+    fn get(&self, number: usize) -> &Record {
+        &self.memory[number / RECORDS_AT_ONCE].words().as_chunks().0[number % RECORDS_AT_ONCE]
+    }
+
+    fn number_of(&mut self, batch: Batch) -> usize {
+        match self.batches.iter().position(|known| *known == batch) {
+            Some(number) => number,
+            None if self.batches.len() == MAX_BATCHES => usize::from(batch.unsigned),
+            None => {
+                self.batches.push(batch);
+                self.batches.len() - 1
+            }
+        }
+    }
+
+    /// Clears the record, if a kernel has written all of it.
+    fn take(&self, number: usize) -> Option<BadId> {
+        let [state, position, id] = self.get(number);
+        if state.load(Ordering::Acquire) != WHOLE {
+            return None;
+        }
+        let position = position.load(Ordering::Relaxed);
+        let id = id.load(Ordering::Relaxed) as i64;
+        state.store(0, Ordering::Release);
+        let batch = self.batches[(position >> POSITION_BITS) as usize].clone();
+        Some(BadId { id, position: (position % (1 << POSITION_BITS)) as usize, batch })
     }
 }
 
@@ -45,7 +117,8 @@ pub(super) struct Faults {
 
 impl Faults {
     pub(super) fn new(context: &Context) -> Result<Self> {
-        let mut records = Records::default();
+        let batches = [false, true].map(|unsigned| Batch { shape: vec![0], unsigned }).into();
+        let mut records = Records { memory: Vec::new(), owners: Vec::new(), batches };
         records.grow(context)?;
         let counters = context.upload(bytemuck::bytes_of(&[0u64; TIERS]), "counters")?;
         Ok(Self { counters, records: Mutex::new(records) })
@@ -53,44 +126,66 @@ impl Faults {
 
     /// The hits of the gathers that have run so far. It waits for none.
     pub(super) fn hits(&self, context: &Context) -> Result<[u64; TIERS]> {
-        let (mut hits, stream) = ([0; TIERS], context.new_stream()?);
+        let mut hits = [0; TIERS];
+        let stream = context.new_stream()?;
         context.read(self.counters.address, bytemuck::bytes_of_mut(&mut hits), stream.get())?;
         Ok(hits)
     }
 
-    /// The address of this thread's record for the stream, or with none for graphs.
-    pub(super) fn record(&self, context: &Context, stream: Option<Stream>) -> Result<u64> {
-        let (mut records, owner) =
-            (lock(&self.records), stream.map(|stream| (thread::current().id(), stream)));
-        if let Some(&address) = records.owned.get(&owner) {
-            return Ok(address);
-        }
-        if records.free.is_empty() {
+    /// The address of this thread's record for the stream, or with none that of graphs, and the
+    /// position that the kernel must give the batch's first id.
+    pub(super) fn record(
+        &self,
+        context: &Context,
+        stream: Option<Stream>,
+        batch: Batch,
+    ) -> Result<(u64, u64)> {
+        let thread = this_thread();
+        let mut records = lock(&self.records);
+        let owners = &records.owners;
+        let own = owners.iter().position(|owner| match stream {
+            Some(_) => owner.is(&thread, stream),
+            None => matches!(owner, Owner::Graphs),
+        });
+        let is_free = |owner: &Owner| matches!(owner, Owner::Nobody) || owner.has_ended();
+        let number = own.or_else(|| owners.iter().position(is_free)).unwrap_or(owners.len());
+        if number == records.memory.len() * RECORDS_AT_ONCE {
             records.grow(context)?;
         }
-        let address = records.free.pop().expect("just grown");
-        records.owned.insert(owner, address);
-        Ok(address)
+        if number == records.owners.len() {
+            records.owners.push(Owner::Nobody);
+        }
+        records.owners[number] = stream.map_or(Owner::Graphs, |its| Owner::Thread(thread, its));
+        // Kernels reach pinned memory at the host's address.
+        let address = records.get(number).as_ptr() as u64;
+        Ok((address, (records.number_of(batch) as u64) << POSITION_BITS))
     }
 
-    /// Clears this thread's record for the stream, and that of graphs, and gives a fault from them.
-    pub(super) fn take(&self, context: &Context, stream: Stream) -> Result<Option<Fault>> {
-        let (thread, mut first) = (thread::current().id(), None);
-        for owner in [Some((thread, stream)), None] {
-            let Some(address) = lock(&self.records).owned.get(&owner).copied() else { continue };
-            let mut fault = Fault::default();
-            context.read(address, bytemuck::bytes_of_mut(&mut fault), stream)?;
-            if fault.state == WHOLE {
-                context.write(address, bytemuck::bytes_of(&Fault::default()), stream)?;
-                first = first.or(Some(fault));
+    /// Takes a bad id that a kernel has met for this thread, for one that has ended, or in a graph.
+    /// `finished` is a stream that has been waited for; this thread's others are then left alone.
+    pub(super) fn take(&self, finished: Option<Stream>) -> Option<BadId> {
+        let thread = this_thread();
+        let mut records = lock(&self.records);
+        for number in 0..records.owners.len() {
+            let owner = &records.owners[number];
+            let own = owner.is(&thread, finished);
+            if !(own || owner.has_ended() || matches!(owner, Owner::Graphs)) {
+                continue;
             }
-            // A graph keeps writing to its record; an idle stream needs none.
-            if owner.is_some() {
-                let mut records = lock(&self.records);
-                records.owned.remove(&owner);
-                records.free.push(address);
+            let found = records.take(number);
+            if own && finished.is_some() {
+                records.owners[number] = Owner::Nobody;
+            }
+            if found.is_some() {
+                return found;
             }
         }
-        Ok(first)
+        None
+    }
+
+    /// Takes a bad id, whoever's it is.
+    pub(super) fn take_any(&self) -> Option<BadId> {
+        let records = lock(&self.records);
+        (0..records.owners.len()).find_map(|number| records.take(number))
     }
 }

@@ -1,8 +1,10 @@
 //! Gathers into device memory.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering;
 
 use super::Reader;
+use super::faults::Batch;
 use super::layout::{self, BUCKETS, Decoding, Gather, Ids, MapKind, Order, THREADS, Tier, WARP};
 use super::view::View;
 use crate::cuda::array::{DeviceArray, Input, refuse_capture};
@@ -36,7 +38,7 @@ impl Reader<'_> {
         match ids {
             Input::Host(ids) => {
                 let ids = memory::ids(ids)?;
-                self.gather_rows(&context, &self.lookup.rows(&ids)?, address, stream)
+                self.gather_rows(&context, &self.rows_of(&ids, shape)?, address, stream)
             }
             Input::Device(ids) => {
                 let (here, there) = (ids.gpu.ordinal, out.gpu.ordinal);
@@ -54,12 +56,9 @@ impl Reader<'_> {
     /// The address of `out`, after a check that it can take a result of that shape from this table.
     pub(crate) fn gpu_target(&self, shape: &[usize], out: &DeviceArray) -> Result<u64> {
         let (dtype, address) = (self.dtype(), out.output_address(self.dtype(), shape)?);
-        let blocks = [self.rows].into_iter().chain(self.resident).flat_map(|rows| rows.blocks());
-        ensure!(
-            !blocks.filter_map(|block| block.lent_span()).any(|lent| overlap(lent, out.span())),
-            InvalidArgument,
-            "out overlaps the table's own rows"
-        );
+        for table in [self.rows].into_iter().chain(self.resident) {
+            table.ensure_apart(out.span(), "out")?;
+        }
         ensure!(
             self.codec.is_none() || address.is_multiple_of(dtype.size() as u64),
             InvalidArgument,
@@ -127,15 +126,24 @@ impl Reader<'_> {
         }
         self.rows.ensure_unchanged()?;
         let (view, capturing) = (self.view(context)?, context.is_capturing(stream)?);
-        let mut job = view.job(Ids { first, stride: stride as i64, width, count }, out, self.codec);
-        job.fault = view.faults.record(context, (!capturing).then_some(stream))?;
+        let unsigned = ids.dtype().is_unsigned();
+        let layout = Ids { first, stride: stride as i64, width, unsigned: unsigned.into(), count };
+        let mut job = view.job(layout, out, self.codec);
+        let shape = Vec::from_iter([0].into_iter().chain(ids.shape().iter().skip(1).copied()));
+        (job.fault, job.first_position) = view.faults.record(
+            context,
+            (!capturing).then_some(stream),
+            Batch { shape, unsigned },
+        )?;
+        self.views.unchecked_ids.store(true, Ordering::Relaxed);
         if view.bytes(Tier::Staged) == 0 {
             return view.launch(context, job, stream, capturing);
         }
         refuse_capture(context, stream, "a gather of rows that could not be pinned or reached")?;
         let copy = ids.download(stream)?;
         let ids = memory::ids(copy.array())?;
-        self.stage(context, &view, job, |i| self.lookup.row(i, ids[i]).ok(), stream)
+        self.lookup.ensure_unchanged()?;
+        self.stage(context, &view, job, |i| self.lookup.row(i.into(), ids[i]).ok(), stream)
     }
 
     /// Runs the job in pieces, for each of which the host first copies the rows that the GPU
@@ -165,7 +173,7 @@ impl Reader<'_> {
                 ids: Ids { first, count: piece.len() as u64, ..job.ids },
                 out: job.out + (piece.start * out_bytes) as u64,
                 staging: staging.address,
-                first_position: piece.start as u64,
+                first_position: job.first_position + piece.start as u64,
                 ..job
             };
             view.launch(context, part, stream, false)?;

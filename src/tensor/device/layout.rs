@@ -98,22 +98,15 @@ pub(super) struct Ids {
     pub(super) first: u64,
     pub(super) stride: i64,
     pub(super) width: u64,
+    pub(super) unsigned: u64,
     pub(super) count: u64,
 }
 
 impl Ids {
     /// Contiguous i64.
     pub(super) fn packed(first: u64, count: usize) -> Self {
-        Self { first, stride: 8, width: 8, count: count as u64 }
+        Self { first, stride: 8, width: 8, unsigned: 0, count: count as u64 }
     }
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-pub(super) struct Fault {
-    pub(super) state: u64,
-    pub(super) position: u64,
-    pub(super) id: i64,
 }
 
 /// All zeros for rows that are copied as they are.

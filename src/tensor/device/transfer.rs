@@ -90,7 +90,7 @@ impl Tensor {
     /// The shards that are on GPUs, in order. It does not call CUDA if there are none.
     pub(crate) fn gpu_shards(&self) -> Result<Vec<GpuShard>> {
         let mut found = Vec::new();
-        for (shard, &first) in self.shards.iter().zip(&self.starts) {
+        for (shard, &first) in self.current().shards.iter().zip(&self.starts) {
             let Place::Gpu(block) = shard.place() else { continue };
             let ((gpu, start), (offset, stride)) = (reader_of(block)?, shard.position());
             let (rows, address) = (first..first + shard.rows(), start + offset as u64);
@@ -212,7 +212,7 @@ impl Tensor {
             return Ok(self.clone());
         }
         let bytes = self.row_bytes;
-        let copy = self.map_gpu_shards(|rows, _| {
+        let copy = self.current().map_gpu_shards(|rows, _| {
             let (mut memory, step) =
                 (SharedMemory::new(rows.len() * bytes)?, STAGED_BYTES.div_ceil(bytes.max(64)));
             for (first, out) in

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::faults::Faults;
+use super::faults::{BadId, Faults};
 use super::in_flight::InFlight;
 use super::layout::{self, Segment, Table, Tier};
 use super::{Hot, Reader};
@@ -10,6 +10,7 @@ use crate::cuda::block::Block;
 use crate::cuda::pins::{self, Pins};
 use crate::cuda::{Context, DeviceMemory, Gpu, PinnedMemory};
 use crate::error::{Kind, Result};
+use crate::host::log::fallback;
 use crate::tensor::shard::{Place, Shard};
 
 /// All that the addresses in a view point into.
@@ -20,6 +21,8 @@ struct Backing {
     seams: Vec<PinnedMemory>,
     blocks: Vec<Arc<Block>>,
     tables: Vec<DeviceMemory>,
+    /// Whether any is in memory that the caller has pinned.
+    borrows_host_rows: bool,
 }
 
 pub(super) struct View {
@@ -34,6 +37,7 @@ pub(super) struct View {
     segments: Vec<Segment>,
     hot_parts: Vec<Segment>,
     tier_bytes: [usize; layout::TIERS],
+    borrows_gpu_rows: bool,
     backing: Backing,
 }
 
@@ -98,12 +102,19 @@ impl View {
             segments,
             hot_parts,
             tier_bytes,
+            borrows_gpu_rows: reader.resident.unwrap_or(reader.rows).borrows_gpu_rows,
             backing,
         })
     }
 
     pub(super) fn is_alive(&self) -> bool {
         self.backing.blocks.iter().all(|block| block.is_alive())
+    }
+
+    /// Whether it reads the caller's memory, which the table no longer does.
+    pub(super) fn is_outdated(&self, reader: &Reader) -> bool {
+        (self.backing.borrows_host_rows && !reader.rows.borrows_host_rows)
+            || (self.borrows_gpu_rows && !reader.resident.unwrap_or(reader.rows).borrows_gpu_rows)
     }
 
     /// Bytes of the table whose own place, apart from any hot copy, is in that tier.
@@ -131,6 +142,12 @@ impl Drop for View {
         // Gathers may still be queued on any stream. Better a leak than a fault.
         if self.gpu.enter().and_then(|context| self.in_flight.wait(&context)).is_err() {
             std::mem::forget(std::mem::take(&mut self.backing));
+        } else if let Some(BadId { id, .. }) = self.faults.take_any() {
+            fallback!(
+                "a gather on GPU {} gave zeros for the bad id {id}, and its table was freed before \
+                 a call could report that; call check after the last gather",
+                self.gpu.ordinal
+            );
         }
     }
 }
@@ -196,12 +213,12 @@ impl Backing {
                 super::transfer::reader_of(block)?;
                 segments.push(staged);
             } else if let Some(segment) = pinned_by_caller(context, shard, first)? {
+                self.borrows_host_rows = true;
                 segments.push(segment);
             } else {
                 // Pinning the caller's memory would outlast its use by us in ways that we cannot
                 // see, and would make their own copies fail where they cross a chunk's edge.
-                let borrowed = matches!(shard.place(), Place::Borrowed(_));
-                let own = match (borrowed && !refused).then(|| rows.host_shareable()) {
+                let own = match (shard.is_borrowed() && !refused).then(|| rows.host_shareable()) {
                     Some(Err(error)) if error.kind != Kind::Cancelled => None,
                     Some(copy) => Some(&copy?.shards[i]),
                     None => Some(shard),
@@ -258,7 +275,7 @@ impl Backing {
 }
 
 fn pinned_by_caller(context: &Context, shard: &Shard, first: usize) -> Result<Option<Segment>> {
-    if !matches!(shard.place(), Place::Borrowed(_)) {
+    if !shard.is_borrowed() {
         return Ok(None);
     }
     let span = shard.span();

@@ -1,0 +1,103 @@
+"""Arrays of other libraries, by way of DLPack or `__cuda_array_interface__`."""
+
+import contextlib
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+from . import _cuda
+from ._errors import ArgumentError, DTypeError
+from ._library import CData, ffi, lib
+
+ON_A_GPU: tuple[int, ...] = (lib.ROWFEED_DEVICE_CUDA,)
+_ARRAY = ffi.typeof("rowfeed_array *")
+_VERSION = (1, 1)
+_READ_ONLY = 1
+_COPIED = 2
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_capsule_is = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+
+
+class _VersionedHead(ctypes.Structure):
+    """What comes before the DLTensor in a DLManagedTensorVersioned."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+    )
+
+
+def legacy_pointer(capsule: object) -> CData:
+    """The `rowfeed_array` in a DLPack capsule that has no version."""
+    return ffi.cast(_ARRAY, _capsule_pointer(capsule, b"dltensor"))
+
+
+def describe(
+    address: int,
+    device: Any,
+    dtype: tuple[int, int, int],
+    shape: Sequence[int],
+    strides: Sequence[int] | None,
+) -> tuple[CData, object]:
+    """A new `rowfeed_array`, and what it points to. `strides` count elements."""
+    lengths = ffi.new("int64_t[]", list(shape))
+    steps = ffi.NULL if strides is None else ffi.new("int64_t[]", list(strides))
+    fields = (ffi.cast("void *", address), device, len(shape), dtype, lengths, steps, 0)
+    return ffi.new(_ARRAY, fields), (lengths, steps)
+
+
+def is_producer(value: object) -> bool:
+    return hasattr(value, "__dlpack__")
+
+
+def borrow(value: Any, name: str, stream: Any, writing: bool) -> tuple[CData, object]:
+    """A `rowfeed_array` over a producer's memory, and what keeps it valid.
+
+    Later work on `stream` comes after the work that the producer has queued on the array.
+    """
+    try:
+        capsule = _export(value, stream, writing)
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as cause:
+        if writing:
+            raise ArgumentError(f"{name} cannot be written: {cause}") from None
+        raise DTypeError(f"{name} cannot be read as an array: {cause}") from None
+    if not _capsule_is(capsule, b"dltensor_versioned"):
+        if writing and _says_read_only(value):
+            raise ArgumentError(f"{name} is read-only")
+        return legacy_pointer(capsule), (capsule, value)
+    address = _capsule_pointer(capsule, b"dltensor_versioned")
+    head = _VersionedHead.from_address(address)
+    if head.major != _VERSION[0]:
+        raise DTypeError(f"{name} has DLPack {head.major}.{head.minor}, but rowfeed reads 1.x")
+    if writing and head.flags & _READ_ONLY:
+        raise ArgumentError(f"{name} is read-only")
+    if writing and head.flags & _COPIED:
+        raise ArgumentError(f"{name} cannot be written: its library hands over a copy of it")
+    return ffi.cast(_ARRAY, address + ctypes.sizeof(head)), (capsule, value)
+
+
+def _export(value: Any, stream: Any, writing: bool) -> object:
+    kind, gpu = value.__dlpack_device__()
+    # DLPack calls the default stream 1.
+    order = {"stream": _cuda.stream_number(stream, gpu) or 1} if kind in ON_A_GPU else {}
+    try:
+        return value.__dlpack__(**order, max_version=_VERSION, copy=False if writing else None)
+    except TypeError:  # how a producer from before DLPack 1.0 answers
+        return value.__dlpack__(**order)
+
+
+def _says_read_only(value: Any) -> bool:
+    """A capsule without a version cannot say so, but the array's other interfaces may."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return bool(value.__cuda_array_interface__["data"][1])
+    with contextlib.suppress(BufferError, TypeError, ValueError):
+        return memoryview(value).readonly
+    return False
