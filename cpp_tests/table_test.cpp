@@ -69,6 +69,51 @@ TEST(borrowed_rows_are_released_by_their_last_reader_or_by_a_failure) {
   CHECK(values.use_count() == 1);
 }
 
+static_assert(std::is_convertible<Values&, rowfeed::Output>::value, "a vector is an output");
+static_assert(!std::is_convertible<const Values&, rowfeed::Output>::value, "a const one is not");
+static_assert(!std::is_convertible<Values, rowfeed::Output>::value, "nor is a temporary");
+static_assert(!std::is_constructible<rowfeed::Output, const float*, rowfeed::Shape>::value,
+              "nor is const memory");
+
+TEST(an_array_of_const_memory_is_no_output) {
+  const rowfeed::Tensor tensor(Values{5, 6});
+  const Values fixed{0};
+  Values open{0};
+  const auto invalid = ROWFEED_ERROR_INVALID_ARGUMENT;
+  CHECK_ERROR(invalid, "is const", tensor.gather(Ids{1}, rowfeed::Array(fixed)));
+  CHECK_ERROR(invalid, "is const", tensor.gather(Ids{1}, rowfeed::Array(fixed.data(), {1})));
+  CHECK_ERROR(invalid, "a temporary", tensor.gather(Ids{1}, rowfeed::Array(Values{0})));
+  tensor.gather(Ids{1}, rowfeed::Array(open));
+  CHECK(fixed == Values{0} && open == Values{6});
+}
+
+TEST(a_borrowed_temporary_lives_as_long_as_its_tensor) {
+  const rowfeed::Tensor tensor = rowfeed::Tensor::borrow(counting(500));
+  const Values successor(1000, -1);  // would get the same memory
+  Values out(2);
+  tensor.gather(Ids{0, 999}, out);
+  CHECK(out == Values{0, 999});
+}
+
+TEST(options_keep_the_arrays_that_they_are_given) {
+  const Ids ids{7, 8};
+  std::vector<rowfeed::StoreOptions> copies(1);
+  {
+    rowfeed::StoreOptions options;
+    options.ids = rowfeed::Array(ids).get();
+    copies[0] = options;
+    options.ids = rowfeed::Array(Ids{7, 8}).get();
+    copies.push_back(options);
+    options.ids = Ids{7, 8};
+    copies.push_back(options);
+    options.ids = nullptr;
+    CHECK(!rowfeed::Store(shared(2), options).has_ids());
+  }
+  for (const rowfeed::StoreOptions& options : copies) {
+    CHECK(options.ids->ndim == 1 && rowfeed::Store(shared(2), options).ids() == ids);
+  }
+}
+
 TEST(a_bad_id_is_named_and_the_store_goes_on) {
   const rowfeed::Store store = sparse_store();
   CHECK_ERROR(ROWFEED_ERROR_BAD_ID, "ids[1] is 6", gather(store, {5, 6}));

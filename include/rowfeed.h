@@ -93,6 +93,11 @@
 #define ROWFEED_DEVICE_CUDA_HOST 3
 
 /**
+ * CUDA's managed memory, which is used as that of the GPU whose ordinal is device_id.
+ */
+#define ROWFEED_DEVICE_CUDA_MANAGED 13
+
+/**
  * Changes, with the SONAME, only if programs built against an older header would break.
  */
 #define ROWFEED_ABI_VERSION 1
@@ -215,6 +220,11 @@ typedef struct rowfeed_buffer rowfeed_buffer;
  * one thread at a time, and no forked child.
  */
 typedef struct rowfeed_comm rowfeed_comm;
+
+/**
+ * A point in a stream. It tells when the arrays of the calls before it may be freed.
+ */
+typedef struct rowfeed_event rowfeed_event;
 
 /**
  * A lookup whose remote rows arrive in the background. It belongs to the process that started it.
@@ -414,7 +424,8 @@ typedef struct rowfeed_store_options {
    */
   const int32_t *group_sizes;
   /**
-   * The number of groups. With 0, the default, GPUs are grouped by peer access.
+   * The number of groups. With 0, the default, GPUs are grouped by peer access, except that one
+   * of several ranks on a machine uses only its own GPU: `device`, or that of its local rank.
    */
   int32_t group_count;
   /**
@@ -510,6 +521,16 @@ typedef struct rowfeed_import_options {
    */
   size_t descriptor_count;
 } rowfeed_import_options;
+
+/**
+ * Takes the next `size` bytes. Returns 0, or anything else to fail the call.
+ */
+typedef int32_t (*rowfeed_write_callback)(void *context, const void *data, size_t size);
+
+/**
+ * Fills `data` with exactly the next `size` bytes. Returns 0, or anything else to fail the call.
+ */
+typedef int32_t (*rowfeed_read_callback)(void *context, void *data, size_t size);
 
 /**
  * The collectives of an engine, such as MPI. Start from zeros, and set struct_size.
@@ -1256,13 +1277,49 @@ rowfeed_status rowfeed_system_describe(char *text, size_t capacity, size_t *size
 rowfeed_status rowfeed_system_check_gpu(int32_t device);
 
 /**
+ * Marks the end of the work that is queued on a GPU's stream so far. While the stream is being
+ * captured nothing is queued, and `*event` is set to NULL.
+ */
+rowfeed_status rowfeed_event_record(int32_t device, void *stream, struct rowfeed_event **event);
+
+/**
+ * Sets `*reached` to 1 if the work before the event has run, and else to 0. It does not wait.
+ */
+rowfeed_status rowfeed_event_query(const struct rowfeed_event *event, int32_t *reached);
+
+/**
+ * Frees the event, whether or not it has been reached.
+ */
+void rowfeed_event_free(struct rowfeed_event *event);
+
+/**
+ * Finds the GPU whose memory `data` points into. For managed or pinned memory, that is the GPU
+ * which was current when it was allocated.
+ */
+rowfeed_status rowfeed_gpu_find(const void *data, int32_t *device);
+
+/**
+ * Makes later work on a GPU's `stream` wait for what is queued on its `earlier` stream now. It does
+ * nothing while `stream` is being captured, since a graph runs whenever it is launched.
+ */
+rowfeed_status rowfeed_gpu_order(int32_t device, void *stream, void *earlier);
+
+/**
+ * Frees the GPU memory and the pinned memory that rowfeed keeps for later calls, after a wait for
+ * the work that uses it. Without this call each GPU keeps at most ROWFEED_SCRATCH_BYTES of each
+ * kind idle: by default 512 MiB. It does not load CUDA.
+ */
+rowfeed_status rowfeed_gpu_release_scratch(void);
+
+/**
  * Makes a tensor of a copy of `rows`, in shared memory.
  */
 rowfeed_status rowfeed_tensor_new(const struct rowfeed_array *rows, struct rowfeed_tensor **tensor);
 
 /**
- * Makes a tensor that reads the data of `rows` in place. Keep that data alive and unchanged until
- * `release(context)` is called, or with a NULL `release` until all that reads it is freed.
+ * Makes a tensor that reads the data of `rows` in place. Keep that data alive until
+ * `release(context)` is called, or with a NULL `release` until all that reads it is freed. Changes
+ * to it show until an export or a GPU has copied it: from then on the tensor reads that copy.
  *
  * `release` is called exactly once, even if this call fails, on the thread that frees the last
  * handle to need the rows. Rows that are not each contiguous, as in a transposed array, are
@@ -1326,13 +1383,14 @@ rowfeed_status rowfeed_tensor_get_layout(const struct rowfeed_tensor *tensor,
 /**
  * Copies the rows that `ids` number to `out`.
  *
- * `ids` is int32 or int64, of any shape. `out` has the tensor's dtype, and the shape of `ids`
- * followed by that of a row.
+ * `ids` has any integer dtype and any shape. `out` has the tensor's dtype, and the shape of `ids`
+ * followed by that of a row. An `out` that is read-only, or overlaps `ids` or the rows, is refused.
  *
  * With `ids` or `out` in host memory, a bad id fails the call and nothing is written. With `out`
  * on a GPU, the work is queued on `stream`, a CUstream or cudaStream_t of that GPU, or NULL for
  * its default stream. With both on the GPU the call can be captured in a graph, and a bad id gives
- * a row of zeros and an error from rowfeed_tensor_check.
+ * a row of zeros and an error: from rowfeed_tensor_check, or else from this thread's first gather
+ * after that kernel has run, which then does nothing.
  */
 rowfeed_status rowfeed_tensor_gather(const struct rowfeed_tensor *tensor,
                                      const struct rowfeed_array *ids,
@@ -1341,7 +1399,8 @@ rowfeed_status rowfeed_tensor_gather(const struct rowfeed_tensor *tensor,
 
 /**
  * Waits for a GPU's stream. Fails with ROWFEED_ERROR_BAD_ID, naming one bad id, if since the last
- * check this thread has gathered any on that stream, or a captured graph has on any.
+ * report this thread has gathered any on that stream, or a graph or a thread that has ended has
+ * on any.
  */
 rowfeed_status rowfeed_tensor_check(const struct rowfeed_tensor *tensor,
                                     int32_t device,
@@ -1517,7 +1576,8 @@ rowfeed_status rowfeed_import_options_init(struct rowfeed_import_options *option
  * tensor, for as long as this process holds it.
  *
  * `*size` is set to the handle's size. Call with a NULL `handle` and a `capacity` of 0 to learn
- * it. The first export copies borrowed rows, to shared memory or on their GPU.
+ * it. The first export copies borrowed rows, to shared memory or on their GPU, and the tensor
+ * then reads that copy, as its importers do.
  */
 rowfeed_status rowfeed_tensor_export(const struct rowfeed_tensor *tensor,
                                      void *handle,
@@ -1560,6 +1620,38 @@ rowfeed_status rowfeed_ipc_get_descriptors(const void *handle,
                                            int *descriptors,
                                            size_t capacity,
                                            size_t *count);
+
+/**
+ * Gives `write`, piece by piece, bytes from which any later process can make the same tensor.
+ *
+ * Rows in a file go by its path, and all others by value, as do those of a file that has been
+ * replaced or deleted. Equal tensors give equal bytes.
+ */
+rowfeed_status rowfeed_tensor_serialize(const struct rowfeed_tensor *tensor,
+                                        rowfeed_write_callback write,
+                                        void *context);
+
+/**
+ * Makes a tensor on the host from what rowfeed_tensor_serialize wrote, and reads no more than that.
+ * Fails with ROWFEED_ERROR_STALE_HANDLE if another file has taken the place of one of its own.
+ */
+rowfeed_status rowfeed_tensor_deserialize(rowfeed_read_callback read,
+                                          void *context,
+                                          struct rowfeed_tensor **tensor);
+
+/**
+ * rowfeed_tensor_serialize for a store. It keeps the id map and the storage, but no GPU option.
+ */
+rowfeed_status rowfeed_store_serialize(const struct rowfeed_store *store,
+                                       rowfeed_write_callback write,
+                                       void *context);
+
+/**
+ * rowfeed_tensor_deserialize for a store.
+ */
+rowfeed_status rowfeed_store_deserialize(rowfeed_read_callback read,
+                                         void *context,
+                                         struct rowfeed_store **store);
 
 /**
  * Makes a communicator of an engine's collectives. It is not collective.

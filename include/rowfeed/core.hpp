@@ -51,13 +51,23 @@ constexpr rowfeed_dtype dtype_of() {
           8 * sizeof(T), 1};
 }
 
-// A view of memory that it does not own, as an input or an output.
+namespace detail {
+
+// The stride of each array that owns its values, whose address tells those from all others.
+inline const int64_t* owning_stride() {
+  static const int64_t one = 1;
+  return &one;
+}
+
+}  // namespace detail
+
+// A view of memory that it does not own, except that it keeps a temporary vector alive.
 class Array {
  public:
   // Strides are in elements; none means contiguous row-major.
   Array(const void* data, rowfeed_dtype dtype, Shape shape, Shape strides = {},
         rowfeed_device device = {ROWFEED_DEVICE_CPU, 0})
-      : view_(std::make_shared<View>(View{std::move(shape), std::move(strides), {}})) {
+      : view_(std::make_shared<View>(View{std::move(shape), std::move(strides), {}, true, {}})) {
     if (!view_->strides.empty() && view_->strides.size() != view_->shape.size()) {
       throw Error(ROWFEED_ERROR_INVALID_ARGUMENT, "an array needs one stride for each axis");
     }
@@ -71,26 +81,155 @@ class Array {
   }
 
   template <class T>
-  Array(const T* data, Shape shape) : Array(data, dtype_of<T>(), std::move(shape)) {}
+  Array(T* data, rowfeed_dtype dtype, Shape shape, Shape strides = {},
+        rowfeed_device device = {ROWFEED_DEVICE_CPU, 0})
+      : Array(static_cast<const void*>(data), dtype, std::move(shape), std::move(strides), device) {
+    view_->is_const = std::is_const<T>::value;
+  }
 
   template <class T>
-  Array(const std::vector<T>& values)
-      : Array(values.data(), {static_cast<int64_t>(values.size())}) {}
+  Array(T* data, Shape shape) : Array(data, dtype_of<T>(), std::move(shape)) {}
 
-  // From a C array or a DLTensor, whose shape and strides must outlive this.
-  Array(const rowfeed_array& raw) : view_(std::make_shared<View>(View{{}, {}, raw})) {}
+  template <class T>
+  Array(std::vector<T>& values) : Array(values.data(), {length(values)}) {}
+
+  template <class T>
+  Array(const std::vector<T>& values) : Array(values.data(), {length(values)}) {}
+
+  template <class T>
+  Array(std::vector<T>&& values)
+      : Array(std::make_shared<const std::vector<T>>(std::move(values)), Owning()) {}
+
+  template <class T>
+  Array(const std::vector<T>&& values) : Array(std::vector<T>(values)) {}
+
+  // From a C array or a DLTensor, whose shape and strides it copies.
+  Array(const rowfeed_array& raw)
+      : view_(std::make_shared<View>(
+            View{axes(raw, raw.shape), axes(raw, raw.strides), raw, false, {}})) {
+    if (!view_->shape.empty()) view_->raw.shape = view_->shape.data();
+    if (!view_->strides.empty()) view_->raw.strides = view_->strides.data();
+    if (raw.strides == detail::owning_stride() && raw.ndim == 1) {  // its owner may be about to go
+      const auto* first = static_cast<const uint8_t*>(raw.data) + raw.byte_offset;
+      const auto copy = std::make_shared<std::vector<uint8_t>>(
+          first, first + raw.shape[0] * (raw.dtype.bits / 8));
+      view_->raw.data = copy->data();
+      view_->raw.byte_offset = 0;
+      own(copy);
+    }
+  }
 
   const rowfeed_array* get() const { return &view_->raw; }
 
  private:
+  friend class Output;
+
   struct View {
     Shape shape, strides;
     rowfeed_array raw;
+    bool is_const;
+    std::shared_ptr<const void> values;
   };
+  struct Owning {};
+
+  template <class T>
+  Array(const std::shared_ptr<const std::vector<T>>& values, Owning /*tag*/) : Array(*values) {
+    own(values);
+  }
+
+  void own(std::shared_ptr<const void> values) {
+    view_->values = std::move(values);
+    view_->raw.strides = detail::owning_stride();
+    view_->is_const = true;
+  }
+
+  template <class T>
+  static int64_t length(const std::vector<T>& values) {
+    return static_cast<int64_t>(values.size());
+  }
+
+  // Empty for a count of axes that the library will refuse.
+  static Shape axes(const rowfeed_array& raw, const int64_t* values) {
+    return values && raw.ndim > 0 && raw.ndim <= 32 ? Shape(values, values + raw.ndim) : Shape();
+  }
+
   std::shared_ptr<View> view_;
 };
 
+// An array that a call fills. Const memory or a temporary vector does not compile as one, and an
+// Array that was made from such a thing throws.
+class Output : public Array {
+ public:
+  Output(void* data, rowfeed_dtype dtype, Shape shape, Shape strides = {},
+         rowfeed_device device = {ROWFEED_DEVICE_CPU, 0})
+      : Array(data, dtype, std::move(shape), std::move(strides), device) {}
+
+  template <class T, class = typename std::enable_if<!std::is_const<T>::value>::type>
+  Output(T* data, Shape shape) : Array(data, std::move(shape)) {}
+
+  template <class T>
+  Output(std::vector<T>& values) : Array(values) {}
+
+  template <class T>
+  Output(const std::vector<T>& values) = delete;
+
+  Output(const rowfeed_array& raw) : Output(Array(raw)) {}
+
+  Output(const Array& array) : Array(array) {
+    if (view_->is_const && view_->raw.data) {
+      throw Error(ROWFEED_ERROR_INVALID_ARGUMENT,
+                  "an output is const or a temporary, so it cannot be filled");
+    }
+  }
+};
+
 namespace detail {
+
+// Takes the place of an options struct's array field, and keeps what is assigned to it. Declare it
+// under the field's own name, in a struct derived from the options:
+//
+//   ArrayOption ids{rowfeed_store_options::ids};
+class ArrayOption {
+ public:
+  explicit ArrayOption(const rowfeed_array*& field) : offset_(address(&field) - address(this)) {}
+  ArrayOption(const ArrayOption& other) = default;
+  ~ArrayOption() = default;
+
+  ArrayOption& operator=(const ArrayOption& other) {
+    if (this != &other) {
+      array_ = other.array_;
+      field() = other;
+    }
+    return *this;
+  }
+
+  ArrayOption& operator=(const Array& array) {
+    array_ = std::make_shared<const Array>(array);
+    field() = array_->get();
+    return *this;
+  }
+
+  ArrayOption& operator=(const rowfeed_array* raw) {
+    array_ = raw ? std::make_shared<const Array>(*raw) : nullptr;
+    field() = raw ? array_->get() : nullptr;
+    return *this;
+  }
+
+  operator const rowfeed_array*() const { return field(); }
+  const rowfeed_array* operator->() const { return field(); }
+
+ private:
+  static uintptr_t address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+  const rowfeed_array*& field() const {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return *reinterpret_cast<const rowfeed_array**>(address(this) + offset_);
+  }
+
+  // From this object to the C field. Unlike an address, it is right in a copy of the struct too.
+  uintptr_t offset_;
+  std::shared_ptr<const Array> array_;
+};
 
 // Owns a C handle. It can be moved, not copied.
 template <class T, void (*Free)(T*)>
@@ -157,6 +296,9 @@ inline std::string describe_system() {
 }
 
 inline void check_gpu(int32_t device) { check(rowfeed_system_check_gpu(device)); }
+
+// Frees the GPU memory and the pinned memory that rowfeed keeps for later calls.
+inline void release_scratch() { check(rowfeed_gpu_release_scratch()); }
 
 }  // namespace rowfeed
 

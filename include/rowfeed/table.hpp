@@ -11,7 +11,12 @@ namespace rowfeed {
 
 using IpcHandle = std::vector<uint8_t>;
 using ImportOptions = detail::Options<rowfeed_import_options, rowfeed_import_options_init>;
-using StoreOptions = detail::Options<rowfeed_store_options, rowfeed_store_options_init>;
+
+struct StoreOptions : detail::Options<rowfeed_store_options, rowfeed_store_options_init> {
+  detail::ArrayOption id2index{rowfeed_store_options::id2index};
+  detail::ArrayOption ids{rowfeed_store_options::ids};
+  detail::ArrayOption hotness{rowfeed_store_options::hotness};
+};
 
 inline std::vector<int> ipc_descriptors(const IpcHandle& handle) {
   return detail::listed<int>(rowfeed_ipc_get_descriptors, handle.data(), handle.size());
@@ -78,11 +83,12 @@ class Tensor
   // A copy of `rows` in shared memory.
   explicit Tensor(const Array& rows) : Table(make(rowfeed_tensor_new, rows.get())) {}
 
-  // Reads `rows` in place, and holds `owner`, if there is one, for as long as it needs them.
+  // Reads `rows` in place. For as long as it needs them it holds `owner`, if there is one, and a
+  // temporary vector.
   static Tensor borrow(const Array& rows, std::shared_ptr<const void> owner = nullptr) {
-    using Held = std::shared_ptr<const void>;
+    using Held = std::pair<Array, std::shared_ptr<const void>>;
     void (*const drop)(void*) = [](void* held) { delete static_cast<Held*>(held); };
-    return Tensor(make(rowfeed_tensor_borrow, rows.get(), drop, new Held(std::move(owner))));
+    return Tensor(make(rowfeed_tensor_borrow, rows.get(), drop, new Held(rows, std::move(owner))));
   }
 
   static Tensor open(const std::string& path, const char* name = nullptr) {
@@ -109,7 +115,7 @@ class Tensor
     return Tensor(make(rowfeed_tensor_deserialize, detail::read_from, &in));
   }
 
-  void gather(const Array& ids, const Array& out, void* stream = nullptr) const {
+  void gather(const Array& ids, const Output& out, void* stream = nullptr) const {
     rowfeed::check(rowfeed_tensor_gather(get(), ids.get(), out.get(), stream));
   }
 
@@ -182,7 +188,7 @@ class Store : public detail::Table<rowfeed_store, rowfeed_store_free, rowfeed_st
     return Store(make(rowfeed_store_deserialize, detail::read_from, &in));
   }
 
-  void gather(const Array& ids, const Array& out, void* stream = nullptr) const {
+  void gather(const Array& ids, const Output& out, void* stream = nullptr) const {
     rowfeed::check(rowfeed_store_gather(get(), ids.get(), out.get(), stream));
   }
 

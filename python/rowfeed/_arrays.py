@@ -6,17 +6,17 @@ import itertools
 import math
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import _cuda, _dtypes, _meaning, _producers
+from . import _cuda, _dtypes, _in_flight, _meaning, _producers
 from ._errors import ArgumentError, DTypeError, Error, IdError
 from ._library import CData, Path, call, check, create, ffi, is_path, lib, result, text
 from ._producers import ON_A_GPU, legacy_pointer
 
-# A NumPy array, a PyTorch tensor, or anything with `__dlpack__`.
+# A NumPy array, a PyTorch tensor, or anything with `__dlpack__` or `__cuda_array_interface__`.
 Array: TypeAlias = Any
 
 # From this size on, malloc maps fresh pages for each result, and the pool is faster.
@@ -255,6 +255,18 @@ def output(value: Array, name: str, stream: Any = None) -> View:
     elif not _producers.is_producer(value):
         raise DTypeError(f"{name} is a {type(value).__name__}, but must be an array")
     return View(value, name, stream, writing=True)
+
+
+def keep_until_done(views: Iterable[View], gpu: int, stream: Any) -> None:
+    """Call this after queueing work on the views, so that their memory outlives it.
+
+    PyTorch itself sees to that for work on its current stream.
+    """
+    kept = [
+        view for view in views if view.gpu is not None and (stream is not None or not view.torch)
+    ]
+    if kept:
+        _in_flight.keep(kept, gpu, _cuda.stream_handle(stream, gpu))
 
 
 def empty(shape: tuple[int, ...], dtype: str, torch: bool) -> Array:

@@ -4,8 +4,9 @@ import contextlib
 import sys
 from typing import Any
 
+from . import _in_flight
 from ._errors import ArgumentError, DeviceError
-from ._library import CData, ffi, integer
+from ._library import CData, call, ffi, integer, lib
 
 
 def ordinal(device: Any, name: str = "device") -> int | None:
@@ -64,3 +65,9 @@ def empty(shape: tuple[int, ...], dtype: str, gpu: int, stream: Any = None) -> A
         if isinstance(cause, torch.cuda.OutOfMemoryError):
             raise
         raise DeviceError(f"PyTorch cannot allocate a result on GPU {gpu}: {cause}") from None
+
+
+def release_scratch() -> None:
+    """Frees the GPU memory and the pinned memory that rowfeed keeps for later calls."""
+    call(lib.rowfeed_gpu_release_scratch)
+    _in_flight.release()

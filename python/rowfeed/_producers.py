@@ -2,14 +2,17 @@
 
 import contextlib
 import ctypes
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from . import _cuda
-from ._errors import ArgumentError, DTypeError
-from ._library import CData, ffi, lib
+import numpy as np
 
-ON_A_GPU: tuple[int, ...] = (lib.ROWFEED_DEVICE_CUDA,)
+from . import _cuda, _dtypes
+from ._errors import ArgumentError, DTypeError
+from ._library import CData, check, ffi, lib
+
+ON_A_GPU: tuple[int, int] = lib.ROWFEED_DEVICE_CUDA, lib.ROWFEED_DEVICE_CUDA_MANAGED
 _ARRAY = ffi.typeof("rowfeed_array *")
 _VERSION = (1, 1)
 _READ_ONLY = 1
@@ -55,7 +58,7 @@ def describe(
 
 
 def is_producer(value: object) -> bool:
-    return hasattr(value, "__dlpack__")
+    return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 
 def borrow(value: Any, name: str, stream: Any, writing: bool) -> tuple[CData, object]:
@@ -63,6 +66,8 @@ def borrow(value: Any, name: str, stream: Any, writing: bool) -> tuple[CData, ob
 
     Later work on `stream` comes after the work that the producer has queued on the array.
     """
+    if not hasattr(value, "__dlpack__"):
+        return _borrow_by_interface(value, name, stream, writing)
     try:
         capsule = _export(value, stream, writing)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as cause:
@@ -71,14 +76,14 @@ def borrow(value: Any, name: str, stream: Any, writing: bool) -> tuple[CData, ob
         raise DTypeError(f"{name} cannot be read as an array: {cause}") from None
     if not _capsule_is(capsule, b"dltensor_versioned"):
         if writing and _says_read_only(value):
-            raise ArgumentError(f"{name} is read-only")
+            raise ArgumentError(f"{name} is read-only, so it cannot be written")
         return legacy_pointer(capsule), (capsule, value)
     address = _capsule_pointer(capsule, b"dltensor_versioned")
     head = _VersionedHead.from_address(address)
     if head.major != _VERSION[0]:
         raise DTypeError(f"{name} has DLPack {head.major}.{head.minor}, but rowfeed reads 1.x")
     if writing and head.flags & _READ_ONLY:
-        raise ArgumentError(f"{name} is read-only")
+        raise ArgumentError(f"{name} is read-only, so it cannot be written")
     if writing and head.flags & _COPIED:
         raise ArgumentError(f"{name} cannot be written: its library hands over a copy of it")
     return ffi.cast(_ARRAY, address + ctypes.sizeof(head)), (capsule, value)
@@ -101,3 +106,32 @@ def _says_read_only(value: Any) -> bool:
     with contextlib.suppress(BufferError, TypeError, ValueError):
         return memoryview(value).readonly
     return False
+
+
+def _borrow_by_interface(value: Any, name: str, stream: Any, writing: bool) -> tuple[CData, object]:
+    try:
+        interface = value.__cuda_array_interface__
+        address, read_only = interface["data"]
+        shape = tuple(interface["shape"])
+        dtype = np.dtype(interface["typestr"])
+    except (KeyError, TypeError, ValueError) as cause:
+        raise DTypeError(f"{name} has a malformed __cuda_array_interface__: {cause!r}") from None
+    code = _dtypes.to_c(dtype, name)
+    strides = interface.get("strides")
+    if interface.get("mask") is not None:
+        raise ArgumentError(f"{name} has a mask, whose values would be read as data; fill them")
+    if not dtype.isnative or any(step % dtype.itemsize for step in strides or ()):
+        raise DTypeError(f"{name} must be in this machine's byte order, and aligned; copy it")
+    if strides is not None and len(strides) != len(shape):
+        raise DTypeError(f"{name} has shape {shape}, but strides {strides}")
+    if writing and read_only:
+        raise ArgumentError(f"{name} is read-only, so it cannot be written")
+    gpu = ffi.new("int32_t *", _cuda.ordinal("cuda"))
+    if math.prod(shape):  # an empty array has no address
+        check(lib.rowfeed_gpu_find(ffi.cast("void *", address), gpu))
+        if (earlier := interface.get("stream")) is not None:
+            ours = _cuda.stream_handle(stream, gpu[0])
+            check(lib.rowfeed_gpu_order(gpu[0], ours, ffi.cast("void *", earlier)))
+    steps = None if strides is None else [step // dtype.itemsize for step in strides]
+    pointer, axes = describe(address, (lib.ROWFEED_DEVICE_CUDA, gpu[0]), code, shape, steps)
+    return pointer, (axes, value)

@@ -62,7 +62,8 @@ class FeatureStore(Table):
 
     A share of the rows, set by `split_ratio` or `gpu_bytes`, is also kept on GPUs: the first rows,
     or those with the highest `hotness`. It is split over the GPUs of each of the `device_groups`,
-    which by default follow peer access. `device` is the GPU that lookups by PyTorch ids go to.
+    which by default follow peer access, or under torchrun are this rank's own GPU. `device` is the
+    GPU that lookups by PyTorch ids go to.
 
     With a `storage` of "f16", "bf16" or "int8" (scaled per row), the store holds a compressed copy
     of a float table in place of `rows`, on the host and on GPUs. Lookups decode it.

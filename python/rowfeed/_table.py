@@ -1,5 +1,6 @@
 """What tensors and stores have in common: lookups, IPC handles and pickles."""
 
+import contextlib
 import math
 import threading
 import types
@@ -8,9 +9,9 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from . import _arrays, _cuda, _dtypes, _multiprocessing, _pickles
+from . import _arrays, _cuda, _dtypes, _in_flight, _multiprocessing, _pickles
 from ._arrays import Array, View
-from ._errors import DTypeError
+from ._errors import DTypeError, Error
 from ._handle import Handle
 from ._library import CData, call, check, create, ffi, integer, lib, listed, options, result
 
@@ -122,10 +123,18 @@ class Table(_arrays.Rows):
                 gpus[gpu] = None
         queue = _cuda.stream_handle(stream, ids_gpu if gpu is None else gpu)
         arguments = view.pointer, target.pointer, queue
-        if math.prod(shape) * self._row_bytes < _INTERRUPTIBLE_BYTES:
-            self._handle.use(lambda table: check(self._gather(table, *arguments)))
-        else:
-            self._handle.use(lambda table: call(self._gather, table, *arguments))
+        try:
+            if math.prod(shape) * self._row_bytes < _INTERRUPTIBLE_BYTES:
+                self._handle.use(lambda table: check(self._gather(table, *arguments)))
+            else:
+                self._handle.use(lambda table: call(self._gather, table, *arguments))
+        except BaseException:
+            if gpu is not None:  # some of the work may be queued
+                with contextlib.suppress(Error):
+                    _arrays.keep_until_done((view, target), gpu, stream)
+            raise
+        if gpu is not None:
+            _arrays.keep_until_done((view, target), gpu, stream)
         return out
 
     def check(self, *, device: Any = None, stream: Any = None) -> None:
@@ -141,6 +150,7 @@ class Table(_arrays.Rows):
             if gpu is not None:
                 queue = _cuda.stream_handle(stream, gpu)
                 check(self._function("check")(self._handle.get(), gpu, queue))
+                _in_flight.release()
 
     def __getitem__(self, ids: Array) -> Array:
         kind = type(ids)

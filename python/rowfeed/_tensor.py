@@ -1,5 +1,6 @@
 """The unified tensor and its builder."""
 
+import functools
 import os
 import re
 import threading
@@ -162,12 +163,16 @@ class TensorBuilder:
 
     def write(self, first_row: int, rows: Array) -> None:
         """Copies `rows` in from `first_row` on. Blocks may come in any order, from any thread."""
-        first = integer(first_row, "first_row")
-        for shard in rows if is_shards(rows) else [rows]:
-            view = View(shard, "rows")
-            with self._exclusive:
-                call(lib.rowfeed_tensor_builder_write, self._builder, first, view.pointer)
-            first += view.shape[0]
+        self._write(integer(first_row, "first_row"), rows)
+
+    def _write(self, first: int, rows: Array) -> int:
+        """Returns the row after the last."""
+        if is_shards(rows):
+            return functools.reduce(self._write, rows, first)
+        view = View(rows, "rows")
+        with self._exclusive:
+            call(lib.rowfeed_tensor_builder_write, self._builder, first, view.pointer)
+        return first + view.shape[0]
 
     def finish(self) -> UnifiedTensor:
         """The table, without a copy. It is an error while a row has not been written."""

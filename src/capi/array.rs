@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::ptr;
 use crate::array::{Array, ArrayMut, MAX_AXES};
+use crate::cuda::Stream;
 use crate::cuda::array::{DeviceArray, HostCopy, Input, Output};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
@@ -39,6 +40,8 @@ pub const ROWFEED_DEVICE_CPU: i32 = 1;
 pub const ROWFEED_DEVICE_CUDA: i32 = 2;
 /// Host memory that CUDA has pinned.
 pub const ROWFEED_DEVICE_CUDA_HOST: i32 = 3;
+/// CUDA's managed memory, which is used as that of the GPU whose ordinal is device_id.
+pub const ROWFEED_DEVICE_CUDA_MANAGED: i32 = 13;
 
 /// An element type. It has the layout and the codes of DLPack's DLDataType.
 #[repr(C)]
@@ -127,11 +130,20 @@ pub(super) unsafe fn any_input<'a>(
     array: *const rowfeed_array,
     name: &'static str,
 ) -> Result<Input<'a>> {
+    any_input_on(array, name, None)
+}
+
+/// [`any_input`] for a call that can be captured on its `stream`.
+pub(super) unsafe fn any_input_on<'a>(
+    array: *const rowfeed_array,
+    name: &'static str,
+    stream: Option<Stream>,
+) -> Result<Input<'a>> {
     let array = ptr::get(array, name)?;
     match array.device.device_type {
         ROWFEED_DEVICE_CPU | ROWFEED_DEVICE_CUDA_HOST => view(array, name).map(Input::Host),
-        ROWFEED_DEVICE_CUDA => {
-            DeviceArray::new(view(array, name)?, array.device.device_id).map(Input::Device)
+        ROWFEED_DEVICE_CUDA | ROWFEED_DEVICE_CUDA_MANAGED => {
+            DeviceArray::new(view(array, name)?, array.device.device_id, stream).map(Input::Device)
         }
         other => Err(error!(
             InvalidArgument,
@@ -149,7 +161,16 @@ pub(super) unsafe fn any_output<'a>(
     array: *const rowfeed_array,
     name: &'static str,
 ) -> Result<Output<'a>> {
-    Ok(match any_input(array, name)? {
+    any_output_on(array, name, None)
+}
+
+/// [`any_output`] for a call that can be captured on its `stream`.
+pub(super) unsafe fn any_output_on<'a>(
+    array: *const rowfeed_array,
+    name: &'static str,
+    stream: Option<Stream>,
+) -> Result<Output<'a>> {
+    Ok(match any_input_on(array, name, stream)? {
         Input::Host(array) => Output::Host(writable(array)?),
         Input::Device(array) => Output::Device(array),
     })

@@ -19,6 +19,8 @@ pub mod library;
 
 pub mod system;
 
+pub mod gpu;
+
 pub mod tensor;
 
 pub mod builder;

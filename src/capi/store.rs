@@ -66,7 +66,8 @@ pub struct rowfeed_store_options {
     pub group_devices: *const i32,
     /// How many GPUs each group has.
     pub group_sizes: *const i32,
-    /// The number of groups. With 0, the default, GPUs are grouped by peer access.
+    /// The number of groups. With 0, the default, GPUs are grouped by peer access, except that one
+    /// of several ranks on a machine uses only its own GPU: `device`, or that of its local rank.
     pub group_count: i32,
     /// A GPU to prepare now, or -1, the default. Of the groups found by peer access, only
     /// the one with this GPU is then used.

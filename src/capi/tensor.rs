@@ -73,8 +73,8 @@ pub(super) unsafe fn gather(
 ) -> Result<()> {
     reader.report_earlier_bad_id()?;
     let stream = Stream::from_raw(stream);
-    let ids = array::any_input(ids, "ids")?;
-    match (&ids, array::any_output(out, "out")?) {
+    let ids = array::any_input_on(ids, "ids", Some(stream))?;
+    match (&ids, array::any_output_on(out, "out", Some(stream))?) {
         (Input::Host(ids), Output::Host(out)) => on_host(ids, out),
         (Input::Device(ids), Output::Host(out)) => on_host(ids.download(stream)?.array(), out),
         (_, Output::Device(out)) => reader.gather(&ids, &out, stream),

@@ -3,11 +3,13 @@
 use std::ops::Range;
 
 use super::gpu::{Context, Gpu};
-use super::memory::{MEMORY_TYPE_DEVICE, POINTER_DEVICE_ORDINAL, POINTER_MEMORY_TYPE};
+use super::memory::{
+    MEMORY_TYPE_DEVICE, POINTER_DEVICE_ORDINAL, POINTER_IS_MANAGED, POINTER_MEMORY_TYPE,
+};
 use super::stream::Stream;
 use crate::array::{Array, ArrayMut};
 use crate::dtype::DType;
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::host::memory;
 
 /// An array in the memory of one GPU.
@@ -20,25 +22,31 @@ pub(crate) struct DeviceArray<'a> {
 impl<'a> DeviceArray<'a> {
     /// Checks that the memory is where the caller says: a kernel's fault would ruin the process's
     /// CUDA for good.
-    pub(crate) fn new(view: Array<'a>, ordinal: i32) -> Result<Self> {
-        let (gpu, name) = (Gpu::get(ordinal).map_err(|error| error.about(view.name))?, view.name);
-        if view.len() > 0 {
-            let (context, address) = (gpu.enter()?, view.address() as u64);
-            let kind = context.pointer_fact(POINTER_MEMORY_TYPE, address)?.ok_or_else(|| {
-                error!(
-                    InvalidArgument,
-                    "{name} claims GPU {ordinal}, but {address:#x} is not CUDA memory"
-                )
-            })?;
-            if kind == MEMORY_TYPE_DEVICE
-                && let Some(home) = context.pointer_fact(POINTER_DEVICE_ORDINAL, address)?
-            {
-                ensure!(
-                    home == ordinal as u64,
-                    InvalidArgument,
-                    "{name} claims GPU {ordinal}, but is on GPU {home}"
-                );
-            }
+    ///
+    /// While `stream` is being captured, an address that the driver does not know is believed. That
+    /// of a graph's own allocation, as from `cudaMallocAsync`, has no memory until the graph runs.
+    pub(crate) fn new(view: Array<'a>, ordinal: i32, stream: Option<Stream>) -> Result<Self> {
+        let name = view.name;
+        let gpu = Gpu::get(ordinal).map_err(|error| error.about(name))?;
+        if view.len() == 0 {
+            return Ok(Self { gpu, view });
+        }
+        let context = gpu.enter()?;
+        let address = view.address() as u64;
+        let kind = context.pointer_fact(POINTER_MEMORY_TYPE, address)?;
+        ensure!(
+            kind.is_some() || stream.map_or(Ok(false), |stream| context.is_capturing(stream))?,
+            InvalidArgument,
+            "{name} claims GPU {ordinal}, but {address:#x} is not CUDA memory"
+        );
+        if kind == Some(MEMORY_TYPE_DEVICE)
+            && let Some(home) = context.pointer_fact(POINTER_DEVICE_ORDINAL, address)?
+            && home != ordinal as u64
+        {
+            // Managed memory moves to whichever GPU touches it.
+            let managed =
+                context.pointer_fact(POINTER_IS_MANAGED, address)?.is_some_and(|is| is != 0);
+            ensure!(managed, InvalidArgument, "{name} claims GPU {ordinal}, but is on GPU {home}");
         }
         Ok(Self { gpu, view })
     }

@@ -1,5 +1,6 @@
 //! A piece of GPU memory that holds rows: ours, the caller's, or another process's.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -28,8 +29,15 @@ struct Allocation {
     memory: DeviceMemory,
 }
 
-/// Every exported allocation. One that only this list holds is waiting for its importers.
-static EXPORTED: ProcessLocal<Mutex<Vec<Arc<Allocation>>>> = ProcessLocal::new();
+#[derive(Default)]
+struct Exported {
+    /// Every exported allocation, by the token of its lease.
+    all: HashMap<u128, Arc<Allocation>>,
+    /// The tokens of those that this process has let go of, and that wait for their importers.
+    waiting: HashSet<u128>,
+}
+
+static EXPORTED: ProcessLocal<Mutex<Exported>> = ProcessLocal::new();
 static ANY_WAITING: AtomicBool = AtomicBool::new(false);
 
 /// Frees the exported memory that we have let go of and no importer holds any more.
@@ -37,18 +45,26 @@ pub(crate) fn reclaim() {
     if !ANY_WAITING.load(Ordering::Relaxed) {
         return;
     }
-    let (mut exported, mut withdrawn) = (EXPORTED.lock(), Vec::new());
-    let unused = |allocation: &Arc<Allocation>| Arc::strong_count(allocation) == 1;
-    let freed = Vec::from_iter(exported.extract_if(.., |allocation| {
-        let export = allocation.export.get().filter(|_| unused(allocation));
-        export
-            .and_then(|export| export.0.lease.withdraw())
-            .map(|hold| withdrawn.push(hold))
-            .is_some()
-    }));
-    ANY_WAITING.store(exported.iter().any(unused), Ordering::Relaxed);
+    let mut exported = EXPORTED.lock();
+    let waiting = std::mem::take(&mut exported.waiting);
+    let freed = Vec::from_iter(waiting.into_iter().filter_map(|token| exported.withdraw(token)));
+    ANY_WAITING.store(!exported.waiting.is_empty(), Ordering::Relaxed);
     drop(exported);
     drop(freed);
+}
+
+impl Exported {
+    /// Removes the allocation if nobody uses it, or has it wait if only importers do. Drop the
+    /// result without the lock, since freeing waits for the GPU.
+    fn withdraw(&mut self, token: u128) -> Option<(Arc<Allocation>, Hold)> {
+        let unused = self.all.get(&token).filter(|own| Arc::strong_count(own) == 1)?;
+        let Some(hold) = unused.export.get()?.0.lease.withdraw() else {
+            self.waiting.insert(token);
+            ANY_WAITING.store(true, Ordering::Relaxed);
+            return None;
+        };
+        Some((self.all.remove(&token)?, hold))
+    }
 }
 
 /// What one process has of another's block.
@@ -117,11 +133,7 @@ impl Block {
     pub(crate) fn import(ticket: Option<Ticket>, uuid: [u8; 16], len: usize) -> Result<Self> {
         let Some(ticket) = ticket else { return Ok(Self { source: Source::Gone, uuid, len }) };
         // CUDA refuses to open a handle in the process that made it.
-        let token = Some(ticket.lease.0.token());
-        let is_it = |own: &&Arc<Allocation>| {
-            own.export.get().map(|export| export.0.lease.0.token()) == token
-        };
-        if let Some(own) = EXPORTED.lock().iter().find(is_it) {
+        if let Some(own) = EXPORTED.lock().all.get(&ticket.lease.0.token()) {
             return Ok(Self {
                 source: Source::Own(own.clone()),
                 uuid,
@@ -148,7 +160,7 @@ impl Block {
             // SAFETY: the output is a live local.
             unsafe { cuda!(context.driver, cuIpcGetMemHandle(&mut handle, own.memory.address))? };
             let (lease, hold) = Lease::offer()?;
-            exported.push(own.clone());
+            exported.all.insert(lease.0.token(), own.clone());
             Result::Ok(Box::new((Ticket { cuda: handle.0, lease }, hold)))
         })?;
         Ok(Some(ticket))
@@ -221,10 +233,14 @@ impl Opened {
 impl Drop for Block {
     fn drop(&mut self) {
         if let Source::Own(own) = std::mem::replace(&mut self.source, Source::Gone) {
-            let exported = own.export.get().is_some();
+            let token = own.export.get().map(|export| export.0.lease.0.token());
             drop(own);
-            ANY_WAITING.fetch_or(exported, Ordering::Relaxed);
-            reclaim();
+            if let Some(token) = token {
+                let mut exported = EXPORTED.lock();
+                let freed = exported.withdraw(token);
+                drop(exported);
+                drop(freed);
+            }
         }
     }
 }

@@ -97,7 +97,7 @@ entry_points! {
     cuEventRecord(Handle, Handle);
     cuEventQuery(Handle);
     cuEventSynchronize(Handle);
-    cuModuleLoadData(*mut Handle, *const c_char);
+    cuModuleLoadDataEx(*mut Handle, *const c_char, u32, *mut u32, *mut usize);
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
     cuLaunchKernel(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *mut *mut c_void, *mut *mut c_void);
 }

@@ -6,8 +6,9 @@ use std::sync::Mutex;
 
 use super::driver::{self, Driver, Handle, cuda};
 use super::kernel::Loaded;
-use super::memory::{DeviceMemory, PinnedMemory};
-use super::pool::Pool;
+use super::memory::{DeviceMemory, POINTER_DEVICE_ORDINAL, PinnedMemory};
+use super::pool::{self, Pool};
+use super::stream::Event;
 use crate::error::{Result, ensure};
 use crate::host::fork::ProcessLocal;
 
@@ -28,6 +29,7 @@ pub(crate) struct Gpu {
     pub(super) loaded: Mutex<Loaded>,
     pub(super) staging: Pool<PinnedMemory>,
     pub(super) scratch: Pool<DeviceMemory>,
+    pub(super) spare_events: Mutex<Vec<Event>>,
 }
 
 /// The driver's number for the GPU, which gets no context by this.
@@ -92,6 +94,7 @@ impl Gpu {
         }
         let (device, mut multiprocessors, mut context) = (device(ordinal)?, 0, 0);
         let uuid = uuid(device)?;
+        let idle_limit = pool::idle_limit()?;
         // SAFETY: the outputs are live locals.
         unsafe {
             cuda!(
@@ -107,10 +110,29 @@ impl Gpu {
             device,
             context,
             loaded: Mutex::default(),
-            staging: Pool::default(),
-            scratch: Pool::default(),
+            staging: Pool::new(idle_limit),
+            scratch: Pool::new(idle_limit),
+            spare_events: Mutex::default(),
         })));
         Ok(in_use[in_use.len() - 1])
+    }
+
+    /// Those on which this process has made a context.
+    pub(crate) fn in_use() -> Vec<&'static Self> {
+        IN_USE.lock().clone()
+    }
+
+    /// The ordinal of the GPU that holds an address. It makes no context.
+    pub(crate) fn holding(address: u64) -> Result<i32> {
+        let driver = Driver::get()?;
+        let mut ordinal = 0i32;
+        // SAFETY: the attribute is an int, and the output a live local.
+        let unknown = unsafe {
+            let out = (&raw mut ordinal).cast();
+            cuda!(driver, cuPointerGetAttribute(out, POINTER_DEVICE_ORDINAL, address), unless INVALID_VALUE)?
+        };
+        ensure!(unknown.is_none(), InvalidArgument, "{address:#x} is not CUDA memory");
+        Ok(ordinal)
     }
 
     /// The ordinal of the GPU with that UUID, if this process sees it.
@@ -183,6 +205,10 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        // Every use of the GPU ends here.
+        if self.callers_mode.is_some() {
+            self.trim_scratch();
+        }
         // SAFETY: the outputs are live locals. Neither call can fail while the driver works.
         unsafe {
             if let Some(mut mode) = self.callers_mode {

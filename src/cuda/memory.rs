@@ -14,6 +14,7 @@ pub(super) const FOR_ALL_GPUS: u32 = 1 | 2;
 
 pub(super) const POINTER_MEMORY_TYPE: u32 = 2;
 pub(super) const POINTER_DEVICE_POINTER: u32 = 3;
+pub(super) const POINTER_IS_MANAGED: u32 = 8;
 pub(super) const POINTER_DEVICE_ORDINAL: u32 = 9;
 pub(super) const POINTER_RANGE_START: u32 = 11;
 pub(super) const MEMORY_TYPE_DEVICE: u64 = 2;

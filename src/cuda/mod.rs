@@ -17,4 +17,4 @@ mod stream;
 pub(crate) use gpu::{Context, Gpu, peer_groups};
 pub(crate) use kernel::Kernel;
 pub(crate) use memory::{DeviceMemory, PinnedMemory};
-pub(crate) use stream::{Event, OwnStream, Stream};
+pub(crate) use stream::{Event, Marker, OwnStream, Stream};

@@ -7,11 +7,19 @@ use super::gpu::Context;
 use super::memory::{DeviceMemory, PinnedMemory};
 use super::stream::{Event, Stream};
 use crate::error::Result;
+use crate::host;
 use crate::host::fork::lock;
+use crate::host::log::fallback;
 
 /// With this many pieces in flight, the next user waits for the oldest.
 const MAX_PIECES: usize = 16;
 const MIN_BYTES: usize = 64 << 10;
+const DEFAULT_IDLE_BYTES: usize = 512 << 20;
+
+/// The most bytes that a pool keeps while no work uses them.
+pub(super) fn idle_limit() -> Result<usize> {
+    Ok(host::setting("ROWFEED_SCRATCH_BYTES")?.unwrap_or(DEFAULT_IDLE_BYTES))
+}
 
 struct Piece<T> {
     memory: T,
@@ -21,16 +29,53 @@ struct Piece<T> {
     stream: Stream,
 }
 
-/// Oldest first.
-pub(super) struct Pool<T>(Mutex<Vec<Piece<T>>>);
-
-impl<T> Default for Pool<T> {
-    fn default() -> Self {
-        Self(Mutex::default())
-    }
+pub(super) struct Pool<T> {
+    /// Oldest first. None is dropped under the lock, since that ends in [`Self::trim`].
+    pieces: Mutex<Vec<Piece<T>>>,
+    idle_limit: usize,
 }
 
 impl<T> Pool<T> {
+    pub(super) fn new(idle_limit: usize) -> Self {
+        Self { pieces: Mutex::default(), idle_limit }
+    }
+
+    /// Frees idle pieces, but for the newest that fit the limit.
+    fn trim(&self, context: &Context) {
+        let mut pieces = lock(&self.pieces);
+        if pieces.iter().map(|piece| piece.len).sum::<usize>() <= self.idle_limit {
+            return;
+        }
+        let mut room = self.idle_limit;
+        let mut surplus = Vec::new();
+        for i in (0..pieces.len()).rev() {
+            if context.is_reached(&pieces[i].event).unwrap_or(false) {
+                match room.checked_sub(pieces[i].len) {
+                    Some(left) => room = left,
+                    None => surplus.push(pieces.remove(i)),
+                }
+            }
+        }
+        drop(pieces);
+        if !surplus.is_empty() {
+            fallback!(
+                "idle working memory for GPU {} is over ROWFEED_SCRATCH_BYTES, {}, so it is freed, \
+                 which waits for the GPU; raise that if such large calls come often",
+                context.ordinal,
+                self.idle_limit
+            );
+        }
+    }
+
+    fn release(&self, context: &Context) -> Result<()> {
+        let pieces = std::mem::take(&mut *lock(&self.pieces));
+        let waited = pieces.iter().try_for_each(|piece| context.wait_for(&piece.event));
+        if waited.is_err() {
+            lock(&self.pieces).extend(pieces);
+        }
+        waited
+    }
+
     /// The oldest piece of at least `len` bytes that is idle, or is in use only on `ordered`.
     fn take_ready(
         &self,
@@ -38,7 +83,7 @@ impl<T> Pool<T> {
         len: usize,
         ordered: Option<Stream>,
     ) -> Result<Option<Piece<T>>> {
-        let mut pieces = lock(&self.0);
+        let mut pieces = lock(&self.pieces);
         for i in 0..pieces.len() {
             let piece = &pieces[i];
             if piece.len >= len
@@ -60,7 +105,7 @@ impl<T> Pool<T> {
         if let Some(piece) = self.take_ready(context, len, ordered)? {
             return Ok(piece);
         }
-        let mut pieces = lock(&self.0);
+        let mut pieces = lock(&self.pieces);
         let oldest = (pieces.len() >= MAX_PIECES).then(|| pieces.remove(0));
         drop(pieces);
         if let Some(piece) = oldest {
@@ -107,7 +152,7 @@ impl<T> Drop for Loan<'_, T> {
         if self.context.record(&piece.event, self.stream).is_ok()
             || self.context.synchronize().is_ok()
         {
-            lock(&self.pool.0).push(Piece { stream: self.stream, ..piece });
+            lock(&self.pool.pieces).push(Piece { stream: self.stream, ..piece });
         }
     }
 }
@@ -128,6 +173,18 @@ impl Context {
         let ordered = self.order_after(&piece.event, stream);
         let loan = Loan { context: self, pool: &self.scratch, piece: Some(piece), stream };
         ordered.map(|()| loan)
+    }
+
+    /// Frees the idle scratch and staging memory that is over the limit.
+    pub(super) fn trim_scratch(&self) {
+        self.scratch.trim(self);
+        self.staging.trim(self);
+    }
+
+    /// Frees all the scratch and staging memory that is not on loan, after a wait for its work.
+    pub(crate) fn release_scratch(&self) -> Result<()> {
+        self.scratch.release(self)?;
+        self.staging.release(self)
     }
 
     /// Idle scratch memory for a graph to keep, if there is any: nothing is allocated.

@@ -2,12 +2,14 @@
 
 use std::ffi::c_void;
 
-use super::driver::{Handle, cuda};
+use super::driver::{Driver, Handle, cuda};
 use super::gpu::{Context, Gpu};
 use crate::error::Result;
+use crate::host::fork::lock;
 
 const STREAM_NON_BLOCKING: u32 = 1;
 const EVENT_DISABLE_TIMING: u32 = 2;
+const MAX_SPARE_EVENTS: usize = 64;
 
 /// A stream that someone else owns.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -59,7 +61,52 @@ impl Drop for Event {
     }
 }
 
+/// An event that has been recorded. It is used again once dropped, so that marking allocates nothing.
+pub(crate) struct Marker(Option<Event>);
+
+impl Marker {
+    fn event(&self) -> &Event {
+        self.0.as_ref().expect("held until the drop")
+    }
+
+    pub(crate) fn is_reached(&self) -> Result<bool> {
+        self.event().0.enter()?.is_reached(self.event())
+    }
+}
+
+impl Drop for Marker {
+    fn drop(&mut self) {
+        let event = self.0.take().expect("held until the drop");
+        // A forked child must not take the parent's lock.
+        if Driver::get().is_ok() {
+            let mut spare = lock(&event.0.spare_events);
+            if spare.len() < MAX_SPARE_EVENTS {
+                spare.push(event);
+            }
+        }
+    }
+}
+
 impl Context {
+    /// The end of the stream's work so far, or `None` while it is being captured.
+    pub(crate) fn mark(&self, stream: Stream) -> Result<Option<Marker>> {
+        if self.is_capturing(stream)? {
+            return Ok(None);
+        }
+        let spare = lock(&self.spare_events).pop();
+        let marker = Marker(Some(spare.map_or_else(|| self.new_event(), Ok)?));
+        self.record(marker.event(), stream)?;
+        Ok(Some(marker))
+    }
+
+    /// Makes the later work on `stream` wait for the work on `earlier`, except in a capture.
+    pub(crate) fn order_streams(&self, stream: Stream, earlier: Stream) -> Result<()> {
+        if stream == earlier || self.is_capturing(stream)? {
+            return Ok(());
+        }
+        self.mark(earlier)?.map_or(Ok(()), |marker| self.order_after(marker.event(), stream))
+    }
+
     pub(crate) fn new_stream(&self) -> Result<OwnStream> {
         let mut stream = 0;
         // SAFETY: the output is a live local.

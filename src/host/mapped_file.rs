@@ -20,7 +20,7 @@ use super::{interrupt, limits};
 use crate::error::{Error, Result, ensure};
 
 /// Changes when a file is replaced or rewritten. Part of the IPC handle's format.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Identity {
     device: u64,
     inode: u64,

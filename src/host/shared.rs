@@ -108,6 +108,13 @@ impl SharedMemory {
         allocate(range.start, range.len()).map(drop)
     }
 
+    /// The token of the memory that a descriptor's path leads to, if that is ours.
+    pub(crate) fn token_at(path: &Path) -> Option<u128> {
+        let link = fs::read_link(path).ok()?;
+        let hex = link.to_str()?.strip_prefix("/memfd:rowfeed-")?.strip_suffix(" (deleted)")?;
+        u128::from_str_radix(hex, 16).ok()
+    }
+
     /// Whether a descriptor's path leads to the memory with that token.
     pub(crate) fn is_at(path: &Path, token: u128) -> io::Result<bool> {
         Ok(fs::read_link(path)?.into_os_string() == *format!("/memfd:{} (deleted)", name(token)))

@@ -30,6 +30,11 @@ pub(super) struct Listing {
     pub(super) rows: Option<Vec<i64>>,
 }
 
+/// Asks for an interrupt now and then, in a loop whose steps count from 0.
+pub(super) fn check_interrupt(step: usize) -> Result<()> {
+    if step.is_multiple_of(TASK) { interrupt::check() } else { Ok(()) }
+}
+
 fn damaged(id: i64, row: i64, rows: usize) -> Error {
     error!(
         BadFormat,
@@ -67,7 +72,8 @@ impl IdMap {
                 Tensor::copy(&Array::from_slice("id2index", &widened, id2index.shape()))?
             }
         });
-        for (id, row) in map.dense_entries() {
+        for (i, (id, row)) in map.dense_entries().enumerate() {
+            check_interrupt(i)?;
             ensure!(row < rows, BadId, "id2index[{id}] is {row}, but the store has {rows} rows");
         }
         Ok(map)
@@ -115,9 +121,7 @@ impl IdMap {
         let mut memory = SharedMemory::new(count * size_of::<Slot>())?;
         let slots: &mut [Slot] = bytemuck::cast_slice_mut(memory.bytes_mut());
         for (row, id) in ids.iter().map(&value).enumerate() {
-            if row % TASK == 0 {
-                interrupt::check()?;
-            }
+            check_interrupt(row)?;
             if let Some(later) = ids.get(row + AHEAD) {
                 prefetch(slots[home(value(later), count)].as_ptr().cast());
             }
@@ -168,7 +172,6 @@ impl IdMap {
 
     /// A counting sort of the ids by their rows.
     fn dense_listing(&self, rows: usize) -> Result<Listing> {
-        let check_interrupt = |i: usize| if i % TASK == 0 { interrupt::check() } else { Ok(()) };
         let mut next = memory::zeroed::<usize>(rows, "a store's ids")?;
         for (i, (id, row)) in self.dense_entries().enumerate() {
             check_interrupt(i)?;

@@ -6,6 +6,7 @@ use super::id_map::{IdMap, Listing};
 use super::{Options, Store};
 use crate::array::Array;
 use crate::error::{Result, error};
+use crate::host::log::fallback;
 use crate::host::memory;
 use crate::host::shared::SharedMemory;
 use crate::tensor::Tensor;
@@ -75,6 +76,7 @@ impl Listing {
     /// The rows of `table` that go with the ids.
     fn select(&self, table: Arc<Tensor>) -> Result<Arc<Tensor>> {
         let Some(rows) = &self.rows else { return Ok(table) };
+        fallback!("id2index gives a row no id or several, so the rows of its ids are copied");
         let mut copy = SharedMemory::new(rows.len().saturating_mul(table.row_bytes()))?;
         table.copy_rows(rows, copy.bytes_mut())?;
         let shape = [&[rows.len()], table.row_shape()].concat();

@@ -9,13 +9,34 @@ use crate::host::shared::SharedMemory;
 use crate::tensor::Tensor;
 use crate::tensor::device::Hot;
 
+/// The variables in which torchrun, Open MPI, MPICH and Slurm's srun give a process its number among
+/// the ranks on this machine, and their count.
+const LAUNCHERS: [(&str, &str); 4] = [
+    ("LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    ("SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
+];
+
+/// This process's number among the ranks on this machine, if there are several.
+fn local_rank() -> Option<i32> {
+    // Slurm writes four tasks on each of two nodes as "4(x2)".
+    let number = |name| -> Option<i32> {
+        std::env::var(name).ok()?.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+    };
+    let (rank, count) = LAUNCHERS.iter().find_map(|&(rank, count)| Some((number(rank)?, count)))?;
+    // Some launchers give only the job's count. A batch script under Slurm has a rank, but neither.
+    let count = number(count).or_else(|| number("WORLD_SIZE"))?;
+    (count > 1).then_some(rank)
+}
+
 #[derive(Default)]
 pub(crate) struct Tiers<'a> {
     pub(crate) split_ratio: f64,
     pub(crate) gpu_bytes: usize,
     /// A score for each row; higher is hotter.
     pub(crate) hotness: Option<Array<'a>>,
-    /// Empty to find them from peer access.
+    /// Empty to find them from peer access, or under a launcher to use this rank's GPU.
     pub(crate) groups: Vec<Vec<i32>>,
     pub(crate) device: Option<i32>,
 }
@@ -44,6 +65,11 @@ impl Tiers<'_> {
 
     fn groups(&self) -> Result<Vec<Vec<i32>>> {
         if self.groups.is_empty() {
+            // Each rank makes a store of its own, and would otherwise fill the others' GPUs too.
+            if let Some(rank) = local_rank() {
+                let own = self.device.unwrap_or(rank % Gpu::count()?.max(1));
+                return Ok(vec![vec![own]]);
+            }
             let mut groups = cuda::peer_groups()?;
             groups.retain(|group| self.device.is_none_or(|device| group.contains(&device)));
             return Ok(groups);

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{COPY_TASK, Tensor, row_bytes};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
+use crate::host::log::fallback;
 use crate::host::shared::SharedMemory;
 use crate::host::{memory, parallel};
 pub(crate) use crate::simd::Storage;
@@ -199,9 +200,13 @@ impl Tensor {
         const ROWS_AT_ONCE: usize = 1 << 20;
         let bytes = codec.row_bytes();
         let mut memory = SharedMemory::new(self.len() * bytes)?;
+        fallback!(
+            "compressed rows are used as a plain table, so a decoded copy of {} bytes is made",
+            self.len() * bytes
+        );
         for rows in parallel::ranges(self.len(), ROWS_AT_ONCE) {
             let out = &mut memory.bytes_mut()[rows.start * bytes..rows.end * bytes];
-            let numbers = Vec::from_iter(rows.map(|row| row as i64));
+            let numbers = memory::collect(rows.map(|row| row as i64), "decoding")?;
             self.decode_rows(codec, &numbers, out)?;
         }
         Self::from_shared(memory, codec.dtype, &codec.shape)

@@ -3,12 +3,12 @@
 //! A handle is `RFH`, a version byte, a postcard-encoded [`Body`], and the CRC-32 of all that. The
 //! order of the fields and variants of the serialised types here is the format.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
@@ -20,10 +20,10 @@ use crate::array::byte_size;
 use crate::cuda::block::{Block, Ticket};
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure, error};
-use crate::host::descriptor;
 use crate::host::lease::Lease;
 use crate::host::mapped_file::{Identity, MappedFile};
 use crate::host::shared::SharedMemory;
+use crate::host::{descriptor, interrupt};
 
 const MAGIC: &[u8] = b"RFH";
 const VERSION: u8 = 1;
@@ -116,8 +116,8 @@ impl Exporter {
     }
 
     pub(crate) fn add(&mut self, tag: Tag, tensor: &Tensor) -> Result<()> {
-        tensor.ensure_unchanged()?;
         let shards = tensor.shareable()?.shards.iter().map(|shard| {
+            interrupt::check()?;
             let (offset, stride) = shard.position();
             Ok(ShardRecord {
                 place: self.place(shard.place())?,
@@ -221,6 +221,7 @@ pub(crate) fn descriptors(handle: &[u8]) -> Result<Vec<RawFd>> {
         places.extend(parse(&decode::<Vec<u8>>(nested)?)?.places);
     }
     let mut descriptors = Vec::new();
+    let mut seen = HashSet::new();
     for place in places {
         let here = |fd| descriptor::path(None, fd);
         let (fd, ours) = match place {
@@ -241,7 +242,7 @@ pub(crate) fn descriptors(handle: &[u8]) -> Result<Vec<RawFd>> {
             StaleHandle,
             "the handle, from process {pid}, is of nothing held here unchanged"
         );
-        descriptors.extend((!descriptors.contains(&fd)).then_some(fd));
+        descriptors.extend(seen.insert(fd).then_some(fd));
     }
     Ok(descriptors)
 }
@@ -262,7 +263,11 @@ impl Importer {
             InvalidArgument,
             "the handle is of a {found_name}, not of a {name}; import it as a {found_name}"
         );
-        let places = places.iter().map(|place| place.open(pid, passed)).collect::<Result<_>>()?;
+        let passed = Passed::new(passed);
+        let places = places
+            .iter()
+            .map(|place| interrupt::check().and_then(|()| place.open(pid, &passed)))
+            .collect::<Result<_>>()?;
         Ok(Self { sections, places })
     }
 
@@ -298,13 +303,36 @@ impl Importer {
     }
 }
 
+/// The path of each descriptor that an importer was given, by what it leads to.
+#[derive(Default)]
+struct Passed {
+    shared: HashMap<u128, PathBuf>,
+    files: HashMap<Identity, PathBuf>,
+}
+
+impl Passed {
+    fn new(descriptors: &[RawFd]) -> Self {
+        let mut passed = Self::default();
+        for route in descriptors.iter().map(|&fd| descriptor::path(None, fd)) {
+            if let Some(token) = SharedMemory::token_at(&route) {
+                passed.shared.insert(token, route);
+            } else if let Ok(file) = std::fs::metadata(&route) {
+                passed.files.insert(file.into(), route);
+            }
+        }
+        passed
+    }
+}
+
 impl PlaceRecord {
-    fn open(&self, pid: u32, passed: &[RawFd]) -> Result<Place> {
+    fn open(&self, pid: u32, passed: &Passed) -> Result<Place> {
         // A forked child has the exporter's descriptors under the same numbers.
         let routes = |fd| [descriptor::path(Some(pid), fd), descriptor::path(None, fd)];
-        let passed = || passed.iter().map(|&fd| descriptor::path(None, fd));
         let shared = |fd, token| {
-            first_found(passed().chain(routes(fd)).map(|route| SharedMemory::open(&route, token)))
+            let given = passed.shared.get(&token).cloned();
+            first_found(
+                given.into_iter().chain(routes(fd)).map(|route| SharedMemory::open(&route, token)),
+            )
         };
         match self {
             &Self::Shared { fd, token } => match shared(fd, token) {
@@ -337,7 +365,7 @@ impl PlaceRecord {
                 let path = Path::new(OsStr::from_bytes(path));
                 let routes = [path.to_owned()]
                     .into_iter()
-                    .chain(passed())
+                    .chain(passed.files.get(identity).cloned())
                     .chain(fd.map(routes).into_iter().flatten());
                 let found =
                     first_found(routes.map(|route| MappedFile::reopen(&route, path, *identity)));

@@ -25,6 +25,7 @@ pub(crate) use self::shard::{Lender, Place};
 use crate::array::{Array, ArrayMut, Position, byte_size};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
+use crate::host::log::fallback;
 use crate::host::mapped_file::MappedFile;
 use crate::host::shared::SharedMemory;
 use crate::host::{memory, parallel};
@@ -140,7 +141,13 @@ impl Tensor {
         let bytes = row_bytes(rows.dtype(), rows.shape())?;
         match Shard::borrowed(rows, bytes, lender) {
             Ok(shard) => Self::from_shards(rows.dtype(), &rows.shape()[1..], vec![shard]),
-            Err(_lent_until_copied) => Self::copy(rows),
+            Err(_lent_until_copied) => {
+                fallback!(
+                    "an array whose rows are not each contiguous cannot be borrowed, so it is \
+                     copied; make it row-major to hold it once"
+                );
+                Self::copy(rows)
+            }
         }
     }
 
@@ -260,6 +267,11 @@ impl Tensor {
             let lent = self.shards.iter().filter(|shard| shard.is_borrowed()).cloned().collect();
             let lent = Self::from_shards(self.dtype, self.row_shape(), lent)?;
             let mut memory = SharedMemory::new(lent.len() * bytes)?;
+            fallback!(
+                "other processes and GPUs cannot read a borrowed array, so its {} bytes are copied; \
+                 to hold them once, use a file, a builder, or a copy and drop the array",
+                lent.len() * bytes
+            );
             copy_in_parallel(memory.bytes_mut(), bytes, |rows, out| {
                 let targets = out.chunks_exact_mut(bytes);
                 lent.rows(rows).zip(targets).for_each(|(row, out)| out.copy_from_slice(row));

@@ -168,7 +168,7 @@ def test_a_failure_of_each_call_of_a_cold_importer_is_named_or_harmless():
     """
     tensor = UnifiedTensor([TABLE[:500], TABLE[500:]], [0, None])
     outcomes = set(run_python(PRELUDE + code, tensor.export().hex()).splitlines())
-    cold = ["cuInit", "cuDevicePrimaryCtxRetain", "cuModuleLoadData", "cuModuleGetFunction"]
+    cold = ["cuInit", "cuDevicePrimaryCtxRetain", "cuModuleLoadDataEx", "cuModuleGetFunction"]
     cold += ["cuMemHostAlloc", "cuEventCreate", "cuIpcOpenMemHandle_v2"]
     assert {f"{name} named" for name in cold} <= outcomes
 

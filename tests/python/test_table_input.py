@@ -55,6 +55,7 @@ def test_the_same_kinds_are_read_where_they_mean_no_more():
         assert_same(FeatureStore(torch.nn.Parameter(torch.from_numpy(ROWS)))[IDS], ROWS[IDS])
 
 
+@pytest.mark.filterwarnings("ignore:Exporting an unversioned DLPack")
 def test_ids_maps_and_outputs_that_mean_more_are_refused():
     store, masked = FeatureStore(ROWS), np.ma.masked_equal(IDS, 5)
     for call, message in [
@@ -158,7 +159,7 @@ def test_an_output_in_a_read_only_mapping_is_refused_and_the_process_lives(tmp_p
                 print(error)
     """
     printed = run_python(program, tmp_path / "a.npy")
-    assert printed.splitlines() == ["out is read-only", "out is in read-only memory"]
+    assert re.fullmatch("out is read-only.*\nout is in read-only memory", printed)
 
 
 class Producer:

@@ -1,6 +1,7 @@
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -251,6 +252,34 @@ def test_a_borrowed_torch_tensor_may_move_to_shared_memory():
     table.share_memory_()
     for reader in (store, rowfeed.FeatureStore.from_handle(handle)):
         assert_same(reader[[5, 20_004]], table[[0, 19_999]])
+
+
+def test_a_borrowed_torch_tensor_whose_storage_is_freed_is_an_error():
+    table = torch.ones(4, 2)
+    tensor = UnifiedTensor(table[1:])
+    table.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="resized from 32 bytes to 0"):
+        tensor[[0]]
+
+
+@pytest.mark.parametrize("count", [3, 50_000])
+@pytest.mark.parametrize("moved", ["rows", "ids"])
+def test_memory_that_another_thread_moves_during_a_gather_gives_no_wrong_row(moved, count):
+    """The move comes just before the C call. The old memory is ours, so that it can be spoilt."""
+    old = {"rows": np.arange(10), "ids": np.arange(count) % 10}
+    tensors = {name: torch.from_numpy(array) for name, array in old.items()}
+    tensor = UnifiedTensor(tensors["rows"])
+    gather = tensor._gather
+
+    def move_and_gather(*arguments):
+        tensors[moved].share_memory_()
+        old[moved][:] = 1
+        return gather(*arguments)
+
+    tensor._gather = move_and_gather
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(int).result()
+        assert torch.equal(tensor[tensors["ids"]], torch.arange(count) % 10)
 
 
 def test_a_builder_takes_blocks_in_any_order_from_any_thread():

@@ -11,6 +11,7 @@ use crate::cuda::array::{DeviceArray, Input, refuse_capture};
 use crate::cuda::{Context, Kernel, Stream, block};
 use crate::error::{Result, ensure, error};
 use crate::host::fork::lock;
+use crate::host::log::fallback;
 use crate::host::{memory, parallel};
 use crate::tensor::check_rows;
 use crate::tensor::codec::{Codec, Storage};
@@ -234,6 +235,11 @@ impl View {
             };
             if let Some(scratch) = scratch {
                 job.order = sort(context, &job, scratch, stream)?;
+            } else {
+                fallback!(
+                    "a captured gather has no working memory, so it reads host rows unsorted; run \
+                     a gather of that size before the capture"
+                );
             }
         }
         launch(context, job, self.misalignment, stream)

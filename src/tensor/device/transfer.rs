@@ -9,10 +9,14 @@ use crate::cuda::array::DeviceArray;
 use crate::cuda::block::Block;
 use crate::cuda::{Context, Gpu, Stream};
 use crate::error::{Result, ensure, error};
+use crate::host::log::fallback;
 use crate::host::shared::SharedMemory;
 use crate::host::{interrupt, memory, parallel};
 use crate::tensor::shard::{Lender, Place, Shard};
 use crate::tensor::{Tensor, row_bytes};
+
+/// Rows that a lookup into host memory sorts by their shard at a time.
+const ROWS_AT_ONCE: usize = 1 << 18;
 
 fn ensure_alive(block: &Block) -> Result<()> {
     ensure!(
@@ -113,24 +117,33 @@ impl Tensor {
 
     /// `copy_rows` for a table with shards on GPUs.
     pub(in crate::tensor) fn fetch_rows(&self, rows: &[i64], out: &mut [u8]) -> Result<()> {
-        let (bytes, mut positions) = (self.row_bytes, vec![Vec::new(); self.shards.len()]);
-        for (position, &row) in rows.iter().enumerate() {
-            assert!((row as usize) < self.len());
-            positions[self.shard_of(row as usize)].push(position);
-        }
-        for ((shard, &first), positions) in self.shards.iter().zip(&self.starts).zip(positions) {
-            let local = Vec::from_iter(positions.iter().map(|&i| rows[i] - first as i64));
-            let mut fetched = Vec::new();
-            if let Place::Gpu(block) = shard.place()
-                && !local.is_empty()
-            {
-                fetched = memory::zeroed(local.len() * bytes, "rows from a GPU")?;
-                shard.fetch(block, &local, &mut fetched)?;
-            }
-            for (i, position) in positions.into_iter().enumerate() {
-                let row = fetched.get(i * bytes..(i + 1) * bytes);
-                let row = row.unwrap_or_else(|| shard.row(local[i] as usize));
-                out[position * bytes..][..bytes].copy_from_slice(row);
+        let bytes = self.row_bytes;
+        for (rows, out) in
+            rows.chunks(ROWS_AT_ONCE).zip(out.chunks_mut((ROWS_AT_ONCE * bytes).max(1)))
+        {
+            interrupt::check()?;
+            let shard_and_position = |(position, &row): (usize, &i64)| {
+                assert!((row as usize) < self.len());
+                (self.shard_of(row as usize), position)
+            };
+            let mut order =
+                memory::collect(rows.iter().enumerate().map(shard_and_position), "a lookup")?;
+            order.sort_unstable();
+            for group in order.chunk_by(|one, next| one.0 == next.0) {
+                let shard = &self.shards[group[0].0];
+                let first = self.starts[group[0].0] as i64;
+                let local =
+                    memory::collect(group.iter().map(|&(_, i)| rows[i] - first), "a lookup")?;
+                let mut fetched = Vec::new();
+                if let Place::Gpu(block) = shard.place() {
+                    fetched = memory::zeroed(local.len() * bytes, "rows from a GPU")?;
+                    shard.fetch(block, &local, &mut fetched)?;
+                }
+                for (i, &(_, position)) in group.iter().enumerate() {
+                    let row = fetched.get(i * bytes..(i + 1) * bytes);
+                    let row = row.unwrap_or_else(|| shard.row(local[i] as usize));
+                    out[position * bytes..][..bytes].copy_from_slice(row);
+                }
             }
         }
         Ok(())
@@ -142,6 +155,12 @@ impl Tensor {
         let (bytes, span) = (row_bytes(rows.dtype(), rows.shape())?, rows.span());
         rows.gpu.enter()?.synchronize()?;
         let Some((first, stride)) = rows.contiguous_rows().filter(|_| !span.is_empty()) else {
+            if !span.is_empty() {
+                fallback!(
+                    "a GPU array whose rows are not each contiguous cannot be borrowed, so it is \
+                     copied by way of the host; make it contiguous first"
+                );
+            }
             let copy = rows.download(Stream::LEGACY)?;
             return Self::copy(copy.array())?.to_gpu(rows.gpu.ordinal);
         };
@@ -228,6 +247,10 @@ impl Tensor {
 
     /// This table with its borrowed GPU shards copied to blocks of our own, on the same GPUs.
     pub(in crate::tensor) fn with_own_blocks(&self) -> Result<Self> {
+        fallback!(
+            "a borrowed GPU array cannot be exported, so it is copied on its GPU; to hold it once, \
+             put host rows on the GPU with `devices`"
+        );
         self.map_gpu_shards(|rows, block| {
             let Some(lent) = block.lent_span() else { return Ok(None) };
             let (context, bytes) = (reader_of(block)?.0.enter()?, self.row_bytes);

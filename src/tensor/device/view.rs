@@ -6,7 +6,7 @@ use super::faults::{BadId, Faults};
 use super::in_flight::InFlight;
 use super::layout::{self, Segment, Table, Tier};
 use super::{Hot, Reader};
-use crate::cuda::block::Block;
+use crate::cuda::block::{self, Block};
 use crate::cuda::pins::{self, Pins};
 use crate::cuda::{Context, DeviceMemory, Gpu, PinnedMemory};
 use crate::error::{Kind, Result};
@@ -91,6 +91,23 @@ impl View {
             let own = segments.iter().zip(ends.clone()).filter(|(segment, _)| segment.is(tier));
             own.map(|(segment, end)| (end - segment.first) as usize * row_bytes).sum()
         });
+        let staged = tier_bytes[Tier::Staged as usize];
+        if staged > 0 {
+            fallback!(
+                "GPU {} cannot read {staged} bytes of rows in place, since they could not be pinned \
+                 or are on a GPU that is no peer, so the host copies them for each gather",
+                context.ordinal
+            );
+        }
+        if reader.hot.is_some()
+            && (hot_parts.is_empty() || hot_parts.iter().any(|part| part.base == 0))
+        {
+            fallback!(
+                "GPU {} cannot reach all of a store's rows on other GPUs, so it reads those from \
+                 the host; give it a device group of its own",
+                context.ordinal
+            );
+        }
         let (gpu, faults, captured) = (context.gpu, Faults::new(context)?, Mutex::default());
         Ok(Self {
             gpu,
@@ -149,6 +166,7 @@ impl Drop for View {
                 self.gpu.ordinal
             );
         }
+        block::reclaim();
     }
 }
 

@@ -7,13 +7,14 @@ use super::lock;
 use super::memory::Kind;
 use crate::error::*;
 
-const SETTINGS: [(&str, u64); 8] = [
+const SETTINGS: [(&str, u64); 9] = [
     ("device_memory", 8 << 30),
     ("pin_limit", u64::MAX),
     ("pin_files", 0),
     ("pin_read_only", 1),
     ("host_pointers", 0),
     ("virtual_memory", 0),
+    ("ptx_version", 90),
     ("nccl_version", 21_900),
     ("log", 0),
 ];
@@ -34,6 +35,8 @@ pub(super) struct Controls {
     violations: u64,
     last_violation: String,
     pub instructions: u64,
+    /// By the kernel's name.
+    pub launches: HashMap<String, u64>,
 }
 
 /// A call's name without its version: `cuMemAlloc` for `cuMemAlloc_v2`.
@@ -68,6 +71,7 @@ impl Default for Controls {
             violations: 0,
             last_violation: String::new(),
             instructions: 0,
+            launches: HashMap::new(),
         }
     }
 }
@@ -134,7 +138,7 @@ pub unsafe extern "C" fn cudasim_fail(name: *const c_char, skip: u64, times: u64
     lock().controls.plans.push(Plan { name, skip, times, status });
 }
 
-/// Counts the calls of this name (of any, if null) since the last reset.
+/// Counts the calls of this name (of any, if null), or a kernel's launches, since the last reset.
 ///
 /// # Safety
 /// `name` is null or a C string.
@@ -144,7 +148,12 @@ pub unsafe extern "C" fn cudasim_calls(name: *const c_char) -> u64 {
     let name = unsafe { text(name) }.map(stem);
     let driver = lock();
     let calls = driver.controls.calls.iter();
-    calls.filter(|call| name.is_none_or(|name| name == *call.0)).map(|call| call.1).sum()
+    let launches = name.and_then(|name| driver.controls.launches.get(name));
+    calls
+        .filter(|call| name.is_none_or(|name| name == *call.0))
+        .map(|call| call.1)
+        .chain(launches)
+        .sum()
 }
 
 /// Counts what README.md lists under this name. Returns -1 for any other name.

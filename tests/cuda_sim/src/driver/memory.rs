@@ -8,7 +8,7 @@ use std::sync::Arc;
 use memmap2::{MmapMut, MmapOptions};
 
 use super::devices::context_handle;
-use super::{Driver, Gpu, Out, out};
+use super::{Driver, Gpu, Handle, Out, out};
 use crate::error::*;
 use crate::machine::{POISON, Span};
 
@@ -39,6 +39,10 @@ pub(super) struct Region {
     /// The memfd, once device memory is exported or imported.
     pub file: Option<Arc<File>>,
     pub opens: usize,
+    /// Every GPU's kernels can reach it.
+    pub managed: bool,
+    /// Allocated in a capture, whose graph has not run yet.
+    pub planned: bool,
 }
 
 // SAFETY: the span points at the region's own mapping or at memory that the caller registered.
@@ -47,7 +51,17 @@ unsafe impl Send for Region {}
 
 impl Region {
     pub fn new(kind: Kind, gpu: Gpu, span: Span) -> Region {
-        Region { kind, span, gpu, home: gpu, mapping: None, file: None, opens: 0 }
+        Region {
+            kind,
+            span,
+            gpu,
+            home: gpu,
+            mapping: None,
+            file: None,
+            opens: 0,
+            managed: false,
+            planned: false,
+        }
     }
 
     /// A region over a mapping of its own. With no `start`, the host's address serves.
@@ -109,7 +123,7 @@ impl Memory {
     /// The region at a device address.
     pub fn at(&self, address: u64) -> Option<&Region> {
         let (_, region) = self.regions.range(..=address).next_back()?;
-        (address - region.span.start < region.span.size as u64).then_some(region)
+        (address - region.span.start < region.span.size as u64 && !region.planned).then_some(region)
     }
 
     /// The region at a device or host address, and the offset into it.
@@ -163,7 +177,7 @@ impl Driver {
             && self.contexts[gpu].peers[region.gpu]
             && self.controls.setting("virtual_memory") == 0;
         require!(
-            region.on_host() || region.gpu == gpu || peer,
+            region.on_host() || region.managed || region.gpu == gpu || peer,
             ILLEGAL_ADDRESS,
             "GPU {gpu} has no peer access to {address:#x}, which is in the context of GPU {}",
             region.gpu
@@ -175,6 +189,16 @@ impl Driver {
         let regions = self.memory.of_kind(Kind::Device).filter(|region| region.gpu == gpu);
         let used = regions.map(|region| region.span.size).sum();
         (self.controls.setting("device_memory") as usize).saturating_sub(used)
+    }
+
+    fn allocate(&mut self, size: usize) -> Result<&mut Region> {
+        let gpu = self.current()?;
+        if size > self.free_bytes(gpu) {
+            return Err(OUT_OF_MEMORY.into());
+        }
+        let start = Some(self.memory.reserve(size));
+        let address = self.memory.insert(Region::owning(Kind::Device, gpu, start, fresh(size)?));
+        self.memory.starting(address, Kind::Device)
     }
 
     /// Freeing waits for the GPU that owns the memory, and for no other.
@@ -211,10 +235,11 @@ impl Driver {
             3 => region.span.start + offset as u64,
             4 if region.on_host() => region.span.bytes as u64 + offset as u64,
             7 => region.span.start, // The buffer's id.
+            8 => region.managed.into(),
             9 => self.ordinal(region.home) as u64,
             11 => address - offset as u64,
             12 => region.span.size as u64,
-            _ => 0, // Nothing is managed, and device memory has no host pointer.
+            _ => 0, // Device memory has no host pointer.
         });
         // SAFETY: the caller's promise.
         unsafe { data.copy_from(value.to_le_bytes().as_ptr().cast(), size) };
@@ -224,13 +249,33 @@ impl Driver {
 
 exports!(
     fn cuMemAlloc_v2(d: _, address: Out<u64>, size: usize) {
-        let (gpu, address) = (d.current()?, out(address)?);
+        let address = out(address)?;
+        d.current()?;
         d.forbid_in_capture()?;
-        if size > d.free_bytes(gpu) {
-            return Err(OUT_OF_MEMORY.into());
-        }
-        let start = Some(d.memory.reserve(size));
-        *address = d.memory.insert(Region::owning(Kind::Device, gpu, start, fresh(size)?));
+        *address = d.allocate(size)?.span.start;
+    }
+
+    /// Unlike the real thing, the host cannot touch it.
+    fn cuMemAllocManaged(d: _, address: Out<u64>, size: usize, _flags: u32) {
+        let address = out(address)?;
+        d.forbid_in_capture()?;
+        let region = d.allocate(size)?;
+        region.managed = true;
+        *address = region.span.start;
+    }
+
+    /// In a capture, the address stays unknown to every call until the graph has run.
+    fn cuMemAllocAsync(d: _, address: Out<u64>, size: usize, stream: Handle) {
+        let address = out(address)?;
+        let planned = d.resolve(stream)?.1.capture.is_some();
+        let region = d.allocate(size)?;
+        region.planned = planned;
+        let start = region.span.start;
+        *address = start;
+        let map = move |d: &mut Driver| {
+            d.memory.starting(start, Kind::Device).map(|region| region.planned = false)
+        };
+        d.enqueue(stream, Arc::new(map))?;
     }
 
     fn cuMemFree_v2(d: _, address: u64) {

@@ -23,9 +23,26 @@ pub(super) struct Function {
 }
 
 impl Driver {
+    /// What the compiler logs for PTX that is newer than the driver.
+    fn version_refusal(&self, image: &CStr) -> Option<String> {
+        let text = image.to_str().ok()?;
+        let version = text.lines().find_map(|line| line.strip_prefix(".version "))?.trim();
+        let newest = self.controls.setting("ptx_version");
+        (version.replace('.', "").parse::<u64>().ok()? > newest).then(|| {
+            format!(
+                "Unsupported .version {version}; current version is '{}.{}'",
+                newest / 10,
+                newest % 10
+            )
+        })
+    }
+
     fn load(&mut self, image: &CStr) -> Result<Handle> {
         let gpu = self.current()?;
         self.forbid_in_capture()?;
+        if self.version_refusal(image).is_some() {
+            return Err(UNSUPPORTED_PTX_VERSION.into());
+        }
         let kernels =
             ptx::parse(&image.to_string_lossy()).map_err(|why| violation!(INVALID_PTX, "{why}"))?;
         let module = new_handle();
@@ -102,10 +119,13 @@ exports!(
             let value = |option| {
                 (0..count as usize).find(|&at| *options.add(at) == option).map(|at| *values.add(at))
             };
+            let refusal = d.version_refusal(CStr::from_ptr(image));
             *out(module)? = d.load(CStr::from_ptr(image)).inspect_err(|error| {
-                if let (Some(log), Some(size), Some(why)) =
-                    (value(ERROR_LOG), value(ERROR_LOG_SIZE), &error.violation)
-                {
+                if let (Some(log), Some(size), Some(why)) = (
+                    value(ERROR_LOG),
+                    value(ERROR_LOG_SIZE),
+                    error.violation.as_ref().or(refusal.as_ref()),
+                ) {
                     write_text(why, log as *mut c_char, size as u32 as usize);
                 }
             })?;
@@ -201,6 +221,7 @@ exports!(
                 std::slice::from_raw_parts((*arguments.add(at)).cast::<u8>(), place.len())
             });
         }
+        *d.controls.launches.entry(kernel.name.to_string()).or_default() += 1;
         let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
         let launch =
             Launch { kernel, grid, block, dynamic_shared: dynamic_shared as usize, parameters };

@@ -1,0 +1,70 @@
+//! What a binding needs in order to take other libraries' GPU arrays, and rowfeed's scratch memory.
+
+use std::ffi::c_void;
+
+use super::guard::guard;
+use super::ptr;
+use super::status::rowfeed_status;
+use crate::cuda::{Gpu, Marker, Stream};
+
+/// A point in a stream. It tells when the arrays of the calls before it may be freed.
+pub struct rowfeed_event(Marker);
+
+/// Marks the end of the work that is queued on a GPU's stream so far. While the stream is being
+/// captured nothing is queued, and `*event` is set to NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_event_record(
+    device: i32,
+    stream: *mut c_void,
+    event: *mut *mut rowfeed_event,
+) -> rowfeed_status {
+    guard(|| {
+        ptr::put(event, "event", std::ptr::null_mut())?;
+        let Some(marker) = Gpu::get(device)?.enter()?.mark(Stream::from_raw(stream))? else {
+            return Ok(());
+        };
+        ptr::put(event, "event", Box::into_raw(Box::new(rowfeed_event(marker))))
+    })
+}
+
+/// Sets `*reached` to 1 if the work before the event has run, and else to 0. It does not wait.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_event_query(
+    event: *const rowfeed_event,
+    reached: *mut i32,
+) -> rowfeed_status {
+    guard(|| ptr::put(reached, "reached", ptr::get(event, "event")?.0.is_reached()?.into()))
+}
+
+/// Frees the event, whether or not it has been reached.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_event_free(event: *mut rowfeed_event) {
+    ptr::free_handle(event);
+}
+
+/// Finds the GPU whose memory `data` points into. For managed or pinned memory, that is the GPU
+/// which was current when it was allocated.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_gpu_find(data: *const c_void, device: *mut i32) -> rowfeed_status {
+    guard(|| ptr::put(device, "device", Gpu::holding(data as u64)?))
+}
+
+/// Makes later work on a GPU's `stream` wait for what is queued on its `earlier` stream now. It does
+/// nothing while `stream` is being captured, since a graph runs whenever it is launched.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_gpu_order(
+    device: i32,
+    stream: *mut c_void,
+    earlier: *mut c_void,
+) -> rowfeed_status {
+    let [stream, earlier] = [stream, earlier].map(Stream::from_raw);
+    guard(|| Gpu::get(device)?.enter()?.order_streams(stream, earlier))
+}
+
+/// Frees the GPU memory and the pinned memory that rowfeed keeps for later calls, after a wait for
+/// the work that uses it. Without this call each GPU keeps at most ROWFEED_SCRATCH_BYTES of each
+/// kind idle: by default 512 MiB. It does not load CUDA.
+#[unsafe(no_mangle)]
+pub extern "C" fn rowfeed_gpu_release_scratch() -> rowfeed_status {
+    guard(|| Gpu::in_use().into_iter().try_for_each(|gpu| gpu.enter()?.release_scratch()))
+}
