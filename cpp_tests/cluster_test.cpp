@@ -107,7 +107,7 @@ TEST(hierarchical_kmeans_resumes_within_a_budget) {
   char folder[] = "/tmp/rowfeed-kmeans-XXXXXX";
   CHECK(mkdtemp(folder) != nullptr);
   const std::string path = std::string(folder) + "/fit";
-  options.checkpoint = path.c_str();
+  options.checkpoint = (std::string(folder) + "/fit").c_str();  // the options keep a copy
   options.memory_budget = 1000;
   const rowfeed_status invalid = ROWFEED_ERROR_INVALID_ARGUMENT;
   CHECK_ERROR(invalid, "memory_budget is 1000", KMeans(points(), 4, options).info());
@@ -143,4 +143,65 @@ TEST(kmeans_refuses_bad_input) {
 TEST(the_instruction_set_has_a_known_name) {
   const std::string name = rowfeed::instruction_set();
   CHECK(name == "avx512" || name == "avx2" || name == "portable");
+}
+
+TEST(saved_centroids_label_rows_as_their_result_did) {
+  const KMeans fitted(points(), 2);
+  const Floats centroids = fitted.centroids();
+  const KMeans restored = KMeans::from_centroids(Array(centroids.data(), {2, fitted.info().dim}));
+  CHECK(restored.centroids() == centroids && restored.info().iterations == 0);
+  CHECK(restored.predict(points()) == fitted.predict(points()));
+}
+
+TEST(a_checksum_shows_that_borrowed_rows_have_changed) {
+  Floats values{0, 1, 8, 9};
+  const rowfeed::Tensor rows = rowfeed::Tensor::borrow(Array(values.data(), {4, 1}));
+  const KMeans fitted(rows, 2);
+  const uint64_t checksum = fitted.checksum_rows(rows);
+  CHECK(fitted.checksum_rows(rows) == checksum);
+  values[3] = 10;
+  CHECK(fitted.checksum_rows(rows) != checksum);
+}
+
+TEST(an_output_may_overlap_no_other_array_of_the_call) {
+  const rowfeed_status invalid = ROWFEED_ERROR_INVALID_ARGUMENT;
+  Floats values{0, 1, 8, 9};
+  const rowfeed::Tensor rows = rowfeed::Tensor::borrow(Array(values.data(), {4, 1}));
+  const rowfeed::Assigner assigner(rows);
+  const KMeans fitted(rows, 2);
+  Floats spare{0, 9, 0, 0};
+  Labels labels{0, 1, 2, 3};
+  const Array own_rows(values);
+  const Array centroids(spare.data(), {2, 1});
+  const Array over_centroids(spare);
+  const Array ids(labels);
+  const Array over_ids(labels.data(), rowfeed::dtype_of<float>(), {4});
+  CHECK_ERROR(invalid, "overlap", fitted.predict(rows, nullptr, own_rows.get()));
+  CHECK_ERROR(invalid, "overlap", fitted.predict(rows, ids.get(), over_ids.get()));
+  CHECK_ERROR(invalid, "overlap",
+              assigner.assign(centroids, nullptr, own_rows.get(), nullptr, nullptr));
+  CHECK_ERROR(invalid, "overlap",
+              assigner.assign(centroids, nullptr, over_centroids.get(), nullptr, nullptr));
+  CHECK_ERROR(invalid, "overlap", assigner.subset(ids, Array(values.data(), {4, 1})));
+  CHECK_ERROR(invalid, "overlap",
+              assigner.subset(ids, Array(labels.data(), rowfeed::dtype_of<float>(), {4, 1})));
+  CHECK(values == Floats{0, 1, 8, 9} && spare == Floats{0, 9, 0, 0} &&
+        labels == Labels{0, 1, 2, 3});
+}
+
+TEST(options_keep_the_arrays_that_they_are_given) {
+  const Floats values{0, 2, 8, 12};
+  const Tensor rows(Array(values.data(), {4, 1}));
+  const Floats start{0, 12};
+  rowfeed::KMeansOptions copy;
+  {
+    rowfeed::KMeansOptions options;
+    options.weights = Array(Floats{1, 3, 3, 1}).get();
+    options.init_centroids = Array(start.data(), {2, 1}).get();
+    copy = options;
+  }
+  CHECK(KMeans(rows, 2, copy).centroids() == Floats{1.5F, 9});
+  rowfeed::AssignerOptions options;
+  options.weights = Floats{1, 3, 3, 2};
+  CHECK(Assigner(rows, options).assign(Array(start.data(), {2, 1})).counts == Doubles{4, 5});
 }

@@ -127,3 +127,20 @@ TEST(a_builder_refuses_what_cannot_work) {
   CHECK(rowfeed_index_builder_new("Flat", 2, work.c_str(), nullptr, nullptr) == invalid);
   CHECK(rowfeed_index_build(rows.get(), nullptr, nullptr, "index", nullptr, nullptr) == invalid);
 }
+
+TEST(an_index_of_a_store_has_its_ids) {
+  const Grid grid;
+  Ids ids(300);
+  for (size_t row = 0; row < ids.size(); ++row) ids[row] = 9000 - 7 * static_cast<int64_t>(row);
+  rowfeed::StoreOptions options;
+  options.ids = ids;
+  const rowfeed::Store store(Tensor(grid.rows()), options);
+  rowfeed::build_index(store, "Flat", grid.path("built"));
+  IndexBuilder builder("Flat", 2, grid.path("work"));
+  builder.add(store);
+  builder.write(grid.path("added"));
+  CHECK(grid.bytes("added") == grid.bytes("built"));
+  const rowfeed::Index index = rowfeed::Index::open(grid.path("built"));
+  CHECK(index.search(grid.rows(), 1).ids == ids);
+  CHECK(index.recall(store, grid.rows(0, 9), 3) == 1);
+}

@@ -50,8 +50,7 @@ Index opened(const std::string& bytes) {
 }  // namespace
 
 TEST(an_index_says_what_it_is) {
-  const Index index = opened(two_lists());
-  const rowfeed_index_info info = index.info();
+  const rowfeed_index_info info = opened(two_lists()).info();  // its spec outlives the index
   CHECK(std::string(info.spec) == "IVF2,Flat" && info.metric == ROWFEED_METRIC_L2);
   CHECK(Ids{info.dim, info.count, info.lists, info.code_bytes, info.nprobe, info.ef_search} ==
         Ids{2, 3, 2, 8, 1, 0});
@@ -86,8 +85,19 @@ TEST(a_search_refuses_bad_input) {
   options.nprobe = -2;
   CHECK_ERROR(invalid, "nprobe is -2", index.search(Floats{3, 4}, 1, options));
   Ids ids(2);
-  CHECK_ERROR(invalid, "distances has shape [1]",
-              index.search(Floats{3, 4}, 2, {}, Floats(1), ids));
+  Floats one(1);
+  CHECK_ERROR(invalid, "distances has shape [1]", index.search(Floats{3, 4}, 2, {}, one, ids));
   const Array same_memory(ids.data(), rowfeed::dtype_of<float>(), {2});
   CHECK_ERROR(invalid, "overlap", index.search(Floats{3, 4}, 2, {}, same_memory, ids));
+  Floats query{3, 4};
+  CHECK_ERROR(invalid, "overlap", index.search(query, 2, {}, query, ids));
+}
+
+TEST(equal_files_have_one_checksum_but_each_its_own_id) {
+  std::string other = two_lists();
+  other.back() = 1;
+  const Index index = opened(two_lists());
+  const Index same = opened(two_lists());
+  CHECK(index.checksum() == same.checksum() && index.checksum() != opened(other).checksum());
+  CHECK(index.info().file_id != same.info().file_id);
 }

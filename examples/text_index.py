@@ -5,7 +5,8 @@
         "How do I catch an exception?"
 
 The text is Python's own help topics, or the .txt, .md and .rst files under --text. Kill it at any
-moment and run it again, on any number of ranks: no finished block is embedded twice.
+moment and run it again, on any number of ranks: of the finished blocks, only a few passages are
+embedded again, to check that the model is the same.
 """
 
 import argparse
@@ -107,7 +108,7 @@ def main() -> None:
 
     if comm.rank == 0:
         index = rowfeed.Index.open(arguments.folder / "text.index")
-        scores, ids = index.search(embed([arguments.query])[0], 3, nprobe=8)
+        scores, ids = index.search(embed([arguments.query])[0], 3)
         print(f"Of {len(index)} passages, the nearest to {arguments.query!r}:")
         for score, row in zip(scores.tolist(), ids.tolist(), strict=True):
             if row >= 0:

@@ -148,7 +148,7 @@
 #define ROWFEED_ON_CPU -1
 
 /**
- * Start from k rows, each as likely as any other.
+ * Start from k different rows, each drawn in proportion to its weight.
  */
 #define ROWFEED_KMEANS_INIT_RANDOM 0
 
@@ -742,7 +742,7 @@ typedef struct rowfeed_assigner_options {
    */
   int64_t metric;
   /**
-   * A vector with each row's weight, from 0 to 1e19, or NULL for ones. It is copied as float32.
+   * A vector with each row's weight, from 0 to 1e19, or NULL for ones. It is copied.
    */
   const struct rowfeed_array *weights;
   /**
@@ -872,7 +872,8 @@ typedef struct rowfeed_kmeans_options {
   int64_t memory_budget;
   /**
    * The path of a file that is replaced atomically after each iteration, or NULL. If the file
-   * exists, the call goes on from it, on any number of ranks. Only rank 0 opens it.
+   * exists, the call goes on from it, on any number of ranks. Only rank 0 opens it. A new
+   * file can be read by its owner alone.
    */
   const char *checkpoint;
   /**
@@ -941,7 +942,7 @@ typedef struct rowfeed_index_info {
    */
   size_t struct_size;
   /**
-   * The factory string of its kind. Valid until the handle is freed.
+   * The factory string of its kind. It stays valid after the handle is freed.
    */
   const char *spec;
   /**
@@ -972,6 +973,10 @@ typedef struct rowfeed_index_info {
    * The ef_search that the file sets, or 0 if it has no graph.
    */
   int64_t ef_search;
+  /**
+   * Stands for the file on this machine. It is another once the file is replaced or rewritten.
+   */
+  uint64_t file_id;
 } rowfeed_index_info;
 
 /**
@@ -1933,8 +1938,8 @@ rowfeed_status rowfeed_assigner_options_init(struct rowfeed_assigner_options *op
 /**
  * Makes an assigner over `rows`, without a copy, after a check of every value.
  *
- * The table has shape [n, d] and holds float32, float16, bfloat16, uint8 or int8, or float64,
- * which is rounded to float32. For weights on a GPU, this waits for the work queued there.
+ * The table has shape [n, d] and holds integers, bools, float16, bfloat16, float32 or float64. Each
+ * value is read as the nearest float32. For weights on a GPU, this waits for the work queued there.
  */
 rowfeed_status rowfeed_assigner_new(const struct rowfeed_tensor *rows,
                                     const struct rowfeed_assigner_options *options,
@@ -1951,7 +1956,7 @@ void rowfeed_assigner_free(struct rowfeed_assigner *assigner);
 rowfeed_status rowfeed_assigner_get_count(const struct rowfeed_assigner *assigner, int64_t *count);
 
 /**
- * Fills `out`, float32 [m, d], with the rows that `ids`, m of int32 or int64, number.
+ * Fills `out`, float32 [m, d], with the rows that `ids`, m integers, number.
  *
  * `stream` is as for rowfeed_assigner_assign.
  */
@@ -1963,7 +1968,9 @@ rowfeed_status rowfeed_assigner_subset(const struct rowfeed_assigner *assigner,
 /**
  * Gives each row the nearest of `centroids`, [k, d], with ties going to the lowest index.
  *
- * Any output may be NULL. Each array may be on the host or on a GPU. Those on a GPU are read and
+ * Any output may be NULL. One that overlaps another, the centroids or the rows is refused.
+ *
+ * Each array may be on the host or on a GPU. Those on a GPU are read and
  * written in the order of `stream`, and the call returns when they are filled.
  * - `labels`, int64 [n].
  * - `distances`, float32 [n]: the squared distance from that centroid, or the dot product with it.
@@ -1996,6 +2003,16 @@ rowfeed_status rowfeed_kmeans_new(const struct rowfeed_tensor *rows,
                                   void *stream);
 
 /**
+ * Makes a result from the `centroids`, [k, d], of an earlier one, to label rows as that one did.
+ *
+ * Of `options`, which may be NULL, it uses spherical and devices. The result has no iterations.
+ */
+rowfeed_status rowfeed_kmeans_from_centroids(const struct rowfeed_array *centroids,
+                                             const struct rowfeed_kmeans_options *options,
+                                             struct rowfeed_kmeans **kmeans,
+                                             void *stream);
+
+/**
  * Frees the handle.
  */
 void rowfeed_kmeans_free(struct rowfeed_kmeans *kmeans);
@@ -2021,6 +2038,17 @@ rowfeed_status rowfeed_kmeans_get_centroids(const struct rowfeed_kmeans *kmeans,
                                             void *stream);
 
 /**
+ * A number that changes with the values of `rows`, a table of d columns, at the cost of one pass.
+ *
+ * To label borrowed rows later, take it after the fit, and compare it before you predict. Compare
+ * only numbers from one handle. Rows on a GPU stay there: their distances from a centroid stand
+ * for them.
+ */
+rowfeed_status rowfeed_kmeans_checksum_rows(const struct rowfeed_kmeans *kmeans,
+                                            const struct rowfeed_tensor *rows,
+                                            uint64_t *checksum);
+
+/**
  * Labels any table of d columns, the training rows included, with the centroids.
  *
  * `labels`, `distances` and `stream` are as for rowfeed_assigner_assign.
@@ -2041,7 +2069,7 @@ rowfeed_status rowfeed_index_search_options_init(struct rowfeed_index_search_opt
  * Opens an index that rowfeed or Faiss wrote, after a check of all but its rows.
  *
  * The centroids, graph and codebooks are copied to memory. The rows stay in the mapped file, which
- * may be replaced or deleted while the handle lives, but not rewritten or truncated.
+ * may be replaced or deleted while the handle lives. If it is rewritten in place, searches fail.
  */
 rowfeed_status rowfeed_index_open(const char *path, struct rowfeed_index **index);
 
@@ -2055,6 +2083,13 @@ void rowfeed_index_free(struct rowfeed_index *index);
  */
 rowfeed_status rowfeed_index_get_info(const struct rowfeed_index *index,
                                       struct rowfeed_index_info *info);
+
+/**
+ * A number that stands for the bytes of the index's file, all of which it reads.
+ *
+ * It is the same for equal files on any machine, so it tells whether two indexes are one.
+ */
+rowfeed_status rowfeed_index_checksum(const struct rowfeed_index *index, uint64_t *checksum);
 
 /**
  * Finds the best `k` rows for each of `queries`, [n, d], best first, with ties to the lowest id.
@@ -2079,7 +2114,7 @@ rowfeed_status rowfeed_index_search(const struct rowfeed_index *index,
  * Measures the share of the queries' `k` exact neighbours that a search finds, from 0 to 1.
  *
  * `rows` is the table that the index was built from, and every query is compared with all of it.
- * `ids` are the int32 or int64 ids that its rows were given, or NULL for row numbers. For arrays
+ * `ids` are the integer ids that its rows were given, or NULL for row numbers. For arrays
  * on a GPU, this waits for the work queued there.
  */
 rowfeed_status rowfeed_index_recall(const struct rowfeed_index *index,
@@ -2100,7 +2135,8 @@ rowfeed_status rowfeed_index_builder_options_init(struct rowfeed_index_builder_o
  * Trains an index on `rows`, adds them, and writes it to `path`, as a builder would.
  *
  * `rows` is a table as for rowfeed_assigner_new. `ids` and `work_dir` may be NULL. Without a work
- * folder, the blocks wait in a hidden one beside `path`, and a rerun starts afresh.
+ * folder, the blocks wait in a hidden one beside `path`, and a rerun starts afresh. To index a
+ * store, pass what rowfeed_store_get_rows_of_ids and rowfeed_store_get_ids give.
  */
 rowfeed_status rowfeed_index_build(const struct rowfeed_tensor *rows,
                                    const struct rowfeed_array *ids,
@@ -2113,7 +2149,8 @@ rowfeed_status rowfeed_index_build(const struct rowfeed_tensor *rows,
  * Makes a builder for rows of `dim` columns. `work_dir` is made if it is not there.
  *
  * `spec` is a factory string of Faiss: Flat, or [OPQm[_d],]IVFn[_HNSWm],{Flat|SQ8|PQm[xb][np]}.
- * There is no polysemous training, so np changes nothing.
+ * Faiss's other spellings of those work too, such as IVF4k, IVFn(HNSWm) and IDMap2,Flat. There is no
+ * polysemous training, so np changes nothing.
  */
 rowfeed_status rowfeed_index_builder_new(const char *spec,
                                          int64_t dim,
@@ -2124,7 +2161,8 @@ rowfeed_status rowfeed_index_builder_new(const char *spec,
 /**
  * Makes a builder that adds to the trained index in the file at `path`, which may have rows.
  *
- * The file decides the metric. It is not changed, unless the new index is written over it.
+ * The file decides the metric and nprobe, and its id map and direct map are kept. It is not changed,
+ * unless the new index is written over it.
  */
 rowfeed_status rowfeed_index_builder_open(const char *path,
                                           const char *work_dir,
@@ -2138,6 +2176,8 @@ void rowfeed_index_builder_free(struct rowfeed_index_builder *builder);
 
 /**
  * Trains the index on samples of `rows`, a table as for rowfeed_assigner_new. It adds none.
+ *
+ * It also chooses the file's nprobe: the least that finds 90% of a row's 10 nearest in the sample.
  */
 rowfeed_status rowfeed_index_builder_train(struct rowfeed_index_builder *builder,
                                            const struct rowfeed_tensor *rows);
@@ -2145,8 +2185,8 @@ rowfeed_status rowfeed_index_builder_train(struct rowfeed_index_builder *builder
 /**
  * Adds a table's rows.
  *
- * `ids` is a vector of int32 or int64, none of which is -1. With NULL, a row's id is the number
- * of rows that the index had before it.
+ * `ids` is a vector of integers, none of which is -1. With NULL, a row's id is the number of rows
+ * that the index had before it, and the call fails if such an id is in use.
  */
 rowfeed_status rowfeed_index_builder_add(struct rowfeed_index_builder *builder,
                                          const struct rowfeed_tensor *rows,
@@ -2157,8 +2197,11 @@ rowfeed_status rowfeed_index_builder_add(struct rowfeed_index_builder *builder,
  *
  * It is called on the calling thread, on one rank, for each block that is not yet in the work
  * folder. It passes the rows from `start` up to `stop` to rowfeed_index_block_set, and returns 0;
- * anything else stops the call. `ids` is as for rowfeed_index_builder_add. `fingerprint` is NULL,
- * or any text that names what the rows are made from: a rerun with other text is refused.
+ * anything else stops the call. A rerun also asks rank 0 for the first 8 rows of up to 8 finished
+ * blocks, and fails if they have changed by more than rounding.
+ *
+ * `ids` is as for rowfeed_index_builder_add. `fingerprint` is NULL, or any text that names what the
+ * rows are made from: a rerun with other text is refused.
  */
 rowfeed_status rowfeed_index_builder_add_blocks(struct rowfeed_index_builder *builder,
                                                 int64_t count,
@@ -2184,6 +2227,8 @@ rowfeed_status rowfeed_index_block_set(struct rowfeed_index_block *block,
  * Writes the index, with the rows that this builder has added so far, if any.
  *
  * The file appears whole and durable, or not at all; until then, one that is there stays as it is.
+ * The call fails if that is a table, if another build is writing it, or if it has changed since
+ * this builder read or wrote it.
  */
 rowfeed_status rowfeed_index_builder_write(struct rowfeed_index_builder *builder, const char *path);
 

@@ -9,8 +9,56 @@
 
 namespace rowfeed {
 
-using AssignerOptions = detail::Options<rowfeed_assigner_options, rowfeed_assigner_options_init>;
-using KMeansOptions = detail::Options<rowfeed_kmeans_options, rowfeed_kmeans_options_init>;
+namespace detail {
+
+// As ArrayOption, for a path. It keeps a copy, so the string that it was given may be a temporary.
+class PathOption {
+ public:
+  explicit PathOption(const char*& field) : offset_(address(&field) - address(this)) {}
+  PathOption(const PathOption& other) = default;
+  ~PathOption() = default;
+
+  PathOption& operator=(const PathOption& other) {
+    if (this != &other) {
+      path_ = other.path_;
+      field() = other.field();
+    }
+    return *this;
+  }
+
+  PathOption& operator=(const std::string& path) { return *this = text(path); }
+
+  PathOption& operator=(const char* path) {
+    path_ = path ? std::make_shared<const std::string>(path) : nullptr;
+    field() = path ? path_->c_str() : nullptr;
+    return *this;
+  }
+
+  operator const char*() const { return field(); }
+
+ private:
+  static uintptr_t address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+  const char*& field() const {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return *reinterpret_cast<const char**>(address(this) + offset_);
+  }
+
+  uintptr_t offset_;
+  std::shared_ptr<const std::string> path_;
+};
+
+}  // namespace detail
+
+struct AssignerOptions : detail::Options<rowfeed_assigner_options, rowfeed_assigner_options_init> {
+  detail::ArrayOption weights{rowfeed_assigner_options::weights};
+};
+
+struct KMeansOptions : detail::Options<rowfeed_kmeans_options, rowfeed_kmeans_options_init> {
+  detail::ArrayOption init_centroids{rowfeed_kmeans_options::init_centroids};
+  detail::ArrayOption weights{rowfeed_kmeans_options::weights};
+  detail::PathOption checkpoint{rowfeed_kmeans_options::checkpoint};
+};
 
 inline std::string instruction_set() {
   const char* name = nullptr;
@@ -38,7 +86,7 @@ class Assigner : public detail::Owner<rowfeed_assigner, rowfeed_assigner_free> {
     return rows;
   }
 
-  void subset(const Array& ids, const Array& out, void* stream = nullptr) const {
+  void subset(const Array& ids, const Output& out, void* stream = nullptr) const {
     check(rowfeed_assigner_subset(get(), ids.get(), out.get(), stream));
   }
 
@@ -84,6 +132,14 @@ class KMeans : public detail::Owner<rowfeed_kmeans, rowfeed_kmeans_free> {
          const Progress& progress = nullptr, void* stream = nullptr)
       : Owner(fit(rows, k, options, progress, stream)) {}
 
+  // Labels rows as the result with these centroids did. It uses `spherical` and `devices`.
+  static KMeans from_centroids(const Array& centroids, const KMeansOptions& options = {},
+                               void* stream = nullptr) {
+    rowfeed_kmeans* handle = nullptr;
+    check(rowfeed_kmeans_from_centroids(centroids.get(), &options, &handle, stream));
+    return KMeans(handle);
+  }
+
   rowfeed_kmeans_info info() const {
     return detail::filled<rowfeed_kmeans_info>(rowfeed_kmeans_get_info, get());
   }
@@ -119,7 +175,16 @@ class KMeans : public detail::Owner<rowfeed_kmeans, rowfeed_kmeans_free> {
     return labels;
   }
 
+  // Changes with the values of `rows`.
+  uint64_t checksum_rows(const Tensor& rows) const {
+    uint64_t checksum = 0;
+    check(rowfeed_kmeans_checksum_rows(get(), rows.get(), &checksum));
+    return checksum;
+  }
+
  private:
+  explicit KMeans(rowfeed_kmeans* handle) : Owner(handle) {}
+
   // No exception may unwind through the library.
   struct Relay {
     const Progress* progress;

@@ -15,6 +15,29 @@ struct Neighbors {
   std::vector<int64_t> ids;      // n by k
 };
 
+namespace detail {
+
+// A store's rows, and its ids unless they are row numbers.
+class IndexedRows {
+ public:
+  explicit IndexedRows(const Store& store)
+      : rows_(store.rows_of_ids()),
+        has_ids_(store.has_ids()),
+        ids_(has_ids_ ? store.ids() : std::vector<int64_t>()),
+        view_(ids_) {}
+
+  const Tensor& rows() const { return rows_; }
+  const rowfeed_array* ids() const { return has_ids_ ? view_.get() : nullptr; }
+
+ private:
+  Tensor rows_;
+  bool has_ids_;
+  std::vector<int64_t> ids_;
+  Array view_;
+};
+
+}  // namespace detail
+
 class Index : public detail::Owner<rowfeed_index, rowfeed_index_free> {
  public:
   using Owner::Owner;
@@ -27,8 +50,15 @@ class Index : public detail::Owner<rowfeed_index, rowfeed_index_free> {
     return detail::filled<rowfeed_index_info>(rowfeed_index_get_info, get());
   }
 
+  // Stands for the file's bytes, all of which it reads.
+  uint64_t checksum() const {
+    uint64_t checksum = 0;
+    check(rowfeed_index_checksum(get(), &checksum));
+    return checksum;
+  }
+
   void search(const Array& queries, int64_t k, const IndexSearchOptions& options,
-              const Array& distances, const Array& ids, void* stream = nullptr) const {
+              const Output& distances, const Output& ids, void* stream = nullptr) const {
     check(rowfeed_index_search(get(), queries.get(), k, &options, distances.get(), ids.get(),
                                stream));
   }
@@ -53,6 +83,12 @@ class Index : public detail::Owner<rowfeed_index, rowfeed_index_free> {
     double share = 0;
     check(rowfeed_index_recall(get(), rows.get(), ids, queries.get(), k, &options, &share));
     return share;
+  }
+
+  double recall(const Store& rows, const Array& queries, int64_t k,
+                const IndexSearchOptions& options = {}) const {
+    const detail::IndexedRows given(rows);
+    return recall(given.rows(), queries, k, options, given.ids());
   }
 };
 

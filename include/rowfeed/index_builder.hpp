@@ -5,6 +5,7 @@
 #include <exception>
 #include <functional>
 
+#include "index.hpp"
 #include "table.hpp"
 
 namespace rowfeed {
@@ -109,6 +110,14 @@ inline void build_index(const Tensor& rows, const std::string& spec, const std::
                                    work_dir.empty() ? nullptr : detail::text(work_dir), &relayed));
 }
 
+// The index has the store's ids.
+inline void build_index(const Store& rows, const std::string& spec, const std::string& path,
+                        const std::string& work_dir = "", const IndexBuilderOptions& options = {},
+                        IndexProgress progress = nullptr) {
+  const detail::IndexedRows given(rows);
+  build_index(given.rows(), spec, path, work_dir, options, given.ids(), std::move(progress));
+}
+
 class IndexBuilder : public detail::Owner<rowfeed_index_builder, rowfeed_index_builder_free> {
  public:
   // Calls `set` on the block. If it throws, the add stops and throws the same.
@@ -131,6 +140,12 @@ class IndexBuilder : public detail::Owner<rowfeed_index_builder, rowfeed_index_b
 
   void add(const Tensor& rows, const rowfeed_array* ids = nullptr) {
     relay_->finish(rowfeed_index_builder_add(get(), rows.get(), ids));
+  }
+
+  // The rows keep the store's ids, if it has any.
+  void add(const Store& rows) {
+    const detail::IndexedRows given(rows);
+    add(given.rows(), given.ids());
   }
 
   void add(int64_t count, const ReadBlock& read_block, const rowfeed_array* ids = nullptr,

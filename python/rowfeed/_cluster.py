@@ -1,7 +1,6 @@
 """The assigner and k-means."""
 
 import dataclasses
-import functools
 import numbers
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,13 +8,13 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
-from . import _cuda, _library
-from ._arrays import Array, View, empty, integers, is_torch
+from . import _cuda, _dtypes, _library
+from ._arrays import Array, View, empty, integers, is_shards, is_torch
 from ._comm import Communicator, collective, collective_with_comm, pointer
 from ._errors import ArgumentError, DTypeError
 from ._handle import Handle
 from ._library import CData, Path, call, check, create, ffi, integer, lib
-from ._tensor import tensor_handle
+from ._tensor import UnifiedTensor, tensor_handle
 
 __all__ = ["Assigner", "Assignment", "KMeansResult", "KMeansStats", "instruction_set", "kmeans"]
 
@@ -62,8 +61,27 @@ def _shape(tensor: Handle) -> tuple[int, ...]:
     return tuple(ffi.unpack(layout.shape, layout.ndim))
 
 
+def _detached(value: Any) -> Any:
+    """Tensors without their gradients, which no label, centroid or neighbour could carry."""
+    if is_shards(value):
+        return [_detached(shard) for shard in value]
+    return value.detach() if is_torch(value) else value
+
+
+def _table(rows: Any) -> Handle:
+    return tensor_handle(_detached(rows))
+
+
+def _matrix(value: Any, name: str) -> View:
+    """A view of queries or centroids. A list of vectors holds rows, and any other list shards."""
+    value = _detached(value)
+    if is_shards(value) and len(getattr(value[0], "shape", ())) != 1:
+        value = UnifiedTensor(value)
+    return View(value, name)
+
+
 def _view(value: Array | None, name: str) -> View | None:
-    return None if value is None else View(value, name)
+    return None if value is None else View(_detached(value), name)
 
 
 def _pointer(view: View | None) -> CData:
@@ -138,7 +156,7 @@ class Assigner:
         comm: Communicator | None = None,
     ) -> None:
         devices = _devices(device)
-        code, tensor = _choose(metric, "metric", _METRICS), tensor_handle(rows)
+        code, tensor = _choose(metric, "metric", _METRICS), _table(rows)
         if weights is not None and any(map(is_torch, tensor.lenders)):
             # The handle may be made again, and must then see the same weights.
             weights = weights.detach().clone() if is_torch(weights) else np.array(weights)
@@ -179,7 +197,7 @@ class Assigner:
     def assign(self, centroids: Array) -> Assignment:
         """Gives each row its nearest centroid, with ties going to the lowest index."""
         with collective(self._comm):
-            given, like = View(centroids, "centroids"), _Like.of(centroids)
+            given, like = _matrix(centroids, "centroids"), _Like.of(centroids)
             # Centroids of any other shape are the library's to refuse.
             k = given.shape[0] if given.shape[1:] == (self._dim,) else 0
             outputs = (
@@ -216,19 +234,25 @@ def _is_false(answer: object) -> bool:
 
 
 class KMeansResult:
-    """What `kmeans` returns. It holds on to the rows, for `labels`."""
+    """What `kmeans` returns. It holds on to the rows until `labels` has been computed.
+
+    A pickle holds all of it but the rows, so pickling computes `labels`.
+    """
 
     centroids: Array  # float32 [k, d]
     stats: list[KMeansStats]  # of the run that was kept
     ending: str  # "iteration_limit", "converged" or "few_distinct_rows"
     distinct_rows: int | None  # their number, if it is under k
 
-    def __init__(self, handle: CData, rows: Handle, like: _Like) -> None:
-        self._handle, self._rows, self._like = handle, rows, like
+    def __init__(self, handle: CData, rows: Handle, like: _Like, spherical: bool) -> None:
+        self._handle = handle
+        self._like = like
+        self._spherical = spherical
+        self._rows: Handle | None = rows
+        self._labels: Array = None
+        self._checksum = self._checksum_of(rows)
+        self.centroids = self._fitted_centroids(like)
         info = _library.result("kmeans_info", lib.rowfeed_kmeans_get_info, handle)
-        self.centroids = like.empty((info.k, info.dim), "float32")
-        view = View(self.centroids, "out")
-        check(lib.rowfeed_kmeans_get_centroids(handle, view.pointer, _stream(view)))
         self.stats = [
             _stats(_library.result("kmeans_stats", lib.rowfeed_kmeans_get_stats, handle, i))
             for i in range(info.iterations)
@@ -236,17 +260,60 @@ class KMeansResult:
         self.ending = _ENDINGS[info.ending]
         self.distinct_rows = info.distinct_rows or None
 
-    @functools.cached_property
+    @property
     def labels(self) -> Array:
-        """The label of every row under `centroids`, as int64. It is computed on first use."""
-        return self._predict(self._rows, self._like)
+        """The label of every row that was fitted, under `centroids`, as int64.
+
+        It is computed on first use, which is an error if the rows have changed since the fit.
+        """
+        if not self._compute_labels():
+            raise ArgumentError(
+                "the rows have changed since the fit, so their labels are not known; read `labels` "
+                "before you change them, or call `predict` for the new rows"
+            )
+        return self._labels
 
     def predict(self, rows: Any) -> Array:
         """The labels of any other rows, as int64."""
-        return self._predict(tensor_handle(rows), _Like.of(rows))
+        return self._predict(_table(rows), _Like.of(rows))
 
-    def __reduce__(self) -> NoReturn:
-        raise DTypeError("a k-means result cannot be pickled; keep its centroids, labels and stats")
+    def __getstate__(self) -> dict[str, Any]:
+        self._compute_labels()
+        fitted = self._fitted_centroids(_Like(torch=False, gpu=None))
+        return {**vars(self), "_handle": fitted, "_rows": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        options = _library.options("kmeans")
+        options.spherical = self._spherical
+        fitted = View(state["_handle"], "centroids")
+        function = lib.rowfeed_kmeans_from_centroids
+        self._handle = create(
+            "kmeans", lambda out: function(fitted.pointer, options, out, ffi.NULL)
+        )
+
+    def _fitted_centroids(self, like: _Like) -> Array:
+        info = _library.result("kmeans_info", lib.rowfeed_kmeans_get_info, self._handle)
+        centroids = like.empty((info.k, info.dim), "float32")
+        view = View(centroids, "out")
+        check(lib.rowfeed_kmeans_get_centroids(self._handle, view.pointer, _stream(view)))
+        return centroids
+
+    def _checksum_of(self, rows: Handle) -> int | None:
+        """None for rows that are not borrowed: those cannot change, or the library sees it."""
+        if not rows.lenders:
+            return None
+        checksum = ffi.new("uint64_t *")
+        call(lib.rowfeed_kmeans_checksum_rows, self._handle, rows.get(), checksum)
+        return int(checksum[0])
+
+    def _compute_labels(self) -> bool:
+        """Whether the labels are there now."""
+        rows = self._rows
+        if rows is not None and self._checksum_of(rows) == self._checksum:
+            self._labels = self._predict(rows, self._like)
+            self._rows = None
+        return self._labels is not None
 
     def _predict(self, rows: Handle, like: _Like) -> Array:
         labels = like.empty(_shape(rows)[:1], "int64")
@@ -254,6 +321,18 @@ class KMeansResult:
         outputs = view.pointer, ffi.NULL
         call(lib.rowfeed_kmeans_predict, self._handle, rows.get(), *outputs, _stream(view))
         return labels
+
+
+def _few_distinct_rows(k: int, distinct: int, rows: Handle) -> str:
+    message = f"k is {k}, but the training rows have only {distinct} distinct values"
+    layout = _library.result("layout", lib.rowfeed_tensor_get_layout, rows.get())
+    dtype = _dtypes.name_of(layout.dtype)
+    if dtype in ("float64", "int64", "uint64", "int32", "uint32"):
+        message += (
+            f" once they are rounded from {dtype} to float32 (subtract their mean first if they "
+            "differ only in their last digits)"
+        )
+    return f"{message}; the other centroids are repeats"
 
 
 @collective_with_comm
@@ -306,7 +385,7 @@ def kmeans(
         options.checkpoint = path  # the variable keeps it alive
     if init is None or isinstance(init, str):
         options.init, init = _choose(init, "init", _STARTS), None
-    views = _view(init, "init"), _view(weights, "weights")
+    views = None if init is None else _matrix(init, "init"), _view(weights, "weights")
     options.init_centroids, options.weights = map(_pointer, views)
     if progress is not None:
         if not callable(progress):
@@ -317,16 +396,12 @@ def kmeans(
         )
         options.progress = report  # the variable keeps it alive
 
-    tensor, k = tensor_handle(rows), integer(k, "k")
+    tensor, k = _table(rows), integer(k, "k")
     handle = create(
         "kmeans", lambda out: lib.rowfeed_kmeans_new(tensor.get(), k, options, out, _stream(*views))
     )
-    result = KMeansResult(handle, tensor, _Like.of(rows))
+    result = KMeansResult(handle, tensor, _Like.of(rows), bool(spherical))
     if result.distinct_rows is not None:
-        warnings.warn(
-            f"k is {k}, but the training rows have only {result.distinct_rows} distinct values; "
-            "the other centroids are repeats",
-            RuntimeWarning,
-            stacklevel=3,
-        )
+        message = _few_distinct_rows(k, result.distinct_rows, tensor)
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
     return result

@@ -3,16 +3,18 @@
 import functools
 import os
 from collections.abc import Callable
+from multiprocessing import reduction
 from typing import Any
 
 import numpy as np
 
 from . import _library
-from ._arrays import Array, View, integers
-from ._cluster import _METRICS, _Like, _limit, _pointer, _stream
-from ._errors import DTypeError
+from ._arrays import Array, View, vector
+from ._cluster import _METRICS, _detached, _Like, _limit, _matrix, _pointer, _stream, _table
+from ._errors import DTypeError, StaleHandleError
+from ._handle import Handle
 from ._library import CData, Path, call, create, ffi, integer, lib
-from ._tensor import tensor_handle
+from ._store import rows_and_ids
 
 # A search for so few results is short enough that making its arrays shows in its time.
 _FEW_RESULTS = 1 << 12
@@ -29,8 +31,20 @@ def _shared_options(nprobe: int, ef_search: int) -> CData:
     return options
 
 
+def _table_and_ids(rows: Any, ids: Any) -> tuple[Handle, View | None]:
+    """The rows of an index, with the `ids` if there are any, or else with a store's own."""
+    if ids is None:
+        table, ids = rows_and_ids(_detached(rows))
+    else:
+        table = _table(rows)
+    return table, None if ids is None else vector(ids, "ids")
+
+
 class Index:
-    """A Faiss index file, mapped for searching. Make one with `Index.open`."""
+    """A Faiss index file, mapped for searching. Make one with `Index.open`.
+
+    A pickle holds the file's path and checksum, and loads only while the file has those bytes.
+    """
 
     _handle: CData
     _info: CData
@@ -41,15 +55,35 @@ class Index:
 
     @classmethod
     def open(cls, path: Path) -> "Index":
-        """Opens a file that rowfeed or Faiss wrote. Do not rewrite it in place while it is open."""
+        """Opens a file that rowfeed or Faiss wrote."""
         index, name = object.__new__(cls), _library.text(path, "path")
         index._handle = create("index", lib.rowfeed_index_open, name)
         index._info = _library.result("index_info", lib.rowfeed_index_get_info, index._handle)
         index._path = os.path.realpath(name)
         return index
 
-    def __reduce__(self) -> tuple[Callable[[Path], "Index"], tuple[bytes]]:
-        return type(self).open, (self._path,)
+    def __init_subclass__(cls) -> None:
+        reduction.ForkingPickler.register(cls, _reduce_for_worker)
+
+    @functools.cached_property
+    def _checksum(self) -> int:
+        checksum = ffi.new("uint64_t *")
+        call(lib.rowfeed_index_checksum, self._handle, checksum)
+        return int(checksum[0])
+
+    @property
+    def _file_id(self) -> int:
+        return int(self._info.file_id)
+
+    def __reduce__(self) -> tuple[Callable[..., "Index"], tuple[Any, ...]]:
+        return _reopen, (type(self), self._path, "_checksum", self._checksum)
+
+    # The object is immutable, and copying it by pickle would read the whole file.
+    def __copy__(self) -> "Index":
+        return self
+
+    def __deepcopy__(self, _memo: object) -> "Index":
+        return self
 
     def __len__(self) -> int:
         return int(self._info.count)
@@ -97,12 +131,14 @@ class Index:
     ) -> tuple[Array, Array]:
         """The distances and ids of each query's best `k` rows, best first, both [n, k].
 
+        `queries` is an array, a table or a path.
         Distances are squared, or are dot products. An id of -1 means that no more rows were found.
         A query visits `nprobe` lists, which a graph finds with `ef_search` centroids in play.
         """
         k, options = integer(k, "k"), _options(nprobe, ef_search)
-        given, dim = View(queries, "queries"), self._info.dim
+        dim = self._info.dim
         plain = type(queries) is np.ndarray
+        given = View(queries, "queries") if plain else _matrix(queries, "queries")
         asked = queries.shape if plain else given.shape
         # Any other k or shape is the library's to refuse.
         fits = 0 < k <= lib.ROWFEED_INDEX_MAX_K and asked[-1:] == (dim,)
@@ -133,8 +169,27 @@ class Index:
         `rows` and `ids` are what the index was built from. Every query is compared with every row.
         """
         k, options, share = integer(k, "k"), _options(nprobe, ef_search), ffi.new("double *")
-        tensor = tensor_handle(rows)
-        views = None if ids is None else integers(ids, "ids"), View(queries, "queries")
+        tensor, row_ids = _table_and_ids(rows, ids)
+        views = row_ids, _matrix(queries, "queries")
         arguments = tensor.get(), *map(_pointer, views), k, options, share
         call(lib.rowfeed_index_recall, self._handle, *arguments)
         return float(share[0])
+
+
+def _reopen(cls: type[Index], path: bytes, attribute: str, expected: int) -> Index:
+    """Pickles name this function, and the attribute by which the index is known."""
+    index = cls.open(path)
+    if getattr(index, attribute) != expected:
+        raise StaleHandleError(
+            f"{os.fsdecode(path)} is no longer the index that was pickled; put that file back, or "
+            "open the new one with Index.open"
+        )
+    return index
+
+
+def _reduce_for_worker(index: Index) -> tuple[Callable[..., Index], tuple[Any, ...]]:
+    """A worker is on this machine, so it knows the file without reading all of it."""
+    return _reopen, (type(index), index._path, "_file_id", index._file_id)
+
+
+reduction.ForkingPickler.register(Index, _reduce_for_worker)

@@ -5,12 +5,23 @@ from collections.abc import Callable
 from typing import Any, NoReturn, overload
 
 from . import _library
-from ._arrays import Array, View, integers
-from ._cluster import _METRICS, _choose, _Device, _devices, _is_false, _limit, _pointer, _seed
+from ._arrays import Array, View, vector
+from ._cluster import (
+    _METRICS,
+    _choose,
+    _detached,
+    _Device,
+    _devices,
+    _is_false,
+    _limit,
+    _pointer,
+    _seed,
+    _table,
+)
 from ._comm import Communicator, collective, collective_with_comm, pointer
 from ._errors import ArgumentError, DTypeError
+from ._index import _table_and_ids
 from ._library import CData, Path, call, check, create, ffi, integer, lib, text
-from ._tensor import tensor_handle
 
 __all__ = ["IndexBuilder", "IndexProgress", "build_index"]
 
@@ -64,7 +75,7 @@ def _string(value: object, name: str) -> bytes:
 
 
 def _ids(ids: Array | None) -> View | None:
-    return None if ids is None else integers(ids, "ids")
+    return None if ids is None else vector(ids, "ids")
 
 
 @collective_with_comm
@@ -84,12 +95,13 @@ def build_index(
 ) -> None:
     """Trains an index on `rows`, an array, a table or a path, adds them, and writes it to `path`.
 
+    Rows keep the ids of their store, or of a saved store's file, unless there are `ids`.
     With a `work_dir`, the same call goes on where a killed one was. See `IndexBuilder`.
     """
     options = _Options(metric, seed, device, comm, progress, block_rows)
     folder = ffi.NULL if work_dir is None else text(work_dir, "work_dir")
     names = _string(spec, "spec"), text(path, "path"), folder
-    tensor, view = tensor_handle(rows), _ids(ids)
+    tensor, view = _table_and_ids(rows, ids)
     call(lib.rowfeed_index_build, tensor.get(), _pointer(view), *names, options.struct)
 
 
@@ -145,7 +157,7 @@ class IndexBuilder:
     def train(self, rows: Any) -> None:
         """Trains on samples of `rows`, an array, a table or a path. It adds none of them."""
         with collective(self._options.comm):
-            tensor = tensor_handle(rows)
+            tensor = _table(rows)
             call(lib.rowfeed_index_builder_train, self._handle, tensor.get())
 
     @overload
@@ -172,25 +184,30 @@ class IndexBuilder:
         """Adds an array, a table or a path; or `count` rows that `read_block(start, stop)` makes.
 
         `read_block` returns rows, or a tuple of rows and ids. It is called on one rank for each
-        block that is not yet in the work folder. `fingerprint` is text that names what it reads: a
-        rerun with other text is refused. Without ids, rows are numbered in the order of adding.
+        block that is not yet in the work folder. A rerun also asks it for a few rows of finished
+        blocks, and is refused if they have changed, or if `fingerprint`, any text that names what
+        it reads, has. Without ids, and unless the rows are a store's, they are numbered in the
+        order of adding, and a number that is in use is an error.
         """
         with collective(self._options.comm):
-            view = _ids(ids)
             if read_block is None:
                 if isinstance(count, int) or fingerprint is not None:
                     raise ArgumentError("a count or a fingerprint goes with a read_block")
-                tensor = tensor_handle(count)
+                tensor, view = _table_and_ids(count, ids)
                 return call(
                     lib.rowfeed_index_builder_add, self._handle, tensor.get(), _pointer(view)
                 )
             if not callable(read_block):
                 raise DTypeError("read_block must be callable; pass ids by name, as ids=")
+            view = _ids(ids)
 
             def read(_context: CData, start: int, stop: int, block: CData) -> int:
                 made = read_block(start, stop)
                 rows, own = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
-                views = View(rows, f"the result of read_block({start}, {stop})"), _ids(own)
+                views = (
+                    View(_detached(rows), f"the result of read_block({start}, {stop})"),
+                    _ids(own),
+                )
                 return int(lib.rowfeed_index_block_set(block, *map(_pointer, views)))
 
             call(

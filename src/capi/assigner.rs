@@ -35,7 +35,7 @@ pub struct rowfeed_assigner_options {
     pub struct_size: usize,
     /// A ROWFEED_METRIC_ code. The default is ROWFEED_METRIC_L2.
     pub metric: i64,
-    /// A vector with each row's weight, from 0 to 1e19, or NULL for ones. It is copied as float32.
+    /// A vector with each row's weight, from 0 to 1e19, or NULL for ones. It is copied.
     pub weights: *const rowfeed_array,
     /// Joins the tables of all ranks into one, in rank order, or NULL. With it, _new, _subset and
     /// _assign are collective. Labels and distances are of this rank's rows, and all else is of all.
@@ -97,8 +97,8 @@ pub unsafe extern "C" fn rowfeed_assigner_options_init(
 
 /// Makes an assigner over `rows`, without a copy, after a check of every value.
 ///
-/// The table has shape [n, d] and holds float32, float16, bfloat16, uint8 or int8, or float64,
-/// which is rounded to float32. For weights on a GPU, this waits for the work queued there.
+/// The table has shape [n, d] and holds integers, bools, float16, bfloat16, float32 or float64. Each
+/// value is read as the nearest float32. For weights on a GPU, this waits for the work queued there.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_assigner_new(
     rows: *const rowfeed_tensor,
@@ -134,7 +134,7 @@ pub unsafe extern "C" fn rowfeed_assigner_get_count(
     guard(|| ptr::put(count, "count", ptr::get(assigner, "assigner")?.0.count() as i64))
 }
 
-/// Fills `out`, float32 [m, d], with the rows that `ids`, m of int32 or int64, number.
+/// Fills `out`, float32 [m, d], with the rows that `ids`, m integers, number.
 ///
 /// `stream` is as for rowfeed_assigner_assign.
 #[unsafe(no_mangle)]
@@ -148,6 +148,8 @@ pub unsafe extern "C" fn rowfeed_assigner_subset(
     guard(|| {
         let assigner = &ptr::get(assigner, "assigner")?.0;
         let arguments = || {
+            array::ensure_apart(&[(out, "out")], &[(ids, "ids")])?;
+            array::ensure_apart_from_table(&[(out, "out")], assigner.tensor())?;
             let ids = array::any_input(ids, "ids")?.to_host(stream)?;
             Ok((ids, array::any_output(out, "out")?.draft(stream)?))
         };
@@ -159,7 +161,9 @@ pub unsafe extern "C" fn rowfeed_assigner_subset(
 
 /// Gives each row the nearest of `centroids`, [k, d], with ties going to the lowest index.
 ///
-/// Any output may be NULL. Each array may be on the host or on a GPU. Those on a GPU are read and
+/// Any output may be NULL. One that overlaps another, the centroids or the rows is refused.
+///
+/// Each array may be on the host or on a GPU. Those on a GPU are read and
 /// written in the order of `stream`, and the call returns when they are filled.
 /// - `labels`, int64 [n].
 /// - `distances`, float32 [n]: the squared distance from that centroid, or the dot product with it.
@@ -179,6 +183,10 @@ pub unsafe extern "C" fn rowfeed_assigner_assign(
     guard(|| {
         let assigner = &ptr::get(assigner, "assigner")?.0;
         let arguments = || {
+            let named =
+                [(labels, "labels"), (distances, "distances"), (sums, "sums"), (counts, "counts")];
+            array::ensure_apart(&named, &[(centroids, "centroids")])?;
+            array::ensure_apart_from_table(&named, assigner.tensor())?;
             let outputs = [
                 optional_output(labels, "labels", stream)?,
                 optional_output(distances, "distances", stream)?,

@@ -1,6 +1,8 @@
 //! Searching an index file.
 
-use std::ffi::{CString, c_char, c_void};
+use std::collections::BTreeMap;
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::sync::Mutex;
 
 use super::array::{self, rowfeed_array};
 use super::assigner::{ROWFEED_METRIC_INNER_PRODUCT, ROWFEED_METRIC_L2};
@@ -12,6 +14,7 @@ use super::tensor::rowfeed_tensor;
 use crate::cuda::Stream;
 use crate::cuda::array::HostCopy;
 use crate::error::Result;
+use crate::host::fork::ProcessLocal;
 use crate::index::{Effort, Index, MAX_K};
 use crate::simd::Metric;
 
@@ -23,7 +26,16 @@ const _: () = assert!(ROWFEED_INDEX_MAX_K as usize == MAX_K);
 /// A Faiss index file, mapped for searching. Any number of threads may search it at once.
 pub struct rowfeed_index {
     index: Index,
-    spec: CString,
+    spec: &'static CStr,
+}
+
+/// A copy that is never freed, so that it can outlive its index. Each distinct text is kept once.
+fn lasting(text: String) -> &'static CStr {
+    static TEXTS: ProcessLocal<Mutex<BTreeMap<String, &'static CStr>>> = ProcessLocal::new();
+    let mut texts = TEXTS.lock();
+    texts.entry(text).or_insert_with_key(|text| {
+        Box::leak(CString::new(text.as_str()).unwrap_or_default().into_boxed_c_str())
+    })
 }
 
 /// What an index is.
@@ -32,7 +44,7 @@ pub struct rowfeed_index {
 pub struct rowfeed_index_info {
     /// Set this to sizeof(rowfeed_index_info).
     pub struct_size: usize,
-    /// The factory string of its kind. Valid until the handle is freed.
+    /// The factory string of its kind. It stays valid after the handle is freed.
     pub spec: *const c_char,
     /// A ROWFEED_METRIC_ code.
     pub metric: i64,
@@ -48,6 +60,8 @@ pub struct rowfeed_index_info {
     pub nprobe: i64,
     /// The ef_search that the file sets, or 0 if it has no graph.
     pub ef_search: i64,
+    /// Stands for the file on this machine. It is another once the file is replaced or rewritten.
+    pub file_id: u64,
 }
 
 // SAFETY: integers and a pointer, without padding.
@@ -90,7 +104,7 @@ pub unsafe extern "C" fn rowfeed_index_search_options_init(
 /// Opens an index that rowfeed or Faiss wrote, after a check of all but its rows.
 ///
 /// The centroids, graph and codebooks are copied to memory. The rows stay in the mapped file, which
-/// may be replaced or deleted while the handle lives, but not rewritten or truncated.
+/// may be replaced or deleted while the handle lives. If it is rewritten in place, searches fail.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_index_open(
     path: *const c_char,
@@ -98,7 +112,7 @@ pub unsafe extern "C" fn rowfeed_index_open(
 ) -> rowfeed_status {
     ptr::new_handle(index, "index", || {
         let index = Index::open(ptr::path(path)?)?;
-        let spec = CString::new(index.model.spec().to_string()).unwrap_or_default();
+        let spec = lasting(index.model.spec().to_string());
         Ok(rowfeed_index { index, spec })
     })
 }
@@ -131,8 +145,24 @@ pub unsafe extern "C" fn rowfeed_index_get_info(
             code_bytes: model.code_size() as i64,
             nprobe: nprobe as i64,
             ef_search: ef_search as i64,
+            file_id: index.file_id(),
         };
         sized::write(info, "info", value)
+    })
+}
+
+/// A number that stands for the bytes of the index's file, all of which it reads.
+///
+/// It is the same for equal files on any machine, so it tells whether two indexes are one.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_index_checksum(
+    index: *const rowfeed_index,
+    checksum: *mut u64,
+) -> rowfeed_status {
+    guard(|| {
+        let index = &ptr::get(index, "index")?.index;
+        ptr::put(checksum, "checksum", 0)?;
+        ptr::put(checksum, "checksum", index.checksum()?)
     })
 }
 
@@ -158,6 +188,7 @@ pub unsafe extern "C" fn rowfeed_index_search(
     let stream = Stream::from_raw(stream);
     guard(|| {
         let (index, effort) = (&ptr::get(index, "index")?.index, effort(options)?);
+        array::ensure_apart(&[(distances, "distances"), (ids, "ids")], &[(queries, "queries")])?;
         let queries = array::any_input(queries, "queries")?.to_host(stream)?;
         let mut distances = array::any_output(distances, "distances")?.draft(stream)?;
         let mut ids = array::any_output(ids, "ids")?.draft(stream)?;
@@ -169,7 +200,7 @@ pub unsafe extern "C" fn rowfeed_index_search(
 /// Measures the share of the queries' `k` exact neighbours that a search finds, from 0 to 1.
 ///
 /// `rows` is the table that the index was built from, and every query is compared with all of it.
-/// `ids` are the int32 or int64 ids that its rows were given, or NULL for row numbers. For arrays
+/// `ids` are the integer ids that its rows were given, or NULL for row numbers. For arrays
 /// on a GPU, this waits for the work queued there.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_index_recall(

@@ -189,7 +189,8 @@ pub unsafe extern "C" fn rowfeed_index_builder_options_init(
 /// Trains an index on `rows`, adds them, and writes it to `path`, as a builder would.
 ///
 /// `rows` is a table as for rowfeed_assigner_new. `ids` and `work_dir` may be NULL. Without a work
-/// folder, the blocks wait in a hidden one beside `path`, and a rerun starts afresh.
+/// folder, the blocks wait in a hidden one beside `path`, and a rerun starts afresh. To index a
+/// store, pass what rowfeed_store_get_rows_of_ids and rowfeed_store_get_ids give.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_index_build(
     rows: *const rowfeed_tensor,
@@ -214,7 +215,8 @@ pub unsafe extern "C" fn rowfeed_index_build(
 /// Makes a builder for rows of `dim` columns. `work_dir` is made if it is not there.
 ///
 /// `spec` is a factory string of Faiss: Flat, or [OPQm[_d],]IVFn[_HNSWm],{Flat|SQ8|PQm[xb][np]}.
-/// There is no polysemous training, so np changes nothing.
+/// Faiss's other spellings of those work too, such as IVF4k, IVFn(HNSWm) and IDMap2,Flat. There is no
+/// polysemous training, so np changes nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_index_builder_new(
     spec: *const c_char,
@@ -229,7 +231,8 @@ pub unsafe extern "C" fn rowfeed_index_builder_new(
 
 /// Makes a builder that adds to the trained index in the file at `path`, which may have rows.
 ///
-/// The file decides the metric. It is not changed, unless the new index is written over it.
+/// The file decides the metric and nprobe, and its id map and direct map are kept. It is not changed,
+/// unless the new index is written over it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_index_builder_open(
     path: *const c_char,
@@ -248,6 +251,8 @@ pub unsafe extern "C" fn rowfeed_index_builder_free(builder: *mut rowfeed_index_
 }
 
 /// Trains the index on samples of `rows`, a table as for rowfeed_assigner_new. It adds none.
+///
+/// It also chooses the file's nprobe: the least that finds 90% of a row's 10 nearest in the sample.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_index_builder_train(
     builder: *mut rowfeed_index_builder,
@@ -259,8 +264,8 @@ pub unsafe extern "C" fn rowfeed_index_builder_train(
 
 /// Adds a table's rows.
 ///
-/// `ids` is a vector of int32 or int64, none of which is -1. With NULL, a row's id is the number
-/// of rows that the index had before it.
+/// `ids` is a vector of integers, none of which is -1. With NULL, a row's id is the number of rows
+/// that the index had before it, and the call fails if such an id is in use.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_index_builder_add(
     builder: *mut rowfeed_index_builder,
@@ -277,8 +282,11 @@ pub unsafe extern "C" fn rowfeed_index_builder_add(
 ///
 /// It is called on the calling thread, on one rank, for each block that is not yet in the work
 /// folder. It passes the rows from `start` up to `stop` to rowfeed_index_block_set, and returns 0;
-/// anything else stops the call. `ids` is as for rowfeed_index_builder_add. `fingerprint` is NULL,
-/// or any text that names what the rows are made from: a rerun with other text is refused.
+/// anything else stops the call. A rerun also asks rank 0 for the first 8 rows of up to 8 finished
+/// blocks, and fails if they have changed by more than rounding.
+///
+/// `ids` is as for rowfeed_index_builder_add. `fingerprint` is NULL, or any text that names what the
+/// rows are made from: a rerun with other text is refused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_index_builder_add_blocks(
     builder: *mut rowfeed_index_builder,
@@ -338,6 +346,8 @@ pub unsafe extern "C" fn rowfeed_index_block_set(
 /// Writes the index, with the rows that this builder has added so far, if any.
 ///
 /// The file appears whole and durable, or not at all; until then, one that is there stays as it is.
+/// The call fails if that is a table, if another build is writing it, or if it has changed since
+/// this builder read or wrote it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_index_builder_write(
     builder: *mut rowfeed_index_builder,

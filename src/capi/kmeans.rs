@@ -17,7 +17,7 @@ use crate::cuda::array::{Draft, HostCopy};
 use crate::error::{Result, ensure, error};
 use crate::host::float_mode;
 
-/// Start from k rows, each as likely as any other.
+/// Start from k different rows, each drawn in proportion to its weight.
 pub const ROWFEED_KMEANS_INIT_RANDOM: i32 = 0;
 /// Start from k rows drawn by k-means++, which reads the rows once for each.
 pub const ROWFEED_KMEANS_INIT_PLUS_PLUS: i32 = 1;
@@ -115,7 +115,8 @@ pub struct rowfeed_kmeans_options {
     /// not change the result. If it is too small, the error names the least that will do.
     pub memory_budget: i64,
     /// The path of a file that is replaced atomically after each iteration, or NULL. If the file
-    /// exists, the call goes on from it, on any number of ranks. Only rank 0 opens it.
+    /// exists, the call goes on from it, on any number of ranks. Only rank 0 opens it. A new
+    /// file can be read by its owner alone.
     pub checkpoint: *const c_char,
     /// 1 to part the rows into about sqrt(k) groups and cluster each on its own, which is far faster
     /// for a large k; 0 by default. Statistics, progress and checkpoints then come once for the
@@ -253,6 +254,25 @@ pub unsafe extern "C" fn rowfeed_kmeans_new(
     })
 }
 
+/// Makes a result from the `centroids`, [k, d], of an earlier one, to label rows as that one did.
+///
+/// Of `options`, which may be NULL, it uses spherical and devices. The result has no iterations.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_kmeans_from_centroids(
+    centroids: *const rowfeed_array,
+    options: *const rowfeed_kmeans_options,
+    kmeans: *mut *mut rowfeed_kmeans,
+    stream: *mut c_void,
+) -> rowfeed_status {
+    let stream = Stream::from_raw(stream);
+    ptr::new_handle(kmeans, "kmeans", || {
+        let options = convert(&sized::read(options)?, &[None, None])?;
+        let centroids = array::any_input(centroids, "centroids")?.to_host(stream)?;
+        KMeans::from_centroids(centroids.array(), options.spherical, options.devices)
+            .map(rowfeed_kmeans)
+    })
+}
+
 /// Frees the handle.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_kmeans_free(kmeans: *mut rowfeed_kmeans) {
@@ -312,6 +332,24 @@ pub unsafe extern "C" fn rowfeed_kmeans_get_centroids(
     })
 }
 
+/// A number that changes with the values of `rows`, a table of d columns, at the cost of one pass.
+///
+/// To label borrowed rows later, take it after the fit, and compare it before you predict. Compare
+/// only numbers from one handle. Rows on a GPU stay there: their distances from a centroid stand
+/// for them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_kmeans_checksum_rows(
+    kmeans: *const rowfeed_kmeans,
+    rows: *const rowfeed_tensor,
+    checksum: *mut u64,
+) -> rowfeed_status {
+    guard(|| {
+        let kmeans = &ptr::get(kmeans, "kmeans")?.0;
+        ptr::put(checksum, "checksum", 0)?;
+        ptr::put(checksum, "checksum", kmeans.checksum(ptr::get(rows, "rows")?.0.clone())?)
+    })
+}
+
 /// Labels any table of d columns, the training rows included, with the centroids.
 ///
 /// `labels`, `distances` and `stream` are as for rowfeed_assigner_assign.
@@ -326,6 +364,9 @@ pub unsafe extern "C" fn rowfeed_kmeans_predict(
     let stream = Stream::from_raw(stream);
     guard(|| {
         let (kmeans, rows) = (&ptr::get(kmeans, "kmeans")?.0, &ptr::get(rows, "rows")?.0);
+        let named = [(labels, "labels"), (distances, "distances")];
+        array::ensure_apart(&named, &[])?;
+        array::ensure_apart_from_table(&named, rows)?;
         let mut outputs = [
             optional_output(labels, "labels", stream)?,
             optional_output(distances, "distances", stream)?,

@@ -7,7 +7,7 @@ use super::{engine, input};
 use crate::array::{Array, ArrayMut};
 use crate::comm::{Alone, Communicator};
 use crate::error::{Result, ensure};
-use crate::host::memory;
+use crate::host::{memory, parallel};
 use crate::simd::Metric;
 use crate::tensor::Tensor;
 
@@ -41,6 +41,10 @@ impl Assigner {
     /// The rows of all ranks.
     pub(crate) fn count(&self) -> usize {
         self.rows.total
+    }
+
+    pub(crate) fn tensor(&self) -> &Tensor {
+        &self.rows.tensor
     }
 
     pub(super) fn dim(&self) -> usize {
@@ -92,23 +96,29 @@ impl Assigner {
             ))
         };
         let (labels, distances, sums, counts, mut engine, mut weights) = comm.agree(check())?;
-        let local = comm.agree(engine.assign(centroids, distances))?;
+        let local =
+            comm.agree(self.rows.while_unchanged(|| engine.assign(centroids, distances)))?;
+        let scale = self.rows.scale;
         match sums {
             Some(out) => {
-                local.reduce(comm, out, &mut weights, |sums, _, out| out.copy_from_slice(sums))?;
+                local.reduce(comm, out, &mut weights, |sums, _, out| {
+                    out.iter_mut().zip(sums).for_each(|(out, &sum)| *out = scale.undo(sum));
+                })?;
             }
             None if summed => {
                 local.reduce(comm, &mut vec![(); k * dim], &mut weights, |_, _, _| ())?;
             }
             None => {}
         }
-        if let Some(counts) = counts {
-            counts.copy_from_slice(&weights);
+        for (out, &weight) in counts.into_iter().flatten().zip(&weights) {
+            *out = scale.undo(weight);
         }
-        for (out, &label) in labels.into_iter().flatten().zip(engine.labels()) {
-            *out = label.into();
-        }
-        Ok(())
+        let pieces =
+            labels.unwrap_or_default().chunks_mut(1 << 16).zip(engine.labels().chunks(1 << 16));
+        comm.agree(parallel::for_each(pieces, |(out, labels)| {
+            out.iter_mut().zip(labels).for_each(|(out, &label)| *out = label.into());
+            Ok(())
+        }))
     }
 }
 
@@ -126,5 +136,5 @@ pub(crate) fn label(
     }
     let mut engine = engine::choose(&rows, metric, 0, 0)?;
     engine.assign(centroids, None)?;
-    Ok(engine.labels().to_vec())
+    memory::collect(engine.labels().iter().copied(), "labels")
 }

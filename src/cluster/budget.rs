@@ -41,7 +41,7 @@ impl Budget {
             + u128::from(options.restarts > 1)
             + u128::from(matches!(options.start, Start::Given(_)));
         let (len, k, ranks) = (rows.len as u128, k as u128, ranks as u128);
-        let weights = if options.weights.is_some() { 4 * len } else { 0 };
+        let weights = if rows.weights.is_some() { 4 * len } else { 0 };
         let sample = if options.max_rows_per_centroid > 0 { 8 * kept as u128 + len / 8 } else { 0 };
         // Ranks add up a block of sums at a time, and may have to compare their distinct rows.
         let blocks = 3 * (k * sums).min(8 * comm::BLOCK as u128 + sums);

@@ -15,11 +15,13 @@ use crate::comm::Communicator;
 use crate::error::{Error, Kind, Result, ensure, error};
 use crate::host::atomic_file::AtomicFile;
 use crate::host::mapped_file::MappedFile;
-use crate::host::{memory, parallel};
+use crate::host::{interrupt, memory, parallel};
 use crate::random::mix;
 
 const MAGIC: &[u8; 16] = b"rowfeed k-means\n";
 const VERSION: u32 = 1;
+/// The bytes that are summed between looks for an interrupt.
+const PIECE: usize = 1 << 24;
 
 #[derive(Serialize, Deserialize)]
 struct Header {
@@ -73,9 +75,10 @@ impl<'a> Checkpoint<'a> {
         let mut parts = vec![&MAGIC[..], &version, &header];
         parts.extend(tables.iter().map(|table| bytemuck::cast_slice::<f32, u8>(table)));
         let size = parts.iter().map(|part| part.len()).sum::<usize>() + size_of::<u32>();
-        let mut file = AtomicFile::create(self.path, size as u64)?;
+        // Centroids can be rows, and we do not know who is to read the result.
+        let mut file = AtomicFile::create_private(self.path, size as u64)?;
         let mut checksum = crc32fast::Hasher::new();
-        for part in parts {
+        for part in parts.into_iter().flat_map(|part| part.chunks(PIECE)) {
             checksum.update(part);
             file.write(part)?;
         }
@@ -111,7 +114,7 @@ impl<'a> Checkpoint<'a> {
         let file = match MappedFile::open(self.path) {
             // A place that cannot be written should not cost an iteration to find out.
             Err(Error { kind: Kind::NotFound, .. }) => {
-                return AtomicFile::create(self.path, 0).map(|_| None);
+                return AtomicFile::create_private(self.path, 0).map(|_| None);
             }
             file => file?,
         };
@@ -124,7 +127,12 @@ impl<'a> Checkpoint<'a> {
         let (all, checksum) = file.bytes().split_last_chunk().ok_or_else(cut)?;
         let body = all.get(MAGIC.len()..).and_then(<[u8]>::split_first_chunk);
         let (version, body) = body.ok_or_else(cut)?;
-        if crc32fast::hash(all) != u32::from_le_bytes(*checksum) {
+        let mut found = crc32fast::Hasher::new();
+        for piece in all.chunks(PIECE) {
+            interrupt::check()?;
+            found.update(piece);
+        }
+        if found.finalize() != u32::from_le_bytes(*checksum) {
             return Err(self.damaged("its checksum does not match"));
         }
         let version = u32::from_le_bytes(*version);
@@ -138,9 +146,8 @@ impl<'a> Checkpoint<'a> {
         self.compare(&header.settings)?;
         for &len in &header.tables {
             let bytes = rest.split_off(..len.saturating_mul(size_of::<f32>())).ok_or_else(cut)?;
-            let mut table = memory::zeroed(len, "the centroids")?;
-            bytemuck::cast_slice_mut(&mut table).copy_from_slice(bytes);
-            tables.push(table);
+            let values = bytes.as_chunks().0.iter().map(|value| f32::from_le_bytes(*value));
+            tables.push(memory::collect(values, "the centroids")?);
         }
         Ok(Some(header))
     }
@@ -189,7 +196,8 @@ fn fingerprints(rows: &Rows) -> Result<[u64; 2]> {
         let values = rows.read(range.clone(), &mut state.1)?;
         for (i, row) in range.zip(values.chunks(rows.dim)) {
             let place = mix((rows.first + i + 1) as u64);
-            let row = [crc32fast::hash(bytemuck::cast_slice(row)), rows.weight(i).to_bits()];
+            let weight = rows.scale.undo_within_f32(rows.weight(i).into()) as f32;
+            let row = [crc32fast::hash(bytemuck::cast_slice(row)), weight.to_bits()];
             state.0 = add(state.0, row.map(|word| mix(place ^ u64::from(word))));
         }
         Ok(())

@@ -9,6 +9,7 @@ use super::strategy::Strategy;
 use super::sums::Sums;
 use crate::error::{Result, error};
 use crate::host::fork::lock;
+use crate::host::log::fallback;
 use crate::host::{memory, parallel};
 use crate::simd::{Batch, Line, Metric};
 
@@ -68,8 +69,7 @@ impl<'a> CpuEngine<'a> {
     /// `summed` is the number of centroids, or 0 if only labels are wanted. Structures that only
     /// save time, and grow with the rows, take at most `spare` bytes: `usize::MAX` for no limit.
     pub(super) fn new(rows: &'a Rows, metric: Metric, summed: usize, spare: usize) -> Result<Self> {
-        let mut labels = memory::zeroed(rows.len, "labels")?;
-        labels.fill(UNLABELLED);
+        let labels = memory::filled(UNLABELLED, rows.len, "labels")?;
         let strategy = Strategy::new(rows, metric, spare);
         Ok(Self { rows, labels, sums: Sums::new(rows, summed)?, strategy })
     }
@@ -104,7 +104,7 @@ impl Engine for CpuEngine<'_> {
                 Ok(Worker {
                     values: memory::zeroed(block * dim, "a block of rows")?,
                     block: search.block(block)?,
-                    limbs: vec![0; if private { limbs } else { 0 }],
+                    limbs: memory::zeroed(if private { limbs } else { 0 }, "the centroids' sums")?,
                     objective: vec![0; layout.objective.limbs],
                 })
             };
@@ -158,6 +158,10 @@ impl Engine for CpuEngine<'_> {
                 Ok(())
             })?);
             if !search.is_paying() {
+                fallback!(
+                    "8-bit shortlists rule out too few centroids for these rows, so clustering goes \
+                     on with float32 ones"
+                );
                 strategy.give_up_bytes();
             }
         }

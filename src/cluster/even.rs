@@ -2,7 +2,7 @@
 
 use super::seeding::Seeder;
 use crate::error::Result;
-use crate::host::memory;
+use crate::host::{interrupt, memory};
 use crate::random::Stream;
 use crate::simd;
 
@@ -25,22 +25,26 @@ impl Seeder<'_> {
         centroids: &mut [f32],
     ) -> Result<usize> {
         let Self { rows, comm, .. } = self;
-        let pairs = pairs(weights);
+        let pairs = comm.agree(pairs(weights))?;
         if pairs.is_empty() {
             return Ok(0);
         }
         // In each heavy cluster, the row that draws the highest lot.
-        let mut pair_of = vec![usize::MAX; weights.len()];
-        pairs.iter().enumerate().for_each(|(pair, &(_, heavy))| pair_of[heavy] = pair);
-        let mut lots = vec![(0, 0); pairs.len()];
-        for (i, &label) in labels.iter().enumerate() {
-            if let Some(lot) = lots.get_mut(pair_of[label as usize])
-                && rows.weight(i) > 0.0
-            {
-                *lot = (stream.at((rows.first + i) as u64), rows.first + i).max(*lot);
+        let draw_lots = || {
+            let mut pair_of = memory::filled(usize::MAX, weights.len(), "the clusters")?;
+            pairs.iter().enumerate().for_each(|(pair, &(_, heavy))| pair_of[heavy] = pair);
+            let mut lots = memory::filled((0, 0), pairs.len(), "the clusters")?;
+            for (i, &label) in labels.iter().enumerate() {
+                interrupt::check_at(i)?;
+                if let Some(lot) = lots.get_mut(pair_of[label as usize])
+                    && rows.weight(i) > 0.0
+                {
+                    *lot = (stream.at((rows.first + i) as u64), rows.first + i).max(*lot);
+                }
             }
-        }
-        let all = comm.share(Ok(lots))?;
+            Ok(lots)
+        };
+        let all = comm.share(draw_lots())?;
         let winner = |pair: usize| all.iter().fold((0, 0), |best, lots| lots[pair].max(best)).1;
         let (dim, limit) = (rows.dim, simd::value_limit(rows.dim));
         let mut found = comm.agree(memory::zeroed(pairs.len() * dim, "new centroids"))?;
@@ -68,9 +72,11 @@ impl Seeder<'_> {
 
 /// The lightest cluster with the heaviest, the next with the next, and so on while they are far
 /// enough apart.
-fn pairs(weights: &[f64]) -> Vec<(usize, usize)> {
-    let mut order: Vec<_> = (0..weights.len()).filter(|&label| weights[label] > 0.0).collect();
-    order.sort_by(|&a, &b| weights[a].total_cmp(&weights[b]));
+fn pairs(weights: &[f64]) -> Result<Vec<(usize, usize)>> {
+    let filled = (0..weights.len()).filter(|&label| weights[label] > 0.0);
+    let mut order = memory::collect(filled, "the clusters")?;
+    order.sort_unstable_by(|&a, &b| weights[a].total_cmp(&weights[b]).then(a.cmp(&b)));
     let ends = order.iter().copied().zip(order.iter().copied().rev());
-    ends.take_while(|&(light, heavy)| weights[heavy] > RATIO * weights[light]).collect()
+    let apart = ends.take_while(|&(light, heavy)| weights[heavy] > RATIO * weights[light]);
+    memory::collect(apart, "the clusters")
 }

@@ -21,7 +21,7 @@ use super::rows::Rows;
 use super::seeding::Seeder;
 use crate::comm::parts;
 use crate::error::Result;
-use crate::host::{memory, parallel};
+use crate::host::{interrupt, memory, parallel};
 use crate::random::{Purpose, Stream};
 
 /// The coarse centroids are trained on this many rows each, for this many iterations.
@@ -144,12 +144,14 @@ impl Hierarchy<'_> {
                     });
                 self.fit_batch(fits.filter(|fit| fit.group.share > 0).collect(), spare)?;
             }
+            comm.agree(rows.tensor.ensure_unchanged())?;
             let step = self.step(&state, &groups, first, began);
             state.steps.push(step);
             if let Some(checkpoint) = self.checkpoint {
                 checkpoint.save(&state, &[&state.coarse, &state.centroids])?;
             }
             report(&step)?;
+            comm.agree(rows.tensor.ensure_unchanged())?;
             began = Instant::now();
         }
         let cut_short = state.outcomes.iter().any(|outcome| outcome.cut_short);
@@ -197,13 +199,16 @@ impl Hierarchy<'_> {
         let local = || {
             // A GPU that kept all the rows would have no room for a group's.
             let rows = &rows.alias()?;
+            rows.tensor.ensure_unchanged()?;
             let mut engine = engine::choose(rows, self.options.metric(), 0, 0)?;
             let mut distances = memory::zeroed(rows.len, "distances")?;
             // It has room for a weight too, which is the product of that weight and 1.
             let grid = engine.assign(coarse, Some(&mut distances))?.layout.objective;
             let width = 2 * grid.limbs + 1;
-            let (mut totals, mut lens) = (vec![0i64; count * width], vec![0; count]);
+            let mut totals: Vec<i64> = memory::zeroed(count * width, "the groups")?;
+            let mut lens: Vec<usize> = memory::zeroed(count, "the groups")?;
             for (i, (&label, distance)) in engine.labels().iter().zip(distances).enumerate() {
+                interrupt::check_at(i)?;
                 let (totals, weight) = (&mut totals[label as usize * width..], rows.weight(i));
                 grid.add(weight.into(), totals);
                 grid.add(f64::from(weight) * f64::from(distance), &mut totals[grid.limbs..]);
@@ -213,6 +218,7 @@ impl Hierarchy<'_> {
             let mut members = memory::zeroed(lens.iter().sum(), "the groups' rows")?;
             let mut next: Vec<_> = parts(&lens).map(|part| part.start).collect();
             for (i, &label) in engine.labels().iter().enumerate() {
+                interrupt::check_at(i)?;
                 if rows.weight(i) > 0.0 {
                     members[next[label as usize]] = i;
                     next[label as usize] += 1;
@@ -226,8 +232,8 @@ impl Hierarchy<'_> {
         let groups = each.map(|(totals, members)| Group {
             members,
             count: totals[2 * grid.limbs] as usize,
-            weight: grid.round(totals, 1),
-            objective: grid.round(&totals[grid.limbs..], 1),
+            weight: rows.scale.undo_within_f32(grid.round(totals, 1)),
+            objective: rows.scale.undo(grid.round(&totals[grid.limbs..], 1)),
             share: 0,
         });
         Ok((members, groups.collect()))

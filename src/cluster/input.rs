@@ -3,20 +3,20 @@
 use crate::array::Array;
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure, error};
-use crate::host::memory;
+use crate::host::{interrupt, memory, parallel};
 use crate::simd::{self, InstructionSet, MAX_COLUMNS};
 
 /// Labels are `u32` inside, with one value to spare.
 pub(super) const MAX_CENTROIDS: usize = u32::MAX as usize;
-/// Times any value within `simd::value_limit`, this is finite in `f32`.
-const MAX_WEIGHT: f32 = 1e19;
+/// The values that are converted or checked between looks for an interrupt.
+const PIECE: usize = 1 << 20;
 
 /// The columns of a table that can be clustered.
 pub(crate) fn columns(dtype: DType, shape: &[usize]) -> Result<usize> {
     ensure!(
-        simd::CONVERTIBLE.contains(&dtype),
+        simd::is_convertible(dtype),
         BadDtype,
-        "rows has dtype {dtype}, but must be float32, float16, bfloat16, float64, uint8 or int8; \
+        "rows has dtype {dtype}, but must be integers, float16, bfloat16, float32 or float64; \
          convert it, as with astype('float32')"
     );
     match *shape {
@@ -52,22 +52,29 @@ pub(super) fn refusal(name: &str, [row, column]: [usize; 2], value: f32, dim: us
 /// A private copy, which stays as it was checked.
 pub(crate) fn floats(set: InstructionSet, array: &Array) -> Result<Vec<f32>> {
     let (name, dtype) = (array.name, array.dtype());
-    match dtype {
-        DType::I32 => return memory::converted(array, |value: i32| value as f32),
-        DType::I64 => return memory::converted(array, |value: i64| value as f32),
-        _ => ensure!(
-            simd::CONVERTIBLE.contains(&dtype),
-            BadDtype,
-            "{name} has dtype {dtype}; convert it to float32"
-        ),
-    }
+    ensure!(
+        simd::is_convertible(dtype),
+        BadDtype,
+        "{name} has dtype {dtype}; convert it to float32"
+    );
     let mut values = memory::zeroed(array.len(), name)?;
-    if let Some(bytes) = array.bytes() {
-        simd::to_f32(set, dtype, bytes, &mut values);
-    } else {
-        let mut bytes = memory::zeroed(array.len() * dtype.size(), name)?;
-        array.copy_to(&mut bytes);
-        simd::to_f32(set, dtype, &bytes, &mut values);
+    // Only a strided array needs the buffer.
+    let rows = array.shape().first().copied().unwrap_or(1);
+    let width = (array.len() / rows.max(1)).max(1);
+    let step = PIECE.div_ceil(width);
+    let buffer = if array.is_contiguous() { 0 } else { step.min(rows) * width * dtype.size() };
+    let mut buffer = memory::zeroed(buffer, name)?;
+    for (range, out) in parallel::ranges(rows, step).zip(values.chunks_mut(step * width)) {
+        interrupt::check()?;
+        let size = out.len() * dtype.size();
+        let bytes = match array.bytes() {
+            Some(all) => &all[range.start * width * dtype.size()..][..size],
+            None => {
+                array.copy_rows(range, &mut buffer[..size]);
+                &buffer[..size]
+            }
+        };
+        simd::to_f32(set, dtype, bytes, out);
     }
     Ok(values)
 }
@@ -85,24 +92,12 @@ pub(super) fn centroids(set: InstructionSet, array: &Array, dim: usize) -> Resul
 /// A private copy of rows of `dim` columns, whose distances cannot overflow.
 pub(crate) fn checked_floats(set: InstructionSet, array: &Array, dim: usize) -> Result<Vec<f32>> {
     let values = floats(set, array)?;
-    match first_refused(&values, dim) {
-        Some(at) => Err(refusal(array.name, [at / dim, at % dim], values[at], dim)),
-        None => Ok(values),
+    for (piece, values) in values.chunks(PIECE).enumerate() {
+        interrupt::check()?;
+        if let Some(within) = first_refused(values, dim) {
+            let at = piece * PIECE + within;
+            return Err(refusal(array.name, [at / dim, at % dim], values[within], dim));
+        }
     }
-}
-
-pub(super) fn weights(set: InstructionSet, array: &Array, rows: usize) -> Result<Vec<f32>> {
-    let (name, len) = (array.name, array.vector_len()?);
-    ensure!(len == rows, InvalidArgument, "{name} has {len} values, but there are {rows} rows");
-    let mut weights = floats(set, array)?;
-    for (i, weight) in weights.iter_mut().enumerate() {
-        ensure!(
-            (0.0..=MAX_WEIGHT).contains(weight),
-            InvalidArgument,
-            "{name}[{i}] is {weight:?}, but must be from 0 to {MAX_WEIGHT:e}"
-        );
-        // Without its sign, -0 sorts by its bits like the others.
-        *weight = weight.abs();
-    }
-    Ok(weights)
+    Ok(values)
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::assigner::{Assigner, Outputs};
 use super::budget::Budget;
 use super::checkpoint::Checkpoint;
+use super::checksum;
 use super::hierarchy::{self, Hierarchy};
 use super::input::{self, MAX_CENTROIDS};
 use super::lloyd::{Ending, Iteration, Lloyd, Run, State};
@@ -16,7 +17,7 @@ use crate::array::{Array, ArrayMut};
 use crate::comm::{Alone, Communicator};
 use crate::error::{Result, ensure, error};
 use crate::random::{Purpose, Stream};
-use crate::simd::Metric;
+use crate::simd::{InstructionSet, Metric};
 use crate::tensor::Tensor;
 
 #[derive(Clone)]
@@ -221,6 +222,36 @@ impl KMeans {
         })
     }
 
+    /// A result with these centroids, as they are, and no iterations.
+    pub(crate) fn from_centroids(array: &Array, spherical: bool, devices: &[i32]) -> Result<Self> {
+        let dim = input::columns(array.dtype(), array.shape()).map_err(|e| e.about(array.name))?;
+        Ok(Self {
+            centroids: input::centroids(InstructionSet::chosen()?, array, dim)?,
+            dim,
+            metric: Options { spherical, ..Options::DEFAULT }.metric(),
+            devices: devices.to_vec(),
+            iterations: Vec::new(),
+            ending: Ending::IterationLimit,
+        })
+    }
+
+    /// A number that changes with the values of the table. Not collective.
+    pub(crate) fn checksum(&self, tensor: Arc<Tensor>) -> Result<u64> {
+        let rows = Rows::local(tensor, &self.devices)?;
+        self.ensure_columns(rows.dim)?;
+        checksum::of(&rows, &self.centroids[..self.dim])
+    }
+
+    fn ensure_columns(&self, columns: usize) -> Result<()> {
+        ensure!(
+            columns == self.dim,
+            InvalidArgument,
+            "rows has {columns} columns, but the centroids have {}",
+            self.dim
+        );
+        Ok(())
+    }
+
     pub(crate) fn k(&self) -> usize {
         self.centroids.len() / self.dim
     }
@@ -233,12 +264,7 @@ impl KMeans {
         distances: Option<ArrayMut>,
     ) -> Result<()> {
         let assigner = Assigner::new(tensor, self.metric, None, &self.devices, Arc::new(Alone))?;
-        let (has, needs) = (assigner.dim(), self.dim);
-        ensure!(
-            has == needs,
-            InvalidArgument,
-            "rows has {has} columns, but the centroids have {needs}"
-        );
+        self.ensure_columns(assigner.dim())?;
         assigner.assign_checked(
             &self.centroids,
             Outputs { labels, distances, sums: None, counts: None },

@@ -152,7 +152,9 @@ impl Lloyd<'_> {
         let Seeder { rows, comm, spherical } = self.seeder;
         let settled = self.distinct.is_some();
         let weights = memory::zeroed(self.k, "the clusters' weights");
-        let local = weights.and_then(|weights| Ok((weights, engine.assign(centroids, None)?)));
+        let local = weights.and_then(|weights| {
+            Ok((weights, rows.while_unchanged(|| engine.assign(centroids, None))?))
+        });
         let (mut weights, sums) = comm.agree(local)?;
         let (limit, moved) = (simd::value_limit(rows.dim), AtomicBool::new(false));
         let objective = sums.reduce(comm, centroids, &mut weights, |sums, weight, centroid| {
@@ -168,8 +170,14 @@ impl Lloyd<'_> {
             }
             moved.fetch_or(changed, Ordering::Relaxed);
         })?;
+        let objective = rows.scale.undo(objective);
 
-        let empty: Vec<_> = (0..self.k).filter(|&label| weights[label] == 0.0).collect();
+        // All ranks have the same weights, so they meet only if some cluster is empty.
+        let empty = (0..self.k).filter(|&label| weights[label] == 0.0);
+        let empty = match weights.contains(&0.0) {
+            true => comm.agree(memory::collect(empty, "the empty clusters"))?,
+            false => Vec::new(),
+        };
         let stream =
             |purpose| Stream::new(self.options.seed, purpose).branch(restart).branch(number);
         let mut splits = match empty.is_empty() || settled {

@@ -4,6 +4,7 @@
 mod assigner;
 mod budget;
 mod checkpoint;
+mod checksum;
 mod engine;
 mod even;
 mod gpu;
@@ -18,9 +19,11 @@ mod strategy;
 mod sums;
 #[cfg(test)]
 mod tests;
+mod weights;
 
 pub(crate) use assigner::{Assigner, Outputs, label};
 pub(crate) use gpu::{choose as choose_gpus, named_gpus};
 pub(crate) use hierarchy::hierarchical_steps;
 pub(crate) use kmeans::{KMeans, Options, Start};
 pub(crate) use lloyd::{Ending, Iteration};
+pub(crate) use seeding::fingerprint;

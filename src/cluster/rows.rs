@@ -6,13 +6,14 @@ use std::sync::Arc;
 use once_cell::race::OnceBox;
 use serde::{Deserialize, Serialize};
 
+use super::weights::{self, Scale};
 use super::{gpu, input};
 use crate::array::Array;
 use crate::comm::Communicator;
 use crate::cuda::Gpu;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
-use crate::host::{memory, parallel};
+use crate::host::{interrupt, memory, parallel};
 use crate::random::{Shuffle, Stream};
 use crate::simd::copy::{CACHE_LINE, prefetch};
 use crate::simd::{self, InstructionSet, Span};
@@ -41,7 +42,9 @@ pub(super) struct Rows {
     pub(super) tensor: Arc<Tensor>,
     /// The tensor's rows that are in use, ascending, unless all are.
     pub(super) sample: Option<Vec<usize>>,
+    /// Each is the caller's times `scale`.
     pub(super) weights: Option<Arc<Vec<f32>>>,
+    pub(super) scale: Scale,
     /// Empty, or all the rows in use, end to end: see [`Self::gather`].
     pub(super) gathered: Vec<f32>,
     /// Those that work on the rows; none for the CPU.
@@ -66,23 +69,29 @@ impl Rows {
         devices: &[i32],
         comm: &dyn Communicator,
     ) -> Result<Self> {
-        let mut rows = comm.agree(Self::local(tensor, weights, devices))?;
+        let mut rows = comm.agree(Self::local(tensor, devices))?;
         comm.ensure_same(&[("the number of columns", &rows.dim)])?;
+        if let Some((weights, scale)) = weights::read(rows.set, weights, rows.len, comm)? {
+            rows.weights = Some(Arc::new(weights));
+            rows.scale = scale;
+        }
         rows.spans = comm.share(rows.survey())?.into_iter().fold(Spans::EMPTY, Spans::join);
         rows.take_place(comm)?;
         Ok(rows)
     }
 
-    fn local(tensor: Arc<Tensor>, weights: Option<&Array>, devices: &[i32]) -> Result<Self> {
+    /// One rank's rows, with no weights, before any has been checked.
+    pub(super) fn local(tensor: Arc<Tensor>, devices: &[i32]) -> Result<Self> {
+        tensor.ensure_unchanged()?;
         let set = InstructionSet::chosen()?;
-        let (dim, len) = (input::columns(tensor.dtype(), tensor.shape())?, tensor.len());
-        let weights = weights.map(|weights| input::weights(set, weights, len)).transpose()?;
-        let weights = weights.map(Arc::new);
-        let (sample, spans, gpus) = (None, Spans::EMPTY, gpu::choose(&tensor, devices)?);
+        let dim = input::columns(tensor.dtype(), tensor.shape())?;
+        let len = tensor.len();
+        let gpus = gpu::choose(&tensor, devices)?;
         Ok(Self {
             tensor,
-            sample,
-            weights,
+            sample: None,
+            weights: None,
+            scale: Scale::NONE,
             gathered: Vec::new(),
             gpus,
             placement: OnceBox::new(),
@@ -91,7 +100,7 @@ impl Rows {
             len,
             first: 0,
             total: len,
-            spans,
+            spans: Spans::EMPTY,
         })
     }
 
@@ -175,8 +184,13 @@ impl Rows {
             })?;
             let kept = words.iter().map(|word| word.count_ones() as usize).sum();
             let mut sample = memory::zeroed(kept, "the sample")?;
-            let chosen = (0..self.len).filter(|i| words[i / 64] >> (i % 64) & 1 == 1);
-            sample.iter_mut().zip(chosen).for_each(|(slot, i)| *slot = self.stored(i));
+            let mut slots = sample.iter_mut();
+            for i in 0..self.len {
+                interrupt::check_at(i)?;
+                if words[i / 64] >> (i % 64) & 1 == 1 {
+                    *slots.next().expect("the bits were counted") = self.stored(i);
+                }
+            }
             Ok(sample)
         };
         self.view(comm, choose())
@@ -194,9 +208,7 @@ impl Rows {
     }
 
     fn stored_list(&self, rows: impl ExactSizeIterator<Item = usize>) -> Result<Vec<usize>> {
-        let mut list = memory::zeroed(rows.len(), "a list of rows")?;
-        list.iter_mut().zip(rows).for_each(|(slot, i)| *slot = self.stored(i));
-        Ok(list)
+        memory::collect(rows.map(|i| self.stored(i)), "a list of rows")
     }
 
     fn view(&self, comm: &dyn Communicator, sample: Result<Vec<usize>>) -> Result<Self> {
@@ -225,7 +237,12 @@ impl Rows {
             drop(room);
             room = memory::zeroed(self.len * self.dim, "a group's rows")?;
         }
-        self.copy_range(0..self.len, &mut room)?;
+        let block = self.block();
+        for (range, out) in parallel::ranges(self.len, block).zip(room.chunks_mut(block * self.dim))
+        {
+            interrupt::check()?;
+            self.copy_range(range, out)?;
+        }
         self.gathered = room;
         Ok(())
     }
@@ -239,13 +256,19 @@ impl Rows {
     ) -> Result<()> {
         let block = self.block();
         let tasks = out.chunks_mut(block * self.dim).enumerate();
-        comm.agree(parallel::for_each(tasks, |(number, out)| {
+        let copy = |(number, out): (usize, &mut [f32])| {
             let own = |position| row_at(position).checked_sub(self.first).filter(|&i| i < self.len);
             out.fill(0.0);
             let all = (number * block..).zip(out.chunks_mut(self.dim));
             self.copy_each(all.filter_map(|(position, out)| Some((own(position)?, out))))
-        }))?;
+        };
+        comm.agree(self.tensor.while_unchanged(|| parallel::for_each(tasks, copy)))?;
         comm.merge(out)
+    }
+
+    /// Runs a pass over the rows, which fails if a file that it reads has been rewritten.
+    pub(super) fn while_unchanged<T>(&self, pass: impl FnOnce() -> Result<T>) -> Result<T> {
+        if self.gathered.is_empty() { self.tensor.while_unchanged(pass) } else { pass() }
     }
 
     /// The rows in a task that only streams through them.
@@ -308,11 +331,15 @@ impl Rows {
         let Self { tensor, set, .. } = self;
         let convert = |row: &[u8], out: &mut [f32]| simd::to_f32(*set, tensor.dtype(), row, out);
         if tensor.has_gpu_shards() {
-            let (numbers, outs): (Vec<_>, Vec<_>) =
-                wanted.map(|(i, out)| (self.stored(i) as i64, out)).unzip();
+            let wanted = memory::collect(wanted, "a block of rows")?;
+            let numbers = wanted.iter().map(|&(i, _)| self.stored(i) as i64);
+            let numbers = memory::collect(numbers, "a block of rows")?;
             let mut bytes = memory::zeroed(numbers.len() * tensor.row_bytes(), "a block of rows")?;
             tensor.copy_rows(&numbers, &mut bytes)?;
-            bytes.chunks(tensor.row_bytes()).zip(outs).for_each(|(row, out)| convert(row, out));
+            bytes
+                .chunks(tensor.row_bytes())
+                .zip(wanted)
+                .for_each(|(row, (_, out))| convert(row, out));
         } else {
             wanted.for_each(|(i, out)| convert(tensor.row(self.stored(i)), out));
         }

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 
 use crate::error::Result;
+use crate::host::memory;
 use crate::simd::{Batch, Effort, Narrow, Nearest, Scratch, Screen, Sheet, TILE_ROWS};
 
 /// The rows that are labelled together, which stay in the second-level cache, and the rows of a
@@ -11,6 +12,8 @@ pub(super) fn block_and_task(dim: usize, k: usize) -> (usize, usize) {
     let step = 4 * TILE_ROWS;
     // Longer blocks fill the screen's tiles better, and it holds wide rows as bytes.
     let block = ((3 << 15) / dim / step).clamp(1, if dim <= 64 { 10 } else { 6 }) * step;
+    // With millions of centroids, a longer block would keep an interrupt waiting.
+    let block = block.min(((1 << 33) / (k * dim) / step).max(1) * step);
     let work = block * (dim + 16) * (k + 32);
     // Each block but a task's last fetches the next, so a few go together unless they are slow.
     let blocks = ((1 << 25) / work).max(((1 << 30) / work).clamp(1, 6));
@@ -70,7 +73,8 @@ impl Search<'_> {
             Self::Narrow(_) => Room::Narrow,
             Self::Screen(screen, _) => Room::Screen(screen.sheet(len)?),
         };
-        Ok(Block { labels: vec![0; len], distances: vec![0.0; len], room })
+        let labels = memory::zeroed(len, "labels")?;
+        Ok(Block { labels, distances: memory::zeroed(len, "distances")?, room })
     }
 
     /// Once false, always false.

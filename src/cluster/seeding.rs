@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::gpu;
 use super::rows::Rows;
 use crate::comm::Communicator;
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::host::{interrupt, memory, parallel};
 use crate::random::{Shuffle, Stream, mix};
 use crate::simd::{self, Metric, power_of_two};
@@ -23,16 +23,56 @@ pub(super) struct Seeder<'a> {
 }
 
 impl Seeder<'_> {
-    /// Fills `centroids` with different rows, each as likely as any other.
+    /// Fills `centroids` with different rows, each drawn in proportion to its weight.
     pub(super) fn random(self, stream: Stream, centroids: &mut [f32]) -> Result<()> {
-        let shuffle = Shuffle::new(stream, self.rows.total);
-        self.fetch(|position| shuffle.at(position), centroids)
+        if self.has_equal_weights()? {
+            let shuffle = Shuffle::new(stream, self.rows.total);
+            return self.fetch(|position| shuffle.at(position), centroids);
+        }
+        let Self { rows, comm, .. } = self;
+        let k = centroids.len() / rows.dim;
+        // 1 for a row that has not been drawn, and 0 for one that has.
+        let mut open = comm.agree(memory::filled(1.0, rows.len, "the start"))?;
+        let mut chosen = comm.agree(memory::with_capacity(k, "the start"))?;
+        while chosen.len() < k {
+            let mut drawn = self.draw(&open, stream.branch(chosen.len()), k - chosen.len())?;
+            if drawn.is_empty() {
+                break;
+            }
+            drawn.dedup();
+            for own in drawn.iter().filter_map(|row| row.checked_sub(rows.first)) {
+                if let Some(slot) = open.get_mut(own) {
+                    *slot = 0.0;
+                }
+            }
+            chosen.extend(drawn);
+        }
+        // With fewer than k rows that have weight, those repeat.
+        self.fetch(|label| chosen.get(label % chosen.len().max(1)).map_or(0, |&row| row), centroids)
+    }
+
+    fn has_equal_weights(self) -> Result<bool> {
+        if self.rows.weights.is_none() {
+            return Ok(true);
+        }
+        let scan = || {
+            let first = self.rows.weight(0);
+            for i in 0..self.rows.len {
+                interrupt::check_at(i)?;
+                if self.rows.weight(i) != first {
+                    return Ok((first, false));
+                }
+            }
+            Ok((first, true))
+        };
+        let own = (self.rows.len > 0).then(scan).transpose();
+        let all = Vec::from_iter(self.comm.share(own)?.into_iter().flatten());
+        Ok(all.iter().all(|&(first, equal)| equal && first == all[0].0))
     }
 
     /// k-means++: a row's odds are its weight times its squared distance from those chosen so far.
     pub(super) fn plus_plus(self, stream: Stream, centroids: &mut [f32]) -> Result<()> {
-        let mut gaps = self.comm.agree(memory::zeroed(self.rows.len, "distances"))?;
-        gaps.fill(f32::MAX);
+        let mut gaps = self.comm.agree(memory::filled(f32::MAX, self.rows.len, "distances"))?;
         for (number, centroid) in centroids.chunks_mut(self.rows.dim).enumerate() {
             let drawn = self.draw(&gaps, stream.branch(number), 1)?;
             // If every row is on a centroid already, any will do.
@@ -55,8 +95,7 @@ impl Seeder<'_> {
         centroids: &mut [f32],
     ) -> Result<usize> {
         let dim = self.rows.dim;
-        let mut gaps = self.comm.agree(memory::zeroed(self.rows.len, "distances"))?;
-        gaps.fill(f32::MAX);
+        let mut gaps = self.comm.agree(memory::filled(f32::MAX, self.rows.len, "distances"))?;
         self.narrow(&mut gaps, centroids, Some(labels))?;
         let mut filled = 0;
         loop {
@@ -64,17 +103,15 @@ impl Seeder<'_> {
             let mut found = self.comm.agree(memory::zeroed(drawn.len() * dim, "new centroids"))?;
             self.fetch(|position| drawn[position], &mut found)?;
             // Equal rows would make a cluster empty again, so another round replaces repeats.
-            let mut seen = HashSet::new();
-            let fresh: Vec<_> =
-                found.chunks(dim).filter(|row| seen.insert(fingerprint(row))).collect();
-            for (row, &label) in fresh.iter().zip(&empty[filled..]) {
+            self.comm.agree(remove_repeats(&mut found, dim))?;
+            for (row, &label) in found.chunks(dim).zip(&empty[filled..]) {
                 centroids[label * dim..][..dim].copy_from_slice(row);
             }
-            filled += fresh.len();
-            if fresh.is_empty() || filled == empty.len() {
+            filled += found.len() / dim;
+            if found.is_empty() || filled == empty.len() {
                 return Ok(filled);
             }
-            self.narrow(&mut gaps, &fresh.concat(), None)?;
+            self.narrow(&mut gaps, &found, None)?;
         }
     }
 
@@ -85,9 +122,8 @@ impl Seeder<'_> {
         let mut scan = || {
             let (dim, mut buffer) = (self.rows.dim, self.rows.buffer()?);
             let most = k.min(self.rows.len);
-            seen.try_reserve(most).and(firsts.try_reserve_exact(most)).map_err(|_| {
-                error!(OutOfMemory, "cannot allocate the fingerprints of {most} rows")
-            })?;
+            reserve_fingerprints(&mut seen, most)?;
+            memory::reserve(&mut firsts, most, "the distinct rows")?;
             for range in parallel::ranges(self.rows.len, self.rows.block()) {
                 interrupt::check()?;
                 let weighty = range.filter(|&i| self.rows.weight(i) != 0.0);
@@ -109,9 +145,13 @@ impl Seeder<'_> {
             return Ok(None);
         }
         seen.clear();
-        let all = self.comm.share(Ok(firsts))?.into_iter().flatten();
-        let firsts: Vec<_> =
-            all.filter(|first| seen.insert(first.0)).map(|first| first.1).collect();
+        let all = self.comm.share(Ok(firsts))?;
+        let join = || {
+            reserve_fingerprints(&mut seen, k.min(all.iter().map(Vec::len).sum()))?;
+            let firsts = all.into_iter().flatten().filter(|first| seen.insert(first.0));
+            memory::collect(firsts.take(k).map(|first| first.1), "the distinct rows")
+        };
+        let firsts = self.comm.agree(join())?;
         Ok((firsts.len() < k).then_some(firsts))
     }
 
@@ -197,23 +237,29 @@ impl Seeder<'_> {
         let scale = power_of_two(52 + 1023 - (largest >> 52) as i32);
         let odds = |i: usize| u128::from((mass(i) * scale) as u64);
 
-        let mut sums = vec![0u128; stretches().len()];
-        let summed = parallel::for_each(stretches().zip(&mut sums), |(range, sum)| {
-            *sum = range.map(odds).sum();
-            Ok(())
-        });
-        let totals = self.comm.share(summed.map(|()| sums.iter().sum::<u128>()))?;
+        let prepare = || {
+            let mut sums: Vec<u128> = memory::zeroed(stretches().len(), "random draws")?;
+            parallel::for_each(stretches().zip(&mut sums), |(range, sum)| {
+                *sum = range.map(odds).sum();
+                Ok(())
+            })?;
+            let points: Vec<u128> = memory::with_capacity(count, "random draws")?;
+            Ok((sums, points, memory::zeroed::<i64>(count, "random draws")?))
+        };
+        let prepared = prepare();
+        let own = prepared.as_ref().map(|(sums, ..)| sums.iter().sum::<u128>());
+        let totals = self.comm.share(own.map_err(Error::clone))?;
+        let (sums, mut points, mut drawn) = prepared?;
         let total = totals.iter().sum();
-        let mut points: Vec<_> = (0..count).map(|draw| stream.branch(draw).below(total)).collect();
+        points.extend((0..count).map(|draw| stream.branch(draw).below(total)));
         points.sort_unstable();
 
         let mut passed: u128 = totals[..self.comm.rank()].iter().sum();
         let mut next = points.partition_point(|&point| point < passed);
-        let mut drawn = vec![0i64; count];
-        for (range, sum) in stretches().zip(sums) {
+        let located = stretches().zip(sums).try_for_each(|(range, sum)| {
             if next == count || points[next] >= passed + sum {
                 passed += sum;
-                continue;
+                return Ok(());
             }
             for i in range {
                 passed += odds(i);
@@ -222,14 +268,35 @@ impl Seeder<'_> {
                     next += 1;
                 }
             }
-        }
+            interrupt::check()
+        });
+        self.comm.agree(located)?;
         self.comm.sum(&mut drawn)?;
-        Ok(drawn.into_iter().map(|row| row as usize).collect())
+        Ok(bytemuck::cast_vec(drawn))
     }
 }
 
+fn reserve_fingerprints(seen: &mut HashSet<u128>, count: usize) -> Result<()> {
+    let reserved = seen.try_reserve(count);
+    reserved.map_err(|_| error!(OutOfMemory, "cannot allocate the fingerprints of {count} rows"))
+}
+
+/// Keeps the first of each set of equal rows.
+fn remove_repeats(rows: &mut Vec<f32>, dim: usize) -> Result<()> {
+    let mut seen = HashSet::new();
+    reserve_fingerprints(&mut seen, rows.len() / dim)?;
+    for row in parallel::ranges(rows.len(), dim) {
+        interrupt::check()?;
+        if seen.insert(fingerprint(&rows[row.clone()])) {
+            rows.copy_within(row, (seen.len() - 1) * dim);
+        }
+    }
+    rows.truncate(seen.len() * dim);
+    Ok(())
+}
+
 /// 128 bits that stand for a row's values, with both zeros alike.
-fn fingerprint(row: &[f32]) -> u128 {
+pub(crate) fn fingerprint(row: &[f32]) -> u128 {
     let (mut a, mut b) = (1u64, 2u64);
     for pair in row.chunks(2) {
         let word =

@@ -5,7 +5,8 @@ use memmap2::{Advice, MmapMut};
 
 use super::rows::Rows;
 use super::search::{Account, Search};
-use crate::error::Result;
+use crate::error::{Error, Kind, Result};
+use crate::host::log::fallback;
 use crate::host::{limits, memory};
 use crate::simd::{
     self, Coding, Groups, InstructionSet, LANES, Line, Metric, Narrow, Nearest, Screen,
@@ -82,7 +83,7 @@ impl Strategy {
         } else if self.bounds.is_some() {
             self.drifts = Screen::drifts(set, metric, &self.previous, centroids, dim)?;
         } else {
-            self.bounds = self.new_bounds(centroids, plan.bounds);
+            self.bounds = self.new_bounds(centroids, plan.bounds)?;
         }
         self.previous.copy_from_slice(centroids);
         Ok(())
@@ -102,7 +103,7 @@ impl Strategy {
     }
 
     /// As many bounds as `most`, the spare bytes and half of the free memory allow, if any.
-    fn new_bounds(&self, centroids: &[f32], most: usize) -> Option<Bounds> {
+    fn new_bounds(&self, centroids: &[f32], most: usize) -> Result<Option<Bounds>> {
         let k = centroids.len() / self.dim;
         let spare = self.spare.saturating_sub(k * (Groups::BYTES_PER_CENTROID + size_of::<f32>()));
         let bytes = |width: usize| self.rows.saturating_mul(width * size_of::<Line>());
@@ -110,13 +111,36 @@ impl Strategy {
             bytes(width) <= spare
                 && limits::ensure_memory(bytes(width).saturating_mul(2), "bounds").is_ok()
         };
-        let width = (1..=most.div_ceil(LANES)).rev().find(fits)?;
-        let groups =
-            Groups::by_place(self.set, centroids, self.dim, most.min(width * LANES)).ok()?;
-        let lines = MmapMut::map_anon(bytes(groups.count().div_ceil(LANES))).ok()?;
-        // Without huge pages the first pass over them is slower, and no more.
-        lines.advise(Advice::HugePage).ok();
-        Some(Bounds { groups, lines })
+        let wanted = most.div_ceil(LANES);
+        let width = (1..=wanted).rev().find(fits).unwrap_or(0);
+        if width < wanted {
+            fallback!(
+                "k-means has no room for {} bytes of distance bounds, so it keeps {} and its \
+                 iterations take longer",
+                bytes(wanted),
+                bytes(width)
+            );
+        }
+        if width == 0 {
+            return Ok(None);
+        }
+        let groups = Groups::by_place(self.set, centroids, self.dim, most.min(width * LANES));
+        let bounds = groups.and_then(|groups| {
+            let lines = MmapMut::map_anon(bytes(groups.count().div_ceil(LANES)))
+                .map_err(|cause| Error::io("cannot map them", cause))?;
+            // Without huge pages the first pass over them is slower, and no more.
+            lines.advise(Advice::HugePage).ok();
+            Ok(Bounds { groups, lines })
+        });
+        match bounds {
+            Err(error) if error.kind != Kind::Cancelled => {
+                fallback!(
+                    "k-means keeps no distance bounds, so its iterations take longer: {error}"
+                );
+                Ok(None)
+            }
+            bounds => bounds.map(Some),
+        }
     }
 
     /// The search for the pass that has begun, and the bounds of all rows.

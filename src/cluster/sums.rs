@@ -65,13 +65,17 @@ impl Sums {
         let words = if paired { width.div_ceil(2) } else { width };
         let (per_block, per_task) = (comm::BLOCK.div_ceil(words), (1usize << 14).div_ceil(dim));
         let outputs = out.chunks_mut(per_block * dim).zip(weights.chunks_mut(per_block));
-        let (mut message, mut objective) = (Vec::new(), self.objective.clone());
+        let mut objective = self.objective.clone();
+        let mut message = Vec::new();
+        if comm.size() > 1 {
+            let most = per_block.min(self.centroids.len() / width) * words + objective.len();
+            comm.agree(memory::reserve(&mut message, most, "a message between ranks"))?;
+        }
         let mut outcome = Ok(());
         for (mut block, (out, weights)) in self.centroids.chunks(per_block * width).zip(outputs) {
             if comm.size() > 1 {
                 let len = weights.len() * words;
                 message.clear();
-                message.reserve(len + objective.len());
                 match paired {
                     true => block.chunks(width).for_each(|limbs| pair(limbs, &mut message)),
                     false => message.extend(block),

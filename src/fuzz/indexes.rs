@@ -45,8 +45,8 @@ fn search(path: &Path) -> Result<()> {
 #[test]
 fn factory_strings() {
     run(&SPECS.map(|spec| spec.as_bytes().to_vec()), |text| {
-        let spec = Spec::parse(&String::from_utf8_lossy(text))?;
-        assert_eq!(Spec::parse(&spec.to_string()).unwrap().to_string(), spec.to_string());
+        let (spec, _) = Spec::parse(&String::from_utf8_lossy(text))?;
+        assert_eq!(Spec::parse(&spec.to_string()).unwrap().0.to_string(), spec.to_string());
         spec.fitted(64).map(drop)
     });
 }

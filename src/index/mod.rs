@@ -5,6 +5,7 @@ mod faiss;
 mod hnsw;
 mod model;
 mod search;
+mod sort;
 mod spec;
 
 pub(crate) use search::{Effort, Index, MAX_K};

@@ -23,12 +23,14 @@ pub(crate) struct Ivf {
     pub(crate) inner_dim: usize,
     /// `[lists][inner_dim]`.
     pub(crate) centroids: Vec<f32>,
+    /// Finds the lists. Only a file of Faiss's has another than the index's own.
+    pub(crate) coarse_metric: Metric,
     /// Over the centroids.
     pub(crate) graph: Option<Graph>,
     pub(crate) codec: Codec,
     /// Whether a code stands for the row less its centroid. Never so for [`Codec::Flat`].
     pub(crate) residual: bool,
-    /// The lists that a search visits unless told otherwise. Faiss starts at 1.
+    /// The lists that a search visits unless told otherwise.
     pub(crate) nprobe: usize,
 }
 
@@ -79,6 +81,14 @@ impl Model {
 }
 
 impl Ivf {
+    /// Faiss ends a walk through the graph at `ef_search`, even if it is asked for more lists.
+    pub(crate) fn set_nprobe(&mut self, nprobe: usize) {
+        self.nprobe = nprobe;
+        if let Some(graph) = &mut self.graph {
+            graph.ef_search = graph.ef_search.max(nprobe as u32);
+        }
+    }
+
     pub(crate) fn lists(&self) -> usize {
         self.centroids.len() / self.inner_dim
     }
@@ -88,8 +98,8 @@ impl Ivf {
     }
 
     /// The centroids, as the graph takes them.
-    pub(crate) fn points(&self, set: InstructionSet, metric: Metric) -> Points<'_> {
-        Points { set, metric, dim: self.inner_dim, values: &self.centroids }
+    pub(crate) fn points(&self, set: InstructionSet) -> Points<'_> {
+        Points { set, metric: self.coarse_metric, dim: self.inner_dim, values: &self.centroids }
     }
 
     pub(crate) fn code_size(&self) -> usize {

@@ -1,4 +1,5 @@
-//! Factory strings: `Flat`, and `[OPQm[_d],]IVFn[_HNSWm],{Flat|SQ8|PQm[xb][np]}`.
+//! Factory strings: `Flat`, and `[OPQm[_d],]IVFn[_HNSWm],{Flat|SQ8|PQm[xb][np]}`, in each of the
+//! spellings that Faiss takes.
 
 use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
@@ -51,16 +52,27 @@ pub(crate) enum Encoding {
     },
 }
 
+/// A wrapper in which Faiss keeps the rows' ids. It changes how a file is laid out, and no result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum IdMap {
+    /// `IDMap`.
+    Plain,
+    /// `IDMap2`, with which Faiss also finds a row by its id.
+    Reversible,
+}
+
 impl Spec {
     /// Spaces and letter case do not matter.
-    pub(crate) fn parse(text: &str) -> Result<Self> {
+    pub(crate) fn parse(text: &str) -> Result<(Self, Option<IdMap>)> {
         ensure!(
             text.len() <= MAX_SPEC_BYTES,
             InvalidArgument,
             "spec is {} bytes long, but the limit is {MAX_SPEC_BYTES}",
             text.len()
         );
-        let parts: Vec<_> = text.split(',').map(Part::new).collect();
+        let mut parts = Part::split(text);
+        let named = parts.iter().position(|part| part.id_map().is_some());
+        let id_map = named.and_then(|at| parts.remove(at).id_map());
         let spec = match &parts[..] {
             [only] if only.plain == "FLAT" => Ok(Self::Flat),
             [opq, rest @ ..] if opq.plain.starts_with("OPQ") => {
@@ -68,7 +80,7 @@ impl Spec {
             }
             parts => IvfSpec::from_parts(None, parts).map(Self::Ivf),
         };
-        spec.map_err(|error| error.about(format_args!("spec {text:?}")))
+        Ok((spec.map_err(|error| error.about(format_args!("spec {text:?}")))?, id_map))
     }
 
     /// Checks that the spec can index rows of `dim` columns. Returns the one form of it that
@@ -133,6 +145,24 @@ impl<'a> Part<'a> {
         Self { written: written.trim(), plain }
     }
 
+    /// Cuts at the commas that are not in brackets.
+    fn split(text: &'a str) -> Vec<Self> {
+        let mut depth = 0;
+        let is_separator = |character| {
+            depth += i32::from(character == '(') - i32::from(character == ')');
+            character == ',' && depth == 0
+        };
+        text.split(is_separator).map(Self::new).collect()
+    }
+
+    fn id_map(&self) -> Option<IdMap> {
+        match self.plain.as_str() {
+            "IDMAP" => Some(IdMap::Plain),
+            "IDMAP2" => Some(IdMap::Reversible),
+            _ => None,
+        }
+    }
+
     fn unknown(&self) -> crate::error::Error {
         error!(InvalidArgument, "the part {:?} is unknown or out of place; {GRAMMAR}", self.written)
     }
@@ -166,8 +196,21 @@ impl<'a> Part<'a> {
     }
 
     fn ivf(&self) -> Result<(usize, Option<usize>)> {
-        let (lists, links) = self.fields(&self.plain, "IVF", "_HNSW")?;
-        let lists = self.number(lists, "the number of lists", 1..=MAX_LISTS)?;
+        let (lists, links) = match self.fields(&self.plain, "IVF", "(")? {
+            (_, None) => self.fields(&self.plain, "IVF", "_HNSW")?,
+            (lists, Some("FLAT)")) => (lists, None),
+            (lists, Some(quantizer)) => {
+                let links = quantizer.strip_prefix("HNSW").and_then(|rest| {
+                    [",FLAT)", "_FLAT)", ")"].iter().find_map(|end| rest.strip_suffix(end))
+                });
+                (lists, Some(links.ok_or_else(|| self.unknown())?))
+            }
+        };
+        let lists = match (lists.strip_suffix('K'), lists.strip_suffix('M')) {
+            (Some(digits), _) => self.number(digits, "the n of IVFnk", 1..=MAX_LISTS >> 10)? << 10,
+            (_, Some(digits)) => self.number(digits, "the n of IVFnM", 1..=MAX_LISTS >> 20)? << 20,
+            _ => self.number(lists, "the number of lists", 1..=MAX_LISTS)?,
+        };
         // Faiss reads a bare `_HNSW` as `_HNSW32`.
         let links = links.map(|links| if links.is_empty() { "32" } else { links });
         let links = links.map(|links| self.number(links, "the number of HNSW links", LINKS));
@@ -218,7 +261,7 @@ mod tests {
     use super::*;
 
     fn fitted(text: &str) -> Result<String> {
-        Ok(Spec::parse(text)?.fitted(128)?.to_string())
+        Ok(Spec::parse(text)?.0.fitted(128)?.to_string())
     }
 
     #[test]
@@ -231,6 +274,9 @@ mod tests {
             ("OPQ32_256,IVF4194304_HNSW32,PQ32", "OPQ32_256,IVF4194304_HNSW32,PQ32"),
             ("OPQ8_128,IVF4_HNSW,PQ16x8np", "OPQ8,IVF4_HNSW32,PQ16"),
             ("IVF1,PQ4X5NP", "IVF1,PQ4x5"),
+            ("IDMap2,Flat", "Flat"),
+            ("IVF2k(Flat),SQ8,IDMap", "IVF2048,SQ8"),
+            ("IVF4M(HNSW8,Flat),Flat", "IVF4194304_HNSW8,Flat"),
         ] {
             assert_eq!(fitted(text).unwrap(), canonical);
             assert_eq!(fitted(canonical).unwrap(), canonical);
@@ -247,6 +293,9 @@ mod tests {
             ("IVF16,PQ8x4fs", "the part \"PQ8x4fs\" is unknown"),
             ("IVF16,PQ8,RFlat", "the part \"RFlat\" is unknown"),
             ("IVF+16,Flat", "the part \"IVF+16\" is unknown"),
+            ("IDMap,IDMap,Flat", "the part \"IDMap\" is unknown"),
+            ("IVF16(PQ4),Flat", "the part \"IVF16(PQ4)\" is unknown"),
+            ("IVF257M,Flat", "is 257, but must be from 1 to 256"),
             ("IVF0,Flat", "the number of lists is 0"),
             ("IVF99999999999999999999,Flat", "must be from 1 to 268435456"),
             ("IVF16_HNSW1,Flat", "HNSW links is 1"),

@@ -6,12 +6,15 @@ use half::slice::HalfFloatSliceExt;
 use super::dispatch::kernel;
 use crate::dtype::DType;
 
-pub(crate) const CONVERTIBLE: [DType; 6] =
-    [DType::F32, DType::F16, DType::BF16, DType::F64, DType::U8, DType::I8];
+/// Whether [`to_f32`] takes it.
+pub(crate) fn is_convertible(dtype: DType) -> bool {
+    use DType::{BF16, Bool, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
+    matches!(dtype, F32 | F16 | BF16 | F64 | Bool | I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64)
+}
 
 kernel! {
-    /// `bytes`, at any alignment, holds `out.len()` elements of a [`CONVERTIBLE`] type. Only `f64`
-    /// is rounded.
+    /// `bytes`, at any alignment, holds `out.len()` elements of a type that [`is_convertible`].
+    /// Each is rounded to the nearest `f32`.
     pub(crate) fn to_f32(_, dtype: DType, bytes: &[u8], out: &mut [f32]) {
         match dtype {
             DType::F32 => bytemuck::cast_slice_mut(out).copy_from_slice(bytes),
@@ -25,6 +28,13 @@ kernel! {
             }
             DType::U8 => each(bytes, out, |b| u8::from_ne_bytes(b).into()),
             DType::I8 => each(bytes, out, |b| i8::from_ne_bytes(b).into()),
+            DType::U16 => each(bytes, out, |b| u16::from_ne_bytes(b).into()),
+            DType::I16 => each(bytes, out, |b| i16::from_ne_bytes(b).into()),
+            DType::U32 => each(bytes, out, |b| u32::from_ne_bytes(b) as f32),
+            DType::I32 => each(bytes, out, |b| i32::from_ne_bytes(b) as f32),
+            DType::U64 => each(bytes, out, |b| u64::from_ne_bytes(b) as f32),
+            DType::I64 => each(bytes, out, |b| i64::from_ne_bytes(b) as f32),
+            DType::Bool => each(bytes, out, |[b]| u8::from(b != 0).into()),
             other => unreachable!("{other} is not convertible"),
         }
     }

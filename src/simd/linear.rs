@@ -7,7 +7,7 @@ use super::dispatch::kernel;
 use super::lanes::{LANES, Line};
 use super::nearest::TILE_ROWS;
 use crate::error::Result;
-use crate::host::{memory, parallel};
+use crate::host::{interrupt, memory, parallel};
 
 /// Multiply-adds in a task.
 const TASK_WORK: usize = 1 << 22;
@@ -30,6 +30,7 @@ impl Linear {
     ) -> Result<Self> {
         let mut panels: Vec<Line> = memory::zeroed(outputs.div_ceil(LANES) * inputs, "a matrix")?;
         for (panel, range) in panels.chunks_mut(inputs).zip(parallel::ranges(outputs, LANES)) {
+            interrupt::check()?;
             for (input, line) in panel.iter_mut().enumerate() {
                 line.0.iter_mut().zip(range.clone()).for_each(|(at, o)| *at = factor(o, input));
             }

@@ -20,7 +20,7 @@ mod storage;
 mod x86;
 
 pub(crate) use canonical::{Metric, cost_of};
-pub(crate) use convert::{CONVERTIBLE, to_f32};
+pub(crate) use convert::{is_convertible, to_f32};
 pub(crate) use costs::{costs_of_all, costs_of_some};
 pub(crate) use dispatch::InstructionSet;
 pub(crate) use fixed::{Grid, Span, add_row, power_of_two, round_row, span};

@@ -92,7 +92,9 @@ def test_sums_are_exact_and_labels_are_nearest():
     assert found.sums.tolist() == sums
 
 
-@pytest.mark.parametrize("dtype", ["float16", ml_dtypes.bfloat16, "float64", "uint8", "int8"])
+@pytest.mark.parametrize(
+    "dtype", ["float16", ml_dtypes.bfloat16, "float64", "uint8", "int8", "int16", "int64"]
+)
 def test_every_row_dtype(dtype):
     scale = 1 if np.dtype(dtype).kind in "ui" else 10.0 ** -(np.arange(19) % 9)
     rows = (np.random.default_rng(0).uniform(-128, 128, (90, 19)) * scale).astype(dtype)
@@ -320,3 +322,13 @@ def test_a_failure_of_each_driver_call_in_turn_is_an_error_or_harmless(monkeypat
             earlier, live = live, [cuda.count(what) for what in kept]
             assert live == earlier or name in needed_to_let_go, (name, skip)
     assert errors > 100
+
+
+def test_labels_notice_that_borrowed_rows_on_a_gpu_have_changed():
+    rows = noise(90, 5)
+    placed = cuda.Array(rows)
+    kept, lost = (kmeans(placed, 3, iterations=2) for _ in range(2))
+    assert outcome(kept) == outcome(kmeans(rows, 3, iterations=2))
+    placed.write(rows[::-1].copy())
+    with pytest.raises(ValueError, match="the rows have changed"):
+        outcome(lost)

@@ -24,13 +24,27 @@ def written(builder, path):
     return path.read_bytes()
 
 
+def load(data):
+    """Those bytes as an index of Faiss's."""
+    import faiss
+
+    return faiss.deserialize_index(np.frombuffer(data, np.uint8))
+
+
 class Reader:
-    """A `read_block` that notes what it is asked for, and raises at the block from `fail_at`."""
+    """A `read_block` that notes what it is asked for, and raises at the block from `fail_at`.
+
+    A request for just 8 rows is taken for a rerun's spot check, and noted apart.
+    """
 
     def __init__(self, rows, fail_at=None):
         self.rows, self.fail_at, self.starts = rows, fail_at, []
+        self.checked = []
 
     def __call__(self, start, stop):
+        if stop - start == 8:
+            self.checked.append(start)
+            return self.rows[start:stop]
         if start == self.fail_at:
             raise ZeroDivisionError("the model broke")
         self.starts.append(start)

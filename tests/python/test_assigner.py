@@ -1,4 +1,6 @@
 import math
+import re
+from pathlib import Path
 
 import faiss.contrib.clustering
 import ml_dtypes
@@ -7,6 +9,7 @@ import pytest
 import rowfeed
 import torch
 from processes import in_child
+from ranks import on_ranks
 
 
 def normal(*shape, seed=0):
@@ -40,7 +43,8 @@ def test_sums_are_exact_but_for_one_rounding(weighted, k, exponents):
     weights = random.exponential(size=3000).astype(np.float32) ** 4 if weighted else None
     found = rowfeed.Assigner(rows, weights=weights).assign(rows[:k])
     weights = weights if weighted else np.ones(3000, np.float32)
-    terms = rows * weights[:, None]
+    scale = 2.0 ** (63 - math.frexp(weights.max())[1]) if weighted else 1
+    terms = (rows * (weights * np.float32(scale))[:, None]).astype(np.float64) / scale
     for label in range(k):
         own = found.labels == label
         assert found.sums[label].tolist() == [math.fsum(column) for column in terms[own].T]
@@ -122,23 +126,19 @@ def test_it_works_in_a_child_forked_after_the_pool_has_run():
     assert in_child(lambda: everything(assigner.assign(centroids))) == expected
 
 
-def test_the_kmeans_of_faiss_can_drive_it():
-    class Dataset:
-        def __init__(self, rows):
-            self.assigner = rowfeed.Assigner(rows)
-            self.count, self.get_subset = self.assigner.count, self.assigner.subset
-            self.dim = lambda: rows.shape[1]
-
-        def assign_to(self, centroids):
-            found = self.assigner.assign(centroids)
-            return found.labels, found.distances, found.sums
-
+def test_the_manuals_adapter_drives_the_kmeans_of_faiss_on_any_ranks():
+    manual = (Path(__file__).parents[2] / "docs/assigner.md").read_text()
+    names = {"np": np, "rowfeed": rowfeed}
+    exec(re.search(r"class Dataset:.*?\n\n\n", manual, re.DOTALL)[0], names)
     rows, clustering = normal(3000, 16), faiss.contrib.clustering
-    ours, theirs = (
-        clustering.kmeans(20, data, niter=8, verbose=False)
-        for data in (Dataset(rows), clustering.DatasetAssign(rows))
-    )
-    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+    def fit(comm):
+        own = rows if comm is None else np.split(rows, [1000])[comm.rank]
+        return clustering.kmeans(20, names["Dataset"](own, comm=comm), niter=8, verbose=False)
+
+    expected = clustering.kmeans(20, clustering.DatasetAssign(rows), niter=8, verbose=False)
+    for found in [fit(None), *on_ranks(2, fit)]:
+        np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 def spoilt(array, index, value):
@@ -157,7 +157,7 @@ ROWS, ONES = normal(40_000, 4), np.ones(40_000)
         (spoilt(ROWS.astype(np.float16), (5, 0), -np.inf), {}, r"rows\[5, 0\] is -inf"),
         (spoilt(ROWS.astype(np.float64), (5, 1), 1e300), {}, r"rows\[5, 1\] is inf as a float32"),
         (spoilt(ROWS, (6, 3), 2e18), {}, r"rows\[6, 3\] is 2e18.* over 1.15\d*e18"),
-        (ROWS.astype(np.int32), {}, "rows has dtype int32"),
+        (ROWS.astype(np.complex64), {}, "rows has dtype complex64"),
         (ROWS[0], {}, r"rows has shape \[4\]"),
         (ROWS[:, :0], {}, "from 1 to 1048576 columns"),
         (ROWS, {"weights": spoilt(ONES, 3, -1)}, r"weights\[3\] is -1.0"),

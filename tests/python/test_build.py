@@ -126,13 +126,13 @@ def test_what_cannot_work_is_refused_before_any_work(tmp_path, rows, spec, optio
 
 def test_so_is_a_path_that_cannot_be_written(tmp_path):
     np.save(rows := tmp_path / "rows.npy", ROWS)
-    paths = {tmp_path / "no" / "index": "No such", tmp_path: "regular", rows: "holds the rows"}
+    paths = {tmp_path / "no" / "index": "No such", tmp_path: "regular", rows: "holds rows"}
     for path, message in paths.items():
         with pytest.raises(rowfeed.Error, match=message):
             rowfeed.build_index(rows, SPEC, path, progress=pytest.fail)
     for step in [rowfeed.IndexBuilder.train, rowfeed.IndexBuilder.add]:
         step(builder := rowfeed.IndexBuilder("Flat", ROWS.shape[1], tmp_path), rows)
-        with pytest.raises(ValueError, match="holds the rows"):
+        with pytest.raises(ValueError, match="holds rows"):
             builder.write(rows)
 
 
@@ -174,7 +174,7 @@ def test_calls_that_make_no_sense(tmp_path):
         (both, "leave out either"),
         (lambda: pickle.dumps(ready), "cannot be pickled"),
         (lambda: rowfeed.IndexBuilder("Flat", 0, tmp_path), "dimension is 0"),
-        (lambda: rowfeed.IndexBuilder.open(tmp_path / "cut", tmp_path), "cut: "),
+        (lambda: rowfeed.IndexBuilder.open(tmp_path / "cut", tmp_path), "cut as an index: "),
     ]:
         with pytest.raises(rowfeed.Error, match=message):
             call()

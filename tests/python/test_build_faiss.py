@@ -6,7 +6,7 @@ import faiss
 import numpy as np
 import pytest
 import rowfeed
-from builds import built, clustered, written
+from builds import built, clustered, load, written
 
 ROWS, MORE, QUERIES = clustered(3000, 16), clustered(500, 16, 1), clustered(200, 16, 2)
 METRICS = {"l2": faiss.METRIC_L2, "ip": faiss.METRIC_INNER_PRODUCT}
@@ -19,10 +19,6 @@ SPECS = [
     "OPQ4_8,IVF20_HNSW8,PQ4np",
     "OPQ2_36,IVF20,PQ2x6np",
 ]
-
-
-def load(data):
-    return faiss.deserialize_index(np.frombuffer(data, np.uint8))
 
 
 def contents(index):
@@ -151,3 +147,43 @@ def test_many_lists_are_trained_in_two_levels_and_found_by_the_graph(tmp_path):
     assert [(p.done, p.total) for p in heard if p.stage == "centroids"][-1] == (4, 4)
     nearest = faiss.knn(rows[:2000], index.quantizer.reconstruct_n(), 1)[1][:, 0]
     assert (contents(index)[1][:2000] == nearest).mean() > 0.99
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("spec", ["IVF256_HNSW32,Flat", "IVF1000_HNSW4,Flat"])
+def test_faiss_walks_a_graph_over_repeated_centroids(tmp_path, spec, metric):
+    distinct = QUERIES[:40] / np.linalg.norm(QUERIES[:40], axis=1, keepdims=True)
+    index = load(built(tmp_path, np.tile(distinct, (100, 1)), spec, metric=metric))
+    for searcher in [index, rowfeed.Index.open(tmp_path / "built.faiss")]:
+        found = searcher.search(distinct, 1)[1][:, 0]
+        assert found.min() >= 0 and (found % 40).tolist() == list(range(40))
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "IDMap,Flat",
+        "IDMap2,Flat",
+        "Flat,IDMap",
+        "IVF1k,Flat",
+        "IVF1k_HNSW,SQ8",
+        "IVF20(Flat),Flat",
+        "IVF20(HNSW8),Flat",
+        "IVF20(HNSW8,Flat),SQ8",
+        "IDMap,IVF20,Flat",
+        "IVF20,SQ8,IDMap2",
+        "IDMap2,OPQ4,IVF20,SQ8",
+    ],
+)
+def test_a_spec_means_what_it_means_to_faiss(tmp_path, spec):
+    def structure(index):
+        index = faiss.downcast_index(index)
+        inner = [getattr(index, name) for name in ("index", "quantizer") if hasattr(index, name)]
+        links = index.hnsw.nb_neighbors(1) if hasattr(index, "hnsw") else None
+        kind = type(index).__name__.removesuffix("L2")
+        return kind, getattr(index, "nlist", None), links, *map(structure, inner)
+
+    ids = np.arange(1100) * 5 + 7
+    ours, theirs = load(built(tmp_path, ROWS[:1100], spec, ids=ids)), faiss.index_factory(16, spec)
+    assert structure(ours) == structure(theirs)
+    assert (ours.search(ROWS[:1100], 1)[1][:, 0] == ids).mean() > 0.99

@@ -10,7 +10,8 @@ import faiss
 import numpy as np
 import pytest
 import rowfeed
-from builds import Reader, built, clustered, written
+import torch
+from builds import Reader, built, clustered, load, written
 from processes import in_child, start_python
 
 ROWS, SPEC = clustered(600, 8), "OPQ2,IVF6_HNSW4,PQ4x4"
@@ -150,9 +151,14 @@ def test_a_job_that_replaces_its_starting_index_adds_no_row_twice(tmp_path, spec
     built(tmp_path, ROWS, spec)
     with pytest.raises(ZeroDivisionError):
         job("twice", Reader(ROWS), Reader(ROWS, fail_at=400))
-    assert job("twice", pytest.fail, reader := Reader(ROWS)) == expected
+    assert job("twice", Reader(ROWS, fail_at=0), reader := Reader(ROWS)) == expected
     assert reader.starts == [400]
-    with pytest.raises(ValueError, match=r"already holds add 2 .* no fingerprint"):
+    assert job("twice", Reader(ROWS, fail_at=0), Reader(ROWS, fail_at=0)) == expected
+    with pytest.raises(ValueError, match="read_block now gives other rows"):
+        job("twice", Reader(-ROWS), pytest.fail)
+    for spot_check in tmp_path.glob("twice/*/spot-check-*"):
+        spot_check.unlink()
+    with pytest.raises(ValueError, match=r"already holds add 2 .* nothing tells"):
         job("twice", pytest.fail, pytest.fail)
     assert path.read_bytes() == expected
 
@@ -163,9 +169,61 @@ def test_blocks_with_and_without_ids_are_not_mixed(tmp_path):
 
     with pytest.raises(ZeroDivisionError):
         run(tmp_path, Reader(ROWS, fail_at=400), spec="Flat")
-    with pytest.raises(ValueError, match=r"ids for rows 400..600, but none for rows 0..200"):
+    with pytest.raises(ValueError, match="gives for row 0 was none and is now 1000"):
         run(tmp_path, with_ids, spec="Flat")
+    with pytest.raises(ValueError, match=r"ids for rows 400..600, but none for rows 0..200"):
+        run(tmp_path, lambda a, b: with_ids(a, b) if a == 400 else ROWS[a:b], spec="Flat")
     assert run(tmp_path, spec="Flat") == built(tmp_path, ROWS, "Flat")
+
+
+def interrupted(folder, rows, **options):
+    with pytest.raises(ZeroDivisionError):
+        run(folder, Reader(rows, fail_at=400), spec="Flat", **options)
+
+
+@pytest.mark.parametrize(
+    ("then", "now"),
+    [
+        (ROWS, -ROWS),
+        (ROWS, ROWS * 1.2),
+        (ROWS, np.delete(ROWS, 100, axis=0)),
+        (ROWS + 1e5, ROWS[::-1] + 1e5),
+        (ROWS * 1e-30, ROWS[::-1] * 1e-30),
+        (ROWS * 0, ROWS),
+    ],
+    ids=["another model", "scaled", "a row dropped", "far off", "tiny", "zeros"],
+)
+@pytest.mark.parametrize("add", [{}, {"fingerprint": "stale"}])
+def test_a_rerun_notices_other_rows_from_a_callback(tmp_path, then, now, add):
+    interrupted(tmp_path, then, add=add)
+    before = files(tmp_path)
+    with pytest.raises(ValueError, match=r"read_block now gives other rows. Row \d+ has moved"):
+        run(tmp_path, Reader(now), spec="Flat", add=add)
+    assert files(tmp_path) == before
+
+
+@pytest.mark.parametrize("rows", [ROWS, np.ones_like(ROWS) / 3], ids=["varied", "all alike"])
+def test_it_allows_for_a_models_rounding(tmp_path, rows):
+    layers = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(0)) / 3
+
+    def embed(dtype):
+        values = torch.tensor(rows, dtype=dtype)
+        for layer in layers.to(dtype):
+            values = values + torch.tanh(values @ layer)
+        return values.float().numpy()
+
+    exact, rounded = embed(torch.float32), embed(torch.bfloat16)
+    interrupted(tmp_path, exact)
+    resumed = run(tmp_path, Reader(rounded), spec="Flat")
+    assert resumed == built(tmp_path, np.vstack([exact[:400], rounded[400:]]), "Flat")
+    assert abs(exact - rounded).max() > 1e-3
+
+
+def test_it_asks_for_few_rows_and_takes_a_whole_block_too(tmp_path):
+    interrupted(tmp_path, ROWS, block_rows=10)
+    expected = run(tmp_path, reader := Reader(ROWS), spec="Flat", block_rows=10)
+    assert (reader.checked, reader.starts[0]) == ([0, 60, 120, 180, 240, 300, 360, 390], 400)
+    assert run(tmp_path, lambda a, _: ROWS[a : a + 10], spec="Flat", block_rows=10) == expected
 
 
 def test_a_finished_graph_is_not_built_again(tmp_path, finished, expected):
@@ -274,7 +332,17 @@ def test_a_version_1_folder_goes_on_and_results_have_not_changed(tmp_path, lost)
 
 def test_an_index_file_of_the_first_release_opens_and_is_what_a_build_still_writes(tmp_path):
     path = Path(__file__).parents[1] / "data/first.index"
-    assert fixture_build(tmp_path, Reader(SQUARES)) == path.read_bytes()
+    now = load(fixture_build(tmp_path, Reader(SQUARES)))
+    faiss.extract_index_ivf(now).nprobe = 1  # that release chose none
+    assert faiss.serialize_index(now).tobytes() == path.read_bytes()
     theirs, queries = faiss.read_index(str(path)), SQUARES[:20].astype(np.float32)
     found = rowfeed.Index.open(path).search(queries, 3)[0]
     np.testing.assert_allclose(found, theirs.search(queries, 3)[0], rtol=1e-3, atol=0.1)
+
+
+def test_a_job_that_only_adds_goes_on_in_a_version_1_folder(tmp_path):
+    data = Path(__file__).parents[1] / "data"
+    shutil.copytree(data / "index-build-v1", tmp_path / "index-build")
+    builder = rowfeed.IndexBuilder("OPQ1_2,IVF3_HNSW2,PQ2x2", 3, tmp_path, block_rows=100)
+    builder.add(300, Reader(SQUARES, fail_at=0), fingerprint="squares")
+    assert written(builder, tmp_path / "index") == (data / "first.index").read_bytes()

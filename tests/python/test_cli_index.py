@@ -90,3 +90,12 @@ def test_no_queries_and_more_than_a_block():
 def test_bad_input_is_one_line(line, message):
     Path("cut").write_bytes(Path("index").read_bytes()[:500])
     assert message in refusal(line)
+
+
+def test_saved_stores_bring_their_ids():
+    for i, (rows, ids) in enumerate(zip(np.split(TABLE, 2), np.split(IDS, 2), strict=True)):
+        rowfeed.FeatureStore(rows, ids=ids).save(f"s{i}.safetensors")
+    stores = "s0.safetensors s1.safetensors"
+    report(f"index build {stores} --spec IVF8,SQ8 -o built --seed 5 --metric ip")
+    assert Path("built").read_bytes() == Path("index").read_bytes()
+    assert_found_as_by_faiss(report(f"{SEARCH} --recall {stores}"))

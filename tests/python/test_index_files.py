@@ -6,7 +6,7 @@ import faiss
 import numpy as np
 import pytest
 import rowfeed
-from indexes import assert_same_neighbours, blobs, filled, saved, untrained
+from indexes import METRICS, assert_same_neighbours, blobs, filled, saved, untrained
 from processes import run_python
 
 ROWS, QUERIES = blobs(600, 8), blobs(20, 8, seed=1)
@@ -40,6 +40,55 @@ def test_a_direct_map_is_skipped(kind, tmp_path):
     theirs = filled("IVF7,PQ2np", ROWS)
     theirs.set_direct_map_type(kind)
     assert_reads(theirs, tmp_path)
+
+
+@pytest.mark.parametrize("spec", ["IDMap,IVF7,SQ8", "IDMap2,OPQ2,IVF7,PQ2np", "RR8,IVF7,Flat"])
+def test_an_id_map_or_a_random_rotation_may_wrap_the_lists(spec, tmp_path):
+    assert_reads(filled(spec, ROWS, ids=np.arange(600) * 3 + 2), tmp_path)
+
+
+def test_an_id_map_may_be_inside_the_rotation(tmp_path):
+    rotation = faiss.RandomRotationMatrix(8, 8)
+    inner = untrained("IDMap,IVF7,Flat", 8)
+    theirs = faiss.IndexPreTransform(rotation, inner)
+    theirs.train(ROWS)
+    theirs.add_with_ids(ROWS, np.arange(600) + 5000)
+    assert_reads(theirs, tmp_path)
+
+
+def test_rows_may_have_been_added_to_the_index_inside_a_rotation(tmp_path):
+    theirs = untrained("OPQ2,IVF7,Flat", 8)
+    theirs.train(ROWS)
+    theirs.index.add(theirs.chain.at(0).apply(ROWS))
+    index = rowfeed.Index.open(saved(theirs, tmp_path))
+    assert (theirs.ntotal, len(index)) == (0, 600)
+    assert_same_neighbours(index.search(QUERIES, 5), theirs.search(QUERIES, 5))
+
+
+@pytest.mark.parametrize("codes", [(), (2, 4)], ids=["Flat", "PQ"])
+@pytest.mark.parametrize("coarse", ["Flat", "HNSW8"])
+@pytest.mark.parametrize(("metric", "other"), [("l2", "ip"), ("ip", "l2")])
+def test_the_quantizer_may_have_another_metric(metric, other, coarse, codes, tmp_path):
+    kind = faiss.IndexIVFPQ if codes else faiss.IndexIVFFlat
+    theirs = kind(untrained(coarse, 8, other), 8, 7, *codes, METRICS[metric])
+    theirs.nprobe, theirs.quantizer_trains_alone = 2, 0 if coarse == "Flat" else 2
+    theirs.train(blobs(700, 8))
+    theirs.add(ROWS[:300])
+    builder = rowfeed.IndexBuilder.open(saved(theirs, tmp_path, "half"), tmp_path)
+    builder.add(ROWS[300:])
+    builder.write(tmp_path / "whole")
+    theirs.add(ROWS[300:])
+    assert_reads(theirs, tmp_path)
+    ours = faiss.read_index(str(tmp_path / "whole"))
+    assert_same_neighbours(ours.search(QUERIES, 5), theirs.search(QUERIES, 5))
+
+
+def test_a_git_lfs_pointer_is_called_one(tmp_path):
+    path = tmp_path / "a.index"
+    path.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n")
+    for call in [rowfeed.Index.open, lambda path: rowfeed.IndexBuilder.open(path, tmp_path)]:
+        with pytest.raises(ValueError, match=r"a\.index as an index: it is a Git LFS pointer"):
+            call(path)
 
 
 def test_most_lists_may_be_empty(tmp_path):
@@ -113,7 +162,7 @@ def test_other_things_are_named(tmp_path):
         (b"IwPQ", 4, ("i", 4), "the dimension of its coarse quantizer is 8, but .* makes it 4"),
         (b"IwPQ", 8, ("q", 599), "the number of rows is 599, but .* makes it 600"),
         (b"IwPQ", 32, ("B", 2), "is trained is 2, but must be 0 or 1"),
-        (b"IwPQ", 33, ("i", 0), "its coarse quantizer has another metric"),
+        (b"IxF2", 33, ("i", 0), "the storage of its graph has another metric"),
         (b"IwPQ", 33, ("i", 2), "metric 2, but only L2 and inner product"),
         (b"IwPQ", 37, ("q", 2**40), "it has 1099511627776 lists"),
         (b"IHNf", 37, ("q", 2**60), "bytes are needed for the graph's probabilities"),
@@ -134,7 +183,7 @@ def test_a_defect_is_named(anchor, offset, value, message, tmp_path):
 
 
 def test_every_cut_and_every_changed_byte_is_an_error_or_searchable_in_little_memory(tmp_path):
-    for spec in ["IDMap,Flat", "IVF3,SQ8", "OPQ2_2,IVF5_HNSW2,PQ2x2np"]:
+    for spec in ["IDMap,Flat", "IDMap,IVF3,SQ8", "OPQ2_2,IVF5_HNSW2,PQ2x2np"]:
         theirs = untrained(spec, 3)
         theirs.train(blobs(600, 3))
         theirs.add_with_ids(blobs(4, 3), np.arange(4))

@@ -1,7 +1,9 @@
 """Search, against Faiss on Faiss's own files and against NumPy."""
 
+import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import faiss
 import numpy as np
@@ -192,15 +194,49 @@ def test_threads_workers_and_copies_share_an_index(path, tmp_path):
     expected = rowfeed.Index.open(path).search(QUERIES, 5, nprobe=9)
     (tmp_path / "copy").write_bytes(path.read_bytes())
     index = rowfeed.Index.open(tmp_path / "copy")
-    copy = pickle.loads(pickle.dumps(index))
+    restored = pickle.loads(pickle.dumps(index))
     (tmp_path / "copy").unlink()
 
     def search(index):
         return index.search(QUERIES, 5, nprobe=9)
 
     with ThreadPoolExecutor(4) as pool:
-        for found in [*pool.map(search, [index, copy] * 4), in_child(search, index)]:
+        for found in [
+            *pool.map(search, [index, restored, copy.deepcopy(index)] * 3),
+            in_child(search, index),
+        ]:
             np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("dumps", [pickle.dumps, ForkingPickler.dumps])
+def test_a_pickle_never_opens_another_index(tmp_path, dumps):
+    path, other = tmp_path / "index", ROWS.copy()
+    other[1500, 3] += 1
+    rowfeed.build_index(ROWS, "Flat", path)
+    data = bytes(dumps(rowfeed.Index.open(path)))
+    assert len(data) < 500 and data == bytes(dumps(rowfeed.Index.open(path)))
+    assert pickle.loads(data).search(ROWS[7], 1)[1] == 7
+    rowfeed.build_index(other, "Flat", path)
+    assert data != bytes(dumps(rowfeed.Index.open(path)))
+    with pytest.raises(rowfeed.StaleHandleError, match="index is no longer the index that was"):
+        pickle.loads(data)
+
+
+def test_a_plain_pickle_goes_by_the_files_bytes(tmp_path):
+    pickles = []
+    for _ in range(2):
+        rowfeed.build_index(ROWS, "Flat", tmp_path / "index")
+        pickles.append(pickle.dumps(rowfeed.Index.open(tmp_path / "index")))
+    assert pickles[0] == pickles[1] and len(pickle.loads(pickles[0])) == 3000
+
+
+def test_queries_may_be_a_path_a_table_or_shards(path, tmp_path):
+    np.save(file := tmp_path / "queries.npy", QUERIES)
+    index, table = rowfeed.Index.open(path), rowfeed.UnifiedTensor(QUERIES)
+    shards = [QUERIES[:9], table.slice(9, 70)]
+    for form in [file, str(file), [file], table, rowfeed.FeatureStore(file), shards, [*QUERIES]]:
+        np.testing.assert_array_equal(index.search(form, 4), index.search(QUERIES, 4))
+        assert index.recall(ROWS, form) == index.recall(ROWS, QUERIES)
 
 
 def test_ctrl_c_stops_a_search(tmp_path):

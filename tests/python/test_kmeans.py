@@ -332,11 +332,6 @@ def test_a_false_from_numpy_or_torch_cancels_too():
         assert len(rowfeed.kmeans(rows, 9, progress=lambda _, answer=answer: answer).stats) > 1
 
 
-def test_what_cannot_be_pickled_says_what_to_keep():
-    rows = np.eye(3)
-    for value, advice in [
-        (rowfeed.kmeans(rows, 2), "centroids"),
-        (rowfeed.Assigner(rows), "table"),
-    ]:
-        with pytest.raises(rowfeed.Error, match=advice):
-            pickle.dumps(value)
+def test_an_assigner_cannot_be_pickled_and_says_what_to_send():
+    with pytest.raises(rowfeed.Error, match="send its table"):
+        pickle.dumps(rowfeed.Assigner(np.eye(3)))

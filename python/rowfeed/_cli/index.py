@@ -10,7 +10,8 @@ from .._arrays import Array
 from .._errors import ArgumentError, Error
 from .._index import Index
 from .._index_builder import IndexProgress, build_index
-from .._tensor import UnifiedTensor
+from .._store import FeatureStore
+from .._tensor import UnifiedTensor, natural_order
 from . import files, info
 from .flags import Commands, Flags, Report, command, positive
 from .job import Job
@@ -49,8 +50,14 @@ def declare(commands: Commands) -> None:
     parser.add_timeout()
 
 
-def _ids(flags: Flags, table: UnifiedTensor) -> Array | None:
-    return None if flags.ids is None else files.read_column("--ids", flags.ids, len(table))
+def _rows(
+    paths: list[str], name: str | None, ids: str | None
+) -> tuple[UnifiedTensor | FeatureStore, Array | None]:
+    """The rows of an index, and their ids from the file `ids`. Saved stores bring their own."""
+    if ids is None:
+        return FeatureStore(natural_order(paths), name=name), None
+    table = files.open_table(paths, name)
+    return table, files.read_column("--ids", ids, len(table))
 
 
 def build(flags: Flags, job: Job) -> Report:
@@ -58,8 +65,7 @@ def build(flags: Flags, job: Job) -> Report:
     start = time.monotonic()
     with Progress(job.rank == 0, "reading") as progress:
         with job.step():
-            table = files.open_table(flags.table, flags.name)
-            ids = _ids(flags, table)
+            table, ids = _rows(flags.table, flags.name, flags.ids)
             if job.rank == 0:
                 files.check_outputs(
                     [*flags.table, flags.ids],
@@ -117,8 +123,7 @@ def search(flags: Flags, job: Job) -> Report:
             if flags.recall is not None:
                 if not len(queries):
                     raise ArgumentError("--recall needs at least one query")
-                table = files.open_table(flags.recall)
-                table_ids = _ids(flags, table)
+                table, table_ids = _rows(flags.recall, None, flags.ids)
             if job.rank == 0:
                 files.check_outputs(
                     [flags.index, *flags.queries, *(flags.recall or []), flags.ids],

@@ -47,16 +47,13 @@ pub(super) fn blocks(context: &Context, count: usize) -> usize {
     count.div_ceil(THREADS / LANES).min(8 * context.multiprocessors)
 }
 
-pub(super) fn type_code(dtype: DType) -> u64 {
-    match dtype {
-        DType::F32 => 0,
-        DType::F16 => 1,
-        DType::BF16 => 2,
-        DType::F64 => 3,
-        DType::U8 => 4,
-        DType::I8 => 5,
-        other => unreachable!("{other} is not convertible"),
-    }
+/// The types that the kernels read, in the order of their codes. Others reach them as float32.
+const TYPES: [DType; 6] = [DType::F32, DType::F16, DType::BF16, DType::F64, DType::U8, DType::I8];
+
+/// The type in which rows of `dtype` reach a kernel, and its code.
+pub(super) fn kernel_type(dtype: DType) -> (DType, u64) {
+    let code = TYPES.iter().position(|&known| known == dtype).unwrap_or(0);
+    (TYPES[code], code as u64)
 }
 
 #[repr(C)]

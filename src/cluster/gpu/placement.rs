@@ -9,6 +9,7 @@ use super::layout;
 use crate::cluster::rows::Rows;
 use crate::cuda::{Context, DeviceMemory, Gpu, Stream};
 use crate::error::Result;
+use crate::host::log::fallback;
 use crate::host::{self, interrupt, memory, parallel};
 
 /// The most bytes of rows in a block that streams.
@@ -140,7 +141,7 @@ impl Placement {
                         (*base, *stride, picks.address + 8 * part.start as u64)
                     }
                     Source::Streamed => {
-                        let row_bytes = rows.tensor.row_bytes();
+                        let row_bytes = sent_row_bytes(rows);
                         block = context.scratch(own.len() * row_bytes, stream)?;
                         send(&context, rows, own.clone(), block.address, stream)?;
                         (block.address, row_bytes as isize, 0)
@@ -156,7 +157,7 @@ impl Placement {
                         .map_or(0, |all| all.address + 4 * offset as u64),
                     count: own.len() as u64,
                     dim: rows.dim as u64,
-                    type_code: layout::type_code(rows.tensor.dtype()),
+                    type_code: layout::kernel_type(rows.tensor.dtype()).1,
                 };
                 queue(
                     &context,
@@ -172,7 +173,17 @@ impl Placement {
     }
 }
 
-/// Queues a copy of these rows, as they are stored, to the current GPU.
+/// Whether the kernels read the rows' own type.
+fn is_readable(rows: &Rows) -> bool {
+    layout::kernel_type(rows.tensor.dtype()).0 == rows.tensor.dtype()
+}
+
+/// The bytes of a row that [`send`] has copied.
+fn sent_row_bytes(rows: &Rows) -> usize {
+    rows.dim * layout::kernel_type(rows.tensor.dtype()).0.size()
+}
+
+/// Queues a copy of these rows to the current GPU: as they are stored, if the kernels read that.
 fn send(
     context: &Context,
     rows: &Rows,
@@ -180,8 +191,16 @@ fn send(
     to: u64,
     stream: Stream,
 ) -> Result<()> {
-    let numbers = Vec::from_iter(range.map(|i| rows.stored(i) as i64));
-    let len = numbers.len() * rows.tensor.row_bytes();
+    let len = range.len() * sent_row_bytes(rows);
+    if !is_readable(rows) {
+        let mut values: Vec<f32> = memory::zeroed(range.len() * rows.dim, "a block of rows")?;
+        rows.copy_each(range.zip(values.chunks_mut(rows.dim)))?;
+        return context.send(to, len, stream, |out| {
+            out.copy_from_slice(bytemuck::cast_slice(&values));
+            Ok(())
+        });
+    }
+    let numbers = memory::collect(range.map(|i| rows.stored(i) as i64), "a block of rows")?;
     context.send(to, len, stream, |out| rows.tensor.copy_rows(&numbers, out))
 }
 
@@ -200,7 +219,16 @@ fn keep_own_rows(rows: &Rows, shares: &mut [Share], quota: usize) -> Result<Vec<
         let stride = shard.stride;
         let aligned = (shard.address | stride as u64).is_multiple_of(size);
         let home = shares.iter_mut().find(|share| share.gpu.ordinal == shard.gpu.ordinal);
-        let Some(share) = home.filter(|_| aligned) else { continue };
+        let Some(share) = home else { continue };
+        if !(aligned && is_readable(rows)) {
+            fallback!(
+                "clustering cannot read {}{} rows in place on a GPU, so it copies them by way of \
+                 the host",
+                if aligned { "" } else { "misaligned " },
+                rows.tensor.dtype()
+            );
+            continue;
+        }
         let [start, end] = [shard.rows.start, shard.rows.end].map(|row| rows.before(row));
         let kept = start..end.min(start + quota - share.len);
         let source = match &rows.sample {
@@ -232,7 +260,7 @@ impl Share {
 
     /// Adds the `loose` rows, which are not on this GPU, and then fetches the weights of all.
     fn take_in(&mut self, rows: &Rows, loose: Vec<Range<usize>>, lasting: bool) -> Result<()> {
-        let (context, row_bytes) = (self.gpu.enter()?, rows.tensor.row_bytes());
+        let (context, row_bytes) = (self.gpu.enter()?, sent_row_bytes(rows));
         let count: usize = loose.iter().map(Range::len).sum();
         // A quarter is left for what grows with the centroids, and for the program around us.
         let free = context.free_memory()?.saturating_sub((self.len + count) * BYTES_PER_ROW);
@@ -244,7 +272,14 @@ impl Share {
         let mut room = match budget / row_bytes {
             _ if !lasting => 0,
             room if room >= count => room,
-            room => room.saturating_sub(TRACKS * self.block),
+            room => {
+                fallback!(
+                    "GPU {} has room for {room} of the {count} rows that it clusters, so the others \
+                     are sent again in every pass",
+                    self.gpu.ordinal
+                );
+                room.saturating_sub(TRACKS * self.block)
+            }
         };
         for range in loose {
             let kept = range.len().min(room);
@@ -259,14 +294,17 @@ impl Share {
         }
         if rows.weights.is_some() {
             let mut weights: Vec<f32> = memory::zeroed(self.len, "weights")?;
-            weights.iter_mut().zip(self.rows()).for_each(|(weight, i)| *weight = rows.weight(i));
+            for (weight, i) in weights.iter_mut().zip(self.rows()) {
+                interrupt::check_at(i)?;
+                *weight = rows.weight(i);
+            }
             self.weights = Some(context.upload(bytemuck::cast_slice(&weights), "weights")?);
         }
         Ok(())
     }
 
     fn copy_in(&self, context: &Context, rows: &Rows, range: Range<usize>) -> Result<DeviceMemory> {
-        let row_bytes = rows.tensor.row_bytes();
+        let row_bytes = sent_row_bytes(rows);
         let copy = context.allocate(range.len() * row_bytes, "a copy of the rows")?;
         let streams: [_; TRACKS] = [context.new_stream()?, context.new_stream()?];
         for (part, stream) in parallel::ranges(range.len(), self.block).zip(streams.iter().cycle())

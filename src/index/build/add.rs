@@ -11,6 +11,7 @@ use super::input::{self, Floats};
 use super::job::{Job, Stage};
 use super::record::Key;
 use super::run::{self, MAX_ROWS, Summary};
+use super::spot_check::{self, SpotCheck};
 use crate::array::Array;
 use crate::error::{Result, ensure, error};
 use crate::host::{interrupt, memory, parallel};
@@ -23,6 +24,8 @@ pub(crate) struct Block {
     set: InstructionSet,
     dim: usize,
     pub(crate) range: Range<usize>,
+    /// The rows of the whole block. A callback may give them all when it is asked for the first few.
+    whole: usize,
     /// What the latest [`Self::fill`] came to.
     answer: Option<Result<(Floats, Option<Vec<i64>>)>>,
 }
@@ -33,8 +36,13 @@ impl Block {
         let (first, count) = (self.range.start, self.range.len());
         let answer = given.and_then(|(rows, ids)| {
             let (values, len) = (input::block(self.set, rows, first, self.dim)?, rows.shape()[0]);
-            ensure!(len == count, InvalidArgument, "it gave {len} rows, but must give {count}");
-            let ids = ids.map(|ids| input::ids(ids, first, count).map(Cow::into_owned));
+            ensure!(
+                len == count || len == self.whole,
+                InvalidArgument,
+                "it gave {len} rows, but must give {count}"
+            );
+            let ids =
+                ids.map(|ids| memory::collect(input::ids(ids, first, len)?.iter().copied(), "ids"));
             Ok((values, ids.transpose()?))
         });
         self.answer.insert(answer).as_ref().map(drop).map_err(Clone::clone)
@@ -47,7 +55,7 @@ pub(crate) enum Source<'a> {
         count: usize,
         /// Fills the block, and returns it with whether that has succeeded.
         read: &'a dyn Fn(Block) -> (Block, bool),
-        /// The user's word for what the rows are made from, since we cannot look.
+        /// The user's word for what the rows are made from, since we look at only a few.
         fingerprint: Option<&'a str>,
     },
 }
@@ -73,7 +81,11 @@ pub(super) struct Add {
     pub(super) first: usize,
     pub(super) block_rows: usize,
     pub(super) count: usize,
+    /// Whether its ids are the user's, and not row numbers.
+    pub(super) has_given_ids: bool,
     pub(super) key: Key,
+    /// Of its spot checks. Unlike `key`, it is the same once the starting file holds the add.
+    pub(super) rows_key: Key,
 }
 
 impl Add {
@@ -91,14 +103,14 @@ impl Add {
 
     /// Collective. Completes an add that has no count yet, and the model's key. `surveyed` is the
     /// fingerprint of a table that has been checked. The build's first `held` adds are in the file
-    /// that it starts from, and are only compared.
+    /// that it starts from, and are only compared. `ensure_free` fails if one of some ids is in use.
     pub(super) fn run(
         mut self,
         job: &Job,
         model: &Model,
         (source, surveyed): (&Source, Option<Fingerprint>),
         ids: Option<&Array>,
-        held: usize,
+        (held, ensure_free): (usize, &dyn Fn(Range<usize>) -> Result<()>),
     ) -> Result<Self> {
         let comm = job.comm;
         self.count = source.count();
@@ -127,21 +139,27 @@ impl Add {
                 ("block_rows", &self.block_rows),
             ],
         )?;
+        self.rows_key = manifest.key(self.key);
         self.key = manifest.key(self.key.with(self.first));
         if self.number < held {
-            return comm.agree(self.compare(job, source, (&name, &manifest), held));
+            return self.compare(job, model, source, (&name, &manifest), held);
         }
         // An add that has not finished a block has nothing to lose.
         let binding = comm.rank() == 0 && job.folder.has_any(&format!("{name}-"));
         comm.agree(job.folder.pin(&name, &manifest, binding))?;
 
         let (missing, mut seen) = self.missing(job)?;
+        let finished = (0..self.blocks()).filter(|block| missing.binary_search(block).is_err());
+        self.spot_check(job, source, model.dim, finished, self.blocks() - missing.len())?;
+        let ensure_free = || ensure_free(self.first..self.first + self.count);
+        let [without_ids, _] = seen;
+        comm.agree(without_ids.map_or(Ok(()), |_| ensure_free()))?;
         let mut done = self.count - missing.iter().map(|&b| self.range(b).len()).sum::<usize>();
         job.in_step(Stage::Add, &mut done, self.count, |pulse| {
             for &block in missing.iter().skip(comm.rank()).step_by(comm.size()) {
                 interrupt::check()?;
                 let range = self.range(block);
-                let (rows, own_ids) = read(job.set, source, range.clone(), model.dim)?;
+                let (rows, own_ids) = read(job.set, source, range.clone(), range.len(), model.dim)?;
                 ensure!(
                     own_ids.is_none() || ids.is_none(),
                     InvalidArgument,
@@ -149,36 +167,95 @@ impl Add {
                 );
                 let ids = own_ids.as_deref().or(ids.as_ref().map(|ids| &ids[range.clone()]));
                 self.note(&mut seen, block, ids.is_some())?;
+                if ids.is_none() {
+                    ensure_free()?;
+                }
+                if table.is_none() {
+                    let key = self.rows_key.with(block);
+                    let name = spot_check::name(self.number, block);
+                    let values = Floats::of(job.set, rows.clone(), None)?;
+                    SpotCheck::save(
+                        &job.folder,
+                        (&name, key),
+                        values.values(),
+                        own_ids.as_deref(),
+                        model.dim,
+                    )?;
+                }
+                rows.ensure_unchanged()?;
+                let encoded = encoder.encode(rows.clone())?;
                 let (name, key) = self.block(block);
-                let (place, encoded) = (job.folder.place(&name, key), encoder.encode(rows)?);
-                run::write_block(&place, &encoded, ids, self.first + range.start)?;
+                let place = job.folder.place(&name, key);
+                let writer = run::write_block(&place, &encoded, ids, self.first + range.start)?;
+                // Flat codes are the table's own bytes, and have only now been read.
+                rows.ensure_unchanged()?;
+                writer.commit()?;
                 pulse(range.len())?;
             }
             Ok(())
         })?;
-        self.join(comm.share(Ok(seen))?)?;
+        let [_, with_ids] = self.join(comm.share(Ok(seen))?)?;
+        self.has_given_ids = with_ids.is_some();
         Ok(self)
     }
 
-    /// Fails unless this is the add that the starting file holds.
+    /// Collective. Asks a callback again for the first rows of some of its `count` finished blocks,
+    /// the first and the last among them. Returns whether there was anything to compare.
+    fn spot_check(
+        &self,
+        job: &Job,
+        source: &Source,
+        dim: usize,
+        finished: impl Iterator<Item = usize>,
+        count: usize,
+    ) -> Result<bool> {
+        let Source::Callback { .. } = source else { return Ok(false) };
+        let step = count.div_ceil(spot_check::BLOCKS - 1);
+        let chosen = finished.enumerate().filter(|(i, _)| i % step == 0 || i + 1 == count);
+        let mut compared = false;
+        let compare = |(_, block): (usize, usize)| {
+            let whole = self.range(block);
+            let range = whole.start..whole.end.min(whole.start + spot_check::ROWS);
+            let name = spot_check::name(self.number, block);
+            let key = self.rows_key.with(block);
+            let Some(saved) = SpotCheck::load(&job.folder, (&name, key), range.len(), dim)? else {
+                return Ok(());
+            };
+            let (rows, ids) = read(job.set, source, range, whole.len(), dim)?;
+            let rows = Floats::of(job.set, rows, None)?;
+            compared = true;
+            saved.compare(&job.folder, whole.start, (rows.values(), ids.as_deref()), dim)
+        };
+        let outcome = chosen.filter(|_| job.comm.rank() == 0).try_for_each(compare);
+        Ok(job.comm.share(outcome.map(|()| compared))?[0])
+    }
+
+    /// Collective. Fails unless this is the add that the starting file holds.
     fn compare(
         self,
         job: &Job,
+        model: &Model,
         source: &Source,
         (name, manifest): (&str, &Manifest),
         held: usize,
     ) -> Result<Self> {
-        // With nothing to compare and nothing to resume, this may well be the next job's add.
-        let unknown = matches!(source, Source::Callback { fingerprint: None, .. })
-            && job.folder.manifest(&format!("add-{held}"))?.is_none();
-        ensure!(
-            job.folder.compare(name, manifest)? && !unknown,
-            InvalidArgument,
-            "the index file already holds add {} of this work folder, and no fingerprint tells \
-             whether these are the same rows; if so leave out the call, and if not use another folder",
-            self.number + 1
-        );
-        Ok(self)
+        let is_there = job.comm.agree(job.folder.compare(name, manifest))?;
+        let compared = self.spot_check(job, source, model.dim, 0..self.blocks(), self.blocks())?;
+        let check = || {
+            // With nothing to compare and nothing to resume, this may well be the next job's add.
+            let unknown = matches!(source, Source::Callback { fingerprint: None, .. })
+                && !compared
+                && job.folder.manifest(&format!("add-{held}"))?.is_none();
+            ensure!(
+                is_there && !unknown,
+                InvalidArgument,
+                "the index file already holds add {} of this work folder, and nothing tells whether \
+                 these are the same rows; if so leave out the call, and if not use another folder",
+                self.number + 1
+            );
+            Ok(self)
+        };
+        job.comm.agree(check())
     }
 
     /// Fails once one block has ids and another has none.
@@ -230,18 +307,20 @@ impl Add {
             let those =
                 |kind| own.clone().zip(&found).filter(move |it| *it.1 == kind).map(|it| it.0);
             let seen = [those([true, false]).next(), those([false, true]).next()];
-            Ok((Vec::from_iter(those([false, false])), seen))
+            Ok((memory::collect(those([false, false]), "a list of blocks")?, seen))
         };
         let (missing, seen): (Vec<_>, Vec<_>) = job.comm.share(local())?.into_iter().unzip();
-        Ok((missing.concat(), self.join(seen)?))
+        let missing = memory::collect(missing.into_iter().flatten(), "a list of blocks");
+        Ok((job.comm.agree(missing)?, self.join(seen)?))
     }
 }
 
-/// Checked rows, and the ids that a callback gave with them.
+/// Checked rows, and the ids that a callback gave with them. `whole` is as in [`Block`].
 fn read(
     set: InstructionSet,
     source: &Source,
     range: Range<usize>,
+    whole: usize,
     dim: usize,
 ) -> Result<(Arc<Tensor>, Option<Vec<i64>>)> {
     let read = match source {
@@ -249,7 +328,7 @@ fn read(
         Source::Callback { read, .. } => read,
     };
     let about = format!("read_block({}, {})", range.start, range.end);
-    let (block, succeeded) = read(Block { set, dim, range, answer: None });
+    let (block, succeeded) = read(Block { set, dim, range, whole, answer: None });
     let answer = match block.answer {
         Some(answer) if succeeded || answer.is_err() => answer,
         _ => Err(error!(Cancelled, "it {}", if succeeded { "gave no rows" } else { "failed" })),

@@ -8,7 +8,7 @@ use crate::cluster;
 use crate::error::Result;
 use crate::host::{memory, parallel};
 use crate::index::model::{Codec, Ivf, Model};
-use crate::simd::{InstructionSet, Linear, Metric};
+use crate::simd::{InstructionSet, Linear};
 use crate::tensor::Tensor;
 
 /// With more lists than this, k-means is hierarchical, and a graph, if there is one, assigns. Up to
@@ -30,15 +30,14 @@ pub(super) fn rotation(set: InstructionSet, ivf: &Ivf, dim: usize) -> Result<Opt
 pub(super) fn assign(
     set: InstructionSet,
     ivf: &Ivf,
-    metric: Metric,
     gpus: &[i32],
     rows: &Floats,
 ) -> Result<Vec<u32>> {
     let Some(graph) = ivf.graph.as_ref().filter(|_| ivf.lists() > MANY_LISTS) else {
-        return cluster::label(rows.tensor(), &ivf.centroids, metric, gpus);
+        return cluster::label(rows.tensor(), &ivf.centroids, ivf.coarse_metric, gpus);
     };
     let mut labels = memory::zeroed(rows.values().len() / ivf.inner_dim, "labels")?;
-    graph.assign(ivf.points(set, metric), rows.values(), ASSIGNING_WIDTH, &mut labels)?;
+    graph.assign(ivf.points(set), rows.values(), ASSIGNING_WIDTH, &mut labels)?;
     Ok(labels)
 }
 
@@ -89,7 +88,7 @@ impl<'a> Encoder<'a> {
         let Some(ivf) = &self.model.ivf else {
             return Ok(Encoded { lists: memory::zeroed(len, "labels")?, rows, codes: None });
         };
-        let lists = assign(self.set, ivf, self.model.metric, &self.gpus, &rows)?;
+        let lists = assign(self.set, ivf, &self.gpus, &rows)?;
         let codes = (ivf.codec != Codec::Flat).then(|| self.quantise(ivf, rows.values(), &lists));
         Ok(Encoded { codes: codes.transpose()?, lists, rows })
     }
@@ -99,8 +98,10 @@ impl<'a> Encoder<'a> {
         let (step, sub) =
             ((TASK_VALUES / dim).next_multiple_of(48).max(48), dim / self.finders.len().max(1));
         let mut codes = memory::zeroed(lists.len() * size, "a block's codes")?;
-        let start =
-            || Ok((memory::zeroed(step * dim, "a block of rows")?, vec![0; step], Room::new(sub)?));
+        let start = || {
+            let residuals = memory::zeroed(step * dim, "a block of rows")?;
+            Ok((residuals, memory::zeroed(step, "labels")?, Room::new(sub)?))
+        };
         let tasks =
             rows.chunks(step * dim).zip(lists.chunks(step)).zip(codes.chunks_mut(step * size));
         parallel::fold(tasks, start, |(residuals, labels, room), ((mut rows, lists), codes)| {

@@ -4,19 +4,25 @@
 //! A *checkpoint* is a result. One that is damaged, or has another key, counts as absent and is
 //! made again. So the lock only saves two jobs from repeating and disturbing each other's work:
 //! they could not corrupt the folder without it.
+//!
+//! Blocks hold rows, and are written before anybody has said who is to read the index. So a new
+//! folder is its owner's alone.
 
 use std::fmt::Debug;
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use super::record::{self, Contents, Key, Place, Writer};
 use crate::comm::Communicator;
 use crate::error::{Error, Kind, Result, ensure, error};
+use crate::host::access::Access;
 use crate::host::atomic_file::{self, AtomicFile};
+use crate::host::descriptor;
 use crate::host::lease::Hold;
+use crate::host::log::fallback;
 use crate::host::mapped_file::MappedFile;
 use crate::host::shared::random_token;
 
@@ -77,7 +83,8 @@ impl Folder {
         let mut folder = Self { path, lasting, keeper: false, hold: None };
         let token = if comm.rank() == 0 { folder.take(comm.size() > 1) } else { Ok(0) };
         let token = comm.share(token)?[0].to_le_bytes();
-        let shared = folder.keeper || fs::read(folder.file(LOCK)).is_ok_and(|read| read == token);
+        let read_token = || descriptor::open(|| fs::read(folder.file(LOCK)));
+        let shared = folder.keeper || read_token().is_ok_and(|read| read == token);
         comm.agree(shared.then_some(()).ok_or_else(|| {
             error!(
                 InvalidArgument,
@@ -92,8 +99,16 @@ impl Folder {
     fn take(&mut self, others: bool) -> Result<u128> {
         let shown = self.shown();
         let failed = |cause| Error::io(format_args!("cannot use the folder {shown}"), cause);
-        let lock = self.lock().map_err(failed)?.ok_or_else(|| {
-            error!(Io, "another job is using {shown}; wait for it to end, or use another folder")
+        let lock = descriptor::open(|| self.lock()).map_err(failed)?;
+        let lock = lock.ok_or_else(|| match self.lasting {
+            true => error!(
+                Io,
+                "another job is using {shown}; wait for it to end, or use another folder"
+            ),
+            false => error!(
+                Io,
+                "another job is using {shown} to write the same index; wait for it to end"
+            ),
         })?;
         self.keeper = true;
         self.sweep().map_err(failed)?;
@@ -111,7 +126,8 @@ impl Folder {
             return Err(ErrorKind::NotADirectory.into());
         }
         let new: Vec<_> = self.path.ancestors().take_while(|folder| !folder.exists()).collect();
-        fs::create_dir_all(&self.path)?;
+        self.path.parent().map(fs::create_dir_all).transpose()?;
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.path)?;
         for parent in new.iter().filter(|_| self.lasting).filter_map(|folder| folder.parent()) {
             File::open(parent)?.sync_all()?;
         }
@@ -126,7 +142,13 @@ impl Folder {
                 if matches!(
                     cause.raw_os_error(),
                     Some(libc::ENOLCK | libc::ENOSYS | libc::EOPNOTSUPP | libc::ENODEV)
-                ) => {}
+                ) =>
+            {
+                fallback!(
+                    "cannot lock {} ({cause}), so two jobs there could repeat each other's work",
+                    self.shown()
+                );
+            }
             Err(cause) => return Err(cause),
         }
         // A job that was just ending may have deleted the file that we locked.
@@ -142,7 +164,7 @@ impl Folder {
             // It is there only if the job was killed.
             fs::remove_file(unfinished).ok();
         }
-        for entry in fs::read_dir(&self.path)? {
+        for entry in descriptor::open(|| fs::read_dir(&self.path))? {
             let path = entry?.path();
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             let spent = name == WRITING || name.starts_with(MERGED) || !self.lasting;
@@ -153,13 +175,31 @@ impl Folder {
         Ok(())
     }
 
+    /// If others may enter the folder but not all may read the file at `index`, the folder gets that
+    /// file's access. That is for a folder that was there already.
+    pub(super) fn restrict_to_readers_of(&self, index: &Path) -> Result<()> {
+        let restrict = || {
+            let folder = descriptor::open(|| File::open(&self.path))?;
+            let metadata = folder.metadata()?;
+            let is_ours = metadata.uid() == rustix::process::geteuid().as_raw();
+            let is_open = metadata.mode() & 0o077 != 0;
+            let is_private = fs::metadata(index).is_ok_and(|file| file.mode() & 0o044 != 0o044);
+            match self.keeper && is_ours && is_open && is_private {
+                true => Access::of(index)?.map_or(Ok(()), |access| access.give_to(&folder)),
+                false => Ok(()),
+            }
+        };
+        restrict()
+            .map_err(|cause| Error::io(format_args!("cannot make {} private", self.shown()), cause))
+    }
+
     /// Notes the temporary name of `file`, for [`Self::sweep`]. Some file systems have no links.
     pub(super) fn watch(&self, file: &AtomicFile) {
         std::os::unix::fs::symlink(file.temporary(), self.file(WRITING)).ok();
     }
 
     /// As the user knows it.
-    fn shown(&self) -> String {
+    pub(super) fn shown(&self) -> String {
         self.path.parent().filter(|_| self.lasting).unwrap_or(&self.path).display().to_string()
     }
 
@@ -177,7 +217,8 @@ impl Folder {
 
     /// Whether the name of any file starts so.
     pub(super) fn has_any(&self, prefix: &str) -> bool {
-        let mut entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
+        let mut entries =
+            descriptor::open(|| fs::read_dir(&self.path)).into_iter().flatten().flatten();
         entries.any(|entry| entry.file_name().as_bytes().starts_with(prefix.as_bytes()))
     }
 

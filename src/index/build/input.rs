@@ -11,6 +11,7 @@ use crate::cluster::input::{columns, floats};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::host::{memory, parallel};
+use crate::index::sort;
 use crate::random::{Shuffle, Stream};
 use crate::simd::{self, InstructionSet, Linear};
 use crate::tensor::Tensor;
@@ -45,6 +46,7 @@ fn check(set: InstructionSet, values: &[f32], first: usize, dim: usize) -> Resul
 pub(super) fn survey(job: &Job, rows: &Tensor, dim: usize) -> Result<Fingerprint> {
     let (set, len, step) = (job.set, rows.len(), PIECE.div_ceil(dim));
     let probe = || {
+        rows.ensure_unchanged()?;
         let count = len.min(PROBES);
         let mut values = memory::zeroed(count * dim, "some rows")?;
         read(set, rows, (0..count).map(|i| i * (len - 1) / (count - 1).max(1)), &mut values)?;
@@ -98,8 +100,7 @@ pub(super) fn sample(stream: Stream, len: usize, most: usize) -> Result<Vec<usiz
         }
         Ok(())
     })?;
-    picks.sort_unstable();
-    Ok(picks)
+    if most < len { sort::by_random_key(&picks, len as u64, |row| row as u64) } else { Ok(picks) }
 }
 
 pub(super) fn slice(rows: &Tensor, range: Range<usize>) -> Result<Arc<Tensor>> {
@@ -116,7 +117,8 @@ fn read(
     let dtype = rows.dtype();
     if rows.has_gpu_shards() {
         let mut bytes = memory::zeroed(out.len() * dtype.size(), "a block of rows")?;
-        rows.copy_rows(&Vec::from_iter(numbers.map(|row| row as i64)), &mut bytes)?;
+        let numbers = memory::collect(numbers.map(|row| row as i64), "a block of rows")?;
+        rows.copy_rows(&numbers, &mut bytes)?;
         simd::to_f32(set, dtype, &bytes, out);
     } else {
         let each = numbers.zip(out.chunks_mut(rows.shape()[1]));
@@ -138,14 +140,14 @@ pub(super) fn gather(
         rotation.map_or((PIECE.div_ceil(dim), dim), |r| (r.task_rows(), r.outputs()));
     let room = || memory::zeroed(rotation.map_or(0, |_| step * dim), "a block of rows");
     let tasks = parallel::ranges(out.len() / width, step).zip(out.chunks_mut(step * width));
-    parallel::fold(tasks, room, |room, (range, out)| {
+    let fill = |room: &mut Vec<f32>, (range, out): (Range<usize>, &mut [f32])| {
         let Some(rotation) = rotation else { return read(set, rows, range.map(&pick), out) };
         let room = &mut room[..range.len() * dim];
         read(set, rows, range.map(&pick), room)?;
         rotation.apply_here(room, out);
         Ok(())
-    })
-    .map(drop)
+    };
+    rows.while_unchanged(|| parallel::fold(tasks, room, fill)).map(drop)
 }
 
 /// A table of `f32` that lies in one aligned piece of host memory.

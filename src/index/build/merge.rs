@@ -6,32 +6,26 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::path::Path;
 
 use super::add::Add;
-use super::fingerprint::Passing;
 use super::folder::MERGED;
 use super::job::{Job, Pulse, Stage};
-use super::record::{self, Contents, Key, Place};
+use super::output::{Output, Pass, Piece};
+use super::record::{Key, Place};
 use super::run::{Reader, Summary};
 use super::start::{Receipt, Start};
+use super::target::Target;
 use crate::error::Result;
-use crate::host::atomic_file::AtomicFile;
-use crate::host::{interrupt, memory};
-use crate::index::faiss::{self, ID_SIZE};
+use crate::host::{interrupt, memory, parallel};
+use crate::index::faiss::{ID_SIZE, List};
 use crate::index::model::{Ivf, Model};
+use crate::index::spec::IdMap;
 
 const FAN_IN: usize = 128;
 /// The bytes that are copied from one pulse to the next.
 const PULSE_BYTES: usize = 64 << 20;
-
-/// What a merge writes, in this order for each list that has rows.
-#[derive(Clone, Copy)]
-enum Piece<'a> {
-    Codes(&'a [u8]),
-    EndOfCodes,
-    Ids(&'a [u8]),
-}
+/// The ids in a piece.
+const PIECE_IDS: usize = 1 << 12;
 
 /// The files that are left after `level` rounds of merging, which are the blocks at first.
 #[derive(Clone, Copy)]
@@ -43,13 +37,13 @@ struct Level<'a> {
     files: usize,
 }
 
-/// Collective. `start` is the index that the adds go after.
+/// Collective. `start` is the index that the adds go after. Rank 0 has the `target`.
 pub(super) fn write(
     job: &Job,
-    model: &Model,
+    (model, id_map): (&Model, Option<IdMap>),
     start: Option<&Start>,
     adds: &[Add],
-    (path, receipt): (&Path, Option<Receipt>),
+    (target, receipt): (Option<&mut Target>, Option<Receipt>),
 ) -> Result<()> {
     let files = adds.iter().map(Add::blocks).sum();
     let mut level = Level { job, model, adds, level: 0, files };
@@ -64,9 +58,9 @@ pub(super) fn write(
         })?;
         level = next;
     }
-    job.in_step(Stage::Write, &mut done, total, |pulse| match job.comm.rank() {
-        0 => level.finish(start, path, receipt, pulse),
-        _ => Ok(()),
+    job.in_step(Stage::Write, &mut done, total, |pulse| match target {
+        Some(target) => level.finish(start, id_map, target, receipt, pulse),
+        None => Ok(()),
     })
 }
 
@@ -100,7 +94,6 @@ impl Level<'_> {
         let mut given_ids = 0;
         if let Some(start) = start {
             lengths.iter_mut().enumerate().for_each(|(list, len)| *len = start.list(list).len);
-            given_ids = start.lists.has_ids().into();
         }
         for mut reader in self.open(group)? {
             interrupt::check()?;
@@ -118,7 +111,8 @@ impl Level<'_> {
         let filled = lengths.iter().copied().enumerate().filter(|list| list.1 > 0);
         let mut writer = summary.create(&next.place(group), self.model.code_size(), filled)?;
         self.merge(group, None, &lengths, pulse, |piece| match piece {
-            Piece::Codes(bytes) | Piece::Ids(bytes) => writer.write(bytes),
+            Piece::Codes(codes) => writer.write(codes),
+            Piece::OldIds(ids) | Piece::NewIds(ids) => writer.write(bytemuck::cast_slice(ids)),
             Piece::EndOfCodes => Ok(()),
         })?;
         writer.commit()?;
@@ -132,43 +126,21 @@ impl Level<'_> {
     fn finish(
         &self,
         start: Option<&Start>,
-        path: &Path,
+        id_map: Option<IdMap>,
+        target: &mut Target,
         receipt: Option<Receipt>,
         pulse: Pulse,
     ) -> Result<()> {
-        let (model, (summary, lengths)) = (self.model, self.count(0, start)?);
-        let (rows, flat) = (summary.rows as u64, model.ivf.is_none());
-        let with_ids = !flat || summary.given_ids != 0;
-        let head: Contents = &|out| match flat {
-            true => faiss::write_flat_head(out, model, rows, with_ids),
-            false => faiss::write_head(out, model, bytemuck::cast_slice(&lengths)),
+        let (summary, lengths) = self.count(0, start)?;
+        // `Flat` has no other place for ids.
+        let needs_map = self.model.ivf.is_none() && summary.given_ids != 0;
+        let id_map = id_map.or(needs_map.then_some(IdMap::Plain));
+        let merge = &mut |pass, take: &mut dyn FnMut(Piece) -> Result<()>| {
+            let pulse = &mut |rows| pulse(if pass == Pass::Copy { rows } else { 0 });
+            self.merge(0, start, &lengths, pulse, take)
         };
-        let middle: Contents =
-            &|out| if flat && with_ids { faiss::write_flat_ids_head(out, rows) } else { Ok(()) };
-        let row_size = model.code_size() + if with_ids { ID_SIZE } else { 0 };
-        let size = record::length(head)? + record::length(middle)? + summary.rows * row_size;
-        let mut file = AtomicFile::create(path, size as u64)?;
-        self.job.folder.watch(&file);
-        let mut passing = Passing::default();
-        let mut write = |bytes: &[u8]| {
-            if receipt.is_some() {
-                passing.update(bytes);
-            }
-            file.write(bytes)
-        };
-        record::pour(head, &mut write)?;
-        if rows == 0 {
-            record::pour(middle, &mut write)?;
-        }
-        self.merge(0, start, &lengths, pulse, |piece| match piece {
-            Piece::Codes(bytes) => write(bytes),
-            Piece::EndOfCodes => record::pour(middle, &mut write),
-            Piece::Ids(bytes) => write(if with_ids { bytes } else { &[] }),
-        })?;
-        if let Some(receipt) = receipt {
-            receipt.save(&self.job.folder, passing.fingerprint())?;
-        }
-        file.commit()
+        let output = Output { model: self.model, start, lengths: &lengths, id_map };
+        output.write(merge, &self.job.folder, target, receipt)
     }
 
     /// Hands `take` the lists of `start` and a group, which have these `lengths` together.
@@ -183,15 +155,22 @@ impl Level<'_> {
         let (code_size, mut unreported) = (self.model.code_size(), 0);
         let row_size = code_size + ID_SIZE;
         let mut take = |piece: Piece| {
-            if let Piece::Codes(bytes) | Piece::Ids(bytes) = piece {
-                unreported += bytes.len();
-            }
+            unreported += match piece {
+                Piece::Codes(codes) => codes.len(),
+                Piece::EndOfCodes => 0,
+                Piece::OldIds(ids) | Piece::NewIds(ids) => size_of_val(ids),
+            };
             if unreported >= PULSE_BYTES {
+                interrupt::check()?;
                 pulse(unreported / row_size)?;
                 unreported %= row_size;
+                start.map(Start::ensure_unchanged).transpose()?;
             }
             take(piece)
         };
+        start.map(Start::ensure_unchanged).transpose()?;
+        let old_id = if self.model.ivf.is_some() { List::stored_id } else { List::id };
+        let mut ids = memory::zeroed(PIECE_IDS, "a buffer")?;
         let mut readers = self.open(group)?;
         // For each reader, its next list, the reader's own number, and the list's length there.
         let (mut waiting, mut current) = (BinaryHeap::new(), Vec::new());
@@ -216,11 +195,17 @@ impl Level<'_> {
                 readers[number].copy(length * code_size, |codes| take(Piece::Codes(codes)))?;
             }
             take(Piece::EndOfCodes)?;
-            for id in old.iter().flat_map(|old| (0..old.len).map(|row| old.id(row))) {
-                take(Piece::Ids(&id.to_le_bytes()))?;
+            for rows in parallel::ranges(old.map_or(0, |old| old.len), PIECE_IDS) {
+                let ids = &mut ids[..rows.len()];
+                let old_ids = old.iter().flat_map(|old| rows.clone().map(|row| old_id(old, row)));
+                ids.iter_mut().zip(old_ids).for_each(|(slot, id)| *slot = id);
+                take(Piece::OldIds(ids))?;
             }
             for &(number, length) in &current {
-                readers[number].copy(length * ID_SIZE, |ids| take(Piece::Ids(ids)))?;
+                for rows in parallel::ranges(length, PIECE_IDS) {
+                    readers[number].read_ids(&mut ids[..rows.len()])?;
+                    take(Piece::NewIds(&ids[..rows.len()]))?;
+                }
             }
         }
         readers.into_iter().try_for_each(Reader::finish)?;

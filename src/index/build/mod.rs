@@ -13,14 +13,19 @@ mod input;
 mod job;
 mod merge;
 mod model_file;
+mod nprobe;
+mod output;
 mod part;
 mod polar;
 pub(crate) mod record;
 mod rotation;
 mod run;
+mod spot_check;
 mod start;
 mod state;
+mod target;
 mod train;
+mod used_ids;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -30,12 +35,11 @@ use self::folder::Folder;
 use self::job::Job;
 pub(crate) use self::job::{Progress, Stage};
 use self::start::Start;
-use self::state::{State, ensure_spared, files_of};
+use self::state::State;
 use crate::array::Array;
 use crate::cluster;
 use crate::comm::Communicator;
 use crate::error::{Error, Result, ensure, error};
-use crate::host::atomic_file::AtomicFile;
 use crate::simd::{InstructionSet, Metric};
 use crate::tensor::Tensor;
 
@@ -99,7 +103,10 @@ impl Builder {
         let comm = &*options.comm;
         let (model, start) = comm.agree(options.check().and_then(|()| Start::open(path)))?;
         let work_dir = comm.agree(absolute(work_dir, "work_dir"))?;
-        let state = State::open(&options.job(Folder::within(&work_dir, comm)?)?, model, start)?;
+        let job = options.job(Folder::within(&work_dir, comm)?)?;
+        comm.agree(job.folder.restrict_to_readers_of(path))?;
+        let state = State::open(&job, model, start)?;
+        drop(job);
         Self { options, work_dir, state }.compared()
     }
 
@@ -146,16 +153,19 @@ pub(crate) fn build(
     let check = || {
         state.ensure_enough(&rows)?;
         ids.map(|ids| input::ids(ids, 0, rows.len())).transpose()?;
-        let path = absolute(path, "path")?;
-        ensure_spared(files_of(&rows), &path)?;
-        Ok((path, work_dir.map(|folder| absolute(folder, "work_dir")).transpose()?))
+        target::ensure_no_rows_at(path)?;
+        Ok((
+            target::destination(path)?,
+            work_dir.map(|folder| absolute(folder, "work_dir")).transpose()?,
+        ))
     };
     let (path, work_dir) = comm.agree(check())?;
     comm.ensure_same(&[("having a work_dir", &work_dir.is_some())])?;
     // The index may be meant to go in the work folder, which may be new.
     let folder = work_dir.map(|folder| Folder::within(&folder, comm)).transpose()?;
-    comm.agree(if comm.rank() == 0 { AtomicFile::create(&path, 0).map(drop) } else { Ok(()) })?;
+    comm.agree(if comm.rank() == 0 { target::ensure_writable(&path) } else { Ok(()) })?;
     let job = &options.job(folder.map_or_else(|| Folder::beside(&path, comm), Ok)?)?;
+    comm.agree(job.folder.restrict_to_readers_of(&path))?;
     let surveyed = state.train(job, options, &rows)?;
     state.add(job, options, (&Source::Table(rows), Some(surveyed)), ids)?;
     state.write(job, &path)

@@ -2,14 +2,14 @@
 
 use super::job::Job;
 use super::record::{self, Contents, Key};
-use crate::error::Result;
+use crate::error::{Error, Kind, Result};
 use crate::host::memory;
 use crate::index::faiss;
 use crate::index::model::{Ivf, Model};
 
 fn as_file<T>(model: &Model, with: impl FnOnce(Contents) -> Result<T>) -> Result<T> {
     let lengths = memory::zeroed(model.ivf.as_ref().map_or(1, Ivf::lists), "the lists' lengths")?;
-    with(&|out| faiss::write_head(out, model, &lengths))
+    with(&|out| faiss::write_head(out, model, &lengths, None))
 }
 
 /// With a key that stands for it.
@@ -25,7 +25,11 @@ pub(super) fn save(job: &Job, name: &str, key: Key, model: &Model) -> Result<()>
 
 /// Collective. The saved model, if every rank finds it.
 pub(super) fn load(job: &Job, name: &str, key: Option<Key>) -> Result<Option<Model>> {
-    let load = |key| job.folder.load(name, key, |bytes| Some(faiss::read(bytes).ok()?.0));
+    let read = |bytes: &[u8]| match faiss::read(bytes) {
+        Err(Error { kind: Kind::BadFormat, .. }) => None,
+        other => Some(other.map(|(model, _)| model)),
+    };
+    let load = |key| job.folder.load(name, key, read)?.transpose();
     let model = job.comm.agree(key.map_or(Ok(None), load))?;
     let everywhere = !job.comm.share(Ok(model.is_some()))?.contains(&false);
     Ok(model.filter(|_| everywhere))

@@ -23,7 +23,7 @@ impl Part {
     pub(super) fn new(len: usize, sub: usize) -> Result<Self> {
         let values = memory::zeroed(len * sub, "the rotation's sample")?;
         let bounds = memory::zeroed(if Narrow::suits(ENTRIES, sub) { len } else { 0 }, "bounds")?;
-        Ok(Self { values, labels: vec![0; len], bounds, room: Room::new(sub)? })
+        Ok(Self { values, labels: memory::zeroed(len, "labels")?, bounds, room: Room::new(sub)? })
     }
 
     /// Lloyd's algorithm, from random rows if it is the `first` time.
@@ -35,7 +35,8 @@ impl Part {
         stream: Stream,
     ) -> Result<()> {
         let (Self { values, labels, bounds, room }, sub) = (self, codebook.len() / ENTRIES);
-        let (mut sums, mut counts) = (vec![0.0; codebook.len()], [0u32; ENTRIES]);
+        let mut sums = memory::zeroed(codebook.len(), "the rotation")?;
+        let mut counts = [0u32; ENTRIES];
         let (mut groups, mut previous) = (None, Vec::new());
         // Round 0 finds every entry unused.
         for round in usize::from(!first)..=REFINEMENTS[usize::from(!first)] {

@@ -11,9 +11,12 @@ use crc32fast::Hasher;
 
 use crate::error::{Error, Result, ensure, error};
 use crate::host::atomic_file::AtomicFile;
+use crate::host::interrupt;
 
 const MAGIC: &[u8; 20] = b"rowfeed index build\n";
 const VERSION: u32 = 1;
+/// The bytes that are summed or written between looks for an interrupt.
+const PIECE: usize = 1 << 24;
 /// The bytes before the contents, and after them.
 pub(super) const HEAD: usize = MAGIC.len() + 2 * size_of::<u32>();
 pub(super) const TAIL: usize = size_of::<u32>();
@@ -40,7 +43,7 @@ pub(crate) fn parse(file: &[u8]) -> Result<(Key, &[u8])> {
     let (framed, checksum) = file.split_last_chunk::<TAIL>().ok_or(damaged("it is cut short"))?;
     let rest = framed.strip_prefix(MAGIC).ok_or(damaged("it does not start as it should"))?;
     let (numbers, contents) = rest.split_first_chunk::<8>().ok_or(damaged("it is cut short"))?;
-    if crc32fast::hash(framed) != u32::from_le_bytes(*checksum) {
+    if self::checksum(&|out| out.write_all(framed))? != u32::from_le_bytes(*checksum) {
         return Err(damaged("its checksum does not match"));
     }
     let [version, key] = bytemuck::cast::<_, [u32; 2]>(*numbers);
@@ -60,7 +63,9 @@ struct Sink<F>(F);
 
 impl<F: FnMut(&[u8]) -> Result<()>> Write for Sink<F> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0(bytes).map(|()| bytes.len()).map_err(io::Error::other)
+        let piece = &bytes[..bytes.len().min(PIECE)];
+        let interrupted = if piece.len() == PIECE { interrupt::check() } else { Ok(()) };
+        interrupted.and_then(|()| self.0(piece)).map(|()| piece.len()).map_err(io::Error::other)
     }
 
     fn flush(&mut self) -> io::Result<()> {

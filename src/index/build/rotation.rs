@@ -13,7 +13,7 @@ use super::part::{ENTRIES, Part};
 use super::polar::orthonormalise;
 use super::record::Key;
 use crate::error::Result;
-use crate::host::{memory, parallel};
+use crate::host::{interrupt, memory, parallel};
 use crate::random::Stream;
 use crate::simd::{self, InstructionSet, LANES, Line, Linear};
 use crate::tensor::Tensor;
@@ -114,15 +114,22 @@ impl Sample {
         input::gather(set, table, |i| picks[i], None, &mut rows)?;
         let mut means = vec![0.0; dim];
         for row in rows.chunks(dim) {
+            interrupt::check()?;
             means.iter_mut().zip(row).for_each(|(sum, &value)| *sum += f64::from(value));
         }
+        let mut largest = 0;
         for row in rows.chunks_mut(dim) {
+            interrupt::check()?;
             let centre = |(value, sum): (&mut f32, &f64)| *value -= (sum / len as f64) as f32;
             row.iter_mut().zip(&means).for_each(centre);
+            largest = largest.max(simd::span(set, row, 1.0).largest);
         }
-        let exponent = (simd::span(set, &rows, 1.0).largest >> 23) as i32 - 127;
+        let exponent = (largest >> 23) as i32 - 127;
         let scale = simd::power_of_two(-exponent) as f32;
-        rows.iter_mut().for_each(|value| *value *= scale);
+        parallel::for_each(rows.chunks_mut(BLOCK * dim), |block| {
+            block.iter_mut().for_each(|value| *value *= scale);
+            Ok(())
+        })?;
         let mut panels =
             memory::zeroed::<Line>(dim.div_ceil(LANES) * len, "the rotation's sample")?;
         let tasks = panels.chunks_mut(len).zip(parallel::ranges(dim, LANES));
@@ -167,7 +174,7 @@ impl Sample {
             });
         let start = || memory::zeroed::<Line>(TOGETHER * ENTRIES, "the rotation");
         parallel::fold(
-            Vec::from_iter(tasks).into_iter(),
+            memory::collect(tasks, "the rotation")?.into_iter(),
             start,
             |sums, (panel, ((labels, codebooks), out))| {
                 sums.fill(bytemuck::Zeroable::zeroed());

@@ -15,7 +15,7 @@ use crc32fast::Hasher;
 use super::encode::Encoded;
 use super::record::{self, Place, Writer};
 use crate::error::{Error, Result, error};
-use crate::host::memory;
+use crate::host::{descriptor, memory};
 use crate::index::faiss::ID_SIZE;
 use crate::index::spec::MAX_LISTS;
 use crate::simd::copy::prefetch;
@@ -58,19 +58,20 @@ impl Summary {
         let sizes = self.sizes(code_size).expect("the rows are within the limit");
         let mut writer = Writer::create(place, sizes.iter().sum())?;
         writer.write(bytemuck::bytes_of(self))?;
-        let words = Vec::from_iter(lengths.map(|(list, length)| length << LIST_BITS | list));
+        let words = lengths.map(|(list, length)| length << LIST_BITS | list);
+        let words = memory::collect(words, "the lists' lengths")?;
         writer.write(bytemuck::cast_slice(&words))?;
         Ok(writer)
     }
 }
 
-/// Writes a block. `ids` are the user's, or else numbers from `first_id` on.
+/// Writes a block, all but its commit. `ids` are the user's, or else numbers from `first_id` on.
 pub(super) fn write_block(
     place: &Place,
     block: &Encoded,
     ids: Option<&[i64]>,
     first_id: usize,
-) -> Result<()> {
+) -> Result<Writer> {
     let (rows, codes) = (block.lists.len(), block.codes());
     let mut order = memory::zeroed(rows, "a block's order")?;
     for (row, (slot, &list)) in order.iter_mut().zip(&block.lists).enumerate() {
@@ -83,7 +84,7 @@ pub(super) fn write_block(
     let lengths = lists().map(|members| ((members[0] >> 32) as usize, members.len()));
     let mut writer = summary.create(place, size, lengths)?;
     // The checksum is far faster on long pieces.
-    let mut piece = Vec::with_capacity(BUFFER + size);
+    let mut piece = memory::with_capacity(BUFFER + size, "a buffer")?;
     let mut put = |bytes: &[u8]| {
         piece.extend_from_slice(bytes);
         if piece.len() >= BUFFER {
@@ -103,7 +104,20 @@ pub(super) fn write_block(
         }
     }
     writer.write(&piece)?;
-    writer.commit()
+    Ok(writer)
+}
+
+/// Calls `visit` with each id in the `contents` of a file, unless they do not fit together.
+pub(super) fn each_id(contents: &[u8], code_size: usize, mut visit: impl FnMut(i64)) -> Option<()> {
+    let [head, _] = Summary::of(contents)?.sizes(code_size)?;
+    let (head, mut body) = contents.split_at_checked(head)?;
+    for word in head[size_of::<Summary>()..].as_chunks().0 {
+        let length = usize::from_le_bytes(*word) >> LIST_BITS;
+        body.split_off(..length * code_size)?;
+        let ids = body.split_off(..length * ID_SIZE)?;
+        ids.as_chunks().0.iter().for_each(|id| visit(i64::from_le_bytes(*id)));
+    }
+    Some(())
 }
 
 /// Part of a file, which is read once, in order.
@@ -115,8 +129,9 @@ struct Window {
 }
 
 impl Window {
-    fn new(unread: Range<usize>) -> Self {
-        Self { unread, buffer: Vec::new(), used: 0, checksum: Hasher::new() }
+    fn new(unread: Range<usize>) -> Result<Self> {
+        let buffer = memory::with_capacity(unread.len().min(BUFFER), "a buffer")?;
+        Ok(Self { unread, buffer, used: 0, checksum: Hasher::new() })
     }
 
     /// At most `most` more bytes; none at the end.
@@ -166,7 +181,7 @@ impl Reader {
     ) -> Result<Self> {
         const START: usize = record::HEAD + size_of::<Summary>();
         let failed = |cause| unreadable(path, cause);
-        let file = File::open(path).map_err(failed)?;
+        let file = descriptor::open(|| File::open(path)).map_err(failed)?;
         let end = (file.metadata().map_err(failed)?.len() as usize).saturating_sub(record::TAIL);
         if end < START {
             return Err(damaged(path));
@@ -187,8 +202,8 @@ impl Reader {
             file,
             summary,
             checksums: (checksum, u32::from_le_bytes(tail)),
-            lengths: Window::new(START..end - body),
-            body: Window::new(end - body..end),
+            lengths: Window::new(START..end - body)?,
+            body: Window::new(end - body..end)?,
             lists: 0..lists,
             rows: summary.rows,
         })
@@ -223,6 +238,17 @@ impl Reader {
             take(piece)?;
         }
         Ok(())
+    }
+
+    /// Fills `ids` with the next ones.
+    pub(super) fn read_ids(&mut self, ids: &mut [i64]) -> Result<()> {
+        let mut unfilled: &mut [u8] = bytemuck::cast_slice_mut(ids);
+        self.copy(unfilled.len(), |piece| {
+            let (now, later) = std::mem::take(&mut unfilled).split_at_mut(piece.len());
+            now.copy_from_slice(piece);
+            unfilled = later;
+            Ok(())
+        })
     }
 
     /// Checks the file, once all of it has been read.

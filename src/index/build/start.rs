@@ -9,7 +9,7 @@ use super::fingerprint::Fingerprint;
 use super::folder::Folder;
 use super::record::Key;
 use crate::error::Result;
-use crate::host::mapped_file::MappedFile;
+use crate::host::mapped_file::{Identity, MappedFile};
 use crate::index::faiss::{self, List, Lists};
 use crate::index::model::Model;
 
@@ -23,14 +23,25 @@ pub(super) struct Start {
 
 impl Start {
     pub(super) fn open(path: &Path) -> Result<(Model, Self)> {
-        let file = MappedFile::open(path)?;
-        let (model, lists) =
-            faiss::read(file.bytes()).map_err(|error| error.about(path.display()))?;
+        let (file, model, lists) = faiss::open(path)?;
         Ok((model, Self { file, lists, adds: 0 }))
     }
 
     pub(super) fn path(&self) -> &Path {
         &self.file.path
+    }
+
+    pub(super) fn identity(&self) -> Identity {
+        self.file.identity
+    }
+
+    pub(super) fn ensure_unchanged(&self) -> Result<()> {
+        self.file.ensure_unchanged()
+    }
+
+    /// The ids of its id map, if it has one.
+    pub(super) fn id_map(&self) -> &[u8] {
+        self.lists.id_map(self.bytes())
     }
 
     pub(super) fn bytes(&self) -> &[u8] {

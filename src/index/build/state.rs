@@ -1,5 +1,7 @@
 //! What a builder's own calls have done so far, and the step that each call takes from there.
 
+use std::cell::Cell;
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use super::add::{Add, Source};
@@ -9,15 +11,18 @@ use super::job::Job;
 use super::model_file::{self, keyed};
 use super::record::Key;
 use super::start::{Receipt, Start};
-use super::train::{self, Trainer};
-use super::{Options, absolute, input, merge};
+use super::target::{self, Target};
+use super::train::{self, ROWS_PER_CENTROID, Trainer};
+use super::used_ids::{Found, UsedIds};
+use super::{Options, input, merge, nprobe};
 use crate::array::Array;
 use crate::comm::Communicator;
 use crate::error::{Result, ensure, error};
+use crate::host::mapped_file::Identity;
 use crate::index::model::Model;
-use crate::index::spec::Spec;
+use crate::index::spec::{IdMap, Spec};
 use crate::simd::Metric;
-use crate::tensor::{Place, Tensor};
+use crate::tensor::Tensor;
 
 /// By default a block has at most so many rows, and so many values.
 const USUAL_BLOCK: [usize; 2] = [1 << 16, 1 << 23];
@@ -25,9 +30,12 @@ const USUAL_BLOCK: [usize; 2] = [1 << 16, 1 << 23];
 const SETTINGS: &str = "settings";
 const TRAINING: &str = "training";
 const MODEL: &str = "model";
+/// Apart from the model, since the keys of blocks must not depend on it.
+const NPROBE: &str = "nprobe";
 
 pub(super) struct State {
     spec: Spec,
+    id_map: Option<IdMap>,
     dim: usize,
     settings: Manifest,
     /// With a key that stands for it.
@@ -35,8 +43,9 @@ pub(super) struct State {
     start: Option<Start>,
     /// Those that `start` holds included.
     adds: Vec<Add>,
-    /// The files that rows have come from.
-    inputs: Vec<PathBuf>,
+    found_ids: Cell<Option<Found>>,
+    /// The index files that this builder has read or written, as they were then. For rank 0.
+    known_files: HashMap<PathBuf, Identity>,
 }
 
 /// `origin` is the seed, or else the fingerprint of the file that the build starts from.
@@ -68,13 +77,25 @@ impl State {
     pub(super) fn new(spec: &str, dim: Result<usize>, options: &Options) -> Result<Self> {
         let Options { metric, seed, ref comm, .. } = *options;
         let checked = options.check().and(dim).and_then(|dim| {
-            let spec = Spec::parse(spec)?.fitted(dim)?;
+            let (spec, id_map) = Spec::parse(spec)?;
+            let spec = spec.fitted(dim)?;
             let model = (spec == Spec::Flat).then(|| keyed(Model { metric, dim, ivf: None }));
-            Ok((spec, dim, model.transpose()?))
+            Ok((spec, id_map, dim, model.transpose()?))
         });
-        let (spec, dim, model) = comm.agree(checked)?;
+        let (spec, id_map, dim, model) = comm.agree(checked)?;
+        comm.ensure_same(&[("the spec's IDMap", &id_map)])?;
         let settings = settings(&**comm, spec, dim, metric, Ok(seed))?;
-        Ok(Self { spec, dim, settings, model, start: None, adds: Vec::new(), inputs: Vec::new() })
+        Ok(Self {
+            spec,
+            id_map,
+            dim,
+            settings,
+            model,
+            start: None,
+            adds: Vec::new(),
+            found_ids: Cell::default(),
+            known_files: HashMap::new(),
+        })
     }
 
     /// Collective. Goes on from a file, which this very build may have written.
@@ -91,8 +112,17 @@ impl State {
             (settings, start.adds) = earlier;
         }
         comm.ensure_same(&[("the number of adds in the index file", &start.adds)])?;
-        let (model, start) = (Some(comm.agree(keyed(model))?), Some(start));
-        Ok(Self { spec, dim, settings, model, start, adds: Vec::new(), inputs: Vec::new() })
+        Ok(Self {
+            spec,
+            id_map: start.lists.id_map_kind(),
+            dim,
+            settings,
+            model: Some(comm.agree(keyed(model))?),
+            adds: Vec::new(),
+            found_ids: Cell::default(),
+            known_files: HashMap::from([(start.path().into(), start.identity())]),
+            start: Some(start),
+        })
     }
 
     /// Fails if the folder is of another build.
@@ -135,7 +165,6 @@ impl State {
         let (comm, folder, Options { metric, seed, .. }) = (job.comm, &job.folder, options);
         let gpus = comm.agree(self.ensure_enough(rows).and_then(|()| job.gpus(Some(rows))))?;
         let fingerprint = input::survey(job, rows, self.dim)?;
-        self.inputs.extend(files_of(rows));
         let Spec::Ivf(spec) = self.spec else { return Ok(fingerprint) };
         let training = Manifest::new(
             comm,
@@ -147,18 +176,59 @@ impl State {
         let pinned = folder.pin(SETTINGS, &self.settings, true);
         comm.agree(pinned.and_then(|()| folder.pin(TRAINING, &training, true)))?;
         let key = self.key(&training);
-        let model = match model_file::load(job, MODEL, Some(key))? {
+        let saved = model_file::load(job, MODEL, Some(key))?;
+        let is_saved = saved.is_some();
+        let model = match saved {
             Some(model) => model,
             None => {
-                let (metric, seed) = (*metric, *seed);
-                let ivf = Trainer { job, spec, metric, seed, rows, gpus, key }.train()?;
-                let model = Model { metric, dim: self.dim, ivf: Some(ivf) };
-                model_file::save(job, MODEL, key, &model)?;
-                model
+                let ivf =
+                    Trainer { job, spec, metric: *metric, seed: *seed, rows, gpus, key }.train()?;
+                Model { metric: *metric, dim: self.dim, ivf: Some(ivf) }
             }
         };
-        self.model = Some(comm.agree(keyed(model))?);
+        let nprobe = match (load_nprobe(job, key)?, &model.ivf) {
+            (None, Some(ivf)) => {
+                let sample_size = ROWS_PER_CENTROID * spec.lists;
+                let nprobe = nprobe::choose(job, (&model, ivf), rows, sample_size, *seed)?;
+                comm.agree(folder.save(NPROBE, key, &|out| out.write_all(&nprobe.to_le_bytes())))?;
+                Some(nprobe)
+            }
+            (saved, _) => saved,
+        };
+        // Last, so that whoever finds the model finds its nprobe too.
+        if !is_saved {
+            model_file::save(job, MODEL, key, &model)?;
+        }
+        self.set_model(job, model, nprobe)?;
         Ok(fingerprint)
+    }
+
+    /// Collective.
+    fn set_model(&mut self, job: &Job, model: Model, nprobe: Option<usize>) -> Result<()> {
+        let (mut model, key) = job.comm.agree(keyed(model))?;
+        if let (Some(ivf), Some(nprobe)) = (&mut model.ivf, nprobe) {
+            ivf.set_nprobe(nprobe);
+        }
+        self.model = Some((model, key));
+        Ok(())
+    }
+
+    /// Collective. Takes over what another job has trained in the folder, if any has.
+    fn load_training(&mut self, job: &Job) -> Result<()> {
+        let Some(training) = job.comm.agree(job.folder.manifest(TRAINING))? else { return Ok(()) };
+        let key = self.key(&training);
+        let nprobe = load_nprobe(job, key)?;
+        // Builds that chose no nprobe have left no such file.
+        let has_file = job.comm.share(Ok(job.folder.file(NPROBE).exists()))?[0];
+        let model = model_file::load(job, MODEL, Some(key))?;
+        let model = model.filter(|_| nprobe.is_some() || !has_file).ok_or_else(|| {
+            error!(
+                InvalidArgument,
+                "the training in the work folder is unfinished or damaged; call train with the same \
+                 rows before add"
+            )
+        })?;
+        self.set_model(job, model, nprobe)
     }
 
     /// Of all that is trained.
@@ -173,17 +243,8 @@ impl State {
         source: (&Source, Option<Fingerprint>),
         ids: Option<&Array>,
     ) -> Result<()> {
-        // Training may have been another job's.
         if self.model.is_none() {
-            let key = job.comm.agree(job.folder.manifest(TRAINING))?.map(|saved| self.key(&saved));
-            self.model =
-                job.comm.agree(model_file::load(job, MODEL, key)?.map(keyed).transpose())?;
-            ensure!(
-                self.model.is_some() || key.is_none(),
-                InvalidArgument,
-                "the training in the work folder is unfinished or damaged; call train with the same \
-                 rows before add"
-            );
+            self.load_training(job)?;
         }
         let (model, key) = self.model.as_ref().ok_or_else(|| {
             error!(InvalidArgument, "the index is not trained; call train before add")
@@ -193,16 +254,34 @@ impl State {
             0 => USUAL_BLOCK[0].min(USUAL_BLOCK[1] / self.dim.next_power_of_two()),
             rows => rows as usize,
         };
-        let add =
-            Add { number: self.adds.len(), first: self.count(), block_rows, count: 0, key: *key };
-        self.adds.push(add.run(job, model, source, ids, self.held_and_new().0)?);
-        if let Source::Table(rows) = source.0 {
-            self.inputs.extend(files_of(rows));
-        }
+        let add = Add {
+            number: self.adds.len(),
+            first: self.count(),
+            block_rows,
+            count: 0,
+            has_given_ids: false,
+            key: *key,
+            rows_key: *key,
+        };
+        let (held, adds) = self.held_and_new();
+        let used = UsedIds {
+            start: self.start.as_ref(),
+            adds,
+            code_size: model.code_size(),
+            found: &self.found_ids,
+        };
+        let add = add.run(
+            job,
+            model,
+            source,
+            ids,
+            (held, &|wanted| used.ensure_free(&job.folder, wanted)),
+        )?;
+        self.adds.push(add);
         Ok(())
     }
 
-    pub(super) fn write(&self, job: &Job, path: &Path) -> Result<()> {
+    pub(super) fn write(&mut self, job: &Job, path: &Path) -> Result<()> {
         let (model, _) = self.model.as_ref().ok_or_else(|| {
             error!(
                 InvalidArgument,
@@ -210,30 +289,29 @@ impl State {
                  even in a rerun, where they skip their finished work"
             )
         })?;
-        let path = job.comm.agree(absolute(path, "path"))?;
-        job.comm.agree(ensure_spared(self.inputs.iter().cloned(), &path))?;
-        let (start, (held, new)) = (self.start.as_ref(), self.held_and_new());
-        let in_place =
-            start.zip(std::fs::canonicalize(&path).ok()).is_some_and(|(a, b)| a.path() == b);
+        let claim = || {
+            target::ensure_no_rows_at(path)?;
+            let path = target::destination(path)?;
+            job.folder.restrict_to_readers_of(&path)?;
+            Target::claim(&path, self.known_files.get(&path).copied(), &job.folder)
+        };
+        let mut target = job.comm.agree((job.comm.rank() == 0).then(claim).transpose())?;
+        let start = self.start.as_ref();
+        let (held, new) = self.held_and_new();
+        let in_place = start.zip(target.as_ref()).is_some_and(|(a, b)| a.path() == b.path());
         let receipt = Receipt { key: self.settings.key(Key::default()), adds: held + new.len() };
-        merge::write(job, model, start, new, (&path, in_place.then_some(receipt)))
+        let receipt = in_place.then_some(receipt);
+        let written =
+            merge::write(job, (model, self.id_map), start, new, (target.as_mut(), receipt));
+        if let Some(target) = target {
+            self.known_files.extend(target.known.map(|known| (target.path().into(), known)));
+        }
+        written
     }
 }
 
-pub(super) fn files_of(rows: &Tensor) -> impl Iterator<Item = PathBuf> {
-    rows.places().filter_map(|(place, _)| match place {
-        Place::File(file) => Some(file.path.clone()),
-        _ => None,
-    })
-}
-
-/// Fails if writing to `path` would replace one of the `files` that rows come from.
-pub(super) fn ensure_spared(mut files: impl Iterator<Item = PathBuf>, path: &Path) -> Result<()> {
-    ensure!(
-        !std::fs::canonicalize(path).is_ok_and(|target| files.any(|file| file == target)),
-        InvalidArgument,
-        "path {} is the file that holds the rows; choose another",
-        path.display()
-    );
-    Ok(())
+/// Collective. What rank 0 finds.
+fn load_nprobe(job: &Job, key: Key) -> Result<Option<usize>> {
+    let read = |contents: &[u8]| contents.try_into().ok().map(usize::from_le_bytes);
+    Ok(job.comm.share(job.folder.load(NPROBE, key, read))?[0])
 }

@@ -8,14 +8,14 @@ use super::{finder, model_file, part, rotation};
 use crate::cluster::{self, Iteration, KMeans};
 use crate::comm::Alone;
 use crate::error::{Error, Kind, Result, ensure};
-use crate::host::{memory, parallel};
+use crate::host::{interrupt, memory, parallel};
 use crate::index::hnsw::Graph;
 use crate::index::model::{Codec, Ivf, Model, Pq};
 use crate::index::spec::{Encoding, IvfSpec, Spec};
 use crate::simd::{Linear, Metric};
 use crate::tensor::Tensor;
 
-const ROWS_PER_CENTROID: usize = 256;
+pub(super) const ROWS_PER_CENTROID: usize = 256;
 const LIST_ITERATIONS: usize = 10;
 const CODEBOOK_ITERATIONS: i64 = 25;
 const SQ8_SAMPLE: usize = 100_000;
@@ -63,6 +63,7 @@ impl Trainer<'_> {
             rotation: spec.opq.map(|opq| rotate(opq.parts)).transpose()?,
             inner_dim,
             centroids: Vec::new(),
+            coarse_metric: self.metric,
             graph: None,
             codec: Codec::Flat,
             residual: spec.encoding != Encoding::Flat,
@@ -76,7 +77,7 @@ impl Trainer<'_> {
         let residuals = |most| self.residuals(&ivf, rotation.as_ref(), most);
         ivf.codec = match spec.encoding {
             Encoding::Flat => Codec::Flat,
-            Encoding::Sq8 => ranges(&residuals(SQ8_SAMPLE)?, inner_dim),
+            Encoding::Sq8 => job.comm.agree(ranges(&residuals(SQ8_SAMPLE)?, inner_dim))?,
             Encoding::Pq { parts, bits } => {
                 let sample = || residuals(ROWS_PER_CENTROID << bits);
                 let codebooks = self.codebooks(sample, inner_dim, parts, bits)?;
@@ -142,7 +143,7 @@ impl Trainer<'_> {
         if let Some(saved) = model_file::load(job, GRAPH, Some(key))?.and_then(|model| model.ivf) {
             return Ok(saved.graph);
         }
-        let graph = Some(job.comm.agree(Graph::build(ivf.points(job.set, metric), links))?);
+        let graph = Some(job.comm.agree(Graph::build(ivf.points(job.set), links))?);
         let (dim, centroids) = (ivf.inner_dim, std::mem::take(&mut ivf.centroids));
         let bare =
             Ivf { rotation: None, centroids, graph, codec: Codec::Flat, residual: false, ..*ivf };
@@ -158,12 +159,13 @@ impl Trainer<'_> {
         let (job, dim) = (self.job, ivf.inner_dim);
         let local = || {
             let (own, first, len) = self.sample(Stage::Codebooks, most, rotation)?;
-            let labels = encode::assign(job.set, ivf, self.metric, &self.gpus, &own)?;
+            let labels = encode::assign(job.set, ivf, &self.gpus, &own)?;
             let mut all = memory::zeroed(len * dim, "the residuals' sample")?;
             let each = all[first * dim..].chunks_mut(dim).zip(own.values().chunks(dim).zip(labels));
-            each.for_each(|(out, (row, list))| {
-                encode::subtract(row, ivf.centroid(list as usize), out)
-            });
+            for (out, (row, list)) in each {
+                interrupt::check()?;
+                encode::subtract(row, ivf.centroid(list as usize), out);
+            }
             Ok(all)
         };
         let mut all = job.comm.agree(local())?;
@@ -217,14 +219,15 @@ impl Trainer<'_> {
 }
 
 /// From each column's least value to its greatest.
-fn ranges(residuals: &[f32], dim: usize) -> Codec {
+fn ranges(residuals: &[f32], dim: usize) -> Result<Codec> {
     let (mut low, mut high) = (residuals[..dim].to_vec(), residuals[..dim].to_vec());
     for row in residuals.chunks(dim) {
+        interrupt::check()?;
         // `min` and `max` may return either zero.
         for ((low, high), &value) in low.iter_mut().zip(&mut high).zip(row) {
             *low = if value < *low { value } else { *low };
             *high = if value > *high { value } else { *high };
         }
     }
-    Codec::Sq8 { span: high.iter().zip(&low).map(|(high, low)| high - low).collect(), low }
+    Ok(Codec::Sq8 { span: high.iter().zip(&low).map(|(high, low)| high - low).collect(), low })
 }

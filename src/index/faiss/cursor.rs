@@ -3,7 +3,10 @@
 use bytemuck::Pod;
 
 use crate::error::{Result, ensure, error};
-use crate::host::memory;
+use crate::host::{interrupt, memory};
+
+/// The bytes that are copied between looks for an interrupt.
+const PIECE: usize = 1 << 24;
 
 pub(super) struct Cursor<'a> {
     bytes: &'a [u8],
@@ -70,6 +73,10 @@ pub(super) fn same(found: usize, expected: usize, what: &str) -> Result<()> {
 
 pub(super) fn copied<T: Pod>(bytes: &[u8], what: &str) -> Result<Vec<T>> {
     let mut values = memory::zeroed(bytes.len() / size_of::<T>(), what)?;
-    bytemuck::cast_slice_mut(&mut values).copy_from_slice(bytes);
+    let pieces = bytemuck::cast_slice_mut(&mut values).chunks_mut(PIECE);
+    for (to, from) in pieces.zip(bytes.chunks(PIECE)) {
+        interrupt::check()?;
+        to.copy_from_slice(from);
+    }
     Ok(values)
 }

@@ -4,6 +4,7 @@ use super::cursor::{Cursor, same};
 use super::*;
 use crate::error::{Result, ensure, error};
 use crate::host::memory;
+use crate::index::spec::IdMap;
 
 /// The places of the lists in a file. `Flat` has one list.
 #[derive(Debug)]
@@ -13,40 +14,81 @@ pub(crate) struct Lists {
     code_size: usize,
     /// The rows before each list, and then all rows.
     before: Vec<usize>,
-    ids: Ids,
+    /// Whether each list's ids follow its codes. In `Flat` they are the row numbers.
+    inverted: bool,
+    /// The kind of id map, and the offset of its ids. The lists' own ids are then places in it.
+    id_map: Option<(IdMap, usize)>,
+    pub(crate) direct_map: DirectMap,
 }
 
-#[derive(Clone, Copy, Debug)]
-enum Ids {
-    AfterEachList,
-    /// The offset of the only list's ids.
-    At(usize),
-    RowNumbers,
+/// How Faiss finds the place of an id in inverted lists. The numbers are the file's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum DirectMap {
+    None = 0,
+    Array = 1,
+    Hashtable = 2,
 }
 
-/// One list, in place. Neither part is aligned.
+/// One list, in place. No part is aligned.
 #[derive(Clone, Copy)]
 pub(crate) struct List<'a> {
     pub(crate) len: usize,
     pub(crate) codes: &'a [u8],
-    /// Empty if the ids are the row numbers.
-    pub(crate) ids: &'a [u8],
+    /// Empty if the stored ids are the row numbers.
+    ids: &'a [u8],
+    /// Empty if the file has none.
+    id_map: &'a [u8],
+}
+
+fn id_at(ids: &[u8], place: usize) -> Option<i64> {
+    ids.as_chunks().0.get(place).map(|id| i64::from_le_bytes(*id))
 }
 
 impl<'a> List<'a> {
+    /// Rows of `dim` columns that go by their numbers.
+    pub(crate) fn of_rows(values: &'a [f32], dim: usize) -> Self {
+        Self { len: values.len() / dim, codes: bytemuck::cast_slice(values), ids: &[], id_map: &[] }
+    }
+
     /// The codes from that of `row`, which must exist, to the last.
     pub(crate) fn codes_from(&self, row: usize) -> &'a [u8] {
         &self.codes[row * (self.codes.len() / self.len)..]
     }
 
+    /// The row's id before any id map.
+    pub(crate) fn stored_id(&self, row: usize) -> i64 {
+        id_at(self.ids, row).unwrap_or(row as i64)
+    }
+
+    /// -1 for a row that a damaged id map lacks.
     pub(crate) fn id(&self, row: usize) -> i64 {
-        self.ids.as_chunks().0.get(row).map_or(row as i64, |id| i64::from_le_bytes(*id))
+        let stored = self.stored_id(row);
+        if self.id_map.is_empty() {
+            stored
+        } else {
+            id_at(self.id_map, stored as usize).unwrap_or(-1)
+        }
     }
 }
 
 impl Lists {
-    pub(super) fn flat(start: usize, code_size: usize, rows: usize, ids: Option<usize>) -> Self {
-        Self { start, code_size, before: vec![0, rows], ids: ids.map_or(Ids::RowNumbers, Ids::At) }
+    pub(super) fn flat(start: usize, code_size: usize, rows: usize) -> Self {
+        let before = vec![0, rows];
+        Self {
+            start,
+            code_size,
+            before,
+            inverted: false,
+            id_map: None,
+            direct_map: DirectMap::None,
+        }
+    }
+
+    /// Reads the ids with which an id map ends.
+    pub(super) fn read_id_map(&mut self, cursor: &mut Cursor, kind: IdMap) -> Result<()> {
+        cursor.expect(self.rows(), "the number of ids")?;
+        self.id_map = Some((kind, cursor.at));
+        cursor.take(self.rows(), ID_SIZE, "the ids").map(drop)
     }
 
     /// Reads the block of an index with `lists` lists and `rows` rows.
@@ -55,6 +97,7 @@ impl Lists {
         lists: usize,
         code_size: usize,
         rows: usize,
+        direct_map: DirectMap,
     ) -> Result<Self> {
         match &cursor.get("the tag of the lists")? {
             &ARRAY_LISTS => {}
@@ -80,7 +123,7 @@ impl Lists {
         same(rows, sum, "the number of rows")?;
         let start = cursor.at;
         cursor.take(rows, code_size + ID_SIZE, "the lists")?;
-        Ok(Self { start, code_size, before, ids: Ids::AfterEachList })
+        Ok(Self { start, code_size, before, inverted: true, id_map: None, direct_map })
     }
 
     /// How many lists there are.
@@ -99,7 +142,16 @@ impl Lists {
 
     /// Whether the file stores ids. A plain `Flat` one does not.
     pub(crate) fn has_ids(&self) -> bool {
-        !matches!(self.ids, Ids::RowNumbers)
+        self.inverted || self.id_map.is_some()
+    }
+
+    pub(crate) fn id_map_kind(&self) -> Option<IdMap> {
+        self.id_map.map(|(kind, _)| kind)
+    }
+
+    /// The ids of the id map, if there is one. `file` is what was read.
+    pub(crate) fn id_map<'a>(&self, file: &'a [u8]) -> &'a [u8] {
+        self.id_map.map_or(&[], |(_, start)| &file[start..][..self.rows() * ID_SIZE])
     }
 
     /// `file` is what was read.
@@ -107,12 +159,8 @@ impl Lists {
         let (before, len) = (self.before[list], self.before[list + 1] - self.before[list]);
         let start = self.start + before * (self.code_size + ID_SIZE);
         let (codes, rest) = file[start..].split_at(len * self.code_size);
-        let ids = match self.ids {
-            Ids::AfterEachList => &rest[..len * ID_SIZE],
-            Ids::At(start) => &file[start..][..len * ID_SIZE],
-            Ids::RowNumbers => &[],
-        };
-        List { len, codes, ids }
+        let ids = if self.inverted { &rest[..len * ID_SIZE] } else { &[] };
+        List { len, codes, ids, id_map: self.id_map(file) }
     }
 }
 

@@ -1,45 +1,76 @@
 //! Reads and checks an index file. The model is copied out; the rows stay where they are.
 
+use std::path::Path;
+
 use super::cursor::{Cursor, copied, same};
 use super::*;
 use crate::error::{Error, Result, ensure, error};
+use crate::host::interrupt;
+use crate::host::mapped_file::MappedFile;
 use crate::index::hnsw::Graph;
 use crate::index::model::{Codec, Ivf, Model, Pq};
-use crate::index::spec::{BITS, MAX_DIM, MAX_LISTS};
+use crate::index::spec::{BITS, IdMap, MAX_DIM, MAX_LISTS};
 use crate::simd::Metric;
+use crate::tensor::files;
+
+/// The kinds of record that a file may be.
+const KINDS: [Tag; 8] =
+    [FLAT_L2, FLAT_IP, IVF_FLAT, IVF_PQ, IVF_SQ, PRE_TRANSFORM, ID_MAP, ID_MAP_2];
+
+/// Whether the file starts as an index of a kind that we read.
+pub(crate) fn is_index(file: &[u8]) -> bool {
+    file.first_chunk().is_some_and(|tag| KINDS.contains(tag))
+}
+
+pub(crate) fn open(path: &Path) -> Result<(MappedFile, Model, Lists)> {
+    let file = MappedFile::open(path)?;
+    let (model, lists) = read(file.bytes()).map_err(|error| {
+        let error = files::git_lfs_pointer(file.bytes(), path).unwrap_or(error);
+        error.about(format_args!("cannot open {} as an index", path.display()))
+    })?;
+    Ok((file, model, lists))
+}
 
 /// Bytes after the index are ignored, as Faiss ignores them.
 pub(crate) fn read(file: &[u8]) -> Result<(Model, Lists)> {
     let cursor = &mut Cursor::new(file);
-    let kinds = [FLAT_L2, FLAT_IP, ID_MAP, ID_MAP_2, PRE_TRANSFORM, IVF_FLAT, IVF_PQ, IVF_SQ];
-    let header = Header::read(cursor, &kinds, "it")?;
-    let Header { metric, dim, rows, .. } = header;
-    let code_size = dim * size_of::<f32>();
-    let (ivf, lists) = match header.tag {
-        FLAT_L2 | FLAT_IP => {
-            let len = flat(cursor, header, "the rows")?.len();
-            (None, Lists::flat(cursor.at - len, code_size, rows, None))
-        }
-        ID_MAP | ID_MAP_2 => {
-            let inner = header.inner(cursor, &[FLAT_L2, FLAT_IP], "the index inside its IDMap")?;
-            let len = flat(cursor, inner, "the rows")?.len();
-            let start = cursor.at - len;
-            cursor.expect(rows, "the number of ids")?;
-            let ids = cursor.at;
-            cursor.take(rows, ID_SIZE, "the ids")?;
-            (None, Lists::flat(start, code_size, rows, Some(ids)))
-        }
-        _ => {
-            let ivf = if header.tag == PRE_TRANSFORM { rotated } else { ivf }(cursor, header)?;
-            let lists = Lists::read(cursor, ivf.lists(), ivf.code_size(), rows)?;
-            (Some(ivf), lists)
-        }
-    };
-    Ok((Model { metric, dim, ivf }, lists))
+    let header = Header::read(cursor, &KINDS, "it")?;
+    let (ivf, lists) = record(cursor, header, &KINDS)?;
+    Ok((Model { metric: header.metric, dim: header.dim, ivf }, lists))
 }
 
-/// `IDMap2` is stored like `IDMap`.
-const ID_MAP_2: Tag = *b"IxM2";
+/// A record, after its header. `kinds` are those that may still come, so nesting has an end.
+fn record(cursor: &mut Cursor, header: Header, kinds: &[Tag]) -> Result<(Option<Ivf>, Lists)> {
+    let without =
+        |spent: &[Tag]| Vec::from_iter(kinds.iter().copied().filter(|tag| !spent.contains(tag)));
+    match header.tag {
+        FLAT_L2 | FLAT_IP => {
+            let len = flat(cursor, header, "the rows")?.len();
+            Ok((None, Lists::flat(cursor.at - len, header.dim * size_of::<f32>(), header.rows)))
+        }
+        ID_MAP | ID_MAP_2 => {
+            let kinds = &without(&[ID_MAP, ID_MAP_2]);
+            let inner = header.inner(cursor, kinds, "the index inside its IDMap")?;
+            let (ivf, mut lists) = record(cursor, inner, kinds)?;
+            let kind = if header.tag == ID_MAP { IdMap::Plain } else { IdMap::Reversible };
+            lists.read_id_map(cursor, kind)?;
+            Ok((ivf, lists))
+        }
+        PRE_TRANSFORM => {
+            let (rotation, dim) = rotation(cursor, header)?;
+            let kinds = &without(&[PRE_TRANSFORM, FLAT_L2, FLAT_IP]);
+            let inner =
+                Header { dim, ..header }.inner(cursor, kinds, "the index after its rotation")?;
+            let (ivf, lists) = record(cursor, inner, kinds)?;
+            Ok((ivf.map(|ivf| Ivf { rotation: Some(rotation), ..ivf }), lists))
+        }
+        _ => {
+            let (ivf, direct_map) = ivf(cursor, header)?;
+            let lists = Lists::read(cursor, ivf.lists(), ivf.code_size(), header.rows, direct_map)?;
+            Ok((Some(ivf), lists))
+        }
+    }
+}
 
 #[derive(Clone, Copy)]
 struct Header {
@@ -74,11 +105,11 @@ impl Header {
         Ok(Self { tag, dim, rows, metric })
     }
 
-    /// The header of a record inside this one, which must say the same.
+    /// The header of a record inside this one, which must have its dimension and metric.
+    /// Its rows may be more, since Faiss lets them be added to it directly.
     fn inner(self, cursor: &mut Cursor, kinds: &[Tag], record: &str) -> Result<Self> {
         let inner = Self::read(cursor, kinds, record)?;
         same(inner.dim, self.dim, &format!("the dimension of {record}"))?;
-        same(inner.rows, self.rows, &format!("the number of rows in {record}"))?;
         ensure!(
             inner.metric == self.metric,
             BadFormat,
@@ -137,17 +168,19 @@ fn flat<'a>(cursor: &mut Cursor<'a>, header: Header, what: &str) -> Result<&'a [
 fn trained(bytes: &[u8], count: usize, what: &str) -> Result<Vec<f32>> {
     same(bytes.len() / size_of::<f32>(), count, &format!("the number of values in {what}"))?;
     let values: Vec<f32> = copied(bytes, what)?;
-    match values.iter().position(|value| !value.is_finite()) {
-        Some(at) => Err(error!(BadFormat, "value {at} of {what} is {}", values[at])),
-        None => Ok(values),
+    for (at, value) in values.iter().enumerate() {
+        interrupt::check_at(at)?;
+        ensure!(value.is_finite(), BadFormat, "value {at} of {what} is {value}");
     }
+    Ok(values)
 }
 
-fn rotated(cursor: &mut Cursor, header: Header) -> Result<Ivf> {
+/// The matrix of a chain of transforms, and the columns that come out.
+fn rotation(cursor: &mut Cursor, header: Header) -> Result<(Vec<f32>, usize)> {
     let transforms: i32 = cursor.get("the number of transforms")?;
     let tag: Tag = cursor.get("the tag of a transform")?;
     ensure!(
-        transforms == 1 && tag == LINEAR_TRANSFORM,
+        transforms == 1 && matches!(tag, LINEAR_TRANSFORM | RANDOM_ROTATION),
         BadFormat,
         "it has {transforms} transforms, starting with \"{}\", but only one OPQ rotation (LTra) is \
          supported",
@@ -161,14 +194,11 @@ fn rotated(cursor: &mut Cursor, header: Header) -> Result<Ivf> {
     let dim = dimension(cursor)?;
     let ready = cursor.flag("the flag that the rotation is trained")?;
     ensure!(ready, BadFormat, "its rotation is not trained; train it before writing it");
-    let rotation = Some(trained(matrix, dim * header.dim, "the rotation")?);
-    let kinds = [IVF_FLAT, IVF_PQ, IVF_SQ];
-    let inner = Header { dim, ..header }.inner(cursor, &kinds, "the index after its rotation")?;
-    Ok(Ivf { rotation, ..ivf(cursor, inner)? })
+    Ok((trained(matrix, dim * header.dim, "the rotation")?, dim))
 }
 
 /// An IVF record, from after its header up to its lists.
-fn ivf(cursor: &mut Cursor, header: Header) -> Result<Ivf> {
+fn ivf(cursor: &mut Cursor, header: Header) -> Result<(Ivf, DirectMap)> {
     let [lists, nprobe]: [usize; 2] = cursor.get("the number of lists")?;
     ensure!(
         (1..=MAX_LISTS).contains(&lists),
@@ -177,19 +207,32 @@ fn ivf(cursor: &mut Cursor, header: Header) -> Result<Ivf> {
     );
     let (dim, record) = (header.dim, "its coarse quantizer");
     let kinds = [FLAT_L2, FLAT_IP, HNSW_FLAT];
-    let mut coarse = Header { rows: lists, ..header }.inner(cursor, &kinds, record)?;
+    let mut coarse = Header::read(cursor, &kinds, record)?;
+    same(coarse.dim, dim, "the dimension of its coarse quantizer")?;
+    same(coarse.rows, lists, "the number of rows in its coarse quantizer")?;
     let graph = (coarse.tag == HNSW_FLAT).then(|| graph(cursor, lists)).transpose()?;
     if graph.is_some() {
         coarse = coarse.inner(cursor, &kinds[..2], "the storage of its graph")?;
     }
     let centroids = trained(flat(cursor, coarse, "the centroids")?, lists * dim, "the centroids")?;
-    skip_direct_map(cursor)?;
+    let direct_map = skip_direct_map(cursor)?;
     let (codec, residual) = match header.tag {
         IVF_PQ => pq(cursor, dim)?,
         IVF_SQ => sq8(cursor, dim)?,
         _ => (Codec::Flat, false),
     };
-    Ok(Ivf { rotation: None, inner_dim: dim, centroids, graph, codec, residual, nprobe })
+    let coarse_metric = coarse.metric;
+    let ivf = Ivf {
+        rotation: None,
+        inner_dim: dim,
+        centroids,
+        coarse_metric,
+        graph,
+        codec,
+        residual,
+        nprobe,
+    };
+    Ok((ivf, direct_map))
 }
 
 fn graph(cursor: &mut Cursor, nodes: usize) -> Result<Graph> {
@@ -214,15 +257,18 @@ fn graph(cursor: &mut Cursor, nodes: usize) -> Result<Graph> {
     Ok(graph)
 }
 
-/// The table from ids to places, which a search has no use for.
-fn skip_direct_map(cursor: &mut Cursor) -> Result<()> {
-    let kind: u8 = cursor.get("the kind of direct map")?;
-    ensure!(kind <= 2, BadFormat, "the kind of its direct map is {kind}, but must be 0, 1 or 2");
+/// The table from ids to places. A search has no use for it, and a build makes it anew.
+fn skip_direct_map(cursor: &mut Cursor) -> Result<DirectMap> {
+    let code: u8 = cursor.get("the kind of direct map")?;
+    let kinds = [DirectMap::None, DirectMap::Array, DirectMap::Hashtable];
+    let &kind = kinds.get(usize::from(code)).ok_or_else(|| {
+        error!(BadFormat, "the kind of its direct map is {code}, but must be 0, 1 or 2")
+    })?;
     cursor.skip_vec(ID_SIZE, "the direct map")?;
-    if kind == 2 {
+    if kind == DirectMap::Hashtable {
         cursor.skip_vec(2 * ID_SIZE, "the direct map")?;
     }
-    Ok(())
+    Ok(kind)
 }
 
 fn pq(cursor: &mut Cursor, dim: usize) -> Result<(Codec, bool)> {

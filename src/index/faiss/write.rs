@@ -7,42 +7,78 @@ use bytemuck::Pod;
 use super::*;
 use crate::index::hnsw::Graph;
 use crate::index::model::{Codec, Ivf, Model};
+use crate::index::spec::IdMap;
 use crate::simd::Metric;
 
-/// Writes the head of a file whose lists have these `lengths`; `Flat` has one list. What must
-/// follow is, list by list, all of its codes and then, unless it is `Flat`, all of its ids.
+/// Writes the head of a file that has no direct map, and whose lists have these `lengths`. `Flat`
+/// has one list. What must follow is, list by list, all of its codes and then, unless it is `Flat`,
+/// all of its ids. With an `id_map`, a `vec` of ids comes last.
 ///
 /// The writes are small: give it a buffered `out`.
-pub(crate) fn write_head(out: &mut dyn Write, model: &Model, lengths: &[u64]) -> Result<()> {
-    let count = lengths.iter().sum();
-    let Some(ivf) = &model.ivf else { return write_flat_head(out, model, count, false) };
-    assert_eq!(lengths.len(), ivf.lists());
+pub(crate) fn write_head(
+    out: &mut dyn Write,
+    model: &Model,
+    lengths: &[usize],
+    id_map: Option<IdMap>,
+) -> Result<()> {
+    write_front(out, model, lengths.iter().sum(), id_map)?;
+    if model.ivf.is_some() {
+        write_direct_map_head(out, DirectMap::None, 0)?;
+    }
+    write_back(out, model, lengths)
+}
+
+/// The head up to the direct map. For `Flat` that is all of it.
+pub(crate) fn write_front(
+    out: &mut dyn Write,
+    model: &Model,
+    rows: usize,
+    id_map: Option<IdMap>,
+) -> Result<()> {
+    let count = rows as u64;
     let mut writer = Writer { out, metric: model.metric };
+    match id_map {
+        Some(IdMap::Plain) => writer.header(ID_MAP, model.dim, count)?,
+        Some(IdMap::Reversible) => writer.header(ID_MAP_2, model.dim, count)?,
+        None => {}
+    }
+    let Some(ivf) = &model.ivf else { return writer.flat(model.dim, count) };
     if let Some(rotation) = &ivf.rotation {
         writer.header(PRE_TRANSFORM, model.dim, count)?;
         writer.rotation(rotation, model.dim, ivf.inner_dim)?;
     }
-    writer.ivf(ivf, count)?;
-    writer.lengths(lengths, ivf.code_size())
+    let tag = match ivf.codec {
+        Codec::Flat => IVF_FLAT,
+        Codec::Sq8 { .. } => IVF_SQ,
+        Codec::Pq(_) => IVF_PQ,
+    };
+    writer.header(tag, ivf.inner_dim, count)?;
+    writer.values(&[ivf.lists(), ivf.nprobe])?;
+    Writer { metric: ivf.coarse_metric, ..writer }.quantizer(ivf)
 }
 
-/// Writes the head of a `Flat` file, which `count` rows must follow. `with_ids` makes it Faiss's
-/// `IDMap,Flat`, in which [`write_flat_ids_head`] and the ids follow the rows.
-pub(crate) fn write_flat_head(
+/// An array's `rows` places must follow, or as many pairs of an id and a place for a hash table.
+pub(crate) fn write_direct_map_head(
     out: &mut dyn Write,
-    model: &Model,
-    count: u64,
-    with_ids: bool,
+    kind: DirectMap,
+    rows: usize,
 ) -> Result<()> {
-    let mut writer = Writer { out, metric: model.metric };
-    if with_ids {
-        writer.header(ID_MAP, model.dim, count)?;
-    }
-    writer.flat(model.dim, count)
+    let counts: &[usize] = match kind {
+        DirectMap::None => &[0],
+        DirectMap::Array => &[rows],
+        DirectMap::Hashtable => &[0, rows],
+    };
+    out.write_all(&[kind as u8])?;
+    out.write_all(bytemuck::cast_slice(counts))
 }
 
-pub(crate) fn write_flat_ids_head(out: &mut dyn Write, count: u64) -> Result<()> {
-    out.write_all(&count.to_le_bytes())
+/// The head after the direct map.
+pub(crate) fn write_back(out: &mut dyn Write, model: &Model, lengths: &[usize]) -> Result<()> {
+    let Some(ivf) = &model.ivf else { return Ok(()) };
+    assert_eq!(lengths.len(), ivf.lists());
+    let mut writer = Writer { out, metric: model.metric };
+    writer.codec(ivf)?;
+    writer.lengths(lengths, ivf.code_size())
 }
 
 struct Writer<'a> {
@@ -102,23 +138,19 @@ impl Writer<'_> {
         self.put([graph.entry, graph.top_level() as u32, graph.ef_construction, graph.ef_search, 1])
     }
 
-    fn ivf(&mut self, ivf: &Ivf, count: u64) -> Result<()> {
-        let (dim, lists, residual) = (ivf.inner_dim, ivf.lists(), u8::from(ivf.residual));
-        let tag = match ivf.codec {
-            Codec::Flat => IVF_FLAT,
-            Codec::Sq8 { .. } => IVF_SQ,
-            Codec::Pq(_) => IVF_PQ,
-        };
-        self.header(tag, dim, count)?;
-        self.values(&[lists, ivf.nprobe])?;
+    fn quantizer(&mut self, ivf: &Ivf) -> Result<()> {
+        let lists = ivf.lists() as u64;
         if let Some(graph) = &ivf.graph {
-            self.header(HNSW_FLAT, dim, lists as u64)?;
+            self.header(HNSW_FLAT, ivf.inner_dim, lists)?;
             self.graph(graph)?;
         }
-        self.flat(dim, lists as u64)?;
-        self.values(&ivf.centroids)?;
-        // No table from ids to places.
-        self.put([0u8; 9])?;
+        self.flat(ivf.inner_dim, lists)?;
+        self.values(&ivf.centroids)
+    }
+
+    fn codec(&mut self, ivf: &Ivf) -> Result<()> {
+        let dim = ivf.inner_dim;
+        let residual = u8::from(ivf.residual);
         match &ivf.codec {
             Codec::Flat => Ok(()),
             Codec::Sq8 { low, span } => {
@@ -138,10 +170,10 @@ impl Writer<'_> {
         }
     }
 
-    fn lengths(&mut self, lengths: &[u64], code_size: usize) -> Result<()> {
+    fn lengths(&mut self, lengths: &[usize], code_size: usize) -> Result<()> {
         self.put(ARRAY_LISTS)?;
         self.values(&[lengths.len(), code_size])?;
-        let mut filled = (0u64..).zip(lengths).filter(|(_, length)| **length > 0);
+        let mut filled = (0usize..).zip(lengths).filter(|(_, length)| **length > 0);
         let count = filled.clone().count();
         if count > lengths.len() / 2 {
             self.put(EVERY_LENGTH)?;

@@ -3,9 +3,13 @@
 //! The nodes of a batch search the graph as it stood before the batch, all at once. Then each node
 //! that they chose takes in its new neighbours. No step reads what another of its kind writes.
 
+use std::collections::HashSet;
+
 use super::{Graph, Hit, NO_LINK, Points, Walker};
-use crate::error::Result;
+use crate::cluster;
+use crate::error::{Result, error};
 use crate::host::{interrupt, memory, parallel};
+use crate::index::sort;
 use crate::random::mix;
 
 /// Faiss's defaults.
@@ -27,12 +31,14 @@ struct Edge {
 
 impl Graph {
     /// A graph over at least one point, with `2 * links` slots on level 0 and `links` above.
+    ///
+    /// A point that repeats an earlier one is left without links. No row goes to its list, and a walk
+    /// would find such points in place of the first, or be caught among them.
     pub(crate) fn build(points: Points, links: usize) -> Result<Self> {
-        let mut order: Vec<u32> = memory::zeroed(points.len(), "the graph's nodes")?;
-        order.iter_mut().zip(0..).for_each(|(slot, node)| *slot = node);
+        let nodes = distinct(points)?;
         // Levels fall as the hash rises. This also scatters centroids that come sorted by region.
-        order.sort_unstable_by_key(|&node| hash(node));
-        let mut graph = Self::unlinked(points.len(), links, order[0])?;
+        let order = sort::by_random_key(&nodes, u64::MAX, hash)?;
+        let mut graph = Self::unlinked(points.len(), links, &order)?;
         let mut done = 1;
         while done < order.len() {
             let end = order.len().min(done + (done / BATCH_DIVISOR).clamp(1, MAX_BATCH));
@@ -45,27 +51,29 @@ impl Graph {
             graph.add(points, &edges)?;
             done = end;
         }
-        graph.connect(points)?;
+        graph.connect(points, &nodes)?;
         Ok(graph)
     }
 
-    fn unlinked(nodes: usize, links: usize, entry: u32) -> Result<Self> {
+    /// Nodes that are not in `order` stay on level 0. Its first is the entry.
+    fn unlinked(nodes: usize, links: usize, order: &[u32]) -> Result<Self> {
         let m = links as f64;
         let chances = std::iter::successors(Some(1.0 - 1.0 / m), |chance| Some(chance / m));
         let probabilities: Vec<_> =
             chances.map(|chance| f64::from(chance as f32)).take_while(|&p| p >= 1e-9).collect();
         let above = (2..probabilities.len() + 2).map(|levels| (levels * links) as u32);
         let slots_below: Vec<_> = std::iter::once(0).chain(above).collect();
-        let mut levels = memory::zeroed(nodes, "the graph's nodes")?;
+        let mut levels = memory::filled(1, nodes, "the graph's nodes")?;
+        for &node in order {
+            // One node in `links` of each level is also on the next.
+            let count = (u64::MAX / hash(node).max(1)).ilog(links as u64) + 1;
+            levels[node as usize] = count.min(probabilities.len() as u32);
+        }
         let mut offsets = memory::zeroed(nodes + 1, "the graph's nodes")?;
         for node in 0..nodes {
-            // One node in `links` of each level is also on the next.
-            let count = (u64::MAX / hash(node as u32).max(1)).ilog(links as u64) + 1;
-            levels[node] = count.min(probabilities.len() as u32);
             offsets[node + 1] = offsets[node] + slots_below[levels[node] as usize] as usize;
         }
-        let mut links = memory::zeroed(offsets[nodes], "the graph's links")?;
-        links.fill(NO_LINK);
+        let links = memory::filled(NO_LINK, offsets[nodes], "the graph's links")?;
         let (ef_construction, ef_search) = (EF_CONSTRUCTION as u32, EF_SEARCH as u32);
         Ok(Self {
             probabilities,
@@ -73,7 +81,7 @@ impl Graph {
             levels,
             offsets,
             links,
-            entry,
+            entry: order[0],
             ef_construction,
             ef_search,
         })
@@ -85,18 +93,20 @@ impl Graph {
         let states = parallel::fold(batch.chunks(TASK), start, |(walker, kept, edges), nodes| {
             for &from in nodes {
                 let (point, levels) = (points.get(from), self.levels[from as usize]);
-                let mut start = walker.descend(self, points, point, levels as usize - 1);
+                let mut start = walker.descend(self, points, point, levels as usize - 1)?;
                 for level in (0..levels as usize).rev() {
-                    let found = walker.explore(self, points, point, start, level, EF_CONSTRUCTION);
+                    let found =
+                        walker.explore(self, points, point, start, level, EF_CONSTRUCTION)?;
                     start = found[0];
                     select(points, found, self.slots(from, level).len(), kept);
                     let chosen = found.iter().filter(|hit| kept.contains(&hit.node()));
+                    memory::reserve(edges, kept.len(), "the graph's links")?;
                     edges.extend(chosen.map(|&to| Edge { from, level: level as u32, to }));
                 }
             }
             Ok(())
         })?;
-        Ok(states.into_iter().flat_map(|state| state.2).collect())
+        memory::collect(states.into_iter().flat_map(|state| state.2), "the graph's links")
     }
 
     /// Adds edges, of which each row's are together, and thins out the rows that overflow.
@@ -108,15 +118,19 @@ impl Graph {
             let used = slots.partition_point(|&link| link != NO_LINK);
             match slots.get_mut(used..used + row.len()) {
                 Some(free) => free.iter_mut().zip(row).for_each(|(slot, e)| *slot = e.to.node()),
-                None => crowded.push(row),
+                None => {
+                    memory::reserve(&mut crowded, 1, "the graph's links")?;
+                    crowded.push(row);
+                }
             }
         }
         let start = || Ok((Vec::new(), Vec::new(), Vec::new()));
         let thinned = parallel::fold(crowded.chunks(TASK), start, |(costs, hits, rows), task| {
             for edges in task {
                 let (from, level) = (edges[0].from, edges[0].level as usize);
-                let (mut row, slots) =
-                    (Vec::from_iter(self.neighbours(from, level)), self.slots(from, level));
+                let slots = self.slots(from, level);
+                let mut row = memory::with_capacity(slots.len(), "the graph's links")?;
+                row.extend(self.neighbours(from, level));
                 costs.resize(row.len(), 0.0);
                 points.costs(points.get(from), &row, costs);
                 hits.clear();
@@ -125,6 +139,7 @@ impl Graph {
                 hits.sort_unstable();
                 select(points, hits, slots.len(), &mut row);
                 row.resize(slots.len(), NO_LINK);
+                memory::reserve(rows, 1, "the graph's links")?;
                 rows.push((slots, row));
             }
             Ok(())
@@ -137,16 +152,16 @@ impl Graph {
 
     /// Thinning can leave a node with no way to it, and its list would never be searched. Gives
     /// each such node a link from a near one that can be reached.
-    fn connect(&mut self, points: Points) -> Result<()> {
+    fn connect(&mut self, points: Points, nodes: &[u32]) -> Result<()> {
         let mut reached: Vec<bool> = memory::zeroed(points.len(), "the graph's nodes")?;
         let mut walker = Walker::new(points.len())?;
-        self.mark_from(self.entry, &mut reached);
-        for node in 0..points.len() as u32 {
+        self.mark_from(self.entry, &mut reached)?;
+        for &node in nodes {
             if reached[node as usize] {
                 continue;
             }
             interrupt::check()?;
-            let found = walker.search(self, points, points.get(node), EF_CONSTRUCTION).iter();
+            let found = walker.search(self, points, points.get(node), EF_CONSTRUCTION)?.iter();
             let near = found.map(|hit| hit.node()).filter(|&near| reached[near as usize]);
             let is_full = |&near: &u32| self.links[self.slots(near, 0).end - 1] != NO_LINK;
             let from = near.min_by_key(is_full).unwrap_or(self.entry);
@@ -156,7 +171,7 @@ impl Graph {
             if displaced != NO_LINK && self.neighbours(node, 0).all(|to| to != displaced) {
                 self.force_link(node, displaced);
             }
-            self.mark_from(node, &mut reached);
+            self.mark_from(node, &mut reached)?;
         }
         Ok(())
     }
@@ -168,14 +183,32 @@ impl Graph {
         std::mem::replace(&mut self.links[slot], to)
     }
 
-    fn mark_from(&self, node: u32, reached: &mut [bool]) {
+    fn mark_from(&self, node: u32, reached: &mut [bool]) -> Result<()> {
         let mut stack = vec![node];
         reached[node as usize] = true;
         while let Some(from) = stack.pop() {
+            interrupt::check_at(from as usize)?;
+            memory::reserve(&mut stack, self.slots(from, 0).len(), "the graph's nodes")?;
             let is_new = |to: &u32| !std::mem::replace(&mut reached[*to as usize], true);
             stack.extend(self.neighbours(from, 0).filter(is_new));
         }
+        Ok(())
     }
+}
+
+/// The nodes, ascending, whose points equal that of no lower node.
+fn distinct(points: Points) -> Result<Vec<u32>> {
+    let mut nodes = memory::with_capacity(points.len(), "the graph's nodes")?;
+    let mut seen = HashSet::new();
+    seen.try_reserve(points.len())
+        .map_err(|_| error!(OutOfMemory, "cannot allocate the fingerprints of the centroids"))?;
+    for node in 0..points.len() {
+        interrupt::check_at(node * points.dim.next_power_of_two())?;
+        if seen.insert(cluster::fingerprint(points.get(node as u32))) {
+            nodes.push(node as u32);
+        }
+    }
+    Ok(nodes)
 }
 
 /// A bijection, so that it orders the nodes.
@@ -184,7 +217,7 @@ fn hash(node: u32) -> u64 {
 }
 
 /// Keeps all `candidates` if they fit in `room`. Otherwise it goes through them, best first, and
-/// drops each that a kept one equals or is nearer to than their owner: a walk gets there by that.
+/// drops each that a kept one is nearer to than their owner: a walk gets there by that.
 fn select(points: Points, candidates: &[Hit], room: usize, kept: &mut Vec<u32>) {
     kept.clear();
     for hit in candidates {
@@ -194,10 +227,7 @@ fn select(points: Points, candidates: &[Hit], room: usize, kept: &mut Vec<u32>) 
             points.costs(point, some, costs);
             costs.iter().any(|&cost| cost < hit.cost())
         };
-        let repeats = || kept.last().is_some_and(|&last| points.get(last) == point);
-        if candidates.len() <= room
-            || kept.len() < room && !repeats() && !kept.chunks(4).any(covers)
-        {
+        if candidates.len() <= room || kept.len() < room && !kept.chunks(4).any(covers) {
             kept.push(hit.node());
         }
     }

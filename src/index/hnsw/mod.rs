@@ -13,7 +13,7 @@ use std::ops::Range;
 pub(crate) use walk::Walker;
 
 use crate::error::{Result, ensure};
-use crate::host::parallel;
+use crate::host::{interrupt, parallel};
 use crate::simd::{self, InstructionSet, Metric};
 
 /// Fills the slots after a node's last link. Faiss reads it as -1.
@@ -124,7 +124,7 @@ impl Graph {
         let tasks = rows.chunks(ROWS_PER_TASK * points.dim).zip(labels.chunks_mut(ROWS_PER_TASK));
         let label = |walker: &mut Walker, (rows, labels): (&[f32], &mut [u32])| {
             for (row, label) in rows.chunks(points.dim).zip(labels) {
-                *label = walker.search(self, points, row, ef)[0].node();
+                *label = walker.search(self, points, row, ef)?[0].node();
             }
             Ok(())
         };
@@ -161,6 +161,7 @@ impl Graph {
             self.entry as i32
         );
         for (node, &levels) in (0..).zip(&self.levels) {
+            interrupt::check_at(node as usize)?;
             for level in 0..levels {
                 // Every node is on level 0, which saves a cache miss for most links.
                 let is_there =

@@ -42,17 +42,21 @@ fn rows_are_assigned_almost_as_a_plain_loop_assigns_them() {
 }
 
 #[test]
-fn every_node_can_be_found_from_the_entry_even_among_copies_and_short_vectors() {
+fn every_distinct_point_can_be_found_from_the_entry_even_among_copies_and_short_vectors() {
     let mut uneven = values(900, 4);
     uneven.iter_mut().enumerate().for_each(|(i, value)| *value *= (i / DIM % 30) as f32);
-    for values in [values(1, 5), values(2, 5), values(3, 5).repeat(300), uneven] {
+    // Thirty of the uneven points are zero.
+    let cases =
+        [(values(1, 5), 1), (values(2, 5), 2), (values(3, 5).repeat(300), 3), (uneven, 871)];
+    for (values, distinct) in cases {
         for (metric, links) in [(Metric::L2, 2), (Metric::L2, 32), (Metric::InnerProduct, 3)] {
             let points = points(metric, &values);
             let (graph, nodes) = (Graph::build(points, links).unwrap(), points.len());
             graph.check().unwrap();
             let (mut walker, entry) = (Walker::new(nodes).unwrap(), Hit::new(0.0, graph.entry));
-            let found = walker.explore(&graph, points, points.get(0), entry, 0, nodes).len();
-            assert_eq!(found, nodes, "{metric:?}, {links} links");
+            let found =
+                walker.explore(&graph, points, points.get(0), entry, 0, nodes).unwrap().len();
+            assert_eq!(found, distinct, "{metric:?}, {links} links");
         }
     }
 }

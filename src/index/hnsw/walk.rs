@@ -4,9 +4,13 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::{Graph, Hit, Points};
-use crate::error::Result;
-use crate::host::memory;
+use crate::error::{Result, error};
+use crate::host::{interrupt, memory};
 use crate::simd::copy::prefetch;
+
+const PURPOSE: &str = "a search of the graph";
+/// The nodes whose links are followed between looks for an interrupt.
+const STEPS_PER_CHECK: usize = 1 << 10;
 
 /// One thread's working memory.
 pub(crate) struct Walker {
@@ -22,7 +26,7 @@ pub(crate) struct Walker {
 impl Walker {
     /// For graphs of up to `nodes` nodes.
     pub(crate) fn new(nodes: usize) -> Result<Self> {
-        let marks = memory::zeroed(nodes.div_ceil(64), "a search of the graph")?;
+        let marks = memory::zeroed(nodes.div_ceil(64), PURPOSE)?;
         let (seen, costs, open, best) = Default::default();
         Ok(Self { marks, seen, costs, open, best })
     }
@@ -34,8 +38,8 @@ impl Walker {
         points: Points,
         query: &[f32],
         ef: usize,
-    ) -> &[Hit] {
-        let start = self.descend(graph, points, query, 0);
+    ) -> Result<&[Hit]> {
+        let start = self.descend(graph, points, query, 0)?;
         self.explore(graph, points, query, start, 0, ef)
     }
 
@@ -46,7 +50,7 @@ impl Walker {
         points: Points,
         query: &[f32],
         level: usize,
-    ) -> Hit {
+    ) -> Result<Hit> {
         let mut cost = [0.0];
         points.costs(query, &[graph.entry], &mut cost);
         let mut best = Hit::new(cost[0], graph.entry);
@@ -54,12 +58,12 @@ impl Walker {
         self.restart(best);
         for level in (level + 1..=graph.top_level()).rev() {
             while let Some(better) =
-                self.step(graph, points, query, best, level).min().filter(|hit| *hit < best)
+                self.step(graph, points, query, best, level)?.min().filter(|hit| *hit < best)
             {
                 best = better;
             }
         }
-        best
+        Ok(best)
     }
 
     /// The best `ef` nodes that can be found on `level` from `start`, best first.
@@ -71,18 +75,26 @@ impl Walker {
         start: Hit,
         level: usize,
         ef: usize,
-    ) -> &[Hit] {
+    ) -> Result<&[Hit]> {
         self.restart(start);
         self.best.clear();
+        memory::reserve(&mut self.best, ef.min(points.len()), PURPOSE)?;
         let mut best = BinaryHeap::from(std::mem::take(&mut self.best));
         let mut open = std::mem::take(&mut self.open);
         best.push(start);
         open.push(Reverse(start));
+        let mut steps = 0;
         while let Some(Reverse(from)) = open.pop().filter(|from| Some(&from.0) <= best.peek()) {
             if let Some(Reverse(next)) = open.peek() {
                 prefetch(graph.links[graph.slots(next.node(), level)].as_ptr().cast());
             }
-            for hit in self.step(graph, points, query, from, level) {
+            steps += 1;
+            if steps % STEPS_PER_CHECK == 0 {
+                interrupt::check()?;
+            }
+            open.try_reserve(graph.slots(from.node(), level).len())
+                .map_err(|_| error!(OutOfMemory, "cannot allocate the nodes of {PURPOSE}"))?;
+            for hit in self.step(graph, points, query, from, level)? {
                 if best.len() < ef {
                     best.push(hit);
                 } else if let Some(mut worst) = best.peek_mut().filter(|worst| hit < **worst) {
@@ -97,7 +109,7 @@ impl Walker {
         open.clear();
         (self.open, self.best) = (open, best.into_vec());
         self.best.sort_unstable();
-        &self.best
+        Ok(&self.best)
     }
 
     fn restart(&mut self, start: Hit) {
@@ -114,9 +126,11 @@ impl Walker {
         query: &[f32],
         from: Hit,
         level: usize,
-    ) -> impl Iterator<Item = Hit> {
+    ) -> Result<impl Iterator<Item = Hit>> {
         let first = self.seen.len();
-        self.seen.resize(first + graph.slots(from.node(), level).len(), 0);
+        let slots = graph.slots(from.node(), level).len();
+        memory::reserve(&mut self.seen, slots, PURPOSE)?;
+        self.seen.resize(first + slots, 0);
         let mut end = first;
         // Without a branch, which would be mispredicted half of the time.
         for node in graph.neighbours(from.node(), level) {
@@ -128,6 +142,6 @@ impl Walker {
         self.seen.truncate(end);
         self.costs.resize(end - first, 0.0);
         points.costs(query, &self.seen[first..], &mut self.costs);
-        self.costs.iter().zip(&self.seen[first..]).map(|(&cost, &node)| Hit::new(cost, node))
+        Ok(self.costs.iter().zip(&self.seen[first..]).map(|(&cost, &node)| Hit::new(cost, node)))
     }
 }

@@ -5,7 +5,9 @@ use std::collections::BinaryHeap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use crate::error::{Result, error};
 use crate::host::fork::lock;
+use crate::host::memory;
 use crate::index::hnsw::Cost;
 
 pub(super) struct Best {
@@ -16,10 +18,22 @@ pub(super) struct Best {
 }
 
 impl Best {
-    /// One for each of `queries`.
-    pub(super) fn many(queries: usize, k: usize) -> Vec<Self> {
-        let new = |_| Self { k, limit: f32::MAX.to_bits().into(), heap: Mutex::default() };
-        (0..queries).map(new).collect()
+    /// One for each of `queries`, which are offered at most `rows` rows. No offer allocates.
+    pub(super) fn many(queries: usize, k: usize, rows: usize) -> Result<Vec<Self>> {
+        let mut all = memory::with_capacity(queries, "the queries' results")?;
+        for _ in 0..queries {
+            let mut heap = BinaryHeap::new();
+            if heap.try_reserve_exact(k.min(rows)).is_err() {
+                // The message needs memory too.
+                drop(all);
+                return Err(error!(
+                    OutOfMemory,
+                    "cannot allocate {k} results for {queries} queries"
+                ));
+            }
+            all.push(Self { k, limit: f32::MAX.to_bits().into(), heap: Mutex::new(heap) });
+        }
+        Ok(all)
     }
 
     pub(super) fn limit(&self) -> f32 {

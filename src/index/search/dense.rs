@@ -21,6 +21,14 @@ const VALUES_PER_TASK: [usize; 2] = [1 << 15, 1 << 19];
 /// Lists of rows that can be turned into `f32`.
 pub(super) trait Source: Sync {
     fn len(&self, list: usize) -> usize;
+    /// The rows of all lists.
+    fn total(&self) -> usize {
+        self.len(0)
+    }
+    /// The values of `room` that `count` rows need.
+    fn room(&self, _count: usize) -> usize {
+        0
+    }
     fn id(&self, list: usize, row: usize) -> i64;
     /// Some rows of a list, which may use `room`.
     fn rows<'a>(
@@ -52,7 +60,7 @@ pub(super) fn exhaust(source: &impl Source, queries: Queries, k: usize) -> Resul
         return sifted::exhaust(source, queries, k);
     }
     let visit = |query| Visit { query: query as u32, list: 0, cost: 0.0 };
-    scan(source, queries, (0..queries.len()).map(visit).collect(), k)
+    scan(source, queries, memory::collect((0..queries.len()).map(visit), "the queries")?, k)
 }
 
 /// Each query's best `k` rows of the lists that it visits.
@@ -63,14 +71,17 @@ pub(super) fn scan(
     k: usize,
 ) -> Result<Vec<Best>> {
     let Queries { set, metric, dim, .. } = queries;
-    let best = Best::many(queries.len(), k);
+    let best = Best::many(queries.len(), k, source.total())?;
     visits.sort_unstable_by_key(|visit| u64::from(visit.list) << 32 | u64::from(visit.query));
     let lists = visits.chunk_by(|a, b| a.list == b.list);
-    let scans: Vec<_> = lists.flat_map(|visits| visits.chunks(QUERIES_PER_SCAN)).collect();
+    let scans = lists.flat_map(|visits| visits.chunks(QUERIES_PER_SCAN));
+    let scans = memory::collect(scans, "the lists to visit")?;
     let block = (VALUES_PER_BLOCK / dim).max(1).next_multiple_of(4);
     let start = || {
         let lines: Vec<Line> = memory::zeroed((block * dim).div_ceil(LANES), "a block of rows")?;
-        Ok((lines, vec![0.0; block.max(ROWS_IN_PLACE)], Vec::new()))
+        let most = block.max(ROWS_IN_PLACE);
+        let room = memory::with_capacity(source.room(most), "a block of rows")?;
+        Ok((lines, memory::zeroed(most, "a block of rows")?, room))
     };
     let len = |visits: &&[Visit]| source.len(visits[0].list as usize);
     let [least, most] = VALUES_PER_TASK.map(|values| values.div_ceil(dim.max(64)));

@@ -11,11 +11,13 @@ mod pq;
 mod recall;
 mod sifted;
 mod stored;
+mod tuning;
 
 use std::path::Path;
 
 use best::Best;
 use plan::Visit;
+pub(super) use tuning::{exact_neighbours, least_nprobe};
 
 use super::faiss::{self, List, Lists};
 use super::hnsw::Walker;
@@ -25,6 +27,7 @@ use crate::cluster::input;
 use crate::error::{Result, ensure};
 use crate::host::mapped_file::MappedFile;
 use crate::host::{memory, parallel};
+use crate::random::mix;
 use crate::simd::{self, InstructionSet, Metric};
 
 /// The most results, lists visited, and width of a walk through the graph, for one query.
@@ -51,11 +54,11 @@ struct Widths {
 }
 
 #[derive(Clone, Copy)]
-struct Queries<'a> {
-    set: InstructionSet,
-    metric: Metric,
-    dim: usize,
-    values: &'a [f32],
+pub(super) struct Queries<'a> {
+    pub(super) set: InstructionSet,
+    pub(super) metric: Metric,
+    pub(super) dim: usize,
+    pub(super) values: &'a [f32],
 }
 
 impl<'a> Queries<'a> {
@@ -77,15 +80,34 @@ pub(crate) struct Index {
 
 impl Index {
     pub(crate) fn open(path: &Path) -> Result<Self> {
-        let file = MappedFile::open(path)?;
-        let (model, lists) = faiss::read(file.bytes()).map_err(|error| {
-            error.about(format_args!("cannot open {} as an index", path.display()))
-        })?;
+        let (file, model, lists) = faiss::open(path)?;
         let pq = match &model.ivf {
             Some(Ivf { codec: Codec::Pq(pq), .. }) => Some(pq::Scanner::new(pq, &lists)?),
             _ => None,
         };
         Ok(Self { file, model, lists, pq })
+    }
+
+    /// A number that stands for the file's bytes, all of which it reads.
+    pub(crate) fn checksum(&self) -> Result<u64> {
+        const PIECE: usize = 1 << 20;
+        self.file.ensure_unchanged()?;
+        let add = |sum: &mut u64, (bytes, number): (&[u8], usize)| {
+            *sum =
+                sum.wrapping_add(mix(mix(number as u64 + 1) ^ u64::from(crc32fast::hash(bytes))));
+            Ok(())
+        };
+        let pieces = self.file.bytes().chunks(PIECE);
+        let numbers = 0..pieces.len();
+        let sums = parallel::fold(pieces.zip(numbers), || Ok(0), add)?;
+        self.file.ensure_unchanged()?;
+        Ok(sums.into_iter().fold(0, u64::wrapping_add))
+    }
+
+    /// A number that stands for the file itself on this machine, and for the time of its last write.
+    pub(crate) fn file_id(&self) -> u64 {
+        let identity = postcard::to_allocvec(&self.file.identity).unwrap_or_default();
+        identity.into_iter().fold(0, |id, byte| mix(id ^ u64::from(byte)))
     }
 
     fn list(&self, list: usize) -> List<'_> {
@@ -135,12 +157,11 @@ impl Index {
         let (widths, values) = (self.widths(k, effort)?, self.read_queries(queries)?);
         let (k, metric) = (widths.k, self.model.metric);
         let shape = [&queries.shape()[..queries.shape().len() - 1], &[k]].concat();
-        ensure!(!distances.overlaps(ids.span()), InvalidArgument, "distances and ids overlap");
         let distances = distances.into_slice::<f32>(&shape)?;
         let mut outputs = distances.chunks_mut(k).zip(ids.into_slice::<i64>(&shape)?.chunks_mut(k));
         for queries in self.batches(&values, widths)? {
-            let mut tasks: Vec<_> =
-                self.find(queries, widths)?.into_iter().zip(&mut outputs).collect();
+            let tasks = self.find(queries, widths)?.into_iter().zip(&mut outputs);
+            let mut tasks = memory::collect(tasks, "the queries' results")?;
             parallel::for_each(tasks.chunks_mut((1 << 12) / k + 1), |tasks| {
                 for (best, (distances, ids)) in tasks {
                     let found = best.take().chain(std::iter::repeat((f32::MAX, -1)));
@@ -172,13 +193,29 @@ impl Index {
     }
 
     fn find(&self, queries: Queries, widths: Widths) -> Result<Vec<Best>> {
+        self.file.ensure_unchanged()?;
+        let best = self.scan(queries, widths)?;
+        // A lone query is over too soon for a second look to be worth its time.
+        if queries.len() > 1 || self.model.ivf.is_none() {
+            self.file.ensure_unchanged()?;
+        }
+        Ok(best)
+    }
+
+    fn scan(&self, queries: Queries, widths: Widths) -> Result<Vec<Best>> {
         let Some(ivf) = &self.model.ivf else {
             return dense::exhaust(&self.list(0), queries, widths.k);
         };
         let rotated = ivf.rotation.as_ref().map(|matrix| rotate(queries, matrix)).transpose()?;
         let values = rotated.as_deref().unwrap_or(queries.values);
         let queries = Queries { dim: ivf.inner_dim, values, ..queries };
-        let visits = probe(ivf, queries, widths)?;
+        let mut visits = probe(ivf, queries, widths)?;
+        if ivf.coarse_metric != queries.metric {
+            for Visit { query, list, cost } in &mut visits {
+                let centroid = ivf.centroid(*list as usize);
+                *cost = simd::cost_of(queries.set, queries.metric, queries.get(*query), centroid);
+            }
+        }
         match &self.pq {
             Some(pq) => pq.scan((self, ivf), queries, &visits, widths.k),
             None => {
@@ -208,24 +245,29 @@ fn rotate(queries: Queries, matrix: &[f32]) -> Result<Vec<f32>> {
 /// The lists that each query visits, best first. A query's visits are together.
 fn probe(ivf: &Ivf, queries: Queries, widths: Widths) -> Result<Vec<Visit>> {
     let Widths { nprobe, ef, .. } = widths;
+    let queries = Queries { metric: ivf.coarse_metric, ..queries };
     // A walk as wide as the graph would only be a slow way to try every centroid.
     let Some(graph) = ivf.graph.as_ref().filter(|_| ef < ivf.lists()) else {
-        let codes = bytemuck::cast_slice(&ivf.centroids);
-        let best = dense::exhaust(&List { len: ivf.lists(), codes, ids: &[] }, queries, nprobe)?;
+        let best = dense::exhaust(&List::of_rows(&ivf.centroids, ivf.inner_dim), queries, nprobe)?;
         let visits = |(best, query): (&Best, u32)| {
             best.take().map(move |(cost, list)| Visit { query, list: list as u32, cost })
         };
-        return Ok(best.iter().zip(0..).flat_map(visits).collect());
+        let mut all = memory::with_capacity(queries.len() * nprobe, "the lists to visit")?;
+        all.extend(best.iter().zip(0..).flat_map(visits));
+        return Ok(all);
     };
-    let points = ivf.points(queries.set, queries.metric);
+    let points = ivf.points(queries.set);
     let tasks = parallel::ranges(queries.len(), (QUERIES_PER_TASK * 16).div_ceil(ef.max(16)));
     let start = || Ok((Walker::new(ivf.lists())?, Vec::new()));
     let states = parallel::fold(tasks, start, |(walker, visits), task| {
         for query in task.start as u32..task.end as u32 {
-            let hits = walker.search(graph, points, queries.get(query), ef).iter().take(nprobe);
+            let hits = walker.search(graph, points, queries.get(query), ef)?.iter().take(nprobe);
+            memory::reserve(visits, hits.len(), "the lists to visit")?;
             visits.extend(hits.map(|hit| Visit { query, list: hit.node(), cost: hit.cost() }));
         }
         Ok(())
     })?;
-    Ok(states.into_iter().flat_map(|state| state.1).collect())
+    let mut all = memory::with_capacity(queries.len() * nprobe, "the lists to visit")?;
+    all.extend(states.into_iter().flat_map(|state| state.1));
+    Ok(all)
 }

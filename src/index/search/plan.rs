@@ -3,7 +3,7 @@
 use std::ops::{Range, RangeInclusive};
 
 use crate::error::Result;
-use crate::host::parallel;
+use crate::host::{memory, parallel};
 
 /// A job of fewer of the smallest tasks is over before another thread has joined it.
 const MIN_TASKS: usize = 4;
@@ -28,7 +28,8 @@ pub(super) fn spread<T: Sync, S: Send>(
     start: impl Fn() -> Result<S> + Sync,
     work: impl Fn(&mut S, &T, Range<usize>) -> Result<()> + Sync,
 ) -> Result<()> {
-    let mut before = vec![0];
+    let mut before = memory::with_capacity(scans.len() + 1, "the lists to visit")?;
+    before.push(0);
     before.extend(scans.iter().scan(0, |sum, scan| {
         *sum += len(scan);
         Some(*sum)

@@ -18,7 +18,8 @@ use super::best::Best;
 use super::plan::{self, Visit};
 use super::{Index, Queries};
 use crate::error::Result;
-use crate::host::memory;
+use crate::host::log::fallback;
+use crate::host::{interrupt, memory};
 use crate::index::faiss::Lists;
 use crate::index::model::{Ivf, Pq};
 use crate::simd::{self, InstructionSet, Metric, Term};
@@ -52,11 +53,12 @@ impl Scanner {
         let (words, width) = (1 << bits, (codebooks.len() >> bits) / parts);
         let mut columns = memory::zeroed(codebooks.len(), "the codebooks")?;
         for (at, &value) in codebooks.iter().enumerate() {
+            interrupt::check_at(at)?;
             let (part, word, column) = (at / width / words, at / width % words, at % width);
             columns[(part * width + column) * words + word] = value;
         }
         let blocks = lists.len() + lists.rows() / ROWS_PER_BLOCK;
-        let kept = std::iter::repeat_with(OnceBox::new).take(blocks).collect();
+        let kept = memory::collect((0..blocks).map(|_| OnceBox::new()), "the lists")?;
         Ok(Self { parts, bits, columns, kept, kept_bytes: 0.into() })
     }
 
@@ -68,13 +70,17 @@ impl Scanner {
         visits: &[Visit],
         k: usize,
     ) -> Result<Vec<Best>> {
-        let (set, best) = (queries.set, Best::many(queries.len(), k));
+        let set = queries.set;
+        let best = Best::many(queries.len(), k, index.lists.rows())?;
         let (term, has_second) = match queries.metric {
             Metric::L2 if ivf.residual => (Term::Product(-2.0), true),
             Metric::L2 => (Term::SquaredDifference, false),
             Metric::InnerProduct => (Term::Product(-1.0), false),
         };
-        let start = || Ok(Scratch { query: None, table: self.table()?, costs: Vec::new() });
+        let start = || {
+            let costs = memory::with_capacity(ROWS_PER_BLOCK, "a block of rows")?;
+            Ok(Scratch { query: None, table: self.table()?, costs })
+        };
         // Making a table takes as long as scanning this many rows. Visits count as longer by their
         // share of that, so that tasks are even however short the lists.
         let table_rows = self.columns.len() / (8 * self.parts);
@@ -126,11 +132,17 @@ impl Scanner {
         }
         let (mut table, rows, first) = (self.table()?, index.list(list), block * ROWS_PER_BLOCK);
         simd::fill_table(set, Term::Growth, ivf.centroid(list), &self.columns, &mut table);
-        let mut terms = vec![0.0; ROWS_PER_BLOCK.min(rows.len - first)];
+        let mut terms = memory::zeroed(ROWS_PER_BLOCK.min(rows.len - first), "the rows' terms")?;
         simd::add_entries(set, &table, self.bits, rows.codes_from(first), &mut terms);
         Ok(match self.kept_bytes.fetch_add(size_of_val(&terms[..]), Relaxed) {
             ..MAX_KEPT_BYTES => Cow::Borrowed(slot.get_or_init(|| Box::new(terms))),
-            _ => Cow::Owned(terms),
+            _ => {
+                fallback!(
+                    "a search has kept {MAX_KEPT_BYTES} bytes of terms for PQ codes, which is the \
+                     limit; the other rows' terms are worked out on every visit"
+                );
+                Cow::Owned(terms)
+            }
         })
     }
 }

@@ -8,7 +8,7 @@ use super::{Effort, Index};
 use crate::array::Array;
 use crate::cluster::input;
 use crate::error::{Result, ensure, error};
-use crate::host::memory;
+use crate::host::{interrupt, memory};
 use crate::simd::{self, InstructionSet, StoredRows};
 use crate::tensor::Tensor;
 
@@ -21,6 +21,10 @@ struct Originals<'a> {
 impl Source for Originals<'_> {
     fn len(&self, _: usize) -> usize {
         self.rows.len()
+    }
+
+    fn room(&self, count: usize) -> usize {
+        count.min(self.rows.len()) * self.rows.shape()[1]
     }
 
     fn rows<'a>(&self, _: usize, rows: Range<usize>, room: &'a mut Vec<f32>) -> StoredRows<'a> {
@@ -67,9 +71,10 @@ impl Index {
             Originals { set: InstructionSet::chosen()?, rows: &rows, ids: ids.as_deref() };
         let (mut hits, mut wanted) = (0usize, 0usize);
         for queries in self.batches(&values, widths)? {
-            let exact = dense::exhaust(&originals, queries, widths.k)?;
+            let exact = rows.while_unchanged(|| dense::exhaust(&originals, queries, widths.k))?;
             for (exact, found) in exact.iter().zip(self.find(queries, widths)?) {
-                let mut found: Vec<_> = found.take().map(|(_, id)| id).collect();
+                interrupt::check()?;
+                let mut found = memory::collect(found.take().map(|(_, id)| id), "the results")?;
                 found.sort_unstable();
                 let stray = found.iter().find(|id| !(0..count as i64).contains(id));
                 if let (None, Some(id)) = (&ids, stray) {

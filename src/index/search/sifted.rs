@@ -26,7 +26,7 @@ pub(super) fn suits(rows: usize, queries: Queries, k: usize) -> bool {
 /// Each query's best `k` rows of a source with one list.
 pub(super) fn exhaust(source: &impl Source, queries: Queries, k: usize) -> Result<Vec<Best>> {
     let Queries { set, metric, dim, values } = queries;
-    let best = Best::many(queries.len(), k);
+    let best = Best::many(queries.len(), k, source.total())?;
     let scans = (values.chunks(QUERIES_PER_SCAN * dim).zip(best.chunks(QUERIES_PER_SCAN)))
         .map(|(values, best)| {
             Ok((Queries { values, ..queries }, Sieve::new(set, metric, values, dim)?, best))
@@ -35,7 +35,9 @@ pub(super) fn exhaust(source: &impl Source, queries: Queries, k: usize) -> Resul
     let block = (VALUES_PER_BLOCK / dim / TILE_ROWS).clamp(1, MAX_TILES_PER_BLOCK) * TILE_ROWS;
     let start = || {
         let decoded: Vec<f32> = memory::zeroed(block * dim, "a block of rows")?;
-        Ok((decoded, SieveRoom::new(block, dim)?, Vec::new(), Vec::new(), Vec::new()))
+        let room = memory::with_capacity(source.room(block), "a block of rows")?;
+        let pairs = memory::with_capacity(block * QUERIES_PER_SCAN, "a block's candidates")?;
+        Ok((decoded, SieveRoom::new(block, dim)?, room, Vec::new(), pairs))
     };
     let (len, sizes) = (|_: &_| source.len(0), block..=block * BLOCKS_PER_TASK);
     plan::spread(&scans, len, sizes, start, |state, scan, rows| {

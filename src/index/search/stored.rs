@@ -28,6 +28,14 @@ impl Source for Stored<'_> {
         self.index.list(list).len
     }
 
+    fn total(&self) -> usize {
+        self.index.lists.rows()
+    }
+
+    fn room(&self, _: usize) -> usize {
+        self.ivf.inner_dim
+    }
+
     fn id(&self, list: usize, row: usize) -> i64 {
         self.index.list(list).id(row)
     }

@@ -4,11 +4,14 @@ use bytemuck::Zeroable;
 
 use super::PerGroup;
 use crate::error::Result;
-use crate::host::memory;
+use crate::host::{interrupt, memory};
 use crate::simd::InstructionSet;
 use crate::simd::canonical::dot;
 use crate::simd::dispatch::kernel;
 use crate::simd::lanes::LANES;
+
+/// The rounds of 2-means that halve a group.
+const ROUNDS: usize = 4;
 
 pub(crate) struct Groups {
     /// The labels, group after group.
@@ -54,7 +57,10 @@ impl Groups {
         while let Some(part) = parts.pop() {
             if part.len() > size {
                 let half = part.len().div_ceil(size) / 2 * size;
-                bisect(set, centroids, part, half, &mut axis);
+                for _ in 0..ROUNDS {
+                    interrupt::check()?;
+                    bisect(set, centroids, part, half, &mut axis);
+                }
                 parts.extend(<[_; 2]>::from(part.split_at_mut(half)));
             }
         }
@@ -102,21 +108,19 @@ struct Member {
 }
 
 kernel! {
-    /// Moves `half` of the members that lie together to the front: 2-means with fixed sizes.
+    /// Moves `half` of the members that lie together to the front: one round of 2-means with fixed sizes.
     fn bisect(simd, centroids: &[f32], members: &mut [Member], half: usize, axis: &mut [f32]) {
         let dim = axis.len();
         let centroid = |member: &Member| &centroids[member.label as usize * dim..][..dim];
         let weights = [-1.0 / half as f32, 1.0 / (members.len() - half) as f32];
-        for _ in 0..4 {
-            axis.fill(0.0);
-            for (i, member) in members.iter().enumerate() {
-                let weight = weights[usize::from(i >= half)];
-                axis.iter_mut().zip(centroid(member)).for_each(|(sum, value)| *sum += weight * value);
-            }
-            for member in &mut *members {
-                member.place = dot(simd, axis, centroid(member));
-            }
-            members.select_nth_unstable_by(half, |a, b| a.place.total_cmp(&b.place));
+        axis.fill(0.0);
+        for (i, member) in members.iter().enumerate() {
+            let weight = weights[usize::from(i >= half)];
+            axis.iter_mut().zip(centroid(member)).for_each(|(sum, value)| *sum += weight * value);
         }
+        for member in &mut *members {
+            member.place = dot(simd, axis, centroid(member));
+        }
+        members.select_nth_unstable_by(half, |a, b| a.place.total_cmp(&b.place));
     }
 }

@@ -1,0 +1,102 @@
+//! The path that an index is written to, and what a write there must not lose.
+
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use super::folder::Folder;
+use crate::comm::Alone;
+use crate::error::{Error, Result, ensure};
+use crate::host::atomic_file::{self, AtomicFile};
+use crate::host::descriptor;
+use crate::host::mapped_file::{Identity, MappedFile};
+use crate::index::faiss;
+use crate::tensor::files;
+
+/// While it lives, no other build writes to its path. Rank 0 alone has one.
+pub(super) struct Target {
+    path: PathBuf,
+    /// The file that this builder last read or wrote there, if any.
+    pub(super) known: Option<Identity>,
+    /// The index's hidden folder, whose lock stands for the index, unless the job holds it anyway.
+    _lock: Option<Folder>,
+}
+
+/// The absolute path at which a write lands, after any links.
+pub(super) fn destination(path: &Path) -> Result<PathBuf> {
+    ensure!(!path.as_os_str().is_empty(), InvalidArgument, "path is empty");
+    atomic_file::destination(path)
+        .map_err(|cause| Error::io(format_args!("cannot write {}", path.display()), cause))
+}
+
+impl Target {
+    /// `path` is a [`destination`], and `folder` is the job's.
+    pub(super) fn claim(path: &Path, known: Option<Identity>, folder: &Folder) -> Result<Self> {
+        // Taking the lock would make any folder that is missing.
+        ensure_writable(path)?;
+        let lock = folder.is_lasting().then(|| Folder::beside(path, &Alone)).transpose()?;
+        let target = Self { path: path.into(), known, _lock: lock };
+        target.ensure_current()?;
+        Ok(target)
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn identity(&self) -> Option<Identity> {
+        fs::metadata(&self.path).ok().map(Identity::from)
+    }
+
+    /// Fails if somebody else has written the file since this builder read or wrote it.
+    fn ensure_current(&self) -> Result<()> {
+        ensure!(
+            self.known.zip(self.identity()).is_none_or(|(known, now)| known == now),
+            Io,
+            "{} has changed since this builder read or wrote it, and writing would lose that \
+             change; write to another path, or open it again with another work folder and add again",
+            self.path.display()
+        );
+        Ok(())
+    }
+
+    pub(super) fn commit(&mut self, file: AtomicFile) -> Result<()> {
+        // Faiss takes no lock.
+        self.ensure_current()?;
+        let committed = file.commit();
+        // A commit can fail after the file has taken its place.
+        self.known = self.identity();
+        committed
+    }
+}
+
+pub(super) fn ensure_writable(path: &Path) -> Result<()> {
+    AtomicFile::create(path, 0).map(drop)
+}
+
+/// Fails if the file at `path` may be where rows or ids came from: it is a table, or it is no index
+/// and this process has it mapped, as a `numpy.memmap` does.
+pub(super) fn ensure_no_rows_at(path: &Path) -> Result<()> {
+    // What cannot be read has been no source.
+    let Ok(file) = MappedFile::open(path) else { return Ok(()) };
+    if faiss::is_index(file.bytes()) {
+        return Ok(());
+    }
+    let is_archive = file.bytes().starts_with(b"PK\x03\x04");
+    let is_table = is_archive || files::layout(file.bytes(), path, None).is_ok();
+    let real_path = file.path.clone();
+    drop(file);
+    ensure!(
+        !is_table && !is_mapped(&real_path),
+        InvalidArgument,
+        "path {} is a file that holds rows, which the index would replace; choose another",
+        path.display()
+    );
+    Ok(())
+}
+
+fn is_mapped(path: &Path) -> bool {
+    let maps = descriptor::open(|| fs::read("/proc/self/maps")).unwrap_or_default();
+    let ending = [b" ", path.as_os_str().as_bytes()].concat();
+    maps.split(|&byte| byte == b'\n').any(|line| line.ends_with(&ending))
+}
