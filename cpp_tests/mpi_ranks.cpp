@@ -28,7 +28,15 @@ rowfeed::Tensor shard(const std::vector<float>& values, int32_t rank) {
       rowfeed::Array(values.data() + edges[rank] * kDim, {edges[rank + 1] - edges[rank], kDim}));
 }
 
+bool sums_fail = false;
+
 }  // namespace
+
+// MPI's profiling interface lets a program stand between its libraries and MPI.
+int MPI_Iallreduce(const void* send, void* receive, int count, MPI_Datatype type, MPI_Op op,
+                   MPI_Comm comm, MPI_Request* request) {
+  return PMPI_Iallreduce(send, receive, sums_fail ? -1 : count, type, op, comm, request);
+}
 
 TEST(every_collective_carries_its_bytes_in_place_and_through_copies) {
   for (const double timeout : {HUGE_VAL, 60.0}) {
@@ -107,18 +115,26 @@ TEST(what_cannot_be_a_communicator_is_refused) {
   CHECK_ERROR(ROWFEED_ERROR_INVALID_ARGUMENT, "timeout", rowfeed::from_mpi(MPI_COMM_WORLD, 0));
 }
 
+TEST(an_error_of_mpi_is_returned_although_the_programs_handler_would_abort) {
+  const rowfeed::Communicator comm = rowfeed::from_mpi(MPI_COMM_WORLD);
+  sums_fail = true;
+  CHECK_ERROR(ROWFEED_ERROR_PEER, "MPI_ERR_COUNT", comm.sync_random_seed(1));
+  sums_fail = false;
+}
+
 TEST(a_late_rank_times_the_others_out_and_can_touch_no_freed_memory) {
   int rank = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Barrier(MPI_COMM_WORLD);
   const rowfeed::Communicator comm = rowfeed::from_mpi(MPI_COMM_WORLD, 2);
   if (rank != 1) {
-    CHECK_ERROR(ROWFEED_ERROR_TIMEOUT, "after 2 s", comm.sync_random_seed(1));
+    CHECK_ERROR(ROWFEED_ERROR_TIMEOUT, "rank 1 did not arrive", comm.sync_random_seed(1));
     CHECK_ERROR(ROWFEED_ERROR_PEER, "is broken", comm.sync_random_seed(1));
   }
   MPI_Barrier(MPI_COMM_WORLD);
   // This completes the collective that the others gave up, while they wait in the barrier.
-  if (rank == 1) CHECK_ERROR(ROWFEED_ERROR_TIMEOUT, "after 2 s", comm.sync_random_seed(1));
+  if (rank == 1)
+    CHECK_ERROR(ROWFEED_ERROR_TIMEOUT, "another rank has given up", comm.sync_random_seed(1));
   MPI_Barrier(MPI_COMM_WORLD);
 }
 

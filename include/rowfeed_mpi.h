@@ -2,7 +2,8 @@
  * A rowfeed communicator over MPI 3 or later, for C99 and C++11.
  *
  * It is compiled in your program, against your MPI, so that rowfeed itself links none. Only
- * rowfeed_comm_from_mpi, and in C++ rowfeed::from_mpi, are meant to be called.
+ * rowfeed_comm_from_mpi, and in C++ rowfeed::from_mpi, are meant to be called. The
+ * second throws, so it is left out under -fno-exceptions.
  */
 #ifndef ROWFEED_MPI_H
 #define ROWFEED_MPI_H
@@ -20,11 +21,15 @@
 #define ROWFEED_MPI_PIECE_BYTES ((size_t)1 << 30U)
 #endif
 
+/* The tags of rowfeed's messages, and of the empty one that says "this rank has given up". */
+enum { ROWFEED_MPI_DATA = 0, ROWFEED_MPI_GAVE_UP = 1 };
+
 /* NOLINTBEGIN(modernize-use-nullptr): this is C too. */
 
 typedef struct rowfeed_mpi_state {
   MPI_Comm comm;
-  int size;
+  /* Both are 0 until the duplicate is made. */
+  int rank, size;
   double timeout;
   /* The first failure. After it nothing here is freed, because MPI may still be using it. */
   rowfeed_status status;
@@ -86,6 +91,40 @@ static inline void rowfeed_mpi_posted(rowfeed_mpi_state* s, int code) {
   if (rowfeed_mpi_ok(s, code)) ++s->posted;
 }
 
+static inline int rowfeed_mpi_has_given_up(rowfeed_mpi_state* s, int peer) {
+  int found = 0;
+  if (s->size > 0) MPI_Iprobe(peer, ROWFEED_MPI_GAVE_UP, s->comm, &found, MPI_STATUS_IGNORE);
+  return found;
+}
+
+/*
+ * Tells all ranks that this one gives up. Those in the collective do the same, so the ones that
+ * stay silent for a second are the missing ones. The failure names the first few.
+ */
+static inline void rowfeed_mpi_give_up(rowfeed_mpi_state* s, const char* reason) {
+  const double deadline = MPI_Wtime() + 1;
+  char ranks[96] = "", why[200];
+  int missing = 0;
+  for (int peer = 0; peer < s->size; ++peer) {
+    MPI_Request request;
+    if (peer != s->rank &&
+        MPI_Isend(s, 0, MPI_BYTE, peer, ROWFEED_MPI_GAVE_UP, s->comm, &request) == MPI_SUCCESS) {
+      MPI_Request_free(&request);
+    }
+  }
+  for (int peer = 0; peer < s->size; ++peer) {
+    const size_t used = strlen(ranks);
+    if (peer == s->rank) continue;
+    while (!rowfeed_mpi_has_given_up(s, peer) && MPI_Wtime() < deadline) {
+    }
+    if (rowfeed_mpi_has_given_up(s, peer) || ++missing > 6) continue;
+    snprintf(ranks + used, sizeof ranks - used, "%s%d", used ? ", " : "", peer);
+  }
+  snprintf(why, sizeof why, "rank%s %s%s did not arrive (%s)", missing > 1 ? "s" : "", ranks,
+           missing > 6 ? " and more" : "", reason);
+  rowfeed_mpi_fail(s, ROWFEED_ERROR_TIMEOUT, missing ? why : reason);
+}
+
 /* Waits for the requests, and leaves `bytes` from `result` at `out`. */
 static inline rowfeed_status rowfeed_mpi_end(rowfeed_mpi_state* s, const char* result, void* out,
                                              size_t bytes) {
@@ -97,9 +136,12 @@ static inline rowfeed_status rowfeed_mpi_end(rowfeed_mpi_state* s, const char* r
     while (s->copies && s->status == ROWFEED_OK &&
            rowfeed_mpi_ok(s, MPI_Test(&s->requests[i], &done, MPI_STATUS_IGNORE)) && !done) {
       char why[64];
-      if (MPI_Wtime() < deadline) continue;
-      snprintf(why, sizeof why, "MPI has not finished after %g s", s->timeout);
-      rowfeed_mpi_fail(s, ROWFEED_ERROR_TIMEOUT, why);
+      if (MPI_Wtime() >= deadline) {
+        snprintf(why, sizeof why, "MPI has not finished after %g s", s->timeout);
+        rowfeed_mpi_give_up(s, why);
+      } else if (rowfeed_mpi_has_given_up(s, MPI_ANY_SOURCE)) {
+        rowfeed_mpi_give_up(s, "another rank has given up waiting");
+      }
     }
   }
   if (s->status != ROWFEED_OK) return s->status;
@@ -127,12 +169,13 @@ static inline rowfeed_status rowfeed_mpi_sum(void* context, int64_t* values, siz
 static inline void rowfeed_mpi_swap(rowfeed_mpi_state* s, int peer, const char* send,
                                     size_t send_bytes, char* receive, size_t receive_bytes) {
   for (size_t at = 0; at < receive_bytes; at += ROWFEED_MPI_PIECE_BYTES) {
-    rowfeed_mpi_posted(s, MPI_Irecv(receive + at, (int)rowfeed_mpi_piece(receive_bytes - at),
-                                    MPI_BYTE, peer, 0, s->comm, &s->requests[s->posted]));
+    rowfeed_mpi_posted(
+        s, MPI_Irecv(receive + at, (int)rowfeed_mpi_piece(receive_bytes - at), MPI_BYTE, peer,
+                     ROWFEED_MPI_DATA, s->comm, &s->requests[s->posted]));
   }
   for (size_t at = 0; at < send_bytes; at += ROWFEED_MPI_PIECE_BYTES) {
     rowfeed_mpi_posted(s, MPI_Isend(send + at, (int)rowfeed_mpi_piece(send_bytes - at), MPI_BYTE,
-                                    peer, 0, s->comm, &s->requests[s->posted]));
+                                    peer, ROWFEED_MPI_DATA, s->comm, &s->requests[s->posted]));
   }
 }
 
@@ -198,7 +241,8 @@ static inline const char* rowfeed_mpi_refusal(MPI_Comm mpi, double timeout, rowf
 
 /*
  * Collective. Makes a communicator over a duplicate of `mpi`, so that it meets none of your own
- * messages. Free it with rowfeed_comm_free, before or after MPI_Finalize.
+ * messages. Free it on all ranks with rowfeed_comm_free, before or after MPI_Finalize. An error of
+ * MPI on the duplicate gives ROWFEED_ERROR_PEER, whatever handler `mpi` has.
  *
  * `timeout` is the most seconds to wait in one collective, or INFINITY. A finite one costs a copy
  * of every message. After a timeout MPI_Finalize may wait for ever: end the job with MPI_Abort.
@@ -219,12 +263,13 @@ static inline rowfeed_status rowfeed_comm_from_mpi(MPI_Comm mpi, double timeout,
   }
   if (s->status != ROWFEED_OK) return rowfeed_comm_agree(NULL, s->status, s->message);
 
-  int rank = 0;
-  MPI_Comm_rank(s->comm, &rank);
+  /* The duplicate has your handler, which by default ends the job. */
+  MPI_Comm_set_errhandler(s->comm, MPI_ERRORS_RETURN);
+  MPI_Comm_rank(s->comm, &s->rank);
   MPI_Comm_size(s->comm, &s->size);
   memset(&table, 0, sizeof table);
   table.struct_size = sizeof table;
-  table.rank = rank;
+  table.rank = s->rank;
   table.world_size = s->size;
   table.context = s;
   table.sum = rowfeed_mpi_sum;
@@ -239,7 +284,7 @@ static inline rowfeed_status rowfeed_comm_from_mpi(MPI_Comm mpi, double timeout,
 
 /* NOLINTEND(modernize-use-nullptr) */
 
-#ifdef __cplusplus
+#if defined(__cplusplus) && defined(__cpp_exceptions)
 #include "rowfeed/comm.hpp"
 
 namespace rowfeed {

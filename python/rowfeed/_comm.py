@@ -1,6 +1,7 @@
 """The communicator, and what makes a collective call safe from one rank's exceptions."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import numbers
@@ -53,7 +54,10 @@ class Communicator:
 
     @classmethod
     def from_torch(cls, group: Any = None) -> "Communicator":
-        """Over a process group, by default the world, with the group's own timeout."""
+        """Over a process group, by default the world, with the group's own timeout.
+
+        A group without a host backend works on its `bound_device_id`, or else on the current GPU.
+        """
         from ._comm_torch import TorchEngine
 
         return cls._from_engine(TorchEngine(group))
@@ -104,7 +108,7 @@ class Communicator:
 
     @classmethod
     def from_nccl(cls, address: int, timeout: float | None = None) -> "Communicator":
-        """Around your own `ncclComm_t`. If this becomes `broken`, yours has been aborted.
+        """Around your own `ncclComm_t`. If this becomes `broken`, call `ncclCommAbort` on yours.
 
         `timeout` is the most seconds to wait in one collective, by default 600.
         """
@@ -219,6 +223,21 @@ _ctrl_c = _CtrlC()
 _deliver_ctrl_c = _library.callback("int32_t(void *)", _ctrl_c.deliver)
 
 
+_sigaction = ctypes.PyDLL(None).sigaction
+_SIGACTION_BYTES = 256  # more than a `struct sigaction` has
+
+
+def _set_python_handler(handler: Any) -> None:
+    """Sets what Python calls on SIGINT. `signal.signal` alone would also reset what the kernel
+    calls, which native code may have set, and its flags."""
+    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    _sigaction(signal.SIGINT, None, action)
+    try:
+        signal.signal(signal.SIGINT, handler)
+    finally:
+        _sigaction(signal.SIGINT, action, None)
+
+
 @contextlib.contextmanager
 def shielded() -> Iterator[None]:
     """Holds Ctrl-C back until the library asks for it, or the block ends.
@@ -232,13 +251,13 @@ def shielded() -> Iterator[None]:
         yield
         return
     _ctrl_c.handler = handler
-    signal.signal(signal.SIGINT, _ctrl_c)
     try:
+        _set_python_handler(_ctrl_c)
         with _library.interruptible(_deliver_ctrl_c):
             yield
     finally:
         if signal.getsignal(signal.SIGINT) is _ctrl_c:  # a callback may have set another
-            signal.signal(signal.SIGINT, handler)
+            _set_python_handler(handler)
         _ctrl_c.deliver()
 
 
@@ -282,7 +301,7 @@ def sync_random_seed(
     """Gives every rank rank 0's seed. For None, it draws one from NumPy's global generator.
 
     The ranks are those of `comm`, or else of torch.distributed if that is set up. `device` is the
-    GPU through which an NCCL group sends it, by default the current one.
+    GPU through which an NCCL group sends it, by default the group's or else the current one.
     """
     distributed = sys.modules.get("torch.distributed")
     if comm is None and distributed and distributed.is_available() and distributed.is_initialized():

@@ -86,6 +86,12 @@ def table(engine: Engine) -> tuple[CData, object]:
     return struct, (alive, describer)
 
 
+def name_ranks(ranks: list[int]) -> str:
+    """As in "rank 2", or "ranks 2, 5"."""
+    more = f" and {len(ranks) - 20} more" if len(ranks) > 20 else ""
+    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks[:20]))}{more}"
+
+
 def describe(error: BaseException) -> bytes:
     """An exception as a message for the library, and so for other ranks."""
     return (str(error) or type(error).__name__).encode(errors="backslashreplace")

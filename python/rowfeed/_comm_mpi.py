@@ -10,11 +10,16 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ._comm_engine import Buffer, Engine
+from ._comm_engine import Buffer, Engine, name_ranks
 from ._errors import ArgumentError, DeadlineError, DTypeError, PeerError
 
 # MPI counts in int, so longer messages go in pieces.
 PIECE_BYTES = 1 << 30
+
+# A rank that gives up a collective tells all others, with an empty message that has this tag. They
+# give up too and do the same, so the ranks that stay silent are the missing ones.
+_GAVE_UP = 1
+_ANSWER_SECONDS = 1.0
 
 # Requests that were given up. MPI may still write to the buffers that they hold.
 _abandoned: list[object] = []
@@ -45,6 +50,7 @@ class MpiEngine(Engine):
         try:
             self._comm, request = comm.Idup()
             self._wait([request])
+            self._comm.Set_errhandler(MPI.ERRORS_RETURN)
         except MPI.Exception as error:
             raise PeerError(f"MPI cannot duplicate the communicator: {error}") from error
 
@@ -93,6 +99,18 @@ class MpiEngine(Engine):
         if result.obj is not buffer:
             memoryview(buffer)[:] = result
 
+    def _give_up(self, reason: str) -> DeadlineError:
+        if not self._sound:  # there is no duplicate yet on which to ask
+            return DeadlineError(reason)
+        silent = [rank for rank in range(self.world_size) if rank != self.rank]
+        _abandoned.append([self._comm.Isend([b"", MPI.BYTE], rank, _GAVE_UP) for rank in silent])
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while silent and time.monotonic() < deadline:
+            silent = [rank for rank in silent if not self._comm.Iprobe(rank, _GAVE_UP)]
+        return DeadlineError(
+            f"{name_ranks(silent)} did not arrive ({reason})" if silent else reason
+        )
+
     def _wait(self, starting: Iterable[Any]) -> None:
         deadline = time.monotonic() + self._timeout
         requests: list[Any] = []
@@ -102,7 +120,9 @@ class MpiEngine(Engine):
                 MPI.Request.Waitall(requests)
             while not MPI.Request.Testall(requests):
                 if time.monotonic() > deadline:
-                    raise DeadlineError(f"MPI has not finished after {self._timeout:g} s")
+                    raise self._give_up(f"MPI has not finished after {self._timeout:g} s")
+                if self._sound and self._comm.Iprobe(MPI.ANY_SOURCE, _GAVE_UP):
+                    raise self._give_up("another rank has given up waiting")
         except BaseException:
             self._sound = False
             _abandoned.append((self._comm, requests))

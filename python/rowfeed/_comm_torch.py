@@ -1,5 +1,7 @@
 """A process group of torch.distributed as an engine."""
 
+import contextlib
+import datetime
 import re
 import types
 import weakref
@@ -9,10 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from . import _comm_torch_ranks
 from ._comm_engine import Buffer, Engine
 from ._errors import ArgumentError, DTypeError
 
 _LEGACY_STREAM = 1
+_PATIENCE = datetime.timedelta(seconds=_comm_torch_ranks.PATIENCE)
 
 
 def _tensor(buffer: Buffer, dtype: Any = torch.uint8) -> Any:
@@ -37,6 +41,9 @@ class TorchEngine(Engine):
         # A strong reference would keep its threads and sockets past destroy_process_group.
         self._group = weakref.ref(group)
         backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        if device is None:
+            # NCCL refuses any other GPU than the one of `init_process_group(device_id=...)`.
+            device = getattr(group, "bound_device_id", None)
         self._staging = None if "cpu" in backends else _device(next(iter(backends)), device)
         # A group of two backends would send host and GPU memory by ways that do not meet.
         if self._staging is not None and self._staging.type == "cuda":
@@ -102,17 +109,28 @@ class TorchEngine(Engine):
             raise ConnectionError("the process group has been destroyed")
         try:
             if self._staging is None:
+                _comm_torch_ranks.count_collective(group)
                 # If Gloo's thread were the last to hold the work, it would need the GIL to free
                 # the tensors, and that aborts a process which has begun to exit.
                 self._latest = collective(*arguments, group=group, async_op=True)
-                self._latest.wait()
+                _wait(self._latest, group)
             else:
                 collective(*arguments, group=group)
         except RuntimeError as error:
             # No backend has an exception class for a timeout.
-            if re.search("timed out|timeout", str(error), re.IGNORECASE):
-                raise TimeoutError(str(error)) from error
-            raise
+            timed_out = bool(re.search("timed out|timeout", str(error), re.IGNORECASE))
+            on_host = self._staging is None
+            missing = _comm_torch_ranks.describe_missing(group, timed_out) if on_host else None
+            message = f"{missing} ({error})" if missing else str(error)
+            raise (TimeoutError if timed_out else ConnectionError)(message) from error
+
+
+def _wait(work: Any, group: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # it is slow, or the next wait raises this again
+        work.wait(_PATIENCE)
+    if not work.is_completed():
+        _comm_torch_ranks.note_arrival(group)
+    work.wait()
 
 
 def _device(kind: str, given: Any) -> Any:

@@ -44,8 +44,8 @@ pub unsafe extern "C" fn rowfeed_comm_new_nccl(
 
 /// Makes a communicator around your own ncclComm_t, which must outlive its use. Not collective.
 ///
-/// Freeing leaves yours open. But only an abort ends a collective that has failed, so if
-/// rowfeed_comm_stats says broken, rowfeed has aborted yours: do not use or destroy it. If yours is
+/// rowfeed never aborts or destroys yours. Only an abort ends a collective that has failed, so if
+/// rowfeed_comm_stats says broken, call ncclCommAbort before you wait for the GPU. If yours is
 /// blocking, `timeout` cannot cover the connections that NCCL makes on first use.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_comm_from_nccl(

@@ -40,7 +40,8 @@ fn check_sum(comm: &dyn Communicator, count: usize) -> Result<()> {
     let (rank, size) = (comm.rank(), comm.size());
     // These need both halves of an integer, and its sign.
     let term = |rank: usize, i: usize| ((rank + 1) * i) as i64 * -257 + (1 << 40);
-    let mut values: Vec<_> = (0..count).map(|i| term(rank, i)).collect();
+    let mut values =
+        comm.agree(memory::collect((0..count).map(|i| term(rank, i)), "test messages"))?;
     comm.sum(&mut values)?;
     comm.agree(values.iter().enumerate().try_for_each(|(i, &value)| {
         let expected: i64 = (0..size).map(|rank| term(rank, i)).sum();

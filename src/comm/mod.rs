@@ -3,6 +3,7 @@
 //! No rank may leave a collective algorithm alone. Whatever can fail on one rank and not on the
 //! others goes through `agree` or `share` before the next collective, so all ranks return together.
 
+mod begin;
 mod check;
 mod monitor;
 pub(crate) mod nccl;
@@ -16,6 +17,7 @@ use std::ops::Range;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub(crate) use self::begin::{Notes, SHORTEST_NOTE};
 pub(crate) use self::check::check;
 pub(crate) use self::monitor::{Monitor, Monitored, Traffic, Turn};
 use crate::error::{Error, Result, ensure, error};
@@ -94,23 +96,6 @@ impl dyn Communicator + '_ {
         self.monitor().map_or(Ok(Turn::NONE), Monitor::claim)
     }
 
-    /// Opens a call of the interface: claims the communicator, agrees on the call's `arguments`, and
-    /// checks that all ranks are making the same call. A failure here stands in for any such call.
-    pub(crate) fn begin<T>(&self, call: &str, arguments: Result<T>) -> Result<(Turn<'_>, T)> {
-        let turn = self.claim()?;
-        let tag = i64::from(crc32fast::hash(call.as_bytes()) as u16);
-        let mut totals = [i64::from(arguments.is_err()), tag, tag * tag];
-        self.sum(&mut totals)?;
-        let [failures, tags, squares] = totals.map(i128::from);
-        if failures != 0 {
-            self.share(arguments.as_ref().map(drop).map_err(Error::clone))?;
-        } else if tags * tags != squares * self.size() as i128 {
-            // The tags have a variance, which every rank sees alike.
-            self.ensure_same(&[("the call", &format_args!("{call}"))])?;
-        }
-        Ok((turn, arguments?))
-    }
-
     pub(crate) fn is_broken(&self) -> bool {
         self.monitor().is_some_and(Monitor::is_broken)
     }
@@ -179,6 +164,10 @@ impl dyn Communicator + '_ {
         }
         // Adding zeros keeps every bit, so two values can travel as one integer.
         for block in values.chunks_mut(2 * BLOCK) {
+            if let Ok(pairs) = bytemuck::try_cast_slice_mut(block) {
+                self.sum(pairs)?;
+                continue;
+            }
             let mut pairs = vec![0i64; block.len().div_ceil(2)];
             bytemuck::cast_slice_mut(&mut pairs)[..block.len()].copy_from_slice(block);
             self.sum(&mut pairs)?;

@@ -23,6 +23,8 @@ pub(crate) struct Monitor {
     holder: AtomicUsize,
     /// Whether the engine is running. A signal handler in Python can call us from inside it.
     running: AtomicBool,
+    /// Whether the ranks have connected a partitioned store.
+    exchanges: AtomicBool,
     failure: OnceLock<String>,
     calls: AtomicU64,
     sent: AtomicU64,
@@ -74,6 +76,14 @@ impl Monitor {
         }
     }
 
+    pub(super) fn expect_exchanges(&self) {
+        self.exchanges.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn expects_exchanges(&self) -> bool {
+        self.exchanges.load(Ordering::Relaxed)
+    }
+
     pub(super) fn is_broken(&self) -> bool {
         self.failure.get().is_some()
     }
@@ -108,6 +118,7 @@ impl<E: Communicator> Monitored<E> {
             process: Process::current(),
             holder: 0.into(),
             running: false.into(),
+            exchanges: false.into(),
             failure: OnceLock::new(),
             calls: 0.into(),
             sent: 0.into(),

@@ -126,11 +126,16 @@ class UniqueId(ctypes.Structure):
     _fields_ = (("bytes", ctypes.c_uint8 * 128),)
 
 
-def lend(join):
+def make_own(join):
     library, own = ctypes.CDLL("libnccl.so.2"), ctypes.c_void_p()
     with cuda.on(join.rank):
         unique_id = UniqueId.from_buffer_copy(join.unique_id)
         assert library.ncclCommInitRankConfig(ctypes.byref(own), 2, unique_id, join.rank, None) == 0
+    return library, own
+
+
+def lend(join):
+    library, own = make_own(join)
     for _ in range(2):  # freeing the first leaves the caller's open
         comm = rowfeed.Communicator.from_nccl(own.value)
         comm.check()
@@ -142,6 +147,26 @@ def lend(join):
 
 def test_the_callers_own_communicator_is_used_and_left_open():
     assert on_nccl_ranks(2, lend) == [(0, 2), (1, 2)]
+
+
+def lend_and_lose_a_rank(join):
+    library, own = make_own(join)
+    if join.rank == 1:
+        return None
+    comm = rowfeed.Communicator.from_nccl(own.value, timeout=0.5)
+    with pytest.raises(TimeoutError, match="call ncclCommAbort"):
+        comm.check()
+    assert comm.broken
+    del comm
+    left = cuda.calls("ncclCommAbort"), cuda.count("communicators")
+    assert library.ncclCommAbort(own) == 0
+    cuda.synchronize()
+    return left
+
+
+@pytest.mark.simulated
+def test_the_callers_own_communicator_is_the_callers_to_abort():
+    assert on_nccl_ranks(2, lend_and_lose_a_rank) == [(0, 1), None]
 
 
 @pytest.mark.parametrize(

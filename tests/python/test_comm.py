@@ -53,6 +53,28 @@ def test_a_group_that_takes_no_host_memory_gets_copies_on_its_device(monkeypatch
     assert on_ranks(2, work) == [3, 3]
 
 
+def test_a_group_works_on_the_gpu_that_it_is_bound_to():
+    def work(_):
+        dist.get_backend_config = lambda group: "cuda:nccl"
+        dist.group.WORLD.bound_device_id = torch.device("cuda", 3)
+        engine = rowfeed._comm_torch.TorchEngine
+        return engine(None).gpu, engine(None, device=1).gpu
+
+    assert on_ranks(1, work) == [(3, 1)]
+
+
+def test_every_rank_that_is_missing_is_named_and_one_that_was_only_slow_is_not():
+    def work(comm):
+        time.sleep(comm.rank == 3)
+        sync(comm)
+        if comm.rank not in (1, 2):
+            time.sleep(comm.rank == 3)
+            return str(raised(sync, comm))
+
+    first, *_, last = on_ranks(4, work, timeout=4)
+    assert "ranks 1, 2 did not arrive" in first and "ranks 1, 2 did not arrive" in last
+
+
 def test_a_lone_process_keeps_its_seed():
     assert rowfeed.sync_random_seed(7) == 7
     with pytest.raises(ValueError, match="seed is -1"):
@@ -138,6 +160,7 @@ def test_a_lost_rank_fails_the_others_and_breaks_the_communicator(fate, kind, ti
         return raised(sync, comm), raised(sync, comm)
 
     (first, second), _ = on_ranks(2, work, timeout=timeout, lost=[1])
+    assert ("rank 1 did not arrive" if timeout else "rank 1 died") in str(first)
     assert isinstance(first, kind) and isinstance(first, rowfeed.Error)
     assert isinstance(second, ConnectionError)
     assert "is broken" in str(second) and str(first) in str(second)

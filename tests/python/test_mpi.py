@@ -68,22 +68,33 @@ def test_mpi4py_gives_the_bytes_of_one_process_and_shares_errors():
     assert (job.returncode, job.stdout) == (0, "+++"), job.stderr
 
 
-def test_a_stopped_rank_times_the_others_out():
+def test_a_stopped_rank_times_the_others_out_and_is_named():
     job = run_ranks(
-        2,
+        3,
         """
         world.Barrier()
-        comm = from_mpi(world, timeout=2)
+        pair = world.Split(world.rank == 1)
+        comm = from_mpi(world, timeout=600 if world.rank == 2 else 3)
         if comm.rank == 1:
             os.kill(os.getpid(), signal.SIGSTOP)
-        with pytest.raises(TimeoutError, match="rank 0 timed out .* after 2 s"):
+        with pytest.raises(TimeoutError, match="rank 1 did not arrive"):
             comm.check()
         with pytest.raises(ConnectionError, match="is broken"):
             comm.check()
+        pair.Barrier()
         world.Abort(42)
         """,
     )
     assert job.returncode == 42, job.stderr
+
+
+def test_the_header_compiles_without_exceptions():
+    source = """
+        #include <rowfeed_mpi.h>
+        int make(rowfeed_comm** comm) { return rowfeed_comm_from_mpi(MPI_COMM_WORLD, 1, comm); }
+    """
+    flags = "-fno-exceptions", "-fsyntax-only", "-DOMPI_SKIP_MPICXX", f"-I{ROOT}/include"
+    subprocess.run(["mpicxx", *flags, "-xc++", "-"], input=source, text=True, check=True)
 
 
 def test_a_killed_rank_ends_the_job():

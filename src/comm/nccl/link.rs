@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::library::{Config, Handle, IN_PROGRESS, Library, SUCCESS, UniqueId};
 use crate::cuda::{Context, Gpu};
 use crate::error::{Result, ensure};
+use crate::host::{self, descriptor};
 
 /// How long the caller waits for a communicator to close.
 const GRACE: Duration = Duration::from_secs(2);
@@ -54,11 +55,15 @@ impl Link {
         timeout: f64,
     ) -> Result<Self> {
         let (library, mut handle, mut config) = (Library::get()?, 0, Config::NON_BLOCKING);
-        // SAFETY: the pointers are to live locals, which NCCL is done with when it returns.
-        let status =
-            unsafe { (library.ncclCommInitRankConfig)(&mut handle, size, id, rank, &mut config) };
-        let link = Self { library, handle, gpu: context.gpu };
-        let joined = link.settle("connecting", status, Deadline::after(timeout));
+        // NCCL starts threads here, and those open sockets until it has connected.
+        let (link, joined) = descriptor::open(|| {
+            // SAFETY: the pointers are to live locals, which NCCL is done with when it returns.
+            let status = host::thread::with_signals_blocked(|| unsafe {
+                (library.ncclCommInitRankConfig)(&mut handle, size, id, rank, &mut config)
+            });
+            let link = Self { library, handle, gpu: context.gpu };
+            (link, link.settle("connecting", status, Deadline::after(timeout)))
+        });
         if joined.is_err() && handle != 0 {
             link.abort_and_drop(());
         }
@@ -126,7 +131,7 @@ impl Link {
             drop(context);
             let _ = ended.send(());
         };
-        if thread::Builder::new().name("rowfeed-nccl".into()).spawn(work).is_ok() {
+        if host::thread::spawn("rowfeed-nccl", work).is_ok() {
             let _ = has_ended.recv_timeout(GRACE);
         }
     }

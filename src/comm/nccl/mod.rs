@@ -17,7 +17,7 @@ use super::{Communicator, parts};
 use crate::cuda::{Context, DeviceMemory, Gpu, OwnStream, Stream};
 use crate::error::{Result, ensure, error};
 use crate::host::fork::lock;
-use crate::host::memory;
+use crate::host::{descriptor, memory, thread};
 
 /// The most bytes that a rank sends in one round, and the most that it receives.
 const ROUND: usize = 32 << 20;
@@ -28,7 +28,9 @@ const PER_THREAD_STREAM: Handle = 2;
 pub(crate) fn unique_id() -> Result<UniqueId> {
     let (library, mut id) = (Library::get()?, UniqueId([0; 128]));
     // SAFETY: the output is a live local.
-    library.check("making an id", unsafe { (library.ncclGetUniqueId)(&mut id) })?;
+    let make = || unsafe { (library.ncclGetUniqueId)(&mut id) };
+    // NCCL opens a socket here, and starts a thread that listens on it.
+    library.check("making an id", descriptor::open(|| thread::with_signals_blocked(make)))?;
     Ok(id)
 }
 
@@ -51,7 +53,7 @@ struct Room {
 }
 
 pub(crate) struct Nccl {
-    /// `None` once it has been aborted.
+    /// `None` once it has failed.
     open: Mutex<Option<Open>>,
     owned: bool,
     rank: usize,
@@ -98,15 +100,15 @@ impl Nccl {
         Ok(Self { open, owned: false, rank: rank as usize, size: size as usize, gpu, timeout })
     }
 
-    /// Runs one collective, in the order of the caller's stream if there is one, and aborts the
-    /// communicator if that fails.
+    /// Runs one collective, in the order of the caller's stream if there is one, and if that fails,
+    /// aborts the communicator unless it is borrowed.
     fn run(
         &self,
         callers: Option<Handle>,
         work: impl FnOnce(&mut Call) -> Result<()>,
     ) -> Result<()> {
         let mut slot = lock(&self.open);
-        let open = slot.as_mut().ok_or_else(|| error!(Peer, "NCCL has been aborted"))?;
+        let open = slot.as_mut().ok_or_else(|| error!(Peer, "NCCL has failed"))?;
         let outcome = open.link.gpu.enter().and_then(|context| {
             let own = open.room.stream.get();
             if callers == Some(PER_THREAD_STREAM) {
@@ -117,11 +119,16 @@ impl Nccl {
             let stream = callers.filter(|&stream| stream != PER_THREAD_STREAM).unwrap_or(own.raw());
             work(&mut Call { open, context, stream, deadline: Deadline::after(self.timeout) })
         });
-        if let Some(open) = slot.take_if(|_| outcome.is_err()) {
-            // Freeing it waits for the GPU, which until the abort is over may be for ever.
-            open.link.abort_and_drop(open.room);
+        let Err(mut error) = outcome else { return Ok(()) };
+        let Open { link, room } = slot.take().expect("it was open above");
+        // Freeing the room waits for the GPU, which until an abort is over may be for ever.
+        if self.owned {
+            link.abort_and_drop(room);
+        } else {
+            std::mem::forget((room.stream, room.staging));
+            error.message += "; call ncclCommAbort on your communicator to end its kernels";
         }
-        outcome.map_err(|error| error.about(format_args!("on rank {}", self.rank)))
+        Err(error.about(format_args!("on rank {}", self.rank)))
     }
 
     /// The most bytes between two ranks in one round.

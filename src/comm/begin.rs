@@ -1,0 +1,107 @@
+//! The first collective of every call, in which ranks learn whether all can go on together.
+//!
+//! It is a short sum. An exchange cannot spare a round for that, and opens with an all-to-all that
+//! carries notes of its own. Once ranks may exchange, every call opens with that all-to-all, so
+//! that an exchange and any other call meet, and both fail.
+
+use super::{Communicator, Monitor, Turn};
+use crate::error::{Error, Result};
+
+/// The room for notes, beyond [`SHORTEST_NOTE`], divided among the ranks. It costs far less than a
+/// round.
+const NOTES_BYTES: usize = 16 << 10;
+pub(crate) const SHORTEST_NOTE: usize = 32;
+
+/// What comes before each note.
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+struct Head {
+    call: u32,
+    failed: u32,
+}
+
+/// What each rank has sent to this one.
+pub(crate) struct Notes {
+    messages: Vec<u8>,
+    message_bytes: usize,
+}
+
+impl Notes {
+    /// In rank order.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &[u8]> {
+        self.messages.chunks_exact(self.message_bytes).map(|message| &message[size_of::<Head>()..])
+    }
+
+    fn heads(&self) -> impl Iterator<Item = Head> {
+        let messages = self.messages.chunks_exact(self.message_bytes);
+        messages.map(|message| bytemuck::pod_read_unaligned(&message[..size_of::<Head>()]))
+    }
+}
+
+impl dyn Communicator + '_ {
+    /// From now on, calls open as an exchange does. All ranks must call this at the same point.
+    pub(crate) fn expect_exchanges(&self) {
+        self.monitor().into_iter().for_each(Monitor::expect_exchanges);
+    }
+
+    /// Opens a call of the interface: claims the communicator, agrees on the call's `arguments`, and
+    /// checks that all ranks are making the same call. A failure here stands in for any such call.
+    pub(crate) fn begin<T>(&self, call: &str, arguments: Result<T>) -> Result<(Turn<'_>, T)> {
+        let turn = self.claim()?;
+        if self.monitor().is_some_and(Monitor::expects_exchanges) {
+            let (arguments, _) = self.begin_with_notes(call, arguments, |_, _, _| ())?;
+            return Ok((turn, arguments));
+        }
+        let tag = i64::from(crc32fast::hash(call.as_bytes()) as u16);
+        let mut totals = [i64::from(arguments.is_err()), tag, tag * tag];
+        self.sum(&mut totals)?;
+        let [failures, tags, squares] = totals.map(i128::from);
+        // Tags that differ have a variance, which every rank sees alike.
+        let same_call = tags * tags == squares * self.size() as i128;
+        Ok((turn, self.conclude(call, arguments, failures != 0, same_call)?))
+    }
+
+    /// [`Self::begin`], for a caller that has claimed the communicator. It calls `write` with each
+    /// rank in turn, and the zeros that become the note to that rank.
+    pub(crate) fn begin_with_notes<T>(
+        &self,
+        call: &str,
+        arguments: Result<T>,
+        mut write: impl FnMut(&T, usize, &mut [u8]),
+    ) -> Result<(T, Notes)> {
+        let ranks = self.size();
+        let message_bytes = size_of::<Head>() + SHORTEST_NOTE + NOTES_BYTES / ranks / 8 * 8;
+        let head =
+            Head { call: crc32fast::hash(call.as_bytes()), failed: arguments.is_err().into() };
+        let mut mine = vec![0; ranks * message_bytes];
+        for (rank, message) in mine.chunks_exact_mut(message_bytes).enumerate() {
+            let (start, note) = message.split_at_mut(size_of::<Head>());
+            start.copy_from_slice(bytemuck::bytes_of(&head));
+            if let Ok(arguments) = &arguments {
+                write(arguments, rank, note);
+            }
+        }
+        let mut notes = Notes { messages: vec![0; mine.len()], message_bytes };
+        let counts = vec![message_bytes; ranks];
+        self.all_to_all(&mine, &counts, &mut notes.messages, &counts)?;
+        let any_failed = notes.heads().any(|theirs| theirs.failed != 0);
+        let same_call = notes.heads().all(|theirs| theirs.call == head.call);
+        Ok((self.conclude(call, arguments, any_failed, same_call)?, notes))
+    }
+
+    /// The arguments, or on every rank the reason why the call cannot go on.
+    fn conclude<T>(
+        &self,
+        call: &str,
+        arguments: Result<T>,
+        any_failed: bool,
+        same_call: bool,
+    ) -> Result<T> {
+        if any_failed {
+            self.share(arguments.as_ref().map(drop).map_err(Error::clone))?;
+        } else if !same_call {
+            self.ensure_same(&[("the call", &format_args!("{call}"))])?;
+        }
+        arguments
+    }
+}
