@@ -24,6 +24,7 @@ ROWS, WIDTH = 2_450_000, 100
 # Ids in a lookup, and the lookups in a turn. Each lookup has other ids, so the cache is no help.
 SIZES = {250_000: 3, 1024: 300}
 TRAFFIC_IDS = 100_000
+OVER_TCP = (["uv"], ["basic"])
 
 
 class Workload(NamedTuple):
@@ -33,12 +34,17 @@ class Workload(NamedTuple):
     mapped: bool = False
     # TensorPipe's transports and channels. None leaves it all, those in shared memory included.
     pipes: tuple[list[str] | None, list[str] | None] | None = None
+    encrypt: bool = True
 
 
 RACES = {
     "exchange": Workload("exchange, mapping off", "Gloo", (1.3, 1)),
     "exchange-mapped": Workload("exchange, mapping on", "Gloo", (2.5, 2), mapped=True),
-    "fetch": Workload("fetch, mapping off", "RPC over TCP", (3, 3), pipes=(["uv"], ["basic"])),
+    # RPC never encrypts, so only the second of these is a like-for-like race.
+    "fetch": Workload("fetch, mapping off, TLS", "RPC over TCP", (None, None), pipes=OVER_TCP),
+    "fetch-clear": Workload(
+        "fetch, mapping off, encrypt=False", "RPC over TCP", (3, 3), pipes=OVER_TCP, encrypt=False
+    ),
     "fetch-mapped": Workload(
         "fetch, mapping on", "RPC over shared memory", (None, None), True, (None, None)
     ),
@@ -125,7 +131,7 @@ def turn(lookup: Lookup, batches: Sequence[torch.Tensor]) -> torch.Tensor:
 def race(rank: int, folder: str, workload: Workload, repeats: int) -> list[dict[str, float]]:
     """Seconds per lookup at each size."""
     (parts, _), rows = make_table(
-        rank, 2, ROWS, listen="127.0.0.1:0", map_same_host=workload.mapped
+        rank, 2, ROWS, listen="127.0.0.1:0", map_same_host=workload.mapped, encrypt=workload.encrypt
     )
     tuned = TunedTorch(rows, rank, 2)
     lookups: dict[str, Lookup]

@@ -93,19 +93,28 @@ void on_two_ranks(const std::function<void(const Communicator&)>& work) {
   other.get();
 }
 
-// Rank r holds ids 3r to 3r + 2, and the row of an id is ten times the id.
+// The row of an id is ten times the id.
+rowfeed::Store store_of(const Ids& ids) {
+  Ids rows = ids;
+  for (int64_t& row : rows) row *= 10;
+  rowfeed::StoreOptions by_id;
+  by_id.ids = ids;
+  return rowfeed::Store(rowfeed::Tensor(rows), by_id);
+}
+
+void remove_folder(const char* folder) {
+  const auto erase = [](const char* path, const struct stat*, int, FTW*) { return remove(path); };
+  CHECK(nftw(folder, erase, 4, FTW_DEPTH | FTW_PHYS) == 0);
+}
+
+// Rank r holds ids 3r to 3r + 2.
 PartitionedStore connect(const Communicator& comm, bool mapped) {
   const int64_t first = int64_t{3} * comm.rank();
-  const Ids ids{first + 2, first, first + 1}, rows{10 * ids[0], 10 * ids[1], 10 * ids[2]};
-  const Array id_array(ids);
-  rowfeed::StoreOptions by_id;
-  by_id.ids = id_array.get();
   rowfeed::PartitionedOptions options;
   options.listen = "127.0.0.1:0";
   options.map_same_host = mapped ? 1 : 0;
-  return PartitionedStore(
-      {{"x", rowfeed::Store(rowfeed::Tensor(rows), by_id), Book::ranges({0, 3, 6})}}, &comm,
-      options);
+  return PartitionedStore({{"x", store_of({first + 2, first, first + 1}), Book::ranges({0, 3, 6})}},
+                          &comm, options);
 }
 
 }  // namespace
@@ -157,7 +166,7 @@ TEST(a_bad_argument_on_one_rank_fails_the_exchange_on_both) {
     CHECK_ERROR(ROWFEED_ERROR_BAD_ID, "rank 1: there is no table 'y'", exchange({{"y", ids, out}}));
     CHECK_ERROR(invalid, "rank 1: table 'x': out has shape [1]", exchange({{"x", ids, short_out}}));
     CHECK_ERROR(invalid, "rank 1: tables[0] is NULL", exchange({{std::string(2, '\0'), ids, out}}));
-    CHECK_ERROR(invalid, "overlaps another", exchange({{"x", ids, out}, {"x", ids, out}}));
+    CHECK_ERROR(invalid, "overlap", exchange({{"x", ids, out}, {"x", ids, out}}));
     if (comm.rank() == 1) {
       parts.decline_exchange("no memory", ROWFEED_ERROR_OUT_OF_MEMORY);
     } else {
@@ -165,7 +174,10 @@ TEST(a_bad_argument_on_one_rank_fails_the_exchange_on_both) {
     }
     CHECK(out == Ids{-1, -1});
     out = ids;
-    parts.exchange({{"x", out, out}});
+    CHECK_ERROR(invalid, "overlaps", exchange({{"x", out, out}}));
+    CHECK_ERROR(invalid, "on rank 0 the call is exchange and on rank 1 the call is check",
+                comm.rank() == 1 ? comm.check() : exchange({}));
+    parts.exchange({{"x", ids, out}});
     CHECK(out == Ids{40, 10});
 
     rowfeed_partitioned* made = nullptr;
@@ -196,6 +208,53 @@ TEST(split_folders_load_back_with_their_caches) {
     parts.exchange({{"y", Ids{0, 1, 2, 3}, coarse}});
     CHECK(coarse == std::vector<float>{0, 1, 256, 3});
   });
-  const auto erase = [](const char* path, const struct stat*, int, FTW*) { return remove(path); };
-  CHECK(nftw(folder, erase, 4, FTW_DEPTH | FTW_PHYS) == 0);
+  remove_folder(folder);
+}
+
+TEST(a_split_keeps_a_stores_ids_and_its_tables_outlive_their_temporaries) {
+  char folder[] = "/tmp/rowfeed-split-XXXXXX";
+  CHECK(mkdtemp(folder) != nullptr);
+  std::vector<rowfeed::WholeTable> tables;
+  tables.push_back({"x", store_of({7, 2, 5}), Book::ranges({0, 4, 8})});
+  rowfeed::split_tables(tables, folder);
+  on_two_ranks([&](const Communicator& comm) {
+    Ids out(3);
+    PartitionedStore::open(folder, &comm).exchange({{"x", Ids{2, 5, 7}, out}});
+    CHECK(out == Ids{20, 50, 70});
+  });
+  remove_folder(folder);
+}
+
+TEST(a_vector_of_tables_outlives_the_stores_and_books_that_made_it) {
+  std::vector<PartitionedStore::Table> tables;
+  tables.push_back({"x", store_of({1, 0}), Book::owners(Ids{0, 0})});
+  {
+    const rowfeed::Store store = store_of({2});
+    const Book book = Book::ranges({2, 3});
+    tables.emplace_back("y", store, book);
+  }
+  Ids x(1), y(1);
+  PartitionedStore(tables, nullptr).exchange({{"x", Ids{1}, x}, {"y", Ids{2}, y}});
+  CHECK(x[0] == 10 && y[0] == 20);
+}
+
+TEST(a_queue_gives_the_tag_of_each_fetch_that_is_over) {
+  on_two_ranks([](const Communicator& comm) {
+    const PartitionedStore parts = connect(comm, false);
+    const rowfeed::FetchQueue queue;
+    std::vector<rowfeed::Fetch> fetches;
+    for (int64_t id = 0; id < 6; ++id) {
+      fetches.push_back(parts.fetch("x", Ids{id}));
+      queue.add(fetches.back(), static_cast<uint64_t>(id));
+    }
+    Ids rows(6, -1), row(1);
+    uint64_t tag = 0;
+    for (size_t i = 0; i < fetches.size(); ++i) {
+      CHECK(queue.take(60, tag) && fetches.at(tag).poll());
+      fetches[tag].read(row);
+      rows[tag] = row[0];
+    }
+    CHECK(rows == Ids{0, 10, 20, 30, 40, 50} && !queue.take(0, tag));
+    parts.exchange({});
+  });
 }

@@ -232,6 +232,12 @@ typedef struct rowfeed_event rowfeed_event;
 typedef struct rowfeed_fetch rowfeed_fetch;
 
 /**
+ * Says which fetches are over, at a cost that does not grow with those still in progress. Any
+ * thread of the process that made it may use it.
+ */
+typedef struct rowfeed_fetch_queue rowfeed_fetch_queue;
+
+/**
  * Deals shuffled epochs to ranks, so that each batch comes from one group. It communicates
  * nothing, and keeps no place: the epoch and the position in it are the caller's.
  */
@@ -636,7 +642,7 @@ typedef struct rowfeed_comm_stats {
 } rowfeed_comm_stats;
 
 /**
- * How a rank joins a partitioned store. Ranks need not agree on any of it.
+ * How a rank joins a partitioned store. Ranks must agree only on `encrypt`.
  */
 typedef struct rowfeed_partitioned_options {
   /**
@@ -658,6 +664,11 @@ typedef struct rowfeed_partitioned_options {
    * without the network. The default is 1.
    */
   int32_t map_same_host;
+  /**
+   * Unless it is 0, fetches use TLS 1.3, with keys that the ranks make when they connect. The
+   * default is 1. With 0, whoever can read the network can read every row.
+   */
+  int64_t encrypt;
 } rowfeed_partitioned_options;
 
 /**
@@ -716,7 +727,7 @@ typedef struct rowfeed_split_options {
   size_t struct_size;
   /**
    * NULL, or for each table NULL or its hotness: a score for each id, or a row of such scores
-   * for each partition, as float32, float64, int32 or int64. Ties go to the lowest id.
+   * for each partition, of any real type. Ties go to the lowest id.
    */
   const struct rowfeed_array *const *hotness;
   /**
@@ -727,6 +738,11 @@ typedef struct rowfeed_split_options {
    * NULL, or for each table the ROWFEED_STORAGE_ value with which to write it.
    */
   const int64_t *storage;
+  /**
+   * NULL, or for each table NULL or the id of each row, such as rowfeed_store_get_ids gives for
+   * rowfeed_store_get_rows_of_ids. The book and the hotness then go by these ids.
+   */
+  const struct rowfeed_array *const *ids;
 } rowfeed_split_options;
 
 /**
@@ -1659,6 +1675,22 @@ rowfeed_status rowfeed_store_deserialize(rowfeed_read_callback read,
                                          struct rowfeed_store **store);
 
 /**
+ * Makes another handle to the same tensor.
+ */
+rowfeed_status rowfeed_tensor_clone(const struct rowfeed_tensor *tensor,
+                                    struct rowfeed_tensor **clone);
+
+/**
+ * Makes another handle to the same store.
+ */
+rowfeed_status rowfeed_store_clone(const struct rowfeed_store *store, struct rowfeed_store **clone);
+
+/**
+ * Makes another handle to the same book.
+ */
+rowfeed_status rowfeed_book_clone(const struct rowfeed_book *book, struct rowfeed_book **clone);
+
+/**
  * Makes a communicator of an engine's collectives. It is not collective.
  *
  * The table is copied. If this call fails, its release is not called.
@@ -1725,8 +1757,8 @@ rowfeed_status rowfeed_comm_new_nccl(const uint8_t *id,
 /**
  * Makes a communicator around your own ncclComm_t, which must outlive its use. Not collective.
  *
- * Freeing leaves yours open. But only an abort ends a collective that has failed, so if
- * rowfeed_comm_stats says broken, rowfeed has aborted yours: do not use or destroy it. If yours is
+ * rowfeed never aborts or destroys yours. Only an abort ends a collective that has failed, so if
+ * rowfeed_comm_stats says broken, call ncclCommAbort before you wait for the GPU. If yours is
  * blocking, `timeout` cannot cover the connections that NCCL makes on first use.
  */
 rowfeed_status rowfeed_comm_from_nccl(void *nccl_comm, double timeout, struct rowfeed_comm **comm);
@@ -1773,7 +1805,8 @@ rowfeed_status rowfeed_partitioned_new(const char *const *tables,
 
 /**
  * Collective. rowfeed_partitioned_new over what rowfeed_partitioned_split wrote to `path`. Each
- * rank maps the files of its own partition, and needs no others.
+ * rank maps the files of its own partition, and needs no others. Folders of different splits are
+ * refused.
  */
 rowfeed_status rowfeed_partitioned_open(const char *path,
                                         const struct rowfeed_comm *comm,
@@ -1818,8 +1851,9 @@ rowfeed_status rowfeed_partitioned_get_store(const struct rowfeed_partitioned *p
  * Collective. For each i below `count`, fills `outs[i]` with the rows of `ids[i]` in `tables[i]`,
  * as rowfeed_store_gather would from the whole table.
  *
- * Ranks may name different tables, or none. Success takes at most three collectives. If any rank
- * has a bad id or argument, all ranks fail, and no output is written. Only the process that
+ * Ranks may name different tables, or none. Success takes at most three all-to-alls. If any rank
+ * has a bad id or argument, lacks the memory, or makes another collective call, all ranks fail, and
+ * no output is written. An output may overlap no other, no ids and no table. Only the process that
  * connected can exchange. Outputs on a GPU are filled in the order of `stream`; ids there are first
  * copied to the host.
  */
@@ -1840,8 +1874,6 @@ rowfeed_status rowfeed_partitioned_decline_exchange(const struct rowfeed_partiti
 
 /**
  * rowfeed_tensor_export for a partitioned store. An importer can fetch, but not exchange.
- *
- * The handle holds the job's token, which opens every rank's server: keep it private.
  */
 rowfeed_status rowfeed_partitioned_export(const struct rowfeed_partitioned *parts,
                                           void *handle,
@@ -1891,15 +1923,50 @@ rowfeed_status rowfeed_fetch_read(const struct rowfeed_fetch *fetch,
                                   void *stream);
 
 /**
+ * Fails if rowfeed_fetch_read would refuse `out`. It neither waits nor writes.
+ */
+rowfeed_status rowfeed_fetch_check_output(const struct rowfeed_fetch *fetch,
+                                          const struct rowfeed_array *out,
+                                          void *stream);
+
+/**
  * Ends the fetch at once with ROWFEED_ERROR_CANCELLED, unless it is over.
  */
 rowfeed_status rowfeed_fetch_cancel(const struct rowfeed_fetch *fetch);
 
 /**
- * Adds 1 to the eventfd `descriptor` once the fetch is over, or now if it is, so that one thread
- * can wait for many. Keep the descriptor open until then. A later call replaces this one.
+ * Adds 1 to the eventfd `descriptor` once the fetch is over, or now if it is, for an event loop.
+ * Keep the descriptor open until then. This replaces an earlier call for that fetch, and
+ * rowfeed_fetch_queue_add.
  */
 rowfeed_status rowfeed_fetch_notify(const struct rowfeed_fetch *fetch, int descriptor);
+
+/**
+ * Makes an empty queue.
+ */
+rowfeed_status rowfeed_fetch_queue_new(struct rowfeed_fetch_queue **queue);
+
+/**
+ * Frees the handle. Its fetches go on.
+ */
+void rowfeed_fetch_queue_free(struct rowfeed_fetch_queue *queue);
+
+/**
+ * Puts `tag` in the queue once the fetch is over or freed, or now if it is over. This replaces an
+ * earlier call for that fetch, and rowfeed_fetch_notify.
+ */
+rowfeed_status rowfeed_fetch_queue_add(const struct rowfeed_fetch_queue *queue,
+                                       const struct rowfeed_fetch *fetch,
+                                       uint64_t tag);
+
+/**
+ * Waits at most `timeout` seconds for a tag. If one comes, takes it out into `*tag` and sets
+ * `*found` to 1. Otherwise sets both to 0.
+ */
+rowfeed_status rowfeed_fetch_queue_take(const struct rowfeed_fetch_queue *queue,
+                                        double timeout,
+                                        uint64_t *tag,
+                                        int32_t *found);
 
 /**
  * Fills in the defaults. `struct_size` is sizeof *options.
@@ -1908,11 +1975,12 @@ rowfeed_status rowfeed_split_options_init(struct rowfeed_split_options *options,
                                           size_t struct_size);
 
 /**
- * Splits `count` whole tables, in which an id is a row number, by their books. It writes one folder
- * for each partition under `path`, for rowfeed_partitioned_open.
+ * Splits `count` whole tables by their books. It writes one folder for each partition under `path`,
+ * for rowfeed_partitioned_open. An id is a row number, unless the options give ids.
  *
- * `path` must be new, or an empty folder. It appears whole and durable, or not at all. One
- * partition of one table is in memory at a time.
+ * `path` must be new, or an empty folder, which stays as it is but for its contents. After a
+ * success all is durable, and after a failure nothing is left. One partition of one table is in
+ * memory at a time.
  */
 rowfeed_status rowfeed_partitioned_split(const char *const *tables,
                                          const struct rowfeed_tensor *const *rows,

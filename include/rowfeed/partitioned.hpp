@@ -41,7 +41,7 @@ class Fetch : public detail::Owner<rowfeed_fetch, rowfeed_fetch_free> {
   bool poll() const { return wait(0); }
 
   // Waits until it is over, and throws its failure or fills `out`.
-  void read(const Array& out, void* stream = nullptr) const {
+  void read(const Output& out, void* stream = nullptr) const {
     check(rowfeed_fetch_read(get(), out.get(), stream));
   }
 
@@ -49,7 +49,33 @@ class Fetch : public detail::Owner<rowfeed_fetch, rowfeed_fetch_free> {
   void notify(int eventfd) const { check(rowfeed_fetch_notify(get(), eventfd)); }
 };
 
+// Says which of many fetches are over.
+class FetchQueue : public detail::Owner<rowfeed_fetch_queue, rowfeed_fetch_queue_free> {
+ public:
+  using Owner::Owner;
+
+  FetchQueue() : Owner(detail::create<rowfeed_fetch_queue>(rowfeed_fetch_queue_new)) {}
+
+  // Has `tag` join the queue once the fetch is over.
+  void add(const Fetch& fetch, uint64_t tag) const {
+    check(rowfeed_fetch_queue_add(get(), fetch.get(), tag));
+  }
+
+  // Whether a tag came within that time.
+  bool take(double seconds, uint64_t& tag) const {
+    int32_t found = 0;
+    check(rowfeed_fetch_queue_take(get(), seconds, &tag, &found));
+    return found != 0;
+  }
+};
+
 namespace detail {
+
+// Another owner of the same object. An empty owner stays empty, for the library to refuse.
+template <class T, class Handle>
+std::shared_ptr<const T> shared(const T& owner, rowfeed_status (*clone)(const Handle*, Handle**)) {
+  return std::make_shared<T>(owner.get() ? create<Handle>(clone, owner.get()) : nullptr);
+}
 
 // Text for a collective call, where a throw on one rank would strand the others. The library
 // refuses NULL on all ranks.
@@ -61,8 +87,19 @@ inline const char* text_or_null(const std::string& value) {
 
 class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_partitioned_free> {
  public:
-  // The store and the book are needed only while the constructor runs.
-  struct Table {
+  // It shares the store and the book, which may be temporaries.
+  class Table {
+    std::shared_ptr<const Store> store_;
+    std::shared_ptr<const Book> book_;
+
+   public:
+    Table(std::string table, const Store& local, const Book& owners)
+        : store_(detail::shared(local, rowfeed_store_clone)),
+          book_(detail::shared(owners, rowfeed_book_clone)),
+          name(std::move(table)),
+          store(*store_),
+          book(*book_) {}
+
     std::string name;
     const Store& store;
     const Book& book;
@@ -70,7 +107,8 @@ class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_parti
 
   struct Lookup {
     std::string table;
-    Array ids, out;
+    Array ids;
+    Output out;
   };
 
   using Owner::Owner;
@@ -157,8 +195,35 @@ class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_parti
   }
 };
 
-// A table to split, in which an id is a row number. Its hotness may be null.
-struct WholeTable {
+// A table to split. It shares the rows and the book, which may be temporaries.
+class WholeTable {
+  std::shared_ptr<const Tensor> rows_;
+  std::shared_ptr<const Book> book_;
+  std::shared_ptr<const Array> hotness_;
+  std::shared_ptr<const std::vector<int64_t>> ids_;
+
+ public:
+  // An id is a row number. `scores`, the hotness, may be null.
+  WholeTable(std::string table, const Tensor& whole, const Book& owners,
+             const Array* scores = nullptr)
+      : rows_(detail::shared(whole, rowfeed_tensor_clone)),
+        book_(detail::shared(owners, rowfeed_book_clone)),
+        hotness_(scores ? std::make_shared<Array>(*scores) : nullptr),
+        name(std::move(table)),
+        rows(*rows_),
+        book(*book_),
+        hotness(hotness_.get()) {}
+
+  // The rows keep the store's ids, by which the book and the hotness then go.
+  WholeTable(std::string table, const Store& whole, const Book& owners,
+             const Array* scores = nullptr)
+      : WholeTable(std::move(table), whole.rows_of_ids(), owners, scores) {
+    if (whole.has_ids()) ids_ = std::make_shared<std::vector<int64_t>>(whole.ids());
+  }
+
+  // The id of each row, or null if they are row numbers.
+  const std::vector<int64_t>* ids() const { return ids_.get(); }
+
   std::string name;
   const Tensor& rows;
   const Book& book;
@@ -177,7 +242,11 @@ inline void split_tables(const std::vector<WholeTable>& tables, const std::strin
   std::vector<const rowfeed_tensor*> rows;
   std::vector<const rowfeed_book*> books;
   std::vector<const rowfeed_array*> hotness;
+  std::vector<const rowfeed_array*> ids;
+  std::vector<Array> id_arrays;
   for (const WholeTable& table : tables) {
+    if (table.ids()) id_arrays.emplace_back(*table.ids());
+    ids.push_back(table.ids() ? id_arrays.back().get() : nullptr);
     names.push_back(detail::text(table.name));
     rows.push_back(table.rows.get());
     books.push_back(table.book.get());
@@ -185,6 +254,7 @@ inline void split_tables(const std::vector<WholeTable>& tables, const std::strin
   }
   detail::Options<rowfeed_split_options, rowfeed_split_options_init> options;
   options.hotness = hotness.data();
+  options.ids = ids.data();
   options.cache_rows = cache_rows;
   options.storage = storages.data();
   check(rowfeed_partitioned_split(names.data(), rows.data(), books.data(), tables.size(), &options,

@@ -1,9 +1,11 @@
 """The partitioned store."""
 
+import functools
+import logging
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
 
@@ -28,11 +30,16 @@ from ._library import (
 )
 from ._partitioned_books import Name, decode, encode, unpack
 from ._partitioned_fetch import FetchFuture
+from ._partitioned_output import Output
 from ._store import FeatureStore
 
 __all__ = ["PartitionedStore"]
 
 N = TypeVar("N", bound=Name)
+
+_TIMEOUT = 60.0
+# What `_adopt` sets. Any other attribute is a subclass's or the user's, and goes to workers.
+_OURS = {"_handle", "_comm", "_tables", "names", "partition", "address"}
 
 
 class _Table(NamedTuple):
@@ -60,6 +67,9 @@ class PartitionedStore:
     - `listen`: the address on which to answer fetches, such as "10.0.0.5:0". Without it, other
       hosts reach this rank's rows only by `exchange`.
     - `map_same_host`: whether ranks on one host read each other's stores without the network.
+    - `encrypt`: whether fetches use TLS. Turn it off, on all ranks, only on a trusted network.
+
+    `multiprocessing` sends it to a worker by its handle. It cannot be pickled otherwise.
     """
 
     names: tuple[Name, ...]
@@ -75,13 +85,19 @@ class PartitionedStore:
         partition: int | None = None,
         listen: str | None = None,
         map_same_host: bool = True,
+        encrypt: bool = True,
     ) -> None:
         with _comm.collective(comm) as ranks:
             names, given, books = unpack(tables, "local_store")
             stores = [_immovable(name, store) for name, store in zip(tables, given, strict=True)]
-            settings, _listen = _options(partition, listen, map_same_host)
+            settings, _listen = _options(partition, listen, map_same_host, encrypt)
             arguments = names, [store._handle.get() for store in stores], books, len(names)
-            self._adopt(lib.rowfeed_partitioned_new, (*arguments, ranks, settings), comm, stores)
+            by_name = dict(zip(map(ffi.string, names), stores, strict=True))
+            self._adopt(lib.rowfeed_partitioned_new, (*arguments, ranks, settings), comm, by_name)
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        _multiprocessing.register(cast(Any, cls))
 
     @classmethod
     def open(
@@ -92,10 +108,11 @@ class PartitionedStore:
         partition: int | None = None,
         listen: str | None = None,
         map_same_host: bool = True,
+        encrypt: bool = True,
     ) -> "PartitionedStore":
         """Collective. Maps this rank's folder of what `split_tables` wrote to `path`."""
         with _comm.collective(comm) as ranks:
-            settings, _listen = _options(partition, listen, map_same_host)
+            settings, _listen = _options(partition, listen, map_same_host, encrypt)
             arguments = text(path, "path"), ranks, settings
             return cls.__new__(cls)._adopt(lib.rowfeed_partitioned_open, arguments, comm)
 
@@ -104,12 +121,11 @@ class PartitionedStore:
         make: Callable[..., int],
         arguments: Sequence[object],
         comm: Communicator | None = None,
-        stores: Sequence[FeatureStore] = (),
+        stores: Mapping[bytes, FeatureStore] = {},
     ) -> "PartitionedStore":
         # The server reads the stores' borrowed rows for as long as the C object lives.
         self._handle = _owned(make, arguments, "partitioned", (comm, stores))
         self._comm = comm
-        lenders = [lender for store in stores for lender in store._handle.lenders]
         info = self._info()
         self.partition = info.partition
         self.address = ffi.string(info.address).decode() if info.address else None
@@ -117,6 +133,8 @@ class PartitionedStore:
         for name in ffi.unpack(info.tables, info.table_count):
             layout = result("layout", lib.rowfeed_partitioned_get_layout, self._handle, name)
             store = create("store", lib.rowfeed_partitioned_get_store, self._handle, name)
+            given = stores.get(ffi.string(name))
+            lenders = () if given is None else given._handle.lenders
             local = FeatureStore.__new__(FeatureStore)._adopt(Handle(_constant(store), lenders))
             shape = tuple(ffi.unpack(layout.shape, layout.ndim))
             table = _Table(name, shape, _dtypes.name_of(layout.dtype), local)
@@ -155,7 +173,7 @@ class PartitionedStore:
         device: Any = None,
         stream: Any = None,
     ) -> dict[N, Array]:
-        """Collective. Turns `{name: ids}` into `{name: rows}`, in at most three collectives.
+        """Collective. Turns `{name: ids}` into `{name: rows}`, in at most three all-to-alls.
 
         Ranks may name different tables, or none. If one rank fails, all raise. A result is
         `out[name]` if there is one. Otherwise it is on `device`, or where PyTorch ids are. Work on
@@ -168,7 +186,8 @@ class PartitionedStore:
                 gpus = {view.gpu for view in inputs + outputs} - {None}
                 if len(gpus) > 1:
                     raise ArgumentError(f"the arrays are on GPUs {gpus}, but must share one")
-                queue = _cuda.stream_handle(stream, next(iter(gpus), None))
+                gpu = next(iter(gpus), None)
+                queue = _cuda.stream_handle(stream, gpu)
                 pointers = [view.pointer for view in inputs], [view.pointer for view in outputs]
             except BaseException as error:
                 lib.rowfeed_partitioned_decline_exchange(self._handle, *_comm.failure(error))
@@ -176,6 +195,8 @@ class PartitionedStore:
             check(
                 lib.rowfeed_partitioned_exchange(self._handle, names, *pointers, len(names), queue)
             )
+        if gpu is not None:
+            _arrays.keep_until_done(outputs, gpu, stream)
         return rows
 
     def _lookups(
@@ -187,15 +208,15 @@ class PartitionedStore:
             raise ArgumentError("out must map names that are in ids to arrays")
         rows, names, inputs, outputs = {}, [], [], []
         for name, wanted in ids.items():
-            table, view = self._table(name), _arrays.integers(wanted, "ids")
+            table, view = self._table(name), _arrays.integers(wanted, "ids", stream)
             names.append(table.name)
             inputs.append(view)
             if out is not None and name in out:
                 rows[name] = out[name]
-                outputs.append(_arrays.output(rows[name], "out"))
+                outputs.append(_arrays.output(rows[name], "out", stream))
             else:
                 rows[name] = table.room_for(view, _result_gpu(view, device), stream)
-                outputs.append(View(rows[name], "out"))
+                outputs.append(View(rows[name], "out", stream))
         return rows, names, inputs, outputs
 
     def fetch(
@@ -206,41 +227,41 @@ class PartitionedStore:
         out: Array = None,
         device: Any = None,
         stream: Any = None,
-        timeout: float | None = 60.0,
+        timeout: float | None = _TIMEOUT,
     ) -> Future[Array]:
         """Starts a lookup in which other ranks take part only through their servers.
 
         The future fails with IndexError for a bad id, ConnectionError if a rank is dead, and
         TimeoutError if one has not answered within `timeout` seconds. Dropping it cancels it.
-        `out`, `device` and `stream` are as for `exchange`.
+        `out`, `device` and `stream` are as for `exchange`. `out` is filled at some time before the
+        future is done, so give each fetch in flight its own.
         """
-        table, view = self._table(name), _arrays.integers(ids, "ids")
-        if out is None:
-            out = table.room_for(view, _result_gpu(view, device), stream)
-            target = View(out, "out")
-        else:
-            target = _arrays.output(out, "out")
-        ids_queue, queue = (_cuda.stream_handle(stream, array.gpu) for array in (view, target))
-        arguments = self._handle, table.name, view.pointer, _seconds(timeout), ids_queue
-
-        def read(fetch: CData, _stream: object = stream) -> Array:
-            check(lib.rowfeed_fetch_read(fetch, target.pointer, queue))
-            return out
-
+        table = self._table(name)
+        view = _arrays.integers(ids, "ids", stream)
+        given = out is not None
+        array = out if given else table.room_for(view, _result_gpu(view, device), stream)
+        output = Output(array, given, stream)
         try:
-            return FetchFuture(
-                _owned(lib.rowfeed_fetch_new, arguments, "fetch", self._handle), read
-            )
+            return FetchFuture(self._start(table, view, stream, timeout), output)
         except IdError as error:  # as it would be if another rank had found it
             failed: Future[Array] = Future()
             failed.set_exception(error)
             return failed
 
+    def _start(self, table: _Table, ids: View, stream: Any, timeout: float | None) -> CData:
+        queue = _cuda.stream_handle(stream, ids.gpu)
+        arguments = self._handle, table.name, ids.pointer, _seconds(timeout), queue
+        return _owned(lib.rowfeed_fetch_new, arguments, "fetch", self._handle)
+
     def __getitem__(self, key: tuple[Name, Array]) -> Array:
         """`parts[name, ids]` fetches and waits."""
         if not (isinstance(key, tuple) and len(key) == 2):
             raise DTypeError("index a partitioned store with a name and ids: parts[name, ids]")
-        return self.fetch(*key).result()
+        table = self._table(key[0])
+        view = _arrays.integers(key[1], "ids")
+        output = Output(table.room_for(view, _result_gpu(view, None), None), False, None)
+        output.fill(self._start(table, view, None, _TIMEOUT), in_background=False)
+        return output.array
 
     __iter__ = None
 
@@ -268,10 +289,7 @@ class PartitionedStore:
         return f"PartitionedStore(names={self.names}, partition={self.partition})"
 
     def export(self) -> bytes:
-        """A handle from which other processes of this machine can fetch, while this lives.
-
-        It holds the job's token, which opens every rank's server: keep it private.
-        """
+        """A handle from which this user's processes on this machine can fetch while this lives."""
         return bytes(ffi.buffer(listed("uint8_t", lib.rowfeed_partitioned_export, self._handle)))
 
     @classmethod
@@ -289,10 +307,17 @@ class PartitionedStore:
         handle = self.export()
         return list(listed("int", lib.rowfeed_ipc_get_descriptors, handle, len(handle)))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self).from_handle, (self.export(),)
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _OURS}
 
-    # A copy by pickle could not exchange.
+    def __reduce__(self) -> NoReturn:
+        raise DTypeError(
+            "a PartitionedStore cannot be pickled, since its rows are on the ranks of a running "
+            "job; make it again after loading. To reach it from another process while it lives, "
+            "pass it through multiprocessing, or pass export() to from_handle"
+        )
+
+    # A copy by its handle could not exchange.
     def __copy__(self) -> "PartitionedStore":
         return self
 
@@ -302,11 +327,14 @@ class PartitionedStore:
 
 def _owned(make: Callable[..., int], arguments: Sequence[object], kind: str, uses: object) -> CData:
     """A new `rowfeed_<kind>`. What it `uses` outlives it."""
-    out, free = ffi.new(f"rowfeed_{kind} **"), getattr(lib, f"rowfeed_{kind}_free")
+    out = ffi.new(f"rowfeed_{kind} **")
+    # Not a lambda: Ctrl-C in a destructor's Python code is lost, and so is the rest of that code.
+    free = functools.partial(getattr(lib, f"rowfeed_{kind}_free"))
+    vars(free)["uses"] = uses
     try:
-        check(make(*arguments, out))
+        call(make, *arguments, out)
     finally:  # Ctrl-C may come just after a success
-        handle = ffi.gc(out[0], lambda pointer, _uses=uses: free(pointer))
+        handle = ffi.gc(out[0], free)
     return handle
 
 
@@ -320,16 +348,27 @@ def _constant(handle: CData) -> Callable[[], CData]:
     return lambda: handle
 
 
+@functools.cache
+def _log_copy() -> None:
+    logging.getLogger("rowfeed").warning(
+        "a partitioned store holds a copy of rows that PyTorch could move; call share_memory_() on "
+        "the tensor first, or use a file or a TensorBuilder, to hold them once"
+    )
+
+
 def _immovable(name: Name, store: object) -> FeatureStore:
     """The store, or a copy if PyTorch could move its rows from under the server."""
     if not isinstance(store, FeatureStore):
         raise DTypeError(f"table {name!r} has a {type(store).__name__}, but needs a FeatureStore")
     if any(_arrays.is_torch(rows) and not rows.is_shared() for rows in store._handle.lenders):
+        _log_copy()
         return FeatureStore.from_handle(store.export(), store.device)
     return store
 
 
-def _options(partition: int | None, listen: str | None, map_same_host: bool) -> tuple[CData, CData]:
+def _options(
+    partition: int | None, listen: str | None, map_same_host: bool, encrypt: bool
+) -> tuple[CData, CData]:
     """The options, and the text that they point to."""
     settings = options("partitioned")
     if partition is not None:
@@ -340,6 +379,9 @@ def _options(partition: int | None, listen: str | None, map_same_host: bool) -> 
         ffi.NULL if listen is None else ffi.new("char[]", text(listen, "listen"))
     )
     settings.map_same_host = bool(map_same_host)
+    if not isinstance(encrypt, (bool, np.bool_)):  # None must not turn it off
+        raise DTypeError(f"encrypt is a {type(encrypt).__name__}, but must be True or False")
+    settings.encrypt = bool(encrypt)
     return settings, address
 
 

@@ -10,8 +10,7 @@ from . import _arrays
 from ._arrays import Array, View
 from ._errors import ArgumentError, DTypeError
 from ._library import CData, Path, call, create, ffi, integer, lib, options, text
-from ._store import keep_storage, storage_code
-from ._tensor import tensor_handle
+from ._store import keep_storage, rows_and_ids, storage_code
 
 __all__ = ["RangeBook", "split_tables"]
 
@@ -33,8 +32,12 @@ class RangeBook:
     def __repr__(self) -> str:
         return f"RangeBook({list(self.bounds)})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RangeBook, (self.bounds,)
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_handle"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        RangeBook.__init__(self, self.bounds)
 
 
 def encode(name: object) -> bytes:
@@ -78,7 +81,7 @@ def unpack(tables: object, first: str) -> tuple[list[CData], list[Any], list[CDa
 def _book_handle(book: Any) -> CData:
     if isinstance(book, RangeBook):
         return book._handle
-    view = _arrays.integers(book, "book")
+    view = _arrays.vector(book, "book")
     return create("book", lib.rowfeed_book_new, view.pointer)
 
 
@@ -92,6 +95,10 @@ def _by_table(values: object, what: str, tables: Mapping[Any, Any]) -> Mapping[A
     return values
 
 
+def _pointers(views: list[View | None]) -> CData:
+    return ffi.new("rowfeed_array *[]", [view.pointer if view else ffi.NULL for view in views])
+
+
 def split_tables(
     tables: Mapping[Any, tuple[Any, Any]],
     path: Path,
@@ -102,8 +109,9 @@ def split_tables(
 ) -> None:
     """Splits `{name: (rows, book)}` into a folder for each partition, for `PartitionedStore.open`.
 
-    `rows` is a whole table, in which an id is a row number. `path` must be new or an empty folder,
-    and appears whole or not at all. In each table that `hotness` names, a partition also gets the
+    `rows` is a whole table, as `FeatureStore` takes it. A store keeps its ids, and its book and
+    hotness go by those; otherwise an id is a row number. `path` must be new or an empty folder, and
+    a failure leaves nothing there. In each table that `hotness` names, a partition also gets the
     `cache_rows` hottest rows of the others. A hotness has a score for each id, or a row of such
     scores for each partition. The tables that `storage` names are compressed, as by `FeatureStore`.
     """
@@ -112,11 +120,13 @@ def split_tables(
     for name, table in zip(tables, rows, strict=True):
         keep_storage(table, storage.get(name))
     codes = ffi.new("int64_t[]", [storage_code(storage.get(name)) for name in tables])
-    tensors = [tensor_handle(table) for table in rows]
-    views = {name: View(scores, "hotness") for name, scores in hotness.items()}
-    pointers = [views[name].pointer if name in views else ffi.NULL for name in tables]
+    wholes = [rows_and_ids(table) for table in rows]
+    id_views = [None if ids is None else View(ids, "ids") for _, ids in wholes]
+    score_views = [View(hotness[name], "hotness") if name in hotness else None for name in tables]
     settings = options("split")
-    settings.hotness = scores = ffi.new("rowfeed_array *[]", pointers)
-    settings.cache_rows, settings.storage = integer(cache_rows, "cache_rows"), codes
-    arguments = names, [tensor.get() for tensor in tensors], books, len(scores), settings
+    settings.ids = _ids = _pointers(id_views)
+    settings.hotness = _scores = _pointers(score_views)
+    settings.cache_rows = integer(cache_rows, "cache_rows")
+    settings.storage = codes
+    arguments = names, [tensor.get() for tensor, _ in wholes], books, len(names), settings
     call(lib.rowfeed_partitioned_split, *arguments, text(path, "path"))

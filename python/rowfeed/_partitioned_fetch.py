@@ -1,118 +1,194 @@
 """A fetch as a `concurrent.futures.Future`.
 
-A thread that asks for the result waits in the library and completes the future itself, which saves
-two switches between threads. A watcher thread steps in only for those who want to be told.
+A thread that asks for the result waits in the library and completes the future itself. So it needs
+no other thread: a callback can wait for a fetch, and a forked child gets an error and does not
+hang. One background thread completes the other futures, and runs all callbacks.
+
+Only the public methods of `Future` are used, and only to finish it for `wait` and `as_completed`.
+Those methods are Python code, so Ctrl-C inside one can leave its lock held. The outcome is
+therefore kept here, under a lock that is taken and released in C.
 """
 
+import atexit
+import contextlib
+import functools
+import itertools
+import logging
 import math
 import os
 import threading
+import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any
+from concurrent import futures
+from typing import TypeAlias
 
+from . import _threads
 from ._arrays import Array
-from ._library import CData, call, check, ffi, lib
+from ._errors import Error
+from ._library import CData, call, check, create, ffi, lib
+from ._partitioned_output import Output
+
+Callback: TypeAlias = Callable[[futures.Future[Array]], object]
 
 _FLAG = ffi.typeof("int32_t *")
+_TAG = ffi.typeof("uint64_t *")
 
 
-class FetchFuture(Future[Array]):
+def _is_over(fetch: CData, timeout: float | None) -> bool:
+    over = ffi.new(_FLAG)
+    call(lib.rowfeed_fetch_wait, fetch, math.inf if timeout is None else max(timeout, 0), over)
+    return bool(over[0])
+
+
+class FetchFuture(futures.Future[Array]):
     """Pending until it is done, so that it can be cancelled at any time."""
 
-    def __init__(self, fetch: CData, read: Callable[[CData], Array]) -> None:
-        self._fetch: CData | None = fetch  # None once a thread has taken on completing the future
-        self._read = read
+    def __init__(self, fetch: CData, output: Output) -> None:
         super().__init__()
+        self._fetch: CData | None = fetch  # None once the future is done
+        self._output = output
+        self._failure: BaseException | None = None
+        self._was_cancelled = False
+        self._callbacks: list[Callback] = []
+        self._turn = threading.RLock()  # a signal handler may use the future too
+        _background.watch(self, fetch)
 
-    def _take(self) -> CData | None:
-        with self._condition:
-            fetch, self._fetch = self._fetch, None
-        return fetch
+    def _finish(self, tell_waiters: Callable[[], object]) -> None:
+        """Called with the turn, once the outcome is recorded."""
+        try:
+            tell_waiters()
+        except BaseException:
+            # Ctrl-C may have come before it took effect, or after.
+            with contextlib.suppress(futures.InvalidStateError, RuntimeError):
+                tell_waiters()
+            raise
+        finally:
+            self._fetch = None
 
-    def _settle(self, timeout: float | None) -> bool:
+    def _settle(self, timeout: float | None, in_background: bool = False) -> bool:
         """Completes the future if the fetch is over within `timeout`, and says whether it was."""
         if (fetch := self._fetch) is None:
             return True
-        over = ffi.new(_FLAG)
-        call(lib.rowfeed_fetch_wait, fetch, math.inf if timeout is None else max(timeout, 0), over)
-        if over[0] and self._take() is not None:
-            try:
-                rows = self._read(fetch)
-            except BaseException as error:
-                self.set_exception(error)
-                if not isinstance(error, Exception):
-                    raise
-            else:
-                self.set_result(rows)
-        return bool(over[0])
-
-    def result(self, timeout: float | None = None) -> Array:
-        return super().result(None if self._settle(timeout) else 0)
+        if not _is_over(fetch, timeout):
+            return False
+        # On the program's threads, any other exception is a signal handler's, and not the fetch's.
+        failures = Exception if in_background else Error
+        with self._turn:
+            if self._fetch is not None:
+                try:
+                    self._output.fill(fetch, in_background)
+                except failures as error:
+                    self._failure = error
+                    self._finish(functools.partial(self.set_exception, error))
+                else:
+                    self._finish(functools.partial(self.set_result, self._output.array))
+        return True
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        return super().exception(None if self._settle(timeout) else 0)
+        if not self._settle(timeout):
+            raise futures.TimeoutError
+        if self._was_cancelled:
+            raise futures.CancelledError
+        return self._failure
+
+    def result(self, timeout: float | None = None) -> Array:
+        if self.exception(timeout) is None:
+            return self._output.rows()
+        try:
+            raise self._failure  # type: ignore[misc]
+        finally:
+            del self  # or the traceback would keep the future in a cycle
 
     def done(self) -> bool:
-        self._settle(0)
-        return super().done()
+        return self._settle(0)
+
+    def cancelled(self) -> bool:
+        return self._was_cancelled
 
     def cancel(self) -> bool:
-        if not self._settle(0) and (fetch := self._take()) is not None:
-            check(lib.rowfeed_fetch_cancel(fetch))
-            super().cancel()
-            self.set_running_or_notify_cancel()
-        return self.cancelled()
+        if not self._settle(0):
+            with self._turn:
+                if (fetch := self._fetch) is not None:
+                    self._finish(functools.partial(self._cancel, fetch))
+        return self._was_cancelled
 
-    def add_done_callback(self, fn: Callable[[Future[Array]], object]) -> None:
-        super().add_done_callback(fn)
-        _watcher.add(self)
+    def _cancel(self, fetch: CData) -> None:
+        self._was_cancelled = True
+        check(lib.rowfeed_fetch_cancel(fetch))
+        super().cancel()
+        self.set_running_or_notify_cancel()
 
-    # `wait` and `as_completed` call no method of a future: they only add to this list.
-    @property
-    def _waiters(self) -> list[Any]:
-        _watcher.add(self)
-        return self._listeners
+    def add_done_callback(self, fn: Callback) -> None:
+        if (fetch := self._fetch) is not None:
+            _is_over(fetch, 0)  # raises in a forked child, where no callback would ever run
+            with self._turn:
+                if self._fetch is not None:
+                    _background.kept.add(self)
+                    self._callbacks.append(fn)
+                    return
+        self._run(fn, Exception)
 
-    @_waiters.setter
-    def _waiters(self, waiters: list[Any]) -> None:
-        self._listeners = waiters
+    def _run(self, callback: Callback, logged: type[BaseException]) -> None:
+        try:
+            callback(self)
+        except logged:
+            logging.getLogger("concurrent.futures").exception("a fetch's callback failed")
+
+    def _complete_in_background(self) -> None:
+        self._settle(0, in_background=True)
+        while self._callbacks:
+            self._run(self._callbacks.pop(0), BaseException)
 
 
-class _Watcher:
-    """Completes the futures that are added to it, on one thread that starts when first needed."""
+class _Background:
+    """The thread that completes futures as their fetches end. It starts when first needed."""
 
     def __init__(self) -> None:
-        self.reset()
-        os.register_at_fork(after_in_child=self.reset)
+        self._tags = itertools.count()
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+        atexit.register(self._stop)
 
-    def reset(self) -> None:
-        self._lock = threading.Lock()
-        self._watched: set[FetchFuture] = set()
-        self._event: int | None = None
+    def _reset(self) -> None:
+        self._starting = threading.Lock()
+        self._working = threading.Lock()
+        self._stopped = False
+        self._queue: CData | None = None
+        # A future that nobody holds is freed, which cancels its fetch, unless it has callbacks.
+        self._pending: dict[int, weakref.ref[FetchFuture]] = {}
+        self.kept: set[FetchFuture] = set()
 
-    def add(self, future: FetchFuture) -> None:
-        if (fetch := future._fetch) is None:
-            return
-        with self._lock:
-            if self._event is None:
-                event = os.eventfd(0)
-                threading.Thread(None, self._run, "rowfeed-fetches", [event], daemon=True).start()
-                self._event = event
-            if future not in self._watched:
-                check(lib.rowfeed_fetch_notify(fetch, self._event))
-                self._watched.add(future)
+    def watch(self, future: FetchFuture, fetch: CData) -> None:
+        with self._starting:
+            if self._queue is None:
+                queue = create("fetch_queue", lib.rowfeed_fetch_queue_new)
+                _threads.start("rowfeed-fetches", functools.partial(self._work, queue))
+                self._queue = queue
+        tag = next(self._tags)
+        self._pending[tag] = weakref.ref(future)
+        check(lib.rowfeed_fetch_queue_add(self._queue, fetch, tag))
 
-    def _run(self, event: int) -> None:
-        while os.eventfd_read(event):
-            self._sweep()
+    def _work(self, queue: CData) -> None:
+        tag = ffi.new(_TAG)
+        found = ffi.new(_FLAG)
+        while True:
+            check(lib.rowfeed_fetch_queue_take(queue, math.inf, tag, found))
+            with self._working:
+                if self._stopped:
+                    return
+                self._complete(tag[0])
 
-    def _sweep(self) -> None:
-        with self._lock:
-            watched = list(self._watched)
-        finished = [future for future in watched if future._settle(0)]
-        with self._lock:
-            self._watched.difference_update(finished)
+    def _complete(self, tag: int) -> None:
+        if (future := self._pending.pop(tag)()) is not None:
+            future._complete_in_background()
+            self.kept.discard(future)
+
+    def _stop(self) -> None:
+        """Waits for a gather or a callback in progress. The interpreter would end its thread in
+        the midst of it, which aborts the process if that is inside C++ code."""
+        self._stopped = True
+        with self._working:
+            pass
 
 
-_watcher = _Watcher()
+_background = _Background()

@@ -12,7 +12,7 @@ use crate::error::ensure;
 use crate::partitioned::Fetch;
 
 /// A lookup whose remote rows arrive in the background. It belongs to the process that started it.
-pub struct rowfeed_fetch(Fetch);
+pub struct rowfeed_fetch(pub(super) Fetch);
 
 /// Starts a lookup of `ids` in `table`, in which other ranks take no part but through their servers.
 ///
@@ -72,14 +72,28 @@ pub unsafe extern "C" fn rowfeed_fetch_read(
     })
 }
 
+/// Fails if rowfeed_fetch_read would refuse `out`. It neither waits nor writes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_fetch_check_output(
+    fetch: *const rowfeed_fetch,
+    out: *const rowfeed_array,
+    stream: *mut c_void,
+) -> rowfeed_status {
+    guard(|| {
+        let out = array::any_output(out, "out")?;
+        ptr::get(fetch, "fetch")?.0.check_output(out, Stream::from_raw(stream))
+    })
+}
+
 /// Ends the fetch at once with ROWFEED_ERROR_CANCELLED, unless it is over.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_fetch_cancel(fetch: *const rowfeed_fetch) -> rowfeed_status {
     guard(|| ptr::get(fetch, "fetch")?.0.cancel())
 }
 
-/// Adds 1 to the eventfd `descriptor` once the fetch is over, or now if it is, so that one thread
-/// can wait for many. Keep the descriptor open until then. A later call replaces this one.
+/// Adds 1 to the eventfd `descriptor` once the fetch is over, or now if it is, for an event loop.
+/// Keep the descriptor open until then. This replaces an earlier call for that fetch, and
+/// rowfeed_fetch_queue_add.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_fetch_notify(
     fetch: *const rowfeed_fetch,

@@ -33,6 +33,8 @@ pub mod ipc;
 
 pub mod serial;
 
+pub mod clone;
+
 pub mod comm;
 
 pub mod comm_nccl;
@@ -42,6 +44,8 @@ pub mod book;
 pub mod partitioned;
 
 pub mod fetch;
+
+pub mod fetch_queue;
 
 pub mod split;
 

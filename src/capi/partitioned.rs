@@ -44,7 +44,7 @@ impl rowfeed_partitioned {
     }
 }
 
-/// How a rank joins a partitioned store. Ranks need not agree on any of it.
+/// How a rank joins a partitioned store. Ranks must agree only on `encrypt`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct rowfeed_partitioned_options {
@@ -59,13 +59,17 @@ pub struct rowfeed_partitioned_options {
     /// Unless it is 0, this rank and the others on its host map each other's stores, and read them
     /// without the network. The default is 1.
     pub map_same_host: i32,
+    /// Unless it is 0, fetches use TLS 1.3, with keys that the ranks make when they connect. The
+    /// default is 1. With 0, whoever can read the network can read every row.
+    pub encrypt: i64,
 }
 
 // SAFETY: integers and a pointer, without padding.
 unsafe impl Versioned for rowfeed_partitioned_options {}
 
 impl Options for rowfeed_partitioned_options {
-    const DEFAULT: Self = Self { struct_size: 0, listen: null(), partition: -1, map_same_host: 1 };
+    const DEFAULT: Self =
+        Self { struct_size: 0, listen: null(), partition: -1, map_same_host: 1, encrypt: 1 };
 }
 
 /// What a partitioned store is, and what this handle has done. Pointers last as long as the handle.
@@ -141,7 +145,9 @@ unsafe fn connect(
             };
             let listen = ptr::optional_text(options.listen, "listen")?;
             let map_same_host = options.map_same_host != 0;
-            Ok((tables(partition)?, partitioned::Options { partition, listen, map_same_host }))
+            let encrypt = options.encrypt != 0;
+            let options = partitioned::Options { partition, listen, map_same_host, encrypt };
+            Ok((tables(partition)?, options))
         });
         let parts = rowfeed_partitioned::new(Partitioned::connect(&comm, arguments)?)?;
         ptr::put(out, "parts", Box::into_raw(Box::new(parts)))
@@ -177,13 +183,15 @@ pub unsafe extern "C" fn rowfeed_partitioned_new(
             name: text(item(tables, (i, count), "tables")?, "a table's name")?.into(),
             store: ptr::get(item(stores, (i, count), "stores")?, "store")?.0.clone(),
             book: ptr::get(item(books, (i, count), "books")?, "book")?.0.clone(),
+            split: None,
         })
     };
     connect(comm, options, parts, |_| (0..count).map(part).collect())
 }
 
 /// Collective. rowfeed_partitioned_new over what rowfeed_partitioned_split wrote to `path`. Each
-/// rank maps the files of its own partition, and needs no others.
+/// rank maps the files of its own partition, and needs no others. Folders of different splits are
+/// refused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_partitioned_open(
     path: *const c_char,
@@ -266,8 +274,9 @@ pub unsafe extern "C" fn rowfeed_partitioned_get_store(
 /// Collective. For each i below `count`, fills `outs[i]` with the rows of `ids[i]` in `tables[i]`,
 /// as rowfeed_store_gather would from the whole table.
 ///
-/// Ranks may name different tables, or none. Success takes at most three collectives. If any rank
-/// has a bad id or argument, all ranks fail, and no output is written. Only the process that
+/// Ranks may name different tables, or none. Success takes at most three all-to-alls. If any rank
+/// has a bad id or argument, lacks the memory, or makes another collective call, all ranks fail, and
+/// no output is written. An output may overlap no other, no ids and no table. Only the process that
 /// connected can exchange. Outputs on a GPU are filled in the order of `stream`; ids there are first
 /// copied to the host.
 #[unsafe(no_mangle)]
@@ -286,7 +295,15 @@ pub unsafe extern "C" fn rowfeed_partitioned_exchange(
             out: array::any_output(item(outs, (i, count), "outs")?, "out")?,
         })
     };
-    guard(|| ptr::get(parts, "parts")?.parts.exchange((0..count).map(lookup).collect(), stream))
+    let lookups = || {
+        let lookups = (0..count).map(lookup).collect::<Result<Vec<_>>>()?;
+        let named = |list, name| -> Result<Vec<array::Named>> {
+            Ok(ptr::list(list, count, name)?.iter().map(|&array| (array, name)).collect())
+        };
+        array::ensure_apart(&named(outs, "an output")?, &named(ids, "ids")?)?;
+        Ok(lookups)
+    };
+    guard(|| ptr::get(parts, "parts")?.parts.exchange(lookups(), stream))
 }
 
 /// Collective. Takes the place of an exchange that this rank cannot make, such as for want of
@@ -306,8 +323,6 @@ pub unsafe extern "C" fn rowfeed_partitioned_decline_exchange(
 }
 
 /// rowfeed_tensor_export for a partitioned store. An importer can fetch, but not exchange.
-///
-/// The handle holds the job's token, which opens every rank's server: keep it private.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_partitioned_export(
     parts: *const rowfeed_partitioned,

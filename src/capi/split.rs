@@ -21,12 +21,15 @@ pub struct rowfeed_split_options {
     /// Set by rowfeed_split_options_init.
     pub struct_size: usize,
     /// NULL, or for each table NULL or its hotness: a score for each id, or a row of such scores
-    /// for each partition, as float32, float64, int32 or int64. Ties go to the lowest id.
+    /// for each partition, of any real type. Ties go to the lowest id.
     pub hotness: *const *const rowfeed_array,
     /// How many of the hottest rows to cache, in each table that has a hotness.
     pub cache_rows: i64,
     /// NULL, or for each table the ROWFEED_STORAGE_ value with which to write it.
     pub storage: *const i64,
+    /// NULL, or for each table NULL or the id of each row, such as rowfeed_store_get_ids gives for
+    /// rowfeed_store_get_rows_of_ids. The book and the hotness then go by these ids.
+    pub ids: *const *const rowfeed_array,
 }
 
 // SAFETY: integers and pointers, without padding.
@@ -38,6 +41,7 @@ impl Options for rowfeed_split_options {
         hotness: std::ptr::null(),
         cache_rows: 0,
         storage: std::ptr::null(),
+        ids: std::ptr::null(),
     };
 }
 
@@ -50,11 +54,12 @@ pub unsafe extern "C" fn rowfeed_split_options_init(
     sized::init(options, struct_size)
 }
 
-/// Splits `count` whole tables, in which an id is a row number, by their books. It writes one folder
-/// for each partition under `path`, for rowfeed_partitioned_open.
+/// Splits `count` whole tables by their books. It writes one folder for each partition under `path`,
+/// for rowfeed_partitioned_open. An id is a row number, unless the options give ids.
 ///
-/// `path` must be new, or an empty folder. It appears whole and durable, or not at all. One
-/// partition of one table is in memory at a time.
+/// `path` must be new, or an empty folder, which stays as it is but for its contents. After a
+/// success all is durable, and after a failure nothing is left. One partition of one table is in
+/// memory at a time.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_partitioned_split(
     tables: *const *const c_char,
@@ -65,16 +70,18 @@ pub unsafe extern "C" fn rowfeed_partitioned_split(
     path: *const c_char,
 ) -> rowfeed_status {
     guard(|| {
-        let rowfeed_split_options { hotness, cache_rows, storage, .. } = sized::read(options)?;
+        let rowfeed_split_options { hotness, cache_rows, storage, ids, .. } = sized::read(options)?;
         let cache_rows = usize::try_from(cache_rows).map_err(|_| {
             error!(InvalidArgument, "cache_rows is {cache_rows}, but must be at least 0")
         })?;
         let storages = ptr::list(storage, if storage.is_null() { 0 } else { count }, "storage")?;
         let whole = |i| {
             let hotness = item(hotness, (i, count), "hotness").unwrap_or(std::ptr::null());
+            let ids = item(ids, (i, count), "ids").unwrap_or(std::ptr::null());
             Ok(Whole {
                 name: text(item(tables, (i, count), "tables")?, "a table's name")?,
                 rows: &ptr::get(item(rows, (i, count), "rows")?, "rows")?.0,
+                ids: array::optional_input(ids, "ids")?,
                 book: &ptr::get(item(books, (i, count), "books")?, "book")?.0,
                 hotness: array::optional_input(hotness, "hotness")?,
                 storage: storages.get(i).map_or(Ok(None), |&code| read_storage(code))?,

@@ -20,9 +20,18 @@ fn job() -> Vec<Partitioned> {
     threads::run(2, |comm| {
         let comm: Arc<dyn crate::comm::Communicator> = comm;
         let store = Arc::new(Store::new(table(4).into(), &Options::default()).unwrap());
-        let part = |(name, book): (&str, _)| Part { name: name.into(), store: store.clone(), book };
-        let options =
-            partitioned::Options { partition: comm.rank(), listen: None, map_same_host: true };
+        let part = |(name, book): (&str, _)| Part {
+            name: name.into(),
+            store: store.clone(),
+            book,
+            split: None,
+        };
+        let options = partitioned::Options {
+            partition: comm.rank(),
+            listen: None,
+            map_same_host: true,
+            encrypt: true,
+        };
         Partitioned::connect(&comm, Ok((books.clone().map(part).into(), options))).unwrap()
     })
 }

@@ -18,6 +18,7 @@ pub(crate) mod scratch;
 pub(crate) mod shared;
 #[cfg(feature = "grpc")]
 pub(crate) mod sockets;
+pub(crate) mod sort;
 pub(crate) mod thread;
 
 use crate::error::{Result, error};

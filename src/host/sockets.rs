@@ -1,13 +1,18 @@
-//! Sockets that a forked child closes. If it kept them, a dead parent would look alive to its
-//! peers for as long as any of its loader workers ran.
+//! The library's sockets.
+//!
+//! A forked child closes them. If it kept them, a dead parent would look alive to its peers for as
+//! long as any of its loader workers ran. And once the program has closed one, its number is left
+//! alone.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::mem::MaybeUninit;
+use std::io;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard};
 
+use super::descriptor;
 use super::fork::lock;
 
 /// A descriptor, and the device and inode behind it: the number may have been closed and reused.
@@ -48,32 +53,67 @@ extern "C" fn in_child() {
     std::mem::forget(std::mem::take(&mut *listed));
 }
 
-/// Holds off forks while a socket is opened. Do not block, or drop a [`Listing`], meanwhile.
-pub(crate) struct Opening(MutexGuard<'static, BTreeSet<Entry>>);
-
 /// Has children close one socket. Keep it until the socket is closed.
 pub(crate) struct Listing(Entry);
 
-impl Opening {
-    pub(crate) fn start() -> Self {
-        static INSTALLED: AtomicBool = AtomicBool::new(false);
-        if !INSTALLED.swap(true, Ordering::Relaxed) {
-            // SAFETY: the child's handler only makes system calls, and the library is never
-            // unmapped.
-            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
-        }
-        Self(lock(&LISTED))
+/// Opens a socket, while forks are held off. `make` must not block, or drop a [`Listing`].
+pub(crate) fn open<T: AsRawFd>(make: impl FnOnce() -> io::Result<T>) -> io::Result<(T, Listing)> {
+    static INSTALLED: AtomicBool = AtomicBool::new(false);
+    if !INSTALLED.swap(true, Ordering::Relaxed) {
+        // SAFETY: the child's handler only makes system calls, and the library is never unmapped.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
     }
+    let mut listed = lock(&LISTED);
+    let socket = descriptor::open(make)?;
+    let entry = entry(socket.as_raw_fd());
+    listed.insert(entry);
+    Ok((socket, Listing(entry)))
+}
 
-    pub(crate) fn finish(mut self, socket: &impl AsRawFd) -> Listing {
-        let entry = entry(socket.as_raw_fd());
-        self.0.insert(entry);
-        Listing(entry)
+impl Listing {
+    fn ensure_open(&self) -> io::Result<()> {
+        let (fd, _) = self.0;
+        if entry(fd) == self.0 {
+            return Ok(());
+        }
+        Err(io::Error::other(format!(
+            "this process has closed rowfeed's descriptor {fd}, as closefrom does; keep it open, \
+             or make or import the store after closing descriptors"
+        )))
     }
 }
 
 impl Drop for Listing {
     fn drop(&mut self) {
         lock(&LISTED).remove(&self.0);
+    }
+}
+
+/// A socket that is used and closed only while its number still leads to it.
+pub(crate) struct Listed<T> {
+    socket: ManuallyDrop<T>,
+    listing: Listing,
+}
+
+impl<T> Listed<T> {
+    pub(crate) fn new(socket: T, listing: Listing) -> Self {
+        Self { socket: ManuallyDrop::new(socket), listing }
+    }
+
+    pub(crate) fn get(&self) -> io::Result<&T> {
+        self.listing.ensure_open().map(|()| &*self.socket)
+    }
+
+    pub(crate) fn get_mut(&mut self) -> io::Result<&mut T> {
+        self.listing.ensure_open().map(|()| &mut *self.socket)
+    }
+}
+
+impl<T> Drop for Listed<T> {
+    fn drop(&mut self) {
+        if self.listing.ensure_open().is_ok() {
+            // SAFETY: the socket is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.socket) };
+        }
     }
 }

@@ -36,6 +36,11 @@ impl Plan {
         stream: Stream,
     ) -> Result<Target<'a>> {
         let table = &parts.tables[self.table];
+        let span = match &out {
+            Output::Host(out) => out.span().start as u64..out.span().end as u64,
+            Output::Device(out) => out.span(),
+        };
+        parts.borrowed.ensure_apart(span, &parts.tables)?;
         let checked = table.store.with_reader(|reader| match out {
             Output::Host(out) => reader.host_target(&self.shape, out).map(Target::Host),
             Output::Device(out) => {
@@ -81,12 +86,30 @@ impl Plan {
         self.assemble_on_gpu(parts, &context, &addresses, out, stream)
     }
 
+    /// Fails if a file that the lookup reads has been rewritten.
+    fn ensure_unchanged(&self, parts: &Partitioned) -> Result<()> {
+        for (source, store) in self.stores(parts).enumerate() {
+            match store.map(Store::rows) {
+                None => {}
+                Some(tensor) if tensor.bytes().is_some() => tensor.ensure_unchanged()?,
+                // It may have far more files than the lookup has rows.
+                Some(tensor) => {
+                    let slots = self.slots.iter().map(|&slot| split(slot as usize));
+                    let rows = slots.filter(|slot| slot.0 == source).map(|slot| slot.1 as i64);
+                    tensor.ensure_rows_unchanged(&memory::collect(rows, "row numbers")?)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     fn assemble_on_host(
         &self,
         parts: &Partitioned,
         replies: &[&[u8]],
         out: &mut [u8],
     ) -> Result<()> {
+        self.ensure_unchanged(parts)?;
         let mut replies = replies.iter();
         let sources =
             Vec::from_iter(self.stores(parts).map(|store| match store.map(Store::rows) {

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use super::plan::check_now_and_then;
 use crate::array::Array;
 use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure, error};
-use crate::host::memory;
 use crate::host::shared::SharedMemory;
+use crate::host::{interrupt, memory};
 use crate::store::lookup::{look_up, look_up_dense};
 use crate::tensor::Tensor;
 
@@ -75,6 +76,14 @@ impl Book {
         }
     }
 
+    /// What it says, as it is stored.
+    pub(super) fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Owners(table) => table.bytes().expect("checked when the book was made"),
+            Self::Ranges(bounds) => bytemuck::cast_slice(bounds),
+        }
+    }
+
     /// The partition of each id, or a negative number for an id that has none.
     pub(super) fn owners(&self, ids: &[i64]) -> Result<Vec<i64>> {
         fn read<T: Element + Into<i64>>(entry: &[u8]) -> i64 {
@@ -82,7 +91,8 @@ impl Book {
         }
         match self {
             Self::Owners(table) => {
-                let entries = table.bytes().expect("checked when the book was made");
+                table.ensure_unchanged()?;
+                let entries = self.bytes();
                 match table.row_bytes() {
                     1 => look_up_dense::<1>(entries, ids, read::<i8>),
                     2 => look_up_dense::<2>(entries, ids, read::<i16>),
@@ -100,6 +110,7 @@ impl Book {
     pub(super) fn scan(&self, first: usize, mut visit: impl FnMut(usize, usize)) -> Result<()> {
         const BLOCK: usize = 1 << 16;
         for start in (first..self.len()).step_by(BLOCK) {
+            interrupt::check()?;
             let ids = Vec::from_iter(start as i64..self.len().min(start + BLOCK) as i64);
             let owners = (start..).zip(self.owners(&ids)?);
             owners.filter(|pair| pair.1 >= 0).for_each(|(id, owner)| visit(id, owner as usize));
@@ -125,19 +136,25 @@ impl Book {
 fn narrowest<T: Element + Into<i128>>(owners: &Array) -> Result<Tensor> {
     fn copy<T: Copy + Into<i128>, U: Element>(owners: &[T], cast: fn(i32) -> U) -> Result<Tensor> {
         let mut memory = SharedMemory::new(owners.len() * size_of::<U>())?;
-        for (out, &owner) in bytemuck::cast_slice_mut(memory.bytes_mut()).iter_mut().zip(owners) {
+        let entries = bytemuck::cast_slice_mut(memory.bytes_mut());
+        for (id, (out, &owner)) in entries.iter_mut().zip(owners).enumerate() {
+            check_now_and_then(id)?;
             *out = cast(owner.into().max(-1) as i32);
         }
         Tensor::from_shared(memory, U::DTYPE, &[owners.len()])
     }
     let owners = memory::elements::<T>(owners)?;
-    let numbered = owners.iter().map(|&owner| owner.into()).enumerate();
-    let (id, last): (usize, i128) = numbered.max_by_key(|pair| pair.1).unwrap_or_default();
-    ensure!(
-        last < MAX_PARTITIONS as i128,
-        InvalidArgument,
-        "book[{id}] is {last}, but partitions are numbered below {MAX_PARTITIONS}"
-    );
+    let mut last = 0;
+    for (id, &owner) in owners.iter().enumerate() {
+        check_now_and_then(id)?;
+        let owner: i128 = owner.into();
+        ensure!(
+            owner < MAX_PARTITIONS as i128,
+            InvalidArgument,
+            "book[{id}] is {owner}, but partitions are numbered below {MAX_PARTITIONS}"
+        );
+        last = last.max(owner);
+    }
     match last {
         ..0x80 => copy(&owners, |owner| owner as i8),
         0x80..0x8000 => copy(&owners, |owner| owner as i16),

@@ -1,4 +1,4 @@
-//! How ranks find each other: they compare schemas, share a token, and map their neighbours.
+//! How ranks find each other: they compare schemas, share a token and keys, and map their neighbours.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -7,12 +7,15 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::book::MAX_PARTITIONS;
+use super::borrowed::Borrowed;
+use super::credentials::{self, Credentials, Keys, PrivateKey, PublicKey};
 use super::exchange::Group;
-use super::grpc::{Listener, Network};
+use super::grpc::{self, Listener, Network};
 use super::{Book, Member, Partitioned, Peer, Table, listed};
 use crate::comm::Communicator;
 use crate::error::{Error, Kind, Result, ensure, error};
-use crate::host::shared::random_token;
+use crate::host::descriptor;
+use crate::host::log::fallback;
 use crate::store::Store;
 use crate::store::lookup::Holder;
 
@@ -21,12 +24,15 @@ pub(crate) struct Part {
     pub(crate) name: String,
     pub(crate) store: Arc<Store>,
     pub(crate) book: Book,
+    /// Identifies the split that the table was loaded from, if it was.
+    pub(crate) split: Option<String>,
 }
 
 pub(crate) struct Options<'a> {
     pub(crate) partition: usize,
     pub(crate) listen: Option<&'a str>,
     pub(crate) map_same_host: bool,
+    pub(crate) encrypt: bool,
 }
 
 /// What each rank tells all others.
@@ -39,6 +45,9 @@ struct Greeting {
     maps: bool,
     /// Each table's name, and a description of its rows.
     schema: Vec<(String, String)>,
+    split: Option<String>,
+    /// `None` if the rank does not encrypt.
+    key: Option<PublicKey>,
     /// Rank 0's become the job's.
     token: u128,
     job: u64,
@@ -57,6 +66,14 @@ impl Greeting {
     }
 }
 
+/// All that a rank can do before it hears from the others.
+struct Prepared {
+    tables: Vec<Table>,
+    listener: Option<Listener>,
+    private_key: Option<PrivateKey>,
+    greeting: Greeting,
+}
+
 impl Partitioned {
     /// Collective. A rank whose arguments could not be read joins with that error.
     pub(crate) fn connect(
@@ -64,9 +81,13 @@ impl Partitioned {
         arguments: Result<(Vec<Part>, Options)>,
     ) -> Result<Self> {
         let prepared = arguments.and_then(|(parts, options)| prepare(comm.rank(), parts, &options));
-        let (_turn, (tables, listener, greeting)) = comm.begin("connect", prepared)?;
+        let (_turn, prepared) = comm.begin("connect", prepared)?;
+        let Prepared { tables, listener, private_key, greeting } = prepared;
         let all = comm.share(Ok(greeting))?;
+        compare_splits(&all)?;
         compare_schemas(&all)?;
+        let public = public_keys(&all)?;
+        let keys = private_key.map(|private| Keys { private, public });
         let mine = &all[comm.rank()];
 
         let mappers = all.iter().any(|other| other.can_map(mine));
@@ -75,11 +96,12 @@ impl Partitioned {
 
         let joined = choose_peers(&all, mine, &handles).and_then(|peers| {
             let parts = Self {
+                borrowed: Borrowed::of(&tables),
                 tables: tables.into(),
                 me: mine.member.clone(),
                 peers,
-                token: all[0].token,
-                group: Some(Group::new(comm.clone(), all[0].job)),
+                credentials: Credentials::new(all[0].token, keys),
+                group: Some(Group::new(comm.clone(), all[0].job)?),
                 network: Network::new(),
                 counters: Arc::default(),
                 closed: false.into(),
@@ -88,21 +110,18 @@ impl Partitioned {
             Ok(parts)
         });
         // No rank may go on, and perhaps free its stores, before all have mapped them.
-        comm.agree(joined)
+        comm.agree(joined).inspect(|_| comm.expect_exchanges())
     }
 }
 
-fn prepare(
-    rank: usize,
-    mut parts: Vec<Part>,
-    options: &Options,
-) -> Result<(Vec<Table>, Option<Listener>, Greeting)> {
+fn prepare(rank: usize, mut parts: Vec<Part>, options: &Options) -> Result<Prepared> {
     let partition = options.partition;
     ensure!(
         partition < MAX_PARTITIONS,
         InvalidArgument,
         "partition is {partition}, but partitions are numbered below {MAX_PARTITIONS}"
     );
+    let split = parts.iter().find_map(|part| part.split.clone());
     parts.sort_by(|a, b| a.name.cmp(&b.name));
     ensure_distinct(parts.iter().map(|part| part.name.as_str()))?;
     let tables = Vec::from_iter(parts.into_iter().map(|p| Table::new(p.name, p.store, p.book)));
@@ -117,17 +136,19 @@ fn prepare(
     };
     let listener = options.listen.map(Listener::bind).transpose()?;
     let (address, loopback) = listener.as_ref().map(Listener::address).transpose()?.unzip();
-    let random = || random_token().map_err(|cause| Error::io("cannot make a token", cause));
+    let private_key = options.encrypt.then(credentials::new_private_key).transpose()?;
     let greeting = Greeting {
         member: Member { rank, partition, address },
-        host: fs::read_to_string("/proc/sys/kernel/random/boot_id").ok(),
+        host: descriptor::open(|| fs::read_to_string("/proc/sys/kernel/random/boot_id")).ok(),
         loopback: loopback.unwrap_or(false),
         maps: options.map_same_host,
         schema: tables.iter().map(describe).collect(),
-        token: random()?,
-        job: random()? as u64,
+        split,
+        key: private_key.as_ref().map(grpc::public_key),
+        token: credentials::random()?,
+        job: credentials::random()? as u64,
     };
-    Ok((tables, listener, greeting))
+    Ok(Prepared { tables, listener, private_key, greeting })
 }
 
 /// Fails unless there is a table, and each has a name of its own.
@@ -153,6 +174,31 @@ fn ensure_global_ids(Table { name, store, book, .. }: &Table, partition: usize) 
             InvalidArgument,
             "table '{name}': partition {partition} owns id {id}, but its store has {rows} rows and \
              no id map; give the store ids or id2index, so that it is looked up by global id"
+        )),
+    }
+}
+
+/// Every rank's, or none. A rank that did not encrypt would give away the others' token and rows.
+fn public_keys(all: &[Greeting]) -> Result<Vec<PublicKey>> {
+    let first = |encrypts| all.iter().position(|other| other.key.is_some() == encrypts);
+    match first(true).zip(first(false)) {
+        None => Ok(all.iter().filter_map(|other| other.key.clone()).collect()),
+        Some((on, off)) => Err(error!(
+            InvalidArgument,
+            "ranks must agree on encrypt, but it is on for rank {on} and off for rank {off}"
+        )),
+    }
+}
+
+fn compare_splits(all: &[Greeting]) -> Result<()> {
+    let mut loaded = all.iter().filter_map(|one| Some((one.member.rank, one.split.as_ref()?)));
+    let Some((first, expected)) = loaded.next() else { return Ok(()) };
+    match loaded.find(|&(_, found)| found != expected) {
+        None => Ok(()),
+        Some((rank, found)) => Err(error!(
+            InvalidArgument,
+            "the folders of ranks {first} and {rank} come from different splits ({expected} and \
+             {found}); give every host its folder of the same split"
         )),
     }
 }
@@ -198,7 +244,11 @@ fn choose_peers(all: &[Greeting], mine: &Greeting, handles: &[Vec<Vec<u8>>]) -> 
                     return Ok(Peer { member: holder.seen_by(mine), mapped: Some(stores) });
                 }
                 // It runs as another user, or in another container.
-                Err(Error { kind: Kind::StaleHandle, .. }) => {}
+                Err(Error { kind: Kind::StaleHandle, message }) => fallback!(
+                    "rank {} is on this host, but its rows cannot be mapped, so they come over the \
+                     network: {message}",
+                    holder.member.rank
+                ),
                 Err(error) => return Err(error),
             }
         }

@@ -3,22 +3,20 @@
 //! Replies land in buffers of the fetch's own, and the caller's thread gathers the result from
 //! them. So no background thread ever holds the caller's memory, and cancelling needs no wait.
 
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use super::Partitioned;
+use super::credentials::Credentials;
 use super::grpc::Task;
 use super::plan::Plan;
+use super::watched::Watched;
 use crate::array::Array;
 use crate::cuda::Stream;
 use crate::cuda::array::Output;
 use crate::error::{Error, Result, ensure, error};
-use crate::host::fork::{Process, lock};
-use crate::host::interrupt;
+use crate::host::fork::Process;
 use crate::host::scratch::Scratch;
-
-/// How often a waiting thread looks for an interrupt.
-const TICK: Duration = Duration::from_millis(50);
 
 type Signal = Box<dyn FnOnce() + Send>;
 
@@ -37,16 +35,12 @@ impl State {
     }
 }
 
-#[derive(Default)]
-struct Progress {
-    state: Mutex<State>,
-    finished: Condvar,
-}
+type Progress = Watched<State>;
 
 impl Progress {
     /// Records one reply, or a failure. Does nothing once the fetch is over.
     fn record(&self, outcome: Result<(usize, Scratch)>) {
-        let mut state = lock(&self.state);
+        let mut state = self.lock();
         if state.finished() {
             return;
         }
@@ -61,7 +55,7 @@ impl Progress {
             // Under the lock, so that no signal comes after a cancel has returned.
             state.signal.take().into_iter().for_each(|signal| signal());
             drop(state);
-            self.finished.notify_all();
+            self.announce();
         }
     }
 }
@@ -71,7 +65,7 @@ impl Progress {
 pub(super) struct Call<'a> {
     pub(super) rank: usize,
     pub(super) address: &'a str,
-    pub(super) token: u128,
+    pub(super) credentials: &'a Credentials,
     pub(super) table: usize,
     pub(super) row_bytes: usize,
     pub(super) ids: &'a [i64],
@@ -122,7 +116,8 @@ impl Partitioned {
         let plan = self.plan(self.position(name)?, ids)?;
         let awaited = plan.requests.len();
         let state = State { replies: vec![None; awaited], awaited, ..State::default() };
-        let progress = Arc::new(Progress { state: state.into(), ..Progress::default() });
+        let progress = Arc::<Progress>::default();
+        *progress.lock() = state;
         let (parts, process) = (self.clone(), Process::current());
         let mut fetch = Fetch { plan, progress, tasks: Vec::new(), process, parts };
         let Fetch { plan, progress, tasks, .. } = &mut fetch;
@@ -141,7 +136,7 @@ impl Partitioned {
             let call = Call {
                 rank: member.rank,
                 address,
-                token: self.token,
+                credentials: &self.credentials,
                 table: plan.table,
                 row_bytes: self.tables[plan.table].row_bytes(),
                 ids,
@@ -166,23 +161,20 @@ impl Fetch {
 
     /// Whether the fetch is over, well or badly, after at most `patience`.
     pub(crate) fn wait(&self, patience: Duration) -> Result<bool> {
-        let (Progress { state, finished }, start) = (self.progress()?, Instant::now());
-        loop {
-            let turn = patience.saturating_sub(start.elapsed()).min(TICK);
-            let waited = finished.wait_timeout_while(lock(state), turn, |state| !state.finished());
-            let over = waited.unwrap_or_else(PoisonError::into_inner).0.finished();
-            if over || start.elapsed() >= patience {
-                return Ok(over);
-            }
-            interrupt::check()?;
-        }
+        let can_end = || self.tasks.first().map_or(Ok(()), Task::ensure_running);
+        Ok(self.progress()?.wait(patience, State::finished, can_end)?.finished())
+    }
+
+    /// Fails if [`Self::read`] would refuse `out`.
+    pub(crate) fn check_output(&self, out: Output, stream: Stream) -> Result<()> {
+        self.plan.target(&self.parts, out, stream).map(drop)
     }
 
     /// Waits for the replies, and gathers the result.
     pub(crate) fn read(&self, out: Output, stream: Stream) -> Result<()> {
         let mut target = self.plan.target(&self.parts, out, stream)?;
         self.wait(Duration::MAX)?;
-        let replies = match &*lock(&self.progress.state) {
+        let replies = match &*self.progress.lock() {
             State { failure: Some(error), .. } => return Err(error.clone()),
             State { replies, .. } => replies.clone(),
         };
@@ -198,7 +190,7 @@ impl Fetch {
 
     /// Has `signal`, which must not block, run once the fetch is over. It replaces an earlier one.
     pub(crate) fn notify(&self, signal: Signal) -> Result<()> {
-        let mut state = lock(&self.progress()?.state);
+        let mut state = self.progress()?.lock();
         match state.finished() {
             true => signal(),
             false => state.signal = Some(signal),

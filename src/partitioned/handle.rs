@@ -1,13 +1,16 @@
 //! The IPC handle of a partitioned store, from which a loader's worker fetches as its rank does.
 //!
 //! It has one [`Record`], and nested handles: for each table its store and its book of owners, if
-//! it has one, and then for each mapped peer its stores.
+//! it has one, and then for each mapped peer its stores. Its own rows are the
+//! [`Credentials`].
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::borrowed::Borrowed;
+use super::credentials::Credentials;
 use super::grpc::Network;
 use super::{Book, Member, Partitioned, Peer, Table};
 use crate::error::{Result, ensure, error};
@@ -20,7 +23,6 @@ use crate::tensor::handle::{Exporter, Importer, Object, Tag};
 #[derive(Serialize, Deserialize)]
 struct Record {
     me: Member,
-    token: u128,
     /// Each table's name, and its bounds if its book is of ranges.
     tables: Vec<(String, Option<Vec<i64>>)>,
     /// Each peer, and whether it is mapped.
@@ -31,6 +33,7 @@ impl Partitioned {
     pub(crate) fn export(&self) -> Result<Vec<u8>> {
         self.ensure_open()?;
         let mut exporter = Exporter::new(Object::Partitioned);
+        exporter.add(Tag::Rows, self.credentials.to_shared()?)?;
         let mut tables = Vec::new();
         for Table { name, store, book, .. } in self.tables.iter() {
             exporter.add_record(Tag::Nested, &store.export()?);
@@ -46,8 +49,7 @@ impl Partitioned {
             exporter.add_record(Tag::Nested, &store.export()?);
         }
         let peers = self.peers.iter().map(|peer| (peer.member.clone(), peer.mapped.is_some()));
-        let record =
-            Record { me: self.me.clone(), token: self.token, tables, peers: peers.collect() };
+        let record = Record { me: self.me.clone(), tables, peers: peers.collect() };
         exporter.add_record(Tag::Partitions, &record);
         exporter.finish()
     }
@@ -56,7 +58,8 @@ impl Partitioned {
         let importer = Importer::new(handle, Object::Partitioned, descriptors)?;
         let incomplete = || error!(BadFormat, "the handle is damaged: it lacks a section");
         let record = importer.records(Tag::Partitions).next().ok_or_else(incomplete)?;
-        let Record { me, token, tables, peers } = record?;
+        let Record { me, tables, peers } = record?;
+        let credentials = Credentials::from_shared(&importer.rows()?)?;
         let mut nested = importer.records::<Vec<u8>>(Tag::Nested);
         let mut next = || nested.next().ok_or_else(incomplete)?;
 
@@ -81,6 +84,17 @@ impl Partitioned {
         });
         let peers = peers.collect::<Result<_>>()?;
         let (network, counters, closed) = (Network::new(), Arc::default(), false.into());
-        Ok(Self { tables, me, peers, token, group: None, network, counters, closed })
+        let borrowed = Borrowed::of(&tables);
+        Ok(Self {
+            tables,
+            borrowed,
+            me,
+            peers,
+            credentials,
+            group: None,
+            network,
+            counters,
+            closed,
+        })
     }
 }

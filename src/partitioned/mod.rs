@@ -5,14 +5,18 @@
 
 mod assemble;
 mod book;
+mod borrowed;
 mod connect;
+mod credentials;
 mod exchange;
 mod fetch;
+mod fetch_queue;
 pub(crate) mod folders;
 #[cfg_attr(not(feature = "grpc"), path = "offline.rs")]
 mod grpc;
 mod handle;
 mod plan;
+mod watched;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -21,10 +25,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::book::Book;
+use self::borrowed::Borrowed;
 pub(crate) use self::connect::{Options, Part};
+use self::credentials::Credentials;
 use self::exchange::Group;
 pub(crate) use self::exchange::Lookup;
 pub(crate) use self::fetch::Fetch;
+pub(crate) use self::fetch_queue::FetchQueue;
 use self::grpc::Network;
 use crate::error::{Result, ensure, error};
 use crate::store::Store;
@@ -116,11 +123,11 @@ fn count(counter: &AtomicU64, rows: usize) {
 pub(crate) struct Partitioned {
     /// In the order of their names, which is the same on every rank.
     tables: Arc<[Table]>,
+    borrowed: Borrowed,
     me: Member,
     /// In the order of their partitions; none has this rank's.
     peers: Vec<Peer>,
-    /// The job's secret, without which no server answers.
-    token: u128,
+    credentials: Credentials,
     /// `None` in a store that was imported from a handle.
     group: Option<Group>,
     network: Network,

@@ -3,11 +3,16 @@
 use std::time::Duration;
 
 use super::Partitioned;
+use super::credentials::{PrivateKey, PublicKey};
 use super::fetch::Delivery;
 use crate::error::{Error, Result, error};
 
 fn unavailable(what: &str) -> Error {
     error!(InvalidArgument, "cannot {what}: this rowfeed was built without its grpc feature")
+}
+
+pub(super) fn public_key(_: &PrivateKey) -> PublicKey {
+    PublicKey::new()
 }
 
 pub(super) enum Listener {}
@@ -25,6 +30,10 @@ impl Listener {
 pub(super) enum Task {}
 
 impl Task {
+    pub(super) fn ensure_running(&self) -> Result<()> {
+        match *self {}
+    }
+
     pub(super) fn abort(&self) {
         match *self {}
     }

@@ -3,13 +3,19 @@
 use std::ops::Range;
 
 use super::{Partitioned, Peer, Table, count};
-use crate::array::Array;
+use crate::array::{Array, Position};
 use crate::error::{Error, Result, ensure, error};
-use crate::host::memory;
+use crate::host::{interrupt, memory};
 use crate::simd::copy::prefetch;
 
 /// A slot has the number of a source above this many bits, and a row of that source in them.
 pub(super) const ROW_BITS: u32 = 40;
+
+/// Looks for an interrupt at some of the turns of a loop over ids.
+#[inline]
+pub(super) fn check_now_and_then(turn: usize) -> Result<()> {
+    if turn % (1 << 16) == 0xffff { interrupt::check() } else { Ok(()) }
+}
 
 /// Ids to ask one peer for.
 pub(super) struct Request {
@@ -48,12 +54,13 @@ impl Partitioned {
     fn route(&self, position: usize, ids: &Array) -> Result<Plan> {
         let table = &self.tables[position];
         let shape = [ids.shape(), &table.shape[1..]].concat();
+        let batch = ids.shape();
         let ids = memory::ids(ids)?;
         let most = u32::MAX as usize;
         ensure!(ids.len() < most, InvalidArgument, "one lookup takes fewer than {most} ids");
         // A local row's number is its slot, since the local store is source 0.
         let mut slots = table.store.find(&ids)?;
-        let absent = Absent::sort(self, table, &ids, &slots)?;
+        let absent = Absent::sort(self, table, &ids, batch, &slots)?;
         count(&self.counters.local_rows, ids.len() - absent.ids.len());
 
         let (mut sources, mut requests) = (vec![Source::Local], Vec::new());
@@ -64,9 +71,11 @@ impl Partitioned {
             let mut place = |i: usize, row: i64| slots[places[i] as usize] = source | row;
             if let Some(stores) = &self.peers[peer].mapped {
                 for (i, row) in stores[position].find(ids)?.into_iter().enumerate() {
+                    check_now_and_then(i)?;
                     if row < 0 {
                         let member = &self.peers[peer].member;
-                        return Err(not_held(places[i], ids[i], member.partition, member.rank));
+                        let place = Position::new(places[i] as usize, batch);
+                        return Err(not_held(place, ids[i], member.partition, member.rank));
                     }
                     place(i, row);
                 }
@@ -85,7 +94,7 @@ impl Partitioned {
     }
 
     /// Why no peer can give the row of `ids[place]`, which this rank does not hold.
-    fn no_owner(&self, table: &Table, place: u32, id: i64, owner: i64) -> Error {
+    fn no_owner(&self, table: &Table, place: Position, id: i64, owner: i64) -> Error {
         let (covered, me) = (table.shape[0], &self.me);
         let reason = match usize::try_from(owner) {
             Ok(owner) if owner == me.partition => return not_held(place, id, owner, me.rank),
@@ -99,7 +108,7 @@ impl Partitioned {
     }
 }
 
-fn not_held(place: u32, id: i64, partition: usize, rank: usize) -> Error {
+fn not_held(place: Position, id: i64, partition: usize, rank: usize) -> Error {
     error!(
         BadId,
         "ids[{place}] is {id}, which the book gives to partition {partition}, but rank {rank}'s \
@@ -117,20 +126,30 @@ struct Absent {
 }
 
 impl Absent {
-    fn sort(parts: &Partitioned, table: &Table, ids: &[i64], rows: &[i64]) -> Result<Self> {
+    fn sort(
+        parts: &Partitioned,
+        table: &Table,
+        ids: &[i64],
+        batch: &[usize],
+        rows: &[i64],
+    ) -> Result<Self> {
         // A branch on whether a row is local would be mispredicted half the time.
         let mut places = memory::zeroed::<u32>(ids.len(), "ids")?;
         let mut absent = memory::zeroed::<i64>(ids.len(), "ids")?;
         let mut total = 0;
         for (place, (&id, &row)) in ids.iter().zip(rows).enumerate() {
+            check_now_and_then(place)?;
             (places[total], absent[total]) = (place as u32, id);
             total += usize::from(row < 0);
         }
         let mut peers = table.book.owners(&absent[..total])?;
         let mut ends = vec![0; parts.peers.len()];
         for (i, entry) in peers.iter_mut().enumerate() {
-            let peer = peer_of(&parts.peers, parts.me.partition, *entry)
-                .ok_or_else(|| parts.no_owner(table, places[i], absent[i], *entry))?;
+            check_now_and_then(i)?;
+            let peer = peer_of(&parts.peers, parts.me.partition, *entry).ok_or_else(|| {
+                let place = Position::new(places[i] as usize, batch);
+                parts.no_owner(table, place, absent[i], *entry)
+            })?;
             ends[peer] += 1;
             *entry = peer as i64;
         }
@@ -138,7 +157,8 @@ impl Absent {
         ends.iter_mut().fold(0, |start, entry| start + std::mem::replace(entry, start));
         let (ids, sorted) = (memory::zeroed(total, "ids")?, memory::zeroed(total, "ids")?);
         let mut sorted = Self { ids, places: sorted, ends };
-        for ((&peer, &id), &place) in peers.iter().zip(&absent).zip(&places) {
+        for (i, ((&peer, &id), &place)) in peers.iter().zip(&absent).zip(&places).enumerate() {
+            check_now_and_then(i)?;
             let next = &mut sorted.ends[peer as usize];
             (sorted.ids[*next], sorted.places[*next]) = (id, place);
             *next += 1;
@@ -183,6 +203,7 @@ fn deduplicate(
     };
     let mut total = 0;
     for (i, &id) in ids.iter().enumerate() {
+        check_now_and_then(i)?;
         if let Some(&later) = ids.get(i + AHEAD) {
             prefetch(entries.as_ptr().wrapping_add(home(later)).cast());
         }

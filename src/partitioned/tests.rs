@@ -28,7 +28,7 @@ pub(super) fn part(name: &str, width: usize, held: &[i64], owners: &[i64]) -> Pa
     let ids = Some(Array::from_slice("ids", held, &[held.len()]));
     let store = Store::new(rows, &store::Options { ids, ..Default::default() }).unwrap();
     let book = Book::from_owners(&Array::from_slice("book", owners, &[owners.len()])).unwrap();
-    Part { name: name.into(), store: Arc::new(store), book }
+    Part { name: name.into(), store: Arc::new(store), book, split: None }
 }
 
 impl Partitioned {
@@ -81,7 +81,7 @@ fn exchange(comm: Arc<dyn Communicator>, spec: &RankSpec, partitions: usize) -> 
     let held = Vec::from_iter((0..IDS).rev().filter(holds).filter(|&id| Some(id) != spec.lost));
     spec.misfiled.iter().for_each(|&(id, owner)| owners[id] = owner);
     let tables = TABLES.map(|(name, width)| part(name, width, &held, &owners));
-    let options = Options { partition, listen: None, map_same_host: spec.maps };
+    let options = Options { partition, listen: None, map_same_host: spec.maps, encrypt: true };
     let parts = Partitioned::connect(&comm, Ok((tables.into(), options))).unwrap();
 
     let mut outs = [0, 1, 2].map(|i| vec![0xee_u8; spec.asked[i].len() * TABLES[i].1]);

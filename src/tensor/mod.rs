@@ -198,6 +198,14 @@ impl Tensor {
         self.shareable.get().or(self.host_shareable.get()).unwrap_or(self)
     }
 
+    /// The addresses of the rows that are in the caller's memory, on the host or on a GPU.
+    pub(crate) fn borrowed_spans(&self) -> impl Iterator<Item = Range<u64>> {
+        self.current().shards.iter().filter_map(|shard| {
+            let host = shard.is_borrowed().then(|| shard.span());
+            host.map(|span| span.start as u64..span.end as u64).or_else(|| shard.lent_gpu_span())
+        })
+    }
+
     /// Fails if the addresses of the output called `name` overlap rows that this table reads.
     pub(crate) fn ensure_apart(&self, output: Range<u64>, name: &str) -> Result<()> {
         let overlaps = |shard: &Shard| {

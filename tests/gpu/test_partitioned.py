@@ -1,5 +1,7 @@
 """Exchanges and fetches into device memory, between real processes on NCCL."""
 
+import concurrent.futures as futures
+
 import driver as cuda
 import numpy as np
 import pytest
@@ -56,6 +58,10 @@ def use_the_threads_own_stream(join):
     parts.exchange({"x": ids}, out={"x": out}, stream=2)
     cuda.synchronize(join.rank)
     assert_rows(out.read(), ids)
+    out = room("x", ids, join.rank)
+    assert futures.wait([parts.fetch("x", ids, out=out, stream=2)], 60).done
+    assert_rows(out.read(), ids)
+    parts.exchange({})
 
 
 def test_the_per_thread_stream_orders_an_exchange_but_never_reaches_nccl():
@@ -111,6 +117,39 @@ def fail_and_go_on(join):
 
 def test_a_failure_on_one_rank_reaches_ranks_that_receive_on_the_gpu():
     on_nccl_ranks(2, fail_and_go_on)
+
+
+class Produced:
+    """An array that notes which stream its producer is asked to order."""
+
+    def __init__(self, array):
+        self.array, self.streams = array, []
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+    def __dlpack__(self, stream=None, **options):
+        self.streams.append(stream)
+        return self.array.__dlpack__(stream=stream, **options)
+
+
+@pytest.mark.parametrize("call", ["exchange", "fetch"])
+def test_producers_are_told_the_callers_stream(call):
+    parts, stream = rowfeed.PartitionedStore({"x": share("x", 0, 1)}), cuda.Stream()
+    ids, out = Produced(cuda.Array(ALL[:5])), Produced(room("x", ALL[:5], 0))
+    if call == "exchange":
+        parts.exchange({"x": ids}, out={"x": out}, stream=stream)
+    else:
+        parts.fetch("x", ids, out=out, stream=stream).result()
+    assert_rows(out.array.read(stream), ALL[:5])
+    assert set(ids.streams) == set(out.streams) == {stream.cuda_stream}
+
+
+def test_outputs_that_overlap_on_a_gpu_are_refused():
+    parts = rowfeed.PartitionedStore({name: share("x", 0, 1) for name in "ab"})
+    out = room("x", [1], 0)
+    with pytest.raises(ValueError, match="overlap"):
+        parts.exchange({"a": [1], "b": [2]}, out={"a": out, "b": out})
 
 
 def test_a_lookup_refuses_to_be_captured():

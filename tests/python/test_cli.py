@@ -101,7 +101,6 @@ def test_info_on_tables_and_stores():
     rowfeed.FeatureStore(TABLE, ids=np.arange(120) * 9).save("store")
     status, printed, _ = finish(start("info store"))
     assert status == 0 and printed.split()[:5] == ["kind", "store", "shape", "[120,", "6]"]
-    assert "id map" in refusal("partition store --partitions 2 -o out")
 
 
 def test_doctor_without_a_gpu():

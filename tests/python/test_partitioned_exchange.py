@@ -1,7 +1,7 @@
 """Connecting and exchanging, on real ranks."""
 
+import concurrent.futures as futures
 import os
-import pickle
 import signal
 import time
 
@@ -170,7 +170,7 @@ def test_one_rank_can_opt_out_of_mapping():
 
 
 class Interrupting:
-    def __dlpack__(self, **_):
+    def __array__(self, *_, **__):
         raise KeyboardInterrupt
 
 
@@ -178,6 +178,7 @@ class Interrupting:
 def test_a_mistake_on_one_rank_is_named_on_all_and_the_next_call_works(mapped):
     mistakes = [
         ({"x": [1, IDS]}, IndexError, f"ids[1] is {IDS}, but the book covers only the {IDS} ids"),
+        ({"x": [[0, 1], [IDS, 2]]}, IndexError, f"ids[1, 0] is {IDS}"),
         ({CITES: [-1]}, IndexError, "ids[0] is -1"),
         ({"x": [2**70]}, IndexError, "does not fit int64"),
         ({"z": [1]}, KeyError, "there is no table 'z'"),
@@ -231,7 +232,7 @@ def test_ctrl_c_during_an_exchange_cancels_it_on_every_rank():
     assert_error(other, rowfeed.Error, "rank 0", "interrupted")
 
 
-def test_a_dead_rank_fails_the_exchange():
+def test_a_dead_rank_fails_the_exchange_and_is_named():
     def work(comm):
         parts = connect(comm, map_same_host=False)
         parts.exchange({})
@@ -239,7 +240,92 @@ def test_a_dead_rank_fails_the_exchange():
             os.kill(os.getpid(), signal.SIGKILL)
         return raised(parts.exchange, {"x": some_ids(0)})
 
-    assert_error(on_ranks(2, work, lost=[1])[0], ConnectionError, "rank 0")
+    first, _, last = on_ranks(3, work, lost=[1])
+    assert_error(first, ConnectionError, "rank 1 died")
+    assert_error(last, ConnectionError, "rank 1 died")
+
+
+def test_a_rank_that_never_exchanges_is_named():
+    def work(comm):
+        parts = connect(comm, map_same_host=False)
+        return None if comm.rank == 1 else raised(parts.exchange, {"x": some_ids(0)})
+
+    first, _, last = on_ranks(3, work, timeout=4)
+    assert_error(first, OSError, "rank 1 did not arrive")
+    assert_error(last, OSError, "rank 1 did not arrive")
+
+
+def test_another_call_in_place_of_an_exchange_fails_both_and_the_next_works():
+    def load(comm):
+        with comm.agree():
+            raise OSError("no disk")
+
+    def work(comm):
+        parts, request = connect(comm, map_same_host=False), {"x": some_ids(0)}
+        error = raised(comm.check) if comm.rank else raised(parts.exchange, request)
+        assert_error(error, ValueError, "on rank 0 the call is exchange and on rank 1 the call is")
+        error = raised(load, comm) if comm.rank else raised(parts.exchange, request)
+        assert_error(error, Exception, "no disk")
+        cost(comm, parts, request)
+
+    on_ranks(2, work)
+
+
+@pytest.mark.parametrize(
+    "shape, calls", [((3, 4 << 20), 3), ((1_100_000, 1), 4)], ids=["wide rows", "many ids"]
+)
+def test_an_exchange_that_outgrows_the_standing_buffer(shape, calls):
+    table = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+
+    def work(comm):
+        store = rowfeed.FeatureStore(table[: len(table) * comm.rank])
+        tables = {"x": (store, rowfeed.RangeBook([0, 0, len(table)]))}
+        parts = rowfeed.PartitionedStore(tables, comm, map_same_host=False)
+        before = comm.stats()["calls"]
+        assert np.array_equal(parts.exchange({"x": np.arange(len(table))[::-1]})["x"], table[::-1])
+        return comm.stats()["calls"] - before
+
+    assert on_ranks(2, work) == [calls] * 2
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16", "uint32", "uint64"])
+def test_ids_and_owners_may_be_of_any_integer_type(dtype):
+    def work(comm):
+        store, book = share("x", comm.rank, 2)
+        tables = {"x": (store, book.astype(dtype))}
+        parts = rowfeed.PartitionedStore(tables, comm, listen=LOOPBACK, map_same_host=False)
+        ids = np.arange(128).astype(dtype)
+        assert_rows(parts["x", ids], ids)
+        assert_rows(parts.exchange({"x": ids})["x"], ids)
+
+    on_ranks(2, work)
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_an_output_that_is_read_only_or_overlaps_is_refused(tmp_path):
+    rows = {name: np.arange(8) + 10 * i for i, name in enumerate("ab")}
+    book = rowfeed.RangeBook([0, 8])
+    parts = rowfeed.PartitionedStore({n: (rowfeed.FeatureStore(rows[n]), book) for n in rows})
+    np.save(tmp_path / "out.npy", np.zeros(2, int))
+    mapped = np.load(tmp_path / "out.npy", mmap_mode="r")
+    ids, spare = np.array([3, 2]), np.zeros(3, int)
+
+    def fetch(out):
+        future = parts.fetch("a", ids, out=out)
+        futures.wait([future])
+        future.result()
+
+    for out, cause in [
+        (mapped, "read-only"),
+        (rows["a"][:2], "overlaps"),
+        (rows["b"][:2], "overlaps"),
+    ]:
+        for array in out, torch.from_numpy(out):
+            assert_error(raised(parts.exchange, {"a": ids}, out={"a": array}), ValueError, cause)
+            assert_error(raised(fetch, array), ValueError, cause)
+    for out in {"a": spare[:2], "b": spare[1:]}, {"a": ids}:
+        assert_error(raised(parts.exchange, {"a": ids, "b": ids}, out=out), ValueError, "overlap")
+    assert parts["a", range(8)].tolist() == [*range(8)] and rows["b"][0] == 10 and not spare.any()
 
 
 def test_exchanges_on_two_stores_are_not_mistaken_for_each_other():
@@ -256,9 +342,8 @@ def test_workers_cannot_exchange():
     def work(comm):
         parts = connect(comm)
         assert_error(in_child(raised, parts.exchange, {}), ValueError, "forked child")
-        assert_error(
-            raised(pickle.loads(pickle.dumps(parts)).exchange, {}), ValueError, "use fetch"
-        )
+        imported = rowfeed.PartitionedStore.from_handle(parts.export())
+        assert_error(raised(imported.exchange, {}), ValueError, "use fetch")
 
     on_ranks(1, work)
 

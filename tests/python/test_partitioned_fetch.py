@@ -2,12 +2,10 @@
 
 import asyncio
 import concurrent.futures as futures
-import contextlib
 import ctypes
 import gc
 import multiprocessing
 import os
-import pickle
 import shutil
 import signal
 import socket
@@ -22,6 +20,7 @@ import pytest
 import rowfeed
 import torch
 import torch.distributed as dist
+from fetches import from_all, on_rank_0, stopped
 from partitions import (
     LOOPBACK,
     TABLES,
@@ -37,36 +36,6 @@ from processes import in_child
 from ranks import on_ranks, raised
 
 CLONE_NEWNET = 0x40000000
-
-
-def from_all(value):
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-@contextlib.contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        threads = list(Path(f"/proc/{pid}/task").iterdir())
-        while any(") T " not in (thread / "stat").read_text() for thread in threads):
-            time.sleep(0.01)
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
-
-
-def on_rank_0(work, ranks=2, **options):
-    """Runs `work(parts, pids)` on rank 0, while the others only serve."""
-
-    def run(comm):
-        parts, pids = serve(comm), from_all(os.getpid())
-        if comm.rank == 0:
-            work(parts, pids)
-        dist.barrier()
-
-    on_ranks(ranks, run, **options)
 
 
 @pytest.mark.parametrize("mapped", [False, True], ids=["network", "mapped"])
@@ -126,22 +95,6 @@ def test_a_fetch_is_a_future_in_every_way():
             return await asyncio.wrap_future(parts.fetch("x", ids))
 
         assert_rows(asyncio.run(awaited()), ids)
-
-    on_rank_0(work)
-
-
-def test_a_burst_of_cancels_does_not_harm_other_fetches():
-    def work(parts, pids):
-        ids = owned_by(1, 2)
-        parts["x", ids]
-        with stopped(pids[1]):
-            kept = parts.fetch("x", ids)
-            for _ in range(300):
-                doomed = parts.fetch("x", ids[:5])
-                time.sleep(0.0005)
-                assert doomed.cancel()
-        assert_rows(kept.result(), ids)
-        assert_rows(parts["x", ids], ids)
 
     on_rank_0(work)
 
@@ -411,11 +364,11 @@ def test_the_server_keeps_borrowed_rows_even_if_pytorch_moves_them():
 def test_a_damaged_stale_or_foreign_handle_is_refused():
     store, book = share("x", 0, 1)
     parts = rowfeed.PartitionedStore({"x": (store, book)})
-    handle, pickled = parts.export(), pickle.dumps(parts)
-    assert_rows(pickle.loads(pickled)["x", [5]], [5])
+    handle = parts.export()
+    assert_rows(rowfeed.PartitionedStore.from_handle(handle)["x", [5]], [5])
     for bad, cause in [(handle[:-1], "damaged"), (store.export(), "of a store"), ("x", "bytes")]:
         with pytest.raises(ValueError, match=cause):
             rowfeed.PartitionedStore.from_handle(bad)
     del store, parts
     with pytest.raises(OSError, match="stale"):
-        pickle.loads(pickled)
+        rowfeed.PartitionedStore.from_handle(handle)

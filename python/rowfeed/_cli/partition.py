@@ -1,13 +1,15 @@
 """`rowfeed partition`."""
 
 import time
+from typing import Any
 
 import numpy as np
 
+from .._arrays import Array
 from .._errors import ArgumentError
 from .._partitioned_books import RangeBook, split_tables
 from .._store import FeatureStore
-from .._tensor import UnifiedTensor
+from .._tensor import natural_order
 from . import files
 from .flags import Commands, Flags, Report, command, positive
 from .job import Job
@@ -19,9 +21,12 @@ def declare(commands: Commands) -> None:
     parser.add_table()
     owners = parser.add_mutually_exclusive_group(required=True)
     owners.add_argument(
-        "--partitions", type=positive, metavar="N", help="split into this many even ranges of rows"
+        "--partitions",
+        type=positive,
+        metavar="N",
+        help="split into this many ranges of ids with equally many rows",
     )
-    owners.add_argument("--book", metavar="FILE", help="a file with the partition of each row")
+    owners.add_argument("--book", metavar="FILE", help="a file with the partition of each id")
     parser.add_output("FOLDER", "a new or empty folder, for PartitionedStore.open")
     parser.add_argument(
         "--table-name",
@@ -29,7 +34,7 @@ def declare(commands: Commands) -> None:
         metavar="NAME",
         help="what the store calls the table (default: %(default)s)",
     )
-    help = "a file with a score for each row, or a row of such scores for each partition"
+    help = "a file with a score for each id, or a row of such scores for each partition"
     parser.add_option(split_tables, "hotness", help, metavar="FILE")
     help = "how many of the others' hottest rows each partition also holds"
     parser.add_option(split_tables, "cache_rows", help, type=int, metavar="N")
@@ -40,16 +45,15 @@ def run(flags: Flags, _job: Job) -> Report:
     """Split a table into a folder for each partition."""
     start, name = time.monotonic(), flags.table_name
     with Progress(True, "partitioning"):
-        table, storage = _open(flags.table, flags.name)
+        table = FeatureStore(natural_order(flags.table), name=flags.name)
         inputs = [*flags.table, flags.book, flags.hotness]
         files.check_outputs(inputs, folders={"--output": flags.output})
-        rows, count = len(table), flags.partitions
-        if count is None:
-            book = files.read_column("--book", flags.book, rows)
-        elif count > max(rows, 1):
-            raise ArgumentError(f"--partitions is {count}, but the table has only {rows} rows")
+        ids = np.sort(table.ids) if table.stats()["id_map_bytes"] else None
+        rows = len(table) if ids is None else len(ids)
+        if flags.partitions is None:
+            book = _read_book(flags.book, rows, ids)
         else:
-            book = RangeBook([rows * i // count for i in range(count + 1)])
+            book = _even_ranges(flags.partitions, rows, ids)
         hotness = {}
         if flags.hotness is not None:
             hotness[name] = files.read(files.open_table([flags.hotness]))
@@ -58,9 +62,9 @@ def run(flags: Flags, _job: Job) -> Report:
             flags.output,
             hotness=hotness,
             cache_rows=flags.cache_rows,
-            storage={name: flags.storage or storage},
+            storage={name: flags.storage or table.storage},
         )
-    owned = np.diff(book.bounds) if count else np.bincount(book[book >= 0].astype(int), None, 1)
+    owned = _owned_rows(book, ids)
     return {
         "rows": rows,
         "partitions": len(owned),
@@ -69,14 +73,25 @@ def run(flags: Flags, _job: Job) -> Report:
     }
 
 
-def _open(paths: list[str], name: str | None) -> tuple[UnifiedTensor, str | None]:
-    """The rows, and their storage if they are a saved store's."""
-    if len(paths) > 1 or name is not None:
-        return files.open_table(paths, name), None
-    store = FeatureStore.open(paths[0])
-    if store.stats()["id_map_bytes"]:
-        raise ArgumentError(
-            f"{paths[0]} is a store with an id map, but partitions go by row number; to drop the "
-            "map, pass --name rows"
-        )
-    return UnifiedTensor(store), store.storage
+def _read_book(path: str, rows: int, ids: Array | None) -> Array:
+    """`ids` are sorted, or None where they are row numbers."""
+    covered = rows if ids is None else len(files.open_table([path]))
+    return files.read_column("--book", path, covered)
+
+
+def _owned_rows(book: Any, ids: Array | None) -> Array:
+    if isinstance(book, RangeBook):
+        return np.diff(book.bounds if ids is None else np.searchsorted(ids, book.bounds))
+    owners = book if ids is None else book[ids]
+    return np.bincount(owners[owners >= 0].astype(int), minlength=int(book.max(initial=0)) + 1)
+
+
+def _even_ranges(count: int, rows: int, ids: Array | None) -> RangeBook:
+    if count > max(rows, 1):
+        raise ArgumentError(f"--partitions is {count}, but the table has only {rows} rows")
+    edges = [rows * i // count for i in range(count + 1)]
+    if ids is None or rows == 0:
+        return RangeBook(edges)
+    if ids[0] < 0:
+        raise ArgumentError(f"the table has id {ids[0]}, but only ids from 0 can be partitioned")
+    return RangeBook([0, *ids[edges[1:-1]], int(ids[-1]) + 1])

@@ -3,23 +3,14 @@
 use std::ffi::c_void;
 use std::ops::Range;
 
-use super::{Group, Outgoing, STATUS};
+use super::requests::Incoming;
+use super::{Group, Outgoing, STATUS, WORD};
 use crate::cuda::{Context, Stream};
 use crate::error::Result;
-use crate::host::scratch::Scratch;
+use crate::host::log::fallback;
 use crate::partitioned::assemble::Target;
 use crate::partitioned::{Partitioned, Table, count, starts};
 use crate::tensor::device::runs::{Run, gather_runs};
-
-/// What the other ranks ask of this one.
-pub(super) struct Incoming {
-    pub(super) requests: Scratch,
-    pub(super) request_bytes: Vec<usize>,
-    pub(super) replies: Scratch,
-    pub(super) reply_bytes: Vec<usize>,
-    /// A failure that the other ranks have yet to hear of.
-    pub(super) outcome: Result<()>,
-}
 
 impl Partitioned {
     /// Calls `copy` with each table that is asked for, the local rows, and their place in the replies.
@@ -31,7 +22,7 @@ impl Partitioned {
         let (mut requests, mut at) = (requests, 0);
         for (rank, &bytes) in request_bytes.iter().enumerate() {
             let request = requests.split_off(..bytes).expect("the sizes add up");
-            let mut words: &[i64] = bytemuck::cast_slice(request);
+            let mut words: &[i64] = bytemuck::cast_slice(&request[WORD..]);
             at += STATUS;
             while let &[position, ids, ref rest @ ..] = words {
                 let (table, (ids, rest)) =
@@ -54,9 +45,9 @@ impl Partitioned {
         incoming: Incoming,
         outgoing: &mut Outgoing,
     ) -> Result<()> {
-        let Incoming { requests, request_bytes, mut replies, reply_bytes, outcome } = incoming;
+        let Incoming { requests, request_bytes, replies, reply_bytes, outcome } = incoming;
         let outcome = outcome.and_then(|()| {
-            self.serve((&requests, &request_bytes), |table, rows, place| {
+            self.serve((requests, &request_bytes), |table, rows, place| {
                 replies[place.end..place.end.next_multiple_of(STATUS)].fill(0);
                 table.store.rows().copy_rows(rows, &mut replies[place])
             })
@@ -65,7 +56,7 @@ impl Partitioned {
             replies[at..][..STATUS].fill(outcome.is_err().into());
         }
         group.comm.all_to_all(
-            &replies,
+            replies,
             &reply_bytes,
             &mut outgoing.replies,
             &outgoing.reply_bytes,
@@ -94,13 +85,15 @@ impl Partitioned {
             _ => None,
         };
         let outs = outgoing.lookups.iter().map(on_engine).collect::<Option<Vec<_>>>()?;
-        let context = outs.first().filter(|_| incoming.outcome.is_ok())?.0.enter().ok()?;
+        let context = outs.first()?.0.enter().ok()?;
         let (stream, sent) = (Stream::from_raw(raw_stream), incoming.replies.len());
-        // Without room on the GPU, the way through the host still works.
-        let memory = context.scratch(sent + outgoing.replies.len(), stream).ok()?;
+        let memory = context.scratch(sent + outgoing.replies.len(), stream).inspect_err(|error| {
+            fallback!("an exchange goes through the host, for want of room on the GPU: {error}");
+        });
+        let memory = memory.ok()?;
         let (send, receive) = (memory.address, memory.address + sent as u64);
         incoming.outcome = context.zero(send, sent, stream).and_then(|()| {
-            self.serve((&incoming.requests, &incoming.request_bytes), |table, rows, place| {
+            self.serve((incoming.requests, &incoming.request_bytes), |table, rows, place| {
                 let to = send + place.start as u64;
                 table.store.with_reader(|reader| {
                     reader.undecoded().gather_rows(&context, rows, to, stream)

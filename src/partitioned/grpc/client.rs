@@ -4,6 +4,8 @@
 //! its connections, and anything else that stays silent runs into the caller's deadline.
 
 use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -11,9 +13,10 @@ use hyper::body::Incoming;
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper::http::{self, Uri};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use tokio::net::{TcpSocket, TcpStream, lookup_host};
-use tokio::sync::Mutex;
+use tokio::net::TcpSocket;
+use tokio::sync::{Mutex, Semaphore};
 use tokio::time::Instant;
+use tokio_rustls::TlsConnector;
 use tonic::body::Body;
 use tonic::codegen::{BoxFuture, Service};
 use tonic::metadata::AsciiMetadataValue;
@@ -21,14 +24,16 @@ use tonic::{Code, Status};
 
 use super::proto::FetchRequest;
 use super::proto::rows_client::RowsClient;
-use super::stream::Listed;
+use super::stream::{Stream, Tcp};
 use super::{
     CHUNK_BYTES, CONNECTION_WINDOW, FRAME_BYTES, MAX_IDS, MAX_STREAMS, STREAM_WINDOW, TOKEN_KEY,
+    tls,
 };
 use crate::error::{Error, Result, ensure, error};
-use crate::host::memory;
 use crate::host::scratch::Scratch;
-use crate::host::sockets::{Listing, Opening};
+use crate::host::sockets::{self, Listed};
+use crate::host::{descriptor, memory};
+use crate::partitioned::credentials::Credentials;
 use crate::partitioned::fetch::Call;
 use crate::simd::copy::{STREAM_BYTES, copy_past_cache};
 
@@ -49,10 +54,20 @@ impl Request {
         let rows = Scratch::new(ids.len().saturating_mul(row_bytes))?;
         Ok(Self { table: table as u32, ids: copy, row_bytes, rows, start: Instant::now(), timeout })
     }
+
+    fn time_left(&self) -> Duration {
+        self.timeout.saturating_sub(self.start.elapsed())
+    }
 }
 
 #[derive(Clone)]
-pub(super) struct Channel(SendRequest<Body>);
+pub(super) struct Channel {
+    sender: SendRequest<Body>,
+    /// A place for each request that the server has yet to answer, cancelled or not. Otherwise a
+    /// stalled server would wake up to any number of cancelled ones, and end the connection as it
+    /// does under attack.
+    unanswered: Arc<Semaphore>,
+}
 
 impl Service<http::Request<Body>> for Channel {
     type Response = http::Response<Incoming>;
@@ -60,11 +75,11 @@ impl Service<http::Request<Body>> for Channel {
     type Future = BoxFuture<Self::Response, Self::Error>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<hyper::Result<()>> {
-        self.0.poll_ready(context)
+        self.sender.poll_ready(context)
     }
 
     fn call(&mut self, request: http::Request<Body>) -> Self::Future {
-        Box::pin(self.0.send_request(request))
+        Box::pin(self.sender.send_request(request))
     }
 }
 
@@ -72,18 +87,23 @@ pub(super) struct Link {
     rank: usize,
     address: String,
     token: AsciiMetadataValue,
+    tls: Option<TlsConnector>,
     channel: Mutex<Option<Channel>>,
 }
 
 impl Link {
-    pub(super) fn new(rank: usize, address: &str, token: u128) -> Self {
-        let token = format!("{token:032x}").parse().expect("digits are valid metadata");
-        Self { rank, address: address.into(), token, channel: Mutex::new(None) }
+    pub(super) fn new(rank: usize, address: &str, credentials: &Credentials) -> Self {
+        Self {
+            rank,
+            address: address.into(),
+            token: credentials.token_text().parse().expect("digits are valid metadata"),
+            tls: credentials.keys.as_ref().map(|keys| tls::connector(keys, rank)),
+            channel: Mutex::new(None),
+        }
     }
 
     pub(super) async fn fetch(&self, mut request: Request) -> Result<Scratch> {
-        let (left, timeout) =
-            (request.timeout.saturating_sub(request.start.elapsed()), request.timeout);
+        let left = request.time_left();
         let outcome =
             tokio::time::timeout(left, self.ask(&mut request)).await.unwrap_or_else(|_| {
                 // After a cut link, the old connection may wait minutes before it tries again.
@@ -91,7 +111,7 @@ impl Link {
                 Err(error!(
                     Timeout,
                     "no full answer within {} s; the rank is stopped, slow or cut off",
-                    timeout.as_secs_f64()
+                    request.timeout.as_secs_f64()
                 ))
             });
         let named =
@@ -100,20 +120,34 @@ impl Link {
     }
 
     async fn ask(&self, request: &mut Request) -> Result<()> {
-        let (row_bytes, mut rest) = (request.row_bytes, &mut request.rows[..]);
+        let time_left = request.time_left();
+        let row_bytes = request.row_bytes;
+        let mut rest = &mut request.rows[..];
         let copy = match rest.len() >= STREAM_BYTES {
             true => copy_past_cache,
             false => |from: &[u8], to: &mut [u8]| to.copy_from_slice(from),
         };
         let origin = Uri::from_static("http://rowfeed");
-        let mut client = RowsClient::with_origin(self.channel().await?, origin)
+        let channel = self.channel().await?;
+        let unanswered = channel.unanswered.clone();
+        let client = RowsClient::with_origin(channel, origin)
             .max_decoding_message_size(CHUNK_BYTES.max(row_bytes) + 16);
         for ids in request.ids.chunks(MAX_IDS) {
             let mut missing = rest.split_off_mut(..ids.len() * row_bytes).expect("it has room");
-            let mut call =
-                tonic::Request::new(FetchRequest { table: request.table, ids: ids.into() });
+            let place = unanswered.clone().acquire_owned().await;
+            let ids = memory::collect(ids.iter().copied(), "a request")?;
+            let mut call = tonic::Request::new(FetchRequest { table: request.table, ids });
             call.metadata_mut().insert(TOKEN_KEY, self.token.clone());
-            let mut replies = client.fetch(call).await.map_err(refused)?.into_inner();
+            let mut client = client.clone();
+            // A task of its own, so that it outlives a cancel.
+            let answer = tokio::spawn(async move {
+                let _place = place;
+                tokio::time::timeout(time_left, client.fetch(call)).await
+            });
+            let answer = answer.await.map_err(|_| error!(Cancelled, "the store was closed"))?;
+            // The fetch's own deadline is no later than this one.
+            let Ok(answer) = answer else { return std::future::pending().await };
+            let mut replies = answer.map_err(refused)?.into_inner();
             while let Some(reply) = replies.message().await.map_err(refused)? {
                 let target = missing.split_off_mut(..reply.rows.len());
                 let target = target.ok_or_else(|| error!(Peer, "its reply is too long"))?;
@@ -127,35 +161,61 @@ impl Link {
     /// The open connection, or a new one.
     pub(super) async fn channel(&self) -> Result<Channel> {
         let mut cached = self.channel.lock().await;
-        if let Some(channel) = cached.as_ref().filter(|channel| !channel.0.is_closed()) {
+        if let Some(channel) = cached.as_ref().filter(|channel| !channel.sender.is_closed()) {
             return Ok(channel.clone());
         }
-        let (stream, listing) = connect(&self.address).await.map_err(|cause| lost(&cause))?;
+        let stream = self.open_stream().await?;
         let (sender, connection) = Builder::new(TokioExecutor::new())
             .max_frame_size(FRAME_BYTES)
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .initial_max_send_streams(MAX_STREAMS as usize)
-            .handshake(TokioIo::new(Listed::new(stream, listing)))
+            // The rest of a cancelled reply counts as such an error.
+            .max_local_error_reset_streams(None)
+            .handshake(TokioIo::new(stream))
             .await
             .map_err(|cause| lost(&cause))?;
         // Its failure reaches each request on it.
         tokio::spawn(connection);
-        Ok(cached.insert(Channel(sender)).clone())
+        let unanswered = Arc::new(Semaphore::new(MAX_STREAMS as usize));
+        Ok(cached.insert(Channel { sender, unanswered }).clone())
+    }
+
+    async fn open_stream(&self) -> Result<Box<dyn Stream>> {
+        let tcp = connect(&self.address).await.map_err(|cause| lost(&cause))?;
+        let Some(tls) = &self.tls else { return Ok(Box::new(tcp)) };
+        let name = "rowfeed".try_into().expect("it is a valid name");
+        match tls.connect(name, tcp.buffered()).await {
+            Ok(stream) => Ok(Box::new(stream)),
+            Err(cause) if cause.kind() == io::ErrorKind::InvalidData => Err(error!(
+                Peer,
+                "what answers there does not have the rank's key; another job may have the address \
+                 now ({cause})"
+            )),
+            Err(cause) => Err(lost(&cause)),
+        }
     }
 }
 
-async fn connect(address: &str) -> io::Result<(TcpStream, Listing)> {
+async fn resolve(address: &str) -> io::Result<Vec<SocketAddr>> {
+    if let Ok(numeric) = address.parse() {
+        return Ok(vec![numeric]);
+    }
+    let name = address.to_owned();
+    let look_up = move || descriptor::open(|| name.to_socket_addrs()).map(Vec::from_iter);
+    tokio::task::spawn_blocking(look_up).await?
+}
+
+async fn connect(address: &str) -> io::Result<Tcp> {
     let mut failure = io::ErrorKind::AddrNotAvailable.into();
-    for address in lookup_host(address).await? {
-        let (socket, listing) = {
-            let opening = Opening::start();
-            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-            let listing = opening.finish(&socket);
-            (socket, listing)
-        };
+    for address in resolve(address).await? {
+        let (socket, listing) =
+            sockets::open(if address.is_ipv4() { TcpSocket::new_v4 } else { TcpSocket::new_v6 })?;
         match socket.connect(address).await {
-            Ok(stream) => return stream.set_nodelay(true).map(|()| (stream, listing)),
+            Ok(stream) => {
+                stream.set_nodelay(true)?;
+                return Ok(Tcp(Listed::new(stream, listing)));
+            }
             Err(cause) => failure = cause,
         }
     }
@@ -174,7 +234,11 @@ fn refused(status: Status) -> Error {
     match status.code() {
         Code::NotFound => error!(BadId, "{message}"),
         Code::Unauthenticated => error!(Peer, "{message}; another job may have the address now"),
-        Code::InvalidArgument | Code::Aborted => error!(Peer, "{message}"),
+        // HTTP/2's own failures can have this code too, but they have a source.
+        Code::ResourceExhausted if std::error::Error::source(&status).is_none() => {
+            error!(OutOfMemory, "{message}")
+        }
+        Code::InvalidArgument | Code::OutOfRange | Code::Aborted => error!(Peer, "{message}"),
         _ => match std::error::Error::source(&status) {
             Some(cause) => lost(cause),
             None => lost(&io::Error::other(message)),

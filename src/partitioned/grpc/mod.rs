@@ -4,8 +4,10 @@
 //! socket ourselves for a forked child to close it.
 
 mod client;
+mod runtime;
 mod server;
 mod stream;
+mod tls;
 
 #[allow(unreachable_pub, missing_docs, clippy::all)]
 mod proto {
@@ -16,17 +18,18 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use tokio::runtime::{Builder, Runtime};
 use tokio::sync::watch;
-pub(super) use tokio::task::AbortHandle as Task;
 
 use self::client::Link;
+use self::runtime::Runtime;
+pub(super) use self::runtime::Task;
 pub(super) use self::server::Listener;
+pub(super) use self::tls::public_key;
 use super::Partitioned;
 use super::fetch::{Call, Delivery};
-use crate::error::{Error, Result, ensure};
+use crate::error::{Result, ensure};
 use crate::host::fork::ProcessLocal;
-use crate::host::{interrupt, parallel};
+use crate::host::interrupt;
 
 const TOKEN_KEY: &str = "rowfeed-token";
 /// The most ids in one request. A longer lookup takes several.
@@ -41,7 +44,6 @@ const STREAM_WINDOW: u32 = 1 << 20;
 const CONNECTION_WINDOW: u32 = 2 * MAX_STREAMS * STREAM_WINDOW;
 /// Requests in progress on one connection. A client queues the rest.
 const MAX_STREAMS: u32 = 32;
-const MAX_THREADS: usize = 8;
 /// How long a closing server waits for idle callers to take their last bytes and hang up.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -81,10 +83,7 @@ struct Running {
 
 impl Running {
     fn start() -> Result<Self> {
-        let mut builder = Builder::new_multi_thread();
-        builder.worker_threads(parallel::threads()?.min(MAX_THREADS)).enable_all();
-        builder.thread_name("rowfeed-net").on_thread_start(crate::host::thread::enlist);
-        let runtime = builder.build().map_err(|cause| Error::io("cannot start fetching", cause))?;
+        let runtime = Runtime::start()?;
         let (links, serving, calls, server) = Default::default();
         Ok(Self { runtime, links, serving, calls, server })
     }
@@ -115,33 +114,37 @@ impl Network {
 
     pub(super) fn serve(&self, listener: Listener, parts: &Partitioned) -> Result<()> {
         self.with(|running| {
-            let _entered = running.runtime.enter();
+            let _entered = running.runtime.handle()?.enter();
             listener.serve(parts, running.server.clone(), running.serving.subscribe())
         })
     }
 
     pub(super) fn call(&self, call: &Call, delivery: Delivery) -> Result<Task> {
         let request = client::Request::new(call)?;
-        let (runtime, link, pending) = self.with(|running| {
+        self.with(|running| {
             let link = running
                 .links
                 .entry(call.rank)
-                .or_insert_with(|| Arc::new(Link::new(call.rank, call.address, call.token)));
-            Ok((running.runtime.handle().clone(), link.clone(), running.calls.clone()))
-        })?;
-        let task = runtime.spawn(async move {
-            delivery.deliver(link.fetch(request).await);
-            drop(pending);
-        });
-        Ok(task.abort_handle())
+                .or_insert_with(|| Arc::new(Link::new(call.rank, call.address, call.credentials)));
+            let link = link.clone();
+            let pending = running.calls.clone();
+            running.runtime.spawn(async move {
+                delivery.deliver(link.fetch(request).await);
+                drop(pending);
+            })
+        })
     }
 
     pub(super) fn close(&self, patience: Duration) -> Result<()> {
         let closed = State { running: None, closed: true };
         let State { running, .. } = std::mem::replace(&mut *self.0.lock(), closed);
-        let Some(Running { runtime, links, serving, calls, server }) = running else {
+        let Some(running) = running else { return Ok(()) };
+        if running.runtime.handle().is_err() {
+            // Dropping any part of it would wake the runtime.
+            std::mem::forget(running);
             return Ok(());
-        };
+        }
+        let Running { runtime, links, serving, calls, server } = running;
         drop(links);
         let start = Instant::now();
         let left = || patience.saturating_sub(start.elapsed());
@@ -150,8 +153,7 @@ impl Network {
             .and_then(|()| calls.wait(left()))
             .and_then(|()| server.replies.wait(left()))
             .and_then(|()| server.connections.wait(left().min(LINGER)));
-        // Only a name lookup, which holds nothing of ours, can outlast this.
-        runtime.shutdown_timeout(Duration::from_secs(5));
+        drop(runtime);
         drained
     }
 }

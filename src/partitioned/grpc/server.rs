@@ -6,6 +6,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::task::Poll;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
@@ -13,26 +14,28 @@ use hyper::server::conn::http2::Builder;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::service::TowerToHyperService;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
 use tonic::codegen::InterceptedService;
 use tonic::codegen::tokio_stream::{self, Stream};
 use tonic::{Request, Response, Status};
 
 use super::proto::rows_server::{Rows, RowsServer};
 use super::proto::{FetchReply, FetchRequest};
-use super::stream::Listed;
-use super::{CHUNK_BYTES, FRAME_BYTES, MAX_IDS, MAX_STREAMS, Pending, TOKEN_KEY, wait_while};
+use super::stream::{self, Tcp};
+use super::{CHUNK_BYTES, FRAME_BYTES, MAX_IDS, MAX_STREAMS, Pending, TOKEN_KEY, tls, wait_while};
 use crate::error::{Error, Kind, Result, error};
-use crate::host::sockets::{Listing, Opening};
-use crate::host::{memory, parallel};
+use crate::host::sockets::{self, Listed, Listing};
+use crate::host::{descriptor, memory, parallel};
 use crate::partitioned::{Counters, Partitioned, Table, count};
 
-const MAX_REQUEST_BYTES: usize = MAX_IDS * size_of::<i64>() + 16;
+/// Protobuf lets a caller send ids unpacked, each with a byte before it.
+const MAX_REQUEST_BYTES: usize = MAX_IDS * (1 + size_of::<i64>()) + 16;
 /// Later callers wait in the listener's backlog.
 const MAX_CONNECTIONS: usize = 16384;
-/// A connection that has not shown the token by then is dropped.
+/// A connection that takes longer to show its key, or then its token, is dropped.
 const GRACE: Duration = Duration::from_secs(30);
 /// After this much silence a closing server takes its callers to have finished.
 const LULL: Duration = Duration::from_millis(500);
@@ -70,7 +73,7 @@ pub(in crate::partitioned) struct Listener {
 
 impl Listener {
     pub(in crate::partitioned) fn bind(address: &str) -> Result<Self> {
-        let resolved = address.to_socket_addrs().map_err(|cause| {
+        let resolved = descriptor::open(|| address.to_socket_addrs()).map_err(|cause| {
             error!(
                 InvalidArgument,
                 "listen is {address:?}, but must be a host and a port, like \"10.0.0.5:0\" ({cause})"
@@ -84,9 +87,10 @@ impl Listener {
     }
 
     fn bind_to(address: SocketAddr) -> io::Result<Self> {
-        let opening = Opening::start();
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-        let listener = Self { listing: opening.finish(&socket), socket };
+        let domain = Domain::for_address(address);
+        let (socket, listing) =
+            sockets::open(|| Socket::new(domain, Type::STREAM.nonblocking(), None))?;
+        let listener = Self { socket, listing };
         listener.socket.set_reuse_address(true)?;
         listener.socket.bind(&address.into())?;
         listener.socket.listen(4096)?;
@@ -98,7 +102,7 @@ impl Listener {
         let describe = || {
             let bound = self.socket.local_addr()?.as_socket().ok_or(io::ErrorKind::Unsupported)?;
             if bound.ip().is_unspecified() {
-                let host = fs::read_to_string("/proc/sys/kernel/hostname")?;
+                let host = descriptor::open(|| fs::read_to_string("/proc/sys/kernel/hostname"))?;
                 return Ok((format!("{}:{}", host.trim(), bound.port()), false));
             }
             Ok((bound.to_string(), bound.ip().is_loopback()))
@@ -116,15 +120,16 @@ impl Listener {
         let Self { socket, listing } = self;
         let listener = TcpListener::from_std(socket.into())
             .map_err(|cause| Error::io("cannot start the server", cause))?;
+        let listener = Listed::new(listener, listing);
         let server = Arc::new(Server {
             tables: parts.tables.clone(),
             counters: parts.counters.clone(),
-            token: format!("{:032x}", parts.token),
+            token: parts.credentials.token_text(),
+            tls: parts.credentials.keys.as_ref().map(tls::acceptor),
             load,
         });
         let (room, for_callers) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), open.clone());
         let accepting = async move {
-            let (_listing, listener) = (listing, listener);
             while let Ok(place) = room.clone().acquire_owned().await {
                 match accept(&listener).await {
                     Ok(stream) => {
@@ -144,22 +149,35 @@ impl Listener {
     }
 }
 
-async fn accept(listener: &TcpListener) -> io::Result<Listed> {
-    let (stream, listing): (TcpStream, _) = poll_fn(|context| {
-        let opening = Opening::start();
-        listener.poll_accept(context).map_ok(|(stream, _)| {
-            let listing = opening.finish(&stream);
-            (stream, listing)
-        })
+async fn accept(listener: &Listed<TcpListener>) -> io::Result<Tcp> {
+    let (stream, listing) = poll_fn(|context| {
+        let accepted = sockets::open(|| match listener.get()?.poll_accept(context) {
+            Poll::Ready(accepted) => accepted.map(|(stream, _)| stream),
+            Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
+        });
+        match accepted {
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => Poll::Pending,
+            ready => Poll::Ready(ready),
+        }
     })
     .await?;
     stream.set_nodelay(true)?;
     SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
-    Ok(Listed::new(stream, listing))
+    Ok(Tcp(Listed::new(stream, listing)))
 }
 
 /// Serves one connection. How it ends concerns only the caller.
-async fn converse(server: Arc<Server>, stream: Listed, mut open: watch::Receiver<()>) {
+async fn converse(server: Arc<Server>, tcp: Tcp, mut open: watch::Receiver<()>) {
+    let stream: Box<dyn stream::Stream> = match &server.tls {
+        None => Box::new(tcp),
+        Some(tls) => tokio::select! {
+            shaken = timeout(GRACE, tls.accept(tcp.buffered())) => match shaken {
+                Ok(Ok(stream)) => Box::new(stream),
+                _ => return,
+            },
+            _ = open.changed() => return,
+        },
+    };
     let trusted = Arc::new(AtomicBool::new(false));
     let rows = RowsServer::from_arc(server.clone()).max_decoding_message_size(MAX_REQUEST_BYTES);
     let shown = trusted.clone();
@@ -206,12 +224,15 @@ struct Server {
     tables: Arc<[Table]>,
     counters: Arc<Counters>,
     token: String,
+    tls: Option<TlsAcceptor>,
     load: Arc<Load>,
 }
 
+/// The codes are those of proto/rows.proto.
 fn status(error: Error) -> Status {
     match error.kind {
         Kind::BadId => Status::not_found(error.message),
+        Kind::OutOfMemory => Status::resource_exhausted(error.message),
         _ => Status::aborted(error.message),
     }
 }
@@ -226,6 +247,10 @@ impl Rows for Server {
     ) -> tonic::Result<Response<Self::FetchStream>> {
         let FetchRequest { table: position, ids } = request.into_inner();
         self.load.requests.fetch_add(1, Ordering::Relaxed);
+        if ids.len() > MAX_IDS {
+            let message = format!("the request has {} ids, but the limit is {MAX_IDS}", ids.len());
+            return Err(Status::out_of_range(message));
+        }
         let table = self.tables.get(position as usize);
         let table =
             table.ok_or_else(|| Status::invalid_argument(format!("no table {position}")))?;

@@ -1,41 +1,45 @@
-//! A TCP stream that forked children close.
+//! The bytes of one connection: a TCP stream, with or without TLS over it.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::host::sockets::Listing;
+use crate::host::sockets::Listed;
 
-pub(super) struct Listed {
-    stream: TcpStream,
-    /// Dropped after the stream.
-    _listing: Listing,
-}
+/// rustls reads 4 KiB at a time, and a system call for each would cost more than the decryption.
+const READ_AHEAD: usize = 128 << 10;
 
-impl Listed {
-    pub(super) fn new(stream: TcpStream, listing: Listing) -> Self {
-        Self { stream, _listing: listing }
+pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+pub(super) struct Tcp(pub(super) Listed<TcpStream>);
+
+impl Tcp {
+    /// The stream as TLS should read it.
+    pub(super) fn buffered(self) -> BufReader<Self> {
+        BufReader::with_capacity(READ_AHEAD, self)
     }
 
-    fn stream(self: Pin<&mut Self>) -> Pin<&mut TcpStream> {
-        Pin::new(&mut self.get_mut().stream)
+    fn stream(self: Pin<&mut Self>) -> io::Result<Pin<&mut TcpStream>> {
+        self.get_mut().0.get_mut().map(Pin::new)
     }
 }
 
 type Done<T> = Poll<io::Result<T>>;
 
-impl AsyncRead for Listed {
+impl AsyncRead for Tcp {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context, to: &mut ReadBuf) -> Done<()> {
-        self.stream().poll_read(context, to)
+        self.stream()?.poll_read(context, to)
     }
 }
 
-impl AsyncWrite for Listed {
+impl AsyncWrite for Tcp {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context, from: &[u8]) -> Done<usize> {
-        self.stream().poll_write(context, from)
+        self.stream()?.poll_write(context, from)
     }
 
     fn poll_write_vectored(
@@ -43,18 +47,19 @@ impl AsyncWrite for Listed {
         context: &mut Context,
         from: &[IoSlice],
     ) -> Done<usize> {
-        self.stream().poll_write_vectored(context, from)
+        self.stream()?.poll_write_vectored(context, from)
     }
 
     fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
+        true
     }
 
-    fn poll_flush(self: Pin<&mut Self>, context: &mut Context) -> Done<()> {
-        self.stream().poll_flush(context)
+    /// A TCP stream holds nothing back.
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Done<()> {
+        Poll::Ready(Ok(()))
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context) -> Done<()> {
-        self.stream().poll_shutdown(context)
+        self.stream()?.poll_shutdown(context)
     }
 }

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 
 use hyper::http::Uri;
 use prost::Message;
+use tokio::runtime::Builder;
 use tonic::{Code, Streaming};
 
 use super::proto::rows_client::RowsClient;
@@ -24,12 +25,13 @@ struct Caller {
 
 impl Caller {
     fn new() -> Self {
-        let options = Options { partition: 0, listen: Some("127.0.0.1:0"), map_same_host: false };
+        let listen = Some("127.0.0.1:0");
+        let options = Options { partition: 0, listen, map_same_host: false, encrypt: true };
         let arguments = (vec![part("x", WIDTH, &[0, 1], &[0, 0])], options);
         let comm: Arc<dyn Communicator> = Arc::new(Alone);
         let parts = Partitioned::connect(&comm, Ok(arguments)).unwrap();
-        let link = Link::new(0, parts.me.address.as_ref().unwrap(), parts.token);
-        Self { link, token: format!("{:032x}", parts.token), parts }
+        let link = Link::new(0, parts.me.address.as_ref().unwrap(), &parts.credentials);
+        Self { link, token: parts.credentials.token_text(), parts }
     }
 
     async fn call(
@@ -82,11 +84,25 @@ fn only_the_token_of_this_job_opens_the_server() {
 }
 
 #[test]
+fn the_server_of_another_job_is_not_sent_the_token() {
+    let other = Caller::new();
+    with_caller(async |caller| {
+        let link =
+            Link::new(0, other.parts.me.address.as_ref().unwrap(), &caller.parts.credentials);
+        let refusal = link.channel().await.err().unwrap();
+        assert!(refusal.message.contains("does not have the rank's key"), "{refusal}");
+    });
+}
+
+#[test]
 fn a_request_that_is_too_long_or_names_no_table_is_refused() {
     with_caller(async |caller| {
         let token = Some(caller.token.as_str());
-        let too_long = caller.call(token, 0, MAX_IDS + 2).await.unwrap_err();
-        assert_eq!(too_long.code(), Code::OutOfRange);
+        for too_many in [MAX_IDS + 1, 2 * MAX_IDS] {
+            assert_eq!(caller.call(token, 0, too_many).await.unwrap_err().code(), Code::OutOfRange);
+        }
+        let absent = caller.send(token, FetchRequest { table: 0, ids: vec![0, 2] }).await;
+        assert_eq!(absent.unwrap_err().code(), Code::NotFound);
         assert_eq!(caller.call(token, 1, 1).await.unwrap_err().code(), Code::InvalidArgument);
         let first = caller.call(token, 0, MAX_IDS).await.unwrap().message().await.unwrap();
         assert_eq!(first.unwrap().rows.len(), CHUNK_BYTES);

@@ -1,0 +1,157 @@
+//! Which rows of a whole table each partition gets.
+
+use crate::array::Array;
+use crate::error::{Result, ensure, error};
+use crate::host::sort::{Keyed, hottest_first, lowest};
+use crate::host::{interrupt, memory, parallel};
+use crate::partitioned::Book;
+use crate::partitioned::plan::check_now_and_then;
+use crate::tensor::Tensor;
+use crate::tensor::codec::Storage;
+
+/// Rows that are handled between two looks for an interrupt.
+const BLOCK: usize = 1 << 17;
+
+/// A table to split.
+pub(crate) struct Whole<'a> {
+    pub(crate) name: &'a str,
+    pub(crate) rows: &'a Tensor,
+    /// The id of each row. Without them, an id is a row number.
+    pub(crate) ids: Option<Array<'a>>,
+    pub(crate) book: &'a Book,
+    /// A score for each id, or a row of such scores for each partition.
+    pub(crate) hotness: Option<Array<'a>>,
+    pub(crate) storage: Option<Storage>,
+}
+
+/// The rows of one partition, in the order in which it holds them.
+pub(super) struct Share {
+    pub(super) ids: Vec<i64>,
+    /// Their numbers in the whole table.
+    pub(super) rows: Vec<i64>,
+}
+
+/// A table's rows in the order of their ids. A row's place in that order is its position.
+pub(super) struct ById<'a> {
+    pub(super) table: &'a Whole<'a>,
+    /// The id and the row at each position, unless all three are the same.
+    order: Option<Vec<Keyed>>,
+}
+
+impl<'a> ById<'a> {
+    pub(super) fn new(table: &'a Whole<'a>) -> Result<Self> {
+        let covered = table.book.len();
+        let rows = table.rows.len();
+        let Some(ids) = &table.ids else {
+            ensure!(
+                covered == rows,
+                InvalidArgument,
+                "the book covers {covered} ids, but there are {rows} rows"
+            );
+            return Ok(Self { table, order: None });
+        };
+        let count = ids.vector_len()?;
+        ensure!(count == rows, InvalidArgument, "there are {count} ids, but {rows} rows");
+        let mut order = memory::with_capacity(rows, "ids")?;
+        for (row, &id) in memory::ids(ids)?.iter().enumerate() {
+            check_now_and_then(row)?;
+            ensure!(
+                (0..covered as i64).contains(&id),
+                InvalidArgument,
+                "row {row} has id {id}, but the book covers only the {covered} ids from 0; a book \
+                 gives the partition of each id, not of each row"
+            );
+            order.push((id as u64, row));
+        }
+        let order = lowest(order, rows)?;
+        match order.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+            Some(&[(id, one), (_, other)]) => Err(error!(
+                InvalidArgument,
+                "rows {one} and {other} both have id {id}; each row needs an id of its own"
+            )),
+            _ => Ok(Self { table, order: Some(order) }),
+        }
+    }
+
+    fn id(&self, position: usize) -> i64 {
+        self.order.as_ref().map_or(position as i64, |order| order[position].0 as i64)
+    }
+
+    fn row(&self, position: usize) -> i64 {
+        self.order.as_ref().map_or(position, |order| order[position].1) as i64
+    }
+
+    /// The number of partitions that the book names.
+    pub(super) fn partitions(&self) -> Result<usize> {
+        if let Book::Ranges(bounds) = self.table.book {
+            return Ok(bounds.len() - 1);
+        }
+        let mut partitions = 0;
+        self.table.book.scan(0, |_, owner| partitions = partitions.max(owner + 1))?;
+        Ok(partitions)
+    }
+
+    /// How much `partition` wants each id.
+    fn scores(&self, hotness: &Array, partition: usize, partitions: usize) -> Result<Vec<f64>> {
+        let ids = self.table.book.len();
+        let shape = hotness.shape();
+        ensure!(
+            shape == [ids] || shape == [partitions, ids],
+            InvalidArgument,
+            "hotness has shape {shape:?}, but needs [{ids}], or [{partitions}, {ids}] for a row \
+             for each partition"
+        );
+        if shape.len() == 1 {
+            return memory::numbers(hotness);
+        }
+        let mut bytes = memory::zeroed(ids * hotness.dtype().size(), "hotness")?;
+        hotness.copy_rows(partition..partition + 1, &mut bytes);
+        let mut row = Array::column_major(&bytes, hotness.dtype(), &[ids])?;
+        row.name = hotness.name;
+        memory::numbers(&row)
+    }
+
+    /// The rows that `partition` owns, by ascending id, then those that it caches, hottest first.
+    pub(super) fn share(
+        &self,
+        partition: usize,
+        partitions: usize,
+        cache_rows: usize,
+    ) -> Result<Share> {
+        let Whole { rows, book, hotness, .. } = self.table;
+        let scores = hotness.as_ref().map(|hotness| self.scores(hotness, partition, partitions));
+        let scores = scores.transpose()?;
+        let mut held = Vec::new();
+        let mut foreign = Vec::new();
+        for block in parallel::ranges(rows.len(), BLOCK) {
+            interrupt::check()?;
+            let ids = memory::collect(block.clone().map(|position| self.id(position)), "ids")?;
+            for ((position, owner), &id) in block.zip(book.owners(&ids)?).zip(&ids) {
+                let score = scores.as_ref().map(|scores| scores[id as usize]);
+                ensure!(
+                    !score.is_some_and(f64::is_nan),
+                    InvalidArgument,
+                    "the hotness of id {id} is NaN"
+                );
+                if owner == partition as i64 {
+                    memory::reserve(&mut held, 1, "ids")?;
+                    held.push(position);
+                } else if let Some(score) = score.filter(|_| owner >= 0) {
+                    memory::reserve(&mut foreign, 1, "ids")?;
+                    foreign.push((hottest_first(score), position));
+                }
+            }
+        }
+        let cached = lowest(foreign, cache_rows)?;
+        let count = held.len() + cached.len();
+        let mut ids = memory::with_capacity(count, "ids")?;
+        let mut rows = memory::with_capacity(count, "ids")?;
+        let positions = held.into_iter().chain(cached.into_iter().map(|(_, position)| position));
+        for position in positions {
+            check_now_and_then(ids.len())?;
+            ids.push(self.id(position));
+            rows.push(self.row(position));
+        }
+        Ok(Share { ids, rows })
+    }
+}

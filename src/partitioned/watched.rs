@@ -1,0 +1,50 @@
+//! A value that background threads change, and that the program's threads wait for.
+
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use crate::error::Result;
+use crate::host::fork::lock;
+use crate::host::interrupt;
+
+/// How often a waiting thread looks for an interrupt.
+const TICK: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub(super) struct Watched<T> {
+    value: Mutex<T>,
+    changed: Condvar,
+}
+
+impl<T> Watched<T> {
+    pub(super) fn lock(&self) -> MutexGuard<'_, T> {
+        lock(&self.value)
+    }
+
+    /// Wakes those who wait. Call it after a change.
+    pub(super) fn announce(&self) {
+        self.changed.notify_all();
+    }
+
+    /// The value, once it is `ready` or `patience` has run out. The wait also ends at an interrupt,
+    /// or when `check`, which runs now and then, fails.
+    pub(super) fn wait(
+        &self,
+        patience: Duration,
+        ready: impl Fn(&T) -> bool,
+        check: impl Fn() -> Result<()>,
+    ) -> Result<MutexGuard<'_, T>> {
+        let start = Instant::now();
+        loop {
+            let turn = patience.saturating_sub(start.elapsed()).min(TICK);
+            let waited = self.changed.wait_timeout_while(self.lock(), turn, |value| !ready(value));
+            let (value, _) = waited.unwrap_or_else(PoisonError::into_inner);
+            if ready(&value) || start.elapsed() >= patience {
+                return Ok(value);
+            }
+            drop(value);
+            check()?;
+            interrupt::check()?;
+        }
+    }
+}
