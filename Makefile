@@ -23,7 +23,7 @@ MPI_LINK = $(filter -L% -l%,$(MPI))
 TIDIED = $(if $(MPI),$(CPP_SOURCES),$(shell grep -L rowfeed_mpi.h $(CPP_SOURCES)))
 
 .PHONY: library header python demo test test-rust test-cpp test-python lint format bench FORCE
-.PHONY: sanitized test-misuse fuzz soak
+.PHONY: sanitized test-misuse test-races fuzz soak
 .PHONY: mpi test-mpi test-nccl simulator kernels test-gpu gpu-bundle rehearse-gpu-bundle
 
 library: $(LIBRARY)
@@ -108,6 +108,27 @@ test-misuse: sanitized simulator $(BUILD)/misuse/probes.o $(BUILD)/misuse/orders
 	$(COMPILE) $(SANITIZE) cpp_tests/main.cpp $(filter %.o,$^) target/sanitized/librowfeed.so.1 \
 		-o $(BUILD)/misuse/run
 	LD_LIBRARY_PATH=target/sanitized:target/simulated:target/simulated/nccl $(BUILD)/misuse/run
+
+# The C++ tests under ThreadSanitizer. It must see the standard library's locks too, so that is
+# compiled again, which takes `rustup component add rust-src`. The runtime is Rust's own.
+HOST = $(shell rustc --print host-tuple)
+RACES := target/races
+TSAN_RUNTIME = $(wildcard $(shell rustc --print target-libdir)/librustc-*_rt.tsan.a)
+test-races: export TSAN_OPTIONS := halt_on_error=1 die_after_fork=0
+test-races:
+	RUSTC_BOOTSTRAP=1 RUSTFLAGS='-Zsanitizer=thread -Zexternal-clangrt' cargo rustc --locked \
+		-p rowfeed --lib --crate-type cdylib -Zbuild-std --target $(HOST) --target-dir $(RACES) \
+		--profile sanitized
+	@ln -sf $(HOST)/sanitized/librowfeed.so $(RACES)/librowfeed.so.1
+	$(MAKE) $(RACES)/run
+	LD_LIBRARY_PATH=$(RACES) $(RACES)/run
+
+$(RACES)/%.o: cpp_tests/%.cpp cpp_tests/check.hpp $(HEADERS)
+	$(COMPILE) -g -fsanitize=thread -c $< -o $@
+
+$(RACES)/run: $(RACES)/main.o $(CPP_TESTS:$(BUILD)/%=$(RACES)/%)
+	$(COMPILE) $^ $(RACES)/librowfeed.so.1 -o $@ -rdynamic -ldl \
+		-Wl,--whole-archive $(TSAN_RUNTIME) -Wl,--no-whole-archive
 
 FUZZ_SECONDS ?= 300
 fuzz:

@@ -73,8 +73,55 @@ void stores() {
   PROBE(store_gather, w.store(), w.ids(), w.rows(2), nullptr);
   PROBE(store_check, w.store(), 0, nullptr);
   PROBE(store_prepare, w.store(), 0);
+  PROBE(store_concat, w.list(w.store()), kOne, OPTIONS(store), w.slot(rowfeed_store_free));
+  PROBE(store_has_ids, w.store(), w.keep(0));
+  PROBE(store_get_ids, w.store(), w.keep(std::vector<int64_t>(kRoom))->data(), kRoom, w.keep(kOne));
+  PROBE(store_get_rows_of_ids, w.store(), w.slot(rowfeed_tensor_free));
   PROBE(store_save, w.store(), w.path());
   PROBE_FREE(store);
+}
+
+int32_t append(void* context, const void* data, size_t size) {
+  if (context == nullptr) return 1;
+  static_cast<std::string*>(context)->append(static_cast<const char*>(data), size);
+  return 0;
+}
+
+int32_t consume(void* context, void* data, size_t size) {
+  auto* bytes = static_cast<std::string*>(context);
+  if (bytes == nullptr || bytes->size() < size) return 1;
+  bytes->copy(static_cast<char*>(data), size);
+  bytes->erase(0, size);
+  return 0;
+}
+
+template <class T>
+void* serialized(World& w, rowfeed_status (*serialize)(const T*, rowfeed_write_callback, void*),
+                 const T* table) {
+  std::string* bytes = w.keep(std::string());
+  rowfeed::check(serialize(table, append, bytes));
+  return bytes;
+}
+
+void serial() {
+  PROBE(tensor_serialize, w.tensor(), append, w.keep(std::string()));
+  PROBE(store_serialize, w.store(), append, w.keep(std::string()));
+  PROBE(tensor_deserialize, consume, serialized(w, rowfeed_tensor_serialize, w.tensor()),
+        w.slot(rowfeed_tensor_free));
+  PROBE(store_deserialize, consume, serialized(w, rowfeed_store_serialize, w.store()),
+        w.slot(rowfeed_store_free));
+}
+
+void gpus() {
+  PROBE(event_record, 0, nullptr, w.slot(rowfeed_event_free));
+  PROBE(event_query, w.make(rowfeed_event_free, rowfeed_event_record, 0, nullptr), w.keep(0));
+  PROBE_FREE(event);
+  PROBE(gpu_order, 0, nullptr, nullptr);
+  int32_t device = 0;
+  CHECK(CALL(gpu_find)(nullptr, &device) != ROWFEED_OK);
+  CHECK(CALL(gpu_find)(&device, &device) != ROWFEED_OK);
+  CHECK(CALL(gpu_find)(&device, nullptr) != ROWFEED_OK);
+  CHECK(CALL(gpu_release_scratch)() == ROWFEED_OK);
 }
 
 #define PROBE_IPC(name, object)                                                   \
@@ -286,8 +333,8 @@ void samplers() {
 }  // namespace
 
 TEST(every_function_survives_every_spoilt_argument) {
-  for (const auto area :
-       {library, tensors, stores, ipc, communicators, partitions, clustering, indexes, samplers}) {
+  for (const auto area : {library, tensors, stores, serial, gpus, ipc, communicators, partitions,
+                          clustering, indexes, samplers}) {
     area();
   }
   std::ifstream header("include/rowfeed.h");
