@@ -126,11 +126,13 @@ class TorchEngine(Engine):
 
 
 def _wait(work: Any, group: Any) -> None:
-    with contextlib.suppress(RuntimeError):  # it is slow, or the next wait raises this again
-        work.wait(_PATIENCE)
-    if not work.is_completed():
-        _comm_torch_ranks.note_arrival(group)
-    work.wait()
+    try:
+        with contextlib.suppress(RuntimeError):  # it is slow, or the next wait raises this again
+            work.wait(_PATIENCE)
+        if not work.is_completed():
+            _comm_torch_ranks.note_arrival(group)
+    finally:  # even if a signal handler has raised, since Gloo is using the library's buffers
+        work.wait()
 
 
 def _device(kind: str, given: Any) -> Any:

@@ -36,7 +36,8 @@ def _with_store(group: Any, work: Callable[[Any], object], seconds: float) -> No
         with contextlib.suppress(AttributeError, RuntimeError):
             work(group.get_group_store())
 
-    _threads.start("rowfeed-ranks", run).join(seconds)
+    with contextlib.suppress(RuntimeError):  # the system has no thread to spare
+        _threads.start("rowfeed-ranks", run).join(seconds)
 
 
 def note_arrival(group: Any) -> None:

@@ -57,6 +57,8 @@ class FetchFuture(futures.Future[Array]):
         """Called with the turn, once the outcome is recorded."""
         try:
             tell_waiters()
+        except futures.InvalidStateError:
+            pass  # a signal handler has finished the future in the meantime
         except BaseException:
             # Ctrl-C may have come before it took effect, or after.
             with contextlib.suppress(futures.InvalidStateError, RuntimeError):
@@ -92,12 +94,9 @@ class FetchFuture(futures.Future[Array]):
         return self._failure
 
     def result(self, timeout: float | None = None) -> Array:
-        if self.exception(timeout) is None:
-            return self._output.rows()
-        try:
-            raise self._failure  # type: ignore[misc]
-        finally:
-            del self  # or the traceback would keep the future in a cycle
+        if (failure := self.exception(timeout)) is not None:
+            raise failure
+        return self._output.rows()
 
     def done(self) -> bool:
         return self._settle(0)

@@ -142,7 +142,7 @@ def test_producers_are_told_the_callers_stream(call):
     else:
         parts.fetch("x", ids, out=out, stream=stream).result()
     assert_rows(out.array.read(stream), ALL[:5])
-    assert set(ids.streams) == set(out.streams) == {stream.cuda_stream}
+    assert set(ids.streams) == set(out.streams) == {stream.ptr}
 
 
 def test_outputs_that_overlap_on_a_gpu_are_refused():

@@ -88,13 +88,14 @@ def test_a_stopped_rank_times_the_others_out_and_is_named():
     assert job.returncode == 42, job.stderr
 
 
-def test_the_header_compiles_without_exceptions():
+def test_the_header_compiles_without_exceptions(tmp_path):
     source = """
         #include <rowfeed_mpi.h>
         int make(rowfeed_comm** comm) { return rowfeed_comm_from_mpi(MPI_COMM_WORLD, 1, comm); }
     """
     flags = "-fno-exceptions", "-fsyntax-only", "-DOMPI_SKIP_MPICXX", f"-I{ROOT}/include"
-    subprocess.run(["mpicxx", *flags, "-xc++", "-"], input=source, text=True, check=True)
+    (tmp_path / "plain.cpp").write_text(source)
+    subprocess.run(["mpicxx", *flags, tmp_path / "plain.cpp"], check=True)
 
 
 def test_a_killed_rank_ends_the_job():

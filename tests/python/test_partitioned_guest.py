@@ -152,16 +152,15 @@ def test_a_signal_handlers_exception_stops_a_gather_and_is_not_the_result(kind, 
     ids=["lookup", "future", "split"],
 )
 def test_a_long_call_runs_signal_handlers_before_it_ends(work, tmp_path):
-    """The handler looks at the stack: one that runs inside the library has its callback above."""
+    """The handler looks at the stack: inside the library it interrupts the hook that `call` sets."""
     code = f"""
         parts = rowfeed.PartitionedStore({{"x": (rowfeed.FeatureStore(rows[:, :8]), [0] * 256)}})
         ids = np.random.default_rng(0).integers(0, 1 << 60, 6_000_000)
         tables = {{"x": (np.ones(len(ids), "uint8"), rowfeed.RangeBook([0, 1, len(ids)]))}}
 
         def handler(_number, frame):
-            if frame.f_back and frame.f_back.f_code.co_name == "call" != frame.f_code.co_name:
-                if frame.f_code.co_name != "check" and "_library" in frame.f_code.co_filename:
-                    raise KeyboardInterrupt
+            if frame.f_code.co_name == "<lambda>" and frame.f_back.f_code.co_name == "call":
+                raise KeyboardInterrupt
 
         rowfeed.set_threads(1)
         signal.signal(signal.SIGALRM, handler)
