@@ -49,6 +49,7 @@ void tensors() {
   PROBE(tensor_borrow, w.rows(), nullptr, nullptr, w.slot(rowfeed_tensor_free));
   PROBE(tensor_open, w.saved(), nullptr, w.slot(rowfeed_tensor_free));
   PROBE(tensor_concat, w.list(w.tensor()), kOne, w.slot(rowfeed_tensor_free));
+  PROBE(tensor_clone, w.tensor(), w.slot(rowfeed_tensor_free));
   PROBE(tensor_slice, w.tensor(), 1, 3, w.slot(rowfeed_tensor_free));
   PROBE(tensor_to_device, w.tensor(), 0, w.slot(rowfeed_tensor_free));
   PROBE(tensor_get_layout, w.tensor(), w.sized<rowfeed_layout>());
@@ -74,6 +75,7 @@ void stores() {
   PROBE(store_check, w.store(), 0, nullptr);
   PROBE(store_prepare, w.store(), 0);
   PROBE(store_concat, w.list(w.store()), kOne, OPTIONS(store), w.slot(rowfeed_store_free));
+  PROBE(store_clone, w.store(), w.slot(rowfeed_store_free));
   PROBE(store_has_ids, w.store(), w.keep(0));
   PROBE(store_get_ids, w.store(), w.keep(std::vector<int64_t>(kRoom))->data(), kRoom, w.keep(kOne));
   PROBE(store_get_rows_of_ids, w.store(), w.slot(rowfeed_tensor_free));
@@ -170,9 +172,16 @@ rowfeed_fetch* fetch(World& w) {
   return w.make(rowfeed_fetch_free, rowfeed_fetch_new, w.parts(), "x", w.ids(), 1.0, nullptr);
 }
 
+rowfeed_fetch_queue* queue(World& w, bool filled) {
+  auto* made = w.make(rowfeed_fetch_queue_free, rowfeed_fetch_queue_new);
+  if (filled) rowfeed::check(rowfeed_fetch_queue_add(made, fetch(w), 7));
+  return made;
+}
+
 void partitions() {
   PROBE(book_new, w.ids(), w.slot(rowfeed_book_free));
   PROBE(book_new_ranges, w.bounds(), size_t{2}, w.slot(rowfeed_book_free));
+  PROBE(book_clone, w.book(), w.slot(rowfeed_book_free));
   PROBE_FREE(book);
   PROBE_INIT(partitioned);
   PROBE(partitioned_new, w.list("x"), w.list(w.store()), w.list(w.book()), kOne, maybe(w.comm()),
@@ -200,7 +209,12 @@ void partitions() {
   PROBE(fetch_read, fetch(w), w.rows(2), nullptr);
   PROBE(fetch_cancel, fetch(w));
   PROBE(fetch_notify, fetch(w), event);
+  PROBE(fetch_check_output, fetch(w), w.rows(2), nullptr);
   PROBE_FREE(fetch);
+  PROBE(fetch_queue_new, w.slot(rowfeed_fetch_queue_free));
+  PROBE(fetch_queue_add, queue(w, false), fetch(w), 7);
+  PROBE(fetch_queue_take, queue(w, true), 1.0, w.keep(uint64_t{}), w.keep(0));
+  PROBE_FREE(fetch_queue);
 }
 
 rowfeed_assigner* assigner(World& w) {
@@ -229,6 +243,8 @@ void clustering() {
   PROBE(kmeans_get_centroids, kmeans(w), w.rows(2), nullptr);
   PROBE(kmeans_predict, kmeans(w), w.tensor(), maybe(w.ids(kRows)), maybe(w.array<float>({kRows})),
         nullptr);
+  PROBE(kmeans_from_centroids, w.rows(2), OPTIONS(kmeans), w.slot(rowfeed_kmeans_free), nullptr);
+  PROBE(kmeans_checksum_rows, kmeans(w), w.tensor(), w.keep(uint64_t{}));
   PROBE_FREE(kmeans);
 }
 
@@ -280,6 +296,7 @@ void indexes() {
         w.array<int64_t>({3, 2}), nullptr);
   PROBE(index_recall, opened(w), w.tensor(), maybe(w.ids(kRows)), w.rows(3), 2,
         OPTIONS(index_search), w.keep(0.0));
+  PROBE(index_checksum, opened(w), w.keep(uint64_t{}));
   PROBE_FREE(index);
 }
 

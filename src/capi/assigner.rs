@@ -6,10 +6,10 @@ use std::ptr::null;
 use super::array::{self, rowfeed_array};
 use super::comm::{self, rowfeed_comm};
 use super::guard::guard;
-use super::ptr;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
 use super::tensor::rowfeed_tensor;
+use super::{handle, ptr};
 use crate::cluster::{Assigner, Outputs};
 use crate::cuda::Stream;
 use crate::cuda::array::{Draft, HostCopy};
@@ -105,13 +105,13 @@ pub unsafe extern "C" fn rowfeed_assigner_new(
     options: *const rowfeed_assigner_options,
     assigner: *mut *mut rowfeed_assigner,
 ) -> rowfeed_status {
-    ptr::new_handle_with(assigner, "assigner", |can_return| {
+    handle::new_with(assigner, "assigner", |can_return| {
         let options = sized::read(options)?;
-        let comm = comm::or_alone(options.comm);
+        let comm = comm::or_alone(options.comm)?;
         let arguments = can_return.and_then(|()| {
             let weights = array::optional_on_host(options.weights, "weights")?;
             let devices = ptr::list(options.devices, options.device_count, "devices")?;
-            Ok((ptr::get(rows, "rows")?.0.clone(), metric(options.metric)?, weights, devices))
+            Ok((handle::get(rows, "rows")?.0.clone(), metric(options.metric)?, weights, devices))
         });
         let (_turn, (rows, metric, weights, devices)) = comm.begin("a new assigner", arguments)?;
         let weights = weights.as_ref().map(HostCopy::array);
@@ -122,7 +122,7 @@ pub unsafe extern "C" fn rowfeed_assigner_new(
 /// Frees the handle.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_assigner_free(assigner: *mut rowfeed_assigner) {
-    ptr::free_handle(assigner);
+    handle::free(assigner);
 }
 
 /// The number of rows.
@@ -131,7 +131,7 @@ pub unsafe extern "C" fn rowfeed_assigner_get_count(
     assigner: *const rowfeed_assigner,
     count: *mut i64,
 ) -> rowfeed_status {
-    guard(|| ptr::put(count, "count", ptr::get(assigner, "assigner")?.0.count() as i64))
+    guard(|| ptr::put(count, "count", handle::get(assigner, "assigner")?.0.count() as i64))
 }
 
 /// Fills `out`, float32 [m, d], with the rows that `ids`, m integers, number.
@@ -146,7 +146,7 @@ pub unsafe extern "C" fn rowfeed_assigner_subset(
 ) -> rowfeed_status {
     let stream = Stream::from_raw(stream);
     guard(|| {
-        let assigner = &ptr::get(assigner, "assigner")?.0;
+        let assigner = &handle::get(assigner, "assigner")?.0;
         let arguments = || {
             array::ensure_apart(&[(out, "out")], &[(ids, "ids")])?;
             array::ensure_apart_from_table(&[(out, "out")], assigner.tensor())?;
@@ -181,7 +181,7 @@ pub unsafe extern "C" fn rowfeed_assigner_assign(
 ) -> rowfeed_status {
     let stream = Stream::from_raw(stream);
     guard(|| {
-        let assigner = &ptr::get(assigner, "assigner")?.0;
+        let assigner = &handle::get(assigner, "assigner")?.0;
         let arguments = || {
             let named =
                 [(labels, "labels"), (distances, "distances"), (sums, "sums"), (counts, "counts")];

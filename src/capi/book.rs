@@ -1,8 +1,8 @@
 //! Partition books.
 
 use super::array::{self, rowfeed_array};
-use super::ptr;
 use super::status::rowfeed_status;
+use super::{handle, ptr};
 use crate::partitioned::Book;
 
 /// Says which partition owns each id of a table. Several tables may share one.
@@ -15,7 +15,7 @@ pub unsafe extern "C" fn rowfeed_book_new(
     owners: *const rowfeed_array,
     book: *mut *mut rowfeed_book,
 ) -> rowfeed_status {
-    ptr::new_handle(book, "book", || {
+    handle::new(book, "book", || {
         Book::from_owners(array::any_input(owners, "book")?.settled_on_host()?.array())
             .map(rowfeed_book)
     })
@@ -29,7 +29,7 @@ pub unsafe extern "C" fn rowfeed_book_new_ranges(
     count: usize,
     book: *mut *mut rowfeed_book,
 ) -> rowfeed_status {
-    ptr::new_handle(book, "book", || {
+    handle::new(book, "book", || {
         Book::from_bounds(ptr::list(bounds, count, "bounds")?).map(rowfeed_book)
     })
 }
@@ -37,5 +37,5 @@ pub unsafe extern "C" fn rowfeed_book_new_ranges(
 /// Frees the handle.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_book_free(book: *mut rowfeed_book) {
-    ptr::free_handle(book);
+    handle::free(book);
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use super::ptr;
+use super::handle;
 use super::status::rowfeed_status;
 use crate::host::buffer::Buffer;
 
@@ -16,18 +16,18 @@ pub unsafe extern "C" fn rowfeed_buffer_new(
     bytes: usize,
     buffer: *mut *mut rowfeed_buffer,
 ) -> rowfeed_status {
-    ptr::new_handle(buffer, "buffer", || Buffer::new(bytes).map(rowfeed_buffer))
+    handle::new(buffer, "buffer", || Buffer::new(bytes).map(rowfeed_buffer))
 }
 
 /// Gives the memory back to the pool, which keeps at most ROWFEED_POOL_BYTES: by default 2 GiB, or
 /// an eighth of the memory if that is less.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_buffer_free(buffer: *mut rowfeed_buffer) {
-    ptr::free_handle(buffer);
+    handle::free(buffer);
 }
 
 /// The buffer's memory, or NULL for NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_buffer_get_data(buffer: *const rowfeed_buffer) -> *mut c_void {
-    ptr::get(buffer, "buffer").map_or(std::ptr::null_mut(), |buffer| buffer.0.start().cast())
+    handle::get(buffer, "buffer").map_or(std::ptr::null_mut(), |buffer| buffer.0.start().cast())
 }

@@ -2,7 +2,7 @@
 
 use super::array::{self, rowfeed_array, rowfeed_dtype};
 use super::guard::guard;
-use super::ptr;
+use super::handle;
 use super::status::rowfeed_status;
 use super::tensor::rowfeed_tensor;
 use crate::tensor::Builder;
@@ -18,7 +18,7 @@ pub unsafe extern "C" fn rowfeed_tensor_builder_new(
     dtype: rowfeed_dtype,
     builder: *mut *mut rowfeed_tensor_builder,
 ) -> rowfeed_status {
-    ptr::new_handle(builder, "builder", || {
+    handle::new(builder, "builder", || {
         Builder::new(dtype.parse()?, &array::read_shape(shape, ndim)?).map(rowfeed_tensor_builder)
     })
 }
@@ -26,7 +26,7 @@ pub unsafe extern "C" fn rowfeed_tensor_builder_new(
 /// Frees the builder, and its table unless that was finished.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_tensor_builder_free(builder: *mut rowfeed_tensor_builder) {
-    ptr::free_handle(builder);
+    handle::free(builder);
 }
 
 /// Copies `rows` into the table from `first_row` on. Blocks may come in any order, and overlap.
@@ -37,7 +37,7 @@ pub unsafe extern "C" fn rowfeed_tensor_builder_write(
     rows: *const rowfeed_array,
 ) -> rowfeed_status {
     guard(|| {
-        ptr::get_mut(builder, "builder")?
+        handle::get_mut(builder, "builder")?
             .0
             .write(first_row, array::any_input(rows, "rows")?.settled_on_host()?.array())
     })
@@ -50,5 +50,5 @@ pub unsafe extern "C" fn rowfeed_tensor_builder_finish(
     builder: *mut rowfeed_tensor_builder,
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
-    ptr::new_handle(tensor, "tensor", || Ok(ptr::get_mut(builder, "builder")?.0.finish()?.into()))
+    handle::new(tensor, "tensor", || Ok(handle::get_mut(builder, "builder")?.0.finish()?.into()))
 }

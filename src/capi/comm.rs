@@ -5,9 +5,9 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use super::guard::guard;
-use super::ptr;
 use super::sized::{self, Options, Versioned};
 use super::status::{self, ROWFEED_ERROR_TIMEOUT, ROWFEED_OK, rowfeed_status};
+use super::{handle, ptr};
 use crate::comm::{self, Alone, Communicator, Monitored, Traffic};
 use crate::error::{Error, Result, ensure, error};
 use crate::host::float_mode;
@@ -203,8 +203,9 @@ impl Drop for Table {
 }
 
 /// The communicator of a `comm` that may be NULL.
-pub(super) unsafe fn or_alone(comm: *const rowfeed_comm) -> Arc<dyn Communicator> {
-    comm.as_ref().map_or_else(|| Arc::new(Alone) as _, |comm| comm.0.clone())
+pub(super) unsafe fn or_alone(comm: *const rowfeed_comm) -> Result<Arc<dyn Communicator>> {
+    let comm = handle::optional(comm, "comm")?;
+    Ok(comm.map_or_else(|| Arc::new(Alone) as _, |comm| comm.0.clone()))
 }
 
 pub(super) fn check_rank(rank: i32, world_size: i32) -> Result<()> {
@@ -226,7 +227,7 @@ pub unsafe extern "C" fn rowfeed_comm_new(
     collectives: *const rowfeed_collectives,
     comm: *mut *mut rowfeed_comm,
 ) -> rowfeed_status {
-    ptr::new_handle(comm, "comm", || {
+    handle::new(comm, "comm", || {
         ptr::get(collectives.cast::<usize>(), "collectives")?;
         let table = sized::read(collectives)?;
         check_rank(table.rank, table.world_size)?;
@@ -250,7 +251,7 @@ pub unsafe extern "C" fn rowfeed_comm_new(
 /// Frees the handle. It is not collective.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_comm_free(comm: *mut rowfeed_comm) {
-    ptr::free_handle(comm);
+    handle::free(comm);
 }
 
 /// A rank's place in its job, and its traffic so far.
@@ -285,7 +286,7 @@ pub unsafe extern "C" fn rowfeed_comm_get_stats(
     stats: *mut rowfeed_comm_stats,
 ) -> rowfeed_status {
     guard(|| {
-        let comm = &ptr::get(comm, "comm")?.0;
+        let comm = &handle::get(comm, "comm")?.0;
         let Traffic { calls, sent, received } = comm.traffic();
         let value = rowfeed_comm_stats {
             struct_size: 0,
@@ -322,7 +323,7 @@ pub unsafe extern "C" fn rowfeed_comm_agree(
             None if status == ROWFEED_OK => Ok(()),
             None => Err(error!(InvalidArgument, "status is {status}, which is no rowfeed_status")),
         };
-        or_alone(comm).begin("agree", outcome).map(drop)
+        or_alone(comm)?.begin("agree", outcome).map(drop)
     })
 }
 
@@ -333,7 +334,7 @@ pub unsafe extern "C" fn rowfeed_comm_sync_random_seed(
     seed: *mut u64,
 ) -> rowfeed_status {
     guard(|| {
-        let comm = &ptr::get(comm, "comm")?.0;
+        let comm = &handle::get(comm, "comm")?.0;
         let (_turn, seed) = comm.begin("sync_random_seed", ptr::get_mut(seed, "seed"))?;
         let mut first = [if comm.rank() == 0 { seed.cast_signed() } else { 0 }];
         comm.sum(&mut first)?;
@@ -350,5 +351,5 @@ pub unsafe extern "C" fn rowfeed_comm_check(
     comm: *const rowfeed_comm,
     bytes: usize,
 ) -> rowfeed_status {
-    guard(|| comm::check(&*ptr::get(comm, "comm")?.0, bytes))
+    guard(|| comm::check(&*handle::get(comm, "comm")?.0, bytes))
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::comm::{check_rank, rowfeed_comm};
 use super::guard::guard;
-use super::ptr;
 use super::status::rowfeed_status;
+use super::{handle, ptr};
 use crate::comm::Monitored;
 use crate::comm::nccl::{self, Nccl, UniqueId};
 
@@ -34,7 +34,7 @@ pub unsafe extern "C" fn rowfeed_comm_new_nccl(
     timeout: f64,
     comm: *mut *mut rowfeed_comm,
 ) -> rowfeed_status {
-    ptr::new_handle(comm, "comm", || {
+    handle::new(comm, "comm", || {
         let id = UniqueId(*ptr::get(id.cast(), "id")?);
         check_rank(rank, world_size)?;
         let engine = Nccl::join(id, rank, world_size, device, timeout)?;
@@ -53,7 +53,7 @@ pub unsafe extern "C" fn rowfeed_comm_from_nccl(
     timeout: f64,
     comm: *mut *mut rowfeed_comm,
 ) -> rowfeed_status {
-    ptr::new_handle(comm, "comm", || {
+    handle::new(comm, "comm", || {
         ptr::get(nccl_comm.cast::<()>(), "nccl_comm")?;
         Ok(rowfeed_comm(Arc::new(Monitored::new(Nccl::wrap(nccl_comm, timeout)?))))
     })

@@ -5,8 +5,8 @@ use std::ffi::{c_char, c_int, c_void};
 use super::array::{self, rowfeed_array};
 use super::guard::guard;
 use super::partitioned::{rowfeed_partitioned, seconds, text};
-use super::ptr;
 use super::status::rowfeed_status;
+use super::{handle, ptr};
 use crate::cuda::Stream;
 use crate::error::ensure;
 use crate::partitioned::Fetch;
@@ -29,8 +29,8 @@ pub unsafe extern "C" fn rowfeed_fetch_new(
     stream: *mut c_void,
     fetch: *mut *mut rowfeed_fetch,
 ) -> rowfeed_status {
-    ptr::new_handle(fetch, "fetch", || {
-        let (parts, table) = (&ptr::get(parts, "parts")?.parts, text(table, "table")?);
+    handle::new(fetch, "fetch", || {
+        let (parts, table) = (&handle::get(parts, "parts")?.parts, text(table, "table")?);
         let (ids, timeout) = (array::any_input(ids, "ids")?, seconds(timeout, "timeout")?);
         parts
             .fetch(table, ids.to_host(Stream::from_raw(stream))?.array(), timeout)
@@ -41,7 +41,7 @@ pub unsafe extern "C" fn rowfeed_fetch_new(
 /// Cancels the fetch if it is in progress, and frees it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_fetch_free(fetch: *mut rowfeed_fetch) {
-    ptr::free_handle(fetch);
+    handle::free(fetch);
 }
 
 /// Waits at most `timeout` seconds, or with 0 only polls. Sets `*over` to 1 if the fetch has
@@ -54,7 +54,7 @@ pub unsafe extern "C" fn rowfeed_fetch_wait(
 ) -> rowfeed_status {
     guard(|| {
         ptr::put(over, "over", 0)?;
-        let finished = ptr::get(fetch, "fetch")?.0.wait(seconds(timeout, "timeout")?)?;
+        let finished = handle::get(fetch, "fetch")?.0.wait(seconds(timeout, "timeout")?)?;
         ptr::put(over, "over", finished.into())
     })
 }
@@ -68,7 +68,9 @@ pub unsafe extern "C" fn rowfeed_fetch_read(
     stream: *mut c_void,
 ) -> rowfeed_status {
     guard(|| {
-        ptr::get(fetch, "fetch")?.0.read(array::any_output(out, "out")?, Stream::from_raw(stream))
+        handle::get(fetch, "fetch")?
+            .0
+            .read(array::any_output(out, "out")?, Stream::from_raw(stream))
     })
 }
 
@@ -81,14 +83,14 @@ pub unsafe extern "C" fn rowfeed_fetch_check_output(
 ) -> rowfeed_status {
     guard(|| {
         let out = array::any_output(out, "out")?;
-        ptr::get(fetch, "fetch")?.0.check_output(out, Stream::from_raw(stream))
+        handle::get(fetch, "fetch")?.0.check_output(out, Stream::from_raw(stream))
     })
 }
 
 /// Ends the fetch at once with ROWFEED_ERROR_CANCELLED, unless it is over.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_fetch_cancel(fetch: *const rowfeed_fetch) -> rowfeed_status {
-    guard(|| ptr::get(fetch, "fetch")?.0.cancel())
+    guard(|| handle::get(fetch, "fetch")?.0.cancel())
 }
 
 /// Adds 1 to the eventfd `descriptor` once the fetch is over, or now if it is, for an event loop.
@@ -104,6 +106,6 @@ pub unsafe extern "C" fn rowfeed_fetch_notify(
         ensure!(open, InvalidArgument, "descriptor is {descriptor}, which is not open");
         // An eventfd refuses the write only if it is already readable.
         let signal = move || _ = libc::eventfd_write(descriptor, 1);
-        ptr::get(fetch, "fetch")?.0.notify(Box::new(signal))
+        handle::get(fetch, "fetch")?.0.notify(Box::new(signal))
     })
 }

@@ -3,8 +3,8 @@
 use super::fetch::rowfeed_fetch;
 use super::guard::guard;
 use super::partitioned::seconds;
-use super::ptr;
 use super::status::rowfeed_status;
+use super::{handle, ptr};
 use crate::partitioned::FetchQueue;
 
 /// Says which fetches are over, at a cost that does not grow with those still in progress. Any
@@ -16,13 +16,13 @@ pub struct rowfeed_fetch_queue(FetchQueue);
 pub unsafe extern "C" fn rowfeed_fetch_queue_new(
     queue: *mut *mut rowfeed_fetch_queue,
 ) -> rowfeed_status {
-    ptr::new_handle(queue, "queue", || Ok(rowfeed_fetch_queue(FetchQueue::new())))
+    handle::new(queue, "queue", || Ok(rowfeed_fetch_queue(FetchQueue::new())))
 }
 
 /// Frees the handle. Its fetches go on.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_fetch_queue_free(queue: *mut rowfeed_fetch_queue) {
-    ptr::free_handle(queue);
+    handle::free(queue);
 }
 
 /// Puts `tag` in the queue once the fetch is over or freed, or now if it is over. This replaces an
@@ -33,7 +33,7 @@ pub unsafe extern "C" fn rowfeed_fetch_queue_add(
     fetch: *const rowfeed_fetch,
     tag: u64,
 ) -> rowfeed_status {
-    guard(|| ptr::get(queue, "queue")?.0.add(&ptr::get(fetch, "fetch")?.0, tag))
+    guard(|| handle::get(queue, "queue")?.0.add(&handle::get(fetch, "fetch")?.0, tag))
 }
 
 /// Waits at most `timeout` seconds for a tag. If one comes, takes it out into `*tag` and sets
@@ -48,7 +48,7 @@ pub unsafe extern "C" fn rowfeed_fetch_queue_take(
     guard(|| {
         ptr::put(tag, "tag", 0)?;
         ptr::put(found, "found", 0)?;
-        let taken = ptr::get(queue, "queue")?.0.take(seconds(timeout, "timeout")?)?;
+        let taken = handle::get(queue, "queue")?.0.take(seconds(timeout, "timeout")?)?;
         ptr::put(tag, "tag", taken.unwrap_or(0))?;
         ptr::put(found, "found", taken.is_some().into())
     })

@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 
 use super::guard::guard;
-use super::ptr;
 use super::status::rowfeed_status;
+use super::{handle, ptr};
 use crate::cuda::{Gpu, Marker, Stream};
 
 /// A point in a stream. It tells when the arrays of the calls before it may be freed.
@@ -23,7 +23,7 @@ pub unsafe extern "C" fn rowfeed_event_record(
         let Some(marker) = Gpu::get(device)?.enter()?.mark(Stream::from_raw(stream))? else {
             return Ok(());
         };
-        ptr::put(event, "event", Box::into_raw(Box::new(rowfeed_event(marker))))
+        ptr::put(event, "event", handle::give(rowfeed_event(marker)))
     })
 }
 
@@ -33,13 +33,13 @@ pub unsafe extern "C" fn rowfeed_event_query(
     event: *const rowfeed_event,
     reached: *mut i32,
 ) -> rowfeed_status {
-    guard(|| ptr::put(reached, "reached", ptr::get(event, "event")?.0.is_reached()?.into()))
+    guard(|| ptr::put(reached, "reached", handle::get(event, "event")?.0.is_reached()?.into()))
 }
 
 /// Frees the event, whether or not it has been reached.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_event_free(event: *mut rowfeed_event) {
-    ptr::free_handle(event);
+    handle::free(event);
 }
 
 /// Finds the GPU whose memory `data` points into. For managed or pinned memory, that is the GPU

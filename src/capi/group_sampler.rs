@@ -5,7 +5,7 @@ use std::ffi::c_char;
 use super::array::{self, rowfeed_array};
 use super::guard::guard;
 use super::status::rowfeed_status;
-use super::{ptr, sized};
+use super::{handle, ptr, sized};
 use crate::error::{Result, error};
 use crate::sampler::{Deal, GroupSampler, Order, Share};
 
@@ -88,7 +88,7 @@ pub unsafe extern "C" fn rowfeed_group_sampler_new(
     options: *const rowfeed_group_sampler_options,
     sampler: *mut *mut rowfeed_group_sampler,
 ) -> rowfeed_status {
-    ptr::new_handle(sampler, "sampler", || {
+    handle::new(sampler, "sampler", || {
         let deal = sized::read(options)?.deal()?;
         GroupSampler::new(&array::input(flags, "flags")?, deal).map(rowfeed_group_sampler)
     })
@@ -102,7 +102,7 @@ pub unsafe extern "C" fn rowfeed_group_sampler_new_count(
     options: *const rowfeed_group_sampler_options,
     sampler: *mut *mut rowfeed_group_sampler,
 ) -> rowfeed_status {
-    ptr::new_handle(sampler, "sampler", || {
+    handle::new(sampler, "sampler", || {
         GroupSampler::from_count(samples, sized::read(options)?.deal()?).map(rowfeed_group_sampler)
     })
 }
@@ -110,7 +110,7 @@ pub unsafe extern "C" fn rowfeed_group_sampler_new_count(
 /// Frees a group sampler.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_group_sampler_free(sampler: *mut rowfeed_group_sampler) {
-    ptr::free_handle(sampler);
+    handle::free(sampler);
 }
 
 /// The samples that a rank gets in an epoch, padding included. It is a multiple of batch_size, and
@@ -120,7 +120,7 @@ pub unsafe extern "C" fn rowfeed_group_sampler_get_length(
     sampler: *const rowfeed_group_sampler,
     length: *mut i64,
 ) -> rowfeed_status {
-    guard(|| ptr::put(length, "length", ptr::get(sampler, "sampler")?.0.len() as i64))
+    guard(|| ptr::put(length, "length", handle::get(sampler, "sampler")?.0.len() as i64))
 }
 
 /// Writes this rank's part of an epoch. Each output has the shape `[length]`, and may be NULL.
@@ -135,7 +135,7 @@ pub unsafe extern "C" fn rowfeed_group_sampler_epoch(
     padding: *const rowfeed_array,
 ) -> rowfeed_status {
     guard(|| {
-        let sampler = &ptr::get(sampler, "sampler")?.0;
+        let sampler = &handle::get(sampler, "sampler")?.0;
         let indices = array::optional_output(indices, "indices")?;
         sampler.slice(epoch, 0, sampler.len(), indices, array::optional_output(padding, "padding")?)
     })
@@ -160,7 +160,7 @@ pub unsafe extern "C" fn rowfeed_group_sampler_slice(
         let count = given.map_or(Ok(0), |(out, name)| array::input(out, name)?.vector_len())?;
         let indices = array::optional_output(indices, "indices")?;
         let padding = array::optional_output(padding, "padding")?;
-        ptr::get(sampler, "sampler")?.0.slice(epoch, position, count, indices, padding)
+        handle::get(sampler, "sampler")?.0.slice(epoch, position, count, indices, padding)
     })
 }
 
@@ -176,7 +176,7 @@ pub unsafe extern "C" fn rowfeed_group_sampler_save(
     size: *mut usize,
 ) -> rowfeed_status {
     guard(|| {
-        let text = ptr::get(sampler, "sampler")?.0.save(epoch, position)?;
+        let text = handle::get(sampler, "sampler")?.0.save(epoch, position)?;
         ptr::put_list(text.as_bytes(), state.cast(), capacity, (size, "size"))
     })
 }
@@ -194,7 +194,7 @@ pub unsafe extern "C" fn rowfeed_group_sampler_restore(
 ) -> rowfeed_status {
     guard(|| {
         let state = ptr::list(state.cast(), size, "state")?;
-        let place = ptr::get(sampler, "sampler")?.0.restore(state)?;
+        let place = handle::get(sampler, "sampler")?.0.restore(state)?;
         ptr::put(epoch, "epoch", place.0)?;
         ptr::put(position, "position", place.1)
     })

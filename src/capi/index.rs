@@ -7,10 +7,10 @@ use std::sync::Mutex;
 use super::array::{self, rowfeed_array};
 use super::assigner::{ROWFEED_METRIC_INNER_PRODUCT, ROWFEED_METRIC_L2};
 use super::guard::guard;
-use super::ptr;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
 use super::tensor::rowfeed_tensor;
+use super::{handle, ptr};
 use crate::cuda::Stream;
 use crate::cuda::array::HostCopy;
 use crate::error::Result;
@@ -110,7 +110,7 @@ pub unsafe extern "C" fn rowfeed_index_open(
     path: *const c_char,
     index: *mut *mut rowfeed_index,
 ) -> rowfeed_status {
-    ptr::new_handle(index, "index", || {
+    handle::new(index, "index", || {
         let index = Index::open(ptr::path(path)?)?;
         let spec = lasting(index.model.spec().to_string());
         Ok(rowfeed_index { index, spec })
@@ -120,7 +120,7 @@ pub unsafe extern "C" fn rowfeed_index_open(
 /// Frees the handle.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_index_free(index: *mut rowfeed_index) {
-    ptr::free_handle(index);
+    handle::free(index);
 }
 
 /// Says what the index is.
@@ -130,7 +130,7 @@ pub unsafe extern "C" fn rowfeed_index_get_info(
     info: *mut rowfeed_index_info,
 ) -> rowfeed_status {
     guard(|| {
-        let rowfeed_index { index, spec } = ptr::get(index, "index")?;
+        let rowfeed_index { index, spec } = handle::get(index, "index")?;
         let (model, [nprobe, ef_search]) = (&index.model, index.default_effort());
         let value = rowfeed_index_info {
             struct_size: 0,
@@ -160,7 +160,7 @@ pub unsafe extern "C" fn rowfeed_index_checksum(
     checksum: *mut u64,
 ) -> rowfeed_status {
     guard(|| {
-        let index = &ptr::get(index, "index")?.index;
+        let index = &handle::get(index, "index")?.index;
         ptr::put(checksum, "checksum", 0)?;
         ptr::put(checksum, "checksum", index.checksum()?)
     })
@@ -187,7 +187,7 @@ pub unsafe extern "C" fn rowfeed_index_search(
 ) -> rowfeed_status {
     let stream = Stream::from_raw(stream);
     guard(|| {
-        let (index, effort) = (&ptr::get(index, "index")?.index, effort(options)?);
+        let (index, effort) = (&handle::get(index, "index")?.index, effort(options)?);
         array::ensure_apart(&[(distances, "distances"), (ids, "ids")], &[(queries, "queries")])?;
         let queries = array::any_input(queries, "queries")?.to_host(stream)?;
         let mut distances = array::any_output(distances, "distances")?.draft(stream)?;
@@ -213,10 +213,10 @@ pub unsafe extern "C" fn rowfeed_index_recall(
     recall: *mut f64,
 ) -> rowfeed_status {
     guard(|| {
-        let (index, effort) = (&ptr::get(index, "index")?.index, effort(options)?);
+        let (index, effort) = (&handle::get(index, "index")?.index, effort(options)?);
         ptr::put(recall, "recall", 0.0)?;
         let ids = array::optional_on_host(ids, "ids")?;
-        let rows = (&ptr::get(rows, "rows")?.0, ids.as_ref().map(HostCopy::array));
+        let rows = (&handle::get(rows, "rows")?.0, ids.as_ref().map(HostCopy::array));
         let queries = array::any_input(queries, "queries")?.settled_on_host()?;
         ptr::put(recall, "recall", index.recall(rows, queries.array(), k, effort)?)
     })

@@ -9,10 +9,10 @@ use super::array::{self, rowfeed_array};
 use super::assigner::{self, ROWFEED_METRIC_L2};
 use super::comm::{self, rowfeed_comm};
 use super::guard::guard;
-use super::ptr;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
 use super::tensor::rowfeed_tensor;
+use super::{handle, ptr};
 use crate::cluster;
 use crate::comm::Communicator;
 use crate::cuda::array::HostCopy;
@@ -101,7 +101,7 @@ unsafe fn with_options<A, T>(
     work: impl FnOnce(A, build::Options) -> Result<T>,
 ) -> Result<T> {
     let given = sized::read(options)?;
-    let comm = comm::or_alone(given.comm);
+    let comm = comm::or_alone(given.comm)?;
     let (report, context) = (given.progress, given.progress_context.expose_provenance());
     let progress = move |stage: Stage, done: usize, total: usize| {
         let (stage, done, total) = (stage.name().as_ptr(), done as i64, total as i64);
@@ -132,7 +132,7 @@ unsafe fn new_builder<'a, A>(
     arguments: impl FnOnce() -> Result<A>,
     make: impl FnOnce(A, &'a Path, build::Options) -> Result<Builder>,
 ) -> rowfeed_status {
-    ptr::new_handle_with(out, "builder", |can_return| {
+    handle::new_with(out, "builder", |can_return| {
         let arguments = || {
             can_return.and(ptr::get(work_dir, "work_dir"))?;
             Ok((arguments()?, ptr::path(work_dir)?))
@@ -166,7 +166,7 @@ unsafe fn on_builder<A>(
     work: impl FnOnce(&mut Builder, A) -> Result<()>,
 ) -> rowfeed_status {
     guard(|| {
-        let handle = ptr::get(builder, "builder")?;
+        let handle = handle::get(builder, "builder")?;
         let mut builder = handle.claim()?;
         let (_turn, arguments) = handle.comm.begin(call, arguments())?;
         work(&mut builder, arguments)
@@ -202,7 +202,8 @@ pub unsafe extern "C" fn rowfeed_index_build(
 ) -> rowfeed_status {
     let arguments = || {
         let work_dir = (!work_dir.is_null()).then(|| ptr::path(work_dir)).transpose()?;
-        let (rows, ids) = (ptr::get(rows, "rows")?.0.clone(), array::optional_on_host(ids, "ids")?);
+        let (rows, ids) =
+            (handle::get(rows, "rows")?.0.clone(), array::optional_on_host(ids, "ids")?);
         Ok((rows, ids, self::spec(spec)?, (ptr::path(path)?, work_dir)))
     };
     guard(|| {
@@ -247,7 +248,7 @@ pub unsafe extern "C" fn rowfeed_index_builder_open(
 /// Frees the handle. The work folder stays.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_index_builder_free(builder: *mut rowfeed_index_builder) {
-    ptr::free_handle(builder);
+    handle::free(builder);
 }
 
 /// Trains the index on samples of `rows`, a table as for rowfeed_assigner_new. It adds none.
@@ -258,7 +259,7 @@ pub unsafe extern "C" fn rowfeed_index_builder_train(
     builder: *mut rowfeed_index_builder,
     rows: *const rowfeed_tensor,
 ) -> rowfeed_status {
-    let rows = || ptr::get(rows, "rows");
+    let rows = || handle::get(rows, "rows");
     on_builder("train an index", builder, rows, |builder, rows| builder.train(&rows.0))
 }
 
@@ -272,7 +273,7 @@ pub unsafe extern "C" fn rowfeed_index_builder_add(
     rows: *const rowfeed_tensor,
     ids: *const rowfeed_array,
 ) -> rowfeed_status {
-    let arguments = || Ok((ptr::get(rows, "rows")?, array::optional_on_host(ids, "ids")?));
+    let arguments = || Ok((handle::get(rows, "rows")?, array::optional_on_host(ids, "ids")?));
     on_builder("add a table to an index", builder, arguments, |builder, (rows, ids)| {
         builder.add(&Source::Table(rows.0.clone()), ids.as_ref().map(HostCopy::array))
     })
@@ -314,9 +315,10 @@ pub unsafe extern "C" fn rowfeed_index_builder_add_blocks(
         let (count, read_block, ids, fingerprint) = arguments;
         let read = &|block: Block| {
             let (start, stop) = (block.range.start as i64, block.range.end as i64);
-            let mut block = rowfeed_index_block(block);
-            let status = float_mode::with_callers(|| read_block(context, start, stop, &mut block));
-            (block.0, status == 0)
+            let mut block = handle::Tagged::new(rowfeed_index_block(block));
+            let lent = handle::Tagged::handle(&raw mut block);
+            let status = float_mode::with_callers(|| read_block(context, start, stop, lent));
+            (block.value.0, status == 0)
         };
         let source = Source::Callback { count, read, fingerprint };
         builder.add(&source, ids.as_ref().map(HostCopy::array))
@@ -334,7 +336,7 @@ pub unsafe extern "C" fn rowfeed_index_block_set(
     ids: *const rowfeed_array,
 ) -> rowfeed_status {
     guard(|| {
-        let block = &mut ptr::get_mut(block, "block")?.0;
+        let block = &mut handle::get_mut(block, "block")?.0;
         let rows = array::any_input(rows, "rows").and_then(|rows| rows.settled_on_host());
         let given = rows.and_then(|rows| Ok((rows, array::optional_on_host(ids, "ids")?)));
         let arrays =
@@ -362,5 +364,5 @@ pub unsafe extern "C" fn rowfeed_index_builder_get_count(
     builder: *const rowfeed_index_builder,
     count: *mut i64,
 ) -> rowfeed_status {
-    guard(|| ptr::put(count, "count", ptr::get(builder, "builder")?.claim()?.count() as i64))
+    guard(|| ptr::put(count, "count", handle::get(builder, "builder")?.claim()?.count() as i64))
 }

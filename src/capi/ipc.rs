@@ -3,14 +3,14 @@
 use std::ffi::{c_int, c_void};
 
 use super::guard::guard;
-use super::ptr;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
 use super::store::rowfeed_store;
 use super::tensor::rowfeed_tensor;
+use super::{handle, ptr};
 use crate::error::Result;
 use crate::store::Store;
-use crate::tensor::{Tensor, handle};
+use crate::tensor::{self, Tensor};
 
 /// How to import an IPC handle.
 #[repr(C)]
@@ -67,7 +67,7 @@ pub unsafe extern "C" fn rowfeed_tensor_export(
     size: *mut usize,
 ) -> rowfeed_status {
     guard(|| {
-        let bytes = ptr::get(tensor, "tensor")?.0.export()?;
+        let bytes = handle::get(tensor, "tensor")?.0.export()?;
         ptr::put_list(&bytes, handle.cast(), capacity, (size, "size"))
     })
 }
@@ -81,7 +81,7 @@ pub unsafe extern "C" fn rowfeed_tensor_import(
     options: *const rowfeed_import_options,
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
-    ptr::new_handle(tensor, "tensor", || Ok(import(handle, size, options, Tensor::import)?.into()))
+    handle::new(tensor, "tensor", || Ok(import(handle, size, options, Tensor::import)?.into()))
 }
 
 /// rowfeed_tensor_export for a store. The handle includes the id map.
@@ -93,7 +93,7 @@ pub unsafe extern "C" fn rowfeed_store_export(
     size: *mut usize,
 ) -> rowfeed_status {
     guard(|| {
-        let bytes = ptr::get(store, "store")?.0.export()?;
+        let bytes = handle::get(store, "store")?.0.export()?;
         ptr::put_list(&bytes, handle.cast(), capacity, (size, "size"))
     })
 }
@@ -106,7 +106,7 @@ pub unsafe extern "C" fn rowfeed_store_import(
     options: *const rowfeed_import_options,
     store: *mut *mut rowfeed_store,
 ) -> rowfeed_status {
-    ptr::new_handle(store, "store", || import(handle, size, options, Store::import).map(Into::into))
+    handle::new(store, "store", || import(handle, size, options, Store::import).map(Into::into))
 }
 
 /// Lists the file descriptors behind an IPC handle that this process exported, to be passed to an
@@ -122,7 +122,7 @@ pub unsafe extern "C" fn rowfeed_ipc_get_descriptors(
     count: *mut usize,
 ) -> rowfeed_status {
     guard(|| {
-        let found = handle::descriptors(ptr::list(handle.cast(), size, "handle")?)?;
+        let found = tensor::handle::descriptors(ptr::list(handle.cast(), size, "handle")?)?;
         ptr::put_list(&found, descriptors, capacity, (count, "count"))
     })
 }

@@ -7,10 +7,10 @@ use super::array::{self, rowfeed_array};
 use super::assigner::optional_output;
 use super::comm::{self, rowfeed_comm};
 use super::guard::guard;
-use super::ptr;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
 use super::tensor::rowfeed_tensor;
+use super::{handle, ptr};
 use crate::cluster::{self, Ending, Iteration, KMeans, Start};
 use crate::cuda::Stream;
 use crate::cuda::array::{Draft, HostCopy};
@@ -235,14 +235,13 @@ pub unsafe extern "C" fn rowfeed_kmeans_new(
     stream: *mut c_void,
 ) -> rowfeed_status {
     let stream = Stream::from_raw(stream);
-    ptr::new_handle_with(kmeans, "kmeans", |can_return| {
+    handle::new_with(kmeans, "kmeans", |can_return| {
         let options = sized::read(options)?;
-        let comm = comm::or_alone(options.comm);
+        let comm = comm::or_alone(options.comm)?;
         let arrays = can_return.and_then(|()| arrays(&options, stream));
-        let arguments = arrays
-            .as_ref()
-            .map_err(Clone::clone)
-            .and_then(|arrays| Ok((ptr::get(rows, "rows")?.0.clone(), convert(&options, arrays)?)));
+        let arguments = arrays.as_ref().map_err(Clone::clone).and_then(|arrays| {
+            Ok((handle::get(rows, "rows")?.0.clone(), convert(&options, arrays)?))
+        });
         let (_turn, (rows, settings)) = comm.begin("k-means", arguments)?;
         let mut progress = |iteration: &Iteration| {
             options.progress.is_none_or(|report| {
@@ -265,7 +264,7 @@ pub unsafe extern "C" fn rowfeed_kmeans_from_centroids(
     stream: *mut c_void,
 ) -> rowfeed_status {
     let stream = Stream::from_raw(stream);
-    ptr::new_handle(kmeans, "kmeans", || {
+    handle::new(kmeans, "kmeans", || {
         let options = convert(&sized::read(options)?, &[None, None])?;
         let centroids = array::any_input(centroids, "centroids")?.to_host(stream)?;
         KMeans::from_centroids(centroids.array(), options.spherical, options.devices)
@@ -276,7 +275,7 @@ pub unsafe extern "C" fn rowfeed_kmeans_from_centroids(
 /// Frees the handle.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_kmeans_free(kmeans: *mut rowfeed_kmeans) {
-    ptr::free_handle(kmeans);
+    handle::free(kmeans);
 }
 
 /// The size of the result, and how it ended.
@@ -286,7 +285,7 @@ pub unsafe extern "C" fn rowfeed_kmeans_get_info(
     info: *mut rowfeed_kmeans_info,
 ) -> rowfeed_status {
     guard(|| {
-        let kmeans = &ptr::get(kmeans, "kmeans")?.0;
+        let kmeans = &handle::get(kmeans, "kmeans")?.0;
         let (ending, distinct_rows) = match kmeans.ending {
             Ending::IterationLimit => (ROWFEED_KMEANS_ITERATION_LIMIT, 0),
             Ending::Converged => (ROWFEED_KMEANS_CONVERGED, 0),
@@ -308,7 +307,7 @@ pub unsafe extern "C" fn rowfeed_kmeans_get_stats(
     stats: *mut rowfeed_kmeans_stats,
 ) -> rowfeed_status {
     guard(|| {
-        let all = &ptr::get(kmeans, "kmeans")?.0.iterations;
+        let all = &handle::get(kmeans, "kmeans")?.0.iterations;
         let found = all.get(iteration as usize).ok_or_else(|| {
             error!(InvalidArgument, "iteration is {iteration}, but the run had {}", all.len())
         })?;
@@ -325,7 +324,7 @@ pub unsafe extern "C" fn rowfeed_kmeans_get_centroids(
 ) -> rowfeed_status {
     let stream = Stream::from_raw(stream);
     guard(|| {
-        let kmeans = &ptr::get(kmeans, "kmeans")?.0;
+        let kmeans = &handle::get(kmeans, "kmeans")?.0;
         let mut out = array::any_output(out, "out")?.draft(stream)?;
         out.array().into_slice(&[kmeans.k(), kmeans.dim])?.copy_from_slice(&kmeans.centroids);
         out.deliver()
@@ -344,9 +343,9 @@ pub unsafe extern "C" fn rowfeed_kmeans_checksum_rows(
     checksum: *mut u64,
 ) -> rowfeed_status {
     guard(|| {
-        let kmeans = &ptr::get(kmeans, "kmeans")?.0;
+        let kmeans = &handle::get(kmeans, "kmeans")?.0;
         ptr::put(checksum, "checksum", 0)?;
-        ptr::put(checksum, "checksum", kmeans.checksum(ptr::get(rows, "rows")?.0.clone())?)
+        ptr::put(checksum, "checksum", kmeans.checksum(handle::get(rows, "rows")?.0.clone())?)
     })
 }
 
@@ -363,7 +362,7 @@ pub unsafe extern "C" fn rowfeed_kmeans_predict(
 ) -> rowfeed_status {
     let stream = Stream::from_raw(stream);
     guard(|| {
-        let (kmeans, rows) = (&ptr::get(kmeans, "kmeans")?.0, &ptr::get(rows, "rows")?.0);
+        let (kmeans, rows) = (&handle::get(kmeans, "kmeans")?.0, &handle::get(rows, "rows")?.0);
         let named = [(labels, "labels"), (distances, "distances")];
         array::ensure_apart(&named, &[])?;
         array::ensure_apart_from_table(&named, rows)?;

@@ -2,11 +2,12 @@
 //!
 //! Every export is a thin shim over safe Rust inside [`guard::guard`]. Each has the same safety
 //! contract: its pointers are NULL or are what the header says. A shim only hands them to the
-//! functions of [`ptr`], [`sized`] and [`array`], which do all the casting.
+//! functions of [`ptr`], [`handle`], [`sized`] and [`array`], which do all the casting.
 
 #![allow(non_camel_case_types, unsafe_op_in_unsafe_fn, clippy::missing_safety_doc)]
 
 mod guard;
+mod handle;
 mod ptr;
 mod sized;
 mod thread_text;

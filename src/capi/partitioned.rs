@@ -11,11 +11,11 @@ use super::book::rowfeed_book;
 use super::comm::{self, rowfeed_comm};
 use super::guard::guard;
 use super::ipc::{self, rowfeed_import_options};
-use super::ptr;
 use super::sized::{self, Options, Versioned};
 use super::status::{self, rowfeed_status};
 use super::store::rowfeed_store;
 use super::tensor::{rowfeed_layout, write_layout};
+use super::{handle, ptr};
 use crate::error::{Error, Kind, Result, ensure, error};
 use crate::partitioned::{self, Lookup, Part, Partitioned, Table, folders};
 
@@ -122,7 +122,7 @@ pub(super) fn seconds(value: f64, name: &str) -> Result<Duration> {
 }
 
 unsafe fn table<'a>(parts: *const rowfeed_partitioned, name: *const c_char) -> Result<&'a Table> {
-    let parts = &ptr::get(parts, "parts")?.parts;
+    let parts = &handle::get(parts, "parts")?.parts;
     Ok(&parts.tables()[parts.position(text(name, "table")?)?])
 }
 
@@ -134,7 +134,7 @@ unsafe fn connect(
     tables: impl FnOnce(usize) -> Result<Vec<Part>>,
 ) -> rowfeed_status {
     guard(|| {
-        let comm = comm::or_alone(comm);
+        let comm = comm::or_alone(comm)?;
         let arguments = ptr::put(out, "parts", std::ptr::null_mut()).and_then(|()| {
             let options = sized::read(options)?;
             let partition = match options.partition {
@@ -150,7 +150,7 @@ unsafe fn connect(
             Ok((tables(partition)?, options))
         });
         let parts = rowfeed_partitioned::new(Partitioned::connect(&comm, arguments)?)?;
-        ptr::put(out, "parts", Box::into_raw(Box::new(parts)))
+        ptr::put(out, "parts", handle::give(parts))
     })
 }
 
@@ -181,8 +181,8 @@ pub unsafe extern "C" fn rowfeed_partitioned_new(
     let part = |i| {
         Ok(Part {
             name: text(item(tables, (i, count), "tables")?, "a table's name")?.into(),
-            store: ptr::get(item(stores, (i, count), "stores")?, "store")?.0.clone(),
-            book: ptr::get(item(books, (i, count), "books")?, "book")?.0.clone(),
+            store: handle::get(item(stores, (i, count), "stores")?, "store")?.0.clone(),
+            book: handle::get(item(books, (i, count), "books")?, "book")?.0.clone(),
             split: None,
         })
     };
@@ -212,13 +212,13 @@ pub unsafe extern "C" fn rowfeed_partitioned_close(
     parts: *const rowfeed_partitioned,
     timeout: f64,
 ) -> rowfeed_status {
-    guard(|| ptr::get(parts, "parts")?.parts.close(seconds(timeout, "timeout")?))
+    guard(|| handle::get(parts, "parts")?.parts.close(seconds(timeout, "timeout")?))
 }
 
 /// Frees the handle. Once its fetches are freed too, the store closes, with a timeout of 5 seconds.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_partitioned_free(parts: *mut rowfeed_partitioned) {
-    ptr::free_handle(parts);
+    handle::free(parts);
 }
 
 /// The store's tables, place and counters.
@@ -228,7 +228,7 @@ pub unsafe extern "C" fn rowfeed_partitioned_get_info(
     info: *mut rowfeed_partitioned_info,
 ) -> rowfeed_status {
     guard(|| {
-        let rowfeed_partitioned { parts, names, address, .. } = ptr::get(parts, "parts")?;
+        let rowfeed_partitioned { parts, names, address, .. } = handle::get(parts, "parts")?;
         let counters = parts.counters();
         let value = rowfeed_partitioned_info {
             struct_size: 0,
@@ -266,9 +266,7 @@ pub unsafe extern "C" fn rowfeed_partitioned_get_store(
     table: *const c_char,
     store: *mut *mut rowfeed_store,
 ) -> rowfeed_status {
-    ptr::new_handle(store, "store", || {
-        Ok(rowfeed_store(self::table(parts, table)?.store().clone()))
-    })
+    handle::new(store, "store", || Ok(rowfeed_store(self::table(parts, table)?.store().clone())))
 }
 
 /// Collective. For each i below `count`, fills `outs[i]` with the rows of `ids[i]` in `tables[i]`,
@@ -303,7 +301,7 @@ pub unsafe extern "C" fn rowfeed_partitioned_exchange(
         array::ensure_apart(&named(outs, "an output")?, &named(ids, "ids")?)?;
         Ok(lookups)
     };
-    guard(|| ptr::get(parts, "parts")?.parts.exchange(lookups(), stream))
+    guard(|| handle::get(parts, "parts")?.parts.exchange(lookups(), stream))
 }
 
 /// Collective. Takes the place of an exchange that this rank cannot make, such as for want of
@@ -318,7 +316,7 @@ pub unsafe extern "C" fn rowfeed_partitioned_decline_exchange(
         let message = ptr::optional_text(message, "message").ok().flatten();
         let message = message.unwrap_or("it declined the exchange").into();
         let cause = Error { kind: status::kind(status).unwrap_or(Kind::Cancelled), message };
-        ptr::get(parts, "parts")?.parts.exchange(Err(cause), std::ptr::null_mut())
+        handle::get(parts, "parts")?.parts.exchange(Err(cause), std::ptr::null_mut())
     })
 }
 
@@ -331,7 +329,7 @@ pub unsafe extern "C" fn rowfeed_partitioned_export(
     size: *mut usize,
 ) -> rowfeed_status {
     guard(|| {
-        let bytes = ptr::get(parts, "parts")?.parts.export()?;
+        let bytes = handle::get(parts, "parts")?.parts.export()?;
         ptr::put_list(&bytes, handle.cast(), capacity, (size, "size"))
     })
 }
@@ -344,7 +342,7 @@ pub unsafe extern "C" fn rowfeed_partitioned_import(
     options: *const rowfeed_import_options,
     parts: *mut *mut rowfeed_partitioned,
 ) -> rowfeed_status {
-    ptr::new_handle(parts, "parts", || {
+    handle::new(parts, "parts", || {
         rowfeed_partitioned::new(ipc::import(handle, size, options, Partitioned::import)?)
     })
 }

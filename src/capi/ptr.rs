@@ -1,14 +1,12 @@
-//! Turns callers' pointers into references, and Rust values into handles.
+//! Turns callers' pointers into references.
 //!
 //! Each function requires that its pointer is NULL, or valid for what it returns for `'a`.
 
 use std::ffi::{CStr, OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::{ptr, slice};
+use std::slice;
 
-use super::guard::{catch, guard};
-use super::status::rowfeed_status;
 use crate::error::{Error, Result, ensure, error};
 use crate::tensor::handle;
 
@@ -85,33 +83,4 @@ pub(super) unsafe fn optional_text<'a>(
 ) -> Result<Option<&'a str>> {
     let text = (!pointer.is_null()).then(|| CStr::from_ptr(pointer).to_str());
     text.transpose().map_err(|_| error!(InvalidArgument, "{name} is not UTF-8"))
-}
-
-/// The whole body of an export that makes a handle. `*out` is NULL unless `make` succeeds.
-pub(super) unsafe fn new_handle<T>(
-    out: *mut *mut T,
-    name: &str,
-    make: impl FnOnce() -> Result<T>,
-) -> rowfeed_status {
-    new_handle_with(out, name, |can_return| can_return.and_then(|()| make()))
-}
-
-/// [`new_handle`] for a collective call, where `make` must tell the other ranks if `out` is NULL.
-pub(super) unsafe fn new_handle_with<T>(
-    out: *mut *mut T,
-    name: &str,
-    make: impl FnOnce(Result<()>) -> Result<T>,
-) -> rowfeed_status {
-    guard(|| put(out, name, Box::into_raw(Box::new(make(put(out, name, ptr::null_mut()))?))))
-}
-
-/// The whole body of an export that frees a handle from [`new_handle`].
-pub(super) unsafe fn free_handle<T>(handle: *mut T) {
-    if !handle.is_null() {
-        // A `_free` has no way to report a failure.
-        let _ = catch(|| {
-            drop(Box::from_raw(handle));
-            Ok(())
-        });
-    }
 }

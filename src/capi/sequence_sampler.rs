@@ -6,7 +6,7 @@ use super::array::{self, rowfeed_array};
 use super::group_sampler::{ROWFEED_ORDER_DEFAULT, deal};
 use super::guard::guard;
 use super::status::rowfeed_status;
-use super::{ptr, sized};
+use super::{handle, ptr, sized};
 use crate::sampler::{Cuts, SequenceSampler, Share};
 
 /// An endless run of batches in which each position plays pieces of recorded scenes, frame by
@@ -81,7 +81,7 @@ pub unsafe extern "C" fn rowfeed_sequence_sampler_new(
     options: *const rowfeed_sequence_sampler_options,
     sampler: *mut *mut rowfeed_sequence_sampler,
 ) -> rowfeed_status {
-    ptr::new_handle(sampler, "sampler", || {
+    handle::new(sampler, "sampler", || {
         let options = sized::read(options)?;
         let share = Share::new(options.batch_size, options.world_size, options.rank)?;
         let cuts = Cuts::new(
@@ -100,7 +100,7 @@ pub unsafe extern "C" fn rowfeed_sequence_sampler_new(
 /// Frees a sequence sampler.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_sequence_sampler_free(sampler: *mut rowfeed_sequence_sampler) {
-    ptr::free_handle(sampler);
+    handle::free(sampler);
 }
 
 /// Writes this rank's next batch to `indices`, int64 of shape `[batch_size]`, or its next n batches
@@ -120,7 +120,7 @@ pub unsafe extern "C" fn rowfeed_sequence_sampler_next(
         let shape = array::input(indices, "indices")?.shape().to_vec();
         let (indices, starts) =
             (array::output(indices, "indices")?, array::optional_output(starts, "starts")?);
-        ptr::get(sampler, "sampler")?.0.next(indices, starts, &shape)
+        handle::get(sampler, "sampler")?.0.next(indices, starts, &shape)
     })
 }
 
@@ -130,7 +130,7 @@ pub unsafe extern "C" fn rowfeed_sequence_sampler_get_step(
     sampler: *const rowfeed_sequence_sampler,
     step: *mut i64,
 ) -> rowfeed_status {
-    guard(|| ptr::put(step, "step", ptr::get(sampler, "sampler")?.0.steps() as i64))
+    guard(|| ptr::put(step, "step", handle::get(sampler, "sampler")?.0.steps() as i64))
 }
 
 /// Makes the next batch that of `step`, counted from 0, whether it is ahead or behind. The call that
@@ -140,7 +140,7 @@ pub unsafe extern "C" fn rowfeed_sequence_sampler_seek(
     sampler: *const rowfeed_sequence_sampler,
     step: i64,
 ) -> rowfeed_status {
-    guard(|| ptr::get(sampler, "sampler")?.0.seek(step))
+    guard(|| handle::get(sampler, "sampler")?.0.seek(step))
 }
 
 /// The state of a job that has used `step` batches: a versioned JSON object of a few hundred bytes,
@@ -154,7 +154,7 @@ pub unsafe extern "C" fn rowfeed_sequence_sampler_save(
     size: *mut usize,
 ) -> rowfeed_status {
     guard(|| {
-        let text = ptr::get(sampler, "sampler")?.0.save(step)?;
+        let text = handle::get(sampler, "sampler")?.0.save(step)?;
         ptr::put_list(text.as_bytes(), state.cast(), capacity, (size, "size"))
     })
 }
@@ -167,5 +167,5 @@ pub unsafe extern "C" fn rowfeed_sequence_sampler_restore(
     state: *const c_char,
     size: usize,
 ) -> rowfeed_status {
-    guard(|| ptr::get(sampler, "sampler")?.0.restore(ptr::list(state.cast(), size, "state")?))
+    guard(|| handle::get(sampler, "sampler")?.0.restore(ptr::list(state.cast(), size, "state")?))
 }

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use super::guard::guard;
-use super::ptr;
+use super::handle;
 use super::status::rowfeed_status;
 use super::store::rowfeed_store;
 use super::tensor::rowfeed_tensor;
@@ -56,7 +56,7 @@ pub unsafe extern "C" fn rowfeed_tensor_serialize(
     write: rowfeed_write_callback,
     context: *mut c_void,
 ) -> rowfeed_status {
-    guard(|| ptr::get(tensor, "tensor")?.0.serialize(&mut sink(write, context)?))
+    guard(|| handle::get(tensor, "tensor")?.0.serialize(&mut sink(write, context)?))
 }
 
 /// Makes a tensor on the host from what rowfeed_tensor_serialize wrote, and reads no more than that.
@@ -67,9 +67,7 @@ pub unsafe extern "C" fn rowfeed_tensor_deserialize(
     context: *mut c_void,
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
-    ptr::new_handle(tensor, "tensor", || {
-        Ok(Tensor::deserialize(&mut source(read, context)?)?.into())
-    })
+    handle::new(tensor, "tensor", || Ok(Tensor::deserialize(&mut source(read, context)?)?.into()))
 }
 
 /// rowfeed_tensor_serialize for a store. It keeps the id map and the storage, but no GPU option.
@@ -79,7 +77,7 @@ pub unsafe extern "C" fn rowfeed_store_serialize(
     write: rowfeed_write_callback,
     context: *mut c_void,
 ) -> rowfeed_status {
-    guard(|| ptr::get(store, "store")?.0.serialize(&mut sink(write, context)?))
+    guard(|| handle::get(store, "store")?.0.serialize(&mut sink(write, context)?))
 }
 
 /// rowfeed_tensor_deserialize for a store.
@@ -89,5 +87,5 @@ pub unsafe extern "C" fn rowfeed_store_deserialize(
     context: *mut c_void,
     store: *mut *mut rowfeed_store,
 ) -> rowfeed_status {
-    ptr::new_handle(store, "store", || Ok(Store::deserialize(&mut source(read, context)?)?.into()))
+    handle::new(store, "store", || Ok(Store::deserialize(&mut source(read, context)?)?.into()))
 }

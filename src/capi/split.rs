@@ -6,11 +6,11 @@ use super::array::{self, rowfeed_array};
 use super::book::rowfeed_book;
 use super::guard::guard;
 use super::partitioned::{item, text};
-use super::ptr;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
 use super::store::read_storage;
 use super::tensor::rowfeed_tensor;
+use super::{handle, ptr};
 use crate::error::{Result, error};
 use crate::partitioned::folders::{self, Whole};
 
@@ -80,9 +80,9 @@ pub unsafe extern "C" fn rowfeed_partitioned_split(
             let ids = item(ids, (i, count), "ids").unwrap_or(std::ptr::null());
             Ok(Whole {
                 name: text(item(tables, (i, count), "tables")?, "a table's name")?,
-                rows: &ptr::get(item(rows, (i, count), "rows")?, "rows")?.0,
+                rows: &handle::get(item(rows, (i, count), "rows")?, "rows")?.0,
                 ids: array::optional_input(ids, "ids")?,
-                book: &ptr::get(item(books, (i, count), "books")?, "book")?.0,
+                book: &handle::get(item(books, (i, count), "books")?, "book")?.0,
                 hotness: array::optional_input(hotness, "hotness")?,
                 storage: storages.get(i).map_or(Ok(None), |&code| read_storage(code))?,
             })

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use super::array::{self, rowfeed_array};
 use super::guard::guard;
-use super::ptr;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
 use super::tensor::{gather, rowfeed_layout, rowfeed_tensor, write_layout};
+use super::{handle, ptr};
 use crate::cuda::Stream;
 use crate::cuda::array::HostCopy;
 use crate::error::{Result, ensure, error};
@@ -133,7 +133,7 @@ unsafe fn make(
         device: (options.device != -1).then_some(options.device),
     };
     let storage = read_storage(options.storage)?;
-    let ids_from = options.ids_from.as_ref().map(|other| &*other.0);
+    let ids_from = handle::optional(options.ids_from, "ids_from")?.map(|other| &*other.0);
     Ok(make(&store::Options { id2index, ids, ids_from, tiers, storage })?.into())
 }
 
@@ -189,8 +189,8 @@ pub unsafe extern "C" fn rowfeed_store_new(
     options: *const rowfeed_store_options,
     store: *mut *mut rowfeed_store,
 ) -> rowfeed_status {
-    ptr::new_handle(store, "store", || {
-        make(options, |options| Store::new(ptr::get(tensor, "tensor")?.0.clone(), options))
+    handle::new(store, "store", || {
+        make(options, |options| Store::new(handle::get(tensor, "tensor")?.0.clone(), options))
     })
 }
 
@@ -203,7 +203,7 @@ pub unsafe extern "C" fn rowfeed_store_open(
     options: *const rowfeed_store_options,
     store: *mut *mut rowfeed_store,
 ) -> rowfeed_status {
-    ptr::new_handle(store, "store", || {
+    handle::new(store, "store", || {
         let name = ptr::optional_text(name, "name")?;
         make(options, |options| Store::open(ptr::path(path)?, name, options))
     })
@@ -220,10 +220,10 @@ pub unsafe extern "C" fn rowfeed_store_concat(
     options: *const rowfeed_store_options,
     store: *mut *mut rowfeed_store,
 ) -> rowfeed_status {
-    ptr::new_handle(store, "store", || {
+    handle::new(store, "store", || {
         ensure_shard_count(count)?;
         let shards = ptr::list(shards, count, "shards")?.iter().enumerate();
-        let shards = shards.map(|(i, &shard)| Ok(&*ptr::get(shard, &format!("shards[{i}]"))?.0));
+        let shards = shards.map(|(i, &shard)| Ok(&*handle::get(shard, &format!("shards[{i}]"))?.0));
         let shards = shards.collect::<Result<Vec<_>>>()?;
         make(options, |options| Store::concat(&shards, options))
     })
@@ -232,7 +232,7 @@ pub unsafe extern "C" fn rowfeed_store_concat(
 /// As rowfeed_tensor_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_store_free(store: *mut rowfeed_store) {
-    ptr::free_handle(store);
+    handle::free(store);
 }
 
 /// The shape and element type of the store's table.
@@ -242,7 +242,7 @@ pub unsafe extern "C" fn rowfeed_store_get_layout(
     layout: *mut rowfeed_layout,
 ) -> rowfeed_status {
     guard(|| {
-        let store = &ptr::get(store, "store")?.0;
+        let store = &handle::get(store, "store")?.0;
         write_layout(store.dtype(), store.shape(), layout)
     })
 }
@@ -254,7 +254,7 @@ pub unsafe extern "C" fn rowfeed_store_get_storage(
     storage: *mut i64,
 ) -> rowfeed_status {
     guard(|| {
-        let codec = ptr::get(store, "store")?.0.codec();
+        let codec = handle::get(store, "store")?.0.codec();
         let code = codec.map_or(ROWFEED_STORAGE_PLAIN, |codec| codec.storage() as i64);
         ptr::put(storage, "storage", code)
     })
@@ -267,7 +267,7 @@ pub unsafe extern "C" fn rowfeed_store_get_tensor(
     store: *const rowfeed_store,
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
-    ptr::new_handle(tensor, "tensor", || Ok(rowfeed_tensor(ptr::get(store, "store")?.0.table()?)))
+    handle::new(tensor, "tensor", || Ok(rowfeed_tensor(handle::get(store, "store")?.0.table()?)))
 }
 
 /// Sets `*has_ids` to 1 if the store has an id map, and to 0 if its ids are row numbers.
@@ -276,7 +276,7 @@ pub unsafe extern "C" fn rowfeed_store_has_ids(
     store: *const rowfeed_store,
     has_ids: *mut i32,
 ) -> rowfeed_status {
-    guard(|| ptr::put(has_ids, "has_ids", ptr::get(store, "store")?.0.has_id_map().into()))
+    guard(|| ptr::put(has_ids, "has_ids", handle::get(store, "store")?.0.has_id_map().into()))
 }
 
 /// Lists every id that the store holds, in the order of their rows. That is the id of each row,
@@ -291,7 +291,7 @@ pub unsafe extern "C" fn rowfeed_store_get_ids(
     count: *mut usize,
 ) -> rowfeed_status {
     guard(|| {
-        let store = &ptr::get(store, "store")?.0;
+        let store = &handle::get(store, "store")?.0;
         if ids.is_null() && capacity == 0 {
             return ptr::put(count, "count", store.id_count()?);
         }
@@ -306,8 +306,8 @@ pub unsafe extern "C" fn rowfeed_store_get_rows_of_ids(
     store: *const rowfeed_store,
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
-    ptr::new_handle(tensor, "tensor", || {
-        Ok(rowfeed_tensor(ptr::get(store, "store")?.0.rows_of_ids()?))
+    handle::new(tensor, "tensor", || {
+        Ok(rowfeed_tensor(handle::get(store, "store")?.0.rows_of_ids()?))
     })
 }
 
@@ -318,7 +318,7 @@ pub unsafe extern "C" fn rowfeed_store_get_stats(
     stats: *mut rowfeed_store_stats,
 ) -> rowfeed_status {
     guard(|| {
-        let found = ptr::get(store, "store")?.0.stats()?;
+        let found = handle::get(store, "store")?.0.stats()?;
         let [gpu_hits, peer_hits, pinned_hits, staged_hits] = found.device.hits;
         let value = rowfeed_store_stats {
             struct_size: 0,
@@ -348,7 +348,7 @@ pub unsafe extern "C" fn rowfeed_store_gather(
     stream: *mut c_void,
 ) -> rowfeed_status {
     guard(|| {
-        let store = &ptr::get(store, "store")?.0;
+        let store = &handle::get(store, "store")?.0;
         store.with_reader(|reader| {
             gather(reader, |ids, out| store.gather(ids, out), (ids, out, stream))
         })
@@ -363,7 +363,7 @@ pub unsafe extern "C" fn rowfeed_store_check(
     stream: *mut c_void,
 ) -> rowfeed_status {
     guard(|| {
-        ptr::get(store, "store")?
+        handle::get(store, "store")?
             .0
             .with_reader(|reader| reader.check(device, Stream::from_raw(stream)))
     })
@@ -375,7 +375,7 @@ pub unsafe extern "C" fn rowfeed_store_prepare(
     store: *const rowfeed_store,
     device: i32,
 ) -> rowfeed_status {
-    guard(|| ptr::get(store, "store")?.0.with_reader(|reader| reader.prepare(device)))
+    guard(|| handle::get(store, "store")?.0.with_reader(|reader| reader.prepare(device)))
 }
 
 /// Writes the rows and the id map as a .safetensors file. The file appears whole and durable, or
@@ -385,5 +385,5 @@ pub unsafe extern "C" fn rowfeed_store_save(
     store: *const rowfeed_store,
     path: *const c_char,
 ) -> rowfeed_status {
-    guard(|| ptr::get(store, "store")?.0.save(ptr::path(path)?))
+    guard(|| handle::get(store, "store")?.0.save(ptr::path(path)?))
 }

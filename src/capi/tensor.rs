@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::array::{self, rowfeed_array, rowfeed_dtype};
 use super::guard::guard;
-use super::ptr;
 use super::sized::{self, Versioned};
 use super::status::rowfeed_status;
+use super::{handle, ptr};
 use crate::array::{Array, ArrayMut, byte_size};
 use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
@@ -103,7 +103,7 @@ pub unsafe extern "C" fn rowfeed_tensor_new(
     rows: *const rowfeed_array,
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
-    ptr::new_handle(tensor, "tensor", || {
+    handle::new(tensor, "tensor", || {
         Ok(Tensor::copy(array::any_input(rows, "rows")?.settled_on_host()?.array())?.into())
     })
 }
@@ -123,7 +123,7 @@ pub unsafe extern "C" fn rowfeed_tensor_borrow(
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
     let lender = Arc::new(Release(release, context));
-    ptr::new_handle(tensor, "tensor", || {
+    handle::new(tensor, "tensor", || {
         Ok(match array::any_input(rows, "rows")? {
             Input::Host(rows) => Tensor::borrow(&rows, lender)?.into(),
             Input::Device(rows) => Tensor::borrow_on_gpu(&rows, lender)?.into(),
@@ -145,7 +145,7 @@ pub unsafe extern "C" fn rowfeed_tensor_open(
     name: *const c_char,
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
-    ptr::new_handle(tensor, "tensor", || {
+    handle::new(tensor, "tensor", || {
         Ok(files::open(ptr::path(path)?, ptr::optional_text(name, "name")?)?.table()?.into())
     })
 }
@@ -158,10 +158,10 @@ pub unsafe extern "C" fn rowfeed_tensor_concat(
     count: usize,
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
-    ptr::new_handle(tensor, "tensor", || {
+    handle::new(tensor, "tensor", || {
         ensure_shard_count(count)?;
         let shards = ptr::list(shards, count, "shards")?.iter().enumerate();
-        let shards = shards.map(|(i, &shard)| Ok(&*ptr::get(shard, &format!("shards[{i}]"))?.0));
+        let shards = shards.map(|(i, &shard)| Ok(&*handle::get(shard, &format!("shards[{i}]"))?.0));
         Ok(Tensor::concat(&shards.collect::<Result<Vec<_>>>()?)?.into())
     })
 }
@@ -174,8 +174,8 @@ pub unsafe extern "C" fn rowfeed_tensor_slice(
     stop: i64,
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
-    ptr::new_handle(tensor, "tensor", || {
-        Ok(ptr::get(source, "source")?.0.slice(start..stop)?.into())
+    handle::new(tensor, "tensor", || {
+        Ok(handle::get(source, "source")?.0.slice(start..stop)?.into())
     })
 }
 
@@ -186,7 +186,7 @@ pub unsafe extern "C" fn rowfeed_tensor_to_device(
     device: i32,
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
-    ptr::new_handle(tensor, "tensor", || Ok(ptr::get(source, "source")?.0.to_gpu(device)?.into()))
+    handle::new(tensor, "tensor", || Ok(handle::get(source, "source")?.0.to_gpu(device)?.into()))
 }
 
 /// Frees the handle. The rows stay for as long as another handle or process uses them.
@@ -194,7 +194,7 @@ pub unsafe extern "C" fn rowfeed_tensor_to_device(
 /// It waits for the tensor's queued gathers; if one was captured in a graph, for its whole GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_tensor_free(tensor: *mut rowfeed_tensor) {
-    ptr::free_handle(tensor);
+    handle::free(tensor);
 }
 
 /// The tensor's shape and element type.
@@ -204,7 +204,7 @@ pub unsafe extern "C" fn rowfeed_tensor_get_layout(
     layout: *mut rowfeed_layout,
 ) -> rowfeed_status {
     guard(|| {
-        let tensor = &ptr::get(tensor, "tensor")?.0;
+        let tensor = &handle::get(tensor, "tensor")?.0;
         write_layout(tensor.dtype(), tensor.shape(), layout)
     })
 }
@@ -227,7 +227,7 @@ pub unsafe extern "C" fn rowfeed_tensor_gather(
     stream: *mut c_void,
 ) -> rowfeed_status {
     guard(|| {
-        let tensor = &ptr::get(tensor, "tensor")?.0;
+        let tensor = &handle::get(tensor, "tensor")?.0;
         tensor.with_reader(|reader| {
             gather(reader, |ids, out| tensor.gather(ids, out), (ids, out, stream))
         })
@@ -244,7 +244,7 @@ pub unsafe extern "C" fn rowfeed_tensor_check(
     stream: *mut c_void,
 ) -> rowfeed_status {
     guard(|| {
-        ptr::get(tensor, "tensor")?
+        handle::get(tensor, "tensor")?
             .0
             .with_reader(|reader| reader.check(device, Stream::from_raw(stream)))
     })
@@ -257,5 +257,5 @@ pub unsafe extern "C" fn rowfeed_tensor_prepare(
     tensor: *const rowfeed_tensor,
     device: i32,
 ) -> rowfeed_status {
-    guard(|| ptr::get(tensor, "tensor")?.0.with_reader(|reader| reader.prepare(device)))
+    guard(|| handle::get(tensor, "tensor")?.0.with_reader(|reader| reader.prepare(device)))
 }

@@ -1,14 +1,12 @@
 //! Who may read a file or a folder, so that what replaces it shows its contents to nobody new.
 
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use rustix::fs::{XattrFlags, fremovexattr, fsetxattr, getxattr};
 use rustix::io::Errno;
-
-use super::descriptor;
 
 /// The attributes that hold a file's access list, and the list that a folder gives to new files.
 const ACL: &str = "system.posix_acl_access";
@@ -78,12 +76,6 @@ impl Access {
         }
         let _ = fchown(target, Some(self.owner), None);
         Ok(())
-    }
-
-    /// Makes a folder that has this access from its first moment.
-    pub(crate) fn create_folder(&self, path: &Path) -> io::Result<()> {
-        DirBuilder::new().mode(0o700).create(path)?;
-        self.give_to(&descriptor::open(|| File::open(path))?)
     }
 }
 

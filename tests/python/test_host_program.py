@@ -165,6 +165,26 @@ def test_a_variable_overrides_the_estimate_of_free_memory(monkeypatch):
     assert rowfeed.UnifiedTensor(rows, copy=True)[[39]].all()
 
 
+def test_a_second_copy_of_the_library_takes_ipc_handles_and_refuses_pointers(tmp_path):
+    code = """
+        import ctypes, shutil
+        other = ctypes.CDLL(shutil.copy(rowfeed.get_library(), "./second.so"))
+        other.rowfeed_last_error.restype = ctypes.c_char_p
+        store = rowfeed.FeatureStore(rows)
+        pointer, theirs = ctypes.c_void_p(store.c_pointer), ctypes.c_void_p()
+        assert other.rowfeed_store_save(pointer, b"saved.npy") != 0
+        message = other.rowfeed_last_error().decode()
+        assert rowfeed.get_library() in message and "second.so" in message, message
+        other.rowfeed_store_free(pointer)
+        handle = store.export()
+        size = ctypes.c_size_t(len(handle))
+        assert other.rowfeed_store_import(handle, size, None, ctypes.byref(theirs)) == 0
+        assert other.rowfeed_store_save(theirs, b"saved.npy") == 0
+        print(np.array_equal(np.load("saved.npy"), store[range(len(rows))]))
+    """
+    assert run_python(WORK + code, tmp_path) == "True"
+
+
 def test_a_handle_in_the_wrong_place_is_not_printed():
     table = rowfeed.UnifiedTensor(np.ones(3), copy=True)
     handle = table.export()
