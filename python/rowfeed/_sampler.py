@@ -22,6 +22,7 @@ _ORDERS = {
     "reference": lib.ROWFEED_ORDER_REFERENCE,
     "elastic": lib.ROWFEED_ORDER_ELASTIC,
 }
+_FLAGS_BLOCK = 1 << 20
 _TRAINERS = {"accelerate", "lightning", "pytorch_lightning"}
 
 
@@ -51,7 +52,14 @@ def _compact_copy(flags: Array) -> Array:
     elif hasattr(flags, "__dlpack__") and not isinstance(flags, np.ndarray):
         flags = np.from_dlpack(flags)
     flags = np.asarray(flags)
-    return flags.astype(np.min_scalar_type(flags.max()))
+    if not flags.ndim:
+        return flags.copy()
+    # In blocks, since NumPy runs no signal handler within a call.
+    blocks = [slice(first, first + _FLAGS_BLOCK) for first in range(0, len(flags), _FLAGS_BLOCK)]
+    compact = np.empty(len(flags), np.min_scalar_type(max(flags[block].max() for block in blocks)))
+    for block in blocks:
+        compact[block] = flags[block]
+    return compact
 
 
 def state_text(state: Mapping[str, Any]) -> bytes:

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
+use super::interruptible;
 use crate::array::Array;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
@@ -103,13 +104,20 @@ impl<N: Number> Groups<N> {
         self.starts.windows(2).map(|ends| ends[1] - ends[0]).max().unwrap_or(0)
     }
 
-    pub(super) fn identity(&self) -> Identity {
+    pub(super) fn identity(&self) -> Result<Identity> {
         // The first group is whatever the others leave, so a single one needs no members.
-        let terms = (1..self.count()).flat_map(|group| {
-            let key = mix(group as u64);
-            self.members[self.range(group)].iter().map(move |member| mix(key ^ member.get() as u64))
-        });
-        Identity { samples: self.samples(), fingerprint: terms.fold(0, u64::wrapping_add) }
+        let first = self.starts[1];
+        let mut group = 0;
+        let mut key = 0;
+        let mut fingerprint = 0u64;
+        interruptible::for_each(self.samples() - first, |i| {
+            if first + i == self.starts[group + 1] {
+                group += 1;
+                key = mix(group as u64);
+            }
+            fingerprint = fingerprint.wrapping_add(mix(key ^ self.members[first + i].get() as u64));
+        })?;
+        Ok(Identity { samples: self.samples(), fingerprint })
     }
 
     /// Splits groups into even runs until there are at least `wanted`, which is at most the number
@@ -120,23 +128,27 @@ impl<N: Number> Groups<N> {
             return Ok(());
         }
         let purpose = "splitting the groups";
-        let mut runs = memory::zeroed::<usize>(count, purpose)?;
-        runs.fill(1);
-        let mut longest: BinaryHeap<_> =
-            (0..count).map(|group| (self.range(group).len(), Reverse(group))).collect();
-        for _ in count..wanted {
+        let mut runs = memory::filled(1usize, count, purpose)?;
+        let mut longest = BinaryHeap::from(memory::with_capacity(count, purpose)?);
+        interruptible::for_each(count, |group| {
+            longest.push((self.range(group).len(), Reverse(group)));
+        })?;
+        interruptible::for_each(wanted - count, |_| {
             let mut top = longest.peek_mut().expect("there is a group");
             let Reverse(group) = top.1;
             runs[group] += 1;
             top.0 = self.range(group).len().div_ceil(runs[group]);
-        }
-        let ends = runs.iter().enumerate().flat_map(|(group, &runs)| {
+        })?;
+        let mut starts = memory::zeroed(wanted + 1, purpose)?;
+        let mut ends = runs.iter().enumerate().flat_map(|(group, &runs)| {
             let range = self.range(group);
-            let (size, longer) = (range.len() / runs, range.len() % runs);
+            let size = range.len() / runs;
+            let longer = range.len() % runs;
             (1..=runs).map(move |run| range.start + run * size + run.min(longer))
         });
-        let mut starts = memory::zeroed(wanted + 1, purpose)?;
-        starts[1..].iter_mut().zip(ends).for_each(|(start, end)| *start = end);
+        interruptible::for_each(wanted, |run| {
+            starts[run + 1] = ends.next().expect("the runs add up to those wanted");
+        })?;
         self.starts = starts;
         Ok(())
     }
@@ -148,21 +160,29 @@ fn sort_by_counting<N: Number>(
     bound: usize,
     members: &mut [N],
 ) -> Result<(Vec<usize>, u64)> {
-    let mut ends = memory::zeroed::<usize>(bound + 1, "the sizes of the groups")?;
-    each_flag(flags, |_, flag| ends[flag as usize] += 1)?;
-    let first_unused = ends.iter().take_while(|&&size| size > 0).count();
-    let mut total = 0;
-    ends.iter_mut().for_each(|end| total += std::mem::replace(end, total));
-    each_flag(flags, |sample, flag| {
-        let end = &mut ends[flag as usize];
-        members[*end] = N::new(sample);
-        *end += 1;
+    // First each flag's count of samples, then the place of its next sample.
+    let mut places = memory::zeroed::<usize>(bound, "the sizes of the groups")?;
+    let mut groups = 0;
+    each_flag(flags, |_, flag| {
+        groups += usize::from(places[flag as usize] == 0);
+        places[flag as usize] += 1;
     })?;
-    let mut starts = ends;
-    starts.rotate_right(1);
-    starts[0] = 0;
-    starts.dedup();
-    starts.shrink_to_fit();
+    let mut starts = memory::with_capacity(groups + 1, "the starts of the groups")?;
+    let mut first_unused = bound;
+    let mut total = 0;
+    interruptible::for_each(bound, |flag| match std::mem::replace(&mut places[flag], total) {
+        0 => first_unused = first_unused.min(flag),
+        size => {
+            starts.push(total);
+            total += size;
+        }
+    })?;
+    starts.push(total);
+    each_flag(flags, |sample, flag| {
+        let place = &mut places[flag as usize];
+        members[*place] = N::new(sample);
+        *place += 1;
+    })?;
     Ok((starts, first_unused as u64))
 }
 
@@ -170,13 +190,22 @@ fn sort_by_counting<N: Number>(
 fn sort_by_comparing<N: Number>(flags: &Array, members: &mut [N]) -> Result<(Vec<usize>, u64)> {
     let mut pairs = memory::zeroed::<[u64; 2]>(members.len(), "sorting the flags")?;
     each_flag(flags, |sample, flag| pairs[sample] = [flag, sample as u64])?;
-    pairs.sort_unstable();
-    members.iter_mut().zip(&pairs).for_each(|(member, pair)| *member = N::new(pair[1] as usize));
-    let groups = || pairs.chunk_by(|a, b| a[0] == b[0]);
-    let mut starts = memory::zeroed::<usize>(groups().count() + 1, "the sizes of the groups")?;
-    groups().enumerate().for_each(|(i, group)| starts[i + 1] = starts[i] + group.len());
-    let first_unused = groups().zip(0..).take_while(|(group, flag)| group[0][0] == *flag).count();
-    Ok((starts, first_unused as u64))
+    interruptible::sort(&mut pairs)?;
+    let starts_a_group = |place: usize| place == 0 || pairs[place - 1][0] != pairs[place][0];
+    let mut groups = 0;
+    interruptible::for_each(pairs.len(), |place| groups += usize::from(starts_a_group(place)))?;
+    let mut starts = memory::with_capacity(groups + 1, "the starts of the groups")?;
+    let mut first_unused = 0;
+    interruptible::for_each(pairs.len(), |place| {
+        let [flag, sample] = pairs[place];
+        members[place] = N::new(sample as usize);
+        if starts_a_group(place) {
+            starts.push(place);
+            first_unused += u64::from(flag == first_unused);
+        }
+    })?;
+    starts.push(pairs.len());
+    Ok((starts, first_unused))
 }
 
 /// Calls `visit(sample, flag)` for each sample in order. Fails at a negative flag.

@@ -5,6 +5,7 @@
 mod generator;
 mod group;
 mod groups;
+mod interruptible;
 mod sequence;
 mod share;
 pub(crate) mod state;

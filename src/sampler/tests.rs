@@ -1,10 +1,16 @@
 //! Both samplers against the recorded output of the samplers that they replace.
 
+use std::ffi::c_void;
+use std::ptr;
+use std::time::Duration;
+
 use serde::Deserialize;
 
 use super::groups::Groups;
 use super::*;
 use crate::array::{Array, ArrayMut};
+use crate::host::interrupt;
+use crate::random::mix;
 
 #[derive(Deserialize)]
 struct Recorded {
@@ -90,4 +96,54 @@ fn sequences_are_the_recorded_ones() {
             assert_eq!(sampler.steps(), expected.len() as u64);
         }
     }
+}
+
+#[test]
+fn groups_are_the_same_for_dense_and_for_spread_out_flags() {
+    let dense = Vec::from_iter((0..100_000).map(|i| [0, 1, 3, 7][mix(i) as usize % 4]));
+    let spread = Vec::from_iter(dense.iter().map(|&flag| if flag < 2 { flag } else { flag << 40 }));
+    let mut members = Vec::from_iter(0..dense.len());
+    members.sort_by_key(|&sample| dense[sample]);
+    for flags in [dense, spread] {
+        let groups = Groups::<usize>::new(&vector(&flags)).unwrap();
+        assert!(groups.members == members);
+        assert_eq!((groups.count(), groups.first_unused_flag), (4, 2));
+    }
+}
+
+/// What `work` returns if the caller is interrupted when the library first asks.
+fn interrupted<T>(work: impl FnOnce() -> T) -> T {
+    extern "C" fn stop(_: *mut c_void) -> i32 {
+        1
+    }
+    // SAFETY: `stop` is safe to call at any time.
+    unsafe { interrupt::set(Some(stop), ptr::null_mut()) };
+    // A new hook is not asked at once.
+    std::thread::sleep(Duration::from_millis(60));
+    let outcome = work();
+    // SAFETY: no hook is set.
+    unsafe { interrupt::set(None, ptr::null_mut()) };
+    outcome
+}
+
+#[test]
+fn sorting_splitting_and_a_long_run_of_batches_can_be_interrupted() {
+    let mut pairs = Vec::from_iter((0..100_000).map(mix));
+    assert!(interrupted(|| interruptible::sort(&mut pairs)).is_err());
+    let mut groups = Groups::<usize>::single(1000);
+    assert!(interrupted(|| groups.split_into(1000)).is_err());
+
+    let deal = Deal { share: Share::new(1, 1, 0).unwrap(), order: None, seed: 0 };
+    let cuts = Cuts::new(2, 2, 0, 0).unwrap();
+    let sampler = SequenceSampler::new(&vector(&[0, 0, 0, 1]), deal, cuts, false).unwrap();
+    let shape = [300_000, 1];
+    let mut batches = vec![-1i64; shape[0]];
+    let mut next = || sampler.next(ArrayMut::from_slice("out", &mut batches, &shape), None, &shape);
+    assert!(interrupted(&mut next).is_err());
+    assert_eq!(sampler.steps(), 0);
+    next().unwrap();
+    sampler.seek(299_999).unwrap();
+    let mut last = [-1i64];
+    sampler.next(ArrayMut::from_slice("out", &mut last, &[1]), None, &[1]).unwrap();
+    assert_eq!(last, batches[299_999..]);
 }

@@ -1,4 +1,4 @@
-"""The package with the oldest PyTorch that the manual names, and the oldest NumPy that it allows."""
+"""The package with the oldest PyTorch that the manual names, and the oldest NumPy it allows."""
 
 import re
 

@@ -318,3 +318,30 @@ def test_a_signal_stops_a_long_epoch():
         signal.setitimer(signal.ITIMER_REAL, 0)
     """
     assert run_python(code) == "stopped"
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "rowfeed.GroupSampler(np.random.default_rng(0).integers(0, 1 << 60, 1 << 20))",
+        "rowfeed.SequenceSampler(np.arange(1 << 20) // 4, 1 << 20, split_groups=True)",
+    ],
+    ids=["sparse_flags", "split_groups"],
+)
+def test_under_any_limit_on_address_space_a_sampler_is_made_or_raises_memory_error(work):
+    code = f"""
+        import os, resource
+        outcomes = set()
+        for mib in [*range(2, 40, 2), 1024]:
+            if (child := os.fork()) == 0:
+                used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+                resource.setrlimit(resource.RLIMIT_AS, (used + (mib << 20), resource.RLIM_INFINITY))
+                try:
+                    {work}
+                except MemoryError:
+                    os._exit(1)
+                os._exit(0)
+            outcomes.add(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        print(sorted(outcomes))
+    """
+    assert run_python(code) == "[0, 1]"

@@ -10,6 +10,7 @@ mod reference;
 use std::ops::Range;
 
 use super::groups::{Groups, Number};
+use super::interruptible;
 use super::share::{Deal, Order, Share, positive};
 use super::state::Settings;
 use crate::array::{Array, ArrayMut};
@@ -36,7 +37,7 @@ impl GroupSampler {
         let fits = |count| u32::try_from(count).is_ok();
         let narrow = fits(flags.len()).then(|| Plan::new(Groups::new(flags)?, deal.share));
         match narrow.transpose()?.filter(|plan| fits(plan.batches())) {
-            Some(plan) => Ok(Self::of(plan, Width::Narrow, deal)),
+            Some(plan) => Self::of(plan, Width::Narrow, deal),
             None => Self::wide(Groups::new(flags)?, deal),
         }
     }
@@ -55,12 +56,12 @@ impl GroupSampler {
 
     /// The sampler that billions of samples get.
     pub(super) fn wide(groups: Groups<usize>, deal: Deal) -> Result<Self> {
-        Ok(Self::of(Plan::new(groups, deal.share)?, Width::Wide, deal))
+        Self::of(Plan::new(groups, deal.share)?, Width::Wide, deal)
     }
 
-    fn of<N: Number>(plan: Plan<N>, width: fn(Plan<N>) -> Width, deal: Deal) -> Self {
-        let settings = Settings::new("group", deal, plan.groups.identity());
-        Self { plan: width(plan), deal, settings }
+    fn of<N: Number>(plan: Plan<N>, width: fn(Plan<N>) -> Width, deal: Deal) -> Result<Self> {
+        let settings = Settings::new("group", deal, plan.groups.identity()?);
+        Ok(Self { plan: width(plan), deal, settings })
     }
 
     /// This rank's samples per epoch, padding included.
@@ -166,19 +167,18 @@ impl<N: Number> Plan<N> {
         let Share { batch_size, world_size, global_batch, .. } = share;
         let mut first_batch = memory::zeroed(groups.count() + 1, "the batches of each group")?;
         let mut padded = 0usize;
-        for group in 0..groups.count() {
+        interruptible::for_each(groups.count(), |group| {
             let size = groups.range(group).len().checked_next_multiple_of(global_batch);
-            let total = size.and_then(|size| size.checked_add(padded));
-            padded = total.filter(|&total| total <= isize::MAX as usize / 8).ok_or_else(|| {
-                error!(
-                    InvalidArgument,
-                    "an epoch of {} samples, with each group padded to a multiple of batch_size \
-                     {batch_size} times world_size {world_size}, is too large: it cannot be addressed",
-                    groups.samples()
-                )
-            })?;
+            padded = padded.saturating_add(size.unwrap_or(usize::MAX));
             first_batch[group + 1] = padded / batch_size;
-        }
+        })?;
+        ensure!(
+            padded <= isize::MAX as usize / 8,
+            InvalidArgument,
+            "an epoch of {} samples, with each group padded to a multiple of batch_size \
+             {batch_size} times world_size {world_size}, is too large: it cannot be addressed",
+            groups.samples()
+        );
         Ok(Self { groups, share, first_batch })
     }
 

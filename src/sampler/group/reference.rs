@@ -7,8 +7,9 @@ use bytemuck::cast_slice_mut;
 use super::{Number, Part, Plan, TASK, look_up, wrapped};
 use crate::error::Result;
 use crate::host::scratch::Scratch;
-use crate::host::{interrupt, parallel};
+use crate::host::{memory, parallel};
 use crate::sampler::generator::Generator;
+use crate::sampler::interruptible;
 
 /// Work that one thread does from one state of the generator.
 enum Shuffle<'a, N> {
@@ -59,7 +60,7 @@ impl<N: Number> Plan<N> {
         order: Option<&mut [N]>,
         batches: &mut [N],
     ) -> Result<()> {
-        let mut tasks = order.map_or_else(Vec::new, |order| self.split(order));
+        let mut tasks = order.map_or(Ok(Vec::new()), |order| self.split(order))?;
         tasks.push(Shuffle::Batches(batches));
         let count = self.groups.count();
         // A thread's state is its generator and the group at which that stands. Tasks come in
@@ -69,9 +70,10 @@ impl<N: Number> Plan<N> {
                 Shuffle::Groups(groups, _) => groups.clone(),
                 Shuffle::Batches(_) => count..count,
             };
-            (*next..start).for_each(|group| generator.skip(self.groups.range(group).len()));
+            interruptible::for_each(start - *next, |skipped| {
+                generator.skip(self.groups.range(*next + skipped).len());
+            })?;
             *next = end;
-            interrupt::check()?;
             match task {
                 Shuffle::Groups(mut groups, mut order) => groups.try_for_each(|group| {
                     let members = &self.groups.members[self.groups.range(group)];
@@ -80,7 +82,7 @@ impl<N: Number> Plan<N> {
                     generator.shuffle_front(shuffled, members.len())
                 }),
                 Shuffle::Batches(batches) => {
-                    batches.iter_mut().enumerate().for_each(|(i, batch)| *batch = N::new(i));
+                    interruptible::for_each(batches.len(), |i| batches[i] = N::new(i))?;
                     generator.shuffle_front(batches, self.own_batches().end)
                 }
             }
@@ -89,16 +91,18 @@ impl<N: Number> Plan<N> {
     }
 
     /// Cuts `order` between groups, into tasks that are not too small.
-    fn split<'a>(&self, mut order: &'a mut [N]) -> Vec<Shuffle<'a, N>> {
-        let (mut tasks, mut first) = (Vec::new(), 0);
-        for last in 0..self.groups.count() {
+    fn split<'a>(&self, mut order: &'a mut [N]) -> Result<Vec<Shuffle<'a, N>>> {
+        // With room for a last short task, and for that of the batches.
+        let mut tasks = memory::with_capacity(order.len() / TASK + 2, "shuffling the samples")?;
+        let mut first = 0;
+        interruptible::for_each(self.groups.count(), |last| {
             let len = self.groups.range(last).end - self.groups.range(first).start;
             if len >= TASK || len == order.len() {
                 let part = order.split_off_mut(..len).expect("the groups add up to the order");
                 tasks.push(Shuffle::Groups(first..last + 1, part));
                 first = last + 1;
             }
-        }
-        tasks
+        })?;
+        Ok(tasks)
     }
 }

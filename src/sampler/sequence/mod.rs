@@ -23,9 +23,9 @@ use crate::array::{Array, ArrayMut};
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure, error};
 use crate::host::fork::ProcessLocal;
-use crate::host::{interrupt, limits};
+use crate::host::{interrupt, memory};
 
-/// Frames of all ranks replayed between two looks for an interrupt.
+/// Frames of all ranks played between two looks for an interrupt.
 const STRETCH: usize = 1 << 18;
 
 /// How groups are cut into pieces.
@@ -112,7 +112,7 @@ impl SequenceSampler {
             "cut_seed_offset is {}, but the elastic order has one seed for all ranks",
             cuts.seed_offset
         );
-        let settings = Settings::new("sequence", deal, groups.identity())
+        let settings = Settings::new("sequence", deal, groups.identity()?)
             .and("pieces", cuts.pieces)
             .and("warmup_pieces", cuts.warmup_pieces)
             .and("warmup_steps", cuts.warmup_steps)
@@ -182,24 +182,39 @@ impl SequenceSampler {
         };
         let indices = indices.into_slice::<i64>(shape)?;
         let starts = starts.map(|out| out.into_bytes(DType::Bool, shape)).transpose()?;
-        let mut starts = starts.unwrap_or_default().chunks_exact_mut(batch_size);
-        loop {
+        let starts = starts.unwrap_or_default();
+        let stretch = STRETCH.div_ceil(global_batch);
+        let mut may_pause = true;
+        'attempt: loop {
             let mut cache = self.player.lock();
             let usable = cache.take().filter(|player| player.steps() <= self.steps());
             let mut player = usable.map_or_else(|| self.new_player(), Ok)?;
             let behind = self.steps() - player.steps();
-            if behind == 0 {
-                for batch in indices.chunks_exact_mut(batch_size) {
-                    player.step(self, batch, starts.next().unwrap_or_default())?;
-                }
-                self.steps.store(player.steps(), Ordering::Relaxed);
+            if behind > 0 {
+                player.skip(self, behind.min(stretch as u64))?;
                 *cache = Some(player);
-                return Ok(());
+                drop(cache);
+                interrupt::check()?;
+                continue;
             }
-            player.skip(self, behind.min(STRETCH.div_ceil(global_batch) as u64))?;
+            let place = (self.steps(), self.settings.order());
+            let mut starts = starts.chunks_exact_mut(batch_size);
+            for (taken, batch) in indices.chunks_exact_mut(batch_size).enumerate() {
+                if may_pause && taken > 0 && taken % stretch == 0 {
+                    drop(cache);
+                    interrupt::check()?;
+                    cache = self.player.lock();
+                    // Another thread has taken a turn. Next time this call keeps the lock, to end.
+                    if place != (self.steps(), self.settings.order()) {
+                        may_pause = false;
+                        continue 'attempt;
+                    }
+                }
+                player.step(self, batch, starts.next().unwrap_or_default())?;
+            }
+            self.steps.store(player.steps(), Ordering::Relaxed);
             *cache = Some(player);
-            drop(cache);
-            interrupt::check()?;
+            return Ok(());
         }
     }
 
@@ -213,15 +228,8 @@ impl SequenceSampler {
 
 const PURPOSE: &str = "the sequence sampler's queues";
 
-fn with_room<T>(len: usize) -> Result<Vec<T>> {
-    limits::ensure_memory(len.saturating_mul(size_of::<T>()), PURPOSE)?;
-    let mut items = Vec::new();
-    items.try_reserve_exact(len).map_err(no_memory)?;
-    Ok(items)
-}
-
 fn defaults<T: Default>(len: usize) -> Result<Vec<T>> {
-    let mut items = with_room(len)?;
+    let mut items = memory::with_capacity(len, PURPOSE)?;
     items.resize_with(len, T::default);
     Ok(items)
 }

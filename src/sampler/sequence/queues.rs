@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{PURPOSE, SequenceSampler, count_up, pieces, with_room};
+use super::{PURPOSE, SequenceSampler, count_up, pieces};
 use crate::error::Result;
 use crate::host::memory;
 use crate::sampler::generator::Generator;
@@ -29,8 +29,9 @@ impl Queues {
         let SequenceSampler { groups, cuts, .. } = sampler;
         let all = (0..groups.count()).map(|group| groups.range(group));
         let room = |frames: &Range<usize>| HEAD + cuts.most().min(frames.len());
-        let mut entries = with_room(all.clone().map(|frames| room(&frames)).sum())?;
-        let mut places = with_room(groups.count())?;
+        let mut entries =
+            memory::with_capacity(all.clone().map(|frames| room(&frames)).sum(), PURPOSE)?;
+        let mut places = memory::with_capacity(groups.count(), PURPOSE)?;
         for frames in all {
             let (place, room) = (entries.len(), room(&frames));
             places.push(place);

@@ -7,8 +7,9 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::wheel::Wheel;
-use super::{defaults, with_room};
+use super::{PURPOSE, defaults};
 use crate::error::{Result, ensure};
+use crate::host::memory;
 use crate::random::Stream;
 use crate::sampler::groups::Groups;
 
@@ -96,9 +97,10 @@ impl Passes {
             "flags has {groups} groups, but the elastic order takes at most {}",
             u32::MAX
         );
-        let mut done = with_room(groups)?;
+        let mut done = memory::with_capacity(groups, PURPOSE)?;
         done.extend(0..groups as u64);
-        let (waiting, latecomers) = (with_room(groups)?, with_room(groups)?.into());
+        let waiting = memory::with_capacity(groups, PURPOSE)?;
+        let latecomers = memory::with_capacity(groups, PURPOSE)?.into();
         Ok(Self { stream, pass: 0, turns: stream, now: 0, waiting, latecomers, done })
     }
 
