@@ -202,9 +202,11 @@ test-nccl: simulator $(BUILD)/nccl_ranks
 
 BUNDLE := dist/gpu-bundle
 # These need the sources, the docs or compilers, which the bundle lacks.
-UNBUNDLED := tests/gpu/test_manual.py $(wildcard tests/gpu/test_*declarations.py)
-BUNDLED := pyproject.toml src/cuda/driver.rs tests/conftest.py $(filter-out $(UNBUNDLED) \
-	tests/python/test_%,$(wildcard benches/*.py tests/gpu/*.py tests/python/*.py))
+UNBUNDLED := tests/gpu/test_manual.py tests/gpu/test_bundle.py $(wildcard tests/gpu/test_*declarations.py)
+BUNDLED := pyproject.toml src/cuda/driver.rs tests/conftest.py tests/gpu/README.md \
+	$(wildcard examples/torch_extension/*.cpp examples/torch_extension/*.py) \
+	$(filter-out $(UNBUNDLED) tests/gpu/bundle/run.py tests/python/test_%, \
+	$(wildcard benches/*.py tests/gpu/*.py tests/gpu/bundle/*.py tests/python/*.py))
 
 # On their own, so that the other tests see a machine without a driver. The bundle's tests run
 # from a copy of its files, so that they cannot come to need one that it lacks.
@@ -214,7 +216,7 @@ test-gpu: python simulator $(BUILD)/gpu
 	$(BIN)/python kernels/build.py --check
 	$(BIN)/python -m pytest $(UNBUNDLED)
 	rm -rf target/bundled && mkdir target/bundled && cp --parents $(BUNDLED) target/bundled
-	$(BIN)/python -m pytest --collect-only -qq target/bundled/tests/gpu/with_torch.py
+	$(BIN)/python -m pytest --collect-only -qq target/bundled/tests/gpu/with_*.py
 	$(BIN)/python -m pytest target/bundled/tests/gpu
 
 # One folder for a machine with a GPU, Python 3.12 and PyTorch, but no Rust and no network.
@@ -228,7 +230,7 @@ gpu-bundle: .venv/.dev
 	cp --parents $(BUNDLED) $(BUNDLE)
 	cp tests/gpu/bundle/run.py $(BUNDLE)
 	@test "$$(du -sm $(BUNDLE) | cut -f1)" -lt 40 || { echo "$(BUNDLE) is over 40 MiB" >&2; false; }
-	@echo "Copy $(BUNDLE) to that machine, and run: python3 gpu-bundle/run.py"
+	@echo "Copy $(BUNDLE) to that machine, and run: python3 gpu-bundle/run.py --logs logs"
 
 rehearse-gpu-bundle: gpu-bundle simulator
 	$(BIN)/python $(BUNDLE)/run.py --rehearse target/simulated

@@ -4,8 +4,10 @@ With ROWFEED_BENCH_REHEARSE=1 the same code runs on the CPU at a small size, to 
 """
 
 import os
+import statistics
+import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import rowfeed
 import torch
@@ -17,6 +19,9 @@ REHEARSAL = bool(os.environ.get("ROWFEED_BENCH_REHEARSE"))
 DEVICE = "cpu" if REHEARSAL else "cuda:0"
 SHRINK = 64 if REHEARSAL else 1
 ITERATIONS = 5
+CALLS = 20
+# With the table's 2 GiB, this keeps a gather's reads and writes out of an L2 cache of about 50 MB.
+OUTPUT_BYTES = (1 << 30) // SHRINK
 
 
 def per_call(
@@ -44,33 +49,86 @@ def per_call(
     }
 
 
-def gather_once(table: torch.Tensor, repeats: int) -> dict[str, float]:
-    tensor, count = rowfeed.UnifiedTensor(table), IDS // SHRINK
-    ids = torch.randint(len(table), (count,), device=DEVICE)
-    outs = [table.new_zeros(count, table.shape[1]) for _ in range(3)]
-    contenders = {
-        "copy": lambda: outs[0].copy_(table[:count]),
-        "index_select": lambda: torch.index_select(table, 0, ids, out=outs[1]),
-        "rowfeed": lambda: tensor.gather(ids, out=outs[2]),
+class Timing(NamedTuple):
+    kernel: float  # seconds on the GPU
+    call: float  # seconds on the host, to queue that work
+
+
+def queue_calls(call: Callable[[int], Any]) -> float:
+    start = time.perf_counter()
+    for number in range(CALLS):
+        call(number)
+    return (time.perf_counter() - start) / CALLS
+
+
+def time_apart(call: Callable[[int], Any]) -> Timing:
+    """Queues calls on a stream that is held, so that events around them see no wait for Python."""
+    if REHEARSAL:
+        seconds = queue_calls(call)
+        return Timing(seconds, seconds)
+    for held_cycles in [20_000_000, 200_000_000, 2_000_000_000]:
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
+        torch.cuda.synchronize()
+        torch.cuda._sleep(held_cycles)
+        start.record()
+        seconds = queue_calls(call)
+        end.record()
+        was_held = not start.query()
+        end.synchronize()
+        if was_held:
+            return Timing(start.elapsed_time(end) / 1000 / CALLS, seconds)
+    raise harness.BenchmarkError("a call waits for its stream, so its kernel cannot be timed")
+
+
+def gather_once(table: torch.Tensor, repeats: int) -> dict[str, Timing]:
+    tensor = rowfeed.UnifiedTensor(table)
+    count = IDS // SHRINK
+    ids = torch.randint(len(table), (CALLS, count), device=DEVICE).unbind()
+    pieces = table[: len(table) // count * count].split(count)
+    room = table.new_zeros(max(OUTPUT_BYTES // pieces[0].nbytes, 1), count, table.shape[1])
+    outs = [room[number % len(room)] for number in range(CALLS)]
+    sources = [pieces[number % len(pieces)] for number in range(CALLS)]
+    contenders: dict[str, Callable[[int], Any]] = {
+        "copy": lambda i: outs[i].copy_(sources[i]),
+        "index_select": lambda i: torch.index_select(table, 0, ids[i], out=outs[i]),
+        "rowfeed": lambda i: tensor.gather(ids[i], out=outs[i]),
     }
+    expected = contenders["index_select"](0).clone()
+    contenders["copy"](0)
+    same_bytes({"index_select": expected, "rowfeed": contenders["rowfeed"](0)})
 
-    def check(outputs: Mapping[str, Any]) -> None:
-        same_bytes({name: rows for name, rows in outputs.items() if name != "copy"})
-
-    return per_call(contenders, check, repeats, calls=20)
+    turns: dict[str, list[Timing]] = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, contender in contenders.items():
+            room.zero_()  # pushes the last turn's rows out of the cache
+            turns[name].append(time_apart(contender))
+    return {
+        name: Timing(*map(statistics.median, zip(*timings, strict=True)))
+        for name, timings in turns.items()
+    }
 
 
 def gather(repeats: int) -> harness.Table:
-    columns = ["Row", "Copy", "`index_select`", "rowfeed", "Of the copy", "Speed-up", "Target"]
-    result = harness.Table("Gather from GPU memory", columns)
-    for name, shape in SHAPES.items():
-        seconds = gather_once(make_table(*shape, shrink=SHRINK).to(DEVICE), repeats)
-        share = seconds["copy"] / seconds["rowfeed"]
+    kernels = ["Copy", "`index_select`", "rowfeed"]
+    calls = ["`index_select`'s call", "rowfeed's call"]
+    result = harness.Table(
+        "Gather from GPU memory",
+        ["Row", *kernels, "Of the copy", "Speed-up", "Target", *calls],
+        note=f"Kernels by CUDA events, and the Python calls apart. {IDS:,} new ids for each call.",
+    )
+    words = make_table(1, torch.float32, shrink=SHRINK).to(DEVICE).flatten()
+    for name, (width, dtype) in SHAPES.items():
+        values = words.view(dtype)
+        timings = gather_once(values[: len(values) // width * width].view(-1, width), repeats)
+        copy, theirs, ours = timings.values()
+        share = copy.kernel / ours.kernel
         result.add(
             name.replace("x", " "),
-            *map(harness.duration, seconds.values()),
+            *(harness.duration(timing.kernel) for timing in (copy, theirs, ours)),
             f"{share:.0%}, {harness.verdict('80%', share >= 0.8)}",
-            *harness.speedup(seconds["index_select"] / seconds["rowfeed"], 1),
+            *harness.speedup(theirs.kernel / ours.kernel, 1),
+            *(harness.duration(timing.call) for timing in (theirs, ours)),
         )
     return result
 

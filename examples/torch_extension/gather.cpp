@@ -1,8 +1,8 @@
 // A PyTorch operator, rowfeed_example::gather, over a store that Python made.
 //
-// It uses only PyTorch's stable ABI, so one build serves PyTorch 2.13 and later, and it does not
+// It uses only PyTorch's stable ABI, so one build serves PyTorch 2.11 and later, and it does not
 // link rowfeed: it finds the library when it is first called.
-#define TORCH_TARGET_VERSION 0x020d000000000000ULL
+#define TORCH_TARGET_VERSION 0x020b000000000000ULL
 
 #include <dlfcn.h>
 #include <rowfeed.h>
@@ -82,6 +82,18 @@ rowfeed_dtype dtype_of(const Tensor& tensor) {
   }
 }
 
+// This call of the stable ABI is in PyTorch's CUDA library, which a build for CPUs does not have.
+void* current_stream(int32_t gpu) {
+  using Function = AOTITorchError(int32_t, void**);
+  static void* const library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+  STD_TORCH_CHECK(library != nullptr, "libtorch_cuda.so is not loaded");
+  static auto* const get =
+      reinterpret_cast<Function*>(dlsym(library, "aoti_torch_get_current_cuda_stream"));
+  void* stream = nullptr;
+  STD_TORCH_CHECK(get != nullptr && get(gpu, &stream) == 0, "PyTorch gave no current stream");
+  return stream;
+}
+
 // A view of a contiguous tensor.
 rowfeed_array array_of(const Tensor& tensor) {
   const rowfeed_device device = tensor.is_cuda()
@@ -101,10 +113,7 @@ Tensor gather(int64_t store, const Tensor& ids, const std::vector<int64_t>& row_
   shape.insert(shape.end(), row_shape.begin(), row_shape.end());
   Tensor rows = torch::stable::new_empty(ids, shape, dtype);
 
-  void* stream = nullptr;
-  if (ids.is_cuda()) {
-    stream = torch::stable::accelerator::getCurrentStream(ids.get_device_index()).nativeHandle();
-  }
+  void* stream = ids.is_cuda() ? current_stream(ids.get_device_index()) : nullptr;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): an operator's schema has no pointer type.
   const auto* pointer = reinterpret_cast<const rowfeed_store*>(store);
   const rowfeed_array wanted = array_of(packed), out = array_of(rows);

@@ -5,6 +5,7 @@ ROWFEED_TEST_GPU is `real`, or the folder of the simulated driver, by default th
 
 import contextlib
 import ctypes
+import gc
 import os
 import re
 from ctypes import byref, c_int, c_int64, c_size_t, c_uint64, c_void_p
@@ -67,6 +68,16 @@ def synchronize(gpu=0):
         call("cuCtxSynchronize")
 
 
+def sticky_error():
+    """Waits for the GPUs that the tests have used. Not 0 if a fault has ruined the process."""
+    for context in _contexts.values():
+        status = driver.cuCtxPushCurrent_v2(c_uint64(context)) or driver.cuCtxSynchronize()
+        driver.cuCtxPopCurrent_v2(byref(c_uint64()))
+        if status:
+            return status
+    return 0
+
+
 class Owned:
     """Something of the driver's that is destroyed with this object, except in a forked child."""
 
@@ -96,9 +107,11 @@ class Stream(Owned):
         graph = c_uint64()
         with on(self.gpu):
             call("cuStreamBeginCapture_v2", self.ptr, 0)
+            gc.disable()  # freeing an earlier test's memory would ruin the capture
             try:
                 work()
             finally:
+                gc.enable()
                 call("cuStreamEndCapture", self.ptr, byref(graph))
             executable = Graph(
                 self.gpu, "cuGraphInstantiateWithFlags", "cuGraphExecDestroy", graph, 0

@@ -97,6 +97,20 @@ def test_spawned_workers_read_the_parents_gpu_memory():
         assert counted == hits
 
 
+def test_pytorchs_nccl_process_group_of_one_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    meeting = (tmp_path / "meeting").as_uri()
+    gpu = torch.device("cuda", cuda.gpu_count() - 1)
+    torch.distributed.init_process_group("nccl", meeting, rank=0, world_size=1, device_id=gpu)
+    try:
+        comm = rowfeed.Communicator.from_torch()
+        comm.check()
+        found = rowfeed.kmeans(TABLE.to(gpu), 10, iterations=2, comm=comm)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_same(found.centroids, rowfeed.kmeans(TABLE, 10, iterations=2).centroids)
+
+
 def test_kmeans_of_a_cuda_tensor_has_the_bytes_of_the_cpus():
     rows = torch.randn(20_000, 33, generator=torch.Generator().manual_seed(1))
     expected, found = rowfeed.kmeans(rows, 100), rowfeed.kmeans(rows.cuda(), 100)

@@ -41,7 +41,7 @@ def test_it_needs_neither_rowfeed_nor_pytorchs_cpp_abi_to_link(extension):
     dynamic = subprocess.check_output(["readelf", "-d", extension], text=True)
     assert "libtorch_cpu.so" in dynamic and "librowfeed" not in dynamic
     needed = subprocess.check_output(["nm", "-DCu", extension], text=True)
-    assert "torch_stream_native_handle" in needed
+    assert "aoti_torch_" in needed
     assert not [name for name in ["rowfeed_", "c10::", "at::", "torch::"] if name in needed]
 
 
