@@ -66,9 +66,12 @@ TEST(a_group_sampler_refuses_bad_input_and_stays_usable) {
   const auto epoch = [&](const rowfeed_array* indices, const rowfeed_array* padding) {
     rowfeed::check(rowfeed_group_sampler_epoch(sampler.get(), 0, indices, padding));
   };
-  CHECK_ERROR(invalid, "indices has shape [2]", epoch(Array(Indices(2)).get(), nullptr));
-  CHECK_ERROR(ROWFEED_ERROR_BAD_DTYPE, "int32", epoch(Array(std::vector<int>(3)).get(), nullptr));
-  CHECK_ERROR(ROWFEED_ERROR_BAD_DTYPE, "padding", epoch(nullptr, Array(Indices(3)).get()));
+  Indices two(2);
+  Indices three(3);
+  std::vector<int> narrow(3);
+  CHECK_ERROR(invalid, "indices has shape [2]", epoch(Array(two).get(), nullptr));
+  CHECK_ERROR(ROWFEED_ERROR_BAD_DTYPE, "int32", epoch(Array(narrow).get(), nullptr));
+  CHECK_ERROR(ROWFEED_ERROR_BAD_DTYPE, "padding", epoch(nullptr, Array(three).get()));
   CHECK(sampler.indices(0) == before);
 }
 
@@ -260,4 +263,16 @@ TEST(a_default_sequence_is_elastic_until_it_restores_a_reference_state) {
   SequenceSampler::Options options;
   options.cut_seed_offset = 1;
   CHECK(SequenceSampler(Indices{0}, options).save(0).find("reference") != std::string::npos);
+}
+
+TEST(a_sampler_fills_no_const_vector_and_keeps_no_temporary_flags) {
+  const GroupSampler groups(Indices{0, 0});
+  SequenceSampler frames(Indices{0, 0});
+  const Indices fixed{7};
+  const rowfeed_status invalid = ROWFEED_ERROR_INVALID_ARGUMENT;
+  CHECK_ERROR(invalid, "is const", groups.slice(0, 0, Array(fixed)));
+  CHECK_ERROR(invalid, "is const", frames.next(Array(fixed)));
+  Indices epoch = groups.indices(0);
+  std::sort(epoch.begin(), epoch.end());
+  CHECK(fixed == Indices{7} && frames.step() == 0 && epoch == Indices{0, 1});
 }

@@ -41,18 +41,18 @@ class GroupSampler : public detail::Owner<rowfeed_group_sampler, rowfeed_group_s
   // 1 for each of those that is a repeat, there only to fill a batch, and 0 for the others.
   std::vector<uint8_t> padding(uint64_t epoch) const {
     std::vector<uint8_t> marks(static_cast<size_t>(length()));
-    const Array out(marks.data(), dtype_of<bool>(), {length()});
+    const Output out(marks.data(), dtype_of<bool>(), {length()});
     check(rowfeed_group_sampler_epoch(get(), epoch, nullptr, out.get()));
     return marks;
   }
 
   // Fills int64 indices of shape {n} with this rank's samples from a position in an epoch on.
-  void slice(uint64_t epoch, int64_t position, const Array& indices) const {
+  void slice(uint64_t epoch, int64_t position, const Output& indices) const {
     check(rowfeed_group_sampler_slice(get(), epoch, position, indices.get(), nullptr));
   }
 
   // The same, and bool padding with their marks.
-  void slice(uint64_t epoch, int64_t position, const Array& indices, const Array& padding) const {
+  void slice(uint64_t epoch, int64_t position, const Output& indices, const Output& padding) const {
     check(rowfeed_group_sampler_slice(get(), epoch, position, indices.get(), padding.get()));
   }
 
@@ -91,12 +91,12 @@ class SequenceSampler
 
   // Fills int64 indices of shape {batch_size} with the next batch, or of shape {n, batch_size}
   // with the next n.
-  void next(const Array& indices) {
+  void next(const Output& indices) {
     check(rowfeed_sequence_sampler_next(get(), indices.get(), nullptr));
   }
 
   // The same, and bool starts of that shape with whether each frame starts a piece.
-  void next(const Array& indices, const Array& starts) {
+  void next(const Output& indices, const Output& starts) {
     check(rowfeed_sequence_sampler_next(get(), indices.get(), starts.get()));
   }
 

@@ -323,14 +323,17 @@ def test_a_signal_stops_a_long_epoch():
 @pytest.mark.parametrize(
     "work",
     [
-        "rowfeed.GroupSampler(np.random.default_rng(0).integers(0, 1 << 60, 1 << 20))",
-        "rowfeed.SequenceSampler(np.arange(1 << 20) // 4, 1 << 20, split_groups=True)",
+        "rowfeed.GroupSampler(sparse)",
+        "rowfeed.SequenceSampler(pairs, 750_000, split_groups=True)",
     ],
     ids=["sparse_flags", "split_groups"],
 )
 def test_under_any_limit_on_address_space_a_sampler_is_made_or_raises_memory_error(work):
     code = f"""
         import os, resource
+        pairs = np.arange(1 << 20)
+        sparse = np.random.default_rng(0).integers(0, 1 << 60, len(pairs))
+        pairs //= 2
         outcomes = set()
         for mib in [*range(2, 40, 2), 1024]:
             if (child := os.fork()) == 0:
