@@ -4,6 +4,7 @@ arguments, so that a program changes only its import. docs/migrating.md lists th
 import contextlib
 import dataclasses
 import math
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -203,8 +204,9 @@ class Feature:
     """GraphLearn's feature table, over a `FeatureStore`, which is its `store`. It needs PyTorch.
 
     The first `split_ratio` of the rows are kept on each of the device groups, by default on each
-    GPU. Lookups go to `device`, by default the current GPU at the first of them. They stay on the
-    host if `with_gpu` is false, or if there is no GPU and no argument asks for one.
+    GPU, or under torchrun on `device` alone. Lookups go to `device`, by default the current GPU at
+    the first of them. They stay on the host if `with_gpu` is false, or if there is no GPU and no
+    argument asks for one.
     """
 
     def __init__(
@@ -231,7 +233,9 @@ class Feature:
             each_gpu = [DeviceGroup(gpu, [gpu]) for gpu in range(torch.cuda.device_count())]
             device = _cuda.ordinal("cuda" if device is None else device)
             tiers = {"split_ratio": split_ratio, "device": device}
-            if split_ratio:
+            # Under torchrun each rank makes a store, which by default fills only that rank's GPU.
+            one_of_several = os.environ.get("LOCAL_WORLD_SIZE", "1") != "1"
+            if split_ratio and (device_group_list or not one_of_several):
                 tiers["device_groups"] = [g.device_list for g in device_group_list or each_gpu]
         store = FeatureStore(rows, id2index=id2index, **tiers)
         self._adopt(store, float(split_ratio), device_group_list, bool(on_gpu))
