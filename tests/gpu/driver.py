@@ -8,6 +8,7 @@ import ctypes
 import gc
 import os
 import re
+import sys
 from ctypes import byref, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
@@ -86,8 +87,8 @@ class Owned:
         with on(gpu):
             self.ptr = get(make, *arguments)
 
-    def __del__(self):
-        if self._pid == os.getpid() and hasattr(self, "ptr"):
+    def __del__(self, exiting=sys.is_finalizing):  # by then this module's names may be gone
+        if not exiting() and self._pid == os.getpid() and hasattr(self, "ptr"):
             with on(self.gpu):
                 call(self._destroy, self.ptr)
 

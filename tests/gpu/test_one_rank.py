@@ -16,6 +16,15 @@ class UniqueId(ctypes.Structure):
     _fields_ = (("bytes", ctypes.c_uint8 * 128),)
 
 
+def on_one_rank(function):
+    """A PyTorch for CUDA brings NCCL, so not finding it is a failure."""
+    try:
+        (result,) = on_nccl_ranks(1, function)
+    except pytest.skip.Exception as reason:
+        pytest.fail(str(reason))
+    return result
+
+
 def cluster_and_exchange(join):
     comm = join()
     for length in (0, 1, 100_003):
@@ -30,7 +39,7 @@ def cluster_and_exchange(join):
 
 
 def test_collectives_clustering_and_an_exchange():
-    ((centroids, rows),) = on_nccl_ranks(1, cluster_and_exchange)
+    centroids, rows = on_one_rank(cluster_and_exchange)
     assert np.array_equal(centroids, rowfeed.kmeans(ROWS, 5, iterations=2).centroids)
     assert np.array_equal(rows, ROWS[IDS])
 
@@ -47,7 +56,7 @@ def lend(join):
 
 
 def test_the_callers_own_communicator():
-    assert on_nccl_ranks(1, lend) == [0]
+    assert on_one_rank(lend) == 0
 
 
 def count_calls(join):
@@ -57,5 +66,5 @@ def count_calls(join):
 
 @pytest.mark.simulated
 def test_one_rank_does_call_each_collective():
-    (counts,) = on_nccl_ranks(1, count_calls)
+    counts = on_one_rank(count_calls)
     assert all(counts), counts

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import rowfeed
 import torch
-from processes import in_child
+from processes import in_child, run_python
 from rowfeed import FeatureStore, UnifiedTensor
 from tables import DTYPES, assert_same, random_table, to_torch
 
@@ -61,6 +61,23 @@ def test_torch_captures_a_gather_in_a_graph():
     ids.copy_(IDS)
     graph.replay()
     assert_same(found, TABLE[IDS] + 1)
+
+
+def test_capture_under_the_cuda_malloc_async_back_end():
+    program = """
+        import torch
+        tensor = rowfeed.UnifiedTensor([np.arange(100)], [0])
+        ids = torch.zeros(5, dtype=torch.int64, device="cuda")
+        graph = torch.cuda.CUDAGraph()
+        tensor[ids]
+        with torch.cuda.graph(graph):
+            rows = tensor[ids + 1]
+        ids += 6
+        graph.replay()
+        print(torch.cuda.get_allocator_backend(), rows.tolist())
+    """
+    printed = run_python(program, env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
+    assert printed == "cudaMallocAsync [7, 7, 7, 7, 7]"
 
 
 def test_a_bad_id_leaves_cuda_usable():

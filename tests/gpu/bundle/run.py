@@ -47,15 +47,18 @@ class Result(NamedTuple):
     details: list[str]
 
 
-def test_parts(rehearsal: bool) -> list[Part]:
+def test_parts(simulator: Path | None) -> list[Part]:
     files = {path.stem for path in (ROOT / "tests/gpu").glob("*.py")}
     names = sorted(name for name in files if name.startswith(("test_", "with_")))
     names.sort(key=lambda name: FIRST.index(name) if name in FIRST else len(FIRST))
     parts = []
     for name in names:
         command = [*PYTEST, f"tests/gpu/{name}.py"]
-        if rehearsal and name == "with_torch":  # PyTorch cannot run on the simulated driver
+        if simulator and name == "with_torch":  # PyTorch cannot run on the simulated driver
             command.append("--collect-only")
+        if simulator and name == "test_one_rank":  # the others' PyTorch could not load its NCCL
+            folders = prepend("LD_LIBRARY_PATH", simulator, simulator / "nccl")
+            command = ["env", f"LD_LIBRARY_PATH={folders}", *command]
         if name == "test_smoke":
             parts.append(Part(name, "smoke", command, 30))
         else:
@@ -63,15 +66,15 @@ def test_parts(rehearsal: bool) -> list[Part]:
     return parts
 
 
-def all_parts(rehearsal: bool) -> list[Part]:
-    parts = test_parts(rehearsal)
+def all_parts(simulator: Path | None) -> list[Part]:
+    parts = test_parts(simulator)
     for name in ["gather", "tiers", "kmeans"]:
         command = [sys.executable, "-m", "benches.gpu", "--repeats=3", name]
         parts.append(Part(f"bench_{name}", "benchmarks", command, 50))
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
     kernels = [*PYTEST, "tests/gpu/test_smoke.py", "tests/gpu/test_gather.py"]
     parts.append(Part("compute-sanitizer", "sanitizer", sanitizer + kernels, 70))
-    if not rehearsal:
+    if simulator is None:
         return parts
     smoke, *others = (part._replace(seconds=part.seconds * SIMULATOR_SLOWDOWN) for part in parts)
     planted = [
@@ -104,10 +107,7 @@ def environment_for(site: Path, simulator: Path | None) -> dict[str, str]:
         "CI": "",  # some tests have to skip, which in CI would count as failing
     }
     if simulator is not None:
-        # The tests take the simulator for one real GPU, and find its NCCL as they would NVIDIA's.
-        nccl = site / "nvidia/nccl/lib/libnccl.so.2"
-        nccl.parent.mkdir(parents=True)
-        nccl.symlink_to(simulator / "libcuda.so.1")
+        # The tests take the simulator for one real GPU.
         environment["LD_LIBRARY_PATH"] = prepend("LD_LIBRARY_PATH", simulator)
         environment["CUDA_VISIBLE_DEVICES"] = "0"
         environment["CUDASIM_HOST_POINTERS"] = "1"
@@ -174,7 +174,7 @@ def judge(status: int | None, text: str) -> Result:
         return Result("not run", ["compute-sanitizer does not support this machine"])
     if status or "did not run" in text:
         return Result("FAILED", details if failures else details + lines[-1:])
-    return Result("ok", details or lines[-1:])
+    return Result("not run" if set(counts) == {"skipped"} else "ok", details or lines[-1:])
 
 
 def run(part: Part, environment: dict[str, str], logs: Path, seconds_left: float) -> Result:
@@ -200,7 +200,8 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Part]]:
     parser.add_argument("--seconds", type=float, default=560, help="the limit for the whole run")
     parser.add_argument("--rehearse", type=Path, metavar="DIR", help="a simulated driver's folder")
     arguments = parser.parse_args()
-    parts = all_parts(arguments.rehearse is not None)
+    arguments.rehearse = arguments.rehearse and arguments.rehearse.resolve()
+    parts = all_parts(arguments.rehearse)
     names = [part.name for part in parts]
     for name in arguments.parts:
         if name not in names:
@@ -210,7 +211,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Part]]:
 
 def main() -> int:
     arguments, parts = parse_arguments()
-    simulator = arguments.rehearse and arguments.rehearse.resolve()
+    simulator = arguments.rehearse
     deadline = time.monotonic() + arguments.seconds * (SIMULATOR_SLOWDOWN if simulator else 1)
     logs = arguments.logs or Path(tempfile.mkdtemp(prefix="rowfeed-gpu-"))
     logs.mkdir(parents=True, exist_ok=True)
