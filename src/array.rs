@@ -6,8 +6,6 @@ use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure, error};
 
 pub(crate) const MAX_AXES: usize = 32;
-/// The smallest page of any machine.
-const PAGE: usize = 4096;
 
 /// The size in bytes of a contiguous array. Fails if it, or any part of its shape, overflows.
 pub(crate) fn byte_size(dtype: DType, shape: &[usize]) -> Result<usize> {
@@ -213,16 +211,10 @@ impl<'a> Array<'a> {
         Ok(())
     }
 
-    /// Fails if the array starts or ends in a read-only mapping, where a write would kill the
-    /// process. PyTorch's tensors have no flag that says so.
+    /// Fails if the array is in a read-only mapping, where a write would kill the process. PyTorch's
+    /// tensors have no flag that says so. It costs a system call, so only one byte is tried.
     pub(crate) fn ensure_writable(&self) -> Result<()> {
-        let span = self.span();
-        if span.is_empty() {
-            return Ok(());
-        }
-        let last = span.end.wrapping_sub(1);
-        let one_page = span.start as usize / PAGE == last as usize / PAGE;
-        let writable = is_writable(span.start) && (one_page || is_writable(last));
+        let writable = self.len() == 0 || is_writable(self.data);
         ensure!(writable, InvalidArgument, "{} is in read-only memory", self.name);
         Ok(())
     }

@@ -285,8 +285,10 @@ def empty(shape: tuple[int, ...], dtype: str, torch: bool) -> Array:
 def _pooled(size: int) -> Any:
     out = ffi.new(_BUFFER_OUT)
     check(lib.rowfeed_buffer_new(min(size, sys.maxsize), out))
-    buffer, free = out[0], lib.rowfeed_buffer_free
-    return ffi.buffer(ffi.gc(lib.rowfeed_buffer_get_data(buffer), lambda _data: free(buffer)), size)
+    buffer = ffi.gc(out[0], lib.rowfeed_buffer_free)
+    # This destructor only holds the buffer. One in Python would swallow a Ctrl-C, and leak.
+    data = ffi.gc(lib.rowfeed_buffer_get_data(buffer), {None: buffer}.get)
+    return ffi.buffer(data, size)
 
 
 def quick_gather(

@@ -38,5 +38,5 @@ def write(serialize: Callable[..., int], table: CData) -> list[bytes]:
 
 
 def read(kind: str, deserialize: Callable[..., int], pieces: Sequence[bytes]) -> CData:
-    left = collections.deque(map(memoryview, pieces))
+    left = collections.deque(memoryview(piece) for piece in pieces)
     return create(kind, deserialize, _TAKE, ffi.new_handle(left))

@@ -1,11 +1,13 @@
 //! Chooses a store's hot rows, and spreads them over GPUs.
 
+use super::id_map::check_interrupt;
 use crate::array::Array;
 use crate::cuda::{self, Gpu};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::host::memory;
 use crate::host::shared::SharedMemory;
+use crate::host::sort::{self, Keyed};
 use crate::tensor::Tensor;
 use crate::tensor::device::Hot;
 
@@ -114,33 +116,33 @@ impl Tiers<'_> {
     }
 }
 
-/// The `count` best of the rows, each with its score, best first and ties to the lowest row.
-fn hottest(scores: &Array, rows: usize, count: usize) -> Result<Vec<(f64, usize)>> {
+/// The `count` best of the rows, each after its key, best first and ties to the lowest row.
+fn hottest(scores: &Array, rows: usize, count: usize) -> Result<Vec<Keyed>> {
     let len = scores.vector_len()?;
     ensure!(
         len == rows,
         InvalidArgument,
         "hotness has {len} entries, but the table has {rows} rows"
     );
-    let mut scored = memory::zeroed::<(f64, usize)>(len, "hotness")?;
-    for (row, (entry, score)) in scored.iter_mut().zip(memory::numbers(scores)?).enumerate() {
+    let mut keyed = memory::with_capacity(len, "hotness")?;
+    for (row, score) in memory::numbers(scores)?.into_iter().enumerate() {
+        check_interrupt(row)?;
         ensure!(!score.is_nan(), InvalidArgument, "hotness[{row}] is NaN");
-        // Adding zero makes -0 equal to 0.
-        *entry = (score + 0.0, row);
+        keyed.push((sort::hottest_first(score), row));
     }
-    let order = |a: &(f64, usize), b: &(f64, usize)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
-    if count < len {
-        scored.select_nth_unstable_by(count, order);
-    }
-    scored.truncate(count);
-    scored.sort_unstable_by(order);
-    Ok(scored)
+    sort::lowest(keyed, count)
 }
 
-fn ranks(hottest: &[(f64, usize)], rows: usize) -> Result<Tensor> {
+fn ranks(hottest: &[Keyed], rows: usize) -> Result<Tensor> {
     let mut memory = SharedMemory::new(rows * size_of::<u32>())?;
     let ranks: &mut [u32] = bytemuck::cast_slice_mut(memory.bytes_mut());
-    ranks.fill(u32::MAX);
-    hottest.iter().zip(0..=u32::MAX).for_each(|(&(_, row), rank)| ranks[row] = rank);
+    for (row, rank) in ranks.iter_mut().enumerate() {
+        check_interrupt(row)?;
+        *rank = u32::MAX;
+    }
+    for (rank, &(_, row)) in hottest.iter().enumerate() {
+        check_interrupt(rank)?;
+        ranks[row] = rank as u32;
+    }
     Tensor::from_shared(memory, DType::U32, &[rows])
 }

@@ -326,7 +326,7 @@ def in_thread(function):
 def test_a_check_covers_this_threads_gpus_whatever_others_use(peers):
     tensor = UnifiedTensor(np.ones(3))
     tensor.gather(cuda.Array([5], peers[0]), cuda.Array([0.0], peers[0]))  # runs only in the check
-    for gather in (in_thread, lambda function: function()):
+    for gather in (lambda function: function(), in_thread):
         gather(lambda: cuda.gather(tensor, cuda.Array([1], peers[1]), peers[1]))
     with pytest.raises(IndexError, match="is 5"):
         tensor.check()
