@@ -11,7 +11,7 @@ from .._errors import ArgumentError, Error
 from .._index import Index
 from .._index_builder import IndexProgress, build_index
 from .._store import FeatureStore
-from .._tensor import UnifiedTensor, natural_order
+from .._tensor import UnifiedTensor
 from . import files, info
 from .flags import Commands, Flags, Report, command, positive
 from .job import Job
@@ -55,7 +55,7 @@ def _rows(
 ) -> tuple[UnifiedTensor | FeatureStore, Array | None]:
     """The rows of an index, and their ids from the file `ids`. Saved stores bring their own."""
     if ids is None:
-        return FeatureStore(natural_order(paths), name=name), None
+        return FeatureStore(files.shards(paths), name=name), None
     table = files.open_table(paths, name)
     return table, files.read_column("--ids", ids, len(table))
 

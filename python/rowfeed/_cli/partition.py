@@ -9,7 +9,6 @@ from .._arrays import Array
 from .._errors import ArgumentError
 from .._partitioned_books import RangeBook, split_tables
 from .._store import FeatureStore
-from .._tensor import natural_order
 from . import files
 from .flags import Commands, Flags, Report, command, positive
 from .job import Job
@@ -45,7 +44,7 @@ def run(flags: Flags, _job: Job) -> Report:
     """Split a table into a folder for each partition."""
     start, name = time.monotonic(), flags.table_name
     with Progress(True, "partitioning"):
-        table = FeatureStore(natural_order(flags.table), name=flags.name)
+        table = FeatureStore(files.shards(flags.table), name=flags.name)
         inputs = [*flags.table, flags.book, flags.hotness]
         files.check_outputs(inputs, folders={"--output": flags.output})
         ids = np.sort(table.ids) if table.stats()["id_map_bytes"] else None
