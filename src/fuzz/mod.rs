@@ -16,6 +16,7 @@ mod tables;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 #[cfg(fuzzing)]
 use self::guided::drive;
@@ -58,7 +59,10 @@ impl Folder {
 
     fn put(&self, name: &str, bytes: &[u8]) -> PathBuf {
         let path = self.0.path().join(name);
-        File::create(&path).unwrap().write_all_at(bytes, 0).unwrap();
+        let file = File::create(&path).unwrap();
+        file.write_all_at(bytes, 0).unwrap();
+        // Opening a file of this instant would wait for the clock's next tick.
+        file.set_modified(SystemTime::UNIX_EPOCH).unwrap();
         path
     }
 }

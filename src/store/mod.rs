@@ -128,8 +128,16 @@ impl Store {
         Self::place(rows, None, map, options)
     }
 
-    /// Maps a table file. An id map in `options` takes the place of a saved one.
+    /// Maps a table file, or a folder of them. An id map in `options` takes the place of a saved one.
     pub(crate) fn open(path: &Path, name: Option<&str>, options: &Options) -> Result<Self> {
+        if name.is_none()
+            && let Some(paths) = files::shards_with_ids(path)?
+        {
+            let parts = paths.iter().map(|path| Self::open(path, None, &Options::default()));
+            let parts = parts.collect::<Result<Vec<_>>>()?;
+            let joined = Self::concat(&Vec::from_iter(&parts), options);
+            return joined.map_err(|error| error.about(path.display()));
+        }
         let files::Contents { rows, codec, id2index, ids } = files::open(path, name)?;
         if let Some((saved, wanted)) = codec.as_ref().map(Codec::storage).zip(options.storage) {
             let (path, saved, wanted) = (path.display(), saved.name(), wanted.name());

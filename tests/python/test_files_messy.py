@@ -178,9 +178,14 @@ def test_a_folder_that_is_not_one_table_names_the_file(name, table, message, tmp
 
 def test_a_shard_does_not_lose_its_id_map_in_silence(tmp_path):
     FeatureStore(TABLE, ids=np.arange(60) + 5).save(tmp_path / "0.safetensors")
+    FeatureStore(-TABLE, ids=np.arange(60) + 100).save(tmp_path / "1.safetensors")
+    assert_same(FeatureStore.open(tmp_path)[[5, 159]], np.stack([TABLE[0], -TABLE[59]]))
     with pytest.raises(ValueError, match="id map"):
+        rows_of(tmp_path)
+    assert_same(rows_of(tmp_path, name="rows"), np.vstack([TABLE, -TABLE]))
+    write(tmp_path / "2.npy", TABLE)
+    with pytest.raises(ValueError, match="has none"):
         FeatureStore.open(tmp_path)
-    assert_same(rows_of(tmp_path, name="rows"), TABLE)
 
 
 def test_a_compressed_store_is_a_shard_of_decoded_rows(tmp_path):

@@ -116,6 +116,15 @@ pub(crate) fn open(path: &Path, name: Option<&str>) -> Result<Contents> {
     }
 }
 
+/// The shards of a folder or a pattern, if they are saved stores with ids. The first one decides.
+pub(crate) fn shards_with_ids(path: &Path) -> Result<Option<Vec<PathBuf>>> {
+    let has_ids = |paths: &Vec<PathBuf>| match open_file(&paths[0], None) {
+        Ok(Opened::Mapped(first)) => first.ids.is_some() || first.id2index.is_some(),
+        _ => false,
+    };
+    Ok(folder::shards(path)?.filter(has_ids))
+}
+
 enum Opened {
     Mapped(Box<Contents>),
     Unconverted(Conversion),
@@ -147,8 +156,8 @@ fn open_shards(paths: &[PathBuf], name: Option<&str>) -> Result<Tensor> {
                 ensure!(
                     name.is_some() || (contents.ids.is_none() && contents.id2index.is_none()),
                     InvalidArgument,
-                    "{} is a store with an id map, which a shard would lose; open it alone, or \
-                     pass the name \"rows\" to go by row number",
+                    "{} is a store with an id map, which would be lost; open it as a store, alone \
+                     or among others with ids, or pass the name \"rows\" to go by row number",
                     path.display()
                 );
                 ready.push(Some(contents.table()?));
