@@ -112,6 +112,7 @@ fn groups_are_the_same_for_dense_and_for_spread_out_flags() {
 }
 
 /// What `work` returns if the caller is interrupted when the library first asks.
+#[allow(unsafe_code)]
 fn interrupted<T>(work: impl FnOnce() -> T) -> T {
     extern "C" fn stop(_: *mut c_void) -> i32 {
         1
