@@ -131,7 +131,10 @@ def test_an_array_is_a_dlpack_tensor():
     import torch
 
     pairs = [
-        (f"ROWFEED_DEVICE_{ours}", f"kDL{ours.replace('_HOST', 'Host')}")
+        (
+            f"ROWFEED_DEVICE_{ours}",
+            "kDL" + ours.replace("_HOST", "Host").replace("_MANAGED", "Managed"),
+        )
         for ours in re.findall(r"ROWFEED_DEVICE_(\w+) ", declarations(INCLUDE))
     ]
     theirs = (Path(torch.__file__).parent / "include/ATen/dlpack.h").read_text()
@@ -146,7 +149,7 @@ def test_an_array_is_a_dlpack_tensor():
         if twin := twins.get(name):
             pairs.append((f"sizeof({name})", f"sizeof({twin})"))
             pairs += [(f"offsetof({name}, {f})", f"offsetof({twin}, {f})") for _, f in fields]
-    assert len(pairs) == 29
+    assert len(pairs) == 30
     checks = "".join(f'_Static_assert({a} == {b}, "");\n' for a, b in pairs)
     command = ["cc", "-fsyntax-only", f"-I{INCLUDE}", "-include", "rowfeed.h", "-xc", "-"]
     subprocess.run(command, input=theirs + checks, text=True, check=True)

@@ -30,13 +30,17 @@ def shards(paths: Sequence[str]) -> list[str]:
     folders = {os.path.dirname(path) for path in paths}
     if len(paths) < 2 or len(folders) > 1 or not all(map(os.path.isfile, paths)):
         return ordered
-    start = os.path.commonprefix(list(paths))
-    end = os.path.commonprefix([path[len(start) :][::-1] for path in paths])[::-1]
+    start = _common_start(paths)
+    end = _common_start([path[len(start) :][::-1] for path in paths])[::-1]
     expansion = glob.glob(f"{glob.escape(start)}*{glob.escape(end)}")
     in_a_shells_order = list(paths) in (sorted(paths), sorted(paths, key=str.lower))
     if "*" in start + end or not in_a_shells_order or sorted(expansion) != sorted(paths):
         return ordered
     return [f"{start}*{end}"]
+
+
+def _common_start(texts: Sequence[str]) -> str:
+    return os.path.commonprefix(list(texts))  # noqa: RUF071 (letters are meant, not folders)
 
 
 def read(table: UnifiedTensor) -> Array:
