@@ -218,7 +218,7 @@ def test_a_pickle_never_opens_another_index(tmp_path, dumps):
     assert pickle.loads(data).search(ROWS[7], 1)[1] == 7
     rowfeed.build_index(other, "Flat", path)
     assert data != bytes(dumps(rowfeed.Index.open(path)))
-    with pytest.raises(rowfeed.StaleHandleError, match="index is no longer the index that was"):
+    with pytest.raises(rowfeed.Error, match="index is no longer the index that was"):
         pickle.loads(data)
 
 

@@ -7,7 +7,7 @@ use super::input::Floats;
 use crate::cluster;
 use crate::error::Result;
 use crate::host::{memory, parallel};
-use crate::index::model::{Codec, Ivf, Model};
+use crate::index::model::{Codec, Ivf, Model, Pq};
 use crate::simd::{InstructionSet, Linear};
 use crate::tensor::Tensor;
 
@@ -56,6 +56,20 @@ pub(super) struct Encoded {
 impl Encoded {
     pub(super) fn codes(&self) -> &[u8] {
         self.codes.as_deref().unwrap_or_else(|| bytemuck::cast_slice(self.rows.values()))
+    }
+
+    /// Fills `out` with what the code of `row` stands for.
+    pub(super) fn decode_pq(&self, ivf: &Ivf, pq: &Pq, row: usize, out: &mut [f32]) {
+        let code = &self.codes()[row * ivf.code_size()..];
+        let sub = ivf.inner_dim / pq.parts;
+        for (part, out) in out.chunks_mut(sub).enumerate() {
+            let entry = (part << pq.bits) + get_bits(part, pq.bits, code);
+            out.copy_from_slice(&pq.codebooks[entry * sub..][..sub]);
+        }
+        if ivf.residual {
+            let centroid = ivf.centroid(self.lists[row] as usize);
+            out.iter_mut().zip(centroid).for_each(|(value, centre)| *value += centre);
+        }
     }
 }
 
@@ -146,4 +160,11 @@ fn put_bits(label: u32, part: usize, bits: usize, code: &mut [u8]) {
     let (first, last) = (part * bits / 8, ((part + 1) * bits - 1) / 8);
     let shifted = (label & ((1 << bits) - 1)) << (part * bits % 8);
     code[first..=last].iter_mut().zip(shifted.to_le_bytes()).for_each(|(to, byte)| *to |= byte);
+}
+
+/// What [`put_bits`] has set.
+fn get_bits(part: usize, bits: usize, code: &[u8]) -> usize {
+    let bytes = &code[part * bits / 8..((part + 1) * bits).div_ceil(8)];
+    let word = bytes.iter().rev().fold(0, |word, &byte| word << 8 | usize::from(byte));
+    word >> (part * bits % 8) & ((1 << bits) - 1)
 }

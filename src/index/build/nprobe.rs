@@ -1,27 +1,33 @@
 //! Chooses how many lists a search visits by default.
 //!
-//! Some training rows stand for queries. Their exact neighbours among the other rows of the sample
-//! are what a visit to all lists would find. The choice is the least number of lists that holds
-//! most of those. It costs about as much as one iteration of k-means with 256 centroids.
+//! Some training rows stand for queries. Their neighbours among the other rows of the sample are
+//! what a visit to all lists would find. The choice is the least number of lists that holds most of
+//! those. It costs about as much as one iteration of k-means with 256 centroids.
+//!
+//! PQ codes change which rows are nearest. Encoding the whole sample would take too long, so only
+//! each query's nearest candidates are encoded, and ranked again as a search would rank them.
 
-use super::encode;
+use super::encode::{self, Encoder};
 use super::input::{self, Floats};
 use super::job::{Job, Stage};
 use crate::error::Result;
-use crate::host::parallel;
+use crate::host::{memory, parallel};
 use crate::index::hnsw::Cost;
-use crate::index::model::{Ivf, Model};
+use crate::index::model::{Codec, Ivf, Model};
 use crate::index::search::{self, Queries};
 use crate::random::Shuffle;
-use crate::simd::Linear;
+use crate::simd::{self, Linear};
 use crate::tensor::Tensor;
 
 const QUERIES: usize = 256;
 const NEIGHBOURS: usize = 10;
+const PQ_CANDIDATES: usize = 50;
 /// The share of the neighbours that the default is to find.
 const RECALL: f64 = 0.9;
-/// The values of the sample that are in memory at a time.
+/// The sample is searched in blocks of this many values, or of this many rows for each candidate if
+/// that is more: the search of a shorter block can rule out too few.
 const BLOCK_VALUES: usize = 1 << 22;
+const BLOCK_ROWS_PER_CANDIDATE: usize = 320;
 
 /// For each query, its best rows so far, best first: their costs, and their places in the sample.
 type Nearest = Vec<Vec<(f32, usize)>>;
@@ -32,6 +38,8 @@ struct Sample<'a> {
     rows: &'a Tensor,
     picks: Vec<usize>,
     rotation: Option<Linear>,
+    /// How many of its nearest rows a query keeps.
+    candidates: usize,
 }
 
 /// Collective. `rows` are those that `ivf` was trained on, of which it saw `sample_size` at most.
@@ -48,7 +56,8 @@ pub(super) fn choose(
         let shuffle = Shuffle::new(stream.branch(2), picks.len());
         let asking = Vec::from_iter((0..QUERIES.min(picks.len())).map(|i| shuffle.at(i)));
         let rotation = encode::rotation(job.set, ivf, model.dim)?;
-        let sample = Sample { job, rows, picks, rotation };
+        let candidates = if let Codec::Pq(_) = ivf.codec { PQ_CANDIDATES } else { NEIGHBOURS };
+        let sample = Sample { job, rows, picks, rotation, candidates };
         let queries = sample.read(asking.len(), |i| asking[i])?;
         Ok((sample, asking, queries))
     };
@@ -62,16 +71,13 @@ pub(super) fn choose(
 
     let mut nearest: Nearest = vec![Vec::new(); asking.len()];
     for theirs in job.comm.share(sample.search_own_part(queries, &asking))? {
-        nearest.iter_mut().zip(theirs).for_each(|(best, more)| keep_best(best, more));
+        nearest
+            .iter_mut()
+            .zip(theirs)
+            .for_each(|(best, more)| keep_best(best, more, sample.candidates));
     }
-    let measure = || {
-        let places = Vec::from_iter(nearest.iter().flatten().map(|&(_, place)| place));
-        let neighbours = sample.read(places.len(), |i| places[i])?;
-        let mut lists = encode::assign(job.set, ivf, &[], &neighbours)?.into_iter();
-        let wanted = nearest.iter().map(|best| Vec::from_iter(lists.by_ref().take(best.len())));
-        search::least_nprobe(ivf, queries, &Vec::from_iter(wanted), RECALL)
-    };
-    job.comm.agree(measure())
+    let wanted = sample.lists_of_neighbours((model, ivf), queries, nearest);
+    job.comm.agree(wanted.and_then(|wanted| search::least_nprobe(ivf, queries, &wanted, RECALL)))
 }
 
 impl Sample<'_> {
@@ -87,21 +93,59 @@ impl Sample<'_> {
     fn search_own_part(&self, queries: Queries, asking: &[usize]) -> Result<Nearest> {
         let mut nearest: Nearest = vec![Vec::new(); asking.len()];
         let part = self.job.part(self.picks.len());
-        for block in parallel::ranges(part.len(), BLOCK_VALUES.div_ceil(queries.dim)) {
+        let step = (BLOCK_VALUES / queries.dim).max(BLOCK_ROWS_PER_CANDIDATE * self.candidates);
+        for block in parallel::ranges(part.len(), step) {
             let first = part.start + block.start;
             let rows = self.read(block.len(), |i| first + i)?;
-            let found = search::exact_neighbours(rows.values(), queries, NEIGHBOURS + 1)?;
+            let found = search::exact_neighbours(rows.values(), queries, self.candidates + 1)?;
             for ((best, found), &own) in nearest.iter_mut().zip(found).zip(asking) {
                 let found = found.map(|(cost, row)| (cost, first + row as usize));
-                keep_best(best, found.filter(|&(_, place)| place != own));
+                keep_best(best, found.filter(|&(_, place)| place != own), self.candidates);
             }
         }
         Ok(nearest)
     }
+
+    /// For each query, the lists of the candidates that a search of all lists would rank best.
+    fn lists_of_neighbours(
+        &self,
+        (model, ivf): (&Model, &Ivf),
+        queries: Queries,
+        nearest: Nearest,
+    ) -> Result<Vec<Vec<u32>>> {
+        let set = self.job.set;
+        let places = nearest.iter().flatten().map(|&(_, place)| place);
+        let mut places = memory::collect(places, "the candidates")?;
+        places.sort_unstable();
+        places.dedup();
+        let picks = &self.picks;
+        let rows = Floats::picked(set, self.rows, places.len(), |i| picks[places[i]], None)?;
+        let encoded = Encoder::new(set, model, Vec::new())?.encode(rows.tensor())?;
+        let position = |place| places.partition_point(|&other| other < place);
+        let mut decoded = memory::zeroed(ivf.inner_dim, "a row")?;
+        let mut lists = Vec::new();
+        for (query, mut best) in queries.values.chunks(queries.dim).zip(nearest) {
+            if let Codec::Pq(pq) = &ivf.codec {
+                for (cost, place) in &mut best {
+                    encoded.decode_pq(ivf, pq, position(*place), &mut decoded);
+                    *cost = simd::cost_of(set, queries.metric, query, &decoded);
+                }
+                keep_best(&mut best, [], NEIGHBOURS);
+            }
+            lists.push(Vec::from_iter(
+                best.iter().map(|&(_, place)| encoded.lists[position(place)]),
+            ));
+        }
+        Ok(lists)
+    }
 }
 
-fn keep_best(best: &mut Vec<(f32, usize)>, more: impl IntoIterator<Item = (f32, usize)>) {
+fn keep_best(
+    best: &mut Vec<(f32, usize)>,
+    more: impl IntoIterator<Item = (f32, usize)>,
+    count: usize,
+) {
     best.extend(more);
     best.sort_unstable_by_key(|&(cost, place)| (Cost::new(cost), place));
-    best.truncate(NEIGHBOURS);
+    best.truncate(count);
 }
