@@ -35,7 +35,7 @@ TEST(an_assigner_labels_and_sums_after_its_tensor_is_freed) {
   CHECK(found.counts == Doubles{3, 2, 0});
 
   Floats subset(4);
-  assigner.subset(Labels{4, 1}, pairs(subset));
+  assigner.subset(Labels{4, 1}, Array(subset.data(), {2, 2}));
   CHECK(subset == Floats{0, 3, 10, 10});
 }
 
@@ -54,8 +54,11 @@ TEST(an_assigner_weighs_rows_and_fills_only_what_is_asked) {
 TEST(an_assigner_refuses_bad_input_and_stays_usable) {
   const rowfeed_status invalid = ROWFEED_ERROR_INVALID_ARGUMENT;
   const Assigner assigner(points());
-  const Floats out(2), origin{0, 0};
-  CHECK_ERROR(ROWFEED_ERROR_BAD_ID, "ids[0] is 5", assigner.subset(Labels{5}, pairs(out)));
+  Floats out(2);
+  const Floats origin{0, 0};
+  CHECK_ERROR(invalid, "an output is const", assigner.subset(Labels{0}, pairs(origin)));
+  CHECK_ERROR(ROWFEED_ERROR_BAD_ID, "ids[0] is 5",
+              assigner.subset(Labels{5}, Array(out.data(), {1, 2})));
   CHECK_ERROR(invalid, "centroids has shape [2]", assigner.assign(origin));
   CHECK_ERROR(invalid, "centroids[0, 1] is inf",
               assigner.assign(pairs({0, std::numeric_limits<float>::infinity()})));

@@ -61,7 +61,7 @@ TEST(a_build_goes_on_after_a_callback_has_thrown) {
   rowfeed::build_index(rows, kSpec, grid.path("whole"));
   CHECK(grid.nearest("whole", 123) == Ids{123});
 
-  Ids starts;
+  Ids stops;
   rowfeed::IndexBuilderOptions options;
   options.block_rows = 100;
   const auto run = [&](int64_t fail_at) {
@@ -69,14 +69,15 @@ TEST(a_build_goes_on_after_a_callback_has_thrown) {
     builder.train(rows);
     builder.add(300, [&](const IndexBlock& block) {
       if (block.start == fail_at) throw rowfeed::Error(ROWFEED_ERROR_IO, "the corpus is gone");
-      starts.push_back(block.start);
+      stops.push_back(block.stop);
       block.set(grid.rows(block.start, block.stop));
     });
     builder.write(grid.path("blocks"));
   };
   CHECK_ERROR(ROWFEED_ERROR_IO, "the corpus is gone", run(200));
   run(-1);
-  CHECK(starts == Ids{0, 100, 200});
+  // The rerun asks for 8 rows of each finished block, and then for the last block.
+  CHECK(stops == Ids{100, 200, 8, 108, 300});
   CHECK(grid.bytes("blocks") == grid.bytes("whole"));
 }
 
