@@ -140,7 +140,7 @@ class Assignment:
 class Assigner:
     """One step of clustering over a fixed table, for those who write their own loop.
 
-    `metric` is "l2" or "ip". An array of rows is borrowed, so do not change it afterwards.
+    `metric` is "l2" or "ip". An array of rows is borrowed, and each call reads it as it is then.
     `device` is "cpu", a GPU or a list of GPUs; by default the work is done where the rows are.
     With `comm` the table is every rank's rows, in rank order, and all but `count` is collective.
     """
