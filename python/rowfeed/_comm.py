@@ -1,19 +1,17 @@
 """The communicator, and what makes a collective call safe from one rank's exceptions."""
 
 import contextlib
-import ctypes
 import functools
 import math
 import numbers
-import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import numpy as np
 
 from . import _comm_engine, _comm_nccl, _library
+from ._ctrl_c import shielded
 from ._errors import BY_STATUS, ArgumentError, DTypeError, Error
 from ._library import CData, check, create, ffi, integer, lib
 
@@ -200,65 +198,6 @@ def ensure_in_step(comm: Communicator | None) -> None:
     """Refuses a collective call that a rank which has failed would never reach."""
     if comm is not None and comm._agreeing:
         raise ArgumentError("this call is collective, so it must come after `with comm.agree():`")
-
-
-class _CtrlC:
-    """Stands in for the program's handler of SIGINT, and runs that only where it is safe."""
-
-    def __init__(self) -> None:
-        self.handler: Any = None
-        self.pending = False
-
-    def __call__(self, _number: int, _frame: object) -> None:
-        self.pending = True
-
-    def deliver(self, _context: object = None) -> int:
-        if self.pending:
-            self.pending = False
-            self.handler(signal.SIGINT, sys._getframe())
-        return 0
-
-
-_ctrl_c = _CtrlC()
-_deliver_ctrl_c = _library.callback("int32_t(void *)", _ctrl_c.deliver)
-
-
-_sigaction = ctypes.PyDLL(None).sigaction
-_SIGACTION_BYTES = 256  # more than a `struct sigaction` has
-
-
-def _set_python_handler(handler: Any) -> None:
-    """Sets what Python calls on SIGINT. `signal.signal` alone would also reset what the kernel
-    calls, which native code may have set, and its flags."""
-    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
-    _sigaction(signal.SIGINT, None, action)
-    try:
-        signal.signal(signal.SIGINT, handler)
-    finally:
-        _sigaction(signal.SIGINT, action, None)
-
-
-@contextlib.contextmanager
-def shielded() -> Iterator[None]:
-    """Holds Ctrl-C back until the library asks for it, or the block ends.
-
-    Raised inside an engine's Python code, it would leave the other ranks halfway through a
-    collective. Where the library asks, it cancels the call on all ranks.
-    """
-    handler = signal.getsignal(signal.SIGINT)
-    main = threading.current_thread() is threading.main_thread()
-    if not main or handler is _ctrl_c or not callable(handler):
-        yield
-        return
-    _ctrl_c.handler = handler
-    try:
-        _set_python_handler(_ctrl_c)
-        with _library.interruptible(_deliver_ctrl_c):
-            yield
-    finally:
-        if signal.getsignal(signal.SIGINT) is _ctrl_c:  # a callback may have set another
-            _set_python_handler(handler)
-        _ctrl_c.deliver()
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from typing import Any
 
 from mpi4py import MPI
 
+from . import _ctrl_c
 from ._comm_engine import Buffer, Engine, name_ranks
 from ._errors import ArgumentError, DeadlineError, DTypeError, PeerError
 
@@ -34,7 +35,7 @@ def _parts(view: memoryview, lengths: list[int]) -> list[memoryview]:
 
 
 class MpiEngine(Engine):
-    """A collective cannot be called off, so with a finite timeout each works on copies."""
+    """A collective cannot be called off, so a short one, or any with a timeout, works on copies."""
 
     _sound = False  # whether the duplicate exists, with nothing left pending on it
 
@@ -49,7 +50,7 @@ class MpiEngine(Engine):
         self.rank, self.world_size = comm.Get_rank(), comm.Get_size()
         try:
             self._comm, request = comm.Idup()
-            self._wait([request])
+            self._wait([request], copies=True)
             self._comm.Set_errhandler(MPI.ERRORS_RETURN)
         except MPI.Exception as error:
             raise PeerError(f"MPI cannot duplicate the communicator: {error}") from error
@@ -59,41 +60,52 @@ class MpiEngine(Engine):
             self._comm.Free()
 
     def sum(self, values: Buffer) -> None:
-        work = self._outgoing(values)
+        copies = self._copies(values)
+        work = self._outgoing(values, copies)
         start = self._comm.Iallreduce
-        self._wait(start(MPI.IN_PLACE, [part, MPI.INT64_T], MPI.SUM) for part in _pieces(work))
+        sums = (start(MPI.IN_PLACE, [part, MPI.INT64_T], MPI.SUM) for part in _pieces(work))
+        self._wait(sums, copies)
         self._land(work, values)
 
     def all_gather(self, mine: Buffer, everyones: Buffer) -> None:
-        send, receive = self._outgoing(mine), self._incoming(everyones)
+        copies = self._copies(everyones)
+        send = self._outgoing(mine, copies)
+        receive = self._incoming(everyones, copies)
         if len(receive) <= PIECE_BYTES:
-            self._wait([self._comm.Iallgather([send, MPI.BYTE], [receive, MPI.BYTE])])
+            self._wait([self._comm.Iallgather([send, MPI.BYTE], [receive, MPI.BYTE])], copies)
         else:
-            self._swap([send] * self.world_size, _parts(receive, [len(send)] * self.world_size))
+            parts = _parts(receive, [len(send)] * self.world_size)
+            self._swap([send] * self.world_size, parts, copies)
         self._land(receive, everyones)
 
     def all_to_all(
         self, send: Buffer, send_bytes: list[int], receive: Buffer, receive_bytes: list[int]
     ) -> None:
-        outgoing, incoming = self._outgoing(send), self._incoming(receive)
-        self._swap(_parts(outgoing, send_bytes), _parts(incoming, receive_bytes))
+        copies = self._copies(send) and self._copies(receive)
+        outgoing = self._outgoing(send, copies)
+        incoming = self._incoming(receive, copies)
+        self._swap(_parts(outgoing, send_bytes), _parts(incoming, receive_bytes), copies)
         self._land(incoming, receive)
 
-    def _swap(self, sends: list[memoryview], receives: list[memoryview]) -> None:
-        self._wait(
+    def _swap(self, sends: list[memoryview], receives: list[memoryview], copies: bool) -> None:
+        transfers = (
             start([piece, MPI.BYTE], peer, 0)
             for start, parts in [(self._comm.Irecv, receives), (self._comm.Isend, sends)]
             for peer, part in enumerate(parts)
             for piece in _pieces(part)
         )
+        self._wait(transfers, copies)
 
-    def _outgoing(self, buffer: Buffer) -> memoryview:
+    def _copies(self, buffer: Buffer) -> bool:
+        return self._timeout < math.inf or len(buffer) <= _ctrl_c.COPIED_BYTES
+
+    def _outgoing(self, buffer: Buffer, copies: bool) -> memoryview:
         if MPI.Is_finalized():  # any other call would now end the process
             raise ConnectionError("MPI is finalized")
-        return memoryview(buffer if self._timeout == math.inf else bytearray(buffer))
+        return memoryview(bytearray(buffer) if copies else buffer)
 
-    def _incoming(self, buffer: Buffer) -> memoryview:
-        return memoryview(buffer if self._timeout == math.inf else bytearray(len(buffer)))
+    def _incoming(self, buffer: Buffer, copies: bool) -> memoryview:
+        return memoryview(bytearray(len(buffer)) if copies else buffer)
 
     def _land(self, result: memoryview, buffer: Buffer) -> None:
         if result.obj is not buffer:
@@ -111,22 +123,24 @@ class MpiEngine(Engine):
             f"{name_ranks(silent)} did not arrive ({reason})" if silent else reason
         )
 
-    def _wait(self, starting: Iterable[Any]) -> None:
-        deadline = time.monotonic() + self._timeout
+    def _wait(self, starting: Iterable[Any], copies: bool) -> None:
+        start = time.monotonic()
         requests: list[Any] = []
         try:
             requests.extend(starting)  # if one cannot start, those before it are kept
-            if deadline == math.inf:
+            if not copies:
                 MPI.Request.Waitall(requests)
             while not MPI.Request.Testall(requests):
-                if time.monotonic() > deadline:
+                waited = time.monotonic() - start
+                _ctrl_c.heed_after(waited)
+                if waited > self._timeout:
                     raise self._give_up(f"MPI has not finished after {self._timeout:g} s")
                 if self._sound and self._comm.Iprobe(MPI.ANY_SOURCE, _GAVE_UP):
                     raise self._give_up("another rank has given up waiting")
         except BaseException:
             self._sound = False
             _abandoned.append((self._comm, requests))
-            if deadline == math.inf:  # these use the library's own buffers, so they must end
+            if not copies:  # these use the library's own buffers, so they must end
                 for request in requests:
                     with contextlib.suppress(MPI.Exception):
                         request.Wait()

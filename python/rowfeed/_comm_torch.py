@@ -1,8 +1,10 @@
 """A process group of torch.distributed as an engine."""
 
 import contextlib
+import ctypes
 import datetime
 import re
+import time
 import types
 import weakref
 from collections.abc import Callable
@@ -11,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import _comm_torch_ranks
+from . import _comm_torch_ranks, _ctrl_c
 from ._comm_engine import Buffer, Engine
 from ._errors import ArgumentError, DTypeError
 
@@ -27,7 +29,7 @@ def _tensor(buffer: Buffer, dtype: Any = torch.uint8) -> Any:
 
 
 class TorchEngine(Engine):
-    """Works in place if the group takes host memory, and otherwise through `device`."""
+    """Sends long messages in place if the group takes host memory, and else through `device`."""
 
     def __init__(self, group: Any, device: Any = None) -> None:
         if not (dist.is_available() and dist.is_initialized()):
@@ -50,24 +52,28 @@ class TorchEngine(Engine):
             self.gpu = self._staging.index
 
     def sum(self, values: Buffer) -> None:
+        copies = self._copies(values)
         host = _tensor(values, torch.int64)
-        staged = self._staged(host)
-        self._run(dist.all_reduce, staged)
+        staged = self._staged(host, copies)
+        self._run(copies, dist.all_reduce, staged)
         self._land(staged, host)
 
     def all_gather(self, mine: Buffer, everyones: Buffer) -> None:
+        copies = self._copies(everyones)
         host = _tensor(everyones)
-        staged = self._room(host)
+        staged = self._room(host, copies)
         parts = list(staged.view(self.world_size, len(mine)))
-        self._run(dist.all_gather, parts, self._staged(_tensor(mine)))
+        self._run(copies, dist.all_gather, parts, self._staged(_tensor(mine), copies))
         self._land(staged, host)
 
     def all_to_all(
         self, send: Buffer, send_bytes: list[int], receive: Buffer, receive_bytes: list[int]
     ) -> None:
+        copies = self._copies(send) and self._copies(receive)
         host = _tensor(receive)
-        staged, outgoing = self._room(host), self._staged(_tensor(send))
-        self._run(dist.all_to_all_single, staged, outgoing, receive_bytes, send_bytes)
+        staged = self._room(host, copies)
+        outgoing = self._staged(_tensor(send), copies)
+        self._run(copies, dist.all_to_all_single, staged, outgoing, receive_bytes, send_bytes)
         self._land(staged, host)
 
     def all_to_all_on_gpu(
@@ -79,7 +85,7 @@ class TorchEngine(Engine):
             queue = torch.cuda.ExternalStream(stream, self._staging)
         with torch.cuda.device(self._staging), torch.cuda.stream(queue):
             outgoing, incoming = self._view(send, send_bytes), self._view(receive, receive_bytes)
-            self._run(dist.all_to_all_single, incoming, outgoing, receive_bytes, send_bytes)
+            self._run(False, dist.all_to_all_single, incoming, outgoing, receive_bytes, send_bytes)
 
     def _view(self, address: int, lengths: list[int]) -> Any:
         if not any(lengths):
@@ -93,17 +99,20 @@ class TorchEngine(Engine):
         memory = types.SimpleNamespace(__cuda_array_interface__=layout)
         return torch.as_tensor(memory, device=self._staging)
 
-    def _staged(self, host: Any) -> Any:
-        return host if self._staging is None else host.to(self._staging, copy=True)
+    def _copies(self, buffer: Buffer) -> bool:
+        return self._staging is not None or len(buffer) <= _ctrl_c.COPIED_BYTES
 
-    def _room(self, host: Any) -> Any:
-        return host if self._staging is None else torch.empty_like(host, device=self._staging)
+    def _staged(self, host: Any, copies: bool) -> Any:
+        return host.to(self._staging or "cpu", copy=True) if copies else host
+
+    def _room(self, host: Any, copies: bool) -> Any:
+        return torch.empty_like(host, device=self._staging or "cpu") if copies else host
 
     def _land(self, staged: Any, host: Any) -> None:
         if staged is not host:
             host.copy_(staged)
 
-    def _run(self, collective: Callable[..., Any], *arguments: object) -> None:
+    def _run(self, copies: bool, collective: Callable[..., Any], *arguments: object) -> None:
         group = self._group()
         if group is None:
             raise ConnectionError("the process group has been destroyed")
@@ -113,7 +122,7 @@ class TorchEngine(Engine):
                 # If Gloo's thread were the last to hold the work, it would need the GIL to free
                 # the tensors, and that aborts a process which has begun to exit.
                 self._latest = collective(*arguments, group=group, async_op=True)
-                _wait(self._latest, group)
+                _wait(self._latest, group, copies)
             else:
                 collective(*arguments, group=group)
         except RuntimeError as error:
@@ -125,14 +134,27 @@ class TorchEngine(Engine):
             raise (TimeoutError if timed_out else ConnectionError)(message) from error
 
 
-def _wait(work: Any, group: Any) -> None:
+def _wait(work: Any, group: Any, on_copies: bool) -> None:
+    start = time.monotonic()
     try:
-        with contextlib.suppress(RuntimeError):  # it is slow, or the next wait raises this again
-            work.wait(_PATIENCE)
-        if not work.is_completed():
+        if not _ends_soon(work):
             _comm_torch_ranks.note_arrival(group)
-    finally:  # even if a signal handler has raised, since Gloo is using the library's buffers
-        work.wait()
+            while on_copies and not _ends_soon(work):
+                _ctrl_c.heed_after(time.monotonic() - start)
+    except BaseException:  # from a signal handler
+        if on_copies:
+            # Freeing the group would wait for this collective, and so hold up the program's exit.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object((work, group)))
+        else:
+            work.wait()  # Gloo is using the library's buffers
+        raise
+    work.wait()
+
+
+def _ends_soon(work: Any) -> bool:
+    with contextlib.suppress(RuntimeError):  # it is slow, or the last wait raises this again
+        work.wait(_PATIENCE)
+    return bool(work.is_completed())
 
 
 def _device(kind: str, given: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
 
-from . import _arrays, _comm, _cuda, _dtypes, _multiprocessing
+from . import _arrays, _comm, _ctrl_c, _cuda, _dtypes, _multiprocessing
 from ._arrays import Array, View
 from ._comm import Communicator
 from ._errors import ArgumentError, DTypeError, IdError
@@ -180,7 +180,7 @@ class PartitionedStore:
         a GPU is queued on `stream`, by default PyTorch's current one.
         """
         _comm.ensure_in_step(self._comm)
-        with _comm.shielded():
+        with _ctrl_c.shielded():
             try:
                 rows, names, inputs, outputs = self._lookups(ids, out, device, stream)
                 gpus = {view.gpu for view in inputs + outputs} - {None}

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import threading
 import time
 
 import driver as cuda
@@ -89,6 +90,20 @@ def be_late(join):
 
 def test_a_slow_rank_is_waited_for():
     assert on_nccl_ranks(2, be_late) == [5, 5]
+
+
+def wait_in_vain(join):
+    comm = join(timeout=600)
+    if comm.rank == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        comm.check()
+    return comm.broken
+
+
+def test_ctrl_c_ends_the_wait_for_a_rank_that_never_comes():
+    assert on_nccl_ranks(2, wait_in_vain, lost=[1]) == [True, None]
 
 
 def fail_on_one_rank(join, call):

@@ -11,7 +11,7 @@ import pytest
 import rowfeed
 import torch
 import torch.distributed as dist
-from processes import in_child
+from processes import in_child, run_python, start_python
 from ranks import on_ranks, raised
 
 
@@ -73,6 +73,29 @@ def test_every_rank_that_is_missing_is_named_and_one_that_was_only_slow_is_not()
 
     first, *_, last = on_ranks(4, work, timeout=4)
     assert "ranks 1, 2 did not arrive" in first and "ranks 1, 2 did not arrive" in last
+
+
+def test_ctrl_c_ends_the_wait_for_a_rank_that_never_comes_and_the_program_exits(tmp_path):
+    code = """
+        import os, signal, threading, torch.distributed as dist
+        store, rank = sys.argv[1:]
+        dist.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=2)
+        comm = rowfeed.Communicator.from_torch()
+        if comm.rank == 1:
+            sys.stdin.read()
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            comm.check()
+        except KeyboardInterrupt:
+            print(comm.broken)
+        dist.destroy_process_group()
+    """
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"}
+    with start_python(code, tmp_path / "store", 1, env=loopback) as absent:
+        try:
+            assert run_python(code, tmp_path / "store", 0, env=loopback) == "True"
+        finally:
+            absent.kill()
 
 
 def test_a_lone_process_keeps_its_seed():

@@ -88,6 +88,23 @@ def test_a_stopped_rank_times_the_others_out_and_is_named():
     assert job.returncode == 42, job.stderr
 
 
+def test_ctrl_c_ends_the_wait_for_a_rank_that_never_comes():
+    job = run_ranks(
+        2,
+        """
+        import threading
+        comm = from_mpi(world)
+        if comm.rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            comm.check()
+        world.Abort(42 if comm.broken else 1)
+        """,
+    )
+    assert job.returncode == 42, job.stderr
+
+
 def test_the_header_compiles_without_exceptions(tmp_path):
     source = """
         #include <rowfeed_mpi.h>

@@ -152,7 +152,7 @@ def test_a_signal_handlers_exception_stops_a_gather_and_is_not_the_result(kind, 
     ids=["lookup", "future", "split"],
 )
 def test_a_long_call_runs_signal_handlers_before_it_ends(work, tmp_path):
-    """The handler looks at the stack: inside the library it interrupts the hook that `call` sets."""
+    """The handler looks at the stack: in the library it interrupts the hook that `call` sets."""
     code = f"""
         parts = rowfeed.PartitionedStore({{"x": (rowfeed.FeatureStore(rows[:, :8]), [0] * 256)}})
         ids = np.random.default_rng(0).integers(0, 1 << 60, 6_000_000)

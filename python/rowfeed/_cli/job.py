@@ -9,8 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._arrays import Array
-from .._comm import Communicator, shielded
+from .._comm import Communicator
 from .._comm_engine import Engine
+from .._ctrl_c import shielded
 from .._errors import ArgumentError, PeerError
 from .._library import get_threads, set_threads
 from . import terminal

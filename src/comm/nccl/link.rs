@@ -7,10 +7,13 @@ use std::time::{Duration, Instant};
 use super::library::{Config, Handle, IN_PROGRESS, Library, SUCCESS, UniqueId};
 use crate::cuda::{Context, Gpu};
 use crate::error::{Result, ensure};
-use crate::host::{self, descriptor};
+use crate::host::{self, descriptor, interrupt};
 
 /// How long the caller waits for a communicator to close.
 const GRACE: Duration = Duration::from_secs(2);
+/// How long a waiting rank holds an interrupt back, in the hope that the others arrive and the call
+/// ends in order. Heeding one here breaks the communicator.
+const PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy)]
 pub(super) struct Deadline {
@@ -31,6 +34,9 @@ impl Deadline {
             Timeout,
             "NCCL was still {doing} after {seconds} s; another rank is dead, stopped or late"
         );
+        if waited >= PATIENCE {
+            interrupt::check()?;
+        }
         match waited.as_millis() {
             0 => thread::yield_now(),
             _ => thread::sleep((waited / 32).min(Duration::from_millis(5))),
