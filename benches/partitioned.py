@@ -41,7 +41,7 @@ RACES = {
     "exchange": Workload("exchange, mapping off", "Gloo", (1.3, 1)),
     "exchange-mapped": Workload("exchange, mapping on", "Gloo", (2.5, 2), mapped=True),
     # RPC never encrypts, so only the second of these is a like-for-like race.
-    "fetch": Workload("fetch, mapping off, TLS", "RPC over TCP", (None, None), pipes=OVER_TCP),
+    "fetch": Workload("fetch, mapping off, TLS", "RPC over TCP", (3, 3), pipes=OVER_TCP),
     "fetch-clear": Workload(
         "fetch, mapping off, encrypt=False", "RPC over TCP", (3, 3), pipes=OVER_TCP, encrypt=False
     ),
