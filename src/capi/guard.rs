@@ -16,7 +16,10 @@ thread_local! {
 
 /// Runs the body of an export, and turns its result into a status and a message.
 pub(super) fn guard(body: impl FnOnce() -> Result<()>) -> rowfeed_status {
-    let outcome = catch(body);
+    report(catch(body))
+}
+
+fn report(outcome: Result<()>) -> rowfeed_status {
     log::deliver();
     let Err(error) = outcome else { return ROWFEED_OK };
     LAST_ERROR.set(&CString::new(error.message.replace('\0', "\\0")).unwrap_or_default());
@@ -25,6 +28,12 @@ pub(super) fn guard(body: impl FnOnce() -> Result<()>) -> rowfeed_status {
 
 /// Runs `body` in the default floating-point mode, with a panic as an error.
 pub(super) fn catch(body: impl FnOnce() -> Result<()>) -> Result<()> {
+    let mut body = Some(body);
+    catch_once(&mut || body.take().expect("it is called once")())
+}
+
+/// Not generic, so that the exports share one copy.
+fn catch_once(body: &mut dyn FnMut() -> Result<()>) -> Result<()> {
     silence_our_panics();
     let outer = INSIDE.replace(true);
     let outcome = float_mode::with_default(|| panic::catch_unwind(AssertUnwindSafe(body)));

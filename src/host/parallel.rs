@@ -204,6 +204,21 @@ pub(crate) fn ranges(len: usize, size: usize) -> impl ExactSizeIterator<Item = R
     (0..len).step_by(size).map(move |start| start..len.min(start + size))
 }
 
+/// Runs `work` on this thread, and on as many others as `tasks` can keep busy. It is not generic,
+/// so that the library has one copy of it.
+fn spread(tasks: usize, work: &(dyn Fn() + Sync)) -> Result<()> {
+    let alone = tasks <= 1 || thread::is_ours() || BESIDE_POOL.get();
+    let threads = if alone { 1 } else { threads()? };
+    let pool = if threads > 1 { pool(process_threads()?.max(threads) - 1) } else { None };
+    let Some(pool) = pool else {
+        work();
+        return Ok(());
+    };
+    let stopped = AtomicBool::new(false);
+    let help = || interrupt::sharing(&stopped, work);
+    interrupt::sharing(&stopped, || with_helpers(&pool, threads.min(tasks) - 1, &help))
+}
+
 /// Runs `work` on each task. See [`fold`].
 pub(crate) fn for_each<I>(tasks: I, work: impl Fn(I::Item) -> Result<()> + Sync) -> Result<()>
 where
@@ -233,8 +248,6 @@ where
     }
 
     let count = tasks.len();
-    let threads =
-        if count > 1 && !thread::is_ours() && !BESIDE_POOL.get() { threads()? } else { 1 };
     let job = Mutex::new(Job { tasks: tasks.enumerate(), failure: None, states: Vec::new() });
     let next = || {
         let mut job = lock(&job);
@@ -256,15 +269,7 @@ where
         }
         lock(&job).states.extend(state);
     };
-    let pool = if threads > 1 { pool(process_threads()?.max(threads) - 1) } else { None };
-    match pool {
-        Some(pool) => {
-            let stopped = AtomicBool::new(false);
-            let help = || interrupt::sharing(&stopped, run);
-            interrupt::sharing(&stopped, || with_helpers(&pool, threads.min(count) - 1, &help))?;
-        }
-        None => run(),
-    }
+    spread(count, &run)?;
     let mut job = lock(&job);
     job.failure.take().map_or_else(|| Ok(std::mem::take(&mut job.states)), |(_, error)| Err(error))
 }
