@@ -114,7 +114,7 @@ test-misuse: sanitized simulator $(BUILD)/misuse/probes.o $(BUILD)/misuse/orders
 HOST = $(shell rustc --print host-tuple)
 RACES := target/races
 TSAN_RUNTIME = $(wildcard $(shell rustc --print target-libdir)/librustc-*_rt.tsan.a)
-test-races: export TSAN_OPTIONS := halt_on_error=1 die_after_fork=0
+test-races: export TSAN_OPTIONS := die_after_fork=0 suppressions=cpp_tests/races.supp
 test-races:
 	RUSTC_BOOTSTRAP=1 RUSTFLAGS='-Zsanitizer=thread -Zexternal-clangrt' cargo rustc --locked \
 		-p rowfeed --lib --crate-type cdylib -Zbuild-std --target $(HOST) --target-dir $(RACES) \

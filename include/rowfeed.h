@@ -1352,12 +1352,12 @@ rowfeed_status rowfeed_tensor_borrow(const struct rowfeed_array *rows,
                                      struct rowfeed_tensor **tensor);
 
 /**
- * Maps a .npy, .npz, .safetensors, .fvecs, .bvecs, .ivecs, .fbin, .u8bin or .i8bin file, which
- * must not be rewritten or truncated while it is mapped. An array that is compressed, big-endian
- * or in Fortran order is converted into shared memory instead.
+ * Maps a .npy, .npz, .safetensors, .fvecs, .bvecs, .ivecs, .fbin, .f16bin, .ibin, .u8bin or .i8bin
+ * file. If it is later rewritten or cut short, each call that reads it fails. An array that is
+ * compressed, big-endian or in Fortran order is converted into shared memory instead.
  *
- * `path` may also be a folder of shards, or have a `*` in its last part. The shards are joined in
- * natural order, with part2 before part10.
+ * `path` may also be a folder of shards, or have a `*` in its last part. The shards are joined by
+ * name, with part2 before part10. Backups and drafts are passed over.
  *
  * `name` picks a tensor of each .safetensors or .npz file that has several, and is otherwise NULL.
  */

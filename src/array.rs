@@ -265,11 +265,6 @@ impl<'a> Array<'a> {
             }
         }
     }
-
-    /// Copies every element to `out`, row-major.
-    pub(crate) fn copy_to(&self, out: &mut [u8]) {
-        self.copy_rows(0..*self.shape.first().unwrap_or(&1), out);
-    }
 }
 
 /// Has the kernel add 0 to the byte's word, atomically. That changes nothing, or gives `EFAULT`.
@@ -389,7 +384,9 @@ mod tests {
                 Array::new("rows", middle.cast(), DType::U16, shape.into(), Some(strides.into()))
             };
             let mut copy = vec![0u16; expected.len()];
-            array.unwrap().copy_to(bytemuck::cast_slice_mut(&mut copy));
+            let array = array.unwrap();
+            let rows = array.shape().first().copied().unwrap_or(1);
+            array.copy_rows(0..rows, bytemuck::cast_slice_mut(&mut copy));
             prop_assert_eq!(copy, expected);
         }
     }

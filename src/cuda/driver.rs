@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_char, c_void};
 use once_cell::race::OnceBox;
 
 use crate::error::{Error, Kind, Result, ensure, error};
+use crate::host;
 use crate::host::fork::Process;
 
 /// A context, stream, event, module or function.
@@ -126,7 +127,7 @@ impl Driver {
             Self::find(library)?
         };
         // SAFETY: it takes no pointer.
-        match unsafe { (driver.cuInit)(0) } {
+        match host::start_library(|| unsafe { (driver.cuInit)(0) }) {
             0 => Ok(driver),
             // Someone else started it in our parent.
             NOT_INITIALIZED => Err(driver.failure("cuInit", NOT_INITIALIZED).about(FORKED)),

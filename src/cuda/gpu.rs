@@ -10,6 +10,7 @@ use super::memory::{DeviceMemory, POINTER_DEVICE_ORDINAL, PinnedMemory};
 use super::pool::{self, Pool};
 use super::stream::Event;
 use crate::error::{Result, ensure};
+use crate::host;
 use crate::host::fork::ProcessLocal;
 
 const MULTIPROCESSOR_COUNT: u32 = 16;
@@ -101,7 +102,7 @@ impl Gpu {
                 driver,
                 cuDeviceGetAttribute(&mut multiprocessors, MULTIPROCESSOR_COUNT, device)
             )?;
-            cuda!(driver, cuDevicePrimaryCtxRetain(&mut context, device))?;
+            host::start_library(|| cuda!(driver, cuDevicePrimaryCtxRetain(&mut context, device)))?;
         }
         in_use.push(Box::leak(Box::new(Self {
             ordinal,

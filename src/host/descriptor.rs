@@ -63,10 +63,10 @@ pub(crate) struct Descriptor {
 impl Descriptor {
     pub(crate) fn new(mut file: File) -> io::Result<Self> {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        // Odd, unlike most real positions, and under 2 GiB, which every file system allows.
-        let count = u64::from(COUNT.fetch_add(1, Ordering::Relaxed)) % (1 << 28);
-        let mark = file.seek(SeekFrom::Start(0x5a5a_5a5b + 2 * count))?;
         let metadata = file.metadata()?;
+        // Past the end, where sealed memory cannot be written, and odd, unlike most real positions.
+        let count = u64::from(COUNT.fetch_add(1, Ordering::Relaxed)) % (1 << 24);
+        let mark = file.seek(SeekFrom::Start((metadata.len() | 0x5a5b) + 2 * count))?;
         let file = ManuallyDrop::new(file);
         Ok(Self { file, device: metadata.dev(), inode: metadata.ino(), mark })
     }

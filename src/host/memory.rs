@@ -82,7 +82,16 @@ pub(crate) fn elements<'a, T: Element>(array: &Array<'a>) -> Result<Cow<'a, [T]>
         return Err(error!(BadDtype, "{name} has dtype {dtype}, but must be {}", T::DTYPE));
     }
     let mut values = zeroed(array.len(), array.name)?;
-    array.copy_to(bytemuck::cast_slice_mut(&mut values));
+    // By whole rows, and enough of them to read a transposed array by cache lines.
+    let rows = array.shape().first().copied().unwrap_or(1);
+    let row_len = (array.len() / rows.max(1)).max(1);
+    let step = (interrupt::STEPS / row_len).max(64);
+    for (first, out) in (0..).step_by(step).zip(values.chunks_mut(step * row_len)) {
+        if first > 0 {
+            interrupt::check()?;
+        }
+        array.copy_rows(first..first + out.len() / row_len, bytemuck::cast_slice_mut(out));
+    }
     Ok(Cow::Owned(values))
 }
 

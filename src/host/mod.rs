@@ -23,6 +23,11 @@ pub(crate) mod thread;
 
 use crate::error::{Result, error};
 
+/// Runs a call in which another library may open descriptors and start threads for us.
+pub(crate) fn start_library<T>(start: impl FnOnce() -> T) -> T {
+    descriptor::open(|| thread::with_signals_blocked(start))
+}
+
 /// A whole number from the environment. An empty variable counts as unset.
 pub(crate) fn setting(name: &str) -> Result<Option<usize>> {
     let Some(value) = std::env::var_os(name).filter(|value| !value.is_empty()) else {

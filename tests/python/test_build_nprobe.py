@@ -41,8 +41,17 @@ def test_it_finds_nine_tenths_of_what_all_lists_would_and_fewer_do_not(
     assert share(ours.search(queries, 10, nprobe=2 * ours.nprobe // 3, ef_search=1)) < 0.9
 
 
+@pytest.mark.parametrize("distinct", [100, 300])
+def test_a_rows_copies_do_not_pass_for_the_neighbours_of_a_new_query(tmp_path, distinct):
+    built(tmp_path, np.repeat(DATA["noise"][:distinct], 14, axis=0), "IVF32,Flat")
+    index, queries = rowfeed.Index.open(tmp_path / "built.faiss"), DATA["noise"][6000:]
+    everything = index.search(queries, 10, nprobe=32)[0]
+    assert (index.search(queries, 10)[0] == everything).mean() > 0.87
+
+
 def test_rows_whose_neighbours_share_their_list_need_one(tmp_path):
-    built(tmp_path, np.repeat(DATA["noise"][:50], 20, axis=0), "IVF10,Flat")
+    far_apart = np.repeat(100 * DATA["noise"][:2], 500, axis=0) + DATA["noise"][:1000]
+    built(tmp_path, far_apart, "IVF2,Flat")
     assert rowfeed.Index.open(tmp_path / "built.faiss").nprobe == 1
     built(tmp_path, DATA["noise"][:1], "IVF1,Flat")
     assert rowfeed.Index.open(tmp_path / "built.faiss").nprobe == 1

@@ -33,7 +33,10 @@ SPARES = [
     *(f"part1{end}.npy" for end in (" copy", " copy 2", " - Copy (2)", "_backup", ".tmp", ".bak")),
     "Copy of part1.npy",
     "#part1.npy#",
-    "part2.npy.part",
+    "backup_part1.npy",
+    *(f"part1.npy{end}" for end in (".bak2", ".bak.1", ".tmp.12345", "_bak", ".save")),
+    "part1.partial.npy",
+    "part2.npy.tmp",
 ]
 
 
@@ -49,7 +52,35 @@ def test_a_pattern_may_ask_for_backups_and_a_word_alone_makes_none():
     assert order("shards/*.bak") == [2]
 
 
-@pytest.mark.parametrize("other", ["part1 (1).npy", "part1_old.npy", "part1-new.npy"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["part0.npy", "part1.npy.crdownload"],
+        ["part0.npy", "part1.npy", "part1.npy.aria2"],
+        ["part0.npy", "part1.tmp.npy", "part2.npy"],
+        ["part0.npy", "part1.npy.bak", "part2.npy"],
+    ],
+)
+def test_a_draft_that_shows_a_missing_shard_is_an_error(names):
+    write(*names)
+    for source in "shards", "shards/*.npy":
+        with pytest.raises(FileNotFoundError, match=r"shard part1\.npy is unfinished or missing"):
+            order(source)
+
+
+def test_names_that_build_on_each_other_are_shards():
+    write("emb.npy", "emb_1.npy", "emb_2.npy")
+    assert order() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        *(f"part1{end}.npy" for end in (" (1)", "_old", "-new", "_v2", " 2")),
+        *(f"part1.npy{end}" for end in (".1", ".20241229", ".new")),
+        "fixed_part1.npy",
+    ],
+)
 def test_two_versions_of_a_shard_are_an_error(other):
     write("part0.npy", "part1.npy", other)
     with pytest.raises(ValueError, match="another version of a shard") as error:
@@ -100,6 +131,13 @@ def test_a_table_saved_among_its_shards_does_not_double_them(count, storage):
     with pytest.raises(ValueError, match=r"looks like the other shards joined"):
         order()
     assert order("shards/part*") == list(range(count))
+
+
+def test_nor_does_the_only_file_of_a_folder_saved_under_another_name():
+    np.save("shards/emb.npy", np.arange(12.0).reshape(6, 2))
+    FeatureStore("shards").save("shards/all.npy")
+    with pytest.raises(ValueError, match=r"looks like the other shards joined"):
+        order()
 
 
 def test_a_shard_that_merely_has_half_of_the_rows_is_one():

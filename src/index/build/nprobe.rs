@@ -2,10 +2,12 @@
 //!
 //! Some training rows stand for queries. Their neighbours among the other rows of the sample are
 //! what a visit to all lists would find. The choice is the least number of lists that holds most of
-//! those. It costs about as much as one iteration of k-means with 256 centroids.
+//! those. A row's copies do not count as its neighbours, since a new query has none. It costs about as much as one iteration of k-means with 256 centroids.
 //!
 //! PQ codes change which rows are nearest. Encoding the whole sample would take too long, so only
 //! each query's nearest candidates are encoded, and ranked again as a search would rank them.
+
+use std::collections::HashSet;
 
 use super::encode::{self, Encoder};
 use super::input::{self, Floats};
@@ -69,8 +71,8 @@ pub(super) fn choose(
         values: queries.values(),
     };
 
-    let mut nearest: Nearest = vec![Vec::new(); asking.len()];
-    for theirs in job.comm.share(sample.search_own_part(queries, &asking))? {
+    let mut nearest = job.comm.agree(sample.search_queries(queries, &asking))?;
+    for theirs in job.comm.share(sample.search_own_part(queries))? {
         nearest
             .iter_mut()
             .zip(theirs)
@@ -88,19 +90,44 @@ impl Sample<'_> {
         Floats::picked(self.job.set, self.rows, count, pick, self.rotation.as_ref())
     }
 
-    /// Searches this rank's part of the sample. Query `i` is the row at `asking[i]`, which does not
-    /// count as its own neighbour.
-    fn search_own_part(&self, queries: Queries, asking: &[usize]) -> Result<Nearest> {
+    /// Searches the queries themselves, of which query `i` is the row at `asking[i]`.
+    fn search_queries(&self, queries: Queries, asking: &[usize]) -> Result<Nearest> {
+        let rows = Vec::from_iter(queries.values.chunks(queries.dim).map(bytes));
+        let found = search::exact_neighbours(queries.values, queries, asking.len())?;
         let mut nearest: Nearest = vec![Vec::new(); asking.len()];
+        for ((best, found), own) in nearest.iter_mut().zip(found).zip(&rows) {
+            let others = found.filter(|&(_, row)| rows[row as usize] != *own);
+            keep_best(
+                best,
+                others.map(|(cost, row)| (cost, asking[row as usize])),
+                self.candidates,
+            );
+        }
+        Ok(nearest)
+    }
+
+    /// Searches this rank's part of the sample, without the queries and their copies.
+    fn search_own_part(&self, queries: Queries) -> Result<Nearest> {
+        let dim = queries.dim;
+        let asked = HashSet::<_>::from_iter(queries.values.chunks(dim).map(bytes));
+        let mut nearest: Nearest = vec![Vec::new(); queries.values.len() / dim];
         let part = self.job.part(self.picks.len());
-        let step = (BLOCK_VALUES / queries.dim).max(BLOCK_ROWS_PER_CANDIDATE * self.candidates);
+        let step = (BLOCK_VALUES / dim).max(BLOCK_ROWS_PER_CANDIDATE * self.candidates);
         for block in parallel::ranges(part.len(), step) {
             let first = part.start + block.start;
             let rows = self.read(block.len(), |i| first + i)?;
-            let found = search::exact_neighbours(rows.values(), queries, self.candidates + 1)?;
-            for ((best, found), &own) in nearest.iter_mut().zip(found).zip(asking) {
-                let found = found.map(|(cost, row)| (cost, first + row as usize));
-                keep_best(best, found.filter(|&(_, place)| place != own), self.candidates);
+            let mut places = memory::with_capacity(block.len(), "a block of rows")?;
+            let mut others = memory::with_capacity(rows.values().len(), "a block of rows")?;
+            for (place, row) in (first..).zip(rows.values().chunks(dim)) {
+                if !asked.contains(bytes(row)) {
+                    places.push(place);
+                    others.extend_from_slice(row);
+                }
+            }
+            let found = search::exact_neighbours(&others, queries, self.candidates)?;
+            for (best, found) in nearest.iter_mut().zip(found) {
+                let found = found.map(|(cost, row)| (cost, places[row as usize]));
+                keep_best(best, found, self.candidates);
             }
         }
         Ok(nearest)
@@ -138,6 +165,10 @@ impl Sample<'_> {
         }
         Ok(lists)
     }
+}
+
+fn bytes(row: &[f32]) -> &[u8] {
+    bytemuck::cast_slice(row)
 }
 
 fn keep_best(

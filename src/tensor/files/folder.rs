@@ -3,13 +3,13 @@
 //! A file that is plainly no shard, such as a note or a backup, is passed over. Every other file
 //! must be one, so that no rows go missing. Where the names leave a doubt, that is an error.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::names::{self, Counted};
+use super::names::{self, Counted, Draft};
 use super::{extension, has_table_extension};
 use crate::error::{Error, Result, ensure, error};
 use crate::host::descriptor;
@@ -54,12 +54,19 @@ pub(super) fn shards(path: &Path) -> Result<Option<Vec<PathBuf>>> {
     let shown = path.display();
     let failed = |cause| Error::io(format_args!("cannot list {shown}"), cause);
     // A pattern such as *.bak asks for what would otherwise be passed over.
-    let wants_drafts = names::is_draft(OsStr::from_bytes(pattern).as_ref());
+    let wants_drafts = Draft::parse(OsStr::from_bytes(pattern).as_ref()).is_some();
+    let mut drafts = Vec::new();
     let mut paths = Vec::new();
     let mut counted = Vec::new();
     for entry in descriptor::open(|| fs::read_dir(Path::new(".").join(folder))).map_err(failed)? {
         let name = entry.map_err(failed)?.file_name();
-        if is_note(&name) || (names::is_draft(name.as_ref()) && !wants_drafts) {
+        if is_note(&name) {
+            continue;
+        }
+        if let Some(draft) = Draft::parse(name.as_ref()).filter(|_| !wants_drafts) {
+            if matches(pattern, draft.finished.as_os_str().as_bytes()) {
+                drafts.push((folder.join(name), draft));
+            }
             continue;
         }
         let picked = matches(pattern, name.as_bytes());
@@ -77,6 +84,8 @@ pub(super) fn shards(path: &Path) -> Result<Option<Vec<PathBuf>>> {
     let mut paths = without_copies(paths)?;
     names::sort(&mut paths);
     ensure_distinct(&paths)?;
+    ensure_no_stray_version(&paths)?;
+    ensure_finished(&drafts, &paths)?;
     ensure_complete(&counted).map_err(|error| error.about(shown))?;
     Ok(Some(paths))
 }
@@ -90,15 +99,67 @@ fn without_copies(paths: Vec<PathBuf>) -> Result<Vec<PathBuf>> {
         if names::original_of_copy(&stem).is_some_and(|original| stems.contains(original)) {
             continue;
         }
-        ensure!(
-            !names::original_of_version(&stem).is_some_and(|original| stems.contains(original)),
-            InvalidArgument,
-            "{} looks like another version of a shard beside it; {PICK}",
-            path.display()
-        );
+        if names::original_of_version(&stem).is_some_and(|original| stems.contains(original)) {
+            return Err(another_version(&path));
+        }
         kept.push(path);
     }
     Ok(kept)
+}
+
+/// Fails for `part1.npy.1` beside `part1.npy`, and for `part1_v2.npy` among `part0.npy` and
+/// `part1.npy`: a name that adds something to another's, which is one of a larger family.
+fn ensure_no_stray_version(paths: &[PathBuf]) -> Result<()> {
+    let mut family_sizes = HashMap::<_, usize>::new();
+    for path in paths {
+        *family_sizes.entry(names::family(path)).or_default() += 1;
+    }
+    let size_of = |path: &Path| family_sizes[&names::family(path)];
+    let sizes =
+        HashMap::<_, _>::from_iter(paths.iter().map(|path| (names::stem(path), size_of(path))));
+    for path in paths {
+        let stem = names::stem(path);
+        let extends_a_name = names::split_after_table_name(&stem).is_some_and(|(name, _)| {
+            sizes.contains_key(&names::stem(OsStr::from_bytes(&name).as_ref()))
+        });
+        let strays =
+            names::ends(&stem).any(|end| sizes.get(end).is_some_and(|&size| size > size_of(path)));
+        if extends_a_name || strays {
+            return Err(another_version(path));
+        }
+    }
+    Ok(())
+}
+
+fn another_version(path: &Path) -> Error {
+    error!(
+        InvalidArgument,
+        "{} looks like another version of a shard beside it; {PICK}",
+        path.display()
+    )
+}
+
+/// Fails if a draft shows that a shard is missing: it is being downloaded, or its place is empty
+/// and later shards would take its row numbers. `paths` are sorted.
+fn ensure_finished(drafts: &[(PathBuf, Draft)], paths: &[PathBuf]) -> Result<()> {
+    let stems = HashSet::<_>::from_iter(paths.iter().map(|path| names::stem(path)));
+    let lasts = HashMap::<_, _>::from_iter(paths.iter().map(|path| (names::family(path), path)));
+    for (path, Draft { finished, download }) in drafts {
+        let is_there = stems.contains(&names::stem(finished)) && *download != Some("aria2");
+        let last = lasts.get(&names::family(finished));
+        let leaves_a_gap =
+            last.is_some_and(|last| names::natural_key(finished) < names::natural_key(last));
+        let is_shard = last.is_some() || has_table_extension(finished);
+        ensure!(
+            is_there || !(leaves_a_gap || (download.is_some() && is_shard)),
+            NotFound,
+            "{} shows that the shard {} is unfinished or missing; finish it, or list the shards to \
+             go without it",
+            path.display(),
+            finished.display()
+        );
+    }
+    Ok(())
 }
 
 fn ensure_distinct(paths: &[PathBuf]) -> Result<()> {
@@ -164,7 +225,12 @@ pub(super) fn ensure_none_is_the_whole(paths: &[PathBuf], parts: &[&Tensor]) -> 
         let ends = |table: &Tensor| [0, total / 2 - 1].map(|row| table.row(row).to_vec());
         let same_ends = ends(&rest) == ends(parts[suspect]);
         let is_whole = match others[..] {
-            [other] => same_ends && extension(&paths[other]) != extension(&paths[suspect]),
+            [other] => {
+                // Two files of one constant value, such as zeros, are no sign of a copy.
+                let [first, last] = ends(&rest);
+                let other_format = extension(&paths[other]) != extension(&paths[suspect]);
+                same_ends && (first != last || other_format)
+            }
             _ => same_ends || families.len() == 1,
         };
         ensure!(

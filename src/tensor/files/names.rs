@@ -2,29 +2,19 @@
 //!
 //! The order fixes the row numbers of a table, so it depends on the names alone, and on no locale.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::{extension, has_table_extension};
+use super::has_table_extension;
 
-/// What editors, downloaders and people add to the name of a backup or an unfinished file.
-const DRAFT_EXTENSIONS: [&str; 14] = [
-    "aria2",
-    "backup",
-    "bak",
-    "crdownload",
-    "download",
-    "incomplete",
-    "lock",
-    "old",
-    "orig",
-    "part",
-    "partial",
-    "swp",
-    "temp",
-    "tmp",
-];
+/// What editors and people add to the name of a backup or a draft.
+const DRAFT_WORDS: [&str; 9] =
+    ["backup", "bak", "lock", "old", "orig", "save", "swp", "temp", "tmp"];
+/// What downloaders add until they have finished. aria2's file lies beside the unfinished one.
+const DOWNLOAD_WORDS: [&str; 6] =
+    ["aria2", "crdownload", "download", "incomplete", "part", "partial"];
 /// Words that make `part1 copy.npy` or `part1_bak.npy` a spare of `part1.npy`.
 const COPY_WORDS: [&str; 7] = ["backup", "bak", "copy", "draft", "orig", "temp", "tmp"];
 /// Words that leave open which of the two files is meant.
@@ -49,7 +39,7 @@ pub(super) fn family(path: &Path) -> Vec<u8> {
 }
 
 /// Sorts runs of digits by their value, however long.
-fn natural_key(path: &Path) -> Vec<(usize, Vec<u8>)> {
+pub(super) fn natural_key(path: &Path) -> Vec<(usize, Vec<u8>)> {
     let key = |run: &[u8]| {
         if !run[0].is_ascii_digit() {
             return (usize::MAX, run.to_vec());
@@ -64,14 +54,16 @@ fn natural_key(path: &Path) -> Vec<(usize, Vec<u8>)> {
 /// does. That keeps hexadecimal numbers and hashes in order, in which digits are no decimal numbers.
 pub(super) fn sort(paths: &mut [PathBuf]) {
     paths.sort_by_cached_key(|path| (natural_key(path), path.clone()));
+    let mut lengths = HashMap::<_, HashSet<usize>>::new();
+    for path in paths.iter() {
+        lengths.entry(family(path)).or_default().insert(stem(path).len());
+    }
     let mut by_length = BTreeMap::<usize, Vec<usize>>::new();
     for (position, path) in paths.iter().enumerate() {
-        by_length.entry(stem(path).len()).or_default().push(position);
-    }
-    // Among `r2-10`, `r10-2` and `r2-9`, the numbers are plainly decimal and not padded.
-    let one_family = paths.windows(2).all(|pair| family(&pair[0]) == family(&pair[1]));
-    if one_family && by_length.len() > 1 {
-        return;
+        // Among `r2-10`, `r10-2` and `r2-9`, the numbers are plainly decimal and not padded.
+        if lengths[&family(path)].len() == 1 {
+            by_length.entry(stem(path).len()).or_default().push(position);
+        }
     }
     for positions in by_length.into_values() {
         let mut group = Vec::from_iter(positions.iter().map(|&position| paths[position].clone()));
@@ -89,14 +81,48 @@ pub(super) fn identities(paths: &[PathBuf]) -> impl Iterator<Item = Vec<(usize, 
     paths.iter().map(move |path| if one_length { vec![(0, stem(path))] } else { natural_key(path) })
 }
 
-/// Whether the name is that of a backup or of an unfinished file, whatever else is in its folder.
-pub(super) fn is_draft(name: &Path) -> bool {
-    let bytes = name.as_os_str().as_bytes();
-    let by_an_editor = bytes.ends_with(b"~") || (bytes.starts_with(b"#") && bytes.ends_with(b"#"));
-    // `numpy.save("part1.tmp", ...)` writes part1.tmp.npy, and `cp --backup` part1.npy.~1~.
-    let stem = stem(name);
-    let by_numpy = [".bak", ".temp", ".tmp"].iter().any(|end| stem.ends_with(end.as_bytes()));
-    by_an_editor || by_numpy || DRAFT_EXTENSIONS.contains(&extension(name).as_str())
+/// A name that is a backup's, a draft's or an unfinished download's, whatever else is in its folder.
+pub(super) struct Draft {
+    /// The name of the real file.
+    pub(super) finished: PathBuf,
+    /// The word that says so, if it is a download.
+    pub(super) download: Option<&'static str>,
+}
+
+impl Draft {
+    pub(super) fn parse(name: &Path) -> Option<Self> {
+        let bytes = name.as_os_str().as_bytes();
+        // `numpy.save("part1.tmp", ...)` writes part1.tmp.npy.
+        let (finished, added) = split_after_table_name(bytes).unwrap_or_else(|| {
+            let stem = if has_table_extension(name) { name.file_stem() } else { name.file_name() };
+            let stem = stem.unwrap_or_default().as_bytes();
+            let dot = stem.iter().rposition(|&byte| byte == b'.').unwrap_or(stem.len());
+            ([&stem[..dot], &bytes[stem.len()..]].concat(), &stem[dot..])
+        });
+        let added = added.to_ascii_lowercase();
+        let words = Vec::from_iter(added.split(|byte| !byte.is_ascii_alphanumeric()));
+        let download = DOWNLOAD_WORDS.into_iter().find(|word| words.contains(&word.as_bytes()));
+        let is_draft_word = |word: &&[u8]| {
+            DRAFT_WORDS.iter().any(|known| known.as_bytes() == trim_end(word, u8::is_ascii_digit))
+        };
+        let by_an_editor = bytes.ends_with(b"~") || bytes.ends_with(b"#");
+        let finished = OsStr::from_bytes(finished.strip_prefix(b"#").unwrap_or(&finished)).into();
+        (by_an_editor || download.is_some() || words.iter().any(is_draft_word))
+            .then_some(Self { finished, download })
+    }
+}
+
+/// `part1.npy` and `.bak2` of `part1.npy.bak2`.
+pub(super) fn split_after_table_name(name: &[u8]) -> Option<(Vec<u8>, &[u8])> {
+    let is_table = |len: usize| has_table_extension(OsStr::from_bytes(&name[..len]).as_ref());
+    let end = (1..name.len()).find(|&at| !name[at].is_ascii_alphanumeric() && is_table(at))?;
+    Some((name[..end].to_vec(), &name[end..]))
+}
+
+/// The parts of a stem before and after each separator, such as `part1` of `part1_v2`.
+pub(super) fn ends(stem: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let cuts = (0..stem.len()).filter(|&at| SEPARATORS.contains(&stem[at]));
+    cuts.flat_map(|at| [&stem[..at], &stem[at + 1..]])
 }
 
 fn trim_end(mut text: &[u8], unwanted: impl Fn(&u8) -> bool) -> &[u8] {
@@ -118,7 +144,11 @@ fn before_word<'a>(stem: &'a [u8], words: &[&str]) -> Option<&'a [u8]> {
 
 /// The stem of which this one would be a spare copy.
 pub(super) fn original_of_copy(stem: &[u8]) -> Option<&[u8]> {
-    before_word(stem, &COPY_WORDS).or_else(|| stem.strip_prefix(b"copy of "))
+    let after_word = |word: &&str| {
+        let (separator, rest) = stem.strip_prefix(word.as_bytes())?.split_first()?;
+        SEPARATORS.contains(separator).then(|| rest.strip_prefix(b"of ").unwrap_or(rest))
+    };
+    before_word(stem, &COPY_WORDS).or_else(|| COPY_WORDS.iter().find_map(after_word))
 }
 
 /// The stem of which this one would be another version. A second download is `part1 (1)`.
@@ -184,7 +214,7 @@ mod tests {
     #[test]
     fn a_grid_of_unpadded_numbers_keeps_its_order() {
         let name = |cell| format!("rank{}-step{}.npy", cell / 12, cell % 12);
-        assert_sorted(&Vec::from_iter((0..144).map(name)));
+        assert_sorted(&Vec::from_iter((0..144).map(name).chain(["valid0.npy".into()])));
     }
 
     #[test]
