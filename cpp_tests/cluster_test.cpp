@@ -51,6 +51,20 @@ TEST(an_assigner_weighs_rows_and_fills_only_what_is_asked) {
   CHECK(counts == Doubles{3.5, 12});
 }
 
+TEST(a_pointer_to_a_const_array_is_no_output) {
+  const rowfeed_status invalid = ROWFEED_ERROR_INVALID_ARGUMENT;
+  const Labels labels(5, -1);
+  const Doubles sums(2, -1);
+  const Assigner assigner(points());
+  CHECK_ERROR(invalid, "an output is const",
+              rowfeed::KMeans(points(), 2).predict(points(), Array(labels).get(), nullptr));
+  CHECK_ERROR(
+      invalid, "an output is const",
+      assigner.assign(pairs({0, 0}), nullptr, nullptr, Array(sums.data(), {1, 2}).get(), nullptr));
+  CHECK_ERROR(invalid, "an output is const", rowfeed::Output(*Array(labels).get()).get());
+  CHECK(labels == Labels(5, -1) && sums == Doubles(2, -1));
+}
+
 TEST(an_assigner_refuses_bad_input_and_stays_usable) {
   const rowfeed_status invalid = ROWFEED_ERROR_INVALID_ARGUMENT;
   const Assigner assigner(points());

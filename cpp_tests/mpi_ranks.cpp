@@ -1,8 +1,18 @@
 // rowfeed_mpi.h under `mpirun -n 3`. Every rank runs every test.
 
+#include <mpi.h>
+#include <stdlib.h>  // NOLINT(modernize-deprecated-headers): as rowfeed_mpi.h names it
+
+#include <rowfeed/comm.hpp>
+
+static bool has_memory = true;
+static void* scarce_malloc(size_t bytes) { return has_memory ? malloc(bytes) : nullptr; }
+#define malloc scarce_malloc
+
 // Small, so that every collective goes in pieces. mpi_large.c has the real size.
 #define ROWFEED_MPI_PIECE_BYTES 4096
 #include <rowfeed_mpi.h>
+#undef malloc
 
 #include <algorithm>
 #include <cmath>
@@ -136,6 +146,15 @@ TEST(a_late_rank_times_the_others_out_and_can_touch_no_freed_memory) {
   if (rank == 1)
     CHECK_ERROR(ROWFEED_ERROR_TIMEOUT, "another rank has given up", comm.sync_random_seed(1));
   MPI_Barrier(MPI_COMM_WORLD);
+}
+
+TEST(a_rank_without_memory_says_so_and_the_others_do_not_wait_for_it) {
+  const rowfeed::Communicator comm = rowfeed::from_mpi(MPI_COMM_WORLD, 1000);
+  has_memory = comm.rank() != 1;
+  CHECK_ERROR(has_memory ? ROWFEED_ERROR_TIMEOUT : ROWFEED_ERROR_PEER, "no memory", comm.check());
+  has_memory = false;
+  CHECK_ERROR(ROWFEED_ERROR_OUT_OF_MEMORY, "no memory", rowfeed::from_mpi(MPI_COMM_WORLD));
+  has_memory = true;
 }
 
 int main() {

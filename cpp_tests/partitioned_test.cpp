@@ -111,7 +111,7 @@ void remove_folder(const char* folder) {
 PartitionedStore connect(const Communicator& comm, bool mapped) {
   const int64_t first = int64_t{3} * comm.rank();
   rowfeed::PartitionedOptions options;
-  options.listen = "127.0.0.1:0";
+  options.listen = (std::string("127.0.0.1") + ":0").c_str();  // which is gone after this line
   options.map_same_host = mapped ? 1 : 0;
   return PartitionedStore({{"x", store_of({first + 2, first, first + 1}), Book::ranges({0, 3, 6})}},
                           &comm, options);

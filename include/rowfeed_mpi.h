@@ -67,6 +67,16 @@ static inline size_t rowfeed_mpi_piece(size_t left) {
   return left < ROWFEED_MPI_PIECE_BYTES ? left : ROWFEED_MPI_PIECE_BYTES;
 }
 
+static inline void rowfeed_mpi_say_given_up(rowfeed_mpi_state* s) {
+  for (int peer = 0; peer < s->size; ++peer) {
+    MPI_Request request;
+    if (peer != s->rank &&
+        MPI_Isend(s, 0, MPI_BYTE, peer, ROWFEED_MPI_GAVE_UP, s->comm, &request) == MPI_SUCCESS) {
+      MPI_Request_free(&request);
+    }
+  }
+}
+
 /*
  * Makes room for a collective's requests, and sets the buffers that they are to use. A collective
  * cannot be called off, so one that may be given up at a deadline has to work on copies.
@@ -79,7 +89,9 @@ static inline int rowfeed_mpi_begin(rowfeed_mpi_state* s, const void* send, size
   s->requests = (MPI_Request*)malloc((pieces + 1) * sizeof(MPI_Request));
   s->copies = timed ? (char*)malloc(send_bytes + receive_bytes + 1) : NULL;
   if (!s->requests || (timed && !s->copies)) {
-    return rowfeed_mpi_fail(s, ROWFEED_ERROR_PEER, "there is no memory for MPI's messages");
+    rowfeed_mpi_say_given_up(s);
+    return rowfeed_mpi_fail(s, ROWFEED_ERROR_OUT_OF_MEMORY,
+                            "there is no memory for MPI's messages");
   }
   s->send = timed ? s->copies : (char*)send;
   s->receive = timed ? s->copies + send_bytes : (char*)receive;
@@ -105,13 +117,7 @@ static inline void rowfeed_mpi_give_up(rowfeed_mpi_state* s, const char* reason)
   const double deadline = MPI_Wtime() + 1;
   char ranks[96] = "", why[200];
   int missing = 0;
-  for (int peer = 0; peer < s->size; ++peer) {
-    MPI_Request request;
-    if (peer != s->rank &&
-        MPI_Isend(s, 0, MPI_BYTE, peer, ROWFEED_MPI_GAVE_UP, s->comm, &request) == MPI_SUCCESS) {
-      MPI_Request_free(&request);
-    }
-  }
+  rowfeed_mpi_say_given_up(s);
   for (int peer = 0; peer < s->size; ++peer) {
     const size_t used = strlen(ranks);
     if (peer == s->rank) continue;
@@ -140,7 +146,7 @@ static inline rowfeed_status rowfeed_mpi_end(rowfeed_mpi_state* s, const char* r
         snprintf(why, sizeof why, "MPI has not finished after %g s", s->timeout);
         rowfeed_mpi_give_up(s, why);
       } else if (rowfeed_mpi_has_given_up(s, MPI_ANY_SOURCE)) {
-        rowfeed_mpi_give_up(s, "another rank has given up waiting");
+        rowfeed_mpi_give_up(s, "another rank has given up waiting, or has no memory");
       }
     }
   }

@@ -9,47 +9,6 @@
 
 namespace rowfeed {
 
-namespace detail {
-
-// As ArrayOption, for a path. It keeps a copy, so the string that it was given may be a temporary.
-class PathOption {
- public:
-  explicit PathOption(const char*& field) : offset_(address(&field) - address(this)) {}
-  PathOption(const PathOption& other) = default;
-  ~PathOption() = default;
-
-  PathOption& operator=(const PathOption& other) {
-    if (this != &other) {
-      path_ = other.path_;
-      field() = other.field();
-    }
-    return *this;
-  }
-
-  PathOption& operator=(const std::string& path) { return *this = text(path); }
-
-  PathOption& operator=(const char* path) {
-    path_ = path ? std::make_shared<const std::string>(path) : nullptr;
-    field() = path ? path_->c_str() : nullptr;
-    return *this;
-  }
-
-  operator const char*() const { return field(); }
-
- private:
-  static uintptr_t address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
-
-  const char*& field() const {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    return *reinterpret_cast<const char**>(address(this) + offset_);
-  }
-
-  uintptr_t offset_;
-  std::shared_ptr<const std::string> path_;
-};
-
-}  // namespace detail
-
 struct AssignerOptions : detail::Options<rowfeed_assigner_options, rowfeed_assigner_options_init> {
   detail::ArrayOption weights{rowfeed_assigner_options::weights};
 };
@@ -57,7 +16,7 @@ struct AssignerOptions : detail::Options<rowfeed_assigner_options, rowfeed_assig
 struct KMeansOptions : detail::Options<rowfeed_kmeans_options, rowfeed_kmeans_options_init> {
   detail::ArrayOption init_centroids{rowfeed_kmeans_options::init_centroids};
   detail::ArrayOption weights{rowfeed_kmeans_options::weights};
-  detail::PathOption checkpoint{rowfeed_kmeans_options::checkpoint};
+  detail::TextOption checkpoint{rowfeed_kmeans_options::checkpoint};
 };
 
 inline std::string instruction_set() {
@@ -94,6 +53,13 @@ class Assigner : public detail::Owner<rowfeed_assigner, rowfeed_assigner_free> {
   void assign(const Array& centroids, const rowfeed_array* labels, const rowfeed_array* distances,
               const rowfeed_array* sums, const rowfeed_array* counts,
               void* stream = nullptr) const {
+    try {
+      for (const rowfeed_array* out : {labels, distances, sums, counts})
+        detail::ensure_fillable(out);
+    } catch (...) {
+      fail_other_ranks();
+      throw;
+    }
     check(rowfeed_assigner_assign(get(), centroids.get(), labels, distances, sums, counts, stream));
   }
 
@@ -109,8 +75,8 @@ class Assigner : public detail::Owner<rowfeed_assigner, rowfeed_assigner_free> {
       out.distances.resize(out.labels.size());
       out.counts.resize(static_cast<size_t>(k));
       out.sums.resize(out.counts.size() * static_cast<size_t>(dim));
-    } catch (...) {  // other ranks must not be left waiting, so make their call fail
-      rowfeed_assigner_assign(get(), nullptr, nullptr, nullptr, nullptr, nullptr, nullptr);
+    } catch (...) {
+      fail_other_ranks();
       throw;
     }
     assign(centroids, Array(out.labels).get(), Array(out.distances).get(),
@@ -119,6 +85,11 @@ class Assigner : public detail::Owner<rowfeed_assigner, rowfeed_assigner_free> {
   }
 
  private:
+  // They must not be left waiting for an `assign` that this rank will not make.
+  void fail_other_ranks() const {
+    rowfeed_assigner_assign(get(), nullptr, nullptr, nullptr, nullptr, nullptr, nullptr);
+  }
+
   Shape shape_;
 };
 
@@ -166,6 +137,8 @@ class KMeans : public detail::Owner<rowfeed_kmeans, rowfeed_kmeans_free> {
   // Fills the outputs that are not null.
   void predict(const Tensor& rows, const rowfeed_array* labels, const rowfeed_array* distances,
                void* stream = nullptr) const {
+    detail::ensure_fillable(labels);
+    detail::ensure_fillable(distances);
     check(rowfeed_kmeans_predict(get(), rows.get(), labels, distances, stream));
   }
 

@@ -2,6 +2,7 @@
 #ifndef ROWFEED_CORE_HPP
 #define ROWFEED_CORE_HPP
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -59,6 +60,31 @@ inline const int64_t* owning_stride() {
   return &one;
 }
 
+constexpr int32_t kMostAxes = 32;
+
+// What Array::get() points to. Over const memory, raw.shape is `shape` and `mark` is &raw, so that
+// the plain pointer still tells that the array must not be filled.
+struct MarkedArray {
+  rowfeed_array raw;
+  const rowfeed_array* mark;
+  int64_t shape[kMostAxes];
+};
+
+inline bool is_const(const rowfeed_array* raw) {
+  const auto start = reinterpret_cast<uintptr_t>(raw);
+  const uintptr_t shape = start + offsetof(MarkedArray, shape);
+  if (!raw || reinterpret_cast<uintptr_t>(raw->shape) != shape) return false;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return *reinterpret_cast<const rowfeed_array* const*>(start + offsetof(MarkedArray, mark)) == raw;
+}
+
+inline void ensure_fillable(const rowfeed_array* raw) {
+  if (is_const(raw) && raw->data) {
+    throw Error(ROWFEED_ERROR_INVALID_ARGUMENT,
+                "an output is const or a temporary, so it cannot be filled");
+  }
+}
+
 }  // namespace detail
 
 // A view of memory that it does not own, except that it keeps a temporary vector alive.
@@ -67,24 +93,25 @@ class Array {
   // Strides are in elements; none means contiguous row-major.
   Array(const void* data, rowfeed_dtype dtype, Shape shape, Shape strides = {},
         rowfeed_device device = {ROWFEED_DEVICE_CPU, 0})
-      : view_(std::make_shared<View>(View{std::move(shape), std::move(strides), {}, true, {}})) {
+      : view_(std::make_shared<View>(View{std::move(shape), std::move(strides), {}, {}})) {
     if (!view_->strides.empty() && view_->strides.size() != view_->shape.size()) {
       throw Error(ROWFEED_ERROR_INVALID_ARGUMENT, "an array needs one stride for each axis");
     }
-    view_->raw = {const_cast<void*>(data),
-                  device,
-                  static_cast<int32_t>(view_->shape.size()),
-                  dtype,
-                  view_->shape.data(),
-                  view_->strides.empty() ? nullptr : view_->strides.data(),
-                  0};
+    view_->marked.raw = {const_cast<void*>(data),
+                         device,
+                         static_cast<int32_t>(view_->shape.size()),
+                         dtype,
+                         view_->shape.data(),
+                         view_->strides.empty() ? nullptr : view_->strides.data(),
+                         0};
+    set_const(true);
   }
 
   template <class T>
   Array(T* data, rowfeed_dtype dtype, Shape shape, Shape strides = {},
         rowfeed_device device = {ROWFEED_DEVICE_CPU, 0})
       : Array(static_cast<const void*>(data), dtype, std::move(shape), std::move(strides), device) {
-    view_->is_const = std::is_const<T>::value;
+    set_const(std::is_const<T>::value);
   }
 
   template <class T>
@@ -106,28 +133,26 @@ class Array {
   // From a C array or a DLTensor, whose shape and strides it copies.
   Array(const rowfeed_array& raw)
       : view_(std::make_shared<View>(
-            View{axes(raw, raw.shape), axes(raw, raw.strides), raw, false, {}})) {
-    if (!view_->shape.empty()) view_->raw.shape = view_->shape.data();
-    if (!view_->strides.empty()) view_->raw.strides = view_->strides.data();
+            View{axes(raw, raw.shape), axes(raw, raw.strides), {raw, nullptr, {}}, {}})) {
+    if (!view_->shape.empty()) view_->marked.raw.shape = view_->shape.data();
+    if (!view_->strides.empty()) view_->marked.raw.strides = view_->strides.data();
+    set_const(detail::is_const(&raw));
     if (raw.strides == detail::owning_stride() && raw.ndim == 1) {  // its owner may be about to go
       const auto* first = static_cast<const uint8_t*>(raw.data) + raw.byte_offset;
       const auto copy = std::make_shared<std::vector<uint8_t>>(
           first, first + raw.shape[0] * (raw.dtype.bits / 8));
-      view_->raw.data = copy->data();
-      view_->raw.byte_offset = 0;
+      view_->marked.raw.data = copy->data();
+      view_->marked.raw.byte_offset = 0;
       own(copy);
     }
   }
 
-  const rowfeed_array* get() const { return &view_->raw; }
+  const rowfeed_array* get() const { return &view_->marked.raw; }
 
  private:
-  friend class Output;
-
   struct View {
     Shape shape, strides;
-    rowfeed_array raw;
-    bool is_const;
+    detail::MarkedArray marked;
     std::shared_ptr<const void> values;
   };
   struct Owning {};
@@ -139,8 +164,17 @@ class Array {
 
   void own(std::shared_ptr<const void> values) {
     view_->values = std::move(values);
-    view_->raw.strides = detail::owning_stride();
-    view_->is_const = true;
+    view_->marked.raw.strides = detail::owning_stride();
+    set_const(true);
+  }
+
+  void set_const(bool is_const) {
+    detail::MarkedArray& marked = view_->marked;
+    marked.mark = is_const ? &marked.raw : nullptr;
+    if (is_const && marked.raw.ndim <= detail::kMostAxes) {  // the library refuses more
+      std::copy(view_->shape.begin(), view_->shape.end(), marked.shape);
+      marked.raw.shape = marked.shape;
+    }
   }
 
   template <class T>
@@ -150,7 +184,9 @@ class Array {
 
   // Empty for a count of axes that the library will refuse.
   static Shape axes(const rowfeed_array& raw, const int64_t* values) {
-    return values && raw.ndim > 0 && raw.ndim <= 32 ? Shape(values, values + raw.ndim) : Shape();
+    return values && raw.ndim > 0 && raw.ndim <= detail::kMostAxes
+               ? Shape(values, values + raw.ndim)
+               : Shape();
   }
 
   std::shared_ptr<View> view_;
@@ -175,12 +211,7 @@ class Output : public Array {
 
   Output(const rowfeed_array& raw) : Output(Array(raw)) {}
 
-  Output(const Array& array) : Array(array) {
-    if (view_->is_const && view_->raw.data) {
-      throw Error(ROWFEED_ERROR_INVALID_ARGUMENT,
-                  "an output is const or a temporary, so it cannot be filled");
-    }
-  }
+  Output(const Array& array) : Array(array) { detail::ensure_fillable(get()); }
 };
 
 namespace detail {
@@ -287,6 +318,44 @@ inline const char* text(const std::string& value) {
   }
   return value.c_str();
 }
+
+// As ArrayOption, for a path or an address. It keeps a copy, so the string that it was given may be
+// a temporary.
+class TextOption {
+ public:
+  explicit TextOption(const char*& field) : offset_(address(&field) - address(this)) {}
+  TextOption(const TextOption& other) = default;
+  ~TextOption() = default;
+
+  TextOption& operator=(const TextOption& other) {
+    if (this != &other) {
+      value_ = other.value_;
+      field() = other.field();
+    }
+    return *this;
+  }
+
+  TextOption& operator=(const std::string& value) { return *this = text(value); }
+
+  TextOption& operator=(const char* value) {
+    value_ = value ? std::make_shared<const std::string>(value) : nullptr;
+    field() = value ? value_->c_str() : nullptr;
+    return *this;
+  }
+
+  operator const char*() const { return field(); }
+
+ private:
+  static uintptr_t address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+  const char*& field() const {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return *reinterpret_cast<const char**>(address(this) + offset_);
+  }
+
+  uintptr_t offset_;
+  std::shared_ptr<const std::string> value_;
+};
 
 }  // namespace detail
 

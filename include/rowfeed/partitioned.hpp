@@ -7,8 +7,10 @@
 
 namespace rowfeed {
 
-using PartitionedOptions =
-    detail::Options<rowfeed_partitioned_options, rowfeed_partitioned_options_init>;
+struct PartitionedOptions
+    : detail::Options<rowfeed_partitioned_options, rowfeed_partitioned_options_init> {
+  detail::TextOption listen{rowfeed_partitioned_options::listen};
+};
 
 // Which partition owns each id.
 class Book : public detail::Owner<rowfeed_book, rowfeed_book_free> {

@@ -43,6 +43,11 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def can_move(value: Any) -> bool:
+    """Whether PyTorch can move this. A shared tensor moves again under another sharing strategy."""
+    return is_torch(value) and bool(value.is_cpu)
+
+
 def is_shards(value: object) -> bool:
     """Whether this is a list of arrays, tables or paths. One of numbers is itself an array."""
     if not isinstance(value, (list, tuple)) or not value:
@@ -188,12 +193,12 @@ def _listed_integers(value: Any, name: str) -> Array:
 
 
 def _is_movable(tensor: Array) -> bool:
-    """Whether this is a plain tensor of integers that sending it to a worker would move."""
+    """Whether this is a plain tensor of integers that sending it to a worker could move."""
     torch = sys.modules["torch"]
     is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided and tensor.is_cpu
     if not is_plain or tensor.is_floating_point() or tensor.is_neg() or tensor.is_nested:
         return False
-    return tensor.numel() > 0 and not tensor.is_shared()
+    return bool(tensor.numel() > 0)
 
 
 def _copy_at_once(tensor: Array) -> Array:
@@ -222,9 +227,33 @@ def vector(value: Any, name: str) -> View:
     return integers(value, name)
 
 
+def scores(value: Any, name: str) -> Array:
+    """Numbers for each row or id as one array. They may come in the same forms as a `vector`."""
+    if is_shards(value):
+        return np.concatenate([_column(part, name) for part in value])
+    return _column(value, name) if isinstance(value, Rows) or is_path(value) else value
+
+
+def snapshot(value: Any, name: str) -> Array:
+    """A copy that nobody else can change or move. It refuses what a `View` does."""
+    if is_torch(value):
+        return _meaning.plain_tensor(value, name).clone()
+    if isinstance(value, np.ndarray) or not _producers.is_producer(value):
+        return _as_numpy(value, name).copy()
+    view = View(value, name)
+    return _read(create("tensor", lib.rowfeed_tensor_borrow, view.pointer, ffi.NULL, ffi.NULL))
+
+
+def immovable(value: Any, name: str) -> Any:
+    """The argument, or a copy if a callback could have PyTorch move it in the middle of a call."""
+    return snapshot(value, name) if can_move(value) else value
+
+
 def _column(value: Any, name: str) -> Array:
     if is_torch(value):
         value = _meaning.plain_tensor(value, name).cpu()
+        if value.dtype is sys.modules["torch"].bfloat16:  # which NumPy lacks
+            value = value.float()
     array = _as_numpy(_meaning.without_labels(value) if name == "ids" else value, name)
     column = array[:, 0] if array.shape[1:] == (1,) else array
     if column.ndim != 1:

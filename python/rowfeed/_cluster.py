@@ -6,10 +6,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
-import numpy as np
-
 from . import _cuda, _dtypes, _library
-from ._arrays import Array, View, empty, integers, is_shards, is_torch
+from ._arrays import Array, View, empty, immovable, integers, is_shards, is_torch, scores, snapshot
 from ._comm import Communicator, collective, collective_with_comm, pointer
 from ._errors import ArgumentError, DTypeError
 from ._handle import Handle
@@ -80,8 +78,12 @@ def _matrix(value: Any, name: str) -> View:
     return View(value, name)
 
 
+def _weights(value: Any) -> Array | None:
+    return None if value is None else scores(_detached(value), "weights")
+
+
 def _view(value: Array | None, name: str) -> View | None:
-    return None if value is None else View(_detached(value), name)
+    return None if value is None else View(value, name)
 
 
 def _pointer(view: View | None) -> CData:
@@ -157,9 +159,10 @@ class Assigner:
     ) -> None:
         devices = _devices(device)
         code, tensor = _choose(metric, "metric", _METRICS), _table(rows)
+        weights = _weights(weights)
         if weights is not None and any(map(is_torch, tensor.lenders)):
             # The handle may be made again, and must then see the same weights.
-            weights = weights.detach().clone() if is_torch(weights) else np.array(weights)
+            weights = snapshot(weights, "weights")
 
         made = False
 
@@ -385,18 +388,27 @@ def kmeans(
         options.checkpoint = path  # the variable keeps it alive
     if init is None or isinstance(init, str):
         options.init, init = _choose(init, "init", _STARTS), None
+    weights = _weights(weights)
+    if progress is not None:
+        init = immovable(_detached(init), "init")
+        weights = immovable(weights, "weights")
+    tensor = _table(rows)
     views = None if init is None else _matrix(init, "init"), _view(weights, "weights")
     options.init_centroids, options.weights = map(_pointer, views)
     if progress is not None:
         if not callable(progress):
             raise DTypeError(f"progress is {progress!r}, but must be callable")
-        report = _library.callback(
-            "int32_t(void *, const rowfeed_kmeans_stats *)",
-            lambda _context, stats: _is_false(progress(_stats(stats))),
-        )
+        ensure_unmoved = tensor.guard()
+
+        def tell(_context: CData, stats: CData) -> bool:
+            answer = progress(_stats(stats))
+            ensure_unmoved()
+            return _is_false(answer)
+
+        report = _library.callback("int32_t(void *, const rowfeed_kmeans_stats *)", tell)
         options.progress = report  # the variable keeps it alive
 
-    tensor, k = _table(rows), integer(k, "k")
+    k = integer(k, "k")
     handle = create(
         "kmeans", lambda out: lib.rowfeed_kmeans_new(tensor.get(), k, options, out, _stream(*views))
     )

@@ -56,6 +56,21 @@ class Handle:
             if self.get() is pointer:
                 return found
 
+    def guard(self) -> Callable[[], None]:
+        """A check for after each callback of a call that starts now, and cannot follow a move."""
+        tensors = self._movable if self.follows_moves else []
+        addresses = [tensor.data_ptr() for tensor in tensors]
+
+        def ensure_unmoved() -> None:
+            if [tensor.data_ptr() for tensor in tensors] != addresses:
+                raise ArgumentError(
+                    "PyTorch has moved the rows in memory during a callback, as it does on "
+                    "share_memory_() and on sending them to a worker; share them before the call, "
+                    "or pass UnifiedTensor(rows, copy=True)"
+                )
+
+        return ensure_unmoved
+
     @property
     def follows_moves(self) -> bool:
         return self._make is not None

@@ -1,11 +1,12 @@
 """Building indexes."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, overload
 
 from . import _library
-from ._arrays import Array, View, vector
+from ._arrays import Array, View, immovable, vector
 from ._cluster import (
     _METRICS,
     _choose,
@@ -20,6 +21,7 @@ from ._cluster import (
 )
 from ._comm import Communicator, collective, collective_with_comm, pointer
 from ._errors import ArgumentError, DTypeError
+from ._handle import Handle
 from ._index import _table_and_ids
 from ._library import CData, Path, call, check, create, ffi, integer, lib, text
 
@@ -56,16 +58,36 @@ class _Options:
         struct.metric, struct.seed = _choose(metric, "metric", _METRICS), _seed(seed)
         struct.comm, struct.block_rows = pointer(comm), _limit(block_rows, "block_rows")
         struct.devices, struct.device_count = self._devices, len(self._devices)
+        self._has_progress = progress is not None
+        self._guards: list[Callable[[], None]] = []
+        guards = self._guards  # a callback that held `self` would make a cycle
         if progress is not None:
             if not callable(progress):
                 raise DTypeError(f"progress is {progress!r}, but must be callable")
 
             def report(_context: CData, now: CData) -> bool:
                 stage = ffi.string(now.stage).decode()
-                return _is_false(progress(IndexProgress(stage, now.done, now.total)))
+                answer = progress(IndexProgress(stage, now.done, now.total))
+                for ensure_unmoved in guards:
+                    ensure_unmoved()
+                return _is_false(answer)
 
             signature = "int32_t(void *, const rowfeed_index_progress *)"
             struct.progress = self._report = _library.callback(signature, report)
+
+    def steady(self, ids: Array | None) -> Array | None:
+        """Ids that `progress` cannot move."""
+        return immovable(ids, "ids") if self._has_progress else ids
+
+    @contextlib.contextmanager
+    def reading(self, tensor: Handle) -> Iterator[CData]:
+        """The table for a call, which is cancelled if `progress` moves the rows."""
+        guard = tensor.guard()
+        self._guards.append(guard)
+        try:
+            yield tensor.get()
+        finally:
+            self._guards.remove(guard)
 
 
 def _string(value: object, name: str) -> bytes:
@@ -101,8 +123,9 @@ def build_index(
     options = _Options(metric, seed, device, comm, progress, block_rows)
     folder = ffi.NULL if work_dir is None else text(work_dir, "work_dir")
     names = _string(spec, "spec"), text(path, "path"), folder
-    tensor, view = _table_and_ids(rows, ids)
-    call(lib.rowfeed_index_build, tensor.get(), _pointer(view), *names, options.struct)
+    tensor, view = _table_and_ids(rows, options.steady(ids))
+    with options.reading(tensor) as table:
+        call(lib.rowfeed_index_build, table, _pointer(view), *names, options.struct)
 
 
 class IndexBuilder:
@@ -156,9 +179,8 @@ class IndexBuilder:
 
     def train(self, rows: Any) -> None:
         """Trains on samples of `rows`, an array, a table or a path. It adds none of them."""
-        with collective(self._options.comm):
-            tensor = _table(rows)
-            call(lib.rowfeed_index_builder_train, self._handle, tensor.get())
+        with collective(self._options.comm), self._options.reading(_table(rows)) as table:
+            call(lib.rowfeed_index_builder_train, self._handle, table)
 
     @overload
     def add(self, rows: Any, /, *, ids: Array | None = None) -> None: ...
@@ -193,13 +215,12 @@ class IndexBuilder:
             if read_block is None:
                 if isinstance(count, int) or fingerprint is not None:
                     raise ArgumentError("a count or a fingerprint goes with a read_block")
-                tensor, view = _table_and_ids(count, ids)
-                return call(
-                    lib.rowfeed_index_builder_add, self._handle, tensor.get(), _pointer(view)
-                )
+                tensor, view = _table_and_ids(count, self._options.steady(ids))
+                with self._options.reading(tensor) as table:
+                    return call(lib.rowfeed_index_builder_add, self._handle, table, _pointer(view))
             if not callable(read_block):
                 raise DTypeError("read_block must be callable; pass ids by name, as ids=")
-            view = _ids(ids)
+            view = _ids(immovable(ids, "ids"))
 
             def read(_context: CData, start: int, stop: int, block: CData) -> int:
                 made = read_block(start, stop)

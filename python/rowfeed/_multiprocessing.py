@@ -8,6 +8,7 @@ import weakref
 from multiprocessing import context, reduction
 from typing import Any
 
+from . import _stand_ins
 from ._errors import StaleHandleError
 
 
@@ -15,7 +16,8 @@ class _Descriptor:
     """A descriptor on its way. It arrives as a `_Received`."""
 
     def __init__(self, fd: int) -> None:
-        self.token = reduction.DupFd(fd)
+        with _stand_ins.held():
+            self.token = reduction.DupFd(fd)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Received, (self.token,)
@@ -26,7 +28,8 @@ class _Received:
 
     def __init__(self, token: Any) -> None:
         try:
-            self.fd: int = token.detach()
+            with _stand_ins.held():
+                self.fd: int = token.detach()
         except (EOFError, OSError) as cause:
             message = f"the table's sender ended before the table was received ({cause})"
             raise StaleHandleError(message) from None

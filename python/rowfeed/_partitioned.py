@@ -351,8 +351,8 @@ def _constant(handle: CData) -> Callable[[], CData]:
 @functools.cache
 def _log_copy() -> None:
     logging.getLogger("rowfeed").warning(
-        "a partitioned store holds a copy of rows that PyTorch could move; call share_memory_() on "
-        "the tensor first, or use a file or a TensorBuilder, to hold them once"
+        "a partitioned store holds a copy of rows that PyTorch could move; use a NumPy array, a "
+        "file or a TensorBuilder to hold them once"
     )
 
 
@@ -360,7 +360,7 @@ def _immovable(name: Name, store: object) -> FeatureStore:
     """The store, or a copy if PyTorch could move its rows from under the server."""
     if not isinstance(store, FeatureStore):
         raise DTypeError(f"table {name!r} has a {type(store).__name__}, but needs a FeatureStore")
-    if any(_arrays.is_torch(rows) and not rows.is_shared() for rows in store._handle.lenders):
+    if any(map(_arrays.can_move, store._handle.lenders)):
         _log_copy()
         return FeatureStore.from_handle(store.export(), store.device)
     return store

@@ -95,6 +95,20 @@ def _by_table(values: object, what: str, tables: Mapping[Any, Any]) -> Mapping[A
     return values
 
 
+def _hotness(value: Any, book: Any) -> View:
+    """A list of arrays is shards if together they have a score for each id. Otherwise it is a row
+    for each partition, which takes as many times more scores as there are partitions."""
+    if not _arrays.is_shards(value):
+        return View(value, "hotness")
+    parts = [_arrays.scores([part], "hotness") for part in value]
+    count = (
+        book.bounds[-1] if isinstance(book, RangeBook) else _arrays.vector(book, "book").shape[0]
+    )
+    lengths = list(map(len, parts))
+    is_rows = sum(lengths) != count and len(set(lengths)) == 1
+    return View(np.stack(parts) if is_rows else np.concatenate(parts), "hotness")
+
+
 def _pointers(views: list[View | None]) -> CData:
     return ffi.new("rowfeed_array *[]", [view.pointer if view else ffi.NULL for view in views])
 
@@ -122,7 +136,10 @@ def split_tables(
     codes = ffi.new("int64_t[]", [storage_code(storage.get(name)) for name in tables])
     wholes = [rows_and_ids(table) for table in rows]
     id_views = [None if ids is None else View(ids, "ids") for _, ids in wholes]
-    score_views = [View(hotness[name], "hotness") if name in hotness else None for name in tables]
+    score_views = [
+        _hotness(hotness[name], book) if name in hotness else None
+        for name, (_, book) in tables.items()
+    ]
     settings = options("split")
     settings.ids = _ids = _pointers(id_views)
     settings.hotness = _scores = _pointers(score_views)

@@ -2,7 +2,8 @@
 
 A thread that asks for the result waits in the library and completes the future itself. So it needs
 no other thread: a callback can wait for a fetch, and a forked child gets an error and does not
-hang. One background thread completes the other futures, and runs all callbacks.
+hang. One background thread completes the other futures. Another runs all callbacks, so that they
+hold up no future.
 
 Only the public methods of `Future` are used, and only to finish it for `wait` and `as_completed`.
 Those methods are Python code, so Ctrl-C inside one can leave its lock held. The outcome is
@@ -16,10 +17,12 @@ import itertools
 import logging
 import math
 import os
+import signal
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent import futures
+from queue import SimpleQueue
 from typing import TypeAlias
 
 from . import _threads
@@ -49,7 +52,8 @@ class FetchFuture(futures.Future[Array]):
         self._output = output
         self._failure: BaseException | None = None
         self._was_cancelled = False
-        self._callbacks: list[Callback] = []
+        # Each with the signal mask of the thread that added it.
+        self._callbacks: list[tuple[Callback, Iterable[int]]] = []
         self._turn = threading.RLock()  # a signal handler may use the future too
         _background.watch(self, fetch)
 
@@ -123,7 +127,7 @@ class FetchFuture(futures.Future[Array]):
             with self._turn:
                 if self._fetch is not None:
                     _background.kept.add(self)
-                    self._callbacks.append(fn)
+                    self._callbacks.append((fn, signal.pthread_sigmask(signal.SIG_BLOCK, ())))
                     return
         self._run(fn, Exception)
 
@@ -133,14 +137,17 @@ class FetchFuture(futures.Future[Array]):
         except logged:
             logging.getLogger("concurrent.futures").exception("a fetch's callback failed")
 
-    def _complete_in_background(self) -> None:
-        self._settle(0, in_background=True)
+    def _run_callbacks(self) -> None:
+        """Each has the program's signal mask, which the processes that it starts inherit."""
         while self._callbacks:
-            self._run(self._callbacks.pop(0), BaseException)
+            callback, mask = self._callbacks.pop(0)
+            ours = signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            self._run(callback, BaseException)
+            signal.pthread_sigmask(signal.SIG_SETMASK, ours)
 
 
 class _Background:
-    """The thread that completes futures as their fetches end. It starts when first needed."""
+    """The threads that complete futures and run callbacks. They start when first needed."""
 
     def __init__(self) -> None:
         self._tags = itertools.count()
@@ -151,17 +158,24 @@ class _Background:
     def _reset(self) -> None:
         self._starting = threading.Lock()
         self._working = threading.Lock()
-        self._stopped = False
+        self._calling = threading.Lock()
+        self._exiting = False  # no more callbacks start
+        self._stopped = False  # no more futures are completed in the background
+        self._due: SimpleQueue[FetchFuture] = SimpleQueue()  # done, and with callbacks to run
         self._queue: CData | None = None
         # A future that nobody holds is freed, which cancels its fetch, unless it has callbacks.
         self._pending: dict[int, weakref.ref[FetchFuture]] = {}
         self.kept: set[FetchFuture] = set()
 
     def watch(self, future: FetchFuture, fetch: CData) -> None:
+        if self._stopped:  # in an exit handler that runs after ours
+            future._settle(None)
+            return
         with self._starting:
             if self._queue is None:
                 queue = create("fetch_queue", lib.rowfeed_fetch_queue_new)
                 _threads.start("rowfeed-fetches", functools.partial(self._work, queue))
+                _threads.start("rowfeed-callbacks", self._call_back)
                 self._queue = queue
         tag = next(self._tags)
         self._pending[tag] = weakref.ref(future)
@@ -179,13 +193,29 @@ class _Background:
 
     def _complete(self, tag: int) -> None:
         if (future := self._pending.pop(tag)()) is not None:
-            future._complete_in_background()
+            future._settle(0, in_background=True)
+            if future._callbacks:
+                self._due.put(future)
             self.kept.discard(future)
+
+    def _call_back(self) -> None:
+        while True:
+            future = self._due.get()
+            with self._calling:
+                if self._exiting:
+                    return
+                future._run_callbacks()
+                del future  # so that its rows can be freed
 
     def _stop(self) -> None:
         """Waits for a gather or a callback in progress. The interpreter would end its thread in
         the midst of it, which aborts the process if that is inside C++ code."""
-        self._stopped = True
+        self._exiting = True
+        try:
+            with self._calling:  # first, since a callback may be waiting for the other thread
+                pass
+        finally:
+            self._stopped = True
         with self._working:
             pass
 

@@ -41,7 +41,7 @@ class Output:
             return
         tensor = self.array.detach()
         view = View(tensor, "out", self._stream)
-        if not in_background or tensor.is_shared() or tensor.numel() == 0:
+        if not in_background or not _arrays.can_move(tensor) or tensor.numel() == 0:
             self._read(fetch, view)
             return
         check(lib.rowfeed_fetch_check_output(fetch, view.pointer, self._queue))

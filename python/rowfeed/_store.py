@@ -102,7 +102,12 @@ class FeatureStore(Table):
         source, lenders = _source(rows, name, copy)
         maps = {"id2index": id2index, "ids": ids}
         views = {k: _arrays.vector(v, k) for k, v in maps.items() if v is not None}
-        scores = None if hotness is None else _arrays.View(hotness, "hotness")
+        scores = None
+        if hotness is not None:
+            hotness = _arrays.scores(hotness, "hotness")
+            if any(map(_arrays.is_torch, lenders)):  # `make` may run again, and needs them then
+                hotness = _arrays.snapshot(hotness, "hotness")
+            scores = _arrays.View(hotness, "hotness")
         has_own_map = bool(views)
         made: list[CData] = []
 

@@ -19,6 +19,8 @@ T = TypeVar("T", bound="Table")
 
 # A gather smaller than this ends too soon for Ctrl-C to be worth a microsecond.
 _INTERRUPTIBLE_BYTES = 16 << 20
+# A narrower row takes as long as one of this size, a cache line.
+_LEAST_ROW_BYTES = 64
 
 
 class Table(_arrays.Rows):
@@ -124,7 +126,7 @@ class Table(_arrays.Rows):
         queue = _cuda.stream_handle(stream, ids_gpu if gpu is None else gpu)
         arguments = view.pointer, target.pointer, queue
         try:
-            if math.prod(shape) * self._row_bytes < _INTERRUPTIBLE_BYTES:
+            if math.prod(shape) * max(self._row_bytes, _LEAST_ROW_BYTES) < _INTERRUPTIBLE_BYTES:
                 self._handle.use(lambda table: check(self._gather(table, *arguments)))
             else:
                 self._handle.use(lambda table: call(self._gather, table, *arguments))

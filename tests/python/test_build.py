@@ -178,3 +178,15 @@ def test_calls_that_make_no_sense(tmp_path):
     ]:
         with pytest.raises(rowfeed.Error, match=message):
             call()
+
+
+@pytest.mark.parametrize("step", ["build_index", "train", "add"])
+def test_a_callback_that_moves_the_rows_gets_an_error(tmp_path, step):
+    rows = torch.tensor(ROWS)
+    options = {"progress": lambda _: rows.share_memory_()}
+    with pytest.raises(ValueError, match="moved the rows in memory during a callback"):
+        if step == "build_index":
+            rowfeed.build_index(rows, SPEC, tmp_path / "index", **options)
+        else:
+            spec = SPEC if step == "train" else "Flat"
+            getattr(rowfeed.IndexBuilder(spec, 12, tmp_path, **options), step)(rows)

@@ -253,3 +253,25 @@ def test_a_temporary_over_a_deleted_file_survives_a_queue(tmp_path):
     queue = multiprocessing.SimpleQueue()
     queue.put(temporary())
     assert_same(queue.get()[range(3000)], TABLE)
+
+
+def test_a_table_on_its_way_never_becomes_a_closed_standard_stream():
+    def standard():
+        return [fd for fd in range(3) if os.path.exists(f"/proc/self/fd/{fd}")]
+
+    def send(table):
+        os.closerange(0, 3)
+        sent = multiprocessing.reduction.ForkingPickler.dumps(table)
+        taken, received, rebuild = standard(), [], type(table).from_handle
+
+        def from_handle(handle, descriptors):
+            received.extend(descriptors)
+            return rebuild(handle, descriptors=descriptors)
+
+        type(table).from_handle = from_handle
+        pickle.loads(sent)
+        return taken, min(received) > 2
+
+    store = FeatureStore(TABLE)
+    parts = rowfeed.PartitionedStore({"x": (store, rowfeed.RangeBook([0, len(TABLE)]))})
+    assert in_child(send, store) == in_child(send, parts) == ([], True)

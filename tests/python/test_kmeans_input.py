@@ -148,3 +148,34 @@ def test_a_new_checkpoint_is_private_and_an_old_one_keeps_its_mode(tmp_path):
 
     rowfeed.kmeans(ROWS, 8, iterations=2, checkpoint=path, progress=look)
     assert modes == [0o600, 0o640]
+
+
+def test_a_callback_that_moves_the_rows_gets_an_error():
+    rows = torch.tensor(ROWS)
+    with pytest.raises(ValueError, match="moved the rows in memory during a callback"):
+        rowfeed.kmeans(rows, 8, progress=lambda _: rows.share_memory_())
+
+
+def test_a_callback_may_move_the_weights_and_the_start():
+    weights, init = torch.tensor(WEIGHTS), torch.tensor(ROWS[:8])
+
+    def move(_stats):
+        weights.zero_().share_memory_()
+        init.zero_().share_memory_()
+
+    found = rowfeed.kmeans(ROWS, 8, weights=weights, init=init, progress=move)
+    expected = rowfeed.kmeans(ROWS, 8, weights=WEIGHTS, init=ROWS[:8])
+    np.testing.assert_array_equal(found.centroids, expected.centroids)
+
+
+@pytest.mark.parametrize("lend", [np.copy, torch.tensor])
+def test_weights_may_be_in_shards_but_not_masked(lend):
+    shards = [WEIGHTS[:450], torch.tensor(WEIGHTS[450:])]
+    found = rowfeed.kmeans(lend(ROWS), 8, weights=shards)
+    assert found.centroids.tolist() == rowfeed.kmeans(ROWS, 8, weights=WEIGHTS).centroids.tolist()
+    counts = rowfeed.Assigner(lend(ROWS), weights=shards).assign(ROWS[:1]).counts
+    assert counts[0] == pytest.approx(WEIGHTS.sum())
+    masked = np.ma.masked_less(WEIGHTS, 1)
+    for weights in masked, [masked[:450], masked[450:]]:
+        with pytest.raises(ValueError, match="masked values"):
+            rowfeed.Assigner(lend(ROWS), weights=weights)

@@ -228,6 +228,28 @@ def test_a_callback_can_wait_for_another_fetch_and_outlives_a_dropped_future():
     on_rank_0(work)
 
 
+def test_a_callback_has_the_programs_signal_mask_and_holds_up_no_future():
+    parts, found = alone(np.ones((4, 2))), futures.Future()
+
+    def look(_future):
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        found.set_result((mask, futures.wait([parts.fetch("x", [0])], 10).not_done))
+
+    with rowfeed._partitioned_fetch._background._working:
+        future = parts.fetch("x", [0])
+        future.add_done_callback(look)
+    assert found.result(30) == (signal.pthread_sigmask(signal.SIG_BLOCK, ()), set())
+
+
+def test_a_fetch_completes_in_an_exit_handler_that_runs_after_ours():
+    code = """
+        import atexit, concurrent.futures as futures
+        atexit.register(lambda: print(len(futures.wait([parts.fetch("x", [0])], 10).done)))
+        atexit.register(rowfeed._partitioned_fetch._background._stop)
+    """
+    assert run_python(ALONE + code) == "1"
+
+
 def test_being_told_of_a_fetch_costs_nothing_for_each_that_is_outstanding():
     def work(parts, pids):
         events = python_calls(lambda: parts.fetch("x", [0]).result())  # starts the thread
@@ -286,6 +308,23 @@ def test_a_move_that_races_with_the_background_thread_loses_no_row():
         time.sleep(turn / 4000)
         out.share_memory_()
         assert future.result().all()
+
+
+def test_shared_rows_and_a_shared_out_may_move_again():
+    code = """
+        import concurrent.futures as futures, torch
+        rows, ids = torch.ones(4000, 64).share_memory_(), np.arange(4000)
+        parts = rowfeed.PartitionedStore({"x": (rowfeed.FeatureStore(rows), ids * 0)})
+        rows.untyped_storage()._share_filename_cpu_()  # as sending it under "file_system" does
+        out = torch.zeros(4000, 64).share_memory_()
+        future = parts.fetch("x", ids, out=out)
+        futures.wait([future])
+        rows.zero_()
+        out.untyped_storage()._share_filename_cpu_()
+        print(parts["x", ids].all(), future.result().all().item())
+    """
+    quiet = "\n        import logging; logging.disable()"
+    assert run_python(quiet + code) == "True True"
 
 
 def limit_address_space(spare):

@@ -239,3 +239,17 @@ def test_a_damaged_or_newer_folder_is_refused(tmp_path, change, cause):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
     with pytest.raises(OSError, match=cause):
         rowfeed.PartitionedStore.open(tmp_path)
+
+
+def test_a_list_of_hotness_is_shards_or_a_row_for_each_partition(tmp_path):
+    tables = {"x": (np.arange(6.0), rowfeed.RangeBook([0, 3, 6]))}
+    scores = np.array([[0, 9, 0, 0, 0, 9], [9, 0, 0, 9, 0, 0]])
+
+    def files(name, hotness):
+        rowfeed.split_tables(tables, tmp_path / name, hotness={"x": hotness}, cache_rows=1)
+        return [path.read_bytes() for path in sorted((tmp_path / name).glob("*/*.safetensors"))]
+
+    whole = files("whole", scores[0])
+    assert files("halves", np.split(scores[0], 2)) == whole
+    assert files("uneven", np.split(scores[0], [1])) == whole
+    assert files("rows", list(scores)) == files("matrix", scores) != whole

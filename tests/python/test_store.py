@@ -172,3 +172,31 @@ def test_a_store_keeps_its_map_when_pytorch_moves_its_rows(option):
 def test_empty_ids_may_have_any_dtype():
     for ids in (np.array([]), torch.tensor([])):
         assert FeatureStore(np.ones((3, 2)), ids=[4, 5, 6])[ids].shape == (0, 2)
+
+
+def test_hotness_may_move_or_change_before_the_rows_move():
+    rows, hotness = torch.rand(300_000, 1), torch.rand(300_000)
+    store = FeatureStore(rows, hotness=hotness, split_ratio=0.0)
+    hotness.fill_(torch.nan)
+    rows.share_memory_()
+    hotness.share_memory_()
+    assert store[[5]] == rows[5].item()
+
+
+def test_hotness_may_be_in_shards():
+    rows = random_table((5, 2))
+    assert_same(FeatureStore(rows, hotness=[np.ones(2), torch.ones(3)])[[4]], rows[[4]])
+    with pytest.raises(ValueError, match="hotness has 4 entries"):
+        FeatureStore(rows, hotness=[np.ones(2), np.ones(2)])
+
+
+def test_a_lookup_of_many_narrow_rows_can_be_interrupted(monkeypatch):
+    store, interruptible = FeatureStore(np.ones(4, np.uint8)), []
+
+    def call(function, *arguments):
+        interruptible.append(function)
+        rowfeed._library.call(function, *arguments)
+
+    monkeypatch.setattr(rowfeed._table, "call", call)
+    assert store[np.zeros(300_000, np.int32)].all()
+    assert interruptible == [store._gather]
