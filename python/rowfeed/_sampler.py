@@ -5,7 +5,7 @@ import json
 import operator
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from . import _arrays, _library
 from ._arrays import Array
 from ._errors import ArgumentError, DTypeError, FormatError
-from ._library import CData, check, ffi, integer, lib
+from ._library import CData, check, ffi, integer, is_path, lib
 from ._sampler_callers import Callers, World, rebuilt_by_lightning
 from ._sampler_lightning import apparent_class
 
@@ -43,6 +43,18 @@ def process_group_world() -> World | None:
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return World(distributed.get_world_size(), distributed.get_rank())
     return None
+
+
+def _read_flags(flags: Any) -> Array:
+    """Flags that are in a table, a file or shards, as an array. They are read only once."""
+    if _arrays.is_shards(flags):
+        parts = [_arrays._column(part, "flags") for part in flags]
+        if len({part.dtype for part in parts}) > 1:
+            parts = [_arrays._as_int64(part, "flags") for part in parts]
+        return np.concatenate(parts)
+    if isinstance(flags, _arrays.Rows) or is_path(flags):
+        return _arrays._column(flags, "flags")
+    return flags
 
 
 def _compact_copy(flags: Array) -> Array:
@@ -140,6 +152,8 @@ class Sampler:
         self._process_world = World(1, 0)
         self._restored: dict[str, Any] | None = None  # a state that no pass has started from yet
         self._count_problem: str | None = None
+        self._overread: Callable[[], bool] | None = None  # a wrapper has more than the loop has
+        flags = _read_flags(flags)
         self._world = self._current_world(None)
         self._handle = self._create(flags, self._world, order)
         self._flags = _compact_copy(flags)
@@ -240,6 +254,7 @@ class Sampler:
         self._find_world(final=True)
         self._restored = None
         self._count_problem = count_problem(callers)
+        self._overread = None
         return copies
 
     @property
@@ -261,9 +276,22 @@ class Sampler:
         save = getattr(lib, f"rowfeed_{self._kind}_save")
         return dict(json.loads(ffi.buffer(_library.listed("char", save, self._handle, *place))[:]))
 
+    def _uncounted(self) -> str | None:
+        """Why the place that the loop has reached is unknown, if it is."""
+        if self._count_problem is None and self._overread is not None and self._overread():
+            return (
+                "a wrapper or a subclass has read more than its loader has given to the loop; pass "
+                "the number of the sampler's batches that were used, as in state_dict(step)"
+            )
+        return self._count_problem
+
     def _ensure_counted(self) -> None:
-        if self._count_problem is not None:
-            raise ArgumentError(f"the sampler's place is unknown: {self._count_problem}")
+        if (problem := self._uncounted()) is not None:
+            raise ArgumentError(f"the sampler's place is unknown: {problem}")
+
+    def _forget_count_problem(self) -> None:
+        self._count_problem = None
+        self._overread = None
 
     def _restore(self, handle: CData, text: bytes) -> Any:
         raise NotImplementedError
@@ -279,7 +307,7 @@ class Sampler:
         self._world = world
         self._order = saved["order"]
         self._restored = saved
-        self._count_problem = None
+        self._forget_count_problem()
         return place
 
     def _batches(self, marked: bool) -> Iterator[list[Any]]:
@@ -297,7 +325,8 @@ class Sampler:
 
     def __getstate__(self) -> dict[str, Any]:
         self._find_world()
-        return {name: value for name, value in vars(self).items() if name != "_handle"}
+        state = {name: value for name, value in vars(self).items() if name != "_handle"}
+        return {**state, "_count_problem": self._uncounted(), "_overread": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -5,6 +5,7 @@ middle of an epoch. None has a hook that tells the sampler, so they are found on
 Nothing here imports them or changes them. tests/python/test_sampler_trainers.py runs each one.
 """
 
+import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -71,13 +72,16 @@ def _is_method_of(sampler: object, frame: FrameType) -> bool:
 class _Attribute:
     """An attribute of another object, which keeps its last value once that object is gone.
 
-    A reference to a loader's iterator would keep its workers alive.
+    A reference to a loader's iterator would keep its workers alive. The value is also kept once
+    `until` is gone.
     """
 
-    def __init__(self, owner: object, name: str) -> None:
+    def __init__(self, owner: object, name: str, until: object = None) -> None:
         self._name = name
         self._attributes = vars(owner)
         self._owner = weakref.ref(owner, self._keep_value)
+        with contextlib.suppress(TypeError):  # None, or a built-in iterator
+            self._until = weakref.ref(until, self._keep_value)
 
     def _keep_value(self, _owner: object) -> None:
         self._attributes = {self._name: self.get()}
@@ -94,7 +98,10 @@ class Callers:
         # The roles that read the sampler through a class of the user's, which may regroup it.
         self._indirect: set[str] = set()
         self.counts_passes = False  # a loader is about to start a pass, and passes its own count
+        self._batching: dict[str, Any] = {}  # the options of the innermost batcher
+        self._resetting = False  # a loader reads the sampler before it sets its count to 0
         self.under_transformers = False
+        self.wrapped = False  # a loader reads through the user's code, which may read ahead
         outside: list[FrameType] = []
         for module, frame in _stack():
             self.under_transformers |= module == "transformers.trainer"
@@ -109,6 +116,11 @@ class Callers:
             elif role is not None:
                 if role not in self._found:
                     self._found[role] = owner
+                    if role == "batcher":  # torchdata's may still be in its `__init__`
+                        self._batching = {**frame.f_locals, **vars(owner)}
+                    elif role == "iterator":
+                        self.wrapped = bool(outside)
+                        self._resetting = frame.f_code.co_name == "_reset"
                     if not all(_is_method_of(sampler, each) for each in outside):
                         self._indirect.add(role)
                 if role in ("prepared", "dispatcher", "fabric"):
@@ -125,8 +137,16 @@ class Callers:
     @property
     def loader_batch_size(self) -> int | None:
         """That of a loader that cuts the sampler's items into batches."""
-        batcher = self._direct("batcher")
-        return None if batcher is None else int(batcher.batch_size)
+        return None if self._direct("batcher") is None else self.outer_batch_size
+
+    @property
+    def outer_batch_size(self) -> int:
+        """As `loader_batch_size`, whatever stands between. It is 1 if no loader cuts batches."""
+        return int(self._batching.get("batch_size", 1))
+
+    @property
+    def drops_last(self) -> bool:
+        return self._direct("batcher") is not None and bool(self._batching.get("drop_last"))
 
     @property
     def regrouped(self) -> bool:
@@ -142,22 +162,35 @@ class Callers:
         """The batches that a loader takes before its loop has asked for them."""
         iterator: Any = self._found.get("iterator")
         workers = getattr(iterator, "_num_workers", 0)
-        by_workers = workers * iterator._prefetch_factor if workers else 0
+        # A wrapper may read the sampler before the iterator has its factor.
+        by_workers = workers * getattr(iterator, "_prefetch_factor", 1) if workers else 0
         return int(by_workers) + (self._first("prepared", "dispatcher") is not None)
 
     def batch_counter(self) -> Callable[[], int]:
         """Counts the batches that the loop has from the pass that a loader is starting."""
         iterator = self._found["iterator"]
-        yielded = _Attribute(iterator, "_num_yielded")
+        # With persistent workers the next pass replaces `_sampler_iter`, and then counts from 0.
+        this_pass = None if self._resetting else vars(iterator).get("_sampler_iter")
+        yielded = _Attribute(iterator, "_num_yielded", until=this_pass)
         # torchdata's count includes the batches before a restore. Behind a shard it reads and
         # drops those, so they are part of this pass.
-        first = (0 if "shard" in self._found else int(yielded.get())) - self.skipped
+        from_zero = self._resetting or "shard" in self._found
+        first = (0 if from_zero else int(yielded.get())) - self.skipped
         prepared = self._first("prepared", "dispatcher")
         if prepared is None:
-            return lambda: int(yielded.get()) - first
+            return lambda: max(int(yielded.get()) - first, 0)
         # Accelerate holds one batch back, until it has seen the end.
         ended = _Attribute(prepared, "end_of_dataloader")
         return lambda: max(int(yielded.get()) - (not ended.get()), 0) - first
+
+    def torchdata_counter(self) -> Callable[[], int] | None:
+        """Counts the samples that torchdata's loader, if it is one, takes from now."""
+        batcher = self._direct("batcher")
+        if type(batcher).__name__ != "_BatchSamplerIterator":
+            return None
+        yielded = _Attribute(batcher, "samples_yielded")
+        first = int(yielded.get())
+        return lambda: int(yielded.get()) - first
 
     # Accelerate
 

@@ -32,6 +32,10 @@ class _Place:
     then: int | None = None  # the epoch of later passes, if it is another
     received: Callable[[], int] | None = None  # the loop's position, if its loader reads ahead
     lightning_start: int | None = None  # the batches that Lightning had done when the pass began
+    taken: Callable[[], int] | None = None  # torchdata's position, if a subclass may read ahead
+    held_back: int = 0  # samples that Accelerate may have passed on without `received` showing it
+    described_within: bool = False  # `indices` or `padding` was called during the pass
+    repeats: bool = False  # one was called after it, so the next pass is of this epoch too
 
     @property
     def used(self) -> int:
@@ -84,6 +88,7 @@ class GroupSampler(Sampler):
         self._place = _Place(0)
         self._set_aside: _Place | None = None  # a restored place, while another epoch is set
         self._reshuffles = True  # until `set_epoch` is called
+        self._mask_epoch: int | None = None  # that of a `padding()` which the user may have kept
 
     def _create(self, flags: Array, world: World, order: str | None) -> CData:
         if not isinstance(flags, (int, np.integer)):
@@ -119,12 +124,13 @@ class GroupSampler(Sampler):
     def set_epoch(self, epoch: int) -> None:
         """Chooses the order of later passes. A place restored in that epoch is kept.
 
-        Until this is called, a pass that runs to its end is followed by the next epoch.
+        Until this is called, a pass that runs to its end is followed by the next epoch, unless
+        `indices` or `padding` is called between the two.
         """
         epoch = wrapping(epoch, "epoch")
         callers = Callers(self)
         if callers.counts_passes:
-            self._follow_count(epoch)
+            self._follow_count(epoch, callers)
         elif (training := callers.training) is not None:
             self._join(callers)
             if not self._place.resume and self._place.lightning_start != training.batches:
@@ -132,6 +138,7 @@ class GroupSampler(Sampler):
                 self._place.chosen = False
         else:
             self._reshuffles = False
+            self._mask_epoch = None
             self._move_to(epoch)
             self._place.chosen = True
 
@@ -147,17 +154,20 @@ class GroupSampler(Sampler):
                 self._set_aside = place
             self._place = _Place(epoch)
 
-    def _follow_count(self, passes: int) -> None:
+    def _follow_count(self, passes: int, callers: Callers) -> None:
         """Takes a loader's count of its passes. That starts from 0 in a resumed program too."""
         place = self._place
-        if not place.resume and not place.chosen:
+        if callers.under_transformers:
+            place.repeats = False
+        if not place.resume and not place.chosen and not place.repeats:
             self._place = _Place(max(passes, self._next_epoch(reshuffle=True)))
 
     def _next_epoch(self, reshuffle: bool) -> int:
         place = self._place
         if place.then is not None:
             return place.then
-        if reshuffle and place.position >= self._length:
+        whole = min(place.used + place.held_back, place.position) >= self._length
+        if reshuffle and whole and not place.repeats:
             return (place.epoch + 1) % 2**64
         return place.epoch
 
@@ -166,7 +176,7 @@ class GroupSampler(Sampler):
         position = self._position(step)
         self._place = _Place(self.epoch, position, resume=True, then=self._place.then)
         self._set_aside = None
-        self._count_problem = None
+        self._forget_count_problem()
 
     def _position(self, step: int) -> int:
         step = integer(step, "step")
@@ -179,16 +189,24 @@ class GroupSampler(Sampler):
         """The state after what the loop has received, as a dict of integers and strings.
 
         With `step`, it is the state after that many batches of this epoch. The sampler stays put.
+        Until `set_epoch` is called, the end of an epoch is saved as the start of the next pass.
         """
         self._find_world()
         place = self._place
         if step is not None:
-            return self._save(place.epoch, self._position(step))
+            return self._state_at(self._position(step))
         if called_by_torchdata():  # it keeps a state for each batch that it reads ahead
-            return self._save(place.epoch, place.position)
+            taken = place.position if place.taken is None else min(place.taken(), place.position)
+            return self._save(place.epoch, taken)
         if place.position:
             self._ensure_counted()
-        return self._save(place.epoch, place.used)
+        return self._state_at(place.used)
+
+    def _state_at(self, position: int) -> dict[str, Any]:
+        place = self._place
+        if self._reshuffles and position == self._length and not place.resume:
+            return self._save(place.epoch if place.repeats else (place.epoch + 1) % 2**64, 0)
+        return self._save(place.epoch, position)
 
     def _restore(self, handle: CData, text: bytes) -> _Place:
         epoch = ffi.new("uint64_t *")
@@ -204,6 +222,7 @@ class GroupSampler(Sampler):
         saved = self._load(state)
         own = self._place
         self._set_aside = None
+        self._mask_epoch = None
         # torchdata's loader restores only when it is iterated, which is after its user's set_epoch.
         if (own.epoch, own.position) == (saved.epoch + 1, 0):
             if saved.position == self._length:
@@ -225,7 +244,8 @@ class GroupSampler(Sampler):
     def _pass(self, batched: bool, marked: bool) -> _Pass:
         # A loader makes iterators that it never reads, so only reading one uses up a resume.
         if not self._place.resume:
-            self._place = _Place(self._next_epoch(self._reshuffles), chosen=self._place.chosen)
+            chosen = self._place.chosen or self._place.repeats
+            self._place = _Place(self._next_epoch(self._reshuffles), chosen=chosen)
         items = _Pass.from_iterable(self._start(self._place, self._place.position, batched, marked))
         assert isinstance(items, _Pass)
         items.sampler = self
@@ -254,22 +274,52 @@ class GroupSampler(Sampler):
         if (training := callers.training) is not None:
             position = self._follow_lightning(training, place, position, samples_per_batch, callers)
             counter = training.batch_counter()
-        elif callers.read_ahead:
+        elif callers.read_ahead or callers.wrapped:
             counter = callers.batch_counter()
         if callers.passes is not None and not place.resume and not place.chosen:
             # The Trainer's count is its epoch, in a resumed program too.
             place.epoch = max(callers.passes, 0 if callers.under_transformers else place.epoch)
         if callers.skipped:
             position = 0  # `skip_first_batches` counts from the start of the epoch
+        if training is None and not callers.under_transformers:
+            self._ensure_mask_fits(place.epoch)
         place.received = None
-        if counter is not None and not callers.regrouped:
-            place.received = lambda: position + counter() * samples_per_batch
+        if counter is not None:
+            self._follow_counter(counter, place, position, samples_per_batch, callers)
+        if callers.wrapped and copies == 1 and (taken := callers.torchdata_counter()) is not None:
+            place.taken = lambda: position + taken()
 
         place.chosen = False
         if place is self._place or place is self._set_aside:
             self._set_aside = None
         items = self._items(place, position, batched, marked)
         return items if copies == 1 else repeated(items, items_per_batch, copies)
+
+    def _follow_counter(
+        self, counter: Callable[[], int], place: _Place, first: int, size: int, callers: Callers
+    ) -> None:
+        """Ties a pass to the count of the loop's batches, each of `size` samples."""
+        if callers.regrouped:
+            most = callers.outer_batch_size if callers.outer_batch_size > 1 else self.batch_size
+            self._overread = lambda: place.position > first + counter() * most
+            return
+        length = self._length
+        dropped = size - 1 if callers.drops_last else 0
+
+        def received() -> int:
+            position = first + counter() * size
+            return length if position + dropped >= length else position
+
+        place.received = received
+        place.held_back = 0 if callers.passes is None else size
+
+    def _ensure_mask_fits(self, epoch: int) -> None:
+        if self._mask_epoch not in (None, epoch):
+            raise ArgumentError(
+                f"padding() was last called for epoch {self._mask_epoch}, but this pass would be "
+                f"epoch {epoch}, another shuffle; call padding() for each pass, or choose each "
+                "pass's epoch with set_epoch"
+            )
 
     def _ensure_batches_fit(self, loader_batch_size: int, split: bool) -> None:
         if self.batch_size % loader_batch_size and (split or self._flags.min() < self._flags.max()):
@@ -311,20 +361,40 @@ class GroupSampler(Sampler):
                 yield sample
         place.ended = True
 
+    def _describe_epoch(self) -> None:
+        """Between two passes the caller may mean either of them, so they are made the same."""
+        place = self._place
+        if place.resume or place.described_within or not place.used:
+            return
+        if place.used < self._length:
+            place.described_within = True
+        else:
+            place.repeats = True
+
     def indices(self) -> NDArray[np.int64]:
-        """This rank's samples in the whole epoch, batch after batch."""
+        """This rank's samples in the whole epoch, batch after batch.
+
+        A call between two passes is right for both: the second repeats the order of the first,
+        unless `set_epoch` chooses another.
+        """
+        self._describe_epoch()
         length = self._length
         indices: NDArray[np.int64] = _slice(self._handle, self.epoch, 0, length, True, False)[0]
         return indices
 
     def padding(self) -> NDArray[np.bool_]:
         """Which of `indices()` are repeats. Over all ranks, every sample is unmarked once."""
+        self._describe_epoch()
+        if self._reshuffles:
+            self._mask_epoch = None if self._place.described_within else self.epoch
         length = self._length
         padding: NDArray[np.bool_] = _slice(self._handle, self.epoch, 0, length, False, True)[1]
         return padding
 
     def __getstate__(self) -> dict[str, Any]:
         place = dataclasses.replace(self._place, position=self._place.used, received=None)
+        place.taken = None
+        place.held_back = 0
         set_aside = self._set_aside and dataclasses.replace(self._set_aside)
         return {**super().__getstate__(), "_place": place, "_set_aside": set_aside}
 

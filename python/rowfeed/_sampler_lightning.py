@@ -53,7 +53,8 @@ class Training:
         current = progress["current"]
         finished = progress["is_last_batch"] and current["processed"] == current["ready"]
         self.batches: int = progress["total"]["processed"]
-        self._step: int = current["processed"] if restarting and not finished else 0
+        # After a checkpoint from a validation, `restarting` is over before the first batch is read.
+        self._step: int = current["processed"] if (restarting or in_epoch) and not finished else 0
 
     def place(self, steps: int) -> tuple[int, int]:
         """The epoch and the step of the next batch, for a loader of that many batches.

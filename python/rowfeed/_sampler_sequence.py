@@ -1,5 +1,6 @@
 """The sequence sampler."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -89,8 +90,17 @@ class SequenceSampler(Sampler):
             elif ahead := callers.read_ahead * steps_per_batch:
                 first = self._given + callers.skipped * steps_per_batch
                 self._received = lambda: max(self._given - ahead, first)
+        if callers.wrapped and (callers.regrouped or callers.training is None):
+            self._watch_wrapper(callers)
         self._moved = False
         return copies
+
+    def _watch_wrapper(self, callers: Callers) -> None:
+        first = self._given + callers.skipped
+        counter = callers.batch_counter()
+        steps_per_batch = callers.loader_batch_size or 1
+        sampler = weakref.proxy(self)
+        self._overread = lambda: sampler.step > first + counter() * steps_per_batch
 
     def _follow_lightning(self, training: Training, steps_per_batch: int) -> None:
         done = training.batches * steps_per_batch
@@ -123,7 +133,7 @@ class SequenceSampler(Sampler):
         self._seek(self._handle, integer(step, "step"))
         self._moved = True
         self._received = None
-        self._count_problem = None
+        self._forget_count_problem()
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
         """The state after what the loop has received, as a dict of integers and strings.

@@ -287,6 +287,70 @@ def test_batches_that_cannot_be_counted_are_an_error(wrap, options, message):
     assert sampler.state_dict(4)["step"] == 4
 
 
+class EagerSubclass(rowfeed.GroupSampler):
+    def __iter__(self):
+        return iter(list(super().__iter__()))
+
+
+class EagerWrapper:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        return iter(take(self.sampler, 1000))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_subclass_that_reads_its_epoch_at_once_is_counted_by_its_loader(kind, workers):
+    def make():
+        sampler = EagerSubclass(FLAGS, 2)
+        return kind(range(45), 2, sampler=sampler, num_workers=workers, collate_fn=list)
+
+    loader = make()
+    resumed = make()
+    take(loader, 3)
+    assert loader.sampler.state_dict() == loader.sampler.state_dict(3)
+    if kind is DataLoader:
+        resumed.sampler.load_state_dict(loader.sampler.state_dict())
+    else:
+        resumed.load_state_dict(loader.state_dict())
+    assert list(resumed) == list(rowfeed.GroupSampler(FLAGS, 2).batches())[3:]
+
+
+@both
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_wrapper_that_reads_ahead_is_an_error(make, workers):
+    sampler = make("elastic")
+    take(
+        DataLoader(range(45), batch_sampler=EagerWrapper(sampler.batches()), num_workers=workers), 1
+    )
+    for each in [sampler, copy.deepcopy(sampler)]:
+        with pytest.raises(ValueError, match=r"state_dict\(step\)"):
+            each.state_dict()
+
+
+@both
+def test_a_wrapper_that_does_not_read_ahead_is_counted(make):
+    sampler = make("elastic")
+    take(DataLoader(range(45), batch_sampler=(batch for batch in sampler.batches())), 3)
+    assert sampler.state_dict() == sampler.state_dict(3)
+
+
+@pytest.mark.parametrize("sets_epoch", [False, True])
+@pytest.mark.parametrize("step", [None, 10])
+def test_a_resume_from_the_end_of_an_epoch_loses_no_pass(step, sets_epoch):
+    sampler = group("elastic")
+    list(sampler)
+    resumed = group("elastic")
+    resumed.load_state_dict(sampler.state_dict(step))
+    assert resumed.epoch == 1
+    for epoch in range(resumed.epoch, 3):
+        if sets_epoch:
+            resumed.set_epoch(epoch)
+        assert list(resumed) == list(sampler)
+
+
 class Echo:
     def __getitem__(self, sample):
         return sample

@@ -149,6 +149,17 @@ def test_lightning_resumes_from_its_default_checkpoints(tmp_path, workers):
     on_two_ranks(work)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_lightning_resumes_from_a_validation_within_an_epoch(tmp_path, workers):
+    def work(rank):
+        options = {"validation": DataLoader(range(2)), "val_check_interval": 0.5, "max_epochs": 2}
+        for step in [None, STEPS + 3, STEPS, 3]:
+            seen = fit(group_loader(num_workers=workers), tmp_path, step, **options)
+            assert seen == epochs(rank, 2)[step:], step
+
+    on_two_ranks(work)
+
+
 def test_lightning_plays_and_resumes_a_sequence(tmp_path):
     def work(rank):
         for kind, workers in [(DataLoader, 1), (StatefulDataLoader, 0)]:
@@ -258,6 +269,28 @@ def test_accelerate_trains_on_each_sample_once_and_resumes_after_any_step(loadin
     by_rank = on_two_ranks(work)
     if "order" not in loading:
         assert_whole_epochs(by_rank)
+
+
+def test_accelerate_between_two_passes(tmp_path):
+    def work(rank):
+        accelerator = accelerate.Accelerator(cpu=True)
+        loader = group_loader(num_workers=1, persistent_workers=True)
+        sampler = loader.sampler
+        loader = accelerator.prepare(loader)
+        accelerator.register_for_checkpointing(sampler)
+        next(iter(loader))
+        assert passes(loader, 1) == epochs(rank, 1)
+        accelerator.save_state(tmp_path)
+        accelerator.wait_for_everyone()
+        accelerator.load_state(tmp_path)
+        assert passes(loader, 2) == epochs(rank)[STEPS:]
+        described = sampler.indices().reshape(-1, BATCH).tolist()
+        assert passes(loader, 1) == described
+        for _ in range(2):
+            sampler.set_epoch(0)
+            assert passes(loader, 1) == epochs(rank, 1)
+
+    on_two_ranks(work)
 
 
 def test_accelerate_plays_and_resumes_a_sequence():

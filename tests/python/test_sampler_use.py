@@ -43,6 +43,19 @@ def test_flags_of_every_form_give_the_same_order(make):
     assert take(make(FLAGS > 2, 2)) == take(make((FLAGS > 2).astype(int), 2))
 
 
+@both
+def test_flags_in_a_table_a_file_or_shards_are_read_once(make, tmp_path):
+    path = tmp_path / "flags.npy"
+    np.save(path, FLAGS)
+    forms = [path, str(path), rowfeed.UnifiedTensor(FLAGS), rowfeed.FeatureStore(FLAGS[:, None])]
+    forms += [[FLAGS[:9], FLAGS[9:].astype("u8")], [path]]
+    samplers = [make(flags, 2) for flags in forms]
+    path.unlink()
+    for sampler in samplers:
+        sampler.load_state_dict(make(FLAGS, 2).state_dict(3))
+        assert take(copy.deepcopy(sampler).batches(), 5) == take(make(FLAGS, 2).batches(), 8)[3:]
+
+
 def test_huge_flags_cost_no_more_than_small_ones():
     huge = np.array([0, 9, 2**31, 2**32, 2**62, 2**63, 2**64 - 1], np.uint64)[FLAGS]
     sampler = rowfeed.GroupSampler(huge, 2)
@@ -269,6 +282,50 @@ def test_without_set_epoch_a_whole_pass_is_followed_by_the_next_epoch(order):
     assert (list(sampler), sampler.epoch) == (epochs[2], 2)
     sampler.set_epoch(3)
     assert list(sampler) == list(sampler) == epochs[3]
+
+
+@pytest.mark.parametrize("calls", ["pad read pad read pad read", "read pad read pad read pad"])
+def test_padding_fits_the_pass_before_it_and_the_pass_after_it(calls):
+    sampler = rowfeed.GroupSampler(np.arange(10) % 3, 4)
+    latest = {}
+    for call in calls.split():
+        latest[call] = sampler.padding() if call == "pad" else np.array(list(sampler))
+        if len(latest) == 2:
+            assert sorted(latest["read"][~latest["pad"]]) == list(range(10))
+
+
+def test_indices_hold_back_one_shuffle_between_passes_and_none_within_a_pass():
+    sampler = rowfeed.GroupSampler(FLAGS, 2)
+    epochs = epochs_of(sampler, 3)
+    assert list(sampler) == sampler.indices().tolist() == list(sampler) == epochs[0]
+    for epoch in epochs[1:]:
+        for _ in sampler.batches():
+            assert sampler.indices().tolist() == epoch
+            sampler.padding()
+
+
+def test_a_new_shuffle_under_a_kept_padding_mask_is_an_error():
+    sampler = rowfeed.GroupSampler(FLAGS, 4)
+    sampler.padding()
+    first = list(sampler)
+    with pytest.raises(ValueError, match=r"padding\(\) was last called for epoch 0, .* set_epoch"):
+        list(sampler)
+    sampler.set_epoch(0)
+    assert list(sampler) == first
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("samples", [16, 18])
+def test_a_pass_that_only_the_workers_finished_is_not_followed_by_a_shuffle(persistent, samples):
+    sampler = rowfeed.GroupSampler(samples)
+    epochs = epochs_of(sampler, 3)
+    options = {"num_workers": 1, "prefetch_factor": 6, "persistent_workers": persistent}
+    loader = torch.utils.data.DataLoader(
+        range(samples), 4, None, sampler, drop_last=True, **options
+    )
+    for epoch in epochs:
+        next(iter(loader))
+        assert torch.cat(take(loader, 4)).tolist() == epoch[:16]
 
 
 def test_a_loader_may_not_cut_across_the_batches_of_several_groups():
