@@ -130,7 +130,9 @@ def test_a_change_in_the_middle_of_a_long_call_spoils_its_result():
     with pytest.raises(OSError, match=r"rows\.npy has been rewritten"):
         rowfeed.kmeans("rows.npy", 8, progress=lambda _stats: overwrite("rows.npy"))
     with pytest.raises(OSError, match=r"rows\.npy has been rewritten"):
-        rowfeed.build_index("rows.npy", "Flat", "a.index", progress=lambda _: overwrite("rows.npy"))
+        rowfeed.build_index(
+            "rows.npy", "IVF8,Flat", "a.index", progress=lambda _: overwrite("rows.npy")
+        )
     assert not os.path.exists("a.index")
 
 

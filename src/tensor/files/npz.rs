@@ -69,8 +69,8 @@ pub(super) fn count(bytes: &[u8]) -> usize {
         return 0;
     };
     let is_array = |member: &ZipFileHeaderRecord| {
-        let folder = member.file_path().as_bytes().rsplit(|&byte| byte == b'/').nth(1);
-        array_name(member).is_some() || folder == Some(b"data")
+        let steps = Vec::from_iter(member.file_path().as_bytes().split(|&byte| byte == b'/'));
+        array_name(member).is_some() || matches!(steps[..], [_, b"data", _])
     };
     archive.entries().map_while(std::result::Result::ok).filter(is_array).count()
 }
