@@ -61,7 +61,7 @@ header:
 	$(BIN)/python -m pip install --quiet --group bench
 	@touch $@
 
-python: .venv/.dev
+python: .venv/.dev | $(LIBRARY)
 	PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python -m pip install --quiet --no-build-isolation --no-deps .
 
 # DATA reaches the program through the environment, so that a path is never read as shell or make.
@@ -73,7 +73,12 @@ unexport DATA
 $(BUILD)/demo: examples/demo.cpp $(HEADERS) | $(LIBRARY)
 	$(COMPILE) -O2 $< -o $@ $(LINK)
 
-test: lint test-rust test-cpp test-misuse test-install test-mpi test-nccl test-python test-packaging test-gpu
+# Much of this uses one core, so two targets run at a time. The lines keep apart those that would
+# rebuild a file that another is using. Cargo and the tests must not see make's job server.
+test:
+	$(MAKE) -j2 MAKEFLAGS= MFLAGS= test-python lint test-rust
+	$(MAKE) -j2 MAKEFLAGS= MFLAGS= test-gpu test-misuse test-cpp test-nccl
+	$(MAKE) test-mpi test-install test-packaging
 
 test-rust:
 	cargo test --locked

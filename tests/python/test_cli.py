@@ -169,7 +169,10 @@ def test_a_write_that_fails_leaves_both_outputs_as_they_were():
     report("kmeans t.npy -k 2 -o c.npy --labels l.npy")
     before = contents()
     line = refusal("kmeans t.npy -k 3 -o c.npy --labels l.npy", preexec_fn=small_files)
-    assert line.endswith("l.npy: 1088 bytes are over the file size limit of 500 (ulimit -f)") and contents() == before
+    assert (
+        line.endswith("l.npy: 1088 bytes are over the file size limit of 500 (ulimit -f)")
+        and contents() == before
+    )
 
 
 def test_a_terminal_gets_a_bar_and_ctrl_c_stops_the_work():

@@ -216,5 +216,7 @@ def test_an_npy_header_from_python_2(tmp_path):
 
 @pytest.mark.parametrize("extension", FORMATS)
 def test_a_store_saved_under_another_extension_opens(extension, tmp_path):
-    FeatureStore(FIXTURE_ROWS).save(tmp_path / f"t.{extension}")
+    """The first release wrote this format under any name."""
+    FeatureStore(FIXTURE_ROWS).save(tmp_path / "t")
+    (tmp_path / "t").rename(tmp_path / f"t.{extension}")
     assert_same(FeatureStore.open(tmp_path / f"t.{extension}")[range(3)], FIXTURE_ROWS)
