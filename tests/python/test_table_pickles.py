@@ -165,3 +165,19 @@ def sent(table):
     pickled = multiprocessing.reduction.ForkingPickler.dumps(table)
     assert len(pickled) < 2000
     return pickle.loads(pickled)
+
+
+def test_datasets_finds_its_cache_for_the_same_file_and_not_for_a_new_one(tmp_path):
+    from datasets.fingerprint import Hasher
+
+    def fingerprints():
+        table = rowfeed.UnifiedTensor(tmp_path / "rows.npy")
+        return Hasher.hash(table), Hasher.hash(rowfeed.Index.open(tmp_path / "rows.index"))
+
+    seen = []
+    for rows in np.eye(4, dtype="float32"), -np.eye(4, dtype="float32"):
+        np.save(tmp_path / "rows.npy", rows)
+        rowfeed.build_index(rows, "Flat", tmp_path / "rows.index")
+        assert fingerprints() == fingerprints()
+        seen += fingerprints()
+    assert len(set(seen)) == 4
