@@ -215,7 +215,7 @@ TEST(options_keep_the_arrays_that_they_are_given) {
     rowfeed::KMeansOptions options;
     options.weights = Array(Floats{1, 3, 3, 1}).get();
     options.init_centroids = Array(start.data(), {2, 1}).get();
-    copy = options;
+    copy = options;  // NOLINT(performance-use-std-move): the copy is what is tested
   }
   CHECK(KMeans(rows, 2, copy).centroids() == Floats{1.5F, 9});
   rowfeed::AssignerOptions options;

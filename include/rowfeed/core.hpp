@@ -216,49 +216,62 @@ class Output : public Array {
 
 namespace detail {
 
+// Refers to a field of the struct that it is part of. It keeps the distance to that field, which
+// unlike an address is right in a copy of the struct too.
+template <class T>
+class Sibling {
+ public:
+  explicit Sibling(T& field) : offset_(address(field) - address(*this)) {}
+
+  T& operator()() const {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return *reinterpret_cast<T*>(address(*this) + offset_);
+  }
+
+ private:
+  template <class U>
+  static uintptr_t address(const U& object) {
+    return reinterpret_cast<uintptr_t>(&object);
+  }
+
+  uintptr_t offset_;
+};
+
 // Takes the place of an options struct's array field, and keeps what is assigned to it. Declare it
 // under the field's own name, in a struct derived from the options:
 //
 //   ArrayOption ids{rowfeed_store_options::ids};
 class ArrayOption {
  public:
-  explicit ArrayOption(const rowfeed_array*& field) : offset_(address(&field) - address(this)) {}
+  explicit ArrayOption(const rowfeed_array*& field) : field_(field) {}
   ArrayOption(const ArrayOption& other) = default;
   ~ArrayOption() = default;
 
   ArrayOption& operator=(const ArrayOption& other) {
     if (this != &other) {
       array_ = other.array_;
-      field() = other;
+      field_() = other;
     }
     return *this;
   }
 
   ArrayOption& operator=(const Array& array) {
     array_ = std::make_shared<const Array>(array);
-    field() = array_->get();
+    field_() = array_->get();
     return *this;
   }
 
   ArrayOption& operator=(const rowfeed_array* raw) {
     array_ = raw ? std::make_shared<const Array>(*raw) : nullptr;
-    field() = raw ? array_->get() : nullptr;
+    field_() = raw ? array_->get() : nullptr;
     return *this;
   }
 
-  operator const rowfeed_array*() const { return field(); }
-  const rowfeed_array* operator->() const { return field(); }
+  operator const rowfeed_array*() const { return field_(); }
+  const rowfeed_array* operator->() const { return field_(); }
 
  private:
-  static uintptr_t address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
-
-  const rowfeed_array*& field() const {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    return *reinterpret_cast<const rowfeed_array**>(address(this) + offset_);
-  }
-
-  // From this object to the C field. Unlike an address, it is right in a copy of the struct too.
-  uintptr_t offset_;
+  Sibling<const rowfeed_array*> field_;
   std::shared_ptr<const Array> array_;
 };
 
@@ -323,14 +336,14 @@ inline const char* text(const std::string& value) {
 // a temporary.
 class TextOption {
  public:
-  explicit TextOption(const char*& field) : offset_(address(&field) - address(this)) {}
+  explicit TextOption(const char*& field) : field_(field) {}
   TextOption(const TextOption& other) = default;
   ~TextOption() = default;
 
   TextOption& operator=(const TextOption& other) {
     if (this != &other) {
       value_ = other.value_;
-      field() = other.field();
+      field_() = other.field_();
     }
     return *this;
   }
@@ -339,21 +352,14 @@ class TextOption {
 
   TextOption& operator=(const char* value) {
     value_ = value ? std::make_shared<const std::string>(value) : nullptr;
-    field() = value ? value_->c_str() : nullptr;
+    field_() = value ? value_->c_str() : nullptr;
     return *this;
   }
 
-  operator const char*() const { return field(); }
+  operator const char*() const { return field_(); }
 
  private:
-  static uintptr_t address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
-
-  const char*& field() const {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    return *reinterpret_cast<const char**>(address(this) + offset_);
-  }
-
-  uintptr_t offset_;
+  Sibling<const char*> field_;
   std::shared_ptr<const std::string> value_;
 };
 
