@@ -74,6 +74,13 @@ OUR_THREADS = """
             tasks = os.listdir("/proc/self/task")
             names = {task: open(f"/proc/self/task/{task}/comm").read() for task in tasks}
             return [int(task) for task in tasks if names[task].startswith("rowfeed")]
+
+        def soon(condition):  # a new thread names and places itself once it gets to run
+            import time
+            deadline = time.monotonic() + 20
+            while not condition() and time.monotonic() < deadline:
+                time.sleep(0.01)
+            return condition()
 """
 
 
@@ -85,7 +92,7 @@ def test_our_threads_block_the_programs_signals_and_the_callers_mask_stays(tmp_p
         rowfeed.kmeans(rows, 16, iterations=1)
         tables = {"x": (rowfeed.FeatureStore(rows), rowfeed.RangeBook([0, len(rows)]))}
         parts = rowfeed.PartitionedStore(tables, listen="127.0.0.1:0")
-        assert len(our_threads()) > 2
+        assert soon(lambda: len(our_threads()) > 2)
         for task in our_threads():
             status = open(f"/proc/self/task/{task}/status").read()
             mask = int(re.search(r"SigBlk:\\s*(\\w+)", status)[1], 16)
@@ -111,10 +118,10 @@ def test_a_pinned_first_caller_pins_neither_the_count_nor_the_pool(tmp_path):
         thread = threading.Thread(target=pinned)
         thread.start()
         thread.join()
-        print([os.sched_getaffinity(task) == processors for task in our_threads()])
+        print(soon(lambda: list(map(os.sched_getaffinity, our_threads())) == [processors]))
     """
     printed = run_python(WORK + OUR_THREADS + code, tmp_path)
-    assert printed == f"{rowfeed.get_threads()}\n[True]"
+    assert printed == f"{rowfeed.get_threads()}\nTrue"
 
 
 def test_a_thread_limit_holds_for_one_thread_and_one_block():

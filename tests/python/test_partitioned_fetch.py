@@ -321,9 +321,10 @@ def test_workers_fetch_from_mapped_and_remote_ranks(method):
 
 
 def test_a_forked_child_cannot_finish_its_parents_fetch():
-    def work(parts, _pids):
-        future = parts.fetch("x", some_ids(0))
-        assert_error(in_child(raised, future.result), ValueError, "forked child")
+    def work(parts, pids):
+        with stopped(pids[1]):
+            future = parts.fetch("x", some_ids(0))
+            assert_error(in_child(raised, future.result), ValueError, "forked child")
         assert_rows(future.result(), some_ids(0))
 
     on_rank_0(work)

@@ -105,16 +105,23 @@ def test_callers_that_die_in_the_midst_of_a_reply_raise_no_sigpipe():
 def test_wherever_ctrl_c_lands_the_future_completes_and_so_do_later_ones():
     code = """
         import concurrent.futures as futures, random
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        interrupted, told = [], []
+        interrupted, armed = [], False
+
+        def interrupt(_number, _frame):
+            if armed:  # a signal may come late, by way of another thread
+                raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, interrupt)
         for _ in range(3000):
             future = parts.fetch("x", np.arange(4))
             try:
+                armed = True
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 5e-5))
                 future.result()
+                armed = False
                 signal.setitimer(signal.ITIMER_REAL, 0)
-                time.sleep(0)  # CPython may overlook a signal until it next takes the GIL
             except KeyboardInterrupt:
+                armed = False
                 interrupted.append(future)
         assert interrupted and all(future.result().all() for future in interrupted)
         print(len(futures.wait([*interrupted, parts.fetch("x", [0])], 30).not_done))
