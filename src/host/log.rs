@@ -13,8 +13,18 @@ use super::fork::ProcessLocal;
 
 pub(crate) type Callback = unsafe extern "C" fn(context: *mut c_void, message: *const c_char);
 
-/// Null, or a callback and its context. They are never freed, since a thread may be using them.
-static LISTENER: AtomicPtr<(Callback, *mut c_void)> = AtomicPtr::new(ptr::null_mut());
+/// A callback that has been set. None is ever freed, since a thread may be using it.
+struct Listener {
+    callback: Callback,
+    context: *mut c_void,
+    /// Keeps the one before it reachable, so that leak checkers do not report it.
+    earlier: AtomicPtr<Listener>,
+}
+
+/// The listener in use, or null.
+static LISTENER: AtomicPtr<Listener> = AtomicPtr::new(ptr::null_mut());
+/// The latest listener, in use or not.
+static LATEST: AtomicPtr<Listener> = AtomicPtr::new(ptr::null_mut());
 /// It stays short: each place in the source adds one message at most.
 static QUEUE: ProcessLocal<Mutex<VecDeque<String>>> = ProcessLocal::new();
 /// Spares a call the lock while the queue is empty.
@@ -55,17 +65,23 @@ pub(crate) fn take() -> Option<CString> {
 /// # Safety
 /// `callback(context, message)` must be safe to call on any thread that calls the library.
 pub(crate) unsafe fn set(callback: Option<Callback>, context: *mut c_void) {
-    let listener = callback.map(|callback| Box::into_raw(Box::new((callback, context))));
-    LISTENER.store(listener.unwrap_or(ptr::null_mut()), Ordering::Release);
+    let Some(callback) = callback else {
+        return LISTENER.store(ptr::null_mut(), Ordering::Release);
+    };
+    let listener: &Listener =
+        Box::leak(Box::new(Listener { callback, context, earlier: AtomicPtr::default() }));
+    let address = ptr::from_ref(listener).cast_mut();
+    listener.earlier.store(LATEST.swap(address, Ordering::AcqRel), Ordering::Relaxed);
+    LISTENER.store(address, Ordering::Release);
 }
 
 /// Hands the queued messages to the callback, if there is one. Call it with no lock held.
 pub(crate) fn deliver() {
     // SAFETY: a listener is never freed.
-    while let Some(&(callback, context)) = unsafe { LISTENER.load(Ordering::Acquire).as_ref() }
+    while let Some(listener) = unsafe { LISTENER.load(Ordering::Acquire).as_ref() }
         && let Some(message) = take()
     {
         // SAFETY: promised to `set`.
-        unsafe { callback(context, message.as_ptr()) };
+        unsafe { (listener.callback)(listener.context, message.as_ptr()) };
     }
 }
