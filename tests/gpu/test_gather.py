@@ -1,6 +1,7 @@
 """Unified tensors with shards on GPUs, and gathers into device memory."""
 
 import ctypes
+import gc
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -323,9 +324,14 @@ def in_thread(function):
 
 
 @pytest.mark.simulated
-def test_a_check_covers_this_threads_gpus_whatever_others_use(peers):
+def test_a_check_covers_this_threads_gpus_whatever_others_use(peers, monkeypatch):
+    """The bad gather must run only in the check, and the simulator runs work when it is asked
+    about an event or frees memory. So nothing here does either on that GPU."""
+    monkeypatch.setattr("rowfeed._in_flight.keep", lambda *_: None)
+    gc.collect()
     tensor = UnifiedTensor(np.ones(3))
-    tensor.gather(cuda.Array([5], peers[0]), cuda.Array([0.0], peers[0]))  # runs only in the check
+    ids, out = cuda.Array([5], peers[0]), cuda.Array([0.0], peers[0])
+    tensor.gather(ids, out)
     for gather in (lambda function: function(), in_thread):
         gather(lambda: cuda.gather(tensor, cuda.Array([1], peers[1]), peers[1]))
     with pytest.raises(IndexError, match="is 5"):
