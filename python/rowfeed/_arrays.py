@@ -216,15 +216,20 @@ def _copy_at_once(tensor: Array) -> Array:
 
 def vector(value: Any, name: str) -> View:
     """`integers` with one for each row or id. They may be in shards, and in a file's one column."""
+    return integers(read_column(value, name), name)
+
+
+def read_column(value: Any, name: str) -> Any:
+    """Integers that are in a table, a file or shards, as one array. Anything else stays as is."""
     if is_shards(value):
         parts = [_column(part, name) for part in value]
         # NumPy would join uint64 and signed integers as float64.
         if len({part.dtype for part in parts}) > 1:
             parts = [_as_int64(part, name) for part in parts]
-        value = np.concatenate(parts)
-    elif isinstance(value, Rows) or is_path(value):
-        value = _column(value, name)
-    return integers(value, name)
+        return np.concatenate(parts)
+    if isinstance(value, Rows) or is_path(value):
+        return _column(value, name)
+    return value
 
 
 def scores(value: Any, name: str) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 from . import _arrays, _library
 from ._arrays import Array
 from ._errors import ArgumentError, DTypeError, FormatError
-from ._library import CData, check, ffi, integer, is_path, lib
+from ._library import CData, check, ffi, integer, lib
 from ._sampler_callers import Callers, World, rebuilt_by_lightning
 from ._sampler_lightning import apparent_class
 
@@ -43,18 +43,6 @@ def process_group_world() -> World | None:
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return World(distributed.get_world_size(), distributed.get_rank())
     return None
-
-
-def _read_flags(flags: Any) -> Array:
-    """Flags that are in a table, a file or shards, as an array. They are read only once."""
-    if _arrays.is_shards(flags):
-        parts = [_arrays._column(part, "flags") for part in flags]
-        if len({part.dtype for part in parts}) > 1:
-            parts = [_arrays._as_int64(part, "flags") for part in parts]
-        return np.concatenate(parts)
-    if isinstance(flags, _arrays.Rows) or is_path(flags):
-        return _arrays._column(flags, "flags")
-    return flags
 
 
 def _compact_copy(flags: Array) -> Array:
@@ -153,7 +141,7 @@ class Sampler:
         self._restored: dict[str, Any] | None = None  # a state that no pass has started from yet
         self._count_problem: str | None = None
         self._overread: Callable[[], bool] | None = None  # a wrapper has more than the loop has
-        flags = _read_flags(flags)
+        flags = _arrays.read_column(flags, "flags")
         self._world = self._current_world(None)
         self._handle = self._create(flags, self._world, order)
         self._flags = _compact_copy(flags)

@@ -17,7 +17,7 @@ use super::{Communicator, parts};
 use crate::cuda::{Context, DeviceMemory, Gpu, OwnStream, Stream};
 use crate::error::{Result, ensure, error};
 use crate::host::fork::lock;
-use crate::host::{descriptor, memory, thread};
+use crate::host::{self, memory};
 
 /// The most bytes that a rank sends in one round, and the most that it receives.
 const ROUND: usize = 32 << 20;
@@ -30,7 +30,7 @@ pub(crate) fn unique_id() -> Result<UniqueId> {
     // SAFETY: the output is a live local.
     let make = || unsafe { (library.ncclGetUniqueId)(&mut id) };
     // NCCL opens a socket here, and starts a thread that listens on it.
-    library.check("making an id", descriptor::open(|| thread::with_signals_blocked(make)))?;
+    library.check("making an id", host::start_library(make))?;
     Ok(id)
 }
 

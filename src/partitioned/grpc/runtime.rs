@@ -10,7 +10,7 @@ use tokio::task::AbortHandle;
 
 use crate::error::{Error, Result, error};
 use crate::host::sockets::{self, Listed};
-use crate::host::{descriptor, parallel, thread};
+use crate::host::{self, parallel, thread};
 
 const MAX_THREADS: usize = 8;
 
@@ -43,7 +43,7 @@ impl Runtime {
         builder.worker_threads(parallel::threads()?.min(MAX_THREADS)).enable_all();
         builder.thread_name("rowfeed-net").on_thread_start(thread::enlist);
         // Only these threads write to sockets, so the SIGPIPE of a peer that has gone stays blocked.
-        let started = descriptor::open(|| thread::with_signals_blocked(|| builder.build()))
+        let started = host::start_library(|| builder.build())
             .and_then(|tokio| Ok(Self { tokio: Some(tokio), sentinel: Sentinel::open()? }));
         started.map_err(|cause| Error::io("cannot start fetching", cause))
     }
