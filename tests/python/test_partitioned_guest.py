@@ -1,7 +1,6 @@
 """A partitioned store leaves the program around it alone: its signals, descriptors and memory."""
 
 import concurrent.futures as futures
-import contextlib
 import os
 import resource
 import signal
@@ -9,6 +8,7 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -373,11 +373,22 @@ def test_no_socket_becomes_a_closed_standard_stream():
     assert on_ranks(2, work) == [[], []]
 
 
+def wait_until_other_threads_sleep():
+    """The runtime's threads go on using their descriptors for a moment after a fetch."""
+    quiet_turns = 0
+    while quiet_turns < 10:
+        time.sleep(0.02)
+        states = [path.read_text() for path in Path("/proc/self/task").glob("*/stat")]
+        is_quiet = all(") S " in state for state in states if "(rowfeed-net)" in state)
+        quiet_turns = quiet_turns + 1 if is_quiet else 0
+
+
 @pytest.mark.parametrize("fetched_before", [False, True])
 def test_a_child_that_closes_our_descriptors_keeps_the_numbers_that_it_reuses(fetched_before):
     def close_and_fetch(parts):
         if fetched_before:
             parts["x", THEIRS]
+            wait_until_other_threads_sleep()
         first = max(map(int, os.listdir("/proc/self/fd"))) if fetched_before else 3
         os.closerange(3, first + 1000)
         pairs = [socket.socketpair() for _ in range(first // 2 + 30)]
@@ -394,10 +405,13 @@ def test_a_child_that_closes_our_descriptors_keeps_the_numbers_that_it_reuses(fe
 
     def work(parts, _pids):
         if (child := os.fork()) == 0:
-            with contextlib.suppress(BaseException):
+            try:
                 close_and_fetch(parts)
                 os._exit(0)
-            os._exit(1)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
 
     on_rank_0(work)
