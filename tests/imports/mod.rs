@@ -11,10 +11,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use self::tokens::{is_word, product_tokens};
 
 /// The text of each file, by its path.
-pub type Sources = BTreeMap<String, String>;
+pub(crate) type Sources = BTreeMap<String, String>;
 
 /// For each file, the files that it imports, each with one name that it takes from there.
-pub type Graph = BTreeMap<String, BTreeMap<String, String>>;
+pub(crate) type Graph = BTreeMap<String, BTreeMap<String, String>>;
 
 /// The segments of a Rust path. A module's own path starts below `crate`.
 type Segments<'a> = Vec<&'a str>;
@@ -208,7 +208,7 @@ fn take_path<'a>(rest: &mut &[&'a str]) -> Segments<'a> {
     path
 }
 
-pub fn graph(sources: &Sources) -> Graph {
+pub(crate) fn graph(sources: &Sources) -> Graph {
     let mut modules = Modules { sources, by_path: BTreeMap::new() };
     modules.read_file(Vec::new());
     let mut graph = Graph::new();
@@ -226,7 +226,7 @@ pub fn graph(sources: &Sources) -> Graph {
 }
 
 /// The shortest circle through each file that is on one. Each starts at its least file.
-pub fn circles(graph: &Graph) -> BTreeSet<Vec<&str>> {
+pub(crate) fn circles(graph: &Graph) -> BTreeSet<Vec<&str>> {
     let mut circles = BTreeSet::new();
     for mut circle in graph.keys().filter_map(|file| shortest_circle(graph, file)) {
         let least = (0..circle.len()).min_by_key(|&at| circle[at]).unwrap();
@@ -253,7 +253,7 @@ fn shortest_circle<'a>(graph: &'a Graph, start: &'a str) -> Option<Vec<&'a str>>
 }
 
 /// A circle as a path of files, with a name that each takes from the next.
-pub fn describe(graph: &Graph, circle: &[&str]) -> String {
+pub(crate) fn describe(graph: &Graph, circle: &[&str]) -> String {
     let mut text = circle[0].to_string();
     for (at, &file) in circle.iter().enumerate() {
         let next = circle[(at + 1) % circle.len()];

@@ -6,7 +6,7 @@
 const ITEM_KEYWORDS: [&str; 10] =
     ["fn", "impl", "struct", "enum", "trait", "type", "const", "static", "mod", "use"];
 
-pub fn is_word(token: &str) -> bool {
+pub(crate) fn is_word(token: &str) -> bool {
     token.starts_with(is_word_character)
 }
 
@@ -14,7 +14,7 @@ fn is_word_character(character: char) -> bool {
     character.is_alphanumeric() || character == '_'
 }
 
-pub fn product_tokens(source: &str) -> Vec<&str> {
+pub(crate) fn product_tokens(source: &str) -> Vec<&str> {
     let all = split(source);
     let mut rest = &all[..];
     let mut kept = Vec::new();
