@@ -328,6 +328,15 @@ impl<'a> ArrayMut<'a> {
         self.0.span()
     }
 
+    pub(crate) fn shape(&self) -> &[usize] {
+        self.0.shape()
+    }
+
+    /// The length of an array that must have one axis.
+    pub(crate) fn vector_len(&self) -> Result<usize> {
+        self.0.vector_len()
+    }
+
     pub(crate) fn name(&self) -> &'static str {
         self.0.name
     }
