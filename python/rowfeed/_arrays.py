@@ -178,6 +178,19 @@ def integers(value: Any, name: str, stream: Any = None) -> View:
     return View(value, name, stream)
 
 
+def few_host_ids(ids: Any, most: int) -> Array | None:
+    """The ids as a NumPy array or a PyTorch tensor, if they are up to `most` host integers."""
+    if isinstance(ids, (list, tuple, range)) and len(ids) > most:
+        return None
+    if isinstance(ids, (list, tuple, range, int, np.generic)):
+        ids = _listed_integers(ids, "ids")
+    if type(ids) is np.ndarray:
+        return ids if ids.size <= most and ids.dtype.kind in "iu" else None
+    if is_torch(ids) and _is_movable(ids) and not ids.is_complex():
+        return ids if ids.numel() <= most else None
+    return None
+
+
 def _listed_integers(value: Any, name: str) -> Array:
     array = _as_numpy(value, name)
     if array.dtype.kind in "uOf":  # what NumPy makes of no items, and of very large ones

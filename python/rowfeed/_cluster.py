@@ -160,7 +160,7 @@ class Assigner:
         devices = _devices(device)
         code, tensor = _choose(metric, "metric", _METRICS), _table(rows)
         weights = _weights(weights)
-        if weights is not None and any(map(is_torch, tensor.lenders)):
+        if weights is not None and tensor.lenders.tensors:
             # The handle may be made again, and must then see the same weights.
             weights = snapshot(weights, "weights")
 
@@ -304,7 +304,7 @@ class KMeansResult:
 
     def _checksum_of(self, rows: Handle) -> int | None:
         """None for rows that are not borrowed: those cannot change, or the library sees it."""
-        if not rows.lenders:
+        if not rows.lenders.arrays:
             return None
         checksum = ffi.new("uint64_t *")
         call(lib.rowfeed_kmeans_checksum_rows, self._handle, rows.get(), checksum)

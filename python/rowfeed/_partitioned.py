@@ -13,7 +13,7 @@ from . import _arrays, _comm, _ctrl_c, _cuda, _dtypes, _multiprocessing
 from ._arrays import Array, View
 from ._comm import Communicator
 from ._errors import ArgumentError, DTypeError, IdError
-from ._handle import Handle
+from ._handle import NO_LENDERS, Handle
 from ._library import (
     CData,
     Path,
@@ -134,7 +134,7 @@ class PartitionedStore:
             layout = result("layout", lib.rowfeed_partitioned_get_layout, self._handle, name)
             store = create("store", lib.rowfeed_partitioned_get_store, self._handle, name)
             given = stores.get(ffi.string(name))
-            lenders = () if given is None else given._handle.lenders
+            lenders = NO_LENDERS if given is None else given._handle.lenders
             local = FeatureStore.__new__(FeatureStore)._adopt(Handle(_constant(store), lenders))
             shape = tuple(ffi.unpack(layout.shape, layout.ndim))
             table = _Table(name, shape, _dtypes.name_of(layout.dtype), local)
@@ -360,7 +360,7 @@ def _immovable(name: Name, store: object) -> FeatureStore:
     """The store, or a copy if PyTorch could move its rows from under the server."""
     if not isinstance(store, FeatureStore):
         raise DTypeError(f"table {name!r} has a {type(store).__name__}, but needs a FeatureStore")
-    if any(map(_arrays.can_move, store._handle.lenders)):
+    if any(map(_arrays.can_move, store._handle.lenders.tensors)):
         _log_copy()
         return FeatureStore.from_handle(store.export(), store.device)
     return store

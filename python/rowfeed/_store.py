@@ -1,6 +1,6 @@
 """The feature store."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from numbers import Real
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from . import _arrays, _cuda, _meaning
 from ._arrays import Array
 from ._errors import ArgumentError, DTypeError
-from ._handle import Handle
+from ._handle import NO_LENDERS, Handle, Lenders, join_lenders
 from ._library import (
     CData,
     Path,
@@ -105,7 +105,7 @@ class FeatureStore(Table):
         scores = None
         if hotness is not None:
             hotness = _arrays.scores(hotness, "hotness")
-            if any(map(_arrays.is_torch, lenders)):  # `make` may run again, and needs them then
+            if lenders.tensors:  # `make` may run again, and needs them then
                 hotness = _arrays.snapshot(hotness, "hotness")
             scores = _arrays.View(hotness, "hotness")
         has_own_map = bool(views)
@@ -138,6 +138,22 @@ class FeatureStore(Table):
 
     def _as_tensor(self) -> CData:
         return create("tensor", lib.rowfeed_store_get_tensor, self._handle.get())
+
+    def _tensor_finder(self) -> Callable[[Array], Collection[int]]:
+        """With an id map, it looks the ids up in a store whose rows are the tensors' positions.
+
+        That store shares the map, and its shards have a stride of 0, so it takes no memory by row.
+        """
+        if not _has_ids(self._handle):
+            return super()._tensor_finder()
+        lengths = np.diff([0, *self._handle.lenders.stops[:-1], len(self)])
+        shards = [np.broadcast_to(i, lengths[i]) for i in np.flatnonzero(lengths)]
+        tensor = tensor_handle(shards)
+        settings = options("store")
+        settings.ids_from = self._handle.get()
+        store = create("store", lib.rowfeed_store_new, tensor.get(), settings)
+        positions = _own(Handle(lambda: store, tensor.lenders))
+        return lambda ids: positions[ids].ravel().tolist()
 
     @property
     def storage(self) -> str | None:
@@ -211,30 +227,34 @@ def _store_handle(shard: Any, position: int, name: str | None) -> Handle:
     if isinstance(shard, FeatureStore):
         return shard._handle
     if is_path(shard):
-        path, picked = text(shard, "path"), ffi.NULL if name is None else text(name, "name")
-        return Handle(lambda: create("store", lib.rowfeed_store_open, path, picked, ffi.NULL))
+        return Handle(lambda: _open(shard, name, ffi.NULL))
     tensor = tensor_handle(shard, f"shards[{position}]")
     function = lib.rowfeed_store_new
     return Handle(lambda: create("store", function, tensor.get(), ffi.NULL), tensor.lenders)
 
 
-def _source(rows: Any, name: str | None, copy: bool) -> tuple[Callable[[CData], CData], list[Any]]:
+def _open(path: Path, name: str | None, settings: CData) -> CData:
+    file = text(path, "path")
+    tensor_name = ffi.NULL if name is None else text(name, "name")
+    return create("store", lib.rowfeed_store_open, file, tensor_name, settings)
+
+
+def _source(rows: Any, name: str | None, copy: bool) -> tuple[Callable[[CData], CData], Lenders]:
     """What makes a `rowfeed_store` over `rows` from its options, and the arrays that it borrows."""
     if is_path(rows):
-        path, picked = text(rows, "path"), ffi.NULL if name is None else text(name, "name")
-        return lambda settings: create("store", lib.rowfeed_store_open, path, picked, settings), []
+        return lambda settings: _open(rows, name, settings), NO_LENDERS
     shards = _shards(rows, name)
     if not any(map(_may_have_ids, shards)):
         tensor = tensor_handle(rows, copy=copy)
         new = lib.rowfeed_store_new
-        return lambda settings: create("store", new, tensor.get(), settings), [*tensor.lenders]
+        return lambda settings: create("store", new, tensor.get(), settings), tensor.lenders
     parts = [_store_handle(shard, i, name) for i, shard in enumerate(shards)]
 
     def concat(settings: CData) -> CData:
         pointers = [part.get() for part in parts]
         return create("store", lib.rowfeed_store_concat, pointers, len(pointers), settings)
 
-    return concat, [lender for part in parts for lender in part.lenders]
+    return concat, join_lenders(parts, lib.rowfeed_store_get_layout)
 
 
 def _has_ids(store: Handle) -> bool:

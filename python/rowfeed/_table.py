@@ -1,10 +1,11 @@
 """What tensors and stores have in common: lookups, IPC handles and pickles."""
 
 import contextlib
+import functools
 import math
 import threading
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -13,7 +14,7 @@ from . import _arrays, _cuda, _dtypes, _in_flight, _multiprocessing, _pickles
 from ._arrays import Array, View
 from ._errors import DTypeError, Error
 from ._handle import Handle
-from ._library import CData, call, check, create, ffi, integer, lib, listed, options, result
+from ._library import call, check, create, ffi, integer, lib, listed, options, result
 
 T = TypeVar("T", bound="Table")
 
@@ -21,6 +22,8 @@ T = TypeVar("T", bound="Table")
 _INTERRUPTIBLE_BYTES = 16 << 20
 # A narrower row takes as long as one of this size, a cache line.
 _LEAST_ROW_BYTES = 64
+# Finding the PyTorch tensor that holds one id takes as long as a look at this many tensors.
+_TENSORS_PER_ID = 4
 
 
 class Table(_arrays.Rows):
@@ -29,6 +32,7 @@ class Table(_arrays.Rows):
         "__dict__",
         "__weakref__",
         "_dtype",
+        "_find_tensors",
         "_gather",
         "_gpus",
         "_handle",
@@ -61,7 +65,8 @@ class Table(_arrays.Rows):
         self._dtype = _dtypes.name_of(layout.dtype)
         self._row_bytes: int = layout.row_bytes
         self._gather = self._function("gather")
-        self._quick: dict[type, Callable[[CData, Array], Array] | None] = {}
+        self._quick: dict[type, Callable[..., Array] | None] = {}
+        self._find_tensors: Callable[[Array], Collection[int]] | None = None
         return self
 
     @classmethod
@@ -124,12 +129,15 @@ class Table(_arrays.Rows):
                 gpus.pop(gpu, None)
                 gpus[gpu] = None
         queue = _cuda.stream_handle(stream, ids_gpu if gpu is None else gpu)
-        arguments = view.pointer, target.pointer, queue
+        # The first gather by a GPU copies every borrowed shard, so it touches them all.
+        on_host = gpu is None and ids_gpu is None
+        touched = self._touched(ids) if self._handle.follows_many and on_host else None
+        arrays = view.pointer, target.pointer
         try:
             if math.prod(shape) * max(self._row_bytes, _LEAST_ROW_BYTES) < _INTERRUPTIBLE_BYTES:
-                self._handle.use(lambda table: check(self._gather(table, *arguments)))
+                self._handle.use(lambda table: check(self._gather(table, *arrays, queue)), touched)
             else:
-                self._handle.use(lambda table: call(self._gather, table, *arguments))
+                self._handle.use(lambda table: call(self._gather, table, *arrays, queue), touched)
         except BaseException:
             if gpu is not None:  # some of the work may be queued
                 with contextlib.suppress(Error):
@@ -138,6 +146,19 @@ class Table(_arrays.Rows):
         if gpu is not None:
             _arrays.keep_until_done((view, target), gpu, stream)
         return out
+
+    def _touched(self, ids: Array) -> Collection[int] | None:
+        """Which borrowed PyTorch tensors hold the rows of `ids`, or None for a look at them all."""
+        few = _arrays.few_host_ids(ids, len(self._handle.lenders.tensors) // _TENSORS_PER_ID)
+        if few is None:
+            return None
+        if self._find_tensors is None:
+            self._find_tensors = self._tensor_finder()
+        return self._find_tensors(few)
+
+    def _tensor_finder(self) -> Callable[[Array], Collection[int]]:
+        """A function from ids to the positions of the borrowed tensors that hold their rows."""
+        return self._handle.lenders.tensors_of_rows
 
     def check(self, *, device: Any = None, stream: Any = None) -> None:
         """Waits for a stream, and raises IndexError if this thread has gathered a bad id on it.
@@ -161,10 +182,15 @@ class Table(_arrays.Rows):
                 kind, self._gather, self.shape[1:], self._dtype
             )
         quick = self._quick[kind] if self.device is None or kind is np.ndarray else None
-        if quick:
-            table = self._handle.get()
+        handle = self._handle
+        if quick and handle.follows_many and (touched := self._touched(ids)) is not None:
+            rows = handle.use(functools.partial(quick, ids=ids), touched)
+            if rows is not None:
+                return rows
+        elif quick:  # `use`, without its calls
+            table = handle.get()
             rows = quick(table, ids)
-            if rows is not None and self._handle.get() is table:
+            if rows is not None and handle.get() is table:
                 return rows
         if isinstance(ids, (tuple, slice)):
             # NumPy reads a tuple as one index per axis, and ids need not be consecutive.

@@ -13,7 +13,7 @@ import numpy as np
 from . import _cuda, _dtypes
 from ._arrays import Array, View, is_shards, is_torch
 from ._errors import ArgumentError, DTypeError
-from ._handle import Handle
+from ._handle import Handle, Lenders, join_lenders
 from ._library import CData, Path, call, create, ffi, integer, is_path, lib, text
 from ._table import Table
 
@@ -58,16 +58,22 @@ class UnifiedTensor(Table):
             pointers = [part.get() for part in parts]
             return create("tensor", lib.rowfeed_tensor_concat, pointers, len(pointers))
 
-        self._adopt(Handle(make, [lender for part in parts for lender in part.lenders]))
+        self._adopt(Handle(make, join_lenders(parts, lib.rowfeed_tensor_get_layout)))
 
     def _as_tensor(self) -> CData:
         return self._handle.get()
 
     def slice(self, start: int, stop: int) -> "UnifiedTensor":
         """The rows from `start` up to `stop` as a table, without a copy."""
-        whole, ends = self._handle, (integer(start, "start"), integer(stop, "stop"))
-        function = lib.rowfeed_tensor_slice
-        return _own(Handle(lambda: create("tensor", function, whole.get(), *ends), whole.lenders))
+        start = integer(start, "start")
+        stop = integer(stop, "stop")
+        whole = self._handle
+        lenders, touched = whole.lenders.slice(start, stop)
+
+        def make() -> CData:
+            return create("tensor", lib.rowfeed_tensor_slice, whole.get(touched), start, stop)
+
+        return _own(Handle(make, lenders))
 
 
 def check_shards(shards: Sequence[Any], name: str | None) -> None:
@@ -148,8 +154,9 @@ def tensor_handle(rows: Any, name: str = "rows", copy: bool = False) -> Handle:
     if is_torch(rows):
         # An alias keeps its shape and its storage, whatever is done to `rows` itself.
         alias = rows.detach().resolve_neg().resolve_conj()
-        return Handle(lambda: borrow(View(alias, name)), [alias])
-    return Handle(lambda: borrow(view), [view, rows])
+        lenders = Lenders(arrays=[alias], tensors=[alias], stops=view.shape[:1])
+        return Handle(lambda: borrow(View(alias, name)), lenders)
+    return Handle(lambda: borrow(view), Lenders(arrays=[view, rows]))
 
 
 class TensorBuilder:
