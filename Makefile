@@ -231,7 +231,7 @@ gpu-bundle: .venv/.dev
 		--wheel-dir $(BUNDLE)/wheels .
 	$(BIN)/python -m pip download --quiet --dest $(BUNDLE)/wheels --only-binary=:all: \
 		--python-version 3.12 --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-		cffi ml_dtypes numpy pytest pytest-timeout
+		cffi ml_dtypes numpy pytest pytest-timeout tqdm
 	cp --parents $(BUNDLED) $(BUNDLE)
 	cp tests/gpu/bundle/run.py $(BUNDLE)
 	@test "$$(du -sm $(BUNDLE) | cut -f1)" -lt 40 || { echo "$(BUNDLE) is over 40 MiB" >&2; false; }

@@ -1,11 +1,14 @@
 """The command line, in one process."""
 
+import fcntl
 import functools
 import os
 import pty
 import re
 import resource
 import signal
+import struct
+import termios
 from pathlib import Path
 
 import numpy as np
@@ -175,17 +178,20 @@ def test_a_write_that_fails_leaves_both_outputs_as_they_were():
     )
 
 
-def test_a_terminal_gets_a_bar_and_ctrl_c_stops_the_work():
-    before, (ours, theirs) = contents(), pty.openpty()
+@pytest.mark.parametrize("size", [(24, 120), (0, 0)], ids=["sized", "of no known size"])
+def test_a_terminal_gets_a_bar_and_ctrl_c_stops_the_work(size):
+    before = contents()
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
     default_handler = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     options = {"stderr": theirs, "env": {"TERM": "xterm"}, "preexec_fn": default_handler}
     program, shown = start(f"{ENDLESS} -o c.npy", **options), b""
     os.close(theirs)
     try:
-        while not re.search(rb"clustering \[ +\] \d+/25000000000 objective", shown):
+        while not re.search(rb"clustering: +0%.* \d+/25000000000 .*objective", shown):
             shown += os.read(ours, 4096)
         program.send_signal(signal.SIGINT)
-        while not shown.endswith(b"\r\x1b[Krowfeed: interrupted\r\n"):
+        while not shown.endswith(b" \rrowfeed: interrupted\r\n"):
             shown += os.read(ours, 4096)
         assert finish(program)[:2] == (-signal.SIGINT, "")
     finally:

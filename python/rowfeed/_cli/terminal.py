@@ -5,16 +5,16 @@ import json
 import os
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from typing import Any
+
+from tqdm import tqdm
 
 from .._errors import SystemCallError
 from .flags import Report
 
-_CLEAR_LINE = "\r\x1b[K"
-_BAR_WIDTH = 20
-_REDRAW_SECONDS = 0.2
+# tqdm's own lock is a semaphore for many processes, which an exit by a signal would leak.
+tqdm.set_lock(threading.RLock())
 
 
 def _one_line(text: str) -> str:
@@ -22,18 +22,15 @@ def _one_line(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def _to_stderr(text: str) -> None:
-    if sys.stderr is not None:
-        with contextlib.suppress(OSError):
-            print(text, end="", file=sys.stderr, flush=True)
-
-
-def _draws() -> bool:
+def _is_terminal() -> bool:
     return sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
 
 def tell(line: str) -> None:
-    _to_stderr(f"{_CLEAR_LINE * _draws()}rowfeed: {_one_line(line)}\n")
+    """Prints a warning or an error on standard error, above any progress bar."""
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError):
+            tqdm.write(f"rowfeed: {_one_line(line)}\n", file=sys.stderr, end="")
 
 
 def write(text: str) -> None:
@@ -85,36 +82,42 @@ def stdout_discarded() -> Iterator[None]:
 
 
 class Progress:
-    """A line on a terminal that shows a stage, how far it is, and the time so far."""
+    """A line on a terminal that shows a stage and how far it is. It is erased at the end."""
 
     def __init__(self, shown: bool, stage: str) -> None:
-        self._shown, self._over = shown and _draws(), threading.Event()
-        self._drawer = threading.Thread(target=self._draw, daemon=True)
-        self.update(stage)
+        self._shown = shown and _is_terminal()
+        # On a terminal that reports a size of 0, tqdm would show nothing.
+        self._has_size = self._shown and min(os.get_terminal_size(2)) > 0
+        self._start(stage, done=0, total=0, note="")
 
     def update(self, stage: str, done: int = 0, total: int = 0, note: str = "") -> None:
         """Without a `total` there is no bar."""
-        if total:
-            bar = "#" * (_BAR_WIDTH * min(done, total) // total)
-            stage += f" [{bar:{_BAR_WIDTH}}] {done}/{total}"
-        self._line = f"{stage} {note}"
+        if (stage, total) == self._stage:
+            self._bar.set_postfix_str(note, refresh=False)
+            self._bar.update(done - self._bar.n)
+        else:
+            self._bar.close()
+            self._start(stage, done, total, note)
+
+    def _start(self, stage: str, done: int, total: int, note: str) -> None:
+        """Each stage has its own bar, and so its own rate and time left."""
+        self._stage = stage, total
+        self._bar = tqdm(
+            desc=stage,
+            initial=done,
+            total=total or None,
+            postfix=note,
+            bar_format=None if total else "{desc}{postfix}",
+            disable=not self._shown,
+            dynamic_ncols=self._has_size,
+            ncols=79,
+            nrows=24,
+            leave=False,
+            miniters=0,  # so that a new note shows without a new count
+        )
 
     def __enter__(self) -> "Progress":
-        if self._shown:
-            self._drawer.start()
         return self
 
     def __exit__(self, *_exception: object) -> None:
-        if self._shown:
-            self._over.set()
-            self._drawer.join()
-
-    def _draw(self) -> None:
-        start = time.monotonic()
-        with contextlib.suppress(OSError):  # the terminal may have gone
-            while True:
-                minutes, seconds = divmod(int(time.monotonic() - start), 60)
-                columns = os.get_terminal_size(2).columns or 80
-                _to_stderr(_CLEAR_LINE + f"{minutes}:{seconds:02} {self._line}"[: columns - 1])
-                if self._over.wait(_REDRAW_SECONDS):
-                    return _to_stderr(_CLEAR_LINE)
+        self._bar.close()
