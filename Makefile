@@ -1,5 +1,5 @@
 # `make demo` needs Rust and a C++ compiler. The other targets also need Python, and install their
-# own tools into .venv.
+# own tools into .venv. Only `make install` writes outside this folder and the package caches.
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -13,18 +13,18 @@ SANITIZE := -g -fsanitize=address,undefined -fno-sanitize-recover=all
 CPP_TESTS := $(patsubst cpp_tests/%.cpp,$(BUILD)/%.o,$(wildcard cpp_tests/*_test.cpp))
 CPP_SOURCES := $(wildcard cpp_tests/*.c cpp_tests/*.cpp cpp_tests/*/*.cpp examples/*.cpp \
 	tests/install/consumer/*.c* tests/frozen/*/*.c*)
-CPP_FORMATTED := $(CPP_SOURCES) $(wildcard examples/torch_extension/*.cpp) \
-	$(wildcard cpp_tests/*.hpp cpp_tests/*/*.hpp) $(filter-out %/rowfeed.h,$(HEADERS)) \
+TORCH_SOURCES := $(wildcard examples/torch_extension/*.cpp)
+TEST_HEADERS := $(wildcard cpp_tests/*.hpp cpp_tests/*/*.hpp)
+CPP_FORMATTED := $(CPP_SOURCES) $(TORCH_SOURCES) $(TEST_HEADERS) $(filter-out %/rowfeed.h,$(HEADERS)) \
 	$(wildcard kernels/*.cu* tests/cuda_sim/kernels/*.cu*)
-# These are expanded in recipes, after the `mpi` target has run. They are empty without MPI.
-MPI = $(shell mpicc -show 2>/dev/null)
-MPI_INCLUDES = $(patsubst -I%,-isystem %,$(filter -I%,$(MPI))) -DOMPI_SKIP_MPICXX
-MPI_LINK = $(filter -L% -l%,$(MPI))
-TIDIED = $(if $(MPI),$(CPP_SOURCES),$(shell grep -L rowfeed_mpi.h $(CPP_SOURCES)))
+# The tests' Open MPI is the wheel in .venv.
+MPI_INCLUDES := -isystem .venv/include -DOMPI_SKIP_MPICXX
+MPI_LINK := -L.venv/lib -lmpi -Wl,-rpath,'$$ORIGIN/../../.venv/lib'
 
-.PHONY: library header python demo test test-rust test-cpp test-python lint format bench FORCE
+.PHONY: library header python demo check test test-rust test-cpp test-python format bench FORCE
+.PHONY: lint lint-rust lint-python lint-cpp
 .PHONY: sanitized test-misuse test-races fuzz soak
-.PHONY: mpi test-mpi test-nccl simulator kernels test-gpu gpu-bundle rehearse-gpu-bundle
+.PHONY: test-mpi test-nccl simulator kernels test-gpu gpu-bundle rehearse-gpu-bundle
 
 library: $(LIBRARY)
 
@@ -49,7 +49,7 @@ install: $(if $(shell command -v cargo),$(LIBRARY))
 	@sh install/install.sh $(LIBRARY)
 
 header:
-	ROWFEED_WRITE_HEADER=1 cargo test -p rowfeed --test header header_is_current
+	ROWFEED_WRITE_HEADER=1 cargo test -p rowfeed --test header $(INSPECTING) header_is_current
 
 .venv/.dev: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -73,15 +73,25 @@ unexport DATA
 $(BUILD)/demo: examples/demo.cpp $(HEADERS) | $(LIBRARY)
 	$(COMPILE) -O2 $< -o $@ $(LINK)
 
-# Much of this uses one core, so two targets run at a time. The lines keep apart those that would
-# rebuild a file that another is using. Cargo and the tests must not see make's job server.
-test:
-	$(MAKE) -j2 MAKEFLAGS= MFLAGS= test-python lint test-rust
-	$(MAKE) -j2 MAKEFLAGS= MFLAGS= test-gpu test-misuse test-cpp test-nccl
-	$(MAKE) test-mpi test-install test-packaging
+# Most targets use one core, and tests often wait, so three run at a time. Cargo and the tests must
+# not see make's job server.
+TOGETHER := -j3 --output-sync=target --no-print-directory MAKEFLAGS= MFLAGS=
 
+# It needs no optimised build, so it is quick after a change too.
+check:
+	$(MAKE) $(TOGETHER) test-rust lint
+
+# The longest come first. The last two build from the library's files, so they run alone.
+test:
+	$(MAKE) $(TOGETHER) test-rust test-python test-misuse test-gpu lint test-cpp test-nccl test-mpi
+	$(MAKE) --assume-old=python test-install test-packaging
+
+# The tests in tests/ only inspect the library, so for them it is compiled without optimising.
+INSPECTING := --config profile.dev.package.rowfeed.opt-level=0
 test-rust:
-	cargo test --locked
+	cargo test --locked -p rowfeed --lib
+	cargo test --locked -p rowfeed --test '*' $(INSPECTING)
+	cargo test --locked -p cuda-sim
 
 $(BUILD)/%.o: cpp_tests/%.cpp cpp_tests/check.hpp $(HEADERS) | $(LIBRARY)
 	$(COMPILE) $(SANITIZE) -c $< -o $@
@@ -143,32 +153,31 @@ SOAK_SECONDS ?= 600
 soak: python
 	$(BIN)/python tests/python/soak.py $(SOAK_SECONDS)
 
-# Installs Open MPI if that needs no password. Only CI insists on it.
-mpi:
-	@have() { command -v mpicc && command -v mpirun; } >/dev/null; have && exit; \
-	[ "$$(id -u)" = 0 ] || root='sudo -n'; \
-	get='apt-get install -y --no-install-recommends openmpi-bin libopenmpi-dev'; \
-	{ $$root apt-get update && $$root env DEBIAN_FRONTEND=noninteractive $$get; } >/dev/null; \
-	have || { echo "The MPI tests will not run. They need: sudo $$get" >&2; [ -z "$$CI" ]; }
+# The example, for the MPI that is on the PATH. That may be another one each time.
+$(BUILD)/kmeans_mpi: examples/kmeans_mpi.cpp FORCE | $(LIBRARY)
+	mpicxx -std=c++11 -O2 -Iinclude -DOMPI_SKIP_MPICXX $< -o $@ $(LINK)
 
-$(BUILD)/kmeans_mpi: examples/kmeans_mpi.cpp $(HEADERS) | $(LIBRARY)
-	$(COMPILE) $(MPI_INCLUDES) -O2 $< -o $@ $(LINK) $(MPI_LINK)
-
-$(BUILD)/mpi_ranks: cpp_tests/mpi_ranks.cpp cpp_tests/check.hpp $(HEADERS) | $(LIBRARY)
+$(BUILD)/mpi_ranks: cpp_tests/mpi_ranks.cpp cpp_tests/check.hpp $(HEADERS) .venv/.dev | $(LIBRARY)
 	$(COMPILE) $(MPI_INCLUDES) $(SANITIZE) $< -o $@ $(LINK) $(MPI_LINK)
 
-$(BUILD)/mpi_large: cpp_tests/mpi_large.c $(HEADERS) | $(LIBRARY)
+$(BUILD)/mpi_large: cpp_tests/mpi_large.c $(HEADERS) .venv/.dev | $(LIBRARY)
 	$(CC) -std=c99 $(WARNINGS) -Iinclude $(MPI_INCLUDES) $< -o $@ $(LINK) $(MPI_LINK)
 
 # Open MPI leaks. tests/python/test_mpi.py runs the example.
 test-mpi: export ASAN_OPTIONS := detect_leaks=0
-test-mpi: mpi
-	$(if $(MPI),$(MAKE) $(BUILD)/mpi_ranks $(BUILD)/mpi_large $(BUILD)/kmeans_mpi)
-	$(if $(MPI),tests/mpirun -n 3 $(BUILD)/mpi_ranks)
-	$(if $(MPI),tests/mpirun -n 2 $(BUILD)/mpi_large)
+test-mpi: $(BUILD)/mpi_ranks $(BUILD)/mpi_large
+	$(COMPILE) $(MPI_INCLUDES) -fsyntax-only examples/kmeans_mpi.cpp
+	tests/mpirun -n 3 $(BUILD)/mpi_ranks
+	tests/mpirun -n 2 $(BUILD)/mpi_large
 
-test-python: python mpi
-	$(BIN)/python -m pytest
+# In parts, by the first letter of a file's subject, so that `make -j` runs them side by side.
+PYTHON_PARTS := $(addprefix test-python-,a-b c-h i-o p-r)
+.PHONY: $(PYTHON_PARTS) test-python-rest
+test-python: $(PYTHON_PARTS) test-python-rest
+$(PYTHON_PARTS): test-python-%: python
+	$(BIN)/python -m pytest tests/python/test_[$*]*.py
+test-python-rest: python
+	$(BIN)/python -m pytest --ignore-glob='tests/python/test_[a-r]*.py'
 
 test-install: .venv/.dev $(LIBRARY)
 	$(BIN)/python -m pytest --confcutdir tests/install tests/install/test_cpp.py
@@ -240,17 +249,29 @@ gpu-bundle: .venv/.dev
 rehearse-gpu-bundle: gpu-bundle simulator
 	$(BIN)/python $(BUNDLE)/run.py --rehearse target/simulated
 
-lint: .venv/.dev mpi
+lint: lint-rust lint-python lint-cpp
+
+lint-rust:
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo clippy --all-targets --locked -- -D warnings
 	cargo clippy -p rowfeed --no-default-features --locked -- -D warnings
+
+lint-python: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/python -m mypy
+
+# clang-tidy takes seconds for each file, so a stamp says that the file has passed as it is.
+TIDY := target/tidy
+lint-cpp: .venv/.dev $(patsubst %,$(TIDY)/%.ok,$(CPP_SOURCES) $(TORCH_SOURCES))
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FORMATTED)
-	printf '%s\n' $(TIDIED) | xargs -P 2 -I {} $(BIN)/clang-tidy --quiet {} -- -Iinclude $(MPI_INCLUDES)
-	$(BIN)/clang-tidy --quiet examples/torch_extension/*.cpp -- -std=c++20 -Iinclude \
-		-isystem .venv/lib/python*/site-packages/torch/include
+
+$(TIDY)/%.ok: TIDY_FLAGS = $(MPI_INCLUDES)
+$(TIDY)/examples/torch_extension/%.ok: TIDY_FLAGS = -std=c++20 \
+	-isystem .venv/lib/python*/site-packages/torch/include
+$(TIDY)/%.ok: % $(HEADERS) $(TEST_HEADERS) .clang-tidy .venv/.dev
+	$(BIN)/clang-tidy --quiet $< -- -Iinclude $(TIDY_FLAGS)
+	@mkdir -p $(@D) && touch $@
 
 format: .venv/.dev
 	cargo fmt --all

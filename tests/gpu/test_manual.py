@@ -11,7 +11,7 @@ from pathlib import Path
 
 import driver as cuda
 import pytest
-from native import INCLUDE, ROOT, build_and_run, run
+from native import INCLUDE, MPICXX, ROOT, build_and_run, run
 
 pytestmark = pytest.mark.simulated
 
@@ -91,7 +91,7 @@ def run_cpp(page, folder, env):
     parts = [CPP, CPP_OF.get(page.stem, ""), *blocks(page, "cpp")]
     body = "".join("{\n" + part + "\n" for part in parts) + "}" * len(parts)
     mpi = (
-        {"compiler": "mpicxx", "launcher": [ROOT / "tests/mpirun", "-n", "1"]}
+        {"compiler": MPICXX, "launcher": [ROOT / "tests/mpirun", "-n", "1"]}
         if "MPI_" in body
         else {}
     )

@@ -7,6 +7,7 @@ import rowfeed
 
 ROOT = Path(__file__).parents[2]
 INCLUDE = ROOT / "include"
+MPICXX = ROOT / ".venv/bin/mpicxx"  # of the Open MPI that tests/mpirun starts
 
 
 def run(command, **options):

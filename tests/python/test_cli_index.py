@@ -1,7 +1,6 @@
 """`rowfeed index`, against Faiss and NumPy."""
 
 import os
-import shutil
 from pathlib import Path
 
 import faiss
@@ -49,7 +48,6 @@ def test_build_describe_and_search():
     assert_found_as_by_faiss(report(f"{SEARCH} --recall shards --ids ids.npy"))
 
 
-@pytest.mark.skipif(not shutil.which("mpirun"), reason="`make mpi` installs Open MPI")
 def test_on_many_ranks():
     assert report(BUILD, on=mpirun(2))["ranks"] == 2
     assert Path("built").read_bytes() == Path("index").read_bytes()

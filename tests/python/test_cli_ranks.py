@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import shutil
 import signal
 import time
 from pathlib import Path
@@ -17,10 +16,9 @@ from torch.distributed.run import get_args_parser
 
 TABLE = np.random.RandomState(0).standard_normal((101, 8)).astype(np.float32)
 
-needs_mpi = pytest.mark.skipif(not shutil.which("mpirun"), reason="`make mpi` installs Open MPI")
 on_both = pytest.mark.parametrize(
     "on",
-    [pytest.param(mpirun(3), marks=needs_mpi, id="mpi"), pytest.param(torchrun(2), id="torch")],
+    [pytest.param(mpirun(3), id="mpi"), pytest.param(torchrun(2), id="torch")],
 )
 
 
@@ -48,7 +46,6 @@ def test_a_failure_on_the_last_rank_is_one_line(on):
     assert not os.path.exists("c.npy")
 
 
-@needs_mpi
 def test_failures_before_the_work_are_one_line():
     assert "required" in refusal("kmeans t.npy", on=mpirun(2))
     assert "cannot write" in refusal("kmeans t.npy -k 5 -o missing/c.npy", on=mpirun(2))
@@ -58,7 +55,6 @@ def test_failures_before_the_work_are_one_line():
         assert message in refusal(f"kmeans t.npy -k 5 -o c.npy {second}", on=mpirun(1))
 
 
-@needs_mpi
 def test_ranks_without_rows_and_commands_for_one_process():
     np.save("two.npy", TABLE[:2])
     report("kmeans two.npy -k 2 -o c.npy --labels l.npy", on=mpirun(3))
@@ -67,7 +63,6 @@ def test_ranks_without_rows_and_commands_for_one_process():
     assert finish(start("--version", on=mpirun(2)))[1] == f"rowfeed {rowfeed.__version__}\n"
 
 
-@needs_mpi
 @pytest.mark.parametrize(
     ("number", "message"), [(signal.SIGSTOP, "after 5 s"), (signal.SIGINT, "nterrupt")]
 )

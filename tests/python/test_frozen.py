@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from native import INCLUDE, ROOT, build_and_run
+from native import INCLUDE, MPICXX, ROOT, build_and_run
 
 RELEASES = sorted((ROOT / "tests/frozen").iterdir())
 # Each has its upgrade step in CHANGELOG.md.
@@ -63,11 +63,10 @@ def test_a_program_built_against_that_header_runs(release, tmp_path):
     assert build_and_run(release / "program.c", tmp_path, *flags) == "all is well\n"
 
 
-@pytest.mark.skipif(not shutil.which("mpicxx"), reason="`make mpi` installs Open MPI")
 @each_release
 def test_a_cpp_program_of_that_release_builds_against_todays_headers(release, tmp_path):
     flags = "-std=c++11", "-Wall", "-Wextra", "-Werror", "-DOMPI_SKIP_MPICXX", f"-I{INCLUDE}"
-    printed = build_and_run(release / "program.cpp", tmp_path, *flags, compiler="mpicxx")
+    printed = build_and_run(release / "program.cpp", tmp_path, *flags, compiler=MPICXX)
     assert printed == "all is well\n"
 
 

@@ -1,18 +1,14 @@
 """mpi4py and the C++ example, under a real mpirun."""
 
-import shutil
+import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import numpy as np
 import pytest
 import rowfeed
-
-ROOT = Path(__file__).parents[2]
-
-pytestmark = pytest.mark.skipif(not shutil.which("mpirun"), reason="`make mpi` installs Open MPI")
+from native import MPICXX, ROOT
 
 PRELUDE = """
 import os, signal, numpy as np, pytest, rowfeed
@@ -131,7 +127,8 @@ def test_a_killed_rank_ends_the_job():
 @pytest.fixture(scope="module")
 def example():
     program = "target/cpp/kmeans_mpi"
-    subprocess.run(["make", "--silent", program], cwd=ROOT, check=True)
+    env = {**os.environ, "PATH": f"{MPICXX.parent}:{os.environ['PATH']}"}
+    subprocess.run(["make", "--silent", program], cwd=ROOT, env=env, check=True)
     return ROOT / program
 
 
