@@ -1,4 +1,4 @@
-// Finds the row of an id, and where that row lives. src/tensor/device/layout.rs has these structs.
+// Finds the row of an id, and where that row lives. src/table/gpu/arguments.rs has these structs.
 #pragma once
 
 using u8 = unsigned char;
@@ -54,7 +54,7 @@ struct Ids {
   __device__ bool overflows(i64 id) const { return is_unsigned && id < 0; }
 };
 
-// The same hash table as in src/store/id_map.rs: pairs of an id and its row plus one.
+// The same hash table as in src/table/id_map.rs: pairs of an id and its row plus one.
 __device__ inline u64 sparse_row(const i64* slots, u64 length, i64 id) {
   u64 hash = id;
   hash = (hash ^ (hash >> 30)) * 0xbf58476d1ce4e5b9;

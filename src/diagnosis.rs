@@ -9,7 +9,7 @@ use crate::error::{Result, ensure};
 use crate::host::parallel;
 use crate::host::shared::SharedMemory;
 use crate::simd::InstructionSet;
-use crate::tensor::Tensor;
+use crate::table::{Form, Tensor};
 
 /// Rows in a test table. It is prime, so that any step visits them all.
 const ROWS: usize = 251;
@@ -51,7 +51,7 @@ pub(crate) fn check_gpu(ordinal: i32) -> Result<()> {
         };
         check("host memory", Ok(&table))?;
         for &peer in group.iter().flatten() {
-            check(&format!("GPU {peer}"), table.to_gpu(peer).as_ref().map_err(Clone::clone))?;
+            check(&format!("GPU {peer}"), table.to_device(peer).as_ref().map_err(Clone::clone))?;
         }
     }
     Ok(())
@@ -62,7 +62,7 @@ fn check_gather(gpu: &'static Gpu, table: &Tensor, bytes: &[u8]) -> Result<()> {
     let rows = Vec::from_iter((0..ROWS).map(|i| (i * 100 % ROWS) as i64));
     let mut found = vec![0; bytes.len()];
     let (out, stream) = (context.upload(&found, "a test")?, context.new_stream()?);
-    table.with_reader(|reader| reader.gather_rows(&context, &rows, out.address, stream.get()))?;
+    table.read_to_gpu(&context, &rows, Form::Decoded, out.address, stream.get())?;
     context.read(out.address, &mut found, stream.get())?;
     let pairs = rows.iter().zip(found.chunks(width));
     let wrong = pairs.filter(|&(&row, found)| *found != bytes[row as usize * width..][..width]);

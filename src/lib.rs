@@ -15,9 +15,9 @@ mod diagnosis;
 mod index;
 mod partitioned;
 mod sampler;
-mod store;
 
-mod tensor;
+mod formats;
+mod table;
 
 #[allow(unsafe_code)]
 mod comm;

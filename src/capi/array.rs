@@ -9,7 +9,7 @@ use crate::cuda::Stream;
 use crate::cuda::array::{DeviceArray, HostCopy, Input, Output};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
-use crate::tensor::Tensor;
+use crate::table::Table;
 
 /// Signed integers of 8, 16, 32 or 64 bits.
 pub const ROWFEED_DTYPE_INT: u8 = 0;
@@ -250,6 +250,6 @@ pub(super) unsafe fn ensure_apart(outputs: &[Named], inputs: &[Named]) -> Result
 }
 
 /// Fails if an output overlaps rows that the table reads.
-pub(super) unsafe fn ensure_apart_from_table(outputs: &[Named], table: &Tensor) -> Result<()> {
+pub(super) unsafe fn ensure_apart_from_table(outputs: &[Named], table: &Table) -> Result<()> {
     spans(outputs)?.into_iter().try_for_each(|(span, name)| table.ensure_apart(span, name))
 }

@@ -5,10 +5,10 @@ use super::guard::guard;
 use super::handle;
 use super::status::rowfeed_status;
 use super::tensor::rowfeed_tensor;
-use crate::tensor::Builder;
+use crate::table::TensorBuilder;
 
 /// A table in shared memory that is being filled. A forked child can only free it.
-pub struct rowfeed_tensor_builder(Builder);
+pub struct rowfeed_tensor_builder(TensorBuilder);
 
 /// Reserves all the memory for a table of that shape, whose first axis is the rows.
 #[unsafe(no_mangle)]
@@ -19,7 +19,8 @@ pub unsafe extern "C" fn rowfeed_tensor_builder_new(
     builder: *mut *mut rowfeed_tensor_builder,
 ) -> rowfeed_status {
     handle::new(builder, "builder", || {
-        Builder::new(dtype.parse()?, &array::read_shape(shape, ndim)?).map(rowfeed_tensor_builder)
+        TensorBuilder::new(dtype.parse()?, &array::read_shape(shape, ndim)?)
+            .map(rowfeed_tensor_builder)
     })
 }
 
@@ -37,9 +38,7 @@ pub unsafe extern "C" fn rowfeed_tensor_builder_write(
     rows: *const rowfeed_array,
 ) -> rowfeed_status {
     guard(|| {
-        handle::get_mut(builder, "builder")?
-            .0
-            .write(first_row, array::any_input(rows, "rows")?.settled_on_host()?.array())
+        handle::get_mut(builder, "builder")?.0.write(first_row, &array::any_input(rows, "rows")?)
     })
 }
 
@@ -50,5 +49,7 @@ pub unsafe extern "C" fn rowfeed_tensor_builder_finish(
     builder: *mut rowfeed_tensor_builder,
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
-    handle::new(tensor, "tensor", || Ok(handle::get_mut(builder, "builder")?.0.finish()?.into()))
+    handle::new(tensor, "tensor", || {
+        handle::get_mut(builder, "builder")?.0.finish().map(rowfeed_tensor)
+    })
 }

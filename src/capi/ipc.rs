@@ -6,11 +6,11 @@ use super::guard::guard;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
 use super::store::rowfeed_store;
+use super::table::{self, TableHandle};
 use super::tensor::rowfeed_tensor;
 use super::{handle, ptr};
 use crate::error::Result;
-use crate::store::Store;
-use crate::tensor::{self, Tensor};
+use crate::table::{Store, Tensor, ipc};
 
 /// How to import an IPC handle.
 #[repr(C)]
@@ -44,6 +44,17 @@ pub(super) unsafe fn import<T>(
     import(ptr::list(handle.cast(), size, "handle")?, descriptors)
 }
 
+unsafe fn export(
+    table: *const impl TableHandle,
+    handle: *mut c_void,
+    capacity: usize,
+    size: *mut usize,
+) -> rowfeed_status {
+    table::with(table, |table| {
+        ptr::put_list(&table.export()?, handle.cast(), capacity, (size, "size"))
+    })
+}
+
 /// Fills in the defaults. `struct_size` is sizeof *options.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_import_options_init(
@@ -66,10 +77,7 @@ pub unsafe extern "C" fn rowfeed_tensor_export(
     capacity: usize,
     size: *mut usize,
 ) -> rowfeed_status {
-    guard(|| {
-        let bytes = handle::get(tensor, "tensor")?.0.export()?;
-        ptr::put_list(&bytes, handle.cast(), capacity, (size, "size"))
-    })
+    export(tensor, handle, capacity, size)
 }
 
 /// Maps the rows of an exported tensor, without a copy. Host rows then no longer need the
@@ -81,7 +89,9 @@ pub unsafe extern "C" fn rowfeed_tensor_import(
     options: *const rowfeed_import_options,
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
-    handle::new(tensor, "tensor", || Ok(import(handle, size, options, Tensor::import)?.into()))
+    handle::new(tensor, "tensor", || {
+        import(handle, size, options, Tensor::import).map(rowfeed_tensor)
+    })
 }
 
 /// rowfeed_tensor_export for a store. The handle includes the id map.
@@ -92,10 +102,7 @@ pub unsafe extern "C" fn rowfeed_store_export(
     capacity: usize,
     size: *mut usize,
 ) -> rowfeed_status {
-    guard(|| {
-        let bytes = handle::get(store, "store")?.0.export()?;
-        ptr::put_list(&bytes, handle.cast(), capacity, (size, "size"))
-    })
+    export(store, handle, capacity, size)
 }
 
 /// rowfeed_tensor_import for a store.
@@ -106,7 +113,7 @@ pub unsafe extern "C" fn rowfeed_store_import(
     options: *const rowfeed_import_options,
     store: *mut *mut rowfeed_store,
 ) -> rowfeed_status {
-    handle::new(store, "store", || import(handle, size, options, Store::import).map(Into::into))
+    handle::new(store, "store", || import(handle, size, options, Store::import).map(rowfeed_store))
 }
 
 /// Lists the file descriptors behind an IPC handle that this process exported, to be passed to an
@@ -122,7 +129,7 @@ pub unsafe extern "C" fn rowfeed_ipc_get_descriptors(
     count: *mut usize,
 ) -> rowfeed_status {
     guard(|| {
-        let found = tensor::handle::descriptors(ptr::list(handle.cast(), size, "handle")?)?;
+        let found = ipc::descriptors(ptr::list(handle.cast(), size, "handle")?)?;
         ptr::put_list(&found, descriptors, capacity, (count, "count"))
     })
 }

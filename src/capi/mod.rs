@@ -10,6 +10,7 @@ mod guard;
 mod handle;
 mod ptr;
 mod sized;
+mod table;
 mod thread_text;
 
 pub mod status;

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::slice;
 
 use crate::error::{Error, Result, ensure, error};
-use crate::tensor::handle;
+use crate::table::ipc;
 
 fn null(name: &str) -> Error {
     error!(InvalidArgument, "{name} is NULL")
@@ -73,7 +73,7 @@ pub(super) unsafe fn path<'a>(pointer: *const c_char) -> Result<&'a Path> {
     get(pointer, "path")?;
     let bytes = CStr::from_ptr(pointer).to_bytes();
     // Messages quote a path, and a handle may hold its job's token.
-    ensure!(!handle::is_likely(bytes), InvalidArgument, "path is an IPC handle; import it instead");
+    ensure!(!ipc::is_likely(bytes), InvalidArgument, "path is an IPC handle; import it instead");
     Ok(Path::new(OsStr::from_bytes(bytes)))
 }
 

@@ -2,15 +2,14 @@
 
 use std::ffi::c_void;
 
-use super::guard::guard;
 use super::handle;
 use super::status::rowfeed_status;
 use super::store::rowfeed_store;
+use super::table::{self, TableHandle};
 use super::tensor::rowfeed_tensor;
 use crate::error::{Result, ensure, error};
 use crate::host::float_mode;
-use crate::store::Store;
-use crate::tensor::Tensor;
+use crate::table::{Store, Tensor};
 
 /// Takes the next `size` bytes. Returns 0, or anything else to fail the call.
 pub type rowfeed_write_callback =
@@ -46,6 +45,14 @@ unsafe fn source(
     })
 }
 
+unsafe fn serialize(
+    table: *const impl TableHandle,
+    write: rowfeed_write_callback,
+    context: *mut c_void,
+) -> rowfeed_status {
+    table::with(table, |table| table.serialize(&mut sink(write, context)?))
+}
+
 /// Gives `write`, piece by piece, bytes from which any later process can make the same tensor.
 ///
 /// Rows in a file go by its path, and all others by value, as do those of a file that has been
@@ -56,7 +63,7 @@ pub unsafe extern "C" fn rowfeed_tensor_serialize(
     write: rowfeed_write_callback,
     context: *mut c_void,
 ) -> rowfeed_status {
-    guard(|| handle::get(tensor, "tensor")?.0.serialize(&mut sink(write, context)?))
+    serialize(tensor, write, context)
 }
 
 /// Makes a tensor on the host from what rowfeed_tensor_serialize wrote, and reads no more than that.
@@ -67,7 +74,9 @@ pub unsafe extern "C" fn rowfeed_tensor_deserialize(
     context: *mut c_void,
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
-    handle::new(tensor, "tensor", || Ok(Tensor::deserialize(&mut source(read, context)?)?.into()))
+    handle::new(tensor, "tensor", || {
+        Tensor::deserialize(&mut source(read, context)?).map(rowfeed_tensor)
+    })
 }
 
 /// rowfeed_tensor_serialize for a store. It keeps the id map and the storage, but no GPU option.
@@ -77,7 +86,7 @@ pub unsafe extern "C" fn rowfeed_store_serialize(
     write: rowfeed_write_callback,
     context: *mut c_void,
 ) -> rowfeed_status {
-    guard(|| handle::get(store, "store")?.0.serialize(&mut sink(write, context)?))
+    serialize(store, write, context)
 }
 
 /// rowfeed_tensor_deserialize for a store.
@@ -87,5 +96,7 @@ pub unsafe extern "C" fn rowfeed_store_deserialize(
     context: *mut c_void,
     store: *mut *mut rowfeed_store,
 ) -> rowfeed_status {
-    handle::new(store, "store", || Ok(Store::deserialize(&mut source(read, context)?)?.into()))
+    handle::new(store, "store", || {
+        Store::deserialize(&mut source(read, context)?).map(rowfeed_store)
+    })
 }

@@ -2,20 +2,17 @@
 
 use std::ffi::{c_char, c_void};
 use std::ptr::null;
-use std::sync::Arc;
 
 use super::array::{self, rowfeed_array};
 use super::guard::guard;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
-use super::tensor::{gather, rowfeed_layout, rowfeed_tensor, write_layout};
+use super::table::{self, TableHandle};
+use super::tensor::{get_layout, rowfeed_layout, rowfeed_tensor};
 use super::{handle, ptr};
-use crate::cuda::Stream;
 use crate::cuda::array::HostCopy;
 use crate::error::{Result, ensure, error};
-use crate::store::{self, Store, Tiers};
-use crate::tensor::codec::{STORAGES, Storage};
-use crate::tensor::ensure_shard_count;
+use crate::table::{STORAGES, Storage, Store, StoreOptions, Tiers};
 
 /// Rows are held as they are given.
 pub const ROWFEED_STORAGE_PLAIN: i64 = 0;
@@ -37,11 +34,14 @@ pub(super) fn read_storage(code: i64) -> Result<Option<Storage>> {
 }
 
 /// An immutable table whose rows are looked up by id.
-pub struct rowfeed_store(pub(super) Arc<Store>);
+pub struct rowfeed_store(pub(super) Store);
 
-impl From<Store> for rowfeed_store {
-    fn from(store: Store) -> Self {
-        Self(Arc::new(store))
+impl TableHandle for rowfeed_store {
+    const NAME: &str = "store";
+    type View = Store;
+
+    fn view(&self) -> &Store {
+        &self.0
     }
 }
 
@@ -113,9 +113,10 @@ unsafe fn read_groups(options: &rowfeed_store_options) -> Result<Vec<Vec<i32>>> 
     Ok(sizes.into_iter().map(|size| devices.by_ref().take(size).collect()).collect())
 }
 
+/// Has `make` turn the options, as Rust reads them, into a store.
 unsafe fn make(
     options: *const rowfeed_store_options,
-    make: impl FnOnce(&store::Options) -> Result<Store>,
+    make: impl FnOnce(&StoreOptions) -> Result<Store>,
 ) -> Result<rowfeed_store> {
     let options = sized::read(options)?;
     let arrays = [
@@ -133,8 +134,8 @@ unsafe fn make(
         device: (options.device != -1).then_some(options.device),
     };
     let storage = read_storage(options.storage)?;
-    let ids_from = handle::optional(options.ids_from, "ids_from")?.map(|other| &*other.0);
-    Ok(make(&store::Options { id2index, ids, ids_from, tiers, storage })?.into())
+    let ids_from = handle::optional(options.ids_from, "ids_from")?.map(|other| &other.0);
+    make(&StoreOptions { id2index, ids, ids_from, tiers, storage }).map(rowfeed_store)
 }
 
 /// Where a store's bytes are, and how many rows this handle has served.
@@ -181,8 +182,9 @@ pub unsafe extern "C" fn rowfeed_store_options_init(
     sized::init(options, struct_size)
 }
 
-/// Makes a store over the rows of `tensor`, without a copy unless it compresses them. Shards on GPUs
-/// also get a copy on the host, so that a lookup into host memory never needs CUDA.
+/// Makes a store over the rows of `tensor`, without a copy unless it compresses them, or they are
+/// a compressed store's. Shards on GPUs also get a copy on the host, so that a lookup into host
+/// memory never needs CUDA.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_store_new(
     tensor: *const rowfeed_tensor,
@@ -190,7 +192,7 @@ pub unsafe extern "C" fn rowfeed_store_new(
     store: *mut *mut rowfeed_store,
 ) -> rowfeed_status {
     handle::new(store, "store", || {
-        make(options, |options| Store::new(handle::get(tensor, "tensor")?.0.clone(), options))
+        make(options, |options| Store::new(&handle::get(tensor, "tensor")?.0, options))
     })
 }
 
@@ -221,10 +223,7 @@ pub unsafe extern "C" fn rowfeed_store_concat(
     store: *mut *mut rowfeed_store,
 ) -> rowfeed_status {
     handle::new(store, "store", || {
-        ensure_shard_count(count)?;
-        let shards = ptr::list(shards, count, "shards")?.iter().enumerate();
-        let shards = shards.map(|(i, &shard)| Ok(&*handle::get(shard, &format!("shards[{i}]"))?.0));
-        let shards = shards.collect::<Result<Vec<_>>>()?;
+        let shards = table::shards(shards, count)?;
         make(options, |options| Store::concat(&shards, options))
     })
 }
@@ -241,10 +240,7 @@ pub unsafe extern "C" fn rowfeed_store_get_layout(
     store: *const rowfeed_store,
     layout: *mut rowfeed_layout,
 ) -> rowfeed_status {
-    guard(|| {
-        let store = &handle::get(store, "store")?.0;
-        write_layout(store.dtype(), store.shape(), layout)
-    })
+    get_layout(store, layout)
 }
 
 /// How the store holds its rows, as a ROWFEED_STORAGE_ value.
@@ -253,21 +249,20 @@ pub unsafe extern "C" fn rowfeed_store_get_storage(
     store: *const rowfeed_store,
     storage: *mut i64,
 ) -> rowfeed_status {
-    guard(|| {
-        let codec = handle::get(store, "store")?.0.codec();
-        let code = codec.map_or(ROWFEED_STORAGE_PLAIN, |codec| codec.storage() as i64);
+    table::with(store, |table| {
+        let code = table.storage().map_or(ROWFEED_STORAGE_PLAIN, |storage| storage as i64);
         ptr::put(storage, "storage", code)
     })
 }
 
-/// Makes a new handle to the store's table, in which rows go by number. That of compressed rows is
-/// a decoded copy.
+/// Makes a new handle to the store's table, in which rows go by number. Nothing is copied:
+/// compressed rows stay so, and are decoded as they are read.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_store_get_tensor(
     store: *const rowfeed_store,
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
-    handle::new(tensor, "tensor", || Ok(rowfeed_tensor(handle::get(store, "store")?.0.table()?)))
+    handle::new(tensor, "tensor", || Ok(rowfeed_tensor(handle::get(store, "store")?.0.tensor())))
 }
 
 /// Sets `*has_ids` to 1 if the store has an id map, and to 0 if its ids are row numbers.
@@ -276,7 +271,7 @@ pub unsafe extern "C" fn rowfeed_store_has_ids(
     store: *const rowfeed_store,
     has_ids: *mut i32,
 ) -> rowfeed_status {
-    guard(|| ptr::put(has_ids, "has_ids", handle::get(store, "store")?.0.has_id_map().into()))
+    guard(|| ptr::put(has_ids, "has_ids", handle::get(store, "store")?.0.has_ids().into()))
 }
 
 /// Lists every id that the store holds, in the order of their rows. That is the id of each row,
@@ -319,7 +314,7 @@ pub unsafe extern "C" fn rowfeed_store_get_stats(
 ) -> rowfeed_status {
     guard(|| {
         let found = handle::get(store, "store")?.0.stats()?;
-        let [gpu_hits, peer_hits, pinned_hits, staged_hits] = found.device.hits;
+        let [gpu_hits, peer_hits, pinned_hits, staged_hits] = found.gpus.hits;
         let value = rowfeed_store_stats {
             struct_size: 0,
             shared_bytes: found.shared_bytes as u64,
@@ -328,8 +323,8 @@ pub unsafe extern "C" fn rowfeed_store_get_stats(
             id_map_bytes: found.id_map_bytes as u64,
             host_hits: found.host_hits,
             gpu_bytes: found.gpu_bytes as u64,
-            pinned_bytes: found.device.pinned_bytes as u64,
-            staged_bytes: found.device.staged_bytes as u64,
+            pinned_bytes: found.gpus.pinned_bytes as u64,
+            staged_bytes: found.gpus.staged_bytes as u64,
             gpu_hits,
             peer_hits,
             pinned_hits,
@@ -347,12 +342,7 @@ pub unsafe extern "C" fn rowfeed_store_gather(
     out: *const rowfeed_array,
     stream: *mut c_void,
 ) -> rowfeed_status {
-    guard(|| {
-        let store = &handle::get(store, "store")?.0;
-        store.with_reader(|reader| {
-            gather(reader, |ids, out| store.gather(ids, out), (ids, out, stream))
-        })
-    })
+    table::gather(store, ids, out, stream)
 }
 
 /// As rowfeed_tensor_check.
@@ -362,11 +352,7 @@ pub unsafe extern "C" fn rowfeed_store_check(
     device: i32,
     stream: *mut c_void,
 ) -> rowfeed_status {
-    guard(|| {
-        handle::get(store, "store")?
-            .0
-            .with_reader(|reader| reader.check(device, Stream::from_raw(stream)))
-    })
+    table::check(store, device, stream)
 }
 
 /// As rowfeed_tensor_prepare. It also copies the id map to that GPU.
@@ -375,7 +361,7 @@ pub unsafe extern "C" fn rowfeed_store_prepare(
     store: *const rowfeed_store,
     device: i32,
 ) -> rowfeed_status {
-    guard(|| handle::get(store, "store")?.0.with_reader(|reader| reader.prepare(device)))
+    table::prepare(store, device)
 }
 
 /// Writes the rows and the id map as a .safetensors file. The file appears whole and durable, or

@@ -4,29 +4,29 @@ use std::ffi::{c_char, c_void};
 use std::sync::Arc;
 
 use super::array::{self, rowfeed_array, rowfeed_dtype};
-use super::guard::guard;
 use super::sized::{self, Versioned};
 use super::status::rowfeed_status;
+use super::table::{self, TableHandle};
 use super::{handle, ptr};
-use crate::array::{Array, ArrayMut, byte_size};
-use crate::cuda::Stream;
-use crate::cuda::array::{Input, Output};
+use crate::array::byte_size;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::host::float_mode;
-use crate::tensor::device::Reader;
-use crate::tensor::{MAX_SHARDS, Tensor, ensure_shard_count, files};
+use crate::table::{MAX_SHARDS, Tensor};
 
 /// The most shards that one tensor can have.
 pub const ROWFEED_MAX_SHARDS: usize = 32768;
 const _: () = assert!(ROWFEED_MAX_SHARDS == MAX_SHARDS);
 
 /// An immutable table of rows, in any number of shards and places.
-pub struct rowfeed_tensor(pub(super) Arc<Tensor>);
+pub struct rowfeed_tensor(pub(super) Tensor);
 
-impl From<Tensor> for rowfeed_tensor {
-    fn from(tensor: Tensor) -> Self {
-        Self(Arc::new(tensor))
+impl TableHandle for rowfeed_tensor {
+    const NAME: &str = "tensor";
+    type View = Tensor;
+
+    fn view(&self) -> &Tensor {
+        &self.0
     }
 }
 
@@ -65,22 +65,14 @@ pub(super) unsafe fn write_layout(
     sized::write(layout, "layout", value)
 }
 
-/// Sends a gather to the host's loop or to a GPU, by where `out` is.
-pub(super) unsafe fn gather(
-    reader: &Reader,
-    on_host: impl FnOnce(&Array, ArrayMut) -> Result<()>,
-    (ids, out, stream): (*const rowfeed_array, *const rowfeed_array, *mut c_void),
-) -> Result<()> {
-    reader.report_earlier_bad_id()?;
-    let stream = Stream::from_raw(stream);
-    let ids = array::any_input_on(ids, "ids", Some(stream))?;
-    match (&ids, array::any_output_on(out, "out", Some(stream))?) {
-        (Input::Host(ids), Output::Host(out)) => on_host(ids, out),
-        (Input::Device(ids), Output::Host(out)) => on_host(ids.download(stream)?.array(), out),
-        (_, Output::Device(out)) => reader.gather(&ids, &out, stream),
-    }
+pub(super) unsafe fn get_layout(
+    table: *const impl TableHandle,
+    layout: *mut rowfeed_layout,
+) -> rowfeed_status {
+    table::with(table, |table| write_layout(table.dtype(), table.shape(), layout))
 }
 
+/// Calls the caller's `release(context)` when it is dropped.
 struct Release(Option<unsafe extern "C" fn(*mut c_void)>, *mut c_void);
 
 // SAFETY: the header says that any of the caller's threads may run the callback.
@@ -104,7 +96,7 @@ pub unsafe extern "C" fn rowfeed_tensor_new(
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
     handle::new(tensor, "tensor", || {
-        Ok(Tensor::copy(array::any_input(rows, "rows")?.settled_on_host()?.array())?.into())
+        Tensor::new(&array::any_input(rows, "rows")?).map(rowfeed_tensor)
     })
 }
 
@@ -124,16 +116,14 @@ pub unsafe extern "C" fn rowfeed_tensor_borrow(
 ) -> rowfeed_status {
     let lender = Arc::new(Release(release, context));
     handle::new(tensor, "tensor", || {
-        Ok(match array::any_input(rows, "rows")? {
-            Input::Host(rows) => Tensor::borrow(&rows, lender)?.into(),
-            Input::Device(rows) => Tensor::borrow_on_gpu(&rows, lender)?.into(),
-        })
+        Tensor::borrow(&array::any_input(rows, "rows")?, lender).map(rowfeed_tensor)
     })
 }
 
 /// Maps a .npy, .npz, .safetensors, .fvecs, .bvecs, .ivecs, .fbin, .f16bin, .ibin, .u8bin or .i8bin
-/// file. If it is later rewritten or cut short, each call that reads it fails. An array that is
-/// compressed, big-endian or in Fortran order is converted into shared memory instead.
+/// file. If it is later rewritten or cut short, each call that reads it fails. A compressed array
+/// of a .npz file is inflated into shared memory instead. One that is big-endian or in Fortran order
+/// is copied there by the first gather or export, but not by k-means or an index build.
 ///
 /// `path` may also be a folder of shards, or have a `*` in its last part. The shards are joined by
 /// name, with part2 before part10. Backups and drafts are passed over.
@@ -146,7 +136,7 @@ pub unsafe extern "C" fn rowfeed_tensor_open(
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
     handle::new(tensor, "tensor", || {
-        Ok(files::open(ptr::path(path)?, ptr::optional_text(name, "name")?)?.table()?.into())
+        Tensor::open(ptr::path(path)?, ptr::optional_text(name, "name")?).map(rowfeed_tensor)
     })
 }
 
@@ -159,10 +149,7 @@ pub unsafe extern "C" fn rowfeed_tensor_concat(
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
     handle::new(tensor, "tensor", || {
-        ensure_shard_count(count)?;
-        let shards = ptr::list(shards, count, "shards")?.iter().enumerate();
-        let shards = shards.map(|(i, &shard)| Ok(&*handle::get(shard, &format!("shards[{i}]"))?.0));
-        Ok(Tensor::concat(&shards.collect::<Result<Vec<_>>>()?)?.into())
+        Tensor::concat(&table::shards(shards, count)?).map(rowfeed_tensor)
     })
 }
 
@@ -175,7 +162,7 @@ pub unsafe extern "C" fn rowfeed_tensor_slice(
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
     handle::new(tensor, "tensor", || {
-        Ok(handle::get(source, "source")?.0.slice(start..stop)?.into())
+        handle::get(source, "source")?.0.slice(start..stop).map(rowfeed_tensor)
     })
 }
 
@@ -186,7 +173,9 @@ pub unsafe extern "C" fn rowfeed_tensor_to_device(
     device: i32,
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
-    handle::new(tensor, "tensor", || Ok(handle::get(source, "source")?.0.to_gpu(device)?.into()))
+    handle::new(tensor, "tensor", || {
+        handle::get(source, "source")?.0.to_device(device).map(rowfeed_tensor)
+    })
 }
 
 /// Frees the handle. The rows stay for as long as another handle or process uses them.
@@ -203,10 +192,7 @@ pub unsafe extern "C" fn rowfeed_tensor_get_layout(
     tensor: *const rowfeed_tensor,
     layout: *mut rowfeed_layout,
 ) -> rowfeed_status {
-    guard(|| {
-        let tensor = &handle::get(tensor, "tensor")?.0;
-        write_layout(tensor.dtype(), tensor.shape(), layout)
-    })
+    get_layout(tensor, layout)
 }
 
 /// Copies the rows that `ids` number to `out`.
@@ -226,12 +212,7 @@ pub unsafe extern "C" fn rowfeed_tensor_gather(
     out: *const rowfeed_array,
     stream: *mut c_void,
 ) -> rowfeed_status {
-    guard(|| {
-        let tensor = &handle::get(tensor, "tensor")?.0;
-        tensor.with_reader(|reader| {
-            gather(reader, |ids, out| tensor.gather(ids, out), (ids, out, stream))
-        })
-    })
+    table::gather(tensor, ids, out, stream)
 }
 
 /// Waits for a GPU's stream. Fails with ROWFEED_ERROR_BAD_ID, naming one bad id, if since the last
@@ -243,11 +224,7 @@ pub unsafe extern "C" fn rowfeed_tensor_check(
     device: i32,
     stream: *mut c_void,
 ) -> rowfeed_status {
-    guard(|| {
-        handle::get(tensor, "tensor")?
-            .0
-            .with_reader(|reader| reader.check(device, Stream::from_raw(stream)))
-    })
+    table::check(tensor, device, stream)
 }
 
 /// Does now what the first gather on that GPU would do: loads the kernels, pins the host rows and
@@ -257,5 +234,5 @@ pub unsafe extern "C" fn rowfeed_tensor_prepare(
     tensor: *const rowfeed_tensor,
     device: i32,
 ) -> rowfeed_status {
-    guard(|| handle::get(tensor, "tensor")?.0.with_reader(|reader| reader.prepare(device)))
+    table::prepare(tensor, device)
 }

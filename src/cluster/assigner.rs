@@ -9,7 +9,7 @@ use crate::comm::{Alone, Communicator};
 use crate::error::{Result, ensure};
 use crate::host::{memory, parallel};
 use crate::simd::Metric;
-use crate::tensor::Tensor;
+use crate::table::Tensor;
 
 pub(crate) struct Assigner {
     rows: Rows,
@@ -28,7 +28,7 @@ pub(crate) struct Outputs<'a> {
 impl Assigner {
     /// Collective, like [`Self::subset`] and [`Self::assign`].
     pub(crate) fn new(
-        tensor: Arc<Tensor>,
+        tensor: Tensor,
         metric: Metric,
         weights: Option<&Array>,
         devices: &[i32],
@@ -124,7 +124,7 @@ impl Assigner {
 
 /// The label of each row, and nothing else. Not collective.
 pub(crate) fn label(
-    tensor: Arc<Tensor>,
+    tensor: Tensor,
     centroids: &[f32],
     metric: Metric,
     devices: &[i32],

@@ -18,7 +18,7 @@ use crate::comm::{Alone, Communicator};
 use crate::error::{Result, ensure, error};
 use crate::random::{Purpose, Stream};
 use crate::simd::{InstructionSet, Metric};
-use crate::tensor::Tensor;
+use crate::table::Tensor;
 
 #[derive(Clone)]
 pub(crate) enum Start<'a> {
@@ -153,7 +153,7 @@ pub(crate) struct KMeans {
 impl KMeans {
     /// Collective: clusters the concatenation of every rank's `tensor`.
     pub(crate) fn fit(
-        tensor: Arc<Tensor>,
+        tensor: Tensor,
         k: i64,
         options: &Options,
         comm: &dyn Communicator,
@@ -236,7 +236,7 @@ impl KMeans {
     }
 
     /// A number that changes with the values of the table. Not collective.
-    pub(crate) fn checksum(&self, tensor: Arc<Tensor>) -> Result<u64> {
+    pub(crate) fn checksum(&self, tensor: Tensor) -> Result<u64> {
         let rows = Rows::local(tensor, &self.devices)?;
         self.ensure_columns(rows.dim)?;
         checksum::of(&rows, &self.centroids[..self.dim])
@@ -259,7 +259,7 @@ impl KMeans {
     /// Labels any rows. Not collective.
     pub(crate) fn predict(
         &self,
-        tensor: Arc<Tensor>,
+        tensor: Tensor,
         labels: Option<ArrayMut>,
         distances: Option<ArrayMut>,
     ) -> Result<()> {

@@ -11,16 +11,11 @@ use super::{gpu, input};
 use crate::array::Array;
 use crate::comm::Communicator;
 use crate::cuda::Gpu;
-use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::host::{interrupt, memory, parallel};
 use crate::random::{Shuffle, Stream};
-use crate::simd::copy::{CACHE_LINE, prefetch};
 use crate::simd::{self, InstructionSet, Span};
-use crate::tensor::Tensor;
-
-/// How far ahead scattered rows are asked for.
-const PREFETCHED_BYTES: usize = 4096;
+use crate::table::Tensor;
 
 /// The binary places that exact sums must cover.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -39,7 +34,7 @@ impl Spans {
 }
 
 pub(super) struct Rows {
-    pub(super) tensor: Arc<Tensor>,
+    pub(super) tensor: Tensor,
     /// The tensor's rows that are in use, ascending, unless all are.
     pub(super) sample: Option<Vec<usize>>,
     /// Each is the caller's times `scale`.
@@ -64,7 +59,7 @@ pub(super) struct Rows {
 impl Rows {
     /// Collective. Reads every row once, to check it.
     pub(super) fn new(
-        tensor: Arc<Tensor>,
+        tensor: Tensor,
         weights: Option<&Array>,
         devices: &[i32],
         comm: &dyn Communicator,
@@ -81,7 +76,7 @@ impl Rows {
     }
 
     /// One rank's rows, with no weights, before any has been checked.
-    pub(super) fn local(tensor: Arc<Tensor>, devices: &[i32]) -> Result<Self> {
+    pub(super) fn local(tensor: Tensor, devices: &[i32]) -> Result<Self> {
         tensor.ensure_unchanged()?;
         let set = InstructionSet::chosen()?;
         let dim = input::columns(tensor.dtype(), tensor.shape())?;
@@ -290,37 +285,25 @@ impl Rows {
         if !self.gathered.is_empty() {
             return Ok(&self.gathered[range.start * self.dim..range.end * self.dim]);
         }
-        let (dtype, buffer) = (self.tensor.dtype(), &mut buffer[..range.len() * self.dim]);
-        let Some(table) = self.tensor.bytes().filter(|_| self.sample.is_none()) else {
-            self.copy_range(range, buffer)?;
-            return Ok(buffer);
-        };
-        let row_bytes = self.tensor.row_bytes();
-        let bytes = &table[range.start * row_bytes..range.end * row_bytes];
-        if let (DType::F32, Ok(values)) = (dtype, bytemuck::try_cast_slice(bytes)) {
-            return Ok(values);
+        if self.sample.is_none() {
+            return self.tensor.block_f32(range, buffer);
         }
-        simd::to_f32(self.set, dtype, bytes, buffer);
+        let buffer = &mut buffer[..range.len() * self.dim];
+        self.copy_range(range, buffer)?;
         Ok(buffer)
     }
 
     fn copy_range(&self, range: Range<usize>, out: &mut [f32]) -> Result<()> {
-        let scattered = self.sample.as_deref().filter(|_| !self.tensor.has_gpu_shards());
-        let ahead = PREFETCHED_BYTES.div_ceil(self.tensor.row_bytes());
-        let prefetch = |&i: &usize| {
-            if let Some(&next) = scattered.and_then(|sample| sample.get(i + ahead)) {
-                let lines = self.tensor.row(next).chunks(CACHE_LINE);
-                lines.take(PREFETCHED_BYTES / CACHE_LINE).for_each(|line| prefetch(line.as_ptr()));
-            }
-        };
-        self.copy_each(range.inspect(prefetch).zip(out.chunks_mut(self.dim)))
+        let out = &mut out[..range.len() * self.dim];
+        match &self.sample {
+            Some(sample) => self.tensor.read_f32(&sample[range], out),
+            None => self.tensor.read_f32(&memory::collect(range, "a block of rows")?, out),
+        }
     }
 
     /// Where the rows of `range` are stored, if that is one stretch of memory; otherwise nothing.
     pub(super) fn bytes(&self, range: Range<usize>) -> &[u8] {
-        let (table, size) = (self.tensor.bytes(), self.tensor.row_bytes());
-        let table = table.filter(|_| self.sample.is_none());
-        table.map_or(&[], |table| &table[range.start * size..range.end * size])
+        self.tensor.in_place(range).filter(|_| self.sample.is_none()).unwrap_or_default()
     }
 
     /// Copies each numbered row to its place. Rows on a GPU cost one round trip for all.
@@ -328,20 +311,12 @@ impl Rows {
         &self,
         wanted: impl Iterator<Item = (usize, &'a mut [f32])>,
     ) -> Result<()> {
-        let Self { tensor, set, .. } = self;
-        let convert = |row: &[u8], out: &mut [f32]| simd::to_f32(*set, tensor.dtype(), row, out);
-        if tensor.has_gpu_shards() {
-            let wanted = memory::collect(wanted, "a block of rows")?;
-            let numbers = wanted.iter().map(|&(i, _)| self.stored(i) as i64);
-            let numbers = memory::collect(numbers, "a block of rows")?;
-            let mut bytes = memory::zeroed(numbers.len() * tensor.row_bytes(), "a block of rows")?;
-            tensor.copy_rows(&numbers, &mut bytes)?;
-            bytes
-                .chunks(tensor.row_bytes())
-                .zip(wanted)
-                .for_each(|(row, (_, out))| convert(row, out));
-        } else {
-            wanted.for_each(|(i, out)| convert(tensor.row(self.stored(i)), out));
+        let wanted = memory::collect(wanted, "a block of rows")?;
+        let numbers = self.stored_list(wanted.iter().map(|&(i, _)| i))?;
+        let mut values = memory::zeroed(numbers.len() * self.dim, "a block of rows")?;
+        self.tensor.read_f32(&numbers, &mut values)?;
+        for (row, (_, out)) in values.chunks(self.dim).zip(wanted) {
+            out.copy_from_slice(row);
         }
         Ok(())
     }

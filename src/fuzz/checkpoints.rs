@@ -1,18 +1,17 @@
 //! k-means checkpoints: each is read, and the fit goes on from it.
 
 use std::fs;
-use std::sync::Arc;
 
 use super::{Folder, run, with_checksum};
 use crate::array::Array;
 use crate::cluster::{KMeans, Options};
 use crate::comm::Alone;
-use crate::tensor::Tensor;
+use crate::table::Tensor;
 
 #[test]
 fn checkpoints() {
     let values = Vec::from_iter((0..48).map(|i| (i * i % 37) as f32));
-    let rows = Arc::new(Tensor::copy(&Array::from_slice("rows", &values, &[24, 2])).unwrap());
+    let rows = Tensor::copy(&Array::from_slice("rows", &values, &[24, 2])).unwrap();
     let folder = Folder::new();
     let path = folder.put("checkpoint", &[]);
     let fit = |hierarchical, mut steps: usize| {

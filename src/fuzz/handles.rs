@@ -6,8 +6,8 @@ use super::{Folder, fixture, read_rows, run, with_checksum};
 use crate::array::Array;
 use crate::comm::threads;
 use crate::partitioned::{self, Book, Part, Partitioned};
-use crate::store::{Options, Store};
-use crate::tensor::{Tensor, handle};
+use crate::table::{Store, StoreOptions};
+use crate::table::{Tensor, ipc};
 
 fn table(rows: usize) -> Tensor {
     Tensor::copy(&Array::from_slice("rows", &vec![1.5f32; 6 * rows], &[rows, 2, 3])).unwrap()
@@ -19,7 +19,7 @@ fn job() -> Vec<Partitioned> {
     let books = [("a", Book::from_bounds(&[0, 2, 4]).unwrap()), ("b", owners)];
     threads::run(2, |comm| {
         let comm: Arc<dyn crate::comm::Communicator> = comm;
-        let store = Arc::new(Store::new(table(4).into(), &Options::default()).unwrap());
+        let store = Store::new(&table(4), &StoreOptions::default()).unwrap();
         let part = |(name, book): (&str, _)| Part {
             name: name.into(),
             store: store.clone(),
@@ -38,19 +38,19 @@ fn job() -> Vec<Partitioned> {
 
 #[test]
 fn handles() {
-    let (folder, options) = (Folder::new(), Options::default());
+    let (folder, options) = (Folder::new(), StoreOptions::default());
     let tensor = Tensor::concat(&[&table(3), &table(0), &table(200)]).unwrap();
     let saved =
         ["store_v1_dense.safetensors", "store_v1_sparse.safetensors", "store_v2_int8.safetensors"];
     let stores = saved.map(|name| Store::open(&folder.put(name, &fixture(name)), None, &options));
     let (stores, job) = (stores.map(Result::unwrap), job());
-    let seeds = stores.iter().map(Store::export).chain([tensor.export(), job[0].export()]);
+    let seeds = stores.iter().map(|store| store.export()).chain([tensor.export(), job[0].export()]);
     run(&Vec::from_iter(seeds.map(Result::unwrap)), |input| {
         let input = &with_checksum(input);
-        let listed = handle::descriptors(input);
+        let listed = ipc::descriptors(input);
         // The object's kind follows the magic and the version.
         match input.get(4) {
-            Some(0) => read_rows(&Store::new(Tensor::import(input, &[])?.into(), &options)?)?,
+            Some(0) => read_rows(&Store::new(&Tensor::import(input, &[])?, &options)?)?,
             Some(1) => read_rows(&Store::import(input, &[])?)?,
             _ => Arc::new(Partitioned::import(input, &[])?).read_without_network()?,
         }

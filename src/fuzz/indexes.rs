@@ -10,7 +10,7 @@ use crate::comm::Alone;
 use crate::error::Result;
 use crate::index::{Effort, Index, Spec, build};
 use crate::simd::Metric;
-use crate::tensor::Tensor;
+use crate::table::Tensor;
 
 const SPECS: [&str; 5] =
     ["Flat", "IVF2,Flat", "IVF4_HNSW2,SQ8", "IVF2,PQ2x2np", "OPQ2_2,IVF3_HNSW2,PQ2x1"];

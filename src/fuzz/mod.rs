@@ -24,7 +24,7 @@ use self::guided::drive;
 use self::seeded::drive;
 use crate::array::{Array, ArrayMut, byte_size};
 use crate::error::{Kind, Result};
-use crate::store::Store;
+use crate::table::Store;
 
 /// Feeds `target` variations of `seeds`, which it must accept. It may refuse any other input, but
 /// not by a panic, an internal error or running out of memory.
@@ -87,5 +87,5 @@ pub(crate) fn read_rows_by(
 }
 
 fn read_rows(store: &Store) -> Result<()> {
-    read_rows_by(store, |ids, out| store.gather(ids, out))
+    read_rows_by(store, |ids, out| store.gather_to_host(ids, out))
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use super::{Folder, fixture, read_rows, run};
 use crate::partitioned::folders;
-use crate::store::{Options, Store};
+use crate::table::{Store, StoreOptions};
 
 const SEEDS: [&str; 9] = [
     "tables/plain.npy",
@@ -30,7 +30,7 @@ fn tables() {
     run(&SEEDS.map(seed), |input| {
         let (&extension, file) = input.split_first().unwrap_or((&0, &[]));
         let name = format!("table.{}", EXTENSIONS.get(extension as usize).unwrap_or(&"bin"));
-        read_rows(&Store::open(&folder.put(&name, file), None, &Options::default())?)
+        read_rows(&Store::open(&folder.put(&name, file), None, &StoreOptions::default())?)
     });
 }
 

@@ -1,31 +1,17 @@
 //! The one gather that puts a lookup's rows in order and decodes them, on the host or on a GPU.
 
 use super::Partitioned;
-use super::plan::{Plan, ROW_BITS, Source};
+use super::plan::{Plan, Source};
 use crate::cuda::array::{Output, refuse_capture};
 use crate::cuda::{Context, Gpu, Stream};
 use crate::error::Result;
 use crate::host::memory;
-use crate::store::Store;
-use crate::tensor::device::runs::{Run, gather_runs};
-use crate::tensor::{Tensor, gather};
+use crate::table::{Form, GpuRun, MergeSource, Store, gather_runs, split_slot};
 
 /// An output that fits its lookup.
 pub(super) enum Target<'a> {
     Host(&'a mut [u8]),
     Gpu(&'static Gpu, u64),
-}
-
-/// The rows of one source on the host.
-#[derive(Clone, Copy)]
-enum Rows<'a> {
-    Contiguous(&'a [u8]),
-    Sharded(&'a Tensor),
-}
-
-/// The source and the row that a slot names.
-fn split(slot: usize) -> (usize, usize) {
-    (slot >> ROW_BITS, slot & ((1 << ROW_BITS) - 1))
 }
 
 impl Plan {
@@ -41,23 +27,26 @@ impl Plan {
             Output::Device(out) => out.span(),
         };
         parts.borrowed.ensure_apart(span, &parts.tables)?;
-        let checked = table.store.with_reader(|reader| match out {
-            Output::Host(out) => reader.host_target(&self.shape, out).map(Target::Host),
+        let checked = match out {
+            Output::Host(out) => table.store.host_target(&self.shape, out).map(Target::Host),
             Output::Device(out) => {
                 refuse_capture(&out.gpu.enter()?, stream, "a partitioned lookup")?;
-                Ok(Target::Gpu(out.gpu, reader.gpu_target(&self.shape, &out)?))
+                table
+                    .store
+                    .gpu_target(&self.shape, &out)
+                    .map(|address| Target::Gpu(out.gpu, address))
             }
-        });
+        };
         checked.map_err(|error| error.about(format_args!("table '{}'", table.name)))
     }
 
     /// For each source its store, or `None` for the reply to the next request.
     fn stores<'a>(&self, parts: &'a Partitioned) -> impl Iterator<Item = Option<&'a Store>> {
         self.sources.iter().map(|source| match *source {
-            Source::Local => Some(&**parts.tables[self.table].store),
+            Source::Local => Some(&parts.tables[self.table].store),
             Source::Mapped { peer } => {
                 let stores = parts.peers[peer].mapped.as_ref().expect("the plan found it mapped");
-                Some(&**stores[self.table])
+                Some(&stores[self.table])
             }
             Source::Remote => None,
         })
@@ -86,48 +75,18 @@ impl Plan {
         self.assemble_on_gpu(parts, &context, &addresses, out, stream)
     }
 
-    /// Fails if a file that the lookup reads has been rewritten.
-    fn ensure_unchanged(&self, parts: &Partitioned) -> Result<()> {
-        for (source, store) in self.stores(parts).enumerate() {
-            match store.map(Store::rows) {
-                None => {}
-                Some(tensor) if tensor.bytes().is_some() => tensor.ensure_unchanged()?,
-                // It may have far more files than the lookup has rows.
-                Some(tensor) => {
-                    let slots = self.slots.iter().map(|&slot| split(slot as usize));
-                    let rows = slots.filter(|slot| slot.0 == source).map(|slot| slot.1 as i64);
-                    tensor.ensure_rows_unchanged(&memory::collect(rows, "row numbers")?)?;
-                }
-            }
-        }
-        Ok(())
-    }
-
     fn assemble_on_host(
         &self,
         parts: &Partitioned,
         replies: &[&[u8]],
         out: &mut [u8],
     ) -> Result<()> {
-        self.ensure_unchanged(parts)?;
         let mut replies = replies.iter();
-        let sources =
-            Vec::from_iter(self.stores(parts).map(|store| match store.map(Store::rows) {
-                Some(tensor) => tensor.bytes().map_or(Rows::Sharded(tensor), Rows::Contiguous),
-                None => Rows::Contiguous(replies.next().expect("each request has a reply")),
-            }));
-        let (sources, bytes) = (sources.as_slice(), parts.tables[self.table].row_bytes());
-        let row = move |slot: usize| {
-            let (source, row) = split(slot);
-            match sources[source] {
-                Rows::Contiguous(rows) => &rows[row * bytes..][..bytes],
-                Rows::Sharded(tensor) => tensor.row(row),
-            }
-        };
-        match parts.tables[self.table].store.codec() {
-            None => gather::copy_rows(row, bytes, &self.slots, out),
-            Some(codec) => gather::decode_rows(row, codec, &self.slots, out),
-        }
+        let sources = Vec::from_iter(self.stores(parts).map(|store| match store {
+            Some(store) => MergeSource::Table(store),
+            None => MergeSource::Packed(replies.next().expect("each request has a reply")),
+        }));
+        parts.tables[self.table].store.merge(&sources, &self.slots, out)
     }
 
     /// Queues the gather to `out`, given where this GPU can read the reply to each request.
@@ -144,18 +103,17 @@ impl Plan {
         let table = &parts.tables[self.table];
         let (stores, bytes) = (Vec::from_iter(self.stores(parts)), table.row_bytes());
         let gather = |store: &Store, rows: &[i64], to| {
-            store.with_reader(|reader| reader.undecoded().gather_rows(context, rows, to, stream))
+            store.read_to_gpu(context, rows, Form::Stored, to, stream)
         };
         match stores.as_slice() {
             _ if bytes == 0 => return Ok(()),
             [Some(local)] => {
-                return local
-                    .with_reader(|reader| reader.gather_rows(context, &self.slots, out, stream));
+                return local.read_to_gpu(context, &self.slots, Form::Decoded, out, stream);
             }
             _ => {}
         }
         let mut counts = vec![0; stores.len()];
-        self.slots.iter().for_each(|&slot| counts[split(slot as usize).0] += 1);
+        self.slots.iter().for_each(|&slot| counts[split_slot(slot as usize).0] += 1);
         let held = stores.iter().zip(&counts).filter_map(|(store, count)| store.and(Some(count)));
         let scratch = context.scratch(held.sum::<usize>() * bytes, stream)?;
 
@@ -163,11 +121,11 @@ impl Plan {
         let runs = Vec::from_iter(stores.iter().zip(counts).map(|(store, rows)| match store {
             Some(_) => {
                 free += (rows * bytes) as u64;
-                Run { address: free - (rows * bytes) as u64, rows }
+                GpuRun { address: free - (rows * bytes) as u64, rows }
             }
             None => {
                 let (&address, request) = replies.next().expect("each request has a reply");
-                Run { address, rows: request.ids.len() }
+                GpuRun { address, rows: request.ids.len() }
             }
         }));
         // Number the rows through the runs. A store's share is listed under those numbers.
@@ -176,7 +134,7 @@ impl Plan {
         let (mut numbers, mut next) =
             (memory::zeroed(self.slots.len(), "row numbers")?, firsts.clone());
         for (number, &slot) in numbers.iter_mut().zip(&self.slots) {
-            let (source, row) = split(slot as usize);
+            let (source, row) = split_slot(slot as usize);
             if stores[source].is_some() {
                 (*number, shares[next[source]]) = (next[source] as i64, row as i64);
                 next[source] += 1;
@@ -188,6 +146,6 @@ impl Plan {
             store
                 .map_or(Ok(()), |store| gather(store, &shares[first..][..run.rows], run.address))?;
         }
-        gather_runs(context, &runs, (bytes, table.store.codec()), &numbers, out, stream)
+        gather_runs(context, &runs, bytes, table.store.codec(), &numbers, out, stream)
     }
 }

@@ -8,8 +8,8 @@ use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure, error};
 use crate::host::shared::SharedMemory;
 use crate::host::{interrupt, memory};
-use crate::store::lookup::{look_up, look_up_dense};
-use crate::tensor::Tensor;
+use crate::table::Tensor;
+use crate::table::look_ahead::{look_up, look_up_dense};
 
 /// Partitions are numbered below this.
 pub(super) const MAX_PARTITIONS: usize = 1 << 20;
@@ -17,7 +17,7 @@ pub(super) const MAX_PARTITIONS: usize = 1 << 20;
 #[derive(Clone)]
 pub(crate) enum Book {
     /// The owner of each id from 0, or -1. Contiguous, in the narrowest type that fits.
-    Owners(Arc<Tensor>),
+    Owners(Tensor),
     /// Partition `p` owns the ids from entry `p` up to entry `p + 1`. At least two, ascending.
     Ranges(Arc<[i64]>),
 }
@@ -42,9 +42,9 @@ impl Book {
     /// A book over what [`Self::from_owners`] made, once saved or exported.
     pub(super) fn from_table(table: Tensor) -> Result<Self> {
         let integers = matches!(table.dtype(), DType::I8 | DType::I16 | DType::I32);
-        let vector = table.shape().len() == 1 && table.bytes().is_some();
+        let vector = table.shape().len() == 1 && table.in_place(0..table.len()).is_some();
         ensure!(integers && vector, BadFormat, "the book is not a vector of small integers");
-        Ok(Self::Owners(Arc::new(table)))
+        Ok(Self::Owners(table))
     }
 
     pub(crate) fn from_bounds(bounds: &[i64]) -> Result<Self> {
@@ -79,7 +79,9 @@ impl Book {
     /// What it says, as it is stored.
     pub(super) fn bytes(&self) -> &[u8] {
         match self {
-            Self::Owners(table) => table.bytes().expect("checked when the book was made"),
+            Self::Owners(table) => {
+                table.in_place(0..table.len()).expect("checked when the book was made")
+            }
             Self::Ranges(bounds) => bytemuck::cast_slice(bounds),
         }
     }

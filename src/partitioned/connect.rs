@@ -16,13 +16,12 @@ use crate::comm::Communicator;
 use crate::error::{Error, Kind, Result, ensure, error};
 use crate::host::descriptor;
 use crate::host::log::fallback;
-use crate::store::Store;
-use crate::store::lookup::Holder;
+use crate::table::Store;
 
 /// A table as a caller gives it.
 pub(crate) struct Part {
     pub(crate) name: String,
-    pub(crate) store: Arc<Store>,
+    pub(crate) store: Store,
     pub(crate) book: Book,
     /// Identifies the split that the table was loaded from, if it was.
     pub(crate) split: Option<String>,
@@ -164,8 +163,8 @@ pub(super) fn ensure_distinct<'a>(names: impl Iterator<Item = &'a str>) -> Resul
 
 /// A partition's rows without their ids would pass for the rows of ids 0, 1, 2 and so on.
 fn ensure_global_ids(Table { name, store, book, .. }: &Table, partition: usize) -> Result<()> {
-    let rows = store.rows().len();
-    if store.has_id_map() {
+    let rows = store.len();
+    if store.has_ids() {
         return Ok(());
     }
     match book.next_id_of(partition, rows)? {
@@ -238,7 +237,7 @@ fn choose_peers(all: &[Greeting], mine: &Greeting, handles: &[Vec<Vec<u8>>]) -> 
         let turn = (mine.member.rank - below) % holders.len();
         holders.rotate_left(turn);
         for holder in holders.iter().filter(|holder| mine.can_map(holder)) {
-            let import = |handle: &Vec<u8>| Store::import(handle, &[]).map(Holder::new);
+            let import = |handle: &Vec<u8>| Store::import(handle, &[]);
             match handles[holder.member.rank].iter().map(import).collect() {
                 Ok(stores) => {
                     return Ok(Peer { member: holder.seen_by(mine), mapped: Some(stores) });

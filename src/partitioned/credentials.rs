@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::array::Array;
 use crate::error::{Error, Result, error};
 use crate::host::shared::random_token;
-use crate::tensor::Tensor;
+use crate::table::Tensor;
 
 /// An Ed25519 key.
 pub(super) type PrivateKey = [u8; 32];
@@ -60,7 +60,8 @@ impl Credentials {
     }
 
     pub(super) fn from_shared(shared: &Tensor) -> Result<Self> {
-        let parsed = shared.bytes().and_then(|bytes| postcard::from_bytes(bytes).ok());
+        let parsed =
+            shared.in_place(0..shared.len()).and_then(|bytes| postcard::from_bytes(bytes).ok());
         parsed.ok_or_else(|| error!(BadFormat, "the handle is damaged: it names no credentials"))
     }
 }

@@ -34,8 +34,7 @@ pub(crate) use self::fetch::Fetch;
 pub(crate) use self::fetch_queue::FetchQueue;
 use self::grpc::Network;
 use crate::error::{Result, ensure, error};
-use crate::store::Store;
-use crate::store::lookup::Holder;
+use crate::table::{Form, Store};
 
 /// How long a store that is dropped without being closed goes on answering requests in progress.
 const DRAIN_ON_DROP: Duration = Duration::from_secs(5);
@@ -45,18 +44,13 @@ pub(crate) struct Table {
     name: String,
     /// The ids that the book covers, then the shape of a row.
     shape: Vec<usize>,
-    store: Holder,
+    store: Store,
     book: Book,
 }
 
 impl Table {
-    fn new(name: String, store: Arc<Store>, book: Book) -> Self {
-        Self {
-            name,
-            shape: [&[book.len()], &store.shape()[1..]].concat(),
-            store: Holder::new(store),
-            book,
-        }
+    fn new(name: String, store: Store, book: Book) -> Self {
+        Self { name, shape: [&[book.len()], &store.shape()[1..]].concat(), store, book }
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -67,18 +61,18 @@ impl Table {
         &self.shape
     }
 
-    pub(crate) fn store(&self) -> &Arc<Store> {
+    pub(crate) fn store(&self) -> &Store {
         &self.store
     }
 
     /// Of a row as it is stored, and so as it crosses between ranks.
     pub(crate) fn row_bytes(&self) -> usize {
-        self.store.rows().row_bytes()
+        self.store.row_bytes_as(Form::Stored)
     }
 
     /// The local row of each id that another rank asks for.
     fn rows_for_peer(&self, ids: &[i64]) -> Result<Vec<i64>> {
-        let rows = self.store.find(ids)?;
+        let rows = self.store.find_rows(ids)?;
         match rows.iter().position(|&row| row < 0) {
             None => Ok(rows),
             Some(i) => Err(error!(
@@ -104,7 +98,7 @@ pub(crate) struct Member {
 struct Peer {
     member: Member,
     /// Its stores, in the order of the tables, if they are mapped into this process.
-    mapped: Option<Vec<Holder>>,
+    mapped: Option<Vec<Store>>,
 }
 
 /// Rows that this process has looked up and served.

@@ -7,9 +7,7 @@ use crate::array::{Array, Position};
 use crate::error::{Error, Result, ensure, error};
 use crate::host::{interrupt, memory};
 use crate::simd::copy::prefetch;
-
-/// A slot has the number of a source above this many bits, and a row of that source in them.
-pub(super) const ROW_BITS: u32 = 40;
+use crate::table::ROW_BITS;
 
 /// Looks for an interrupt at some of the turns of a loop over ids.
 #[inline]
@@ -59,7 +57,7 @@ impl Partitioned {
         let most = u32::MAX as usize;
         ensure!(ids.len() < most, InvalidArgument, "one lookup takes fewer than {most} ids");
         // A local row's number is its slot, since the local store is source 0.
-        let mut slots = table.store.find(&ids)?;
+        let mut slots = table.store.find_rows(&ids)?;
         let absent = Absent::sort(self, table, &ids, batch, &slots)?;
         count(&self.counters.local_rows, ids.len() - absent.ids.len());
 
@@ -70,7 +68,7 @@ impl Partitioned {
             let source = (sources.len() as i64) << ROW_BITS;
             let mut place = |i: usize, row: i64| slots[places[i] as usize] = source | row;
             if let Some(stores) = &self.peers[peer].mapped {
-                for (i, row) in stores[position].find(ids)?.into_iter().enumerate() {
+                for (i, row) in stores[position].find_rows(ids)?.into_iter().enumerate() {
                     check_now_and_then(i)?;
                     if row < 0 {
                         let member = &self.peers[peer].member;

@@ -11,8 +11,8 @@ use crate::comm::{Communicator, threads};
 use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
 use crate::error::Kind;
-use crate::store;
-use crate::tensor::Tensor;
+use crate::table::StoreOptions;
+use crate::table::Tensor;
 
 pub(super) fn rows_of(ids: &[i64], width: usize) -> Vec<u8> {
     ids.iter().flat_map(|&id| (0..width).map(move |i| (id as usize + 41 * i) as u8)).collect()
@@ -24,11 +24,11 @@ pub(super) fn part(name: &str, width: usize, held: &[i64], owners: &[i64]) -> Pa
         Tensor::copy(&Array::from_slice("rows", &rows_of(ids, width), &[ids.len(), width])).unwrap()
     };
     let (first, second) = held.split_at(held.len() / 3);
-    let rows = Arc::new(Tensor::concat(&[&shard(first), &shard(second)]).unwrap());
+    let rows = Tensor::concat(&[&shard(first), &shard(second)]).unwrap();
     let ids = Some(Array::from_slice("ids", held, &[held.len()]));
-    let store = Store::new(rows, &store::Options { ids, ..Default::default() }).unwrap();
+    let store = Store::new(&rows, &StoreOptions { ids, ..Default::default() }).unwrap();
     let book = Book::from_owners(&Array::from_slice("book", owners, &[owners.len()])).unwrap();
-    Part { name: name.into(), store: Arc::new(store), book, split: None }
+    Part { name: name.into(), store: store, book, split: None }
 }
 
 impl Partitioned {

@@ -15,7 +15,7 @@ pub(super) use survey::survey;
 use super::rows::Rows;
 use crate::cuda::Gpu;
 use crate::error::{Result, ensure};
-use crate::tensor::Tensor;
+use crate::table::Tensor;
 
 /// Among devices, the CPU.
 const CPU: i32 = -1;

@@ -11,6 +11,7 @@ use crate::cuda::{Context, DeviceMemory, Gpu, Stream};
 use crate::error::Result;
 use crate::host::log::fallback;
 use crate::host::{self, interrupt, memory, parallel};
+use crate::table::Form;
 
 /// The most bytes of rows in a block that streams.
 const BLOCK_BYTES: usize = 16 << 20;
@@ -201,7 +202,7 @@ fn send(
         });
     }
     let numbers = memory::collect(range.map(|i| rows.stored(i) as i64), "a block of rows")?;
-    context.send(to, len, stream, |out| rows.tensor.copy_rows(&numbers, out))
+    context.send(to, len, stream, |out| rows.tensor.read(&numbers, Form::Decoded, out))
 }
 
 fn advance(address: u64, rows: usize, stride: isize) -> u64 {

@@ -4,12 +4,10 @@ mod labels;
 mod passes;
 mod ranks;
 
-use std::sync::Arc;
-
 use crate::array::Array;
 use crate::random::mix;
 use crate::simd::Metric;
-use crate::tensor::Tensor;
+use crate::table::Tensor;
 
 /// The canonical form, as its definition reads.
 fn canonical(metric: Metric, x: &[f32], c: &[f32]) -> f32 {
@@ -41,8 +39,8 @@ fn noise(seed: u64, len: usize) -> Vec<f32> {
     (0..len as u64).map(|i| mix(mix(seed) ^ i) as i64 as f32 / i64::MAX as f32).collect()
 }
 
-fn tensor(values: &[f32], dim: usize) -> Arc<Tensor> {
-    Arc::new(Tensor::copy(&matrix("rows", values, dim)).unwrap())
+fn tensor(values: &[f32], dim: usize) -> Tensor {
+    Tensor::copy(&matrix("rows", values, dim)).unwrap()
 }
 
 fn matrix<'a>(name: &'static str, values: &'a [f32], dim: usize) -> Array<'a> {

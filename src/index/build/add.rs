@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::encode::Encoder;
 use super::fingerprint::Fingerprint;
@@ -17,7 +16,7 @@ use crate::error::{Result, ensure, error};
 use crate::host::{interrupt, memory, parallel};
 use crate::index::model::Model;
 use crate::simd::InstructionSet;
-use crate::tensor::Tensor;
+use crate::table::Tensor;
 
 /// A callback's answer for some rows.
 pub(crate) struct Block {
@@ -50,7 +49,7 @@ impl Block {
 }
 
 pub(crate) enum Source<'a> {
-    Table(Arc<Tensor>),
+    Table(Tensor),
     Callback {
         count: usize,
         /// Fills the block, and returns it with whether that has succeeded.
@@ -114,7 +113,7 @@ impl Add {
     ) -> Result<Self> {
         let comm = job.comm;
         self.count = source.count();
-        let table = if let Source::Table(rows) = source { Some(&**rows) } else { None };
+        let table = if let Source::Table(rows) = source { Some(rows) } else { None };
         let (ids, encoder) = comm.agree(
             self.check(ids)
                 .and_then(|ids| Ok((ids, Encoder::new(job.set, model, job.gpus(table)?)?))),
@@ -173,7 +172,7 @@ impl Add {
                 if table.is_none() {
                     let key = self.rows_key.with(block);
                     let name = spot_check::name(self.number, block);
-                    let values = Floats::of(job.set, rows.clone(), None)?;
+                    let values = Floats::of(rows.clone(), None)?;
                     SpotCheck::save(
                         &job.folder,
                         (&name, key),
@@ -222,7 +221,7 @@ impl Add {
                 return Ok(());
             };
             let (rows, ids) = read(job.set, source, range, whole.len(), dim)?;
-            let rows = Floats::of(job.set, rows, None)?;
+            let rows = Floats::of(rows, None)?;
             compared = true;
             saved.compare(&job.folder, whole.start, (rows.values(), ids.as_deref()), dim)
         };
@@ -322,7 +321,7 @@ fn read(
     range: Range<usize>,
     whole: usize,
     dim: usize,
-) -> Result<(Arc<Tensor>, Option<Vec<i64>>)> {
+) -> Result<(Tensor, Option<Vec<i64>>)> {
     let read = match source {
         Source::Table(rows) => return Ok((input::slice(rows, range)?, None)),
         Source::Callback { read, .. } => read,

@@ -1,7 +1,5 @@
 //! Gives rows their lists and their codes.
 
-use std::sync::Arc;
-
 use super::finder::{Finder, Room};
 use super::input::Floats;
 use crate::cluster;
@@ -9,7 +7,7 @@ use crate::error::Result;
 use crate::host::{memory, parallel};
 use crate::index::model::{Codec, Ivf, Model, Pq};
 use crate::simd::{InstructionSet, Linear};
-use crate::tensor::Tensor;
+use crate::table::Tensor;
 
 /// With more lists than this, k-means is hierarchical, and a graph, if there is one, assigns. Up to
 /// here comparing a row with every centroid is about as fast as the graph, and is exact.
@@ -96,9 +94,9 @@ impl<'a> Encoder<'a> {
     }
 
     /// `rows` have been checked.
-    pub(super) fn encode(&self, rows: Arc<Tensor>) -> Result<Encoded> {
+    pub(super) fn encode(&self, rows: Tensor) -> Result<Encoded> {
         let len = rows.len();
-        let rows = Floats::of(self.set, rows, self.rotation.as_ref())?;
+        let rows = Floats::of(rows, self.rotation.as_ref())?;
         let Some(ivf) = &self.model.ivf else {
             return Ok(Encoded { lists: memory::zeroed(len, "labels")?, rows, codes: None });
         };

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::fingerprint::{Fingerprint, PIECE};
 use super::job::Job;
@@ -14,7 +13,7 @@ use crate::host::{memory, parallel};
 use crate::index::sort;
 use crate::random::{Shuffle, Stream};
 use crate::simd::{self, InstructionSet, Linear};
-use crate::tensor::Tensor;
+use crate::table::Tensor;
 
 /// Within this, no rotated row or residual of any dimension passes `simd::value_limit`.
 const MAX_VALUE: f32 = (1u64 << 44) as f32;
@@ -49,7 +48,7 @@ pub(super) fn survey(job: &Job, rows: &Tensor, dim: usize) -> Result<Fingerprint
         rows.ensure_unchanged()?;
         let count = len.min(PROBES);
         let mut values = memory::zeroed(count * dim, "some rows")?;
-        read(set, rows, (0..count).map(|i| i * (len - 1) / (count - 1).max(1)), &mut values)?;
+        read(rows, (0..count).map(|i| i * (len - 1) / (count - 1).max(1)), &mut values)?;
         Ok(job.comm.checksum(bytemuck::cast_slice(&values)))
     };
     let probe =
@@ -61,7 +60,7 @@ pub(super) fn survey(job: &Job, rows: &Tensor, dim: usize) -> Result<Fingerprint
     Fingerprint::of(job, len.div_ceil(step), room, |room, piece| {
         let range = piece * step..len.min((piece + 1) * step);
         let values = &mut room[..range.len() * dim];
-        read(set, rows, range.clone(), values)?;
+        read(rows, range.clone(), values)?;
         check(set, values, range.start, dim)?;
         Ok(crc32fast::hash(bytemuck::cast_slice(values)))
     })
@@ -103,33 +102,17 @@ pub(super) fn sample(stream: Stream, len: usize, most: usize) -> Result<Vec<usiz
     if most < len { sort::by_random_key(&picks, len as u64, |row| row as u64) } else { Ok(picks) }
 }
 
-pub(super) fn slice(rows: &Tensor, range: Range<usize>) -> Result<Arc<Tensor>> {
-    rows.slice(range.start as i64..range.end as i64).map(Arc::new)
+pub(super) fn slice(rows: &Tensor, range: Range<usize>) -> Result<Tensor> {
+    rows.slice(range.start as i64..range.end as i64)
 }
 
 /// Fills `out` with the numbered rows. Rows on a GPU cost one round trip for all.
-fn read(
-    set: InstructionSet,
-    rows: &Tensor,
-    numbers: impl Iterator<Item = usize>,
-    out: &mut [f32],
-) -> Result<()> {
-    let dtype = rows.dtype();
-    if rows.has_gpu_shards() {
-        let mut bytes = memory::zeroed(out.len() * dtype.size(), "a block of rows")?;
-        let numbers = memory::collect(numbers.map(|row| row as i64), "a block of rows")?;
-        rows.copy_rows(&numbers, &mut bytes)?;
-        simd::to_f32(set, dtype, &bytes, out);
-    } else {
-        let each = numbers.zip(out.chunks_mut(rows.shape()[1]));
-        each.for_each(|(row, out)| simd::to_f32(set, dtype, rows.row(row), out));
-    }
-    Ok(())
+fn read(rows: &Tensor, numbers: impl Iterator<Item = usize>, out: &mut [f32]) -> Result<()> {
+    rows.read_f32(&memory::collect(numbers, "a block of rows")?, out)
 }
 
 /// Fills each row `i` of `out` with row `pick(i)`, after the `rotation` if there is one.
 pub(super) fn gather(
-    set: InstructionSet,
     rows: &Tensor,
     pick: impl Fn(usize) -> usize + Sync,
     rotation: Option<&Linear>,
@@ -141,9 +124,9 @@ pub(super) fn gather(
     let room = || memory::zeroed(rotation.map_or(0, |_| step * dim), "a block of rows");
     let tasks = parallel::ranges(out.len() / width, step).zip(out.chunks_mut(step * width));
     let fill = |room: &mut Vec<f32>, (range, out): (Range<usize>, &mut [f32])| {
-        let Some(rotation) = rotation else { return read(set, rows, range.map(&pick), out) };
+        let Some(rotation) = rotation else { return read(rows, range.map(&pick), out) };
         let room = &mut room[..range.len() * dim];
-        read(set, rows, range.map(&pick), room)?;
+        read(rows, range.map(&pick), room)?;
         rotation.apply_here(room, out);
         Ok(())
     };
@@ -151,29 +134,27 @@ pub(super) fn gather(
 }
 
 /// A table of `f32` that lies in one aligned piece of host memory.
-pub(super) struct Floats(Arc<Tensor>);
+pub(super) struct Floats(Tensor);
 
 impl Floats {
     pub(super) fn new(values: Vec<f32>, dim: usize) -> Result<Self> {
-        Ok(Self(Arc::new(Tensor::from_vec(values, dim)?)))
+        Ok(Self(Tensor::from_vec(values, dim)?))
     }
 
     /// All of `rows`, after the `rotation`. They are copied only if they must be.
-    pub(super) fn of(
-        set: InstructionSet,
-        rows: Arc<Tensor>,
-        rotation: Option<&Linear>,
-    ) -> Result<Self> {
+    pub(super) fn of(rows: Tensor, rotation: Option<&Linear>) -> Result<Self> {
         let aligned = |bytes| bytemuck::try_cast_slice::<u8, f32>(bytes).is_ok();
-        if rotation.is_none() && rows.dtype() == DType::F32 && rows.bytes().is_some_and(aligned) {
+        if rotation.is_none()
+            && rows.dtype() == DType::F32
+            && rows.in_place(0..rows.len()).is_some_and(aligned)
+        {
             return Ok(Self(rows));
         }
-        Self::picked(set, &rows, rows.len(), |row| row, rotation)
+        Self::picked(&rows, rows.len(), |row| row, rotation)
     }
 
     /// `count` rows, as [`gather`] gives them.
     pub(super) fn picked(
-        set: InstructionSet,
         rows: &Tensor,
         count: usize,
         pick: impl Fn(usize) -> usize + Sync,
@@ -181,16 +162,19 @@ impl Floats {
     ) -> Result<Self> {
         let dim = rotation.map_or(rows.shape()[1], Linear::outputs);
         let mut values = memory::zeroed(count.saturating_mul(dim), "rows as float32")?;
-        gather(set, rows, pick, rotation, &mut values)?;
+        gather(rows, pick, rotation, &mut values)?;
         Self::new(values, dim)
     }
 
-    pub(super) fn tensor(&self) -> Arc<Tensor> {
+    pub(super) fn tensor(&self) -> Tensor {
         self.0.clone()
     }
 
     pub(super) fn values(&self) -> &[f32] {
         // No bytes have no alignment.
-        self.0.bytes().and_then(|bytes| bytemuck::try_cast_slice(bytes).ok()).unwrap_or_default()
+        self.0
+            .in_place(0..self.0.len())
+            .and_then(|bytes| bytemuck::try_cast_slice(bytes).ok())
+            .unwrap_or_default()
     }
 }

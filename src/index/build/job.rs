@@ -10,7 +10,7 @@ use crate::comm::Communicator;
 use crate::error::{Result, ensure, error};
 use crate::random::{Purpose, Stream};
 use crate::simd::InstructionSet;
-use crate::tensor::Tensor;
+use crate::table::Tensor;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Stage {

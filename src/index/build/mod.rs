@@ -41,7 +41,7 @@ use crate::cluster;
 use crate::comm::Communicator;
 use crate::error::{Error, Result, ensure, error};
 use crate::simd::{InstructionSet, Metric};
-use crate::tensor::Tensor;
+use crate::table::Tensor;
 
 const MAX_BLOCK_ROWS: usize = 1 << 24;
 
@@ -142,7 +142,7 @@ impl Builder {
 
 /// Collective. Trains on `rows`, adds them and writes the index.
 pub(crate) fn build(
-    rows: Arc<Tensor>,
+    rows: Tensor,
     ids: Option<&Array>,
     spec: &str,
     (path, work_dir): (&Path, Option<&Path>),

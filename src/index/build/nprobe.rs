@@ -19,7 +19,7 @@ use crate::index::model::{Codec, Ivf, Model};
 use crate::index::search::{self, Queries};
 use crate::random::Shuffle;
 use crate::simd::{self, Linear};
-use crate::tensor::Tensor;
+use crate::table::Tensor;
 
 const QUERIES: usize = 256;
 const NEIGHBOURS: usize = 10;
@@ -87,7 +87,7 @@ impl Sample<'_> {
     fn read(&self, count: usize, place: impl Fn(usize) -> usize + Sync) -> Result<Floats> {
         let picks = &self.picks;
         let pick = |i| picks[place(i)];
-        Floats::picked(self.job.set, self.rows, count, pick, self.rotation.as_ref())
+        Floats::picked(self.rows, count, pick, self.rotation.as_ref())
     }
 
     /// Searches the queries themselves, of which query `i` is the row at `asking[i]`.
@@ -146,7 +146,7 @@ impl Sample<'_> {
         places.sort_unstable();
         places.dedup();
         let picks = &self.picks;
-        let rows = Floats::picked(set, self.rows, places.len(), |i| picks[places[i]], None)?;
+        let rows = Floats::picked(self.rows, places.len(), |i| picks[places[i]], None)?;
         let encoded = Encoder::new(set, model, Vec::new())?.encode(rows.tensor())?;
         let position = |place| places.partition_point(|&other| other < place);
         let mut decoded = memory::zeroed(ivf.inner_dim, "a row")?;

@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::host::{interrupt, memory, parallel};
 use crate::random::Stream;
 use crate::simd::{self, InstructionSet, LANES, Line, Linear};
-use crate::tensor::Tensor;
+use crate::table::Tensor;
 
 const SAMPLE: usize = 256 * ENTRIES;
 const ITERATIONS: usize = 50;
@@ -111,7 +111,7 @@ impl Sample {
         let (dim, picks) = (table.shape()[1], input::sample(stream, table.len(), SAMPLE)?);
         let len = picks.len();
         let mut rows = memory::zeroed(len * dim, "the rotation's sample")?;
-        input::gather(set, table, |i| picks[i], None, &mut rows)?;
+        input::gather(table, |i| picks[i], None, &mut rows)?;
         let mut means = vec![0.0; dim];
         for row in rows.chunks(dim) {
             interrupt::check()?;

@@ -22,7 +22,7 @@ use crate::host::mapped_file::Identity;
 use crate::index::model::Model;
 use crate::index::spec::{IdMap, Spec};
 use crate::simd::Metric;
-use crate::tensor::Tensor;
+use crate::table::Tensor;
 
 /// By default a block has at most so many rows, and so many values.
 const USUAL_BLOCK: [usize; 2] = [1 << 16, 1 << 23];

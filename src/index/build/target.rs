@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use super::folder::Folder;
 use crate::comm::Alone;
 use crate::error::{Error, Result, ensure};
+use crate::formats;
 use crate::host::atomic_file::{self, AtomicFile};
 use crate::host::descriptor;
 use crate::host::mapped_file::{Identity, MappedFile};
 use crate::index::faiss;
-use crate::tensor::files;
 
 /// While it lives, no other build writes to its path. Rank 0 alone has one.
 pub(super) struct Target {
@@ -83,7 +83,7 @@ pub(super) fn ensure_no_rows_at(path: &Path) -> Result<()> {
         return Ok(());
     }
     let is_archive = file.bytes().starts_with(b"PK\x03\x04");
-    let is_table = is_archive || files::layout(file.bytes(), path, None).is_ok();
+    let is_table = is_archive || formats::layout(file.bytes(), path, None).is_ok();
     let real_path = file.path.clone();
     drop(file);
     ensure!(

@@ -13,7 +13,7 @@ use crate::index::hnsw::Graph;
 use crate::index::model::{Codec, Ivf, Model, Pq};
 use crate::index::spec::{Encoding, IvfSpec, Spec};
 use crate::simd::{Linear, Metric};
-use crate::tensor::Tensor;
+use crate::table::Tensor;
 
 pub(super) const ROWS_PER_CENTROID: usize = 256;
 const LIST_ITERATIONS: usize = 10;
@@ -97,7 +97,7 @@ impl Trainer<'_> {
         let picks = input::sample(stage.stream(self.seed).branch(0), self.rows.len(), most)?;
         let part = self.job.part(picks.len());
         let pick = |i| picks[part.start + i];
-        let own = Floats::picked(self.job.set, self.rows, part.len(), pick, rotation)?;
+        let own = Floats::picked(self.rows, part.len(), pick, rotation)?;
         Ok((own, part.start, picks.len()))
     }
 

@@ -5,13 +5,13 @@ use std::path::Path;
 use super::cursor::{Cursor, copied, same};
 use super::*;
 use crate::error::{Error, Result, ensure, error};
+use crate::formats;
 use crate::host::interrupt;
 use crate::host::mapped_file::MappedFile;
 use crate::index::hnsw::Graph;
 use crate::index::model::{Codec, Ivf, Model, Pq};
 use crate::index::spec::{BITS, IdMap, MAX_DIM, MAX_LISTS};
 use crate::simd::Metric;
-use crate::tensor::files;
 
 /// The kinds of record that a file may be.
 const KINDS: [Tag; 8] =
@@ -25,7 +25,7 @@ pub(crate) fn is_index(file: &[u8]) -> bool {
 pub(crate) fn open(path: &Path) -> Result<(MappedFile, Model, Lists)> {
     let file = MappedFile::open(path)?;
     let (model, lists) = read(file.bytes()).map_err(|error| {
-        let error = files::git_lfs_pointer(file.bytes(), path).unwrap_or(error);
+        let error = formats::git_lfs_pointer(file.bytes(), path).unwrap_or(error);
         error.about(format_args!("cannot open {} as an index", path.display()))
     })?;
     Ok((file, model, lists))

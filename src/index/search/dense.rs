@@ -36,7 +36,7 @@ pub(super) trait Source: Sync {
         list: usize,
         rows: Range<usize>,
         room: &'a mut Vec<f32>,
-    ) -> StoredRows<'a>;
+    ) -> Result<StoredRows<'a>>;
 }
 
 /// One list of `f32` rows.
@@ -49,8 +49,8 @@ impl Source for List<'_> {
         List::id(self, row)
     }
 
-    fn rows(&self, _: usize, rows: Range<usize>, _: &mut Vec<f32>) -> StoredRows<'_> {
-        StoredRows::Floats(self.codes_from(rows.start))
+    fn rows(&self, _: usize, rows: Range<usize>, _: &mut Vec<f32>) -> Result<StoredRows<'_>> {
+        Ok(StoredRows::Floats(self.codes_from(rows.start)))
     }
 }
 
@@ -90,7 +90,7 @@ pub(super) fn scan(
         let alone = visits.len() == 1;
         for part in parallel::ranges(rows.len(), if alone { ROWS_IN_PLACE } else { block }) {
             let (first, costs) = (rows.start + part.start, &mut costs[..part.len()]);
-            let stored = source.rows(list, first..first + part.len(), room);
+            let stored = source.rows(list, first..first + part.len(), room)?;
             let offer = |query: u32, costs: &[f32]| {
                 best[query as usize].offer(costs, |row| source.id(list, first + row));
             };

@@ -1,7 +1,6 @@
 //! Measures an index against an exact search of the rows that it was built from.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::dense::{self, Source};
 use super::{Effort, Index};
@@ -9,11 +8,10 @@ use crate::array::Array;
 use crate::cluster::input;
 use crate::error::{Result, ensure, error};
 use crate::host::{interrupt, memory};
-use crate::simd::{self, InstructionSet, StoredRows};
-use crate::tensor::Tensor;
+use crate::simd::StoredRows;
+use crate::table::Tensor;
 
 struct Originals<'a> {
-    set: InstructionSet,
     rows: &'a Tensor,
     ids: Option<&'a [i64]>,
 }
@@ -27,13 +25,14 @@ impl Source for Originals<'_> {
         count.min(self.rows.len()) * self.rows.shape()[1]
     }
 
-    fn rows<'a>(&self, _: usize, rows: Range<usize>, room: &'a mut Vec<f32>) -> StoredRows<'a> {
-        let dim = self.rows.shape()[1];
-        room.resize(rows.len() * dim, 0.0);
-        for (row, out) in rows.zip(room.chunks_mut(dim)) {
-            simd::to_f32(self.set, self.rows.dtype(), self.rows.row(row), out);
-        }
-        StoredRows::Floats(bytemuck::cast_slice(room))
+    fn rows<'a>(
+        &'a self,
+        _: usize,
+        rows: Range<usize>,
+        room: &'a mut Vec<f32>,
+    ) -> Result<StoredRows<'a>> {
+        room.resize(rows.len() * self.rows.shape()[1], 0.0);
+        Ok(StoredRows::Floats(bytemuck::cast_slice(self.rows.block_f32(rows, room)?)))
     }
 
     fn id(&self, _: usize, row: usize) -> i64 {
@@ -45,7 +44,7 @@ impl Index {
     /// The share of the queries' `k` exact neighbours among `rows` that a search finds.
     pub(crate) fn recall(
         &self,
-        (rows, ids): (&Arc<Tensor>, Option<&Array>),
+        (rows, ids): (&Tensor, Option<&Array>),
         queries: &Array,
         k: i64,
         effort: Effort,
@@ -66,9 +65,8 @@ impl Index {
                 "ids has {len} values, but there are {count} rows"
             );
         }
-        let (rows, ids) = (rows.on_host()?, ids.map(memory::ids).transpose()?);
-        let originals =
-            Originals { set: InstructionSet::chosen()?, rows: &rows, ids: ids.as_deref() };
+        let ids = ids.map(memory::ids).transpose()?;
+        let originals = Originals { rows, ids: ids.as_deref() };
         let (mut hits, mut wanted) = (0usize, 0usize);
         for queries in self.batches(&values, widths)? {
             let exact = rows.while_unchanged(|| dense::exhaust(&originals, queries, widths.k))?;

@@ -44,7 +44,7 @@ pub(super) fn exhaust(source: &impl Source, queries: Queries, k: usize) -> Resul
         let ((decoded, codes, room, limits, pairs), (queries, sieve, best)) = (state, scan);
         for part in parallel::ranges(rows.len(), block) {
             let (first, decoded) = (rows.start + part.start, &mut decoded[..part.len() * dim]);
-            simd::decode_stored(set, source.rows(0, first..first + part.len(), room), decoded);
+            simd::decode_stored(set, source.rows(0, first..first + part.len(), room)?, decoded);
             limits.clear();
             limits.extend(best.iter().map(Best::limit));
             sieve.shortlist(decoded, limits, codes, pairs);

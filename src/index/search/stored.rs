@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::Index;
 use super::dense::Source;
+use crate::error::Result;
 use crate::index::model::{Codec, Ivf};
 use crate::simd::StoredRows;
 
@@ -45,16 +46,16 @@ impl Source for Stored<'_> {
         list: usize,
         rows: Range<usize>,
         room: &'a mut Vec<f32>,
-    ) -> StoredRows<'a> {
+    ) -> Result<StoredRows<'a>> {
         let codes = self.index.list(list).codes_from(rows.start);
-        let Some([start, step]) = &self.steps else { return StoredRows::Floats(codes) };
+        let Some([start, step]) = &self.steps else { return Ok(StoredRows::Floats(codes)) };
         if !self.ivf.residual {
-            return StoredRows::Bytes { codes, start, step };
+            return Ok(StoredRows::Bytes { codes, start, step });
         }
         room.clear();
         room.extend(
             start.iter().zip(self.ivf.centroid(list)).map(|(start, centre)| start + centre),
         );
-        StoredRows::Bytes { codes, start: room, step }
+        Ok(StoredRows::Bytes { codes, start: room, step })
     }
 }

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::host::log::fallback;
 use crate::partitioned::assemble::Target;
 use crate::partitioned::{Partitioned, Table, count, starts};
-use crate::tensor::device::runs::{Run, gather_runs};
+use crate::table::{Form, GpuRun, gather_runs};
 
 impl Partitioned {
     /// Calls `copy` with each table that is asked for, the local rows, and their place in the replies.
@@ -49,7 +49,7 @@ impl Partitioned {
         let outcome = outcome.and_then(|()| {
             self.serve((requests, &request_bytes), |table, rows, place| {
                 replies[place.end..place.end.next_multiple_of(STATUS)].fill(0);
-                table.store.rows().copy_rows(rows, &mut replies[place])
+                table.store.read(rows, Form::Stored, &mut replies[place])
             })
         });
         for at in starts(reply_bytes.iter().copied()) {
@@ -95,9 +95,7 @@ impl Partitioned {
         incoming.outcome = context.zero(send, sent, stream).and_then(|()| {
             self.serve((incoming.requests, &incoming.request_bytes), |table, rows, place| {
                 let to = send + place.start as u64;
-                table.store.with_reader(|reader| {
-                    reader.undecoded().gather_rows(&context, rows, to, stream)
-                })
+                table.store.read_to_gpu(&context, rows, Form::Stored, to, stream)
             })
         });
         incoming.outcome.as_ref().ok()?;
@@ -122,10 +120,10 @@ impl Partitioned {
 
 /// Reads the status of every reply with one launch, however many ranks there are.
 fn any_failed(context: &Context, replies: u64, sizes: &[usize], stream: Stream) -> Result<bool> {
-    let run = Run { address: replies, rows: sizes.iter().sum::<usize>() / STATUS };
+    let run = GpuRun { address: replies, rows: sizes.iter().sum::<usize>() / STATUS };
     let rows = starts(sizes.iter().copied()).into_iter().map(|at| (at / STATUS) as i64);
     let mut statuses = context.staging(sizes.len() * STATUS, stream)?;
-    gather_runs(context, &[run], (STATUS, None), &Vec::from_iter(rows), statuses.address, stream)?;
+    gather_runs(context, &[run], STATUS, None, &Vec::from_iter(rows), statuses.address, stream)?;
     context.wait(stream)?;
     Ok(statuses.bytes_mut()[..sizes.len() * STATUS].iter().any(|&byte| byte != 0))
 }

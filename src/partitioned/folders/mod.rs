@@ -9,7 +9,6 @@ mod shares;
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use crc32fast::Hasher;
 use serde::{Deserialize, Serialize};
@@ -21,13 +20,13 @@ use super::connect::ensure_distinct;
 use super::{Book, Part};
 use crate::array::Array;
 use crate::error::{Error, Result, ensure, error};
+use crate::formats;
 use crate::host::atomic_file::AtomicFile;
 use crate::host::shared::SharedMemory;
 use crate::host::{descriptor, interrupt};
-use crate::store::{self, Store};
-use crate::tensor::Tensor;
-use crate::tensor::codec::Storage;
-use crate::tensor::files::{self, safetensors};
+use crate::table::Tensor;
+use crate::table::{Form, Storage, StoredIds};
+use crate::table::{Store, StoreOptions};
 
 const MANIFEST: &str = "manifest.json";
 const VERSION: u64 = 2;
@@ -82,7 +81,7 @@ fn write_share(
 ) -> Result<()> {
     let count = share.ids.len();
     let mut memory = SharedMemory::new(count * table.rows.row_bytes())?;
-    table.rows.copy_rows(&share.rows, memory.bytes_mut())?;
+    table.rows.read(&share.rows, Form::Decoded, memory.bytes_mut())?;
     let shape = [&[count], table.rows.row_shape()].concat();
     let storage = table.storage.map_or("", Storage::name);
     let layout = format!("{} {} {shape:?} {storage}", table.name, table.rows.dtype());
@@ -92,18 +91,12 @@ fn write_share(
     }
 
     let rows = Tensor::from_shared(memory, table.rows.dtype(), &shape)?;
-    let encode = |storage| rows.encode(storage, |row| share.rows[row] as usize);
-    let (encoded, codec) = table.storage.map_or(Ok(None), encode)?.unzip();
-    let ids = Tensor::copy(&Array::from_slice("ids", &share.ids, &[count]))?;
-    files::save(
-        &file_of(folder, "table", position),
-        encoded.as_ref().unwrap_or(&rows),
-        codec.as_ref(),
-        Some((safetensors::IDS, &ids)),
-    )?;
+    let rows = rows.stored_as(table.storage, &|row| share.rows[row] as usize)?;
+    let ids = StoredIds::Ids(Tensor::copy(&Array::from_slice("ids", &share.ids, &[count]))?);
+    formats::save(&file_of(folder, "table", position), &rows, Some(&ids))?;
     match table.book {
         Book::Ranges(_) => Ok(()),
-        Book::Owners(owners) => files::save(&file_of(folder, "book", position), owners, None, None),
+        Book::Owners(owners) => formats::save(&file_of(folder, "book", position), owners, None),
     }
 }
 
@@ -183,14 +176,14 @@ pub(crate) fn load(root: &Path, partition: usize) -> Result<Vec<Part>> {
     let manifest = parse(&text, partition).map_err(|error| error.about(path.display()))?;
     let load = |(position, Entry { name, bounds })| {
         let path = file_of(&folder, "table", position);
-        let store = Store::open(&path, None, &store::Options::default())?;
-        ensure!(store.has_id_map(), BadFormat, "{} has rows, but not their ids", path.display());
+        let store = Store::open(&path, None, &StoreOptions::default())?;
+        ensure!(store.has_ids(), BadFormat, "{} has rows, but not their ids", path.display());
         let book = match bounds {
             Some(bounds) => Book::from_bounds(&bounds),
-            None => Book::from_table(files::open(&file_of(&folder, "book", position), None)?.rows),
+            None => Book::from_table(Tensor::open(&file_of(&folder, "book", position), None)?),
         };
         let book = book.map_err(|error| error!(BadFormat, "{}: {error}", folder.display()))?;
-        Ok(Part { name, store: Arc::new(store), book, split: None })
+        Ok(Part { name, store, book, split: None })
     };
     let mut parts =
         manifest.tables.into_iter().enumerate().map(load).collect::<Result<Vec<_>>>()?;

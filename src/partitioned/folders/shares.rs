@@ -6,8 +6,8 @@ use crate::host::sort::{Keyed, hottest_first, lowest};
 use crate::host::{interrupt, memory, parallel};
 use crate::partitioned::Book;
 use crate::partitioned::plan::check_now_and_then;
-use crate::tensor::Tensor;
-use crate::tensor::codec::Storage;
+use crate::table::Storage;
+use crate::table::Tensor;
 
 /// Rows that are handled between two looks for an interrupt.
 const BLOCK: usize = 1 << 17;

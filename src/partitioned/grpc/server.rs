@@ -30,6 +30,7 @@ use crate::error::{Error, Kind, Result, error};
 use crate::host::sockets::{self, Listed, Listing};
 use crate::host::{descriptor, memory, parallel};
 use crate::partitioned::{Counters, Partitioned, Table, count};
+use crate::table::Form;
 
 /// Protobuf lets a caller send ids unpacked, each with a byte before it.
 const MAX_REQUEST_BYTES: usize = MAX_IDS * (1 + size_of::<i64>()) + 16;
@@ -262,7 +263,7 @@ impl Rows for Server {
         let replies = chunks.map(move |chunk| {
             let _held = &pending;
             let mut out = memory::zeroed(chunk.len() * bytes, "a reply").map_err(status)?;
-            store.rows().copy_rows(&rows[chunk], &mut out).map_err(status)?;
+            store.read(&rows[chunk], Form::Stored, &mut out).map_err(status)?;
             Ok(FetchReply { rows: out.into() })
         });
         Ok(Response::new(Box::pin(tokio_stream::iter(replies))))

@@ -1,0 +1,151 @@
+//! Reads .safetensors files, and writes a store as one.
+//!
+//! A saved store has `"rowfeed.store": "1"`, its format version, in the metadata, a tensor `rows`,
+//! and at most one of the tensors `id2index` and `ids`. Compressed rows make it version 2, and add
+//! `"rowfeed.codec"`, their codec as JSON.
+
+use std::sync::Arc;
+
+use safetensors::tensor::Dtype;
+use safetensors::{SafeTensorError, SafeTensors};
+use serde_json::json;
+
+use super::{Contents, ensure_directory_fits, map, not_named};
+use crate::dtype::DType;
+use crate::error::{Result, ensure, error};
+use crate::host::mapped_file::MappedFile;
+use crate::table::{Extent, Form, StoredIds, Table};
+
+const VERSION_KEY: &str = "rowfeed.store";
+const VERSION: &str = "1";
+const COMPRESSED_VERSION: &str = "2";
+const CODEC_KEY: &str = "rowfeed.codec";
+const ROWS: &str = "rows";
+const ID2INDEX: &str = "id2index";
+const IDS: &str = "ids";
+/// The rows start at a multiple of this, so that they are aligned once mapped.
+const PAGE: usize = 4096;
+
+const TYPES: [(DType, Dtype); 19] = [
+    (DType::Bool, Dtype::BOOL),
+    (DType::I8, Dtype::I8),
+    (DType::I16, Dtype::I16),
+    (DType::I32, Dtype::I32),
+    (DType::I64, Dtype::I64),
+    (DType::U8, Dtype::U8),
+    (DType::U16, Dtype::U16),
+    (DType::U32, Dtype::U32),
+    (DType::U64, Dtype::U64),
+    (DType::F8E4M3, Dtype::F8_E4M3),
+    (DType::F8E4M3Fnuz, Dtype::F8_E4M3FNUZ),
+    (DType::F8E5M2, Dtype::F8_E5M2),
+    (DType::F8E5M2Fnuz, Dtype::F8_E5M2FNUZ),
+    (DType::F8E8M0, Dtype::F8_E8M0),
+    (DType::F16, Dtype::F16),
+    (DType::BF16, Dtype::BF16),
+    (DType::F32, Dtype::F32),
+    (DType::F64, Dtype::F64),
+    (DType::C64, Dtype::C64),
+];
+
+/// The format has no magic number, but starts with a length under 4 GiB and a JSON object.
+pub(super) fn is_likely(bytes: &[u8]) -> bool {
+    bytes.get(4..9) == Some(b"\0\0\0\0{")
+}
+
+fn ensure_header_fits(bytes: &[u8]) -> Result<()> {
+    bytes.first_chunk().map_or(Ok(()), |&len| ensure_directory_fits(u64::from_le_bytes(len)))
+}
+
+pub(super) fn is_valid(bytes: &[u8]) -> bool {
+    is_likely(bytes)
+        && ensure_header_fits(bytes).is_ok()
+        && SafeTensors::read_metadata(bytes).is_ok()
+}
+
+pub(super) fn read(file: &Arc<MappedFile>, name: Option<&str>) -> Result<Contents> {
+    ensure_header_fits(file.bytes())?;
+    let size = file.bytes().len();
+    let (header, metadata) =
+        SafeTensors::read_metadata(file.bytes()).map_err(|cause| match cause {
+            SafeTensorError::HeaderTooSmall | SafeTensorError::InvalidHeaderLength => {
+                error!(BadFormat, "it is truncated: its {size} bytes end inside the header")
+            }
+            SafeTensorError::MetadataIncompleteBuffer => {
+                error!(
+                    BadFormat,
+                    "it is truncated or too long: its header does not describe {size} bytes"
+                )
+            }
+            _ => error!(BadFormat, "its .safetensors header is damaged: {cause}"),
+        })?;
+    let tensor = |name: &str| {
+        let Some(info) = metadata.info(name) else { return Ok(None) };
+        let dtype = TYPES.iter().find(|pair| pair.1 == info.dtype).ok_or_else(|| {
+            error!(BadDtype, "tensor {name:?} has dtype {}, which is not whole bytes", info.dtype)
+        })?;
+        let offset = 8 + header + info.data_offsets.0;
+        map(file, &Extent::row_major(dtype.0, info.shape.clone(), offset)).map(Some)
+    };
+    let entry = |key| metadata.metadata().as_ref().and_then(|entries| entries.get(key));
+    let version = entry(VERSION_KEY);
+    let only = metadata.offset_keys().pop().filter(|_| metadata.tensors().len() == 1);
+    if let Some(version) = version {
+        ensure!(
+            version == VERSION || version == COMPRESSED_VERSION,
+            BadFormat,
+            "it is a store of version {version:?}, but this rowfeed reads up to {COMPRESSED_VERSION}; upgrade it"
+        );
+    }
+    let name = name.or(version.map(|_| ROWS)).or(only.as_deref());
+    let rows = name
+        .map(tensor)
+        .transpose()?
+        .flatten()
+        .ok_or_else(|| not_named(metadata.offset_keys(), name))?;
+    let Some(version) = version.filter(|_| name == Some(ROWS)) else {
+        return Ok(Contents { rows, ids: None });
+    };
+    let rows = match version.as_str() {
+        COMPRESSED_VERSION => rows.with_codec(entry(CODEC_KEY).map_or("", |text| text))?,
+        _ => rows,
+    };
+    let id2index = tensor(ID2INDEX)?.map(StoredIds::Id2Index);
+    let ids = tensor(IDS)?.map(StoredIds::Ids);
+    Ok(Contents { rows, ids: id2index.or(ids) })
+}
+
+/// How many tensors a valid file has, and whether a store saved it.
+pub(super) fn count(bytes: &[u8]) -> Option<(usize, bool)> {
+    let (_, metadata) = is_valid(bytes).then(|| SafeTensors::read_metadata(bytes))?.ok()?;
+    let is_store = metadata.metadata().as_ref().is_some_and(|all| all.contains_key(VERSION_KEY));
+    Some((metadata.tensors().len(), is_store))
+}
+
+/// The start of a store's file. The id map follows it, and then the rows.
+pub(super) fn header(rows: &Table, ids: Option<&StoredIds>) -> Result<Vec<u8>> {
+    let id_map = ids.map(|ids| match ids {
+        StoredIds::Id2Index(id2index) => (ID2INDEX, &**id2index),
+        StoredIds::Ids(ids) => (IDS, &**ids),
+    });
+    let mut header = json!({ "__metadata__": { VERSION_KEY: VERSION } });
+    if let Some(codec) = rows.codec() {
+        let codec = json!(codec.record()).to_string();
+        header["__metadata__"] = json!({ VERSION_KEY: COMPRESSED_VERSION, CODEC_KEY: codec });
+    }
+    let mut start = 0;
+    let mut end = 0;
+    for (name, table) in id_map.into_iter().chain([(ROWS, rows)]) {
+        let (dtype, shape) = table.stored_layout();
+        let (_, known) = TYPES
+            .iter()
+            .find(|pair| pair.0 == dtype)
+            .ok_or_else(|| error!(BadDtype, ".safetensors has no dtype {dtype}"))?;
+        start = end;
+        end += table.len() * table.row_bytes_as(Form::Stored);
+        header[name] = json!({ "dtype": known, "shape": shape, "data_offsets": [start, end] });
+    }
+    let mut header = header.to_string().into_bytes();
+    header.resize((8 + header.len() + start).next_multiple_of(PAGE) - 8 - start, b' ');
+    Ok([&(header.len() as u64).to_le_bytes(), &header[..]].concat())
+}

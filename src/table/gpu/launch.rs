@@ -1,0 +1,84 @@
+//! Queues the gather kernels: chooses the widest that the addresses allow, and sizes its grid.
+//!
+//! A large gather from pinned memory is sorted by row first, so that reads over PCIe go in order.
+
+use super::arguments::{self, BUCKETS, Decoding, GatherArguments, SortArguments, THREADS, WARP};
+use crate::cuda::{Context, Kernel, Stream};
+use crate::error::Result;
+use crate::simd::Storage;
+
+/// Bytes of rows that pass through the host at a time.
+const STAGED_BYTES: usize = 8 << 20;
+/// As many blocks as a multiprocessor has registers for. Kernels loop over the rest.
+const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
+
+/// The rows that pass through the host at a time.
+pub(super) fn staged_rows(row_bytes: usize) -> usize {
+    STAGED_BYTES.div_ceil(row_bytes.max(64))
+}
+
+fn blocks(context: &Context, threads: usize) -> usize {
+    threads.div_ceil(THREADS).min(context.multiprocessors * BLOCKS_PER_MULTIPROCESSOR)
+}
+
+/// The scratch memory that [`sort`] needs for that many ids.
+pub(super) fn sort_bytes(count: u64) -> usize {
+    (BUCKETS + count as usize) * size_of::<u32>()
+}
+
+/// Queues the sort of a job's positions in `scratch`, and returns the address of the result.
+pub(super) fn sort(
+    context: &Context,
+    job: &GatherArguments,
+    scratch: u64,
+    stream: Stream,
+) -> Result<u64> {
+    let counts_bytes = BUCKETS * size_of::<u32>();
+    let sort = SortArguments {
+        table: job.table,
+        ids: job.ids,
+        counts: scratch,
+        order: scratch + counts_bytes as u64,
+        shift: job.table.rows.div_ceil(BUCKETS as u64).next_power_of_two().ilog2().into(),
+    };
+    let [count, scan, place] = arguments::sort_kernels();
+    let blocks = blocks(context, job.ids.count as usize);
+    context.zero(scratch, counts_bytes, stream)?;
+    context.launch(count, blocks, &sort, stream)?;
+    context.launch(scan, 1, &sort, stream)?;
+    context.launch(place, blocks, &sort, stream)?;
+    Ok(sort.order)
+}
+
+/// The widest kernel that the addresses allow, and the loads that it makes for one row.
+fn choose_kernel(job: &GatherArguments, misalignment: u64) -> (Kernel, u64) {
+    let Decoding { storage, values, row_bytes, .. } = job.codec;
+    if storage == 0 {
+        let width = (misalignment | job.out | 16).trailing_zeros();
+        return (arguments::gather_kernels()[width as usize], job.table.row_bytes >> width);
+    }
+    let load_bytes = if storage == Storage::Int8 as u64 { 4 } else { 8 };
+    let store_bytes = 4 * row_bytes / values;
+    let [one, four] = arguments::decode_kernels();
+    match (values % 4, misalignment % load_bytes, job.out % store_bytes.min(16)) {
+        (0, 0, 0) => (four, values / 4),
+        _ => (one, values),
+    }
+}
+
+/// Queues a gather from rows whose addresses and size have no bit set but those of `misalignment`.
+pub(super) fn gather(
+    context: &Context,
+    mut job: GatherArguments,
+    misalignment: u64,
+    stream: Stream,
+) -> Result<()> {
+    let (kernel, loads) = choose_kernel(&job, misalignment);
+    // A full tile for each warp, unless that would leave multiprocessors idle.
+    let count = job.ids.count as usize;
+    let warps = blocks(context, usize::MAX) * THREADS / WARP;
+    let narrow = WARP / (loads as usize).max(1);
+    let tile = count.div_ceil(warps).max(narrow).clamp(1, WARP);
+    job.tile = tile as u64;
+    context.launch(kernel, blocks(context, count.div_ceil(tile) * WARP), &job, stream)
+}

@@ -1,0 +1,134 @@
+//! IPC handles: short byte strings from which another process maps the same rows.
+//!
+//! A handle names each place that holds rows, and has a section for each part of the table: its
+//! shards, its codec, its id map and its copies on GPUs. `format` has the bytes of a handle, and
+//! `places` how another process reaches what one names.
+
+mod format;
+mod places;
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+pub(crate) use self::format::{Exporter, Importer, SectionTag, descriptors, is_likely};
+use super::Table;
+use super::codec::Codec;
+use super::id_map::{IdMap, IdMapKind};
+use super::kind::HandleKind;
+use super::placement::{HotRows, Placement};
+use super::shards::Shards;
+use super::store::Store;
+use super::tensor::Tensor;
+use crate::error::{Result, ensure};
+
+impl Exporter {
+    /// Adds the rows of a plain tensor as the handle's own.
+    pub(crate) fn add_rows(&mut self, rows: &Tensor) -> Result<()> {
+        self.add(SectionTag::Rows, &rows.shards)
+    }
+}
+
+impl Importer {
+    /// What [`Exporter::add_rows`] added.
+    pub(crate) fn rows(&self) -> Result<Tensor> {
+        self.own_shards().map(Tensor::from)
+    }
+}
+
+impl Table {
+    /// Borrowed rows are copied first, and from then on this table reads that copy too.
+    pub(crate) fn export(&self) -> Result<Vec<u8>> {
+        self.ensure_alive()?;
+        let mut exporter = Exporter::new(self.kind);
+        exporter.add(SectionTag::Rows, &self.shards)?;
+        if let Some(codec) = &self.codec {
+            exporter.add_record(SectionTag::Codec, &codec.record());
+        }
+        if let Some(id_map) = &self.id_map {
+            let is_sparse = id_map.kind() == IdMapKind::Sparse;
+            let tag = if is_sparse { SectionTag::SparseMap } else { SectionTag::DenseMap };
+            exporter.add(tag, id_map.entries())?;
+        }
+        if let Some(resident) = &self.placement.resident {
+            exporter.add(SectionTag::GpuRows, resident)?;
+        }
+        if let Some(hot) = &self.placement.hot {
+            export_hot_rows(hot, &mut exporter)?;
+        }
+        exporter.finish()
+    }
+
+    fn import(kind: HandleKind, handle: &[u8], passed: &[RawFd]) -> Result<Arc<Self>> {
+        let importer = Importer::new(handle, kind, passed)?;
+        let shards = importer.own_shards()?;
+        let id_map = if let Some(entries) = importer.shards(SectionTag::DenseMap)? {
+            Some(IdMap::from_dense(Arc::new(entries), shards.len())?)
+        } else if let Some(entries) = importer.shards(SectionTag::SparseMap)? {
+            Some(IdMap::from_sparse(Arc::new(entries), shards.len())?)
+        } else {
+            None
+        };
+        let placement = Placement {
+            resident: importer.shards(SectionTag::GpuRows)?.map(Arc::new),
+            hot: import_hot_rows(&importer)?,
+        };
+        let is_whole = match kind {
+            HandleKind::Store => !shards.has_gpu_shards() && placement.fits(&shards),
+            _ => id_map.is_none() && placement.copies().next().is_none(),
+        };
+        ensure!(is_whole, BadFormat, "the handle is damaged: its GPU rows do not match its table");
+        let codec = match importer.records(SectionTag::Codec).next() {
+            Some(record) => {
+                Some(Codec::from_record(&record?, &shards).map_err(|e| e.about("the handle"))?)
+            }
+            None => None,
+        };
+        let table = Self { id_map, placement, ..Self::new(kind, Arc::new(shards), codec) };
+        table.ensure_alive()?;
+        Ok(Arc::new(table))
+    }
+}
+
+impl Tensor {
+    /// `passed` are this process's copies of the handle's [`descriptors`], if it needs them.
+    pub(crate) fn import(handle: &[u8], passed: &[RawFd]) -> Result<Self> {
+        Table::import(HandleKind::Tensor, handle, passed).map(Self)
+    }
+}
+
+impl Store {
+    /// As [`Tensor::import`].
+    pub(crate) fn import(handle: &[u8], passed: &[RawFd]) -> Result<Self> {
+        Table::import(HandleKind::Store, handle, passed).map(Self)
+    }
+}
+
+fn export_hot_rows(hot: &HotRows, exporter: &mut Exporter) -> Result<()> {
+    if let Some(ranks) = &hot.ranks {
+        exporter.add(SectionTag::HotRanks, ranks)?;
+    }
+    for (parts, group) in hot.groups.iter().zip(0..) {
+        for (part, position) in parts.iter().zip(0..) {
+            exporter.add(SectionTag::HotPart(group, position), part)?;
+        }
+    }
+    Ok(())
+}
+
+fn import_hot_rows(importer: &Importer) -> Result<Option<HotRows>> {
+    let mut groups = Vec::new();
+    loop {
+        let group = groups.len() as u32;
+        let mut parts = Vec::new();
+        while let Some(part) = importer.shards(SectionTag::HotPart(group, parts.len() as u32))? {
+            parts.push(part);
+        }
+        if parts.is_empty() {
+            break;
+        }
+        groups.push(parts);
+    }
+    let Some(first) = groups.first() else { return Ok(None) };
+    let rows = first.iter().map(Shards::len).sum();
+    Ok(Some(HotRows { rows, ranks: importer.shards(SectionTag::HotRanks)?, groups }))
+}

@@ -1,0 +1,100 @@
+//! A gather: ids in, rows out. Tensors and stores share all of it.
+//!
+//! On the host it has three steps: check the output, turn the ids into row numbers, and read those
+//! rows. Only the last touches the output, so a bad id leaves it as it was. A gather into a GPU
+//! goes on in `gpu/gather.rs`.
+
+use std::borrow::Cow;
+use std::sync::atomic::Ordering;
+
+use super::Table;
+use super::id_map::{check_row_number, check_row_numbers};
+use super::look_ahead::look_up;
+use crate::array::{Array, ArrayMut, Position};
+use crate::cuda::Stream;
+use crate::cuda::array::{Input, Output};
+use crate::error::{Kind, Result, ensure};
+use crate::host::memory;
+
+impl Table {
+    /// Fills `out` with the rows of `ids`. Work on a GPU is queued on `stream`.
+    pub(crate) fn gather(&self, ids: &Input, out: Output, stream: Stream) -> Result<()> {
+        self.report_earlier_bad_id()?;
+        match (ids, out) {
+            (Input::Host(ids), Output::Host(out)) => self.gather_to_host(ids, out),
+            (Input::Device(ids), Output::Host(out)) => {
+                self.gather_to_host(ids.download(stream)?.array(), out)
+            }
+            (_, Output::Device(out)) => self.gather_to_gpu(ids, &out, stream),
+        }
+    }
+
+    pub(crate) fn gather_to_host(&self, ids: &Array, out: ArrayMut) -> Result<()> {
+        ensure!(!out.overlaps(ids.span()), InvalidArgument, "out overlaps ids");
+        let values = memory::ids(ids)?;
+        let out = self.host_target(&[ids.shape(), self.row_shape()].concat(), out)?;
+        let rows = self.rows_of(&values, ids.shape())?;
+        self.shards.read(self.codec(), &rows, out)?;
+        self.host_hits.fetch_add(rows.len() as u64, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// The bytes of `out`, after a check that it can take a result of that shape from this table.
+    pub(crate) fn host_target<'a>(
+        &self,
+        shape: &[usize],
+        out: ArrayMut<'a>,
+    ) -> Result<&'a mut [u8]> {
+        let span = out.span();
+        self.ensure_apart(span.start as u64..span.end as u64, out.name())?;
+        out.into_bytes(self.dtype(), shape)
+    }
+
+    /// The row of each of `ids`, which are the elements of a batch of that shape.
+    pub(super) fn rows_of<'a>(&self, ids: &'a [i64], shape: &[usize]) -> Result<Cow<'a, [i64]>> {
+        let found = match &self.id_map {
+            None => check_row_numbers(ids, self.len(), self.kind).map(|()| ids.into()),
+            Some(id_map) => id_map.rows(ids).map(Cow::from),
+        };
+        let rows = found.map_err(|error| {
+            if error.kind != Kind::BadId || shape.len() < 2 {
+                return error;
+            }
+            // Find it again, to name it by its place on each axis.
+            let named = |(i, &id)| self.row_of(Position::new(i, shape), id).err();
+            ids.iter().enumerate().find_map(named).unwrap_or(error)
+        })?;
+        self.shards.prepare_lookups()?;
+        Ok(rows)
+    }
+
+    /// The row of one id. `position` is for the message.
+    pub(super) fn row_of(&self, position: Position, id: i64) -> Result<i64> {
+        match &self.id_map {
+            None => check_row_number(position, id, self.len(), self.kind).map(|()| id),
+            Some(id_map) => id_map.row(position, id),
+        }
+    }
+
+    /// Fails if the id map is in a file that has been rewritten.
+    pub(super) fn ensure_id_map_unchanged(&self) -> Result<()> {
+        self.id_map.iter().try_for_each(|id_map| id_map.entries().ensure_unchanged())
+    }
+
+    /// The row of each id, or a negative number for an id that the table does not hold.
+    pub(crate) fn find_rows(&self, ids: &[i64]) -> Result<Vec<i64>> {
+        self.shards.prepare_lookups()?;
+        let first = match &self.id_map {
+            None => 0,
+            Some(id_map) => match id_map.first_of_consecutive_ids() {
+                Some(first) => first,
+                None => return id_map.find(ids),
+            },
+        };
+        let count = self.len() as u64;
+        look_up(ids, drop, |id| {
+            let row = id.wrapping_sub(first);
+            std::hint::select_unpredictable((row as u64) < count, row, -1)
+        })
+    }
+}

@@ -1,0 +1,185 @@
+//! The table: immutable rows in any number of shards, and the calls that read them.
+//!
+//! A [`Table`] has four parts. Its *shards* hold the rows as they are stored. A *codec* says what
+//! compressed rows stand for. An *id map* turns ids into row numbers. The *placement* says which
+//! rows also have copies on GPUs. [`Tensor`] and [`Store`] are the two views that users hold.
+//!
+//! Nothing outside this folder gets a pointer to one row. Rows are read in batches, by calls that
+//! can fail, so a reader need not know whether they are in memory, in a file, on a GPU or
+//! compressed.
+//!
+//! | Files | Job |
+//! |---|---|
+//! | `tensor`, `store`, `store_ids`, `builder` | The handles, and how each is made |
+//! | `lookup` | A gather: ids in, rows out |
+//! | `read`, `merge` | Reads by row number, for k-means, indexes, files and the network |
+//! | `row_loop` | The loop that copies or decodes rows on the host |
+//! | `shards`, `shard`, `extent`, `spans` | Where the stored rows are |
+//! | `copies`, `unchanged` | When shards must be copied, and whether their files are still the same |
+//! | `codec`, `compress` | Compressed rows |
+//! | `id_map`, `look_ahead` | From ids to row numbers |
+//! | `placement`, `tiers`, `gpu/` | Rows on GPUs, and gathers into them |
+//! | `ipc/`, `serial/` | A table as bytes, for another process now or later |
+
+mod builder;
+mod codec;
+mod compress;
+mod copies;
+mod extent;
+mod gpu;
+mod id_map;
+pub(crate) mod ipc;
+mod kind;
+pub(crate) mod look_ahead;
+mod lookup;
+mod merge;
+mod placement;
+mod read;
+#[allow(unsafe_code)]
+mod row_loop;
+mod serial;
+#[allow(unsafe_code)]
+mod shard;
+mod shards;
+mod spans;
+mod store;
+mod store_ids;
+mod tensor;
+mod tiers;
+mod unchanged;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+pub(crate) use self::builder::TensorBuilder;
+pub(crate) use self::codec::{Codec, Form, STORAGES, Storage};
+pub(crate) use self::extent::Extent;
+pub(crate) use self::gpu::runs::{GpuRun, gather_runs};
+use self::gpu::views::GpuViews;
+use self::id_map::IdMap;
+pub(crate) use self::kind::HandleKind;
+pub(crate) use self::merge::{MergeSource, ROW_BITS, split_slot};
+use self::placement::Placement;
+pub(crate) use self::shard::Place;
+use self::shards::Shards;
+pub(crate) use self::shards::{MAX_SHARDS, ensure_shard_count, row_bytes};
+pub(crate) use self::spans::SpanIndex;
+pub(crate) use self::store::{Store, StoreOptions, StoredIds};
+pub(crate) use self::tensor::Tensor;
+pub(crate) use self::tiers::Tiers;
+use crate::dtype::DType;
+use crate::error::{Result, ensure};
+use crate::host::mapped_file::MappedFile;
+
+/// Rows, with all that is needed to look them up. It is shared by reference count.
+pub(crate) struct Table {
+    /// First, so that queued gathers are waited for before the rows go.
+    gpu_views: GpuViews,
+    /// All on the host if there is a codec, an id map or a placement.
+    shards: Arc<Shards>,
+    /// With one, the rows are compressed, here and on GPUs.
+    codec: Option<Codec>,
+    /// Without one, an id is a row number.
+    id_map: Option<IdMap>,
+    placement: Placement,
+    kind: HandleKind,
+    /// The number of rows, then the shape of a decoded one.
+    shape: Vec<usize>,
+    /// The rows that gathers have put in host memory.
+    host_hits: AtomicU64,
+}
+
+impl Table {
+    /// A table whose ids are its row numbers, and which has no copies on GPUs.
+    fn new(kind: HandleKind, shards: Arc<Shards>, codec: Option<Codec>) -> Self {
+        let row_shape = codec.as_ref().map_or(shards.row_shape(), Codec::row_shape);
+        Self {
+            gpu_views: GpuViews::default(),
+            shape: [&[shards.len()], row_shape].concat(),
+            shards,
+            codec,
+            id_map: None,
+            placement: Placement::default(),
+            kind,
+            host_hits: AtomicU64::new(0),
+        }
+    }
+
+    /// The number of rows.
+    pub(crate) fn len(&self) -> usize {
+        self.shape[0]
+    }
+
+    /// The element type of decoded rows.
+    pub(crate) fn dtype(&self) -> DType {
+        self.codec().map_or(self.shards.dtype(), Codec::dtype)
+    }
+
+    /// The number of rows, then the shape of a decoded one.
+    pub(crate) fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    pub(crate) fn row_shape(&self) -> &[usize] {
+        &self.shape[1..]
+    }
+
+    /// The bytes in a decoded row.
+    pub(crate) fn row_bytes(&self) -> usize {
+        self.row_bytes_as(Form::Decoded)
+    }
+
+    pub(crate) fn row_bytes_as(&self, form: Form) -> usize {
+        self.decoder(form).map_or(self.shards.row_bytes(), Codec::row_bytes)
+    }
+
+    /// The element type and the shape of the table as it is stored.
+    pub(crate) fn stored_layout(&self) -> (DType, &[usize]) {
+        (self.shards.dtype(), self.shards.shape())
+    }
+
+    pub(crate) fn codec(&self) -> Option<&Codec> {
+        self.codec.as_ref()
+    }
+
+    /// How the rows are compressed, if they are.
+    pub(crate) fn storage(&self) -> Option<Storage> {
+        self.codec().map(Codec::storage)
+    }
+
+    /// The codec that a read of rows in that form must apply.
+    fn decoder(&self, form: Form) -> Option<&Codec> {
+        self.codec().filter(|_| form == Form::Decoded)
+    }
+
+    /// Whether some rows are only on a GPU. Such a table needs CUDA, and any exporter, for a read.
+    pub(crate) fn has_gpu_shards(&self) -> bool {
+        self.shards.has_gpu_shards()
+    }
+
+    /// Whether any rows are read from that file.
+    pub(crate) fn reads_file(&self, file: &MappedFile) -> bool {
+        self.shards.current().files().iter().any(|own| own.identity == file.identity)
+    }
+
+    /// The shards that reads go to: the table's own, then those that it was made from on GPUs.
+    fn all_shards(&self) -> impl Iterator<Item = &Shards> {
+        [&self.shards].into_iter().chain(&self.placement.resident).map(|shards| shards.current())
+    }
+
+    /// The addresses of the rows that are in the caller's memory, on the host or on a GPU.
+    pub(crate) fn borrowed_spans(&self) -> impl Iterator<Item = Range<u64>> {
+        self.all_shards().flat_map(Shards::borrowed_spans)
+    }
+
+    /// Fails if the addresses of the output called `name` overlap rows that this table reads.
+    pub(crate) fn ensure_apart(&self, output: Range<u64>, name: &str) -> Result<()> {
+        let overlaps = self.all_shards().any(|shards| shards.overlap(&output));
+        ensure!(!overlaps, InvalidArgument, "{name} overlaps the table's own rows");
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests;

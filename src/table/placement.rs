@@ -1,0 +1,72 @@
+//! Which rows of a store are also on GPUs.
+//!
+//! Of the places that have a row, a GPU uses the first within its reach: a hot copy, the shard that
+//! the store was made from, and then the host. `tiers.rs` chooses the hot rows.
+
+use std::sync::Arc;
+
+use super::shards::Shards;
+use crate::dtype::DType;
+
+#[derive(Default)]
+pub(super) struct Placement {
+    /// The shards that the store was made from, if some are on GPUs. They match its own one to one.
+    pub(super) resident: Option<Arc<Shards>>,
+    pub(super) hot: Option<HotRows>,
+}
+
+/// Copies of a table's most wanted rows on GPUs.
+pub(super) struct HotRows {
+    /// Rows of a rank below this have copies.
+    pub(super) rows: usize,
+    /// The rank of each row, as u32. Without it a row's rank is its number.
+    pub(super) ranks: Option<Shards>,
+    /// Each group has all the copies. Of its `n` parts, part `r % n` has rank `r` as row `r / n`.
+    pub(super) groups: Vec<Vec<Shards>>,
+}
+
+impl Placement {
+    /// Every list of shards that may have some on a GPU.
+    pub(super) fn copies(&self) -> impl Iterator<Item = &Shards> {
+        let hot = self.hot.iter().flat_map(|hot| hot.groups.iter().flatten());
+        hot.chain(self.resident.as_deref())
+    }
+
+    /// Whether a kernel that takes these for copies of `shards` stays inside them.
+    pub(super) fn fits(&self, shards: &Shards) -> bool {
+        let matches = |resident: &Arc<Shards>| {
+            let starts = resident.iter().map(|(_, first)| first);
+            resident.shape() == shards.shape()
+                && resident.row_bytes() == shards.row_bytes()
+                && starts.eq(shards.iter().map(|(_, first)| first))
+        };
+        self.resident.as_ref().is_none_or(matches)
+            && self.hot.as_ref().is_none_or(|hot| hot.fits(shards))
+    }
+}
+
+impl HotRows {
+    /// The bytes of `ranks`, or none.
+    pub(super) fn rank_bytes(&self) -> &[u8] {
+        self.ranks.as_ref().and_then(Shards::bytes).unwrap_or_default()
+    }
+
+    pub(super) fn rank_of(&self, row: usize) -> usize {
+        let (ranks, _) = self.rank_bytes().as_chunks();
+        ranks.get(row).map_or(row, |&rank| u32::from_ne_bytes(rank) as usize)
+    }
+
+    fn fits(&self, shards: &Shards) -> bool {
+        let part_fits = |parts: &[Shards], i: usize| {
+            parts[i].row_bytes() == shards.row_bytes()
+                && parts[i].len() == self.rows.saturating_sub(i).div_ceil(parts.len())
+        };
+        let ranks_fit = |ranks: &Shards| {
+            ranks.dtype() == DType::U32
+                && ranks.shape() == [shards.len()]
+                && ranks.bytes().is_some()
+        };
+        self.groups.iter().all(|parts| (0..parts.len()).all(|i| part_fits(parts, i)))
+            && self.ranks.as_ref().is_none_or(ranks_fit)
+    }
+}

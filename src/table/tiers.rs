@@ -1,0 +1,151 @@
+//! Chooses a store's hot rows, and spreads them over GPUs.
+//!
+//! Rows are ranked by hotness. Each device group holds all the hot rows, dealt to its GPUs in turn.
+
+use super::placement::HotRows;
+use super::shards::Shards;
+use crate::array::Array;
+use crate::cuda::{self, Gpu};
+use crate::dtype::DType;
+use crate::error::{Result, ensure};
+use crate::host::shared::SharedMemory;
+use crate::host::sort::{self, Keyed};
+use crate::host::{interrupt, memory};
+
+/// The variables in which torchrun, Open MPI, MPICH and Slurm's srun give a process its number among
+/// the ranks on this machine, and their count.
+const LAUNCHERS: [(&str, &str); 4] = [
+    ("LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    ("SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
+];
+
+/// This process's number among the ranks on this machine, if there are several.
+fn local_rank() -> Option<i32> {
+    // Slurm writes four tasks on each of two nodes as "4(x2)".
+    let number = |name| -> Option<i32> {
+        std::env::var(name).ok()?.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+    };
+    let (rank, count) = LAUNCHERS.iter().find_map(|&(rank, count)| Some((number(rank)?, count)))?;
+    // Some launchers give only the job's count. A batch script under Slurm has a rank, but neither.
+    let count = number(count).or_else(|| number("WORLD_SIZE"))?;
+    (count > 1).then_some(rank)
+}
+
+/// Which rows of a store go to which GPUs.
+#[derive(Default)]
+pub(crate) struct Tiers<'a> {
+    pub(crate) split_ratio: f64,
+    pub(crate) gpu_bytes: usize,
+    /// A score for each row; higher is hotter.
+    pub(crate) hotness: Option<Array<'a>>,
+    /// Empty to find them from peer access, or under a launcher to use this rank's GPU.
+    pub(crate) groups: Vec<Vec<i32>>,
+    pub(crate) device: Option<i32>,
+}
+
+impl Tiers<'_> {
+    fn hot_row_count(&self, table: &Shards) -> Result<usize> {
+        let Self { split_ratio: ratio, gpu_bytes, .. } = *self;
+        ensure!(ratio >= 0.0, InvalidArgument, "split_ratio is {ratio}, but must be from 0 to 1");
+        ensure!(
+            ratio == 0.0 || gpu_bytes == 0,
+            InvalidArgument,
+            "both split_ratio and gpu_bytes are given; pass one of them"
+        );
+        let by_ratio = (ratio * table.len() as f64).round() as usize;
+        let rows = gpu_bytes
+            .checked_div(table.row_bytes())
+            .map_or(0, |fit| fit.max(by_ratio).min(table.len()));
+        let limit = u32::MAX;
+        ensure!(
+            rows <= limit as usize,
+            InvalidArgument,
+            "the GPU share is {rows} rows; the limit is {limit}"
+        );
+        Ok(rows)
+    }
+
+    fn groups(&self) -> Result<Vec<Vec<i32>>> {
+        if self.groups.is_empty() {
+            // Each rank makes a store of its own, and would otherwise fill the others' GPUs too.
+            if let Some(rank) = local_rank() {
+                let own = self.device.unwrap_or(rank % Gpu::count()?.max(1));
+                return Ok(vec![vec![own]]);
+            }
+            let mut groups = cuda::peer_groups()?;
+            groups.retain(|group| self.device.is_none_or(|device| group.contains(&device)));
+            return Ok(groups);
+        }
+        let mut seen = Vec::new();
+        for (i, group) in self.groups.iter().enumerate() {
+            ensure!(!group.is_empty(), InvalidArgument, "device group {i} is empty");
+            for &ordinal in group {
+                ensure!(
+                    !seen.contains(&ordinal),
+                    InvalidArgument,
+                    "GPU {ordinal} is in the device groups twice"
+                );
+                seen.push(Gpu::get(ordinal)?.ordinal);
+            }
+        }
+        Ok(self.groups.clone())
+    }
+
+    /// Copies the hot rows of `table` to GPUs, if there are to be any.
+    pub(super) fn hot_rows(&self, table: &Shards) -> Result<Option<HotRows>> {
+        let rows = self.hot_row_count(table)?;
+        let hottest =
+            self.hotness.as_ref().map(|scores| hottest(scores, table.len(), rows)).transpose()?;
+        // A GPU that is asked for must be there, even if no row would go to it.
+        let asked = self.split_ratio > 0.0 || self.gpu_bytes > 0;
+        let groups = if asked || !self.groups.is_empty() { self.groups()? } else { Vec::new() };
+        if rows == 0 {
+            return Ok(None);
+        }
+        let row_of = |rank: usize| hottest.as_ref().map_or(rank, |hottest| hottest[rank].1);
+        // Dealing ranks in turn gives each GPU an even share of the very hottest.
+        let deal = |group: &Vec<i32>| {
+            let parts = group.iter().enumerate().take(rows).map(|(part, &ordinal)| {
+                let count = (rows - part).div_ceil(group.len());
+                table.select_on_gpu(None, ordinal, count, &|i| row_of(part + i * group.len()))
+            });
+            parts.collect::<Result<Vec<_>>>()
+        };
+        let groups = groups.iter().map(deal).collect::<Result<_>>()?;
+        let ranks = hottest.map(|hottest| ranks(&hottest, table.len())).transpose()?;
+        Ok(Some(HotRows { rows, ranks, groups }))
+    }
+}
+
+/// The `count` best of the rows, each after its key, best first and ties to the lowest row.
+fn hottest(scores: &Array, rows: usize, count: usize) -> Result<Vec<Keyed>> {
+    let len = scores.vector_len()?;
+    ensure!(
+        len == rows,
+        InvalidArgument,
+        "hotness has {len} entries, but the table has {rows} rows"
+    );
+    let mut keyed = memory::with_capacity(len, "hotness")?;
+    for (row, score) in memory::numbers(scores)?.into_iter().enumerate() {
+        interrupt::check_at(row)?;
+        ensure!(!score.is_nan(), InvalidArgument, "hotness[{row}] is NaN");
+        keyed.push((sort::hottest_first(score), row));
+    }
+    sort::lowest(keyed, count)
+}
+
+fn ranks(hottest: &[Keyed], rows: usize) -> Result<Shards> {
+    let mut memory = SharedMemory::new(rows * size_of::<u32>())?;
+    let ranks: &mut [u32] = bytemuck::cast_slice_mut(memory.bytes_mut());
+    for (row, rank) in ranks.iter_mut().enumerate() {
+        interrupt::check_at(row)?;
+        *rank = u32::MAX;
+    }
+    for (rank, &(_, row)) in hottest.iter().enumerate() {
+        interrupt::check_at(rank)?;
+        ranks[row] = rank as u32;
+    }
+    Shards::from_shared(memory, DType::U32, &[rows])
+}
