@@ -5,6 +5,9 @@ no other thread: a callback can wait for a fetch, and a forked child gets an err
 hang. One background thread completes the other futures. Another runs all callbacks, so that they
 hold up no future.
 
+Waking the background thread costs a small fetch a good part of its time, since the two threads then
+hand the GIL back and forth. So a thread that starts to wait first takes the fetch away from it.
+
 Only the public methods of `Future` are used, and only to finish it for `wait` and `as_completed`.
 Those methods are Python code, so Ctrl-C inside one can leave its lock held. The outcome is
 therefore kept here, under a lock that is taken and released in C.
@@ -35,6 +38,9 @@ Callback: TypeAlias = Callable[[futures.Future[Array]], object]
 
 _FLAG = ffi.typeof("int32_t *")
 _TAG = ffi.typeof("uint64_t *")
+# For how many seconds a waiting thread keeps a fetch from the background thread. The library runs
+# signal handlers only in a longer wait, and one of those may need that thread.
+_WAIT_ALONE = 0.04
 
 
 def _is_over(fetch: CData, timeout: float | None) -> bool:
@@ -55,7 +61,11 @@ class FetchFuture(futures.Future[Array]):
         # Each with the signal mask of the thread that added it.
         self._callbacks: list[tuple[Callback, Iterable[int]]] = []
         self._turn = threading.RLock()  # a signal handler may use the future too
-        _background.watch(self, fetch)
+        self._tag = next(_background.tags)
+        if _background.stopped:  # in an exit handler that runs after ours
+            self._settle(None)
+        else:
+            _background.watch(self)
 
     def _finish(self, tell_waiters: Callable[[], object]) -> None:
         """Called with the turn, once the outcome is recorded."""
@@ -90,8 +100,25 @@ class FetchFuture(futures.Future[Array]):
                     self._finish(functools.partial(self.set_result, self._output.array))
         return True
 
+    def _wait(self, timeout: float | None) -> bool:
+        """`_settle`, but if the fetch is soon over, the background thread does not wake for it."""
+        if self._settle(0):
+            return True
+        alone = _WAIT_ALONE if timeout is None else min(timeout, _WAIT_ALONE)
+        try:
+            with self._turn:
+                if not self._callbacks:
+                    _background.unwatch(self)
+            if self._settle(alone):
+                return True
+            _background.watch(self)
+        except BaseException:
+            _background.watch(self)
+            raise
+        return self._settle(None if timeout is None else timeout - alone)
+
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if not self._settle(timeout):
+        if not self._wait(timeout):
             raise futures.TimeoutError
         if self._was_cancelled:
             raise futures.CancelledError
@@ -128,6 +155,7 @@ class FetchFuture(futures.Future[Array]):
                 if self._fetch is not None:
                     _background.kept.add(self)
                     self._callbacks.append((fn, signal.pthread_sigmask(signal.SIG_BLOCK, ())))
+                    _background.watch(self)  # a waiting thread may have taken it away
                     return
         self._run(fn, Exception)
 
@@ -150,7 +178,7 @@ class _Background:
     """The threads that complete futures and run callbacks. They start when first needed."""
 
     def __init__(self) -> None:
-        self._tags = itertools.count()
+        self.tags = itertools.count()
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
         atexit.register(self._stop)
@@ -160,16 +188,17 @@ class _Background:
         self._working = threading.Lock()
         self._calling = threading.Lock()
         self._exiting = False  # no more callbacks start
-        self._stopped = False  # no more futures are completed in the background
+        self.stopped = False  # no more futures are completed in the background
         self._due: SimpleQueue[FetchFuture] = SimpleQueue()  # done, and with callbacks to run
         self._queue: CData | None = None
         # A future that nobody holds is freed, which cancels its fetch, unless it has callbacks.
         self._pending: dict[int, weakref.ref[FetchFuture]] = {}
         self.kept: set[FetchFuture] = set()
 
-    def watch(self, future: FetchFuture, fetch: CData) -> None:
-        if self._stopped:  # in an exit handler that runs after ours
-            future._settle(None)
+    def watch(self, future: FetchFuture) -> None:
+        """Completes the future, and runs its callbacks, once its fetch is over. A second call for
+        one future takes the place of the first."""
+        if (fetch := future._fetch) is None:
             return
         with self._starting:
             if self._queue is None:
@@ -177,9 +206,15 @@ class _Background:
                 _threads.start("rowfeed-fetches", functools.partial(self._work, queue))
                 _threads.start("rowfeed-callbacks", self._call_back)
                 self._queue = queue
-        tag = next(self._tags)
-        self._pending[tag] = weakref.ref(future)
-        check(lib.rowfeed_fetch_queue_add(self._queue, fetch, tag))
+        self._pending[future._tag] = weakref.ref(future)
+        check(lib.rowfeed_fetch_queue_add(self._queue, fetch, future._tag))
+
+    def unwatch(self, future: FetchFuture) -> None:
+        """Undoes `watch`: a fetch reports only to its latest queue, and nobody reads this one."""
+        if (fetch := future._fetch) is not None:
+            unread = create("fetch_queue", lib.rowfeed_fetch_queue_new)
+            check(lib.rowfeed_fetch_queue_add(unread, fetch, future._tag))
+            self._pending.pop(future._tag, None)
 
     def _work(self, queue: CData) -> None:
         tag = ffi.new(_TAG)
@@ -187,12 +222,13 @@ class _Background:
         while True:
             check(lib.rowfeed_fetch_queue_take(queue, math.inf, tag, found))
             with self._working:
-                if self._stopped:
+                if self.stopped:
                     return
                 self._complete(tag[0])
 
     def _complete(self, tag: int) -> None:
-        if (future := self._pending.pop(tag)()) is not None:
+        watched = self._pending.pop(tag, None)
+        if watched is not None and (future := watched()) is not None:
             future._settle(0, in_background=True)
             if future._callbacks:
                 self._due.put(future)
@@ -215,7 +251,7 @@ class _Background:
             with self._calling:  # first, since a callback may be waiting for the other thread
                 pass
         finally:
-            self._stopped = True
+            self.stopped = True
         with self._working:
             pass
 

@@ -235,6 +235,30 @@ def test_a_callback_can_wait_for_another_fetch_and_outlives_a_dropped_future():
     on_rank_0(work)
 
 
+@pytest.mark.parametrize("with_callback", [False, True])
+def test_the_background_thread_wakes_for_an_awaited_fetch_only_to_run_a_callback(with_callback):
+    def work(parts, pids):
+        module = rowfeed._partitioned_fetch
+        module._WAIT_ALONE = 60
+        woken = []
+        complete = module._background._complete
+        module._background._complete = lambda tag: (woken.append(tag), complete(tag))
+        told = threading.Event()
+        with futures.ThreadPoolExecutor(1) as pool, stopped(pids[1]):
+            future = parts.fetch("x", THEIRS)
+            waiter = pool.submit(future.result)
+            while future._tag in module._background._pending:
+                time.sleep(0.01)
+            if with_callback:
+                future.add_done_callback(lambda _: told.set())
+        assert_rows(waiter.result(), THEIRS)
+        assert futures.wait([parts.fetch("x", THEIRS)], 30).done  # it has seen all earlier tags
+        assert (future._tag in woken) == with_callback
+        assert not with_callback or told.wait(30)
+
+    on_rank_0(work)
+
+
 def test_a_callback_has_the_programs_signal_mask_and_holds_up_no_future():
     parts, found = alone(np.ones((4, 2))), futures.Future()
 
