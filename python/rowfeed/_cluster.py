@@ -3,23 +3,35 @@
 import dataclasses
 import numbers
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from collections.abc import Callable
+from typing import Any, NoReturn
 
-from . import _cuda, _dtypes, _library
-from ._arrays import Array, View, empty, immovable, integers, is_shards, is_torch, scores, snapshot
+from . import _dtypes, _library
+from ._arguments import (
+    _METRICS,
+    _choose,
+    _detached,
+    _Device,
+    _devices,
+    _is_false,
+    _Like,
+    _limit,
+    _matrix,
+    _pointer,
+    _seed,
+    _shape,
+    _stream,
+    _table,
+    _view,
+)
+from ._arrays import Array, View, immovable, integers, scores, snapshot
 from ._comm import Communicator, collective, collective_with_comm, pointer
 from ._errors import ArgumentError, DTypeError
 from ._handle import Handle
 from ._library import CData, Path, call, check, create, ffi, integer, lib
-from ._tensor import UnifiedTensor, tensor_handle
 
 __all__ = ["Assigner", "Assignment", "KMeansResult", "KMeansStats", "instruction_set", "kmeans"]
 
-_T = TypeVar("_T")
-# None for where the rows are; "cpu"; a GPU, by ordinal, name or `torch.device`; or a list of GPUs.
-_Device: TypeAlias = Any
-_METRICS = {"l2": lib.ROWFEED_METRIC_L2, "ip": lib.ROWFEED_METRIC_INNER_PRODUCT}
 _STARTS = {"random": lib.ROWFEED_KMEANS_INIT_RANDOM, "kmeans++": lib.ROWFEED_KMEANS_INIT_PLUS_PLUS}
 _ENDINGS = {
     lib.ROWFEED_KMEANS_ITERATION_LIMIT: "iteration_limit",
@@ -35,98 +47,8 @@ def instruction_set() -> str:
     return str(ffi.string(name[0]).decode())
 
 
-def _choose(value: object, name: str, choices: dict[str, _T]) -> _T:
-    if not isinstance(value, str) or value not in choices:
-        raise ArgumentError(f"{name} is {value!r}, but must be {' or '.join(map(repr, choices))}")
-    return choices[value]
-
-
-def _limit(value: int | None, name: str) -> int:
-    """A positive number, or 0 for None."""
-    if value is not None and (value := integer(value, name)) < 1:
-        raise ArgumentError(f"{name} is {value}, but must be positive, or None")
-    return value or 0
-
-
-def _seed(seed: int) -> int:
-    if not 0 <= (seed := integer(seed, "seed", 65)) < 2**64:
-        raise ArgumentError(f"seed is {seed}, but must be from 0 to 2**64 - 1")
-    return seed
-
-
-def _shape(tensor: Handle) -> tuple[int, ...]:
-    layout = _library.result("layout", lib.rowfeed_tensor_get_layout, tensor.get())
-    return tuple(ffi.unpack(layout.shape, layout.ndim))
-
-
-def _detached(value: Any) -> Any:
-    """Tensors without their gradients, which no label, centroid or neighbour could carry."""
-    if is_shards(value):
-        return [_detached(shard) for shard in value]
-    return value.detach() if is_torch(value) else value
-
-
-def _table(rows: Any) -> Handle:
-    return tensor_handle(_detached(rows))
-
-
-def _matrix(value: Any, name: str) -> View:
-    """A view of queries or centroids. A list of vectors holds rows, and any other list shards."""
-    value = _detached(value)
-    if is_shards(value) and len(getattr(value[0], "shape", ())) != 1:
-        value = UnifiedTensor(value)
-    return View(value, name)
-
-
 def _weights(value: Any) -> Array | None:
     return None if value is None else scores(_detached(value), "weights")
-
-
-def _view(value: Array | None, name: str) -> View | None:
-    return None if value is None else View(value, name)
-
-
-def _pointer(view: View | None) -> CData:
-    return ffi.NULL if view is None else view.pointer
-
-
-def _devices(device: _Device) -> CData:
-    """The array for the `devices` of C options, which must outlive their use."""
-    several = isinstance(device, Sequence) and not isinstance(device, (str, bytes))
-    if several and not device:
-        raise ArgumentError(f"device is {device!r}, but must name a GPU, or be None")
-    named = device if several else [] if device is None else [device]
-    if any(one is None for one in named):
-        raise ArgumentError(f"device is {device!r}, but a list of devices cannot hold None")
-    gpus = map(_cuda.ordinal, named)
-    return ffi.new("int32_t[]", [lib.ROWFEED_ON_CPU if gpu is None else gpu for gpu in gpus])
-
-
-@dataclasses.dataclass(frozen=True)
-class _Like:
-    """The kind of array that a call was given, which its results follow."""
-
-    torch: bool
-    gpu: int | None
-
-    @classmethod
-    def of(cls, value: object) -> "_Like":
-        given: Any = value
-        torch = is_torch(given)
-        return cls(torch, given.device.index if torch and given.is_cuda else None)
-
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
-        if self.gpu is None:
-            return empty(shape, dtype, self.torch)
-        return _cuda.empty(shape, dtype, self.gpu)
-
-
-def _stream(*views: View | None) -> CData:
-    """PyTorch's current stream on the GPU that the arrays are on, if any is."""
-    gpus = sorted({view.gpu for view in views if view is not None and view.gpu is not None})
-    if len(gpus) > 1:
-        raise ArgumentError(f"init and weights are on GPUs {gpus}, but must not be on two")
-    return _cuda.stream_handle(None, gpus[0] if gpus else None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -229,11 +151,6 @@ class KMeansStats:
 
 def _stats(struct: CData) -> KMeansStats:
     return KMeansStats(*(getattr(struct, field.name) for field in dataclasses.fields(KMeansStats)))
-
-
-def _is_false(answer: object) -> bool:
-    """Whether it is False as Python, NumPy or PyTorch spell it. None and 0 are not."""
-    return str(getattr(answer, "dtype", type(answer).__name__)).endswith("bool") and not answer
 
 
 class KMeansResult:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from . import _library
+from ._arguments import _METRICS, _detached, _Like, _limit, _matrix, _pointer, _stream, _table
 from ._arrays import Array, View, vector
-from ._cluster import _METRICS, _detached, _Like, _limit, _matrix, _pointer, _stream, _table
 from ._errors import DTypeError, StaleHandleError
 from ._handle import Handle
 from ._library import CData, Path, call, create, ffi, integer, lib

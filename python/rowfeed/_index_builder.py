@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, overload
 
 from . import _library
-from ._arrays import Array, View, immovable, vector
-from ._cluster import (
+from ._arguments import (
     _METRICS,
     _choose,
     _detached,
@@ -19,6 +18,7 @@ from ._cluster import (
     _seed,
     _table,
 )
+from ._arrays import Array, View, immovable, vector
 from ._comm import Communicator, collective, collective_with_comm, pointer
 from ._errors import ArgumentError, DTypeError
 from ._handle import Handle
