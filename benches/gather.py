@@ -50,8 +50,8 @@ def measure(table: torch.Tensor, repeats: int) -> dict[str, float]:
         "store[ids]": lambda: shared[ids],
     }
     return {
-        **harness.race(reused, check=same_bytes, repeats=repeats, calls=3),
-        **harness.race(fresh, check=same_bytes, repeats=repeats),
+        **harness.median_times(reused, check=same_bytes, repeats=repeats, calls=3),
+        **harness.median_times(fresh, check=same_bytes, repeats=repeats),
     }
 
 
@@ -101,7 +101,7 @@ def small_lookups(repeats: int) -> harness.Table:
     ]
     for kind, plain, batches in kinds:
         contenders = {"plain": lookups(plain, batches), "rowfeed": lookups(store, batches)}
-        seconds = harness.race(contenders, check=same_bytes, repeats=repeats, calls=calls)
+        seconds = harness.median_times(contenders, check=same_bytes, repeats=repeats, calls=calls)
         met = harness.verdict("under 10 µs", seconds["rowfeed"] < 10e-6)
         result.add(kind, *map(harness.duration, seconds.values()), met)
     return result
@@ -149,7 +149,7 @@ def compare(table: torch.Tensor, ids: torch.Tensor, storage: str | None, repeats
         return theirs.copy_(picked) if storage else picked
 
     contenders = {"PyTorch": peer, "rowfeed": lambda: store.gather(ids, out=ours)}
-    seconds = harness.race(contenders, check=same_bytes, repeats=repeats)
+    seconds = harness.median_times(contenders, check=same_bytes, repeats=repeats)
     ratio, _ = harness.speedup(seconds["PyTorch"] / seconds["rowfeed"])
     size = f"{store.stats()['shared_bytes'] >> 20} MiB"
     return [size, making, *map(harness.duration, seconds.values()), ratio]

@@ -45,7 +45,8 @@ def per_call(
 
     whole = {name: finished(contender) for name, contender in contenders.items()}
     return {
-        name: s / calls for name, s in harness.race(whole, check=check, repeats=repeats).items()
+        name: s / calls
+        for name, s in harness.median_times(whole, check=check, repeats=repeats).items()
     }
 
 

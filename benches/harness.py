@@ -1,4 +1,4 @@
-"""What the benchmarks share: a fair race, Markdown tables and a command line.
+"""What the benchmarks share: fair timing, Markdown tables and a command line.
 
 A benchmark module ends with:
 
@@ -45,7 +45,7 @@ class Settings:
     repeats: int
 
 
-def race(
+def median_times(
     contenders: Mapping[str, Callable[[], T]],
     *,
     check: Callable[[Mapping[str, T]], None],

@@ -66,7 +66,7 @@ def compare(faiss: Any, rows: Rows, k: int, settings: harness.Settings) -> Itera
         enough = (n for n in range(1, MOST_ITERATIONS) if reached(n).objective <= goal.objective)
         iterations = next(enough, MOST_ITERATIONS)
         contenders = {"rowfeed": partial(ours, rows, k, iterations), "SuperKMeans": peer}
-        seconds = harness.race(contenders, check=all_there, repeats=settings.repeats)
+        seconds = harness.median_times(contenders, check=all_there, repeats=settings.repeats)
         own, ratio = reached(iterations), seconds["SuperKMeans"] / seconds["rowfeed"]
         yield [
             form,

@@ -18,7 +18,7 @@ from benches.datasets import Rows
 TARGET, RECALL_SLACK, TARGET_GROWTH = 3.0, 0.005, 1.2
 K, NPROBE, QUERIES = 10, 16, 5000
 # No further turn starts once Faiss has had this long for a line of the table.
-PATIENCE_SECONDS = 12
+MOST_SECONDS = 12
 TITLES = {"sift": "SIFT", "tokens": "Token embeddings"}
 SPECS = {
     "flat": "IVF1024,Flat",
@@ -62,7 +62,7 @@ def compare(faiss: Any, name: str, spec: str, folder: Path, repeats: int) -> lis
     """The cells from "Recall@10" on."""
     (rows, queries), paths = split(name), [folder / "faiss.index", folder / "rowfeed.index"]
     turns: list[tuple[float, float]] = []
-    while len(turns) < repeats and sum(turn[0] for turn in turns) < PATIENCE_SECONDS:
+    while len(turns) < repeats and sum(turn[0] for turn in turns) < MOST_SECONDS:
         seconds, index = timed(partial(theirs, faiss, rows, spec))
         turns.append((seconds, timed(partial(rowfeed.build_index, rows, spec, paths[1]))[0]))
     faiss.write_index(index, str(paths[0]))

@@ -93,7 +93,7 @@ def race(
             f"more than {FAISS_TOLERANCE:.1%}"
         )
     contenders = {name: partial(entry.fit, *task) for name, entry in entries.items()}
-    seconds = harness.race(contenders, check=all_finite, repeats=repeats)
+    seconds = harness.median_times(contenders, check=all_finite, repeats=repeats)
     return {name: entry._replace(seconds=seconds[name]) for name, entry in entries.items()}
 
 
@@ -199,7 +199,7 @@ def growth(repeats: int) -> harness.Table:
     tables = {"few": copies[0], "many": copies.reshape(-1, sift.shape[1])}
     start = first_centroids(copies[0], 1024)
     fits = {name: partial(ours, rows, start, 10) for name, rows in tables.items()}
-    seconds = harness.race(fits, check=all_finite, repeats=repeats)
+    seconds = harness.median_times(fits, check=all_finite, repeats=repeats)
     memory = {name: harness.working_memory(fit) for name, fit in fits.items()}
     table = harness.Table(
         "k-means on ten times the rows",

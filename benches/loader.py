@@ -77,7 +77,7 @@ def measure(
         for name, (in_worker, in_trainer, least) in patterns.items()
         for workers in counts[least:]
     }
-    seconds = harness.race(runs, check=harness.all_equal, repeats=settings.repeats)
+    seconds = harness.median_times(runs, check=harness.all_equal, repeats=settings.repeats)
     return {
         name: max((batches / seconds[f"{name}/{workers}"], workers) for workers in counts[least:])
         for name, (_, _, least) in patterns.items()

@@ -153,7 +153,7 @@ def race(rank: int, folder: str, workload: Workload, repeats: int) -> list[dict[
             torch.from_numpy(np.random.default_rng(rank).integers(ROWS, size=(count, size)))
         )
         expected = batches[-1].float()[:, None].expand(size, WIDTH)
-        seconds = harness.race(
+        seconds = harness.median_times(
             {name: functools.partial(turn, lookup, batches) for name, lookup in lookups.items()},
             check=lambda got, ids=expected: harness.all_equal({"the ids": ids, **got}),  # type: ignore[misc]
             repeats=repeats,

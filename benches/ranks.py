@@ -70,7 +70,7 @@ def seconds(rows: Rows, settings: harness.Settings) -> dict[str, float]:
 
     with ranks(settings.threads, fit) as run:
         contenders = {"threads": lambda: fit(None), "ranks": lambda: run()[0]}
-        return harness.race(contenders, check=harness.all_equal, repeats=settings.repeats)
+        return harness.median_times(contenders, check=harness.all_equal, repeats=settings.repeats)
 
 
 def traffic(rows: Rows, size: int) -> list[float]:

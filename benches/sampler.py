@@ -84,7 +84,7 @@ def measure(workload: Workload, repeats: int) -> dict[str, dict[str, float]]:
         },
     }
     return {
-        work: harness.race(contenders, check=harness.all_equal, repeats=repeats)
+        work: harness.median_times(contenders, check=harness.all_equal, repeats=repeats)
         for work, contenders in races.items()
     }
 
@@ -118,7 +118,7 @@ def seeks(settings: harness.Settings) -> harness.Table:
     for (kind, flags, size), order in itertools.product(cases, ["reference", "elastic"]):
         make = functools.partial(kind, flags, size, world_size=WORLD_SIZE, rank=RANK, order=order)
         walked = batch_after_walk(make)
-        seconds = harness.race(
+        seconds = harness.median_times(
             {"seek": functools.partial(batch_after_seek, make)},
             check=lambda found: harness.all_equal({**found, "walk": walked}),  # noqa: B023
             repeats=settings.repeats,

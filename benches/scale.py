@@ -125,7 +125,9 @@ def run(settings: harness.Settings) -> Iterator[harness.Table]:
         title, size, prepare = OPERATIONS[name]
         with tempfile.TemporaryDirectory() as folder:
             calls = {str(n): prepare(n, Path(folder)) for n in (size, 10 * size)}
-            times = harness.race(calls, check=lambda _: None, repeats=settings.repeats).values()
+            times = harness.median_times(
+                calls, check=lambda _: None, repeats=settings.repeats
+            ).values()
             few, many = map(harness.working_memory, calls.values())
         growth = max(times) / min(times)
         met = max(growth, many / max(few, FLOOR_BYTES)) < TARGET_GROWTH

@@ -60,7 +60,7 @@ def compare(
         if recalls["rowfeed"] < recalls["Faiss"] - RECALL_SLACK:
             raise harness.BenchmarkError(f"the recalls differ: {recalls}")
 
-    seconds = harness.race(contenders, check=as_good, repeats=repeats)
+    seconds = harness.median_times(contenders, check=as_good, repeats=repeats)
     seconds["Faiss"] = min(time for name, time in seconds.items() if name != "rowfeed")
     return [
         f"{recalls['Faiss']:.3f}, {recalls['rowfeed']:.3f}",

@@ -62,7 +62,7 @@ def run(settings: harness.Settings) -> Iterator[harness.Table]:
         title, prepare = OPERATIONS[name]
         for library, convert in LIBRARIES.items():
             calls = {str(count): prepare(list(map(convert, arrays[:count]))) for count in COUNTS}
-            times = harness.race(
+            times = harness.median_times(
                 calls, check=harness.all_equal, repeats=settings.repeats, calls=CALLS
             )
             few, many = times.values()

@@ -17,62 +17,62 @@ from ._tensor import UnifiedTensor, tensor_handle
 
 _T = TypeVar("_T")
 # None for where the rows are; "cpu"; a GPU, by ordinal, name or `torch.device`; or a list of GPUs.
-_Device: TypeAlias = Any
-_METRICS = {"l2": lib.ROWFEED_METRIC_L2, "ip": lib.ROWFEED_METRIC_INNER_PRODUCT}
+Device: TypeAlias = Any
+METRICS = {"l2": lib.ROWFEED_METRIC_L2, "ip": lib.ROWFEED_METRIC_INNER_PRODUCT}
 
 
-def _choose(value: object, name: str, choices: dict[str, _T]) -> _T:
+def choice(value: object, name: str, choices: dict[str, _T]) -> _T:
     if not isinstance(value, str) or value not in choices:
         raise ArgumentError(f"{name} is {value!r}, but must be {' or '.join(map(repr, choices))}")
     return choices[value]
 
 
-def _limit(value: int | None, name: str) -> int:
+def optional_limit(value: int | None, name: str) -> int:
     """A positive number, or 0 for None."""
     if value is not None and (value := integer(value, name)) < 1:
         raise ArgumentError(f"{name} is {value}, but must be positive, or None")
     return value or 0
 
 
-def _seed(seed: int) -> int:
+def checked_seed(seed: int) -> int:
     if not 0 <= (seed := integer(seed, "seed", 65)) < 2**64:
         raise ArgumentError(f"seed is {seed}, but must be from 0 to 2**64 - 1")
     return seed
 
 
-def _shape(tensor: Handle) -> tuple[int, ...]:
+def shape_of(tensor: Handle) -> tuple[int, ...]:
     layout = _library.result("layout", lib.rowfeed_tensor_get_layout, tensor.get())
     return tuple(ffi.unpack(layout.shape, layout.ndim))
 
 
-def _detached(value: Any) -> Any:
+def detached(value: Any) -> Any:
     """Tensors without their gradients, which no label, centroid or neighbour could carry."""
     if is_shards(value):
-        return [_detached(shard) for shard in value]
+        return [detached(shard) for shard in value]
     return value.detach() if is_torch(value) else value
 
 
-def _table(rows: Any) -> Handle:
-    return tensor_handle(_detached(rows))
+def rows_handle(rows: Any) -> Handle:
+    return tensor_handle(detached(rows))
 
 
-def _matrix(value: Any, name: str) -> View:
+def matrix_view(value: Any, name: str) -> View:
     """A view of queries or centroids. A list of vectors holds rows, and any other list shards."""
-    value = _detached(value)
+    value = detached(value)
     if is_shards(value) and len(getattr(value[0], "shape", ())) != 1:
         value = UnifiedTensor(value)
     return View(value, name)
 
 
-def _view(value: Array | None, name: str) -> View | None:
+def optional_view(value: Array | None, name: str) -> View | None:
     return None if value is None else View(value, name)
 
 
-def _pointer(view: View | None) -> CData:
+def pointer_of(view: View | None) -> CData:
     return ffi.NULL if view is None else view.pointer
 
 
-def _devices(device: _Device) -> CData:
+def device_array(device: Device) -> CData:
     """The array for the `devices` of C options, which must outlive their use."""
     several = isinstance(device, Sequence) and not isinstance(device, (str, bytes))
     if several and not device:
@@ -85,14 +85,14 @@ def _devices(device: _Device) -> CData:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Like:
+class ResultKind:
     """The kind of array that a call was given, which its results follow."""
 
     torch: bool
     gpu: int | None
 
     @classmethod
-    def of(cls, value: object) -> "_Like":
+    def of(cls, value: object) -> "ResultKind":
         given: Any = value
         torch = is_torch(given)
         return cls(torch, given.device.index if torch and given.is_cuda else None)
@@ -103,7 +103,7 @@ class _Like:
         return _cuda.empty(shape, dtype, self.gpu)
 
 
-def _stream(*views: View | None) -> CData:
+def current_stream(*views: View | None) -> CData:
     """PyTorch's current stream on the GPU that the arrays are on, if any is."""
     gpus = sorted({view.gpu for view in views if view is not None and view.gpu is not None})
     if len(gpus) > 1:
@@ -111,6 +111,6 @@ def _stream(*views: View | None) -> CData:
     return _cuda.stream_handle(None, gpus[0] if gpus else None)
 
 
-def _is_false(answer: object) -> bool:
+def is_false(answer: object) -> bool:
     """Whether it is False as Python, NumPy or PyTorch spell it. None and 0 are not."""
     return str(getattr(answer, "dtype", type(answer).__name__)).endswith("bool") and not answer

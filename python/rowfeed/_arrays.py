@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import _cuda, _dtypes, _in_flight, _meaning, _producers
+from . import _cuda, _dtypes, _in_flight, _plain_arrays, _producers
 from ._errors import ArgumentError, DTypeError, Error, IdError
 from ._library import CData, Path, call, check, create, ffi, is_path, lib, result, text
 from ._producers import ON_A_GPU, legacy_pointer
@@ -28,7 +28,7 @@ _copy_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssi
 )
 
 
-class Rows:
+class TableBase:
     """A table. Where an array is wanted, all its rows are read."""
 
     __slots__ = ()
@@ -71,7 +71,7 @@ class View:
         if type(value) is np.ndarray:
             self._of_numpy(value, name)
         elif self.torch:
-            self._of_torch(_meaning.plain_tensor(value, name), name)
+            self._of_torch(_plain_arrays.plain_tensor(value, name), name)
         elif _producers.is_producer(value) and not isinstance(value, np.ndarray):
             self.pointer, self._owner = _producers.borrow(value, name, stream, writing)
         else:
@@ -131,12 +131,12 @@ def _as_numpy(value: Any, name: str) -> Array:
             f"{name} is a mapping ({type(value).__name__}) with the keys [{', '.join(keys)}], but "
             "must be an array; pick one array by its key"
         )
-    if isinstance(value, Rows):
+    if isinstance(value, TableBase):
         return _read(value._as_tensor())
     if is_path(value):
         return _read_file(value, name)
     for part in value if is_shards(value) else [value]:
-        _meaning.ensure_plain(part, name)
+        _plain_arrays.ensure_plain(part, name)
     try:
         return np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as cause:
@@ -169,7 +169,7 @@ def integers(value: Any, name: str, stream: Any = None) -> View:
         value = _listed_integers(value, name)
     elif not is_torch(value):
         # Ids are names themselves, whereas a position in anything else stands for an id.
-        value = _meaning.without_labels(value) if name == "ids" else value
+        value = _plain_arrays.without_labels(value) if name == "ids" else value
     elif value.is_cuda and value.ndim > 1:
         with _cuda.on_stream(stream, value.device.index):
             value = value.contiguous()
@@ -240,7 +240,7 @@ def read_column(value: Any, name: str) -> Any:
         if len({part.dtype for part in parts}) > 1:
             parts = [_as_int64(part, name) for part in parts]
         return np.concatenate(parts)
-    if isinstance(value, Rows) or is_path(value):
+    if isinstance(value, TableBase) or is_path(value):
         return _column(value, name)
     return value
 
@@ -249,13 +249,13 @@ def scores(value: Any, name: str) -> Array:
     """Numbers for each row or id as one array. They may come in the same forms as a `vector`."""
     if is_shards(value):
         return np.concatenate([_column(part, name) for part in value])
-    return _column(value, name) if isinstance(value, Rows) or is_path(value) else value
+    return _column(value, name) if isinstance(value, TableBase) or is_path(value) else value
 
 
 def snapshot(value: Any, name: str) -> Array:
     """A copy that nobody else can change or move. It refuses what a `View` does."""
     if is_torch(value):
-        return _meaning.plain_tensor(value, name).clone()
+        return _plain_arrays.plain_tensor(value, name).clone()
     if isinstance(value, np.ndarray) or not _producers.is_producer(value):
         return _as_numpy(value, name).copy()
     view = View(value, name)
@@ -269,10 +269,10 @@ def immovable(value: Any, name: str) -> Any:
 
 def _column(value: Any, name: str) -> Array:
     if is_torch(value):
-        value = _meaning.plain_tensor(value, name).cpu()
+        value = _plain_arrays.plain_tensor(value, name).cpu()
         if value.dtype is sys.modules["torch"].bfloat16:  # which NumPy lacks
             value = value.float()
-    array = _as_numpy(_meaning.without_labels(value) if name == "ids" else value, name)
+    array = _as_numpy(_plain_arrays.without_labels(value) if name == "ids" else value, name)
     column = array[:, 0] if array.shape[1:] == (1,) else array
     if column.ndim != 1:
         raise ArgumentError(f"{name} has shape {list(array.shape)}, but needs one axis")

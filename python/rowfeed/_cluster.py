@@ -8,21 +8,21 @@ from typing import Any, NoReturn
 
 from . import _dtypes, _library
 from ._arguments import (
-    _METRICS,
-    _choose,
-    _detached,
-    _Device,
-    _devices,
-    _is_false,
-    _Like,
-    _limit,
-    _matrix,
-    _pointer,
-    _seed,
-    _shape,
-    _stream,
-    _table,
-    _view,
+    METRICS,
+    Device,
+    ResultKind,
+    checked_seed,
+    choice,
+    current_stream,
+    detached,
+    device_array,
+    is_false,
+    matrix_view,
+    optional_limit,
+    optional_view,
+    pointer_of,
+    rows_handle,
+    shape_of,
 )
 from ._arrays import Array, View, immovable, integers, scores, snapshot
 from ._comm import Communicator, collective, collective_with_comm, pointer
@@ -38,6 +38,8 @@ _ENDINGS = {
     lib.ROWFEED_KMEANS_CONVERGED: "converged",
     lib.ROWFEED_KMEANS_FEW_DISTINCT_ROWS: "few_distinct_rows",
 }
+# Stored pickles of k-means results know the class by this name.
+_Like = ResultKind
 
 
 def instruction_set() -> str:
@@ -48,7 +50,7 @@ def instruction_set() -> str:
 
 
 def _weights(value: Any) -> Array | None:
-    return None if value is None else scores(_detached(value), "weights")
+    return None if value is None else scores(detached(value), "weights")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,11 +78,11 @@ class Assigner:
         *,
         metric: str = "l2",
         weights: Array | None = None,
-        device: _Device = None,
+        device: Device = None,
         comm: Communicator | None = None,
     ) -> None:
-        devices = _devices(device)
-        code, tensor = _choose(metric, "metric", _METRICS), _table(rows)
+        devices = device_array(device)
+        code, tensor = choice(metric, "metric", METRICS), rows_handle(rows)
         weights = _weights(weights)
         if weights is not None and tensor.lenders.tensors:
             # The handle may be made again, and must then see the same weights.
@@ -91,14 +93,14 @@ class Assigner:
         def make() -> CData:
             if made and comm is not None:  # the other ranks would not join in
                 raise ArgumentError("PyTorch has moved the rows in memory; make a new assigner")
-            options, view = _library.options("assigner"), _view(weights, "weights")
-            options.metric, options.weights, options.comm = code, _pointer(view), pointer(comm)
+            options, view = _library.options("assigner"), optional_view(weights, "weights")
+            options.metric, options.weights, options.comm = code, pointer_of(view), pointer(comm)
             options.devices, options.device_count = devices, len(devices)
             return create("assigner", lib.rowfeed_assigner_new, tensor.get(), options)
 
         self._handle, self._comm = Handle(make, tensor.lenders), comm
         made = True
-        self._rows, self._dim = _shape(tensor)
+        self._rows, self._dim = shape_of(tensor)
 
     def __reduce__(self) -> NoReturn:
         raise DTypeError("an assigner cannot be pickled; send its table, and make another")
@@ -113,16 +115,16 @@ class Assigner:
         """The rows with these numbers, as float32."""
         with collective(self._comm):
             ids = integers(global_rows, "ids")
-            out = _Like.of(global_rows).empty((*ids.shape[:1], self._dim), "float32")
+            out = ResultKind.of(global_rows).empty((*ids.shape[:1], self._dim), "float32")
             view = View(out, "out")
             arrays = ids.pointer, view.pointer
-            call(lib.rowfeed_assigner_subset, self._handle.get(), *arrays, _stream(ids))
+            call(lib.rowfeed_assigner_subset, self._handle.get(), *arrays, current_stream(ids))
             return out
 
     def assign(self, centroids: Array) -> Assignment:
         """Gives each row its nearest centroid, with ties going to the lowest index."""
         with collective(self._comm):
-            given, like = _matrix(centroids, "centroids"), _Like.of(centroids)
+            given, like = matrix_view(centroids, "centroids"), ResultKind.of(centroids)
             # Centroids of any other shape are the library's to refuse.
             k = given.shape[0] if given.shape[1:] == (self._dim,) else 0
             outputs = (
@@ -132,8 +134,8 @@ class Assigner:
                 like.empty((k,), "float64"),
             )
             views = [given, *(View(out, "out") for out in outputs)]
-            arrays = map(_pointer, views)
-            call(lib.rowfeed_assigner_assign, self._handle.get(), *arrays, _stream(given))
+            arrays = map(pointer_of, views)
+            call(lib.rowfeed_assigner_assign, self._handle.get(), *arrays, current_stream(given))
             return Assignment(*outputs)
 
 
@@ -164,7 +166,7 @@ class KMeansResult:
     ending: str  # "iteration_limit", "converged" or "few_distinct_rows"
     distinct_rows: int | None  # their number, if it is under k
 
-    def __init__(self, handle: CData, rows: Handle, like: _Like, spherical: bool) -> None:
+    def __init__(self, handle: CData, rows: Handle, like: ResultKind, spherical: bool) -> None:
         self._handle = handle
         self._like = like
         self._spherical = spherical
@@ -195,11 +197,11 @@ class KMeansResult:
 
     def predict(self, rows: Any) -> Array:
         """The labels of any other rows, as int64."""
-        return self._predict(_table(rows), _Like.of(rows))
+        return self._predict(rows_handle(rows), ResultKind.of(rows))
 
     def __getstate__(self) -> dict[str, Any]:
         self._compute_labels()
-        fitted = self._fitted_centroids(_Like(torch=False, gpu=None))
+        fitted = self._fitted_centroids(ResultKind(torch=False, gpu=None))
         return {**vars(self), "_handle": fitted, "_rows": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -212,11 +214,11 @@ class KMeansResult:
             "kmeans", lambda out: function(fitted.pointer, options, out, ffi.NULL)
         )
 
-    def _fitted_centroids(self, like: _Like) -> Array:
+    def _fitted_centroids(self, like: ResultKind) -> Array:
         info = _library.result("kmeans_info", lib.rowfeed_kmeans_get_info, self._handle)
         centroids = like.empty((info.k, info.dim), "float32")
         view = View(centroids, "out")
-        check(lib.rowfeed_kmeans_get_centroids(self._handle, view.pointer, _stream(view)))
+        check(lib.rowfeed_kmeans_get_centroids(self._handle, view.pointer, current_stream(view)))
         return centroids
 
     def _checksum_of(self, rows: Handle) -> int | None:
@@ -235,11 +237,11 @@ class KMeansResult:
             self._rows = None
         return self._labels is not None
 
-    def _predict(self, rows: Handle, like: _Like) -> Array:
-        labels = like.empty(_shape(rows)[:1], "int64")
+    def _predict(self, rows: Handle, like: ResultKind) -> Array:
+        labels = like.empty(shape_of(rows)[:1], "int64")
         view = View(labels, "labels")
         outputs = view.pointer, ffi.NULL
-        call(lib.rowfeed_kmeans_predict, self._handle, rows.get(), *outputs, _stream(view))
+        call(lib.rowfeed_kmeans_predict, self._handle, rows.get(), *outputs, current_stream(view))
         return labels
 
 
@@ -269,7 +271,7 @@ def kmeans(
     tolerance: float = 0.0,
     max_rows_per_centroid: int | None = None,
     hierarchical: bool = False,
-    device: _Device = None,
+    device: Device = None,
     comm: Communicator | None = None,
     progress: Callable[[KMeansStats], object] | None = None,
     memory_budget: int | None = None,
@@ -288,30 +290,30 @@ def kmeans(
     """
     options = _library.options("kmeans")
     options.comm = pointer(comm)
-    devices = _devices(device)
+    devices = device_array(device)
     options.devices, options.device_count = devices, len(devices)
     options.iterations = integer(iterations, "iterations")
     options.restarts = integer(restarts, "restarts")
     options.spherical = bool(spherical)
     options.hierarchical = bool(hierarchical)
-    options.seed = _seed(seed)
+    options.seed = checked_seed(seed)
     if not isinstance(tolerance, numbers.Real):
         raise DTypeError(f"tolerance is {tolerance!r}, but must be a number")
     options.tolerance = float(tolerance)
-    options.max_rows_per_centroid = _limit(max_rows_per_centroid, "max_rows_per_centroid")
-    options.memory_budget = _limit(memory_budget, "memory_budget")
+    options.max_rows_per_centroid = optional_limit(max_rows_per_centroid, "max_rows_per_centroid")
+    options.memory_budget = optional_limit(memory_budget, "memory_budget")
     if checkpoint is not None:
         path = ffi.new("char[]", _library.text(checkpoint, "checkpoint"))
         options.checkpoint = path  # the variable keeps it alive
     if init is None or isinstance(init, str):
-        options.init, init = _choose(init, "init", _STARTS), None
+        options.init, init = choice(init, "init", _STARTS), None
     weights = _weights(weights)
     if progress is not None:
-        init = immovable(_detached(init), "init")
+        init = immovable(detached(init), "init")
         weights = immovable(weights, "weights")
-    tensor = _table(rows)
-    views = None if init is None else _matrix(init, "init"), _view(weights, "weights")
-    options.init_centroids, options.weights = map(_pointer, views)
+    tensor = rows_handle(rows)
+    views = None if init is None else matrix_view(init, "init"), optional_view(weights, "weights")
+    options.init_centroids, options.weights = map(pointer_of, views)
     if progress is not None:
         if not callable(progress):
             raise DTypeError(f"progress is {progress!r}, but must be callable")
@@ -320,16 +322,17 @@ def kmeans(
         def tell(_context: CData, stats: CData) -> bool:
             answer = progress(_stats(stats))
             ensure_unmoved()
-            return _is_false(answer)
+            return is_false(answer)
 
         report = _library.callback("int32_t(void *, const rowfeed_kmeans_stats *)", tell)
         options.progress = report  # the variable keeps it alive
 
     k = integer(k, "k")
     handle = create(
-        "kmeans", lambda out: lib.rowfeed_kmeans_new(tensor.get(), k, options, out, _stream(*views))
+        "kmeans",
+        lambda out: lib.rowfeed_kmeans_new(tensor.get(), k, options, out, current_stream(*views)),
     )
-    result = KMeansResult(handle, tensor, _Like.of(rows), bool(spherical))
+    result = KMeansResult(handle, tensor, ResultKind.of(rows), bool(spherical))
     if result.distinct_rows is not None:
         message = _few_distinct_rows(k, result.distinct_rows, tensor)
         warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -38,7 +38,7 @@ class Communicator:
         raise DTypeError("make a Communicator with from_torch, from_mpi, nccl or from_nccl")
 
     @classmethod
-    def _own(cls, handle: CData, callbacks: object = None) -> "Communicator":
+    def _wrap(cls, handle: CData, callbacks: object = None) -> "Communicator":
         comm = object.__new__(cls)
         comm._handle, comm._callbacks = handle, callbacks
         stats = comm._stats()
@@ -47,8 +47,8 @@ class Communicator:
 
     @classmethod
     def _from_engine(cls, engine: _comm_engine.Engine) -> "Communicator":
-        table, callbacks = _comm_engine.table(engine)
-        return cls._own(create("comm", lib.rowfeed_comm_new, table), callbacks)
+        collectives, callbacks = _comm_engine.collectives(engine)
+        return cls._wrap(create("comm", lib.rowfeed_comm_new, collectives), callbacks)
 
     @classmethod
     def from_torch(cls, group: Any = None) -> "Communicator":
@@ -102,7 +102,7 @@ class Communicator:
             _seconds(timeout, _NCCL_TIMEOUT),
         )
         _comm_nccl.load()
-        return cls._own(create("comm", lib.rowfeed_comm_new_nccl, *arguments))
+        return cls._wrap(create("comm", lib.rowfeed_comm_new_nccl, *arguments))
 
     @classmethod
     def from_nccl(cls, address: int, timeout: float | None = None) -> "Communicator":
@@ -112,7 +112,7 @@ class Communicator:
         """
         comm = ffi.cast("void *", integer(address, "address"))
         seconds = _seconds(timeout, _NCCL_TIMEOUT)
-        return cls._own(create("comm", lib.rowfeed_comm_from_nccl, comm, seconds))
+        return cls._wrap(create("comm", lib.rowfeed_comm_from_nccl, comm, seconds))
 
     @property
     def broken(self) -> bool:

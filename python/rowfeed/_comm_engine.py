@@ -34,7 +34,7 @@ class Engine(abc.ABC):
         raise NotImplementedError
 
 
-def table(engine: Engine) -> tuple[CData, object]:
+def collectives(engine: Engine) -> tuple[CData, object]:
     """A `rowfeed_collectives`, and what must stay alive for as long as it may be called."""
     size = engine.world_size
     message = [ffi.NULL]

@@ -37,7 +37,7 @@ def _parts(view: memoryview, lengths: list[int]) -> list[memoryview]:
 class MpiEngine(Engine):
     """A collective cannot be called off, so a short one, or any with a timeout, works on copies."""
 
-    _sound = False  # whether the duplicate exists, with nothing left pending on it
+    _is_usable = False  # whether the duplicate exists, with nothing left pending on it
 
     def __init__(self, comm: Any, timeout: float) -> None:
         if not isinstance(comm, MPI.Intracomm):
@@ -56,38 +56,38 @@ class MpiEngine(Engine):
             raise PeerError(f"MPI cannot duplicate the communicator: {error}") from error
 
     def __del__(self) -> None:
-        if self._sound and self._pid == os.getpid() and not MPI.Is_finalized():
+        if self._is_usable and self._pid == os.getpid() and not MPI.Is_finalized():
             self._comm.Free()
 
     def sum(self, values: Buffer) -> None:
-        copies = self._copies(values)
+        copies = self._needs_copy(values)
         work = self._outgoing(values, copies)
         start = self._comm.Iallreduce
         sums = (start(MPI.IN_PLACE, [part, MPI.INT64_T], MPI.SUM) for part in _pieces(work))
         self._wait(sums, copies)
-        self._land(work, values)
+        self._copy_back(work, values)
 
     def all_gather(self, mine: Buffer, everyones: Buffer) -> None:
-        copies = self._copies(everyones)
+        copies = self._needs_copy(everyones)
         send = self._outgoing(mine, copies)
         receive = self._incoming(everyones, copies)
         if len(receive) <= PIECE_BYTES:
             self._wait([self._comm.Iallgather([send, MPI.BYTE], [receive, MPI.BYTE])], copies)
         else:
             parts = _parts(receive, [len(send)] * self.world_size)
-            self._swap([send] * self.world_size, parts, copies)
-        self._land(receive, everyones)
+            self._exchange([send] * self.world_size, parts, copies)
+        self._copy_back(receive, everyones)
 
     def all_to_all(
         self, send: Buffer, send_bytes: list[int], receive: Buffer, receive_bytes: list[int]
     ) -> None:
-        copies = self._copies(send) and self._copies(receive)
+        copies = self._needs_copy(send) and self._needs_copy(receive)
         outgoing = self._outgoing(send, copies)
         incoming = self._incoming(receive, copies)
-        self._swap(_parts(outgoing, send_bytes), _parts(incoming, receive_bytes), copies)
-        self._land(incoming, receive)
+        self._exchange(_parts(outgoing, send_bytes), _parts(incoming, receive_bytes), copies)
+        self._copy_back(incoming, receive)
 
-    def _swap(self, sends: list[memoryview], receives: list[memoryview], copies: bool) -> None:
+    def _exchange(self, sends: list[memoryview], receives: list[memoryview], copies: bool) -> None:
         transfers = (
             start([piece, MPI.BYTE], peer, 0)
             for start, parts in [(self._comm.Irecv, receives), (self._comm.Isend, sends)]
@@ -96,7 +96,7 @@ class MpiEngine(Engine):
         )
         self._wait(transfers, copies)
 
-    def _copies(self, buffer: Buffer) -> bool:
+    def _needs_copy(self, buffer: Buffer) -> bool:
         return self._timeout < math.inf or len(buffer) <= _ctrl_c.COPIED_BYTES
 
     def _outgoing(self, buffer: Buffer, copies: bool) -> memoryview:
@@ -107,12 +107,12 @@ class MpiEngine(Engine):
     def _incoming(self, buffer: Buffer, copies: bool) -> memoryview:
         return memoryview(bytearray(len(buffer)) if copies else buffer)
 
-    def _land(self, result: memoryview, buffer: Buffer) -> None:
+    def _copy_back(self, result: memoryview, buffer: Buffer) -> None:
         if result.obj is not buffer:
             memoryview(buffer)[:] = result
 
     def _give_up(self, reason: str) -> DeadlineError:
-        if not self._sound:  # there is no duplicate yet on which to ask
+        if not self._is_usable:  # there is no duplicate yet on which to ask
             return DeadlineError(reason)
         silent = [rank for rank in range(self.world_size) if rank != self.rank]
         _abandoned.append([self._comm.Isend([b"", MPI.BYTE], rank, _GAVE_UP) for rank in silent])
@@ -132,17 +132,17 @@ class MpiEngine(Engine):
                 MPI.Request.Waitall(requests)
             while not MPI.Request.Testall(requests):
                 waited = time.monotonic() - start
-                _ctrl_c.heed_after(waited)
+                _ctrl_c.deliver_if_overdue(waited)
                 if waited > self._timeout:
                     raise self._give_up(f"MPI has not finished after {self._timeout:g} s")
-                if self._sound and self._comm.Iprobe(MPI.ANY_SOURCE, _GAVE_UP):
+                if self._is_usable and self._comm.Iprobe(MPI.ANY_SOURCE, _GAVE_UP):
                     raise self._give_up("another rank has given up waiting")
         except BaseException:
-            self._sound = False
+            self._is_usable = False
             _abandoned.append((self._comm, requests))
             if not copies:  # these use the library's own buffers, so they must end
                 for request in requests:
                     with contextlib.suppress(MPI.Exception):
                         request.Wait()
             raise
-        self._sound = True
+        self._is_usable = True

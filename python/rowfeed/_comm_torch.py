@@ -18,7 +18,7 @@ from ._comm_engine import Buffer, Engine
 from ._errors import ArgumentError, DTypeError
 
 _LEGACY_STREAM = 1
-_PATIENCE = datetime.timedelta(seconds=_comm_torch_ranks.PATIENCE)
+_POLL_INTERVAL = datetime.timedelta(seconds=_comm_torch_ranks.NOTE_SECONDS)
 
 
 def _tensor(buffer: Buffer, dtype: Any = torch.uint8) -> Any:
@@ -52,29 +52,29 @@ class TorchEngine(Engine):
             self.gpu = self._staging.index
 
     def sum(self, values: Buffer) -> None:
-        copies = self._copies(values)
+        copies = self._needs_copy(values)
         host = _tensor(values, torch.int64)
-        staged = self._staged(host, copies)
+        staged = self._outgoing(host, copies)
         self._run(copies, dist.all_reduce, staged)
-        self._land(staged, host)
+        self._copy_back(staged, host)
 
     def all_gather(self, mine: Buffer, everyones: Buffer) -> None:
-        copies = self._copies(everyones)
+        copies = self._needs_copy(everyones)
         host = _tensor(everyones)
-        staged = self._room(host, copies)
+        staged = self._incoming(host, copies)
         parts = list(staged.view(self.world_size, len(mine)))
-        self._run(copies, dist.all_gather, parts, self._staged(_tensor(mine), copies))
-        self._land(staged, host)
+        self._run(copies, dist.all_gather, parts, self._outgoing(_tensor(mine), copies))
+        self._copy_back(staged, host)
 
     def all_to_all(
         self, send: Buffer, send_bytes: list[int], receive: Buffer, receive_bytes: list[int]
     ) -> None:
-        copies = self._copies(send) and self._copies(receive)
+        copies = self._needs_copy(send) and self._needs_copy(receive)
         host = _tensor(receive)
-        staged = self._room(host, copies)
-        outgoing = self._staged(_tensor(send), copies)
+        staged = self._incoming(host, copies)
+        outgoing = self._outgoing(_tensor(send), copies)
         self._run(copies, dist.all_to_all_single, staged, outgoing, receive_bytes, send_bytes)
-        self._land(staged, host)
+        self._copy_back(staged, host)
 
     def all_to_all_on_gpu(
         self, send: int, send_bytes: list[int], receive: int, receive_bytes: list[int], stream: int
@@ -99,16 +99,16 @@ class TorchEngine(Engine):
         memory = types.SimpleNamespace(__cuda_array_interface__=layout)
         return torch.as_tensor(memory, device=self._staging)
 
-    def _copies(self, buffer: Buffer) -> bool:
+    def _needs_copy(self, buffer: Buffer) -> bool:
         return self._staging is not None or len(buffer) <= _ctrl_c.COPIED_BYTES
 
-    def _staged(self, host: Any, copies: bool) -> Any:
+    def _outgoing(self, host: Any, copies: bool) -> Any:
         return host.to(self._staging or "cpu", copy=True) if copies else host
 
-    def _room(self, host: Any, copies: bool) -> Any:
+    def _incoming(self, host: Any, copies: bool) -> Any:
         return torch.empty_like(host, device=self._staging or "cpu") if copies else host
 
-    def _land(self, staged: Any, host: Any) -> None:
+    def _copy_back(self, staged: Any, host: Any) -> None:
         if staged is not host:
             host.copy_(staged)
 
@@ -140,7 +140,7 @@ def _wait(work: Any, group: Any, on_copies: bool) -> None:
         if not _ends_soon(work):
             _comm_torch_ranks.note_arrival(group)
             while on_copies and not _ends_soon(work):
-                _ctrl_c.heed_after(time.monotonic() - start)
+                _ctrl_c.deliver_if_overdue(time.monotonic() - start)
     except BaseException:  # from a signal handler
         if on_copies:
             # Freeing the group would wait for this collective, and so hold up the program's exit.
@@ -153,7 +153,7 @@ def _wait(work: Any, group: Any, on_copies: bool) -> None:
 
 def _ends_soon(work: Any) -> bool:
     with contextlib.suppress(RuntimeError):  # it is slow, or the last wait raises this again
-        work.wait(_PATIENCE)
+        work.wait(_POLL_INTERVAL)
     return bool(work.is_completed())
 
 

@@ -16,7 +16,7 @@ from . import _threads
 from ._comm_engine import name_ranks
 
 # The seconds that a rank waits in a collective before it leaves a note.
-PATIENCE = 0.25
+NOTE_SECONDS = 0.25
 # The store may be served by the very rank that is stopped.
 _STORE_SECONDS = 2.0
 # No message is ever sent with this tag.
@@ -43,7 +43,7 @@ def _with_store(group: Any, work: Callable[[Any], object], seconds: float) -> No
 def note_arrival(group: Any) -> None:
     key = f"rowfeed/arrived/{group.rank()}"
     count = str(_counts[group])
-    _with_store(group, lambda store: store.set(key, count), PATIENCE)
+    _with_store(group, lambda store: store.set(key, count), NOTE_SECONDS)
 
 
 def _arrived(group: Any) -> set[int] | None:
@@ -77,7 +77,7 @@ def describe_missing(group: Any, timed_out: bool) -> str | None:
     arrived = _arrived(group) or set()
     if dead := [rank for rank in gone if rank not in arrived]:
         return f"{name_ranks(dead)} died or left the group"
-    time.sleep(2 * PATIENCE)  # for those that have only just come
+    time.sleep(2 * NOTE_SECONDS)  # for those that have only just come
     if (noted := _arrived(group)) is None:
         return None
     if absent := [rank for rank in others if rank not in noted]:

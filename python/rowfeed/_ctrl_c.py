@@ -12,7 +12,7 @@ from . import _library
 
 # The seconds for which a waiting rank holds Ctrl-C back, in the hope that the others arrive and
 # the call ends in order. src/comm/nccl/link.rs has the same for NCCL.
-PATIENCE = 3.0
+_DELAY_SECONDS = 3.0
 # A collective that may be left has to work on copies, since the engine goes on using its buffers.
 # That is done up to this size. Ranks meet in a short message before each long one.
 COPIED_BYTES = 256 << 10
@@ -77,7 +77,7 @@ def shielded() -> Iterator[None]:
         _ctrl_c.deliver()
 
 
-def heed_after(waited: float) -> None:
+def deliver_if_overdue(waited: float) -> None:
     """For an engine that can leave its collective: runs a Ctrl-C that is overdue."""
-    if waited >= PATIENCE and threading.current_thread() is threading.main_thread():
+    if waited >= _DELAY_SECONDS and threading.current_thread() is threading.main_thread():
         _ctrl_c.deliver()

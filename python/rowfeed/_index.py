@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 
 from . import _library
-from ._arguments import _METRICS, _detached, _Like, _limit, _matrix, _pointer, _stream, _table
+from ._arguments import (
+    METRICS,
+    ResultKind,
+    current_stream,
+    detached,
+    matrix_view,
+    optional_limit,
+    pointer_of,
+    rows_handle,
+)
 from ._arrays import Array, View, vector
 from ._errors import DTypeError, StaleHandleError
 from ._handle import Handle
@@ -21,7 +30,7 @@ _FEW_RESULTS = 1 << 12
 
 
 def _options(nprobe: int | None, ef_search: int | None) -> CData:
-    return _shared_options(_limit(nprobe, "nprobe"), _limit(ef_search, "ef_search"))
+    return _shared_options(optional_limit(nprobe, "nprobe"), optional_limit(ef_search, "ef_search"))
 
 
 @functools.lru_cache
@@ -31,12 +40,12 @@ def _shared_options(nprobe: int, ef_search: int) -> CData:
     return options
 
 
-def _table_and_ids(rows: Any, ids: Any) -> tuple[Handle, View | None]:
+def table_and_ids(rows: Any, ids: Any) -> tuple[Handle, View | None]:
     """The rows of an index, with the `ids` if there are any, or else with a store's own."""
     if ids is None:
-        table, ids = rows_and_ids(_detached(rows))
+        table, ids = rows_and_ids(detached(rows))
     else:
-        table = _table(rows)
+        table = rows_handle(rows)
     return table, None if ids is None else vector(ids, "ids")
 
 
@@ -99,7 +108,7 @@ class Index:
     @property
     def metric(self) -> str:
         """Either "l2" or "ip"."""
-        return next(name for name, code in _METRICS.items() if code == self._info.metric)
+        return next(name for name, code in METRICS.items() if code == self._info.metric)
 
     @property
     def dim(self) -> int:
@@ -138,7 +147,7 @@ class Index:
         k, options = integer(k, "k"), _options(nprobe, ef_search)
         dim = self._info.dim
         plain = type(queries) is np.ndarray
-        given = View(queries, "queries") if plain else _matrix(queries, "queries")
+        given = View(queries, "queries") if plain else matrix_view(queries, "queries")
         asked = queries.shape if plain else given.shape
         # Any other k or shape is the library's to refuse.
         fits = 0 < k <= lib.ROWFEED_INDEX_MAX_K and asked[-1:] == (dim,)
@@ -147,7 +156,7 @@ class Index:
             distances, ids = np.empty(shape, np.float32), np.empty(shape, np.int64)
             stream = ffi.NULL
         else:
-            like, stream = _Like.of(queries), _stream(given)
+            like, stream = ResultKind.of(queries), current_stream(given)
             distances, ids = like.empty(shape, "float32"), like.empty(shape, "int64")
         views = View(distances, "distances"), View(ids, "ids")
         arguments = given.pointer, k, options, views[0].pointer, views[1].pointer, stream
@@ -169,9 +178,9 @@ class Index:
         `rows` and `ids` are what the index was built from. Every query is compared with every row.
         """
         k, options, share = integer(k, "k"), _options(nprobe, ef_search), ffi.new("double *")
-        tensor, row_ids = _table_and_ids(rows, ids)
-        views = row_ids, _matrix(queries, "queries")
-        arguments = tensor.get(), *map(_pointer, views), k, options, share
+        tensor, row_ids = table_and_ids(rows, ids)
+        views = row_ids, matrix_view(queries, "queries")
+        arguments = tensor.get(), *map(pointer_of, views), k, options, share
         call(lib.rowfeed_index_recall, self._handle, *arguments)
         return float(share[0])
 

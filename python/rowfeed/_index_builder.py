@@ -7,22 +7,22 @@ from typing import Any, NoReturn, overload
 
 from . import _library
 from ._arguments import (
-    _METRICS,
-    _choose,
-    _detached,
-    _Device,
-    _devices,
-    _is_false,
-    _limit,
-    _pointer,
-    _seed,
-    _table,
+    METRICS,
+    Device,
+    checked_seed,
+    choice,
+    detached,
+    device_array,
+    is_false,
+    optional_limit,
+    pointer_of,
+    rows_handle,
 )
 from ._arrays import Array, View, immovable, vector
 from ._comm import Communicator, collective, collective_with_comm, pointer
 from ._errors import ArgumentError, DTypeError
 from ._handle import Handle
-from ._index import _table_and_ids
+from ._index import table_and_ids
 from ._library import CData, Path, call, check, create, ffi, integer, lib, text
 
 __all__ = ["IndexBuilder", "IndexProgress", "build_index"]
@@ -48,15 +48,15 @@ class _Options:
         self,
         metric: str,
         seed: int,
-        device: _Device,
+        device: Device,
         comm: Communicator | None,
         progress: _Progress,
         block_rows: int | None,
     ) -> None:
         self.struct = struct = _library.options("index_builder")
-        self.comm, self._devices = comm, _devices(device)
-        struct.metric, struct.seed = _choose(metric, "metric", _METRICS), _seed(seed)
-        struct.comm, struct.block_rows = pointer(comm), _limit(block_rows, "block_rows")
+        self.comm, self._devices = comm, device_array(device)
+        struct.metric, struct.seed = choice(metric, "metric", METRICS), checked_seed(seed)
+        struct.comm, struct.block_rows = pointer(comm), optional_limit(block_rows, "block_rows")
         struct.devices, struct.device_count = self._devices, len(self._devices)
         self._has_progress = progress is not None
         self._guards: list[Callable[[], None]] = []
@@ -70,12 +70,12 @@ class _Options:
                 answer = progress(IndexProgress(stage, now.done, now.total))
                 for ensure_unmoved in guards:
                     ensure_unmoved()
-                return _is_false(answer)
+                return is_false(answer)
 
             signature = "int32_t(void *, const rowfeed_index_progress *)"
             struct.progress = self._report = _library.callback(signature, report)
 
-    def steady(self, ids: Array | None) -> Array | None:
+    def immovable_ids(self, ids: Array | None) -> Array | None:
         """Ids that `progress` cannot move."""
         return immovable(ids, "ids") if self._has_progress else ids
 
@@ -110,7 +110,7 @@ def build_index(
     ids: Array | None = None,
     seed: int = 1234,
     work_dir: "Path | None" = None,
-    device: _Device = None,
+    device: Device = None,
     comm: Communicator | None = None,
     progress: _Progress = None,
     block_rows: int | None = None,
@@ -123,9 +123,9 @@ def build_index(
     options = _Options(metric, seed, device, comm, progress, block_rows)
     folder = ffi.NULL if work_dir is None else text(work_dir, "work_dir")
     names = _string(spec, "spec"), text(path, "path"), folder
-    tensor, view = _table_and_ids(rows, options.steady(ids))
+    tensor, view = table_and_ids(rows, options.immovable_ids(ids))
     with options.reading(tensor) as table:
-        call(lib.rowfeed_index_build, table, _pointer(view), *names, options.struct)
+        call(lib.rowfeed_index_build, table, pointer_of(view), *names, options.struct)
 
 
 class IndexBuilder:
@@ -148,7 +148,7 @@ class IndexBuilder:
         *,
         metric: str = "l2",
         seed: int = 1234,
-        device: _Device = None,
+        device: Device = None,
         comm: Communicator | None = None,
         progress: _Progress = None,
         block_rows: int | None = None,
@@ -165,7 +165,7 @@ class IndexBuilder:
         path: Path,
         work_dir: Path,
         *,
-        device: _Device = None,
+        device: Device = None,
         comm: Communicator | None = None,
         progress: _Progress = None,
         block_rows: int | None = None,
@@ -179,7 +179,7 @@ class IndexBuilder:
 
     def train(self, rows: Any) -> None:
         """Trains on samples of `rows`, an array, a table or a path. It adds none of them."""
-        with collective(self._options.comm), self._options.reading(_table(rows)) as table:
+        with collective(self._options.comm), self._options.reading(rows_handle(rows)) as table:
             call(lib.rowfeed_index_builder_train, self._handle, table)
 
     @overload
@@ -215,9 +215,11 @@ class IndexBuilder:
             if read_block is None:
                 if isinstance(count, int) or fingerprint is not None:
                     raise ArgumentError("a count or a fingerprint goes with a read_block")
-                tensor, view = _table_and_ids(count, self._options.steady(ids))
+                tensor, view = table_and_ids(count, self._options.immovable_ids(ids))
                 with self._options.reading(tensor) as table:
-                    return call(lib.rowfeed_index_builder_add, self._handle, table, _pointer(view))
+                    return call(
+                        lib.rowfeed_index_builder_add, self._handle, table, pointer_of(view)
+                    )
             if not callable(read_block):
                 raise DTypeError("read_block must be callable; pass ids by name, as ids=")
             view = _ids(immovable(ids, "ids"))
@@ -226,10 +228,10 @@ class IndexBuilder:
                 made = read_block(start, stop)
                 rows, own = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
                 views = (
-                    View(_detached(rows), f"the result of read_block({start}, {stop})"),
+                    View(detached(rows), f"the result of read_block({start}, {stop})"),
                     _ids(own),
                 )
-                return int(lib.rowfeed_index_block_set(block, *map(_pointer, views)))
+                return int(lib.rowfeed_index_block_set(block, *map(pointer_of, views)))
 
             call(
                 lib.rowfeed_index_builder_add_blocks,
@@ -237,7 +239,7 @@ class IndexBuilder:
                 integer(count, "count"),
                 _library.callback("int32_t(void *, int64_t, int64_t, rowfeed_index_block *)", read),
                 ffi.NULL,
-                _pointer(view),
+                pointer_of(view),
                 ffi.NULL if fingerprint is None else _string(fingerprint, "fingerprint"),
             )
 

@@ -8,7 +8,7 @@ import weakref
 from multiprocessing import context, reduction
 from typing import Any
 
-from . import _stand_ins
+from . import _standard_streams
 from ._errors import StaleHandleError
 
 
@@ -16,7 +16,7 @@ class _Descriptor:
     """A descriptor on its way. It arrives as a `_Received`."""
 
     def __init__(self, fd: int) -> None:
-        with _stand_ins.held():
+        with _standard_streams.reserved():
             self.token = reduction.DupFd(fd)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -28,7 +28,7 @@ class _Received:
 
     def __init__(self, token: Any) -> None:
         try:
-            with _stand_ins.held():
+            with _standard_streams.reserved():
                 self.fd: int = token.detach()
         except (EOFError, OSError) as cause:
             message = f"the table's sender ended before the table was received ({cause})"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _arrays, _cuda, _meaning
+from . import _arrays, _cuda, _plain_arrays
 from ._arrays import Array
 from ._errors import ArgumentError, DTypeError
 from ._handle import NO_LENDERS, Handle, Lenders, join_lenders
@@ -98,7 +98,7 @@ class FeatureStore(Table):
         for_gpus = (split_ratio or budget or gpu is not None) and storage is None
         copy = bool(for_gpus and _arrays.is_torch(rows) and rows.is_cpu and not rows.is_pinned())
         if id2index is not None or ids is not None:
-            rows = _meaning.without_labels(rows)
+            rows = _plain_arrays.without_labels(rows)
         source, lenders = _source(rows, name, copy)
         maps = {"id2index": id2index, "ids": ids}
         views = {k: _arrays.vector(v, k) for k, v in maps.items() if v is not None}
@@ -152,7 +152,7 @@ class FeatureStore(Table):
         settings = options("store")
         settings.ids_from = self._handle.get()
         store = create("store", lib.rowfeed_store_new, tensor.get(), settings)
-        positions = _own(Handle(lambda: store, tensor.lenders))
+        positions = _wrap(Handle(lambda: store, tensor.lenders))
         return lambda ids: positions[ids].ravel().tolist()
 
     @property
@@ -196,7 +196,7 @@ def rows_and_ids(rows: Any, name: str | None = None) -> tuple[Handle, Array | No
     if not any(map(_may_have_ids, shards)):
         return tensor_handle(rows), None
     stores = {i: _store_handle(one, i, name) for i, one in enumerate(shards) if _may_have_ids(one)}
-    shards = [_own(stores[i]) if i in stores else one for i, one in enumerate(shards)]
+    shards = [_wrap(stores[i]) if i in stores else one for i, one in enumerate(shards)]
     if not any(map(_has_ids, stores.values())):
         return tensor_handle(shards), None
     joined = FeatureStore(shards)._handle
@@ -218,7 +218,7 @@ def _may_have_ids(shard: object) -> bool:
     return isinstance(shard, FeatureStore) or is_path(shard)
 
 
-def _own(handle: Handle) -> FeatureStore:
+def _wrap(handle: Handle) -> FeatureStore:
     return FeatureStore.__new__(FeatureStore)._adopt(handle)
 
 

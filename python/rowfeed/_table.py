@@ -26,7 +26,7 @@ _LEAST_ROW_BYTES = 64
 _TENSORS_PER_ID = 4
 
 
-class Table(_arrays.Rows):
+class Table(_arrays.TableBase):
     # Our own state is in slots, so that `vars` holds just what a pickle must carry.
     __slots__ = (
         "__dict__",

@@ -46,7 +46,7 @@ class UnifiedTensor(Table):
             raise ArgumentError(f"there are {len(shards)} shards, but {len(devices)} devices")
         check_shards(shards, name)
         if name is not None:
-            shards = [_own(_opened(one, "path", name)) if is_path(one) else one for one in shards]
+            shards = [_wrap(_opened(one, "path", name)) if is_path(one) else one for one in shards]
         parts = [
             tensor_handle(shard, f"shards[{i}]", copy)
             if devices is None
@@ -73,7 +73,7 @@ class UnifiedTensor(Table):
         def make() -> CData:
             return create("tensor", lib.rowfeed_tensor_slice, whole.get(touched), start, stop)
 
-        return _own(Handle(make, lenders))
+        return _wrap(Handle(make, lenders))
 
 
 def check_shards(shards: Sequence[Any], name: str | None) -> None:
@@ -109,7 +109,7 @@ def _warn_of_text_order(shards: Sequence[Path]) -> None:
                 return warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
-def _own(handle: Handle) -> UnifiedTensor:
+def _wrap(handle: Handle) -> UnifiedTensor:
     return UnifiedTensor.__new__(UnifiedTensor)._adopt(handle)
 
 
@@ -187,4 +187,4 @@ class TensorBuilder:
             made = Handle(
                 lambda: create("tensor", lib.rowfeed_tensor_builder_finish, self._builder)
             )
-        return _own(made)
+        return _wrap(made)

@@ -47,7 +47,7 @@ def main() -> NoReturn:
 
     def warn(message: object, *_where: object, **_more: object) -> None:
         if job.rank == 0:
-            terminal.tell(f"warning: {message}")
+            terminal.log(f"warning: {message}")
 
     warnings.showwarning = warn
     try:

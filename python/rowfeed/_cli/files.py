@@ -74,7 +74,7 @@ def _is_same(one: str, other: str) -> bool:
     return os.path.realpath(one) == os.path.realpath(other)
 
 
-def _ensure_spares(flag: str, output: str, source: str) -> None:
+def _ensure_not_an_input(flag: str, output: str, source: str) -> None:
     files = [source]
     if found := _shard_pattern(source):
         folder, pattern = found
@@ -112,7 +112,7 @@ def check_outputs(
         if not path:
             raise ArgumentError(f"{flag} is empty, but must be a path")
         for source in sources:
-            _ensure_spares(flag, path, source)
+            _ensure_not_an_input(flag, path, source)
         target = os.path.realpath(path)
         if (other := earlier.setdefault(target, flag)) != flag:
             raise ArgumentError(f"{other} and {flag} are both {path}; name two places")
@@ -143,7 +143,7 @@ def save(arrays: Iterable[tuple[str | None, Array]]) -> None:
             draft = os.path.join(os.path.dirname(target), f".rowfeed-{secrets.token_hex(16)}.npy")
             cleanup.callback(_discard, draft)
             with _writing(path):
-                _stand_in(target, draft)
+                _inherit_access(target, draft)
             try:
                 FeatureStore(array).save(draft)
             except Error as error:
@@ -154,7 +154,7 @@ def save(arrays: Iterable[tuple[str | None, Array]]) -> None:
                 os.replace(draft, target)
 
 
-def _stand_in(target: str, draft: str) -> None:
+def _inherit_access(target: str, draft: str) -> None:
     """Puts the old file at the draft's name too, so that `save` gives the draft its access."""
     try:
         os.link(target, draft)

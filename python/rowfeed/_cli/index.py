@@ -93,7 +93,7 @@ def build(flags: Flags, job: Job) -> Report:
     return {**report, "ranks": job.size, "seconds": round(time.monotonic() - start, 3)}
 
 
-def _found(
+def _search_blocks(
     index: Index, queries: UnifiedTensor, share: tuple[int, int], progress: Progress, **options: Any
 ) -> Iterator[tuple[Array, Array]]:
     """The distances and ids of each block, of which there is one even without queries."""
@@ -131,7 +131,7 @@ def search(flags: Flags, job: Job) -> Report:
                 )
         share, start = job.share(len(queries)), time.monotonic()
         with job.step():
-            blocks = zip(*_found(index, queries, share, progress, **options), strict=True)
+            blocks = zip(*_search_blocks(index, queries, share, progress, **options), strict=True)
             distances, ids = map(np.concatenate, blocks)
         distances, ids = job.collect(distances), job.collect(ids)
         seconds = round(time.monotonic() - start, 3)

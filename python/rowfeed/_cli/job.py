@@ -28,7 +28,7 @@ _LAUNCHERS = {
     "PMI_SIZE": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 }
 # Seconds in which rank 0 is expected to report a failure that it meets too, and so end the job.
-_PATIENCE = 10
+_GRACE_SECONDS = 10
 
 
 class Job:
@@ -69,15 +69,15 @@ class Job:
     def fail(self, error: BaseException, line: str) -> None:
         """Has one rank print the line, before any exits and the launcher kills the rest."""
         if self.rank == 0:
-            terminal.tell(line)
+            terminal.log(line)
         with contextlib.suppress(KeyboardInterrupt):
             if self.comm is not None and not self.comm.broken:
                 with shielded():
                     self.comm._tell_others(error)
             if self.rank > 0 and (self.comm is None or self.comm.broken):
-                time.sleep(_PATIENCE)
+                time.sleep(_GRACE_SECONDS)
                 if not isinstance(error, UsageError):
-                    terminal.tell(f"{line} (on rank {self.rank})")
+                    terminal.log(f"{line} (on rank {self.rank})")
 
     def step(self) -> contextlib.AbstractContextManager[None]:
         """A block of local work. If it raises on any rank, it raises on all."""
@@ -89,7 +89,7 @@ class Job:
 
     def share(self, rows: int) -> tuple[int, int]:
         """Collective. Where this rank's part starts and stops, of a table that all have opened."""
-        for rank, theirs in enumerate(counts := self._everyones(rows)):
+        for rank, theirs in enumerate(counts := self._all_gather(rows)):
             if theirs != counts[0]:
                 raise ArgumentError(
                     f"rank 0 reads {counts[0]} rows, but rank {rank} reads {theirs}; every rank "
@@ -101,24 +101,24 @@ class Job:
         """Collective. On rank 0, the rows of all ranks in order. The others get none."""
         if self.comm is None:
             return mine
-        counts = [count if self.rank == 0 else 0 for count in self._everyones(len(mine))]
+        counts = [count if self.rank == 0 else 0 for count in self._all_gather(len(mine))]
         with self.step():
             joined = np.empty((sum(counts), *mine.shape[1:]), mine.dtype)
         sent = [mine.nbytes] + [0] * (self.size - 1)
         received = [count * joined[:1].nbytes for count in counts]
-        with self._in_step():
+        with self._engine_call():
             self._engine.all_to_all(_bytes(mine), sent, _bytes(joined), received)
         return joined
 
-    def _everyones(self, number: int) -> list[int]:
+    def _all_gather(self, number: int) -> list[int]:
         numbers = np.full(self.size, number, np.int64)
         if self.comm is not None:
-            with self._in_step():
+            with self._engine_call():
                 self._engine.all_gather(_bytes(numbers[:1].copy()), _bytes(numbers))
         return list(map(int, numbers))
 
     @contextlib.contextmanager
-    def _in_step(self) -> Iterator[None]:
+    def _engine_call(self) -> Iterator[None]:
         """For a call of the engine itself, in which a rank that has failed could not take part."""
         with shielded():
             with self.step():

@@ -26,7 +26,7 @@ def _is_terminal() -> bool:
     return sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def tell(line: str) -> None:
+def log(line: str) -> None:
     """Prints a warning or an error on standard error, above any progress bar."""
     if sys.stderr is not None:
         with contextlib.suppress(OSError):

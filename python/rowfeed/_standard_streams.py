@@ -12,8 +12,8 @@ from collections.abc import Iterator
 _STDERR = 2
 
 
-class _StandIns:
-    """They are shared by threads, so that none takes another's stand-in for an open stream."""
+class _Placeholders:
+    """They are shared by threads, so that none takes another's placeholder for an open stream."""
 
     def __init__(self) -> None:
         self._numbers: list[int] = []
@@ -34,7 +34,7 @@ class _StandIns:
                     os.close(fd)
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def reserved(self) -> Iterator[None]:
         """Fills the closed standard numbers with files that can be neither read nor written."""
         user = object()
         try:
@@ -51,4 +51,4 @@ class _StandIns:
                     self._close()
 
 
-held = _StandIns().held
+reserved = _Placeholders().reserved
