@@ -19,7 +19,8 @@ SHAPES = {
     "768xf16": (768, torch.float16),
     "1024xf32": (1024, torch.float32),
 }
-SMALL, COMPRESSED = "64-ids", "compressed"
+SMALL = "64-ids"
+COMPRESSED = "compressed"
 
 
 def make_table(width: int, dtype: torch.dtype, shrink: int = 1) -> torch.Tensor:

@@ -142,7 +142,8 @@ def tiers(repeats: int) -> harness.Table:
     share: dict[str, Any] = {"split_ratio": 0.2, "device_groups": [[0]], "device": 0}
     store = rowfeed.FeatureStore(table, hotness=-ranks, **({} if REHEARSAL else share))
     contenders = {"torch": lambda: table[ids].to(DEVICE), "rowfeed": lambda: store[ids]}
-    seconds, stats = per_call(contenders, same_bytes, repeats, calls=3), store.stats()
+    seconds = per_call(contenders, same_bytes, repeats, calls=3)
+    stats = store.stats()
     result = harness.Table(
         "20% of the rows on the GPU, power-law ids on the host",
         ["Row", "`t[ids].cuda()`", "`store[ids]`", "Speed-up", "Target"],

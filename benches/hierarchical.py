@@ -67,7 +67,8 @@ def compare(faiss: Any, rows: Rows, k: int, settings: harness.Settings) -> Itera
         iterations = next(enough, MOST_ITERATIONS)
         contenders = {"rowfeed": partial(ours, rows, k, iterations), "SuperKMeans": peer}
         seconds = harness.median_times(contenders, check=all_there, repeats=settings.repeats)
-        own, ratio = reached(iterations), seconds["SuperKMeans"] / seconds["rowfeed"]
+        own = reached(iterations)
+        ratio = seconds["SuperKMeans"] / seconds["rowfeed"]
         yield [
             form,
             str(iterations),

@@ -15,8 +15,12 @@ import rowfeed
 from benches import _faiss, datasets, harness
 from benches.datasets import Rows
 
-TARGET, RECALL_SLACK, TARGET_GROWTH = 3.0, 0.005, 1.2
-K, NPROBE, QUERIES = 10, 16, 5000
+TARGET = 3.0
+RECALL_SLACK = 0.005
+TARGET_GROWTH = 1.2
+K = 10
+NPROBE = 16
+QUERIES = 5000
 # No further turn starts once Faiss has had this long for a line of the table.
 MOST_SECONDS = 12
 TITLES = {"sift": "SIFT", "tokens": "Token embeddings"}
@@ -27,7 +31,8 @@ SPECS = {
     "opq": "OPQ32,IVF1024_HNSW32,PQ32np",
 }
 RACES = {f"{name}-{kind}": (name, spec) for name in TITLES for kind, spec in SPECS.items()}
-RETRO, RETRO_COPIES = "OPQ32_64,IVF65536_HNSW8,PQ32", 14
+RETRO = "OPQ32_64,IVF65536_HNSW8,PQ32"
+RETRO_COPIES = 14
 
 
 def timed(call: Callable[[], Any]) -> tuple[float, Any]:
@@ -60,7 +65,8 @@ def theirs(faiss: Any, rows: Rows, spec: str) -> Any:
 
 def compare(faiss: Any, name: str, spec: str, folder: Path, repeats: int) -> list[str]:
     """The cells from "Recall@10" on."""
-    (rows, queries), paths = split(name), [folder / "faiss.index", folder / "rowfeed.index"]
+    rows, queries = split(name)
+    paths = [folder / "faiss.index", folder / "rowfeed.index"]
     turns: list[tuple[float, float]] = []
     while len(turns) < repeats and sum(turn[0] for turn in turns) < MOST_SECONDS:
         seconds, index = timed(partial(theirs, faiss, rows, spec))
@@ -109,11 +115,13 @@ def growth(folder: Path) -> harness.Table:
 
 
 def retro(faiss: Any, folder: Path) -> harness.Table:
-    (sift, queries), random = split("sift"), np.random.default_rng(0)
+    sift, queries = split("sift")
+    random = np.random.default_rng(0)
     rows = random.standard_normal((RETRO_COPIES, *sift.shape), np.float32)
     rows *= 10
     rows += sift
-    rows, queries = rows.reshape(-1, sift.shape[1]), queries[:200]
+    rows = rows.reshape(-1, sift.shape[1])
+    queries = queries[:200]
     ends = {"": (time.perf_counter(), time.process_time())}
 
     def note(progress: rowfeed.IndexProgress) -> None:

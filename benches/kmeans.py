@@ -76,7 +76,7 @@ def trial(form: str, fit: Fit, rows: Rows, start: Rows, iterations: int) -> Entr
     return Entry(form, fit, time.perf_counter() - began, objective(rows, centroids))
 
 
-def race(
+def time_libraries(
     libraries: Mapping[str, Mapping[str, Fit]], rows: Rows, workload: Workload, repeats: int
 ) -> dict[str, Entry]:
     """Races rowfeed and each library's fastest form that is as good, or else its best."""
@@ -130,12 +130,16 @@ def data_sets(peers: Peers, names: list[str], repeats: int) -> Iterator[harness.
         f"{PEER_TOLERANCE:.1%} above rowfeed's, or else in its best. SuperKMeans draws its own "
         "first centroids. Objective is rowfeed's relative to the fastest peer's.",
     )
-    ratios, panels, complete = [], {}, len(names) == len(DATA_SETS)
+    ratios = []
+    panels = {}
+    complete = len(names) == len(DATA_SETS)
     for name in names:
         print(f"kmeans: {name}", file=sys.stderr)
-        workload, rows = DATA_SETS[name], datasets.load(name)
-        entries = race(libraries, rows, workload, repeats)
-        own, faiss = entries["rowfeed"], entries["Faiss"]
+        workload = DATA_SETS[name]
+        rows = datasets.load(name)
+        entries = time_libraries(libraries, rows, workload, repeats)
+        own = entries["rowfeed"]
+        faiss = entries["Faiss"]
         ratios.append(faiss.seconds / own.seconds)
         against_faiss.add(
             workload.title,
@@ -148,7 +152,8 @@ def data_sets(peers: Peers, names: list[str], repeats: int) -> Iterator[harness.
             *harness.speedup(ratios[-1], TARGET_EACH),
         )
         fastest = min((entries[library] for library in libraries), key=lambda peer: peer.seconds)
-        ratio, excess = fastest.seconds / own.seconds, own.objective / fastest.objective - 1
+        ratio = fastest.seconds / own.seconds
+        excess = own.objective / fastest.objective - 1
         met = ratio >= TARGET_FASTEST and excess <= PEER_TOLERANCE
         against_all.add(
             workload.title,
@@ -181,7 +186,7 @@ def gaussian(peers: Peers, repeats: int) -> harness.Table:
         rows = np.random.default_rng(0).standard_normal(shape, np.float32)
         libraries: dict[str, dict[str, Fit]]
         libraries = {"Faiss": peers.forms()["Faiss"], "products": {"": peers.products}}
-        entries = race(libraries, rows, Workload("Gaussian", 1024, 10), repeats)
+        entries = time_libraries(libraries, rows, Workload("Gaussian", 1024, 10), repeats)
         table.add(
             f"{shape[0]:,} x {shape[1]}",
             *(describe(entries[name]) for name in [*libraries, "rowfeed"]),

@@ -11,11 +11,14 @@ import torch
 
 from benches import harness
 
-NODES, WIDTH, DEGREE = 1 << 21, 128, 16
+NODES = 1 << 21
+WIDTH = 128
+DEGREE = 16
 # The seeds in a batch, and the batches in a turn. A seed brings up to 1 + 10 + 100 rows.
 SIZES = {"small": (32, 400), "large": (1024, 24)}
 FANOUT = 10
-PLAIN, FAST = "Plain `DataLoader`", "Workers send ids, `store[ids]` in the trainer"
+PLAIN = "Plain `DataLoader`"
+FAST = "Workers send ids, `store[ids]` in the trainer"
 Step = Callable[[Any], Any]
 
 

@@ -20,7 +20,8 @@ from benches import harness
 T = TypeVar("T")
 Lookup = Callable[[torch.Tensor], torch.Tensor]
 
-ROWS, WIDTH = 2_450_000, 100
+ROWS = 2_450_000
+WIDTH = 100
 # Ids in a lookup, and the lookups in a turn. Each lookup has other ids, so the cache is no help.
 SIZES = {250_000: 3, 1024: 300}
 TRAFFIC_IDS = 100_000
@@ -40,7 +41,7 @@ class Workload(NamedTuple):
 RACES = {
     "exchange": Workload("exchange, mapping off", "Gloo", (1.3, 1)),
     "exchange-mapped": Workload("exchange, mapping on", "Gloo", (2.5, 2), mapped=True),
-    # RPC never encrypts, so only the second of these is a like-for-like race.
+    # RPC never encrypts, so only the second of these is a like-for-like comparison.
     "fetch": Workload("fetch, mapping off, TLS", "RPC over TCP", (3, 3), pipes=OVER_TCP),
     "fetch-clear": Workload(
         "fetch, mapping off, encrypt=False", "RPC over TCP", (3, 3), pipes=OVER_TCP, encrypt=False
@@ -60,9 +61,12 @@ class TunedTorch:
 
     def __init__(self, rows: torch.Tensor, rank: int, ranks: int) -> None:
         most = max(SIZES)
-        self.rank, self.ranks, self.share = rank, ranks, len(rows)
+        self.rank = rank
+        self.ranks = ranks
+        self.share = len(rows)
         self.table = torch.cat([rows, rows.new_zeros(most, WIDTH)])
-        self.served, self.out = rows.new_zeros(ranks * most, WIDTH), rows.new_zeros(most, WIDTH)
+        self.served = rows.new_zeros(ranks * most, WIDTH)
+        self.out = rows.new_zeros(most, WIDTH)
         self.spare = torch.arange(self.share, self.share + most)
 
     def route(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, list[int]]:
@@ -128,7 +132,9 @@ def turn(lookup: Lookup, batches: Sequence[torch.Tensor]) -> torch.Tensor:
     return last
 
 
-def race(rank: int, folder: str, workload: Workload, repeats: int) -> list[dict[str, float]]:
+def time_lookups(
+    rank: int, folder: str, workload: Workload, repeats: int
+) -> list[dict[str, float]]:
     """Seconds per lookup at each size."""
     (parts, _), rows = make_table(
         rank, 2, ROWS, listen="127.0.0.1:0", map_same_host=workload.mapped, encrypt=workload.encrypt
@@ -201,7 +207,7 @@ def run(settings: harness.Settings) -> Iterator[harness.Table]:
         "with 1 thread whatever --threads says.",
     )
     for workload in (RACES[name] for name in settings.workloads if name in RACES):
-        results = on_ranks(2, race, workload, settings.repeats)[0]
+        results = on_ranks(2, time_lookups, workload, settings.repeats)[0]
         for size, seconds, target in zip(SIZES, results, workload.targets, strict=True):
             times = harness.duration(seconds["peer"]), harness.duration(seconds["rowfeed"])
             ratio = harness.speedup(seconds["peer"] / seconds["rowfeed"], target)

@@ -60,7 +60,8 @@ class NumpySampler:
             torch.randperm(size, generator=generator, out=torch.from_numpy(group))
             group += first_member
             order[start + size : start + padded] = group[np.arange(padded - size) % size]
-            start, first_member = start + padded, first_member + size
+            start = start + padded
+            first_member = first_member + size
         batches = order.reshape(-1, BATCH_SIZE)
         shuffled = torch.randperm(len(batches), generator=generator, dtype=torch.int32).numpy()
         own = batches.take(shuffled.reshape(WORLD_SIZE, -1)[RANK], axis=0)

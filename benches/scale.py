@@ -31,13 +31,15 @@ def sparse_ids(rows: int) -> NDArray[np.int64]:
 
 
 def gather(size: int, _folder: Path) -> Call:
-    store, ids = rowfeed.FeatureStore(table(size), ids=sparse_ids(size)), sparse_ids(size)[::-1]
+    store = rowfeed.FeatureStore(table(size), ids=sparse_ids(size))
+    ids = sparse_ids(size)[::-1]
     out = np.empty(store.shape, store.dtype)
     return lambda: store.gather(ids, out)
 
 
 def id_map(size: int, _folder: Path) -> Call:
-    rows, ids = table(size, 1), sparse_ids(size)
+    rows = table(size, 1)
+    ids = sparse_ids(size)
     return lambda: rowfeed.FeatureStore(rows, ids=ids)
 
 
@@ -64,7 +66,8 @@ def shards(size: int, folder: Path) -> Call:
 
 
 def split(size: int, folder: Path) -> Call:
-    tables, runs = {"x": (table(size), np.arange(size) % 4)}, count()
+    tables = {"x": (table(size), np.arange(size) % 4)}
+    runs = count()
     return lambda: rowfeed.split_tables(tables, folder / f"{size} rows, {next(runs)}")
 
 
@@ -85,7 +88,8 @@ def centroids(size: int, _folder: Path) -> Call:
 
 def search(size: int, folder: Path) -> Call:
     rowfeed.build_index(table(50_000), "IVF256,PQ8", folder / f"{size}.index")
-    index, queries = rowfeed.Index.open(folder / f"{size}.index"), table(size)
+    index = rowfeed.Index.open(folder / f"{size}.index")
+    queries = table(size)
     return lambda: index.search(queries, 10, nprobe=4)
 
 

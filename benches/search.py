@@ -16,7 +16,8 @@ from benches.datasets import Rows
 
 Ids = NDArray[np.int64]
 
-K, NPROBE = 10, 16
+K = 10
+NPROBE = 16
 QUERIES = 4000
 # Few, since training is not what is timed.
 TRAINING_ROWS = 16_000
@@ -72,13 +73,15 @@ def compare(
 def measure(faiss: Any, name: str, folder: Path, repeats: int) -> Iterator[list[str]]:
     data = datasets.load(name)
     held_out = np.random.RandomState(0).permutation(len(data))[:QUERIES]
-    rows, queries = np.delete(data, held_out, axis=0), data[held_out]
+    rows = np.delete(data, held_out, axis=0)
+    queries = data[held_out]
     exact = faiss.knn(queries, rows, K)[1]
     for number, (spec, target) in enumerate(TARGETS.items()):
         print(f"search: {name}, {spec}", file=sys.stderr)
         path = folder / f"{number}.index"
         build(rows, spec, path)
-        theirs, ours = faiss.read_index(str(path)), rowfeed.Index.open(path)
+        theirs = faiss.read_index(str(path))
+        ours = rowfeed.Index.open(path)
         calls = [(FLAT_QUERIES, FLAT_QUERIES)]
         searches = {"Faiss": theirs.search, "rowfeed": partial(ours.search, nprobe=NPROBE)}
         if spec != "Flat":
@@ -86,7 +89,8 @@ def measure(faiss: Any, name: str, folder: Path, repeats: int) -> Iterator[list[
             by_lists = faiss.read_index(str(path))
             for mode, index in enumerate([theirs, by_lists]):
                 ivf = faiss.extract_index_ivf(index)
-                ivf.nprobe, ivf.parallel_mode = NPROBE, mode
+                ivf.nprobe = NPROBE
+                ivf.parallel_mode = mode
             searches["Faiss by lists"] = by_lists.search
         for count, size in calls:
             contenders = {

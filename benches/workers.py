@@ -13,7 +13,9 @@ import rowfeed
 from benches import harness
 
 WORKERS = 8
-ROWS, WIDTH, BATCH = 1 << 22, 128, 1024
+ROWS = 1 << 22
+WIDTH = 128
+BATCH = 1024
 ID_STEP = 1_000_003
 
 
@@ -24,7 +26,8 @@ def private_mib() -> float:
 
 
 def work(handle: bytes, id_step: int) -> tuple[float, float]:
-    before, start = private_mib(), time.perf_counter()
+    before = private_mib()
+    start = time.perf_counter()
     store = rowfeed.FeatureStore.from_handle(handle)
     seconds = time.perf_counter() - start
     for first in range(0, ROWS, BATCH):
@@ -42,7 +45,8 @@ def run(settings: harness.Settings) -> Iterator[harness.Table]:
     )
     builder = rowfeed.TensorBuilder((ROWS, WIDTH), "float32")
     builder.write(0, np.broadcast_to(np.arange(ROWS, dtype="float32")[:, None], (ROWS, WIDTH)))
-    tensor, spawn = builder.finish(), multiprocessing.get_context("spawn")
+    tensor = builder.finish()
+    spawn = multiprocessing.get_context("spawn")
     for name in settings.workloads:
         step = ID_STEP if name == "sparse" else 1
         store = rowfeed.FeatureStore(tensor, ids=np.arange(ROWS) * step if step > 1 else None)

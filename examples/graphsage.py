@@ -19,7 +19,9 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional
 
-FANOUTS, HIDDEN, DROPOUT = (25, 10), 64, 0.8
+FANOUTS = 25, 10
+HIDDEN = 64
+DROPOUT = 0.8
 
 # For each layer, where each of its nodes and their sampled neighbours are in the layer's input.
 Hops = list[tuple[np.ndarray, np.ndarray]]
@@ -41,7 +43,8 @@ class Neighbours:
 
     def __call__(self, seeds: list[int] | np.ndarray) -> Batch:
         random = np.random.default_rng(int(torch.randint(2**62, ())))  # the loader seeds PyTorch
-        nodes, hops = np.asarray(seeds), []
+        nodes = np.asarray(seeds)
+        hops = []
         for fanout in FANOUTS:
             picks = random.integers(self.degrees[nodes, None], size=(len(nodes), fanout))
             sampled = np.column_stack([nodes, self.sources[self.starts[nodes, None] + picks]])
@@ -71,7 +74,8 @@ def partitioned(features: np.ndarray, labels: np.ndarray, storage: str | None) -
     """Each rank keeps one range of the nodes, and all look rows up together."""
     comm = rowfeed.Communicator.from_torch()
     bounds = np.arange(comm.world_size + 1) * len(labels) // comm.world_size
-    book, mine = rowfeed.RangeBook(bounds), np.arange(*bounds[comm.rank :][:2])
+    book = rowfeed.RangeBook(bounds)
+    mine = np.arange(*bounds[comm.rank :][:2])
     rows = features[mine].astype(np.float32) if storage else features[mine]
     tables = {
         "x": (rowfeed.FeatureStore(rows, ids=mine, storage=storage), book),
@@ -123,7 +127,8 @@ def main() -> None:
     if min(options.train, options.test) < 1 or options.train + options.test > nodes:
         raise SystemExit(f"--train and --test must be positive, and fit the graph's {nodes} nodes")
     dist.init_process_group("gloo")
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    ranks = dist.get_world_size()
     torch.manual_seed(options.seed * ranks + rank)
     look_up = (
         plain(features, labels) if options.plain else partitioned(features, labels, options.storage)
@@ -157,7 +162,8 @@ def main() -> None:
 
     # A lookup is collective, so each rank takes the same number of steps.
     model.eval()
-    mine, right = np.arange(nodes - options.test, nodes)[rank::ranks], 0
+    mine = np.arange(nodes - options.test, nodes)[rank::ranks]
+    right = 0
     with torch.no_grad():
         for seeds in np.array_split(mine, -(-options.test // (ranks * options.batch_size))):
             scores, classes = predict(model, look_up, sample(seeds))

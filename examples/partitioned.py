@@ -15,7 +15,10 @@ import rowfeed
 import torch
 import torch.distributed as dist
 
-NODES, WIDTH, BATCH, STEPS = 100_000, 64, 1024, 20
+NODES = 100_000
+WIDTH = 64
+BATCH = 1024
+STEPS = 20
 
 
 def split(path: Path, partitions: int) -> None:
@@ -30,7 +33,8 @@ def split(path: Path, partitions: int) -> None:
 
 def load(parts: rowfeed.PartitionedStore, ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Runs in a loader's worker. Both fetches are in flight together."""
-    features, labels = parts.fetch("features", ids), parts.fetch("labels", ids)
+    features = parts.fetch("features", ids)
+    labels = parts.fetch("labels", ids)
     return ids, features.result(), labels.result()
 
 

@@ -22,8 +22,12 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModel, AutoTokenizer
 
-MODEL, DIM = "sentence-transformers/all-MiniLM-L6-v2", 384
-PASSAGE_WORDS, BATCH, BLOCK_ROWS, ROWS_PER_LIST = 80, 32, 256, 40
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+DIM = 384
+PASSAGE_WORDS = 80
+BATCH = 32
+BLOCK_ROWS = 256
+ROWS_PER_LIST = 40
 
 
 def read_passages(folder: Path | None) -> dict[str, str]:
@@ -101,7 +105,8 @@ def main() -> None:
         parser.error(f"there is no .txt, .md or .rst file with any text under {arguments.text}")
 
     dist.init_process_group("gloo")
-    comm, texts = rowfeed.Communicator.from_torch(), list(passages)
+    comm = rowfeed.Communicator.from_torch()
+    texts = list(passages)
     with comm.agree():
         embed = Embedder(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
     build(texts, embed, arguments.folder, comm)

@@ -105,7 +105,8 @@ def check(source: Path) -> str:
 
 def write(source: Path) -> str:
     """Writes the PTX beside a source. An unchanged file keeps its date, to spare a rebuild."""
-    ptx, text = source.with_suffix(".ptx"), compile_to_ptx(source)
+    ptx = source.with_suffix(".ptx")
+    text = compile_to_ptx(source)
     if ptx.exists() and ptx.read_bytes() == text:
         return "unchanged"
     ptx.write_bytes(text)

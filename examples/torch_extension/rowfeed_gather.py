@@ -15,7 +15,8 @@ import torch
 
 def build(folder: Path) -> Path:
     """Needs only a C++ compiler: no CUDA toolkit, and no Python headers."""
-    pytorch, extension = Path(torch.__file__).parent, folder / "rowfeed_gather.so"
+    pytorch = Path(torch.__file__).parent
+    extension = folder / "rowfeed_gather.so"
     command = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++20", "-O1", "-shared", "-fPIC"]
     command += ["-isystem", str(pytorch / "include"), "-I", rowfeed.get_include()]
     command += [str(Path(__file__).with_name("gather.cpp")), "-o", str(extension)]
@@ -37,8 +38,10 @@ class Gather(torch.nn.Module):
 
     def __init__(self, store: rowfeed.FeatureStore) -> None:
         super().__init__()
-        self.store, self.pointer = store, store.c_pointer
-        self.row_shape, self.dtype = store.shape[1:], getattr(torch, store.dtype.name)
+        self.store = store
+        self.pointer = store.c_pointer
+        self.row_shape = store.shape[1:]
+        self.dtype = getattr(torch, store.dtype.name)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         return torch.ops.rowfeed_example.gather(self.pointer, ids, self.row_shape, self.dtype)

@@ -1,4 +1,20 @@
-"""The data plane of a training job: shared tables of rows, k-means and samplers."""
+"""The data plane of a training job: shared tables of rows, k-means and samplers.
+
+The work is done by the C library, which cffi loads as `_native`. This package converts arguments
+and results, and adapts to Python's own tools: pickle, multiprocessing, loaders and trainers. Its
+modules, in reading order:
+
+- `_errors`, `_library`: exceptions, and how a C function is called.
+- `_arrays`, with `_dtypes`, `_plain_arrays`, `_producers`, `_cuda` and `_in_flight`: arrays as C
+  sees them.
+- `_handle`: a C object, and the arrays that it borrows.
+- `_table`, then `_tensor` and `_store`: tables. `_pickles` and `_multiprocessing` send them.
+- `_comm`, with an engine in each `_comm_*` module, and `_ctrl_c`: collectives between ranks.
+- `_arguments`, then `_cluster`, `_index` and `_index_builder`: k-means and indexes.
+- `_sampler`, then the `_sampler_*` modules: samplers, and how they follow loaders and trainers.
+- `_partitioned`, then the `_partitioned_*` modules: tables over many ranks.
+- `compat`, `pyg` and `_cli`: other libraries' interfaces, and the command.
+"""
 
 from ._cluster import *  # noqa: F403
 from ._comm import *  # noqa: F403

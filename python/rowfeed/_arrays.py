@@ -1,4 +1,9 @@
-"""Arrays on their way to C, and results on their way back."""
+"""Arrays on their way to C, and results on their way back.
+
+A `View` describes any argument as a `rowfeed_array`, which has the layout of DLPack's `DLTensor`,
+and keeps its memory alive. NumPy and PyTorch export one directly, so nothing is copied. `integers`,
+`vector`, `scores` and `output` make the view for one kind of argument, and `empty` makes a result.
+"""
 
 import ctypes
 import functools
@@ -107,7 +112,8 @@ class View:
 
     @property
     def has_contiguous_rows(self) -> bool:
-        shape, strides = self.shape, self.pointer.strides
+        shape = self.shape
+        strides = self.pointer.strides
         packed = (
             n == 1 or strides[i] == math.prod(shape[i + 1 :]) for i, n in enumerate(shape) if i
         )
@@ -370,7 +376,8 @@ def quick_gather(
                 return None
             address = from_torch and ids.data_ptr()
             out = allocate((shape[0], *row_shape))
-            asked, target = export(ids), export(out)
+            asked = export(ids)
+            target = export(out)
         except (BufferError, RuntimeError, TypeError):
             return None
         status = gather(handle, legacy_pointer(asked), legacy_pointer(target), ffi.NULL)

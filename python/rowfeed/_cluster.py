@@ -1,4 +1,9 @@
-"""The assigner and k-means."""
+"""The assigner and k-means.
+
+Both take their rows as a `rowfeed_tensor`, and fill a C struct of options. Results are NumPy arrays
+or PyTorch tensors, as the input was. With a communicator, a call runs inside `collective`, so that
+a bad argument on one rank is an error on all.
+"""
 
 import dataclasses
 import numbers
@@ -82,7 +87,8 @@ class Assigner:
         comm: Communicator | None = None,
     ) -> None:
         devices = device_array(device)
-        code, tensor = choice(metric, "metric", METRICS), rows_handle(rows)
+        code = choice(metric, "metric", METRICS)
+        tensor = rows_handle(rows)
         weights = _weights(weights)
         if weights is not None and tensor.lenders.tensors:
             # The handle may be made again, and must then see the same weights.
@@ -93,12 +99,17 @@ class Assigner:
         def make() -> CData:
             if made and comm is not None:  # the other ranks would not join in
                 raise ArgumentError("PyTorch has moved the rows in memory; make a new assigner")
-            options, view = _library.options("assigner"), optional_view(weights, "weights")
-            options.metric, options.weights, options.comm = code, pointer_of(view), pointer(comm)
-            options.devices, options.device_count = devices, len(devices)
+            options = _library.options("assigner")
+            view = optional_view(weights, "weights")
+            options.metric = code
+            options.weights = pointer_of(view)
+            options.comm = pointer(comm)
+            options.devices = devices
+            options.device_count = len(devices)
             return create("assigner", lib.rowfeed_assigner_new, tensor.get(), options)
 
-        self._handle, self._comm = Handle(make, tensor.lenders), comm
+        self._handle = Handle(make, tensor.lenders)
+        self._comm = comm
         made = True
         self._rows, self._dim = shape_of(tensor)
 
@@ -117,14 +128,15 @@ class Assigner:
             ids = integers(global_rows, "ids")
             out = ResultKind.of(global_rows).empty((*ids.shape[:1], self._dim), "float32")
             view = View(out, "out")
-            arrays = ids.pointer, view.pointer
-            call(lib.rowfeed_assigner_subset, self._handle.get(), *arrays, current_stream(ids))
+            stream = current_stream(ids)
+            call(lib.rowfeed_assigner_subset, self._handle.get(), ids.pointer, view.pointer, stream)
             return out
 
     def assign(self, centroids: Array) -> Assignment:
         """Gives each row its nearest centroid, with ties going to the lowest index."""
         with collective(self._comm):
-            given, like = matrix_view(centroids, "centroids"), ResultKind.of(centroids)
+            given = matrix_view(centroids, "centroids")
+            like = ResultKind.of(centroids)
             # Centroids of any other shape are the library's to refuse.
             k = given.shape[0] if given.shape[1:] == (self._dim,) else 0
             outputs = (
@@ -240,8 +252,8 @@ class KMeansResult:
     def _predict(self, rows: Handle, like: ResultKind) -> Array:
         labels = like.empty(shape_of(rows)[:1], "int64")
         view = View(labels, "labels")
-        outputs = view.pointer, ffi.NULL
-        call(lib.rowfeed_kmeans_predict, self._handle, rows.get(), *outputs, current_stream(view))
+        stream = current_stream(view)
+        call(lib.rowfeed_kmeans_predict, self._handle, rows.get(), view.pointer, ffi.NULL, stream)
         return labels
 
 
@@ -291,7 +303,8 @@ def kmeans(
     options = _library.options("kmeans")
     options.comm = pointer(comm)
     devices = device_array(device)
-    options.devices, options.device_count = devices, len(devices)
+    options.devices = devices
+    options.device_count = len(devices)
     options.iterations = integer(iterations, "iterations")
     options.restarts = integer(restarts, "restarts")
     options.spherical = bool(spherical)
@@ -306,14 +319,17 @@ def kmeans(
         path = ffi.new("char[]", _library.text(checkpoint, "checkpoint"))
         options.checkpoint = path  # the variable keeps it alive
     if init is None or isinstance(init, str):
-        options.init, init = choice(init, "init", _STARTS), None
+        options.init = choice(init, "init", _STARTS)
+        init = None
     weights = _weights(weights)
     if progress is not None:
         init = immovable(detached(init), "init")
         weights = immovable(weights, "weights")
     tensor = rows_handle(rows)
-    views = None if init is None else matrix_view(init, "init"), optional_view(weights, "weights")
-    options.init_centroids, options.weights = map(pointer_of, views)
+    init_view = None if init is None else matrix_view(init, "init")
+    weights_view = optional_view(weights, "weights")
+    options.init_centroids = pointer_of(init_view)
+    options.weights = pointer_of(weights_view)
     if progress is not None:
         if not callable(progress):
             raise DTypeError(f"progress is {progress!r}, but must be callable")
@@ -328,9 +344,9 @@ def kmeans(
         options.progress = report  # the variable keeps it alive
 
     k = integer(k, "k")
+    stream = current_stream(init_view, weights_view)
     handle = create(
-        "kmeans",
-        lambda out: lib.rowfeed_kmeans_new(tensor.get(), k, options, out, current_stream(*views)),
+        "kmeans", lambda out: lib.rowfeed_kmeans_new(tensor.get(), k, options, out, stream)
     )
     result = KMeansResult(handle, tensor, ResultKind.of(rows), bool(spherical))
     if result.distinct_rows is not None:

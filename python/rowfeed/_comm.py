@@ -1,4 +1,9 @@
-"""The communicator, and what makes a collective call safe from one rank's exceptions."""
+"""The communicator, and what makes a collective call safe from one rank's exceptions.
+
+A `Communicator` owns a `rowfeed_comm`, over the library's NCCL engine or over one in Python. Every
+rank must reach each collective call. So when one raises while it converts its arguments,
+`collective` sends that error to the others in place of the call.
+"""
 
 import contextlib
 import functools
@@ -40,9 +45,11 @@ class Communicator:
     @classmethod
     def _wrap(cls, handle: CData, callbacks: object = None) -> "Communicator":
         comm = object.__new__(cls)
-        comm._handle, comm._callbacks = handle, callbacks
+        comm._handle = handle
+        comm._callbacks = callbacks
         stats = comm._stats()
-        comm.rank, comm.world_size = stats.rank, stats.world_size
+        comm.rank = stats.rank
+        comm.world_size = stats.world_size
         return comm
 
     @classmethod
@@ -94,15 +101,14 @@ class Communicator:
         `timeout` is the most seconds to wait here or in one collective, by default 600. `device` is
         this rank's GPU, by default PyTorch's current one, or else 0.
         """
-        arguments = (
-            _comm_nccl.checked_id(unique_id),
-            integer(rank, "rank", 32),
-            integer(world_size, "world_size", 32),
-            _comm_nccl.current_gpu() if device is None else integer(device, "device", 32),
-            _seconds(timeout, _NCCL_TIMEOUT),
-        )
+        unique_id = _comm_nccl.checked_id(unique_id)
+        rank = integer(rank, "rank", 32)
+        world_size = integer(world_size, "world_size", 32)
+        gpu = _comm_nccl.current_gpu() if device is None else integer(device, "device", 32)
+        seconds = _seconds(timeout, _NCCL_TIMEOUT)
         _comm_nccl.load()
-        return cls._wrap(create("comm", lib.rowfeed_comm_new_nccl, *arguments))
+        new = lib.rowfeed_comm_new_nccl
+        return cls._wrap(create("comm", new, unique_id, rank, world_size, gpu, seconds))
 
     @classmethod
     def from_nccl(cls, address: int, timeout: float | None = None) -> "Communicator":

@@ -1,4 +1,8 @@
-"""Engines that are written in Python, as the library's table of collectives."""
+"""Engines that are written in Python, as the library's table of collectives.
+
+An engine implements three collectives on buffers of bytes. `collectives` wraps its methods as C
+callbacks, which turn an exception into a status and a message.
+"""
 
 import abc
 from collections.abc import Callable
@@ -46,12 +50,14 @@ def collectives(engine: Engine) -> tuple[CData, object]:
         engine.all_gather(ffi.buffer(mine, count), ffi.buffer(everyones, count * size))
 
     def all_to_all(send: CData, send_bytes: CData, receive: CData, receive_bytes: CData) -> None:
-        out, back = ffi.unpack(send_bytes, size), ffi.unpack(receive_bytes, size)
+        out = ffi.unpack(send_bytes, size)
+        back = ffi.unpack(receive_bytes, size)
         engine.all_to_all(ffi.buffer(send, sum(out)), out, ffi.buffer(receive, sum(back)), back)
 
     def on_gpu(send: CData, out: CData, receive: CData, back: CData, stream: CData) -> None:
         source, target, queue = (int(ffi.cast("uintptr_t", p)) for p in (send, receive, stream))
-        out, back = ffi.unpack(out, size), ffi.unpack(back, size)
+        out = ffi.unpack(out, size)
+        back = ffi.unpack(back, size)
         engine.all_to_all_on_gpu(source, out, target, back, queue)
 
     def with_status(collective: Callable[..., None]) -> Callable[..., int]:
@@ -70,14 +76,16 @@ def collectives(engine: Engine) -> tuple[CData, object]:
 
     struct = ffi.new("rowfeed_collectives *")
     struct.struct_size = ffi.sizeof(struct[0])
-    struct.rank, struct.world_size = engine.rank, size
+    struct.rank = engine.rank
+    struct.world_size = size
     functions: dict[str, Callable[..., Any]] = {
         "sum": with_status(add_up),
         "all_gather": with_status(all_gather),
         "all_to_all": with_status(all_to_all),
     }
     if engine.gpu is not None:
-        functions["all_to_all_on_gpu"], struct.device = with_status(on_gpu), engine.gpu
+        functions["all_to_all_on_gpu"] = with_status(on_gpu)
+        struct.device = engine.gpu
     alive = []
     for name, function in functions.items():
         alive.append(callback(ffi.getctype(ffi.typeof(getattr(struct, name))), function))

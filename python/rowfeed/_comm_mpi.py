@@ -1,4 +1,8 @@
-"""An mpi4py communicator as an engine. rowfeed_mpi.h does the same for C."""
+"""An mpi4py communicator as an engine. rowfeed_mpi.h does the same for C.
+
+Each collective is started without blocking on a duplicate of the communicator, and then polled, so
+that a timeout or Ctrl-C can end the wait.
+"""
 
 import contextlib
 import itertools
@@ -46,8 +50,10 @@ class MpiEngine(Engine):
             raise ArgumentError("MPI is not running; call this after MPI.Init")
         if comm == MPI.COMM_NULL:
             raise ArgumentError("mpi4py_comm is MPI.COMM_NULL")
-        self._timeout, self._pid = timeout, os.getpid()
-        self.rank, self.world_size = comm.Get_rank(), comm.Get_size()
+        self._timeout = timeout
+        self._pid = os.getpid()
+        self.rank = comm.Get_rank()
+        self.world_size = comm.Get_size()
         try:
             self._comm, request = comm.Idup()
             self._wait([request], copies=True)

@@ -1,4 +1,8 @@
-"""A process group of torch.distributed as an engine."""
+"""A process group of torch.distributed as an engine.
+
+Each collective wraps the library's buffers as tensors, and runs the group's own. A group without a
+host backend gets copies on its device. After a failure, `_comm_torch_ranks` names missing ranks.
+"""
 
 import contextlib
 import ctypes
@@ -39,7 +43,8 @@ class TorchEngine(Engine):
             raise ArgumentError(f"rank {dist.get_rank()} is not a member of the group")
         if not isinstance(group, dist.ProcessGroup):
             raise DTypeError(f"group is {group!r}, but must be a process group, or None")
-        self.rank, self.world_size = dist.get_rank(group), dist.get_world_size(group)
+        self.rank = dist.get_rank(group)
+        self.world_size = dist.get_world_size(group)
         # A strong reference would keep its threads and sockets past destroy_process_group.
         self._group = weakref.ref(group)
         backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
@@ -84,7 +89,8 @@ class TorchEngine(Engine):
         else:
             queue = torch.cuda.ExternalStream(stream, self._staging)
         with torch.cuda.device(self._staging), torch.cuda.stream(queue):
-            outgoing, incoming = self._view(send, send_bytes), self._view(receive, receive_bytes)
+            outgoing = self._view(send, send_bytes)
+            incoming = self._view(receive, receive_bytes)
             self._run(False, dist.all_to_all_single, incoming, outgoing, receive_bytes, send_bytes)
 
     def _view(self, address: int, lengths: list[int]) -> Any:

@@ -1,4 +1,8 @@
-"""Ctrl-C during a collective call, which must reach all ranks at the same point."""
+"""Ctrl-C during a collective call, which must reach all ranks at the same point.
+
+Inside `shielded`, the handler of SIGINT only notes the signal. The program's own handler runs when
+the library asks whether to stop, when an engine has waited too long, or when the block ends.
+"""
 
 import contextlib
 import ctypes

@@ -1,4 +1,8 @@
-"""GPUs and streams as callers name them."""
+"""GPUs and streams as callers name them.
+
+It turns a device into an ordinal and a stream into its handle. The defaults are PyTorch's current
+ones if the program has started PyTorch's CUDA. Only `empty`, for a result on a GPU, needs PyTorch.
+"""
 
 import contextlib
 import sys

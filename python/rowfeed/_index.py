@@ -1,4 +1,8 @@
-"""Searching an index file."""
+"""Searching an index file.
+
+An `Index` owns a `rowfeed_index`, which maps the file. It is pickled as its path, with a value by
+which `_reopen` knows that the file is still the same.
+"""
 
 import functools
 import os
@@ -36,7 +40,8 @@ def _options(nprobe: int | None, ef_search: int | None) -> CData:
 @functools.lru_cache
 def _shared_options(nprobe: int, ef_search: int) -> CData:
     options = _library.options("index_search")
-    options.nprobe, options.ef_search = nprobe, ef_search
+    options.nprobe = nprobe
+    options.ef_search = ef_search
     return options
 
 
@@ -65,7 +70,8 @@ class Index:
     @classmethod
     def open(cls, path: Path) -> "Index":
         """Opens a file that rowfeed or Faiss wrote."""
-        index, name = object.__new__(cls), _library.text(path, "path")
+        index = object.__new__(cls)
+        name = _library.text(path, "path")
         index._handle = create("index", lib.rowfeed_index_open, name)
         index._info = _library.result("index_info", lib.rowfeed_index_get_info, index._handle)
         index._path = os.path.realpath(name)
@@ -144,7 +150,8 @@ class Index:
         Distances are squared, or are dot products. An id of -1 means that no more rows were found.
         A query visits `nprobe` lists, which a graph finds with `ef_search` centroids in play.
         """
-        k, options = integer(k, "k"), _options(nprobe, ef_search)
+        k = integer(k, "k")
+        options = _options(nprobe, ef_search)
         dim = self._info.dim
         plain = type(queries) is np.ndarray
         given = View(queries, "queries") if plain else matrix_view(queries, "queries")
@@ -153,14 +160,26 @@ class Index:
         fits = 0 < k <= lib.ROWFEED_INDEX_MAX_K and asked[-1:] == (dim,)
         shape = (*asked[:-1][:1], k if fits else 0)
         if plain and shape[0] * k <= _FEW_RESULTS:
-            distances, ids = np.empty(shape, np.float32), np.empty(shape, np.int64)
+            distances = np.empty(shape, np.float32)
+            ids = np.empty(shape, np.int64)
             stream = ffi.NULL
         else:
-            like, stream = ResultKind.of(queries), current_stream(given)
-            distances, ids = like.empty(shape, "float32"), like.empty(shape, "int64")
-        views = View(distances, "distances"), View(ids, "ids")
-        arguments = given.pointer, k, options, views[0].pointer, views[1].pointer, stream
-        call(lib.rowfeed_index_search, self._handle, *arguments)
+            like = ResultKind.of(queries)
+            stream = current_stream(given)
+            distances = like.empty(shape, "float32")
+            ids = like.empty(shape, "int64")
+        distances_view = View(distances, "distances")
+        ids_view = View(ids, "ids")
+        call(
+            lib.rowfeed_index_search,
+            self._handle,
+            given.pointer,
+            k,
+            options,
+            distances_view.pointer,
+            ids_view.pointer,
+            stream,
+        )
         return distances, ids
 
     def recall(
@@ -177,11 +196,21 @@ class Index:
 
         `rows` and `ids` are what the index was built from. Every query is compared with every row.
         """
-        k, options, share = integer(k, "k"), _options(nprobe, ef_search), ffi.new("double *")
+        k = integer(k, "k")
+        options = _options(nprobe, ef_search)
+        share = ffi.new("double *")
         tensor, row_ids = table_and_ids(rows, ids)
-        views = row_ids, matrix_view(queries, "queries")
-        arguments = tensor.get(), *map(pointer_of, views), k, options, share
-        call(lib.rowfeed_index_recall, self._handle, *arguments)
+        given = matrix_view(queries, "queries")
+        call(
+            lib.rowfeed_index_recall,
+            self._handle,
+            tensor.get(),
+            pointer_of(row_ids),
+            given.pointer,
+            k,
+            options,
+            share,
+        )
         return float(share[0])
 
 

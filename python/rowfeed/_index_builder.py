@@ -1,4 +1,8 @@
-"""Building indexes."""
+"""Building indexes, in one call or step by step.
+
+The library trains, adds, saves its progress and resumes. This module fills its options, and wraps
+the caller's `progress` and `read_block` as C callbacks.
+"""
 
 import contextlib
 import dataclasses
@@ -54,10 +58,14 @@ class _Options:
         block_rows: int | None,
     ) -> None:
         self.struct = struct = _library.options("index_builder")
-        self.comm, self._devices = comm, device_array(device)
-        struct.metric, struct.seed = choice(metric, "metric", METRICS), checked_seed(seed)
-        struct.comm, struct.block_rows = pointer(comm), optional_limit(block_rows, "block_rows")
-        struct.devices, struct.device_count = self._devices, len(self._devices)
+        self.comm = comm
+        self._devices = device_array(device)
+        struct.metric = choice(metric, "metric", METRICS)
+        struct.seed = checked_seed(seed)
+        struct.comm = pointer(comm)
+        struct.block_rows = optional_limit(block_rows, "block_rows")
+        struct.devices = self._devices
+        struct.device_count = len(self._devices)
         self._has_progress = progress is not None
         self._guards: list[Callable[[], None]] = []
         guards = self._guards  # a callback that held `self` would make a cycle
@@ -122,10 +130,13 @@ def build_index(
     """
     options = _Options(metric, seed, device, comm, progress, block_rows)
     folder = ffi.NULL if work_dir is None else text(work_dir, "work_dir")
-    names = _string(spec, "spec"), text(path, "path"), folder
+    c_spec = _string(spec, "spec")
+    c_path = text(path, "path")
     tensor, view = table_and_ids(rows, options.immovable_ids(ids))
     with options.reading(tensor) as table:
-        call(lib.rowfeed_index_build, table, pointer_of(view), *names, options.struct)
+        call(
+            lib.rowfeed_index_build, table, pointer_of(view), c_spec, c_path, folder, options.struct
+        )
 
 
 class IndexBuilder:
@@ -154,9 +165,14 @@ class IndexBuilder:
         block_rows: int | None = None,
     ) -> None:
         self._options = _Options(metric, seed, device, comm, progress, block_rows)
-        arguments = _string(spec, "spec"), integer(dim, "dim"), text(work_dir, "work_dir")
-        new = lib.rowfeed_index_builder_new
-        self._handle = create("index_builder", new, *arguments, self._options.struct)
+        self._handle = create(
+            "index_builder",
+            lib.rowfeed_index_builder_new,
+            _string(spec, "spec"),
+            integer(dim, "dim"),
+            text(work_dir, "work_dir"),
+            self._options.struct,
+        )
 
     @classmethod
     @collective_with_comm
@@ -173,8 +189,13 @@ class IndexBuilder:
         """A builder that adds to the trained index in a file, which Faiss may have written."""
         builder = cls.__new__(cls)
         builder._options = _Options("l2", 0, device, comm, progress, block_rows)
-        arguments = text(path, "path"), text(work_dir, "work_dir"), builder._options.struct
-        builder._handle = create("index_builder", lib.rowfeed_index_builder_open, *arguments)
+        builder._handle = create(
+            "index_builder",
+            lib.rowfeed_index_builder_open,
+            text(path, "path"),
+            text(work_dir, "work_dir"),
+            builder._options.struct,
+        )
         return builder
 
     def train(self, rows: Any) -> None:
@@ -226,12 +247,12 @@ class IndexBuilder:
 
             def read(_context: CData, start: int, stop: int, block: CData) -> int:
                 made = read_block(start, stop)
-                rows, own = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
-                views = (
-                    View(detached(rows), f"the result of read_block({start}, {stop})"),
-                    _ids(own),
-                )
-                return int(lib.rowfeed_index_block_set(block, *map(pointer_of, views)))
+                has_ids = isinstance(made, tuple) and len(made) == 2
+                rows, block_ids = made if has_ids else (made, None)
+                rows_view = View(detached(rows), f"the result of read_block({start}, {stop})")
+                ids_view = _ids(block_ids)
+                status = lib.rowfeed_index_block_set(block, rows_view.pointer, pointer_of(ids_view))
+                return int(status)
 
             call(
                 lib.rowfeed_index_builder_add_blocks,

@@ -1,4 +1,9 @@
-"""Calling the C library: statuses, callbacks, Ctrl-C, handles and scalar arguments."""
+"""Calling the C library: statuses, callbacks, Ctrl-C, handles and scalar arguments.
+
+Each C function returns a status, which `check` turns into an exception. `call` also lets Ctrl-C
+stop the function. `create`, `result` and `listed` wrap the three ways in which one gives an output.
+An exception in a callback is kept until the C function has returned, and is then raised.
+"""
 
 import contextlib
 import logging

@@ -46,10 +46,7 @@ def _reduce(table: Any) -> tuple[Any, ...]:
     descriptors = table.descriptors()
     sent.update({fd: _Descriptor(fd) for fd in descriptors if fd not in sent})
     arguments = (type(table), table.export(), [sent[fd] for fd in descriptors])
-    # The one that every object has from Python 3.11 on would send the C handle.
-    default = getattr(object, "__getstate__", None)
-    has_state = getattr(type(table), "__getstate__", None) is not default
-    return _rebuild, arguments, table.__getstate__() if has_state else None
+    return _rebuild, arguments, table.__getstate__()
 
 
 def _rebuild(cls: Any, handle: bytes, received: list[_Received]) -> Any:
@@ -57,5 +54,8 @@ def _rebuild(cls: Any, handle: bytes, received: list[_Received]) -> Any:
 
 
 def register(cls: type) -> None:
-    """Has `multiprocessing` send objects of exactly that class by `export` and `from_handle`."""
+    """Has `multiprocessing` send objects of exactly that class by `export` and `from_handle`.
+
+    The class needs a `__getstate__` that leaves its C handle out.
+    """
     reduction.ForkingPickler.register(cls, _reduce)

@@ -1,4 +1,7 @@
-"""A serialized table as a list of bytes objects, since old pickle protocols cap each at 4 GiB."""
+"""A serialized table as a list of bytes objects, since old pickle protocols cap each at 4 GiB.
+
+The library writes and reads the table through callbacks, which append to that list or take from it.
+"""
 
 import collections
 from collections.abc import Callable, Sequence

@@ -1,4 +1,8 @@
-"""Refuses arrays that mean more than their bytes, which are all that the library sees."""
+"""Refuses arrays that mean more than their bytes, which are all that the library sees.
+
+Those have a gradient, a mask, sparse storage or row labels. Their libraries are looked up in
+`sys.modules`, and never imported.
+"""
 
 import sys
 from typing import Any

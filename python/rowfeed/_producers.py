@@ -1,4 +1,8 @@
-"""Arrays of other libraries, by way of DLPack or `__cuda_array_interface__`."""
+"""Arrays of other libraries, by way of DLPack or `__cuda_array_interface__`.
+
+A producer is DLPack's word for an object that exports an array. `borrow` asks it for a capsule and
+points into that, or else builds a `rowfeed_array` from the interface's fields.
+"""
 
 import contextlib
 import ctypes

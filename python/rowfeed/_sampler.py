@@ -1,4 +1,9 @@
-"""What the two samplers share: their arguments, their world, their state and their batches."""
+"""What the two samplers share: their arguments, their world, their state and their batches.
+
+A C sampler is made for one world, which is a number of ranks and this process's rank. The world may
+become known only after the sampler is made, from a process group or a trainer. So a `Sampler` keeps
+its arguments, and makes the C sampler again when the world changes, or when it is unpickled.
+"""
 
 import itertools
 import json
@@ -205,7 +210,8 @@ class Sampler:
     def _join(self, callers: Callers) -> int:
         """Takes the world of a calling trainer. Returns how many times to give each batch."""
         if (world := callers.accelerate_world()) is not None:
-            size, rank = self._given_world_size, self._given_rank
+            size = self._given_world_size
+            rank = self._given_rank
             if size not in (None, world.size) or rank not in (None, world.rank):
                 raise ArgumentError(
                     f"the sampler was made with world_size={size} and rank={rank}, but Accelerate "

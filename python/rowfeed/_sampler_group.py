@@ -1,4 +1,9 @@
-"""The group sampler. C's is a pure function of the epoch; this adds the place of an iteration."""
+"""The group sampler. C's is a pure function of the epoch; this adds the place of an iteration.
+
+A pass reads its epoch from C in blocks, and notes in a `_Place` how many samples it has given. If a
+loader reads ahead, that place also counts the batches that the training loop has received, and a
+saved state goes by those.
+"""
 
 import dataclasses
 import itertools

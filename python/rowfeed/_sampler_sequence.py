@@ -1,4 +1,8 @@
-"""The sequence sampler."""
+"""The sequence sampler.
+
+The C sampler gives one batch after another, and can seek to any step. If a loader reads ahead, this
+class works out the step that the training loop has reached, saves that, and starts a pass there.
+"""
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -49,9 +53,8 @@ class SequenceSampler(Sampler):
         cuts["split_groups"] = bool(split_groups)
         super().__init__(flags, batch_size, world_size, rank, seed, order, **cuts)
         self._moved = False  # by a restore or a seek, since the latest pass began
-        self._received: Callable[[], int] | None = (
-            None  # the loop's step, if its loader reads ahead
-        )
+        # The loop's step, if its loader reads ahead.
+        self._received: Callable[[], int] | None = None
         self._lightning_start = 0  # the step of Lightning's first batch
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -66,10 +69,11 @@ class SequenceSampler(Sampler):
         copies = self._set_up()
         indices = np.empty(self.batch_size, np.int64)
         starts = np.empty(self.batch_size, np.bool_)
-        views = View(indices, "indices"), View(starts, "starts")
+        indices_view = View(indices, "indices")
+        starts_view = View(starts, "starts")
         take = lib.rowfeed_sequence_sampler_next
         while True:
-            call(take, self._handle, views[0].pointer, views[1].pointer)
+            call(take, self._handle, indices_view.pointer, starts_view.pointer)
             batch = indices.tolist()
             for _ in range(copies):
                 yield list(zip(batch, starts.tolist(), strict=True)) if marked else batch

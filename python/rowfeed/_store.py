@@ -1,4 +1,9 @@
-"""The feature store."""
+"""The feature store: a table whose rows are looked up by id.
+
+The constructor turns its arguments into `rowfeed_store_options`. The rows come from one of three C
+functions, which `_source` picks: for a file, for a tensor, or for shards that may bring their own
+ids. `rows_and_ids` reads the same forms for those who need the rows and the ids apart.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from numbers import Real
@@ -92,7 +97,8 @@ class FeatureStore(Table):
         budget = 0 if gpu_bytes is None else integer(gpu_bytes, "gpu_bytes")
         if budget < 0:
             raise ArgumentError(f"gpu_bytes is {budget}, but cannot be negative")
-        gpu, (group_devices, group_sizes) = _cuda.ordinal(device), _groups(device_groups)
+        gpu = _cuda.ordinal(device)
+        group_devices, group_sizes = _groups(device_groups)
         code = storage_code(storage)
         # GPUs read a copy anyway. Made now, it spares them a second tier if PyTorch moves `rows`.
         for_gpus = (split_ratio or budget or gpu is not None) and storage is None

@@ -1,4 +1,8 @@
-"""What tensors and stores have in common: lookups, IPC handles and pickles."""
+"""What tensors and stores have in common: lookups, IPC handles and pickles.
+
+The C functions of the two differ only in their names, so a subclass just sets `_kind`. `gather` is
+the general lookup. `table[ids]` first tries a shorter path, for a few ids on the host.
+"""
 
 import contextlib
 import functools
@@ -112,7 +116,8 @@ class Table(_arrays.TableBase):
         row is zeros, and `check` raises, or else the first gather after that one has run.
         """
         view = _arrays.integers(ids, "ids", stream)
-        shape, ids_gpu = view.shape, view.gpu
+        shape = view.shape
+        ids_gpu = view.gpu
         if out is None:
             default = (self.device if ids_gpu is None else ids_gpu) if view.torch else None
             gpu = default if device is None else _cuda.ordinal(device)
@@ -222,7 +227,8 @@ class Table(_arrays.TableBase):
         data = bytes(handle)
         passed = ffi.new("int[]", [integer(fd, "a descriptor", 32) for fd in descriptors])
         settings = options("import")
-        settings.descriptors, settings.descriptor_count = passed, len(passed)
+        settings.descriptors = passed
+        settings.descriptor_count = len(passed)
         function = cls._function("import")
         made = Handle(lambda: create(cls._kind, function, data, len(data), settings))
         if (gpu := _cuda.ordinal(device)) is not None:

@@ -1,4 +1,8 @@
-"""The unified tensor and its builder."""
+"""The unified tensor and its builder.
+
+`tensor_handle` makes a `rowfeed_tensor` of one shard, whatever its form: it borrows an array, maps
+a file, or takes another table's rows. The constructor joins those, without a copy.
+"""
 
 import functools
 import os
@@ -114,8 +118,9 @@ def _wrap(handle: Handle) -> UnifiedTensor:
 
 
 def _opened(path: Path, argument: str, name: str | None = None) -> Handle:
-    arguments = text(path, argument), ffi.NULL if name is None else text(name, "name")
-    return Handle(lambda: create("tensor", lib.rowfeed_tensor_open, *arguments))
+    file = text(path, argument)
+    tensor_name = ffi.NULL if name is None else text(name, "name")
+    return Handle(lambda: create("tensor", lib.rowfeed_tensor_open, file, tensor_name))
 
 
 def _placed(shard: Any, name: str, gpu: int | None, copy: bool) -> Handle:
@@ -164,8 +169,9 @@ class TensorBuilder:
 
     def __init__(self, shape: int | Sequence[int], dtype: Any) -> None:
         lengths = [integer(n, "shape") for n in np.atleast_1d(np.asarray(shape, dtype=object))]
-        arguments = (lengths, len(lengths), _dtypes.to_c(dtype, "the table"))
-        self._builder = create("tensor_builder", lib.rowfeed_tensor_builder_new, *arguments)
+        c_dtype = _dtypes.to_c(dtype, "the table")
+        new = lib.rowfeed_tensor_builder_new
+        self._builder = create("tensor_builder", new, lengths, len(lengths), c_dtype)
         self._exclusive = threading.Lock()
 
     def write(self, first_row: int, rows: Array) -> None:

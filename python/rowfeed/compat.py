@@ -66,7 +66,9 @@ class _OverDataset(_TorchSampler):
     """The attributes that both of the originals have."""
 
     def _describe(self, dataset: Any, seed: int) -> None:
-        self.dataset, self.flag, self.seed = dataset, dataset.flag, seed
+        self.dataset = dataset
+        self.flag = dataset.flag
+        self.seed = seed
 
     @property
     def num_replicas(self: Any) -> int:
@@ -155,7 +157,8 @@ class InfiniteGroupEachSampleInBatchSampler(SequenceSampler, _OverDataset):
             self._handle = self._create(self._flags, self._world, self._order)
         self._describe(dataset, shared)
         self.size = len(dataset)
-        self.seq_split_num, self.warmup_split_num = seq_split_num, warmup_split_num
+        self.seq_split_num = seq_split_num
+        self.warmup_split_num = warmup_split_num
         self.num_iters_to_seq = num_iters_to_seq
 
     @property
@@ -242,8 +245,11 @@ class Feature:
         self.device = device
 
     def _adopt(self, store: FeatureStore, ratio: float, groups: Any, with_gpu: bool) -> None:
-        self.store, self.split_ratio, self.device_group_list = store, ratio, groups
-        self.with_gpu, self.device = with_gpu, None
+        self.store = store
+        self.split_ratio = ratio
+        self.device_group_list = groups
+        self.with_gpu = with_gpu
+        self.device = None
 
     def __getitem__(self, ids: Array) -> Array:
         """The rows of `ids` as a tensor, on the GPU if this uses one."""

@@ -1,4 +1,8 @@
-"""PyTorch Geometric's `FeatureStore`, over rowfeed's local and partitioned stores."""
+"""PyTorch Geometric's `FeatureStore`, over rowfeed's local and partitioned stores.
+
+It keeps a table for each pair of a type and an attribute. A batch starts the fetches from all its
+partitioned tables, gathers from the local ones meanwhile, and then waits.
+"""
 
 from collections.abc import Mapping
 from concurrent.futures import Future

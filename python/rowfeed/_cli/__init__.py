@@ -1,4 +1,9 @@
-"""The `rowfeed` command. Each command's module declares its flags, and runs it for a report."""
+"""The `rowfeed` command. Each command's module declares its flags, and runs it for a report.
+
+`flags` has the parser, `terminal` prints, `files` opens inputs and writes outputs, and `job` joins
+the other ranks under a launcher. The commands are `kmeans`, `index`, `partition`, `info` and
+`doctor`. `main` turns any failure into one line and an exit status.
+"""
 
 import contextlib
 import io

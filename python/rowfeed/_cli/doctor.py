@@ -1,4 +1,7 @@
-"""`rowfeed doctor`."""
+"""`rowfeed doctor`: reports on the machine.
+
+It shows what the library finds, and runs `gpu_checks` on each GPU.
+"""
 
 import json
 
@@ -21,7 +24,8 @@ def run(_flags: Flags, _job: Job) -> Report:
     with Progress(True, "looking") as progress:
         _comm_nccl.load()
         system = json.loads(ffi.string(listed("char", lib.rowfeed_system_describe)))
-        gpus, problems = system["gpus"], []
+        gpus = system["gpus"]
+        problems = []
         for i, gpu in enumerate(gpus):
             for check in gpu_checks.CHECKS:
                 progress.update("checking GPUs", i, len(gpus), check)

@@ -1,4 +1,8 @@
-"""The files that a command reads and writes."""
+"""The files that a command reads and writes.
+
+Outputs are checked before any long work, so that none is found to be unwritable at the end, or
+replaces an input. Arrays are written under temporary names, and renamed once all are whole.
+"""
 
 import contextlib
 import fnmatch

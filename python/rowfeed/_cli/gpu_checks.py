@@ -35,7 +35,8 @@ def _ipc(gpu: str) -> None:
 
 
 def _import(handle: str) -> None:
-    rows, table = _rows(), UnifiedTensor.from_handle(bytes.fromhex(handle))
+    rows = _rows()
+    table = UnifiedTensor.from_handle(bytes.fromhex(handle))
     if not np.array_equal(table[range(len(rows))], rows):
         raise DeviceError("the rows differ from those that were exported")
 

@@ -1,4 +1,8 @@
-"""`rowfeed index build` and `rowfeed index search`."""
+"""`rowfeed index build` and `rowfeed index search`.
+
+A build passes the whole table to `build_index` on every rank. In a search each rank takes a range
+of the queries, block by block, and rank 0 collects the neighbours.
+"""
 
 import time
 from collections.abc import Iterator
@@ -116,7 +120,8 @@ def search(flags: Flags, job: Job) -> Report:
         with job.step():
             if flags.ids is not None and flags.recall is None:
                 raise ArgumentError("--ids is for --recall; to save the ids found, pass --output")
-            index, queries = Index.open(flags.index), files.open_table(flags.queries, flags.name)
+            index = Index.open(flags.index)
+            queries = files.open_table(flags.queries, flags.name)
             if queries.shape[1:] != (index.dim,):
                 shape = list(queries.shape)
                 raise ArgumentError(f"the queries have shape {shape}, but need [n, {index.dim}]")
@@ -129,11 +134,13 @@ def search(flags: Flags, job: Job) -> Report:
                     [flags.index, *flags.queries, *(flags.recall or []), flags.ids],
                     arrays={"--output": flags.output, "--distances": flags.distances},
                 )
-        share, start = job.share(len(queries)), time.monotonic()
+        share = job.share(len(queries))
+        start = time.monotonic()
         with job.step():
             blocks = zip(*_search_blocks(index, queries, share, progress, **options), strict=True)
             distances, ids = map(np.concatenate, blocks)
-        distances, ids = job.collect(distances), job.collect(ids)
+        distances = job.collect(distances)
+        ids = job.collect(ids)
         seconds = round(time.monotonic() - start, 3)
         report: Report = {"queries": len(queries), "k": flags.k, "ranks": job.size}
         report["seconds"] = seconds

@@ -1,4 +1,7 @@
-"""`rowfeed info`."""
+"""`rowfeed info`: describes what a path holds.
+
+A folder of partitions is known by its names. Any other path is tried as a store, then as an index.
+"""
 
 import math
 import os

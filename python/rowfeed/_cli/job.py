@@ -1,4 +1,8 @@
-"""This process's place among the ranks that torchrun or mpirun has started, if either has."""
+"""This process's place among the ranks that torchrun or mpirun has started, if either has.
+
+The launcher's environment variables give the rank. A command does its local work in `Job.step`, so
+that a failure on any rank ends them all with one message. Rank 0 collects the results and writes.
+"""
 
 import contextlib
 import datetime

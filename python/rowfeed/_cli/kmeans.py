@@ -1,4 +1,7 @@
-"""`rowfeed kmeans`."""
+"""`rowfeed kmeans`: clusters a table, and saves its centroids and labels.
+
+Each rank opens the whole table and passes its own range of rows to `kmeans`.
+"""
 
 import os
 import time

@@ -1,4 +1,7 @@
-"""`rowfeed partition`."""
+"""`rowfeed partition`: splits a table into a folder for each partition.
+
+It reads a book of owners, or makes one of even ranges, and passes that to `split_tables`.
+"""
 
 import time
 from typing import Any
@@ -42,7 +45,8 @@ def declare(commands: Commands) -> None:
 
 def run(flags: Flags, _job: Job) -> Report:
     """Split a table into a folder for each partition."""
-    start, name = time.monotonic(), flags.table_name
+    start = time.monotonic()
+    name = flags.table_name
     with Progress(True, "partitioning"):
         table = FeatureStore(files.shards(flags.table), name=flags.name)
         inputs = [*flags.table, flags.book, flags.hotness]

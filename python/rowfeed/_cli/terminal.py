@@ -58,7 +58,8 @@ def _text(value: Any) -> str:
 def show(report: Report, as_json: bool) -> None:
     if as_json:
         return write(json.dumps(report) + "\n")
-    width, lines = max(map(len, report)) + 2, []
+    width = max(map(len, report)) + 2
+    lines = []
     for key, value in report.items():
         if value is None and key.endswith("_error"):
             continue
