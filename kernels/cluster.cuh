@@ -1,5 +1,5 @@
 // What the clustering kernels share: rows of any type, the canonical form of
-// src/simd/canonical.rs, and the exact sums of src/simd/fixed.rs. src/cluster/gpu/layout.rs has
+// src/distance/canonical.rs, and the exact sums of src/distance/exact_sum.rs. src/cluster/gpu/layout.rs has
 // these structs.
 //
 // A row is handled by a team, which is half a warp. Lane j of it has the columns j, j + 16, and so

@@ -1,7 +1,7 @@
 // Labels rows with their nearest centroids, and moves them between the centroids' exact sums.
 //
 // A block scores 128 rows against 128 centroids at a time, 8 by 8 in each thread's registers. The
-// scores, the norms and the margin are those of src/simd/nearest.rs, operation for operation, so
+// scores, the norms and the margin are those of src/distance/tiles.rs, operation for operation, so
 // its proof holds here: score + offset <= canonical cost. No score leaves the registers. A thread's
 // 8 centroids are a group, and for each of its rows it keeps only the least score of any group,
 // which group that was, and the least of the other groups. The canonical form then decides among

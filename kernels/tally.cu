@@ -51,7 +51,7 @@ struct Gaps {
   float* gaps;
 };
 
-// What src/simd/sphere.rs multiplies the row by: infinity for zeros.
+// What src/distance/norm.rs multiplies the row by: infinity for zeros.
 __device__ double inverse_length(Row row, u64 dim) {
   double part = 0, sum = 0;
 #pragma unroll 1

@@ -16,6 +16,9 @@ mod index;
 mod partitioned;
 mod sampler;
 
+#[allow(unsafe_code)]
+mod distance;
+
 mod formats;
 mod table;
 

@@ -13,8 +13,9 @@ use super::{handle, ptr};
 use crate::cluster::{Assigner, Outputs};
 use crate::cuda::Stream;
 use crate::cuda::array::{Draft, HostCopy};
+use crate::distance::Metric;
 use crate::error::{Result, error};
-use crate::simd::{InstructionSet, Metric};
+use crate::simd::InstructionSet;
 
 /// The least squared Euclidean distance wins.
 pub const ROWFEED_METRIC_L2: i64 = 0;

@@ -13,10 +13,10 @@ use super::tensor::rowfeed_tensor;
 use super::{handle, ptr};
 use crate::cuda::Stream;
 use crate::cuda::array::HostCopy;
+use crate::distance::Metric;
 use crate::error::Result;
 use crate::host::fork::ProcessLocal;
 use crate::index::{Effort, Index, MAX_K};
-use crate::simd::Metric;
 
 /// The largest k, nprobe and ef_search of a search.
 pub const ROWFEED_INDEX_MAX_K: i64 = 1048576;

@@ -6,9 +6,9 @@ use super::rows::Rows;
 use super::{engine, input};
 use crate::array::{Array, ArrayMut};
 use crate::comm::{Alone, Communicator};
+use crate::distance::Metric;
 use crate::error::{Result, ensure};
 use crate::host::{memory, parallel};
-use crate::simd::Metric;
 use crate::table::Tensor;
 
 pub(crate) struct Assigner {

@@ -7,9 +7,9 @@ use super::kmeans::{Options, Start};
 use super::rows::Rows;
 use super::sums::Sums;
 use crate::comm::{self, Communicator};
+use crate::distance::TILE_ROWS;
 use crate::error::{Result, error};
 use crate::host::parallel;
-use crate::simd::TILE_ROWS;
 
 const MIB: u128 = 1 << 20;
 

@@ -7,11 +7,12 @@ use super::rows::Rows;
 use super::search::{Block, block_and_task};
 use super::strategy::Strategy;
 use super::sums::Sums;
+use crate::distance::{Batch, Metric};
 use crate::error::{Result, error};
 use crate::host::fork::lock;
 use crate::host::log::fallback;
 use crate::host::{memory, parallel};
-use crate::simd::{Batch, Line, Metric};
+use crate::simd::Line;
 
 /// Serves one set of rows and one number of centroids, and may keep state between calls.
 pub(super) trait Engine {

@@ -1,10 +1,10 @@
 //! Evens out clusters: the centroids of the lightest go to halve the heaviest.
 
 use super::seeding::Seeder;
+use crate::distance;
 use crate::error::Result;
 use crate::host::{interrupt, memory};
 use crate::random::Stream;
-use crate::simd;
 
 /// A cluster is halved if it is over this many times as heavy as the one that it is paired with.
 const RATIO: f64 = 6.0;
@@ -46,7 +46,7 @@ impl Seeder<'_> {
         };
         let all = comm.share(draw_lots())?;
         let winner = |pair: usize| all.iter().fold((0, 0), |best, lots| lots[pair].max(best)).1;
-        let (dim, limit) = (rows.dim, simd::value_limit(rows.dim));
+        let (dim, limit) = (rows.dim, distance::value_limit(rows.dim));
         let mut found = comm.agree(memory::zeroed(pairs.len() * dim, "new centroids"))?;
         self.fetch(winner, &mut found)?;
 

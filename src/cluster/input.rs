@@ -1,10 +1,11 @@
 //! Checks the numbers that callers give, and turns them into `f32`.
 
 use crate::array::Array;
+use crate::distance::{self, MAX_COLUMNS};
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure, error};
 use crate::host::{interrupt, memory, parallel};
-use crate::simd::{self, InstructionSet, MAX_COLUMNS};
+use crate::simd::{self, InstructionSet};
 
 /// Labels are `u32` inside, with one value to spare.
 pub(super) const MAX_CENTROIDS: usize = u32::MAX as usize;
@@ -31,13 +32,13 @@ pub(crate) fn columns(dtype: DType, shape: &[usize]) -> Result<usize> {
 
 /// The position of the first value that is too large for rows of `dim` columns, or no number.
 pub(super) fn first_refused(values: &[f32], dim: usize) -> Option<usize> {
-    let limit = simd::value_limit(dim);
+    let limit = distance::value_limit(dim);
     values.iter().position(|value| !(-limit..=limit).contains(value))
 }
 
 /// The error for what [`first_refused`] found.
 pub(super) fn refusal(name: &str, [row, column]: [usize; 2], value: f32, dim: usize) -> Error {
-    let (place, limit) = (format!("{name}[{row}, {column}]"), simd::value_limit(dim));
+    let (place, limit) = (format!("{name}[{row}, {column}]"), distance::value_limit(dim));
     if value.is_finite() {
         error!(
             InvalidArgument,

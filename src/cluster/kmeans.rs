@@ -15,9 +15,10 @@ use super::rows::Rows;
 use super::seeding::Seeder;
 use crate::array::{Array, ArrayMut};
 use crate::comm::{Alone, Communicator};
+use crate::distance::Metric;
 use crate::error::{Result, ensure, error};
 use crate::random::{Purpose, Stream};
-use crate::simd::{InstructionSet, Metric};
+use crate::simd::InstructionSet;
 use crate::table::Tensor;
 
 #[derive(Clone)]

@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::engine::{self, Engine};
 use super::kmeans::{Options, Start};
 use super::seeding::Seeder;
+use crate::distance;
 use crate::error::Result;
 use crate::host::memory;
 use crate::random::{Purpose, Stream};
-use crate::simd;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Iteration {
@@ -156,9 +156,9 @@ impl Lloyd<'_> {
             Ok((weights, rows.while_unchanged(|| engine.assign(centroids, None))?))
         });
         let (mut weights, sums) = comm.agree(local)?;
-        let (limit, moved) = (simd::value_limit(rows.dim), AtomicBool::new(false));
+        let (limit, moved) = (distance::value_limit(rows.dim), AtomicBool::new(false));
         let objective = sums.reduce(comm, centroids, &mut weights, |sums, weight, centroid| {
-            let divisor = if spherical { simd::length(sums) } else { weight };
+            let divisor = if spherical { distance::length(sums) } else { weight };
             if divisor == 0.0 || settled {
                 return;
             }

@@ -11,10 +11,11 @@ use super::{gpu, input};
 use crate::array::Array;
 use crate::comm::Communicator;
 use crate::cuda::Gpu;
+use crate::distance::{self, Span};
 use crate::error::{Result, ensure};
 use crate::host::{interrupt, memory, parallel};
 use crate::random::{Shuffle, Stream};
-use crate::simd::{self, InstructionSet, Span};
+use crate::simd::InstructionSet;
 use crate::table::Tensor;
 
 /// The binary places that exact sums must cover.
@@ -112,7 +113,7 @@ impl Rows {
 
     fn survey(&self) -> Result<Spans> {
         if self.tensor.has_gpu_shards() && !self.gpus.is_empty() {
-            let weights = self.weights.as_ref().map(|all| simd::span(self.set, all, 1.0));
+            let weights = self.weights.as_ref().map(|all| distance::span(self.set, all, 1.0));
             return Ok(Spans { terms: gpu::survey(self)?, weights: weights.unwrap_or(Span::ONE) });
         }
         let start = || Ok((Spans::EMPTY, self.buffer()?));
@@ -128,8 +129,8 @@ impl Rows {
     /// Checks the `values` of rows from `first` on.
     fn check(&self, first: usize, values: &[f32]) -> Result<Spans> {
         let Self { set, dim, .. } = *self;
-        let span = simd::span(set, values, 1.0);
-        if !span.is_within(simd::value_limit(dim))
+        let span = distance::span(set, values, 1.0);
+        if !span.is_within(distance::value_limit(dim))
             && let Some(at) = input::first_refused(values, dim)
         {
             let place = [self.stored(first + at / dim), at % dim];
@@ -139,8 +140,8 @@ impl Rows {
             return Ok(Spans { terms: span, weights: Span::ONE });
         }
         let each = values.chunks(dim).zip(first..).map(|(row, i)| Spans {
-            terms: simd::span(set, row, self.weight(i)),
-            weights: simd::span(set, &[self.weight(i)], 1.0),
+            terms: distance::span(set, row, self.weight(i)),
+            weights: distance::span(set, &[self.weight(i)], 1.0),
         });
         Ok(each.fold(Spans::EMPTY, Spans::join))
     }

@@ -2,9 +2,9 @@
 
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 
+use crate::distance::{Batch, Effort, Narrow, Nearest, Scratch, Screen, Sheet, TILE_ROWS};
 use crate::error::Result;
 use crate::host::memory;
-use crate::simd::{Batch, Effort, Narrow, Nearest, Scratch, Screen, Sheet, TILE_ROWS};
 
 /// The rows that are labelled together, which stay in the second-level cache, and the rows of a
 /// task, which takes about a millisecond.

@@ -5,10 +5,10 @@ use std::collections::HashSet;
 use super::gpu;
 use super::rows::Rows;
 use crate::comm::Communicator;
+use crate::distance::{self, Metric, power_of_two};
 use crate::error::{Error, Result, error};
 use crate::host::{interrupt, memory, parallel};
 use crate::random::{Shuffle, Stream, mix};
-use crate::simd::{self, Metric, power_of_two};
 
 /// Rows whose odds are added up, or searched, at a time.
 const STRETCH: usize = 1 << 14;
@@ -168,12 +168,12 @@ impl Seeder<'_> {
 
     pub(super) fn project(self, row: &mut [f32]) {
         if self.spherical {
-            simd::normalise(self.rows.set, row);
+            distance::normalise(self.rows.set, row);
         }
     }
 
     fn distance(self, row: &[f32], centroid: &[f32]) -> f32 {
-        simd::cost_of(self.rows.set, Metric::L2, row, centroid)
+        distance::cost_of(self.rows.set, Metric::L2, row, centroid)
     }
 
     /// Lowers each row's gap to its distance from the nearest of `centroids`, or with `labels` from

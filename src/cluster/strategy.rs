@@ -5,12 +5,11 @@ use memmap2::{Advice, MmapMut};
 
 use super::rows::Rows;
 use super::search::{Account, Search};
+use crate::distance::{self, Coding, Groups, Metric, Narrow, Nearest, Screen};
 use crate::error::{Error, Kind, Result};
 use crate::host::log::fallback;
 use crate::host::{limits, memory};
-use crate::simd::{
-    self, Coding, Groups, InstructionSet, LANES, Line, Metric, Narrow, Nearest, Screen,
-};
+use crate::simd::{InstructionSet, LANES, Line};
 
 /// The methods that are worth their set-up.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -97,7 +96,7 @@ impl Strategy {
     /// Whether a few centroids are nearly as far from where they were as from one another.
     fn has_jumped(&self, centroids: &[f32]) -> bool {
         let now = || centroids.chunks(self.dim).take(32);
-        let apart = |(a, b)| f64::from(simd::cost_of(self.set, Metric::L2, a, b));
+        let apart = |(a, b)| f64::from(distance::cost_of(self.set, Metric::L2, a, b));
         let moved: f64 = now().zip(self.previous.chunks(self.dim)).map(apart).sum();
         self.bounds.is_some() && moved > 0.7 * now().zip(now().skip(1)).map(apart).sum::<f64>()
     }

@@ -2,9 +2,10 @@
 
 use super::rows::Rows;
 use crate::comm::{self, Communicator};
+use crate::distance::{self, Grid};
 use crate::error::Result;
 use crate::host::{memory, parallel};
-use crate::simd::{self, Grid, InstructionSet};
+use crate::simd::InstructionSet;
 
 /// The limbs of one centroid: those of its columns, then those of its weight.
 #[derive(Clone, Copy)]
@@ -24,7 +25,7 @@ impl Layout {
     /// Adds a row to a centroid's limbs. The opposite weight takes it out again.
     pub(super) fn add(&self, set: InstructionSet, row: &[f32], weight: f32, limbs: &mut [i64]) {
         let (columns, total) = limbs.split_at_mut(self.columns.limbs * self.dim);
-        simd::add_row(set, self.columns, row, weight, columns);
+        distance::add_row(set, self.columns, row, weight, columns);
         // `Grid::add` splits a term and its opposite into opposite counts.
         self.weight.add(weight.into(), total);
     }
@@ -95,7 +96,7 @@ impl Sums {
                     let outputs = out.chunks_mut(dim).zip(weights);
                     for (limbs, (out, weight)) in limbs.chunks(words).zip(outputs) {
                         let limbs = if paired { unpair(limbs, room) } else { limbs };
-                        simd::round_row(set, columns, limbs, sums);
+                        distance::round_row(set, columns, limbs, sums);
                         *weight = weight_grid.round(&limbs[columns.limbs * dim..], 1);
                         finish(sums, *weight, out);
                     }

@@ -8,12 +8,13 @@ use std::borrow::Cow;
 use super::input;
 use crate::array::Array;
 use crate::comm::Communicator;
+use crate::distance::power_of_two;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::host::{interrupt, memory};
-use crate::simd::{InstructionSet, power_of_two};
+use crate::simd::InstructionSet;
 
-/// Times any value within `simd::value_limit`, this is finite in `f32`.
+/// Times any value within `distance::value_limit`, this is finite in `f32`.
 const MAX_WEIGHT: f32 = 1e19;
 /// The binary exponent of the largest weight after scaling.
 const TOP_EXPONENT: i32 = 62;

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use super::{Folder, run, with_checksum};
 use crate::array::{Array, ArrayMut};
 use crate::comm::Alone;
+use crate::distance::Metric;
 use crate::error::Result;
 use crate::index::{Effort, Index, Spec, build};
-use crate::simd::Metric;
 use crate::table::Tensor;
 
 const SPECS: [&str; 5] =

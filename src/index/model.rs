@@ -3,7 +3,8 @@
 use super::Spec;
 use super::hnsw::{Graph, Points};
 use super::spec::{Encoding, IvfSpec, Opq};
-use crate::simd::{InstructionSet, Metric};
+use crate::distance::Metric;
+use crate::simd::InstructionSet;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Model {

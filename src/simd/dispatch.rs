@@ -93,8 +93,7 @@ macro_rules! kernel {
         $visibility fn $name(
             set: $crate::simd::InstructionSet $(, $argument: $type)*
         ) $(-> $result)? {
-            use $crate::simd::InstructionSet;
-            use $crate::simd::lanes::{Portable, Simd};
+            use $crate::simd::{InstructionSet, Portable, Simd};
 
             #[inline(always)]
             fn body($simd: impl Simd $(, $argument: $type)*) $(-> $result)? $body
@@ -124,7 +123,7 @@ macro_rules! kernel {
     };
 }
 
-pub(super) use kernel;
+pub(crate) use kernel;
 
 #[cfg(test)]
 mod tests {

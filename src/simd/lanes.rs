@@ -8,10 +8,10 @@ pub(crate) const LANES: usize = 16;
 /// A vector in memory, on a cache line of its own.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-pub(crate) struct Line(pub(super) [f32; LANES]);
+pub(crate) struct Line(pub(crate) [f32; LANES]);
 
 /// A value of an implementing type proves that the processor has its instructions.
-pub(super) trait Simd: Copy {
+pub(crate) trait Simd: Copy {
     type Vector: Copy;
 
     fn splat(self, value: f32) -> Self::Vector;
@@ -134,7 +134,7 @@ fn integers<S: Simd, const N: usize>(
 
 /// Plain Rust, which the compiler vectorises for the target's baseline.
 #[derive(Clone, Copy)]
-pub(super) struct Portable;
+pub(crate) struct Portable;
 
 #[inline(always)]
 fn lanes(value: impl Fn(usize) -> f32) -> [f32; LANES] {

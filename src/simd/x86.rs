@@ -18,7 +18,7 @@ macro_rules! intrinsics {
     };
 }
 
-pub(super) use intrinsics;
+pub(crate) use intrinsics;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512 {
@@ -36,7 +36,7 @@ impl Avx512 {
     }
 
     /// Whether the processor also has AVX-512 VNNI.
-    pub(super) fn has_vnni(self) -> bool {
+    pub(crate) fn has_vnni(self) -> bool {
         self.vnni
     }
 
@@ -151,7 +151,7 @@ impl Avx2 {
     }
 
     /// Whether the processor also has AVX-VNNI.
-    pub(super) fn has_vnni(self) -> bool {
+    pub(crate) fn has_vnni(self) -> bool {
         self.vnni
     }
 

@@ -8,9 +8,9 @@ use crate::cluster::engine::Engine;
 use crate::cluster::rows::Rows;
 use crate::cluster::sums::Sums;
 use crate::cuda::Context;
+use crate::distance::{self, Metric};
 use crate::error::Result;
 use crate::host::memory;
-use crate::simd::{self, Metric};
 
 /// Very wide rows get fewer blocks, so that a track's panels stay within this.
 const PANELS_BYTES: usize = 128 << 20;
@@ -71,7 +71,7 @@ impl<'a> GpuEngine<'a> {
         let [labels, distances, sums, objective, findings] = rest;
         // No row is in a sum yet.
         space.enter()?.fill(labels, 0xff, 4 * share.len, space.stream.get())?;
-        let (e, tiny) = simd::tile_margins(dim);
+        let (e, tiny) = distance::tile_margins(dim);
         let centroids = layout::Centroids {
             values,
             centre,
@@ -102,7 +102,7 @@ impl<'a> GpuEngine<'a> {
     fn broadcast(&self, centroids: &[f32]) -> Result<()> {
         let mut centre = memory::zeroed(self.rows.dim, "a row")?;
         if self.metric == Metric::L2 {
-            simd::median_of_a_few(centroids, &mut centre);
+            distance::median_of_a_few(centroids, &mut centre);
         }
         for Worker { space, centroids: packed, objective, .. } in &self.workers {
             let (context, stream) = (space.enter()?, space.stream.get());

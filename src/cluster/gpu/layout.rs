@@ -6,8 +6,8 @@ use std::ffi::CStr;
 use bytemuck::{Pod, Zeroable};
 
 use crate::cuda::{Context, Kernel};
+use crate::distance;
 use crate::dtype::DType;
-use crate::simd;
 
 static NEAREST: &str = include_str!("../../../kernels/nearest.ptx");
 static TALLY: &str = include_str!("../../../kernels/tally.ptx");
@@ -76,8 +76,8 @@ pub(super) struct Grid {
     limbs: i64,
 }
 
-impl From<simd::Grid> for Grid {
-    fn from(grid: simd::Grid) -> Self {
+impl From<distance::Grid> for Grid {
+    fn from(grid: distance::Grid) -> Self {
         Self { low: grid.low.into(), bits: grid.bits.into(), limbs: grid.limbs as i64 }
     }
 }

@@ -7,8 +7,8 @@ use super::placement::{Piece, Placement};
 use super::workspace::Workspace;
 use crate::cluster::rows::Rows;
 use crate::cuda::Context;
+use crate::distance::{self, Span};
 use crate::error::{Result, error};
-use crate::simd::{self, Span};
 
 /// The span of weight times value, or the error for the first value that is refused.
 pub(in crate::cluster) fn survey(rows: &Rows) -> Result<Span> {
@@ -24,7 +24,7 @@ pub(in crate::cluster) fn survey(rows: &Rows) -> Result<Span> {
 
 /// Adds what is found in the piece to the [`Findings`] at that address.
 pub(super) fn queue(context: &Context, piece: &Piece, findings: u64) -> Result<()> {
-    let limit = simd::value_limit(piece.rows.dim as usize).to_bits().into();
+    let limit = distance::value_limit(piece.rows.dim as usize).to_bits().into();
     let job = layout::Survey { rows: piece.rows, first: piece.first as u64, limit, findings };
     let blocks = layout::blocks(context, piece.rows.count as usize);
     context.launch(Step::Survey.kernel(), blocks, &job, piece.stream)

@@ -4,7 +4,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::{nearest, noise};
-use crate::simd::{InstructionSet, Metric, Narrow, Nearest, Scratch, value_limit};
+use crate::distance::{Metric, Narrow, Nearest, Scratch, value_limit};
+use crate::simd::InstructionSet;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Hostility {

@@ -5,8 +5,8 @@ mod passes;
 mod ranks;
 
 use crate::array::Array;
+use crate::distance::Metric;
 use crate::random::mix;
-use crate::simd::Metric;
 use crate::table::Tensor;
 
 /// The canonical form, as its definition reads.

@@ -9,7 +9,8 @@ use crate::cluster::engine::{CpuEngine, Engine};
 use crate::cluster::rows::Rows;
 use crate::cluster::strategy::Plan;
 use crate::comm::Alone;
-use crate::simd::{Coding, InstructionSet, Metric};
+use crate::distance::{Coding, Metric};
+use crate::simd::InstructionSet;
 
 const METRICS: [Metric; 2] = [Metric::L2, Metric::InnerProduct];
 

@@ -7,8 +7,8 @@ use super::{matrix, noise, tensor};
 use crate::array::{Array, ArrayMut};
 use crate::cluster::{Assigner, Ending, KMeans, Options, Outputs, Start};
 use crate::comm::{Alone, Communicator, threads};
+use crate::distance::Metric;
 use crate::error::{Kind, Result};
-use crate::simd::Metric;
 
 const DIM: usize = 5;
 const ROWS: usize = 300;

@@ -3,10 +3,11 @@
 use super::finder::{Finder, Room};
 use super::input::Floats;
 use crate::cluster;
+use crate::distance::Linear;
 use crate::error::Result;
 use crate::host::{memory, parallel};
 use crate::index::model::{Codec, Ivf, Model, Pq};
-use crate::simd::{InstructionSet, Linear};
+use crate::simd::InstructionSet;
 use crate::table::Tensor;
 
 /// With more lists than this, k-means is hierarchical, and a graph, if there is one, assigns. Up to

@@ -1,8 +1,9 @@
 //! Finds the nearest entries of one codebook for parts of rows.
 
+use crate::distance::{Metric, Narrow, Nearest, Scratch};
 use crate::error::Result;
 use crate::host::{memory, parallel};
-use crate::simd::{InstructionSet, Line, Metric, Narrow, Nearest, Scratch};
+use crate::simd::{InstructionSet, Line};
 
 /// Rows that are labelled at a time.
 const BATCH: usize = 384;

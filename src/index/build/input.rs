@@ -7,15 +7,16 @@ use super::fingerprint::{Fingerprint, PIECE};
 use super::job::Job;
 use crate::array::Array;
 use crate::cluster::input::{columns, floats};
+use crate::distance::{self, Linear};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::host::{memory, parallel};
 use crate::index::sort;
 use crate::random::{Shuffle, Stream};
-use crate::simd::{self, InstructionSet, Linear};
+use crate::simd::InstructionSet;
 use crate::table::Tensor;
 
-/// Within this, no rotated row or residual of any dimension passes `simd::value_limit`.
+/// Within this, no rotated row or residual of any dimension passes `distance::value_limit`.
 const MAX_VALUE: f32 = (1u64 << 44) as f32;
 /// The rows, from the first to the last, by which ranks spot-check that they have the same table.
 const PROBES: usize = 64;
@@ -28,7 +29,7 @@ pub(super) fn ensure_shape(dtype: DType, shape: &[usize], dim: usize) -> Result<
 
 /// Checks the `values` of rows from `first` on.
 fn check(set: InstructionSet, values: &[f32], first: usize, dim: usize) -> Result<()> {
-    if simd::span(set, values, 1.0).is_within(MAX_VALUE) {
+    if distance::span(set, values, 1.0).is_within(MAX_VALUE) {
         return Ok(());
     }
     let refused = |(_, value): &(usize, &f32)| !(-MAX_VALUE..=MAX_VALUE).contains(*value);

@@ -39,8 +39,9 @@ use self::state::State;
 use crate::array::Array;
 use crate::cluster;
 use crate::comm::Communicator;
+use crate::distance::Metric;
 use crate::error::{Error, Result, ensure, error};
-use crate::simd::{InstructionSet, Metric};
+use crate::simd::InstructionSet;
 use crate::table::Tensor;
 
 const MAX_BLOCK_ROWS: usize = 1 << 24;

@@ -12,13 +12,13 @@ use std::collections::HashSet;
 use super::encode::{self, Encoder};
 use super::input::{self, Floats};
 use super::job::{Job, Stage};
+use crate::distance::{self, Linear};
 use crate::error::Result;
 use crate::host::{memory, parallel};
 use crate::index::hnsw::Cost;
 use crate::index::model::{Codec, Ivf, Model};
 use crate::index::search::{self, Queries};
 use crate::random::Shuffle;
-use crate::simd::{self, Linear};
 use crate::table::Tensor;
 
 const QUERIES: usize = 256;
@@ -155,7 +155,7 @@ impl Sample<'_> {
             if let Codec::Pq(pq) = &ivf.codec {
                 for (cost, place) in &mut best {
                     encoded.decode_pq(ivf, pq, position(*place), &mut decoded);
-                    *cost = simd::cost_of(set, queries.metric, query, &decoded);
+                    *cost = distance::cost_of(set, queries.metric, query, &decoded);
                 }
                 keep_best(&mut best, [], NEIGHBOURS);
             }

@@ -1,10 +1,11 @@
 //! The short k-means runs between two rotations, each on one thread and with plain sums.
 
 use super::finder::{Finder, Room};
+use crate::distance::{self, Groups, Metric, Narrow, Screen};
 use crate::error::Result;
 use crate::host::{interrupt, memory};
 use crate::random::{Shuffle, Stream};
-use crate::simd::{self, Groups, InstructionSet, LANES, Line, Metric, Narrow, Screen};
+use crate::simd::{InstructionSet, LANES, Line};
 
 pub(super) const ENTRIES: usize = 256;
 /// The k-means iterations for the first rotation, and for each later one.
@@ -58,7 +59,7 @@ impl Part {
                     Finder::Narrow(Narrow::grouped(set, codebook, groups, &drifts)?.into())
                 };
                 finder.find((values, sub), bounds, room, labels);
-                simd::tally(set, values, labels, &mut sums, &mut counts);
+                distance::tally(set, values, labels, &mut sums, &mut counts);
             }
             let shuffle = Shuffle::new(stream.branch(round), labels.len());
             for (number, (entry, sums)) in

@@ -4,9 +4,10 @@
 //! singular values to 1. They need only matrix products, which are fast, parallel, and have the
 //! same bits everywhere. No library's SVD promises that.
 
+use crate::distance::{self, Linear};
 use crate::error::{Result, ensure};
 use crate::host::memory;
-use crate::simd::{self, InstructionSet, Linear};
+use crate::simd::InstructionSet;
 
 /// The first steps have `s` over 1, and make a small singular value 2.4 times as large, not 1.5.
 /// The largest then swing between 0.35 and 1, so the last steps must be plain.
@@ -29,7 +30,7 @@ pub(super) fn orthonormalise(
         return Ok(());
     }
     // This bounds every singular value by 1.
-    let norm = simd::length(matrix);
+    let norm = distance::length(matrix);
     matrix.iter_mut().for_each(|value| *value = (f64::from(*value) / norm) as f32);
     let mut gram = memory::zeroed(rows * rows, "the rotation")?;
     for step in 0.. {

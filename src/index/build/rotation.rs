@@ -12,10 +12,11 @@ use super::job::{Job, Stage};
 use super::part::{ENTRIES, Part};
 use super::polar::orthonormalise;
 use super::record::Key;
+use crate::distance::{self, Linear};
 use crate::error::Result;
 use crate::host::{interrupt, memory, parallel};
 use crate::random::Stream;
-use crate::simd::{self, InstructionSet, LANES, Line, Linear};
+use crate::simd::{InstructionSet, LANES, Line};
 use crate::table::Tensor;
 
 const SAMPLE: usize = 256 * ENTRIES;
@@ -95,7 +96,7 @@ pub(super) fn train(
         comm.agree(if own.is_empty() { Ok(()) } else { local() })?;
         comm.merge(&mut cross)?;
         comm.merge(&mut codebooks)?;
-        let weight = (1.0 / simd::length(&cross) / INERTIA) as f32;
+        let weight = (1.0 / distance::length(&cross) / INERTIA) as f32;
         // Rows that are all alike have nothing to teach.
         if weight.is_finite() {
             matrix.iter_mut().zip(&cross).for_each(|(value, cross)| *value += weight * cross);
@@ -122,10 +123,10 @@ impl Sample {
             interrupt::check()?;
             let centre = |(value, sum): (&mut f32, &f64)| *value -= (sum / len as f64) as f32;
             row.iter_mut().zip(&means).for_each(centre);
-            largest = largest.max(simd::span(set, row, 1.0).largest);
+            largest = largest.max(distance::span(set, row, 1.0).largest);
         }
         let exponent = (largest >> 23) as i32 - 127;
-        let scale = simd::power_of_two(-exponent) as f32;
+        let scale = distance::power_of_two(-exponent) as f32;
         parallel::for_each(rows.chunks_mut(BLOCK * dim), |block| {
             block.iter_mut().for_each(|value| *value *= scale);
             Ok(())
@@ -180,7 +181,12 @@ impl Sample {
                 sums.fill(bytemuck::Zeroable::zeroed());
                 for rows in parallel::ranges(len, 4 * BLOCK) {
                     for (labels, sums) in labels.chunks(len).zip(sums.as_chunks_mut().0) {
-                        simd::add_by_label(set, &panel[rows.clone()], &labels[rows.clone()], sums);
+                        distance::add_by_label(
+                            set,
+                            &panel[rows.clone()],
+                            &labels[rows.clone()],
+                            sums,
+                        );
                     }
                 }
                 let sums = bytemuck::cast_slice::<Line, [f32; LANES]>(sums);

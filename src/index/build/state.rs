@@ -17,11 +17,11 @@ use super::used_ids::{Found, UsedIds};
 use super::{Options, input, merge, nprobe};
 use crate::array::Array;
 use crate::comm::Communicator;
+use crate::distance::Metric;
 use crate::error::{Result, ensure, error};
 use crate::host::mapped_file::Identity;
 use crate::index::model::Model;
 use crate::index::spec::{IdMap, Spec};
-use crate::simd::Metric;
 use crate::table::Tensor;
 
 /// By default a block has at most so many rows, and so many values.

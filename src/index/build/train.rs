@@ -7,12 +7,12 @@ use super::record::Key;
 use super::{finder, model_file, part, rotation};
 use crate::cluster::{self, Iteration, KMeans};
 use crate::comm::Alone;
+use crate::distance::{Linear, Metric};
 use crate::error::{Error, Kind, Result, ensure};
 use crate::host::{interrupt, memory, parallel};
 use crate::index::hnsw::Graph;
 use crate::index::model::{Codec, Ivf, Model, Pq};
 use crate::index::spec::{Encoding, IvfSpec, Spec};
-use crate::simd::{Linear, Metric};
 use crate::table::Tensor;
 
 pub(super) const ROWS_PER_CENTROID: usize = 256;

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::cursor::{Cursor, copied, same};
 use super::*;
+use crate::distance::Metric;
 use crate::error::{Error, Result, ensure, error};
 use crate::formats;
 use crate::host::interrupt;
@@ -11,7 +12,6 @@ use crate::host::mapped_file::MappedFile;
 use crate::index::hnsw::Graph;
 use crate::index::model::{Codec, Ivf, Model, Pq};
 use crate::index::spec::{BITS, IdMap, MAX_DIM, MAX_LISTS};
-use crate::simd::Metric;
 
 /// The kinds of record that a file may be.
 const KINDS: [Tag; 8] =

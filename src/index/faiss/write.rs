@@ -5,10 +5,10 @@ use std::io::{Result, Write};
 use bytemuck::Pod;
 
 use super::*;
+use crate::distance::Metric;
 use crate::index::hnsw::Graph;
 use crate::index::model::{Codec, Ivf, Model};
 use crate::index::spec::IdMap;
-use crate::simd::Metric;
 
 /// Writes the head of a file that has no direct map, and whose lists have these `lengths`. `Flat`
 /// has one list. What must follow is, list by list, all of its codes and then, unless it is `Flat`,

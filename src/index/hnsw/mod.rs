@@ -12,9 +12,10 @@ use std::ops::Range;
 
 pub(crate) use walk::Walker;
 
+use crate::distance::{self, Metric};
 use crate::error::{Result, ensure};
 use crate::host::{interrupt, parallel};
-use crate::simd::{self, InstructionSet, Metric};
+use crate::simd::InstructionSet;
 
 /// Fills the slots after a node's last link. Faiss reads it as -1.
 const NO_LINK: u32 = u32::MAX;
@@ -38,7 +39,7 @@ impl<'a> Points<'a> {
     }
 
     fn costs(self, query: &[f32], nodes: &[u32], costs: &mut [f32]) {
-        simd::costs_of_some(self.set, self.metric, query, self.values, nodes, costs);
+        distance::costs_of_some(self.set, self.metric, query, self.values, nodes, costs);
     }
 }
 

@@ -33,7 +33,7 @@ fn rows_are_assigned_almost_as_a_plain_loop_assigns_them() {
         let (points, mut labels) = (points(metric, &centroids), [0; 300]);
         Graph::build(points, 8).unwrap().assign(points, &rows, 48, &mut labels).unwrap();
         let is_best = |(row, label): &(&[f32], u32)| {
-            let cost = |node| simd::cost_of(points.set, metric, row, points.get(node));
+            let cost = |node| distance::cost_of(points.set, metric, row, points.get(node));
             (0..3000).all(|node| cost(*label) <= cost(node))
         };
         let right = rows.chunks(DIM).zip(labels).filter(is_best).count();

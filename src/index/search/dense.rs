@@ -5,10 +5,11 @@ use std::ops::Range;
 use super::best::Best;
 use super::plan::{self, Visit};
 use super::{Queries, sifted};
+use crate::distance::{self, StoredRows};
 use crate::error::Result;
 use crate::host::{memory, parallel};
 use crate::index::faiss::List;
-use crate::simd::{self, LANES, Line, StoredRows};
+use crate::simd::{LANES, Line};
 
 /// The most queries that share a pass over a list.
 const QUERIES_PER_SCAN: usize = 64;
@@ -95,14 +96,14 @@ pub(super) fn scan(
                 best[query as usize].offer(costs, |row| source.id(list, first + row));
             };
             if alone {
-                simd::costs_of_stored(set, metric, queries.get(visits[0].query), stored, costs);
+                distance::costs_of_stored(set, metric, queries.get(visits[0].query), stored, costs);
                 offer(visits[0].query, costs);
                 continue;
             }
             let values = &mut bytemuck::cast_slice_mut(lines)[..part.len() * dim];
-            simd::decode_stored(set, stored, values);
+            distance::decode_stored(set, stored, values);
             for visit in *visits {
-                simd::costs_of_all(set, metric, queries.get(visit.query), values, costs);
+                distance::costs_of_all(set, metric, queries.get(visit.query), values, costs);
                 offer(visit.query, costs);
             }
         }

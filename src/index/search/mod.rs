@@ -24,11 +24,12 @@ use super::hnsw::Walker;
 use super::model::{Codec, Ivf, Model};
 use crate::array::{Array, ArrayMut};
 use crate::cluster::input;
+use crate::distance::{self, Metric};
 use crate::error::{Result, ensure};
 use crate::host::mapped_file::MappedFile;
 use crate::host::{memory, parallel};
 use crate::random::mix;
-use crate::simd::{self, InstructionSet, Metric};
+use crate::simd::{self, InstructionSet};
 
 /// The most results, lists visited, and width of a walk through the graph, for one query.
 pub(crate) const MAX_K: usize = 1 << 20;
@@ -213,7 +214,8 @@ impl Index {
         if ivf.coarse_metric != queries.metric {
             for Visit { query, list, cost } in &mut visits {
                 let centroid = ivf.centroid(*list as usize);
-                *cost = simd::cost_of(queries.set, queries.metric, queries.get(*query), centroid);
+                *cost =
+                    distance::cost_of(queries.set, queries.metric, queries.get(*query), centroid);
             }
         }
         match &self.pq {
@@ -234,7 +236,7 @@ fn rotate(queries: Queries, matrix: &[f32]) -> Result<Vec<f32>> {
         values.chunks(QUERIES_PER_TASK * dim).zip(rotated.chunks_mut(QUERIES_PER_TASK * inner));
     parallel::for_each(tasks, |(values, rotated)| {
         for (query, out) in values.chunks(dim).zip(rotated.chunks_mut(inner)) {
-            simd::costs_of_all(set, Metric::InnerProduct, query, matrix, out);
+            distance::costs_of_all(set, Metric::InnerProduct, query, matrix, out);
             out.iter_mut().for_each(|cost| *cost = Metric::InnerProduct.orient(*cost));
         }
         Ok(())

@@ -17,12 +17,13 @@ use once_cell::race::OnceBox;
 use super::best::Best;
 use super::plan::{self, Visit};
 use super::{Index, Queries};
+use crate::distance::{self, Metric, Term};
 use crate::error::Result;
 use crate::host::log::fallback;
 use crate::host::{interrupt, memory};
 use crate::index::faiss::Lists;
 use crate::index::model::{Ivf, Pq};
-use crate::simd::{self, InstructionSet, Metric, Term};
+use crate::simd::InstructionSet;
 
 const ROWS_PER_BLOCK: usize = 1 << 12;
 /// Past this, second terms are worked out on every visit, to the same result.
@@ -92,7 +93,7 @@ impl Scanner {
             let (number, list) = (visit.list as usize, index.list(visit.list as usize));
             let mut rows = rows.start..rows.end.min(list.len);
             if !rows.is_empty() && query.replace(visit.query) != Some(visit.query) {
-                simd::fill_table(set, term, queries.get(visit.query), &self.columns, table);
+                distance::fill_table(set, term, queries.get(visit.query), &self.columns, table);
             }
             let first = if ivf.residual { visit.cost } else { 0.0 };
             while !rows.is_empty() {
@@ -105,7 +106,7 @@ impl Scanner {
                     costs.extend(second.iter().map(|second| first + second));
                 }
                 costs.resize(count, first);
-                simd::add_entries(set, table, self.bits, list.codes_from(rows.start), costs);
+                distance::add_entries(set, table, self.bits, list.codes_from(rows.start), costs);
                 best[visit.query as usize].offer(costs, |row| list.id(rows.start + row));
                 rows.start += count;
             }
@@ -131,9 +132,9 @@ impl Scanner {
             return Ok(Cow::Borrowed(terms));
         }
         let (mut table, rows, first) = (self.table()?, index.list(list), block * ROWS_PER_BLOCK);
-        simd::fill_table(set, Term::Growth, ivf.centroid(list), &self.columns, &mut table);
+        distance::fill_table(set, Term::Growth, ivf.centroid(list), &self.columns, &mut table);
         let mut terms = memory::zeroed(ROWS_PER_BLOCK.min(rows.len - first), "the rows' terms")?;
-        simd::add_entries(set, &table, self.bits, rows.codes_from(first), &mut terms);
+        distance::add_entries(set, &table, self.bits, rows.codes_from(first), &mut terms);
         Ok(match self.kept_bytes.fetch_add(size_of_val(&terms[..]), Relaxed) {
             ..MAX_KEPT_BYTES => Cow::Borrowed(slot.get_or_init(|| Box::new(terms))),
             _ => {

@@ -6,9 +6,9 @@ use super::dense::{self, Source};
 use super::{Effort, Index};
 use crate::array::Array;
 use crate::cluster::input;
+use crate::distance::StoredRows;
 use crate::error::{Result, ensure, error};
 use crate::host::{interrupt, memory};
-use crate::simd::StoredRows;
 use crate::table::Tensor;
 
 struct Originals<'a> {

@@ -5,9 +5,10 @@ use super::Queries;
 use super::best::Best;
 use super::dense::Source;
 use super::plan;
+use crate::distance::{self, MAX_COLUMNS, Sieve, SieveRoom, TILE_ROWS};
 use crate::error::Result;
 use crate::host::{memory, parallel};
-use crate::simd::{self, LANES, MAX_COLUMNS, Sieve, SieveRoom, TILE_ROWS};
+use crate::simd::LANES;
 
 /// They share the work of preparing a block.
 const QUERIES_PER_SCAN: usize = 512;
@@ -44,13 +45,13 @@ pub(super) fn exhaust(source: &impl Source, queries: Queries, k: usize) -> Resul
         let ((decoded, codes, room, limits, pairs), (queries, sieve, best)) = (state, scan);
         for part in parallel::ranges(rows.len(), block) {
             let (first, decoded) = (rows.start + part.start, &mut decoded[..part.len() * dim]);
-            simd::decode_stored(set, source.rows(0, first..first + part.len(), room)?, decoded);
+            distance::decode_stored(set, source.rows(0, first..first + part.len(), room)?, decoded);
             limits.clear();
             limits.extend(best.iter().map(Best::limit));
             sieve.shortlist(decoded, limits, codes, pairs);
             for &[row, query] in &*pairs {
                 let values = &decoded[row as usize * dim..][..dim];
-                let cost = simd::cost_of(set, metric, queries.get(query), values);
+                let cost = distance::cost_of(set, metric, queries.get(query), values);
                 best[query as usize].offer(&[cost], |_| source.id(0, first + row as usize));
             }
         }

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use super::Index;
 use super::dense::Source;
+use crate::distance::StoredRows;
 use crate::error::Result;
 use crate::index::model::{Codec, Ivf};
-use crate::simd::StoredRows;
 
 pub(super) struct Stored<'a> {
     index: &'a Index,

@@ -41,12 +41,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::InstructionSet;
 use super::canonical::{Metric, cost, dot};
-use super::dispatch::kernel;
-use super::lanes::{LANES, Line, Simd};
 use crate::error::Result;
 use crate::host::{memory, parallel};
+use crate::simd::{InstructionSet, LANES, Line, Simd, kernel};
 
 /// Rows in a tile.
 pub(crate) const TILE_ROWS: usize = 6;

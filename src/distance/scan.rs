@@ -4,10 +4,9 @@
 use std::array;
 
 use super::canonical::Metric;
-use super::copy::prefetch;
 use super::costs::{total, with_term};
-use super::dispatch::kernel;
-use super::lanes::{LANES, Simd};
+use crate::simd::copy::prefetch;
+use crate::simd::{LANES, Simd, kernel};
 
 const PREFETCHED_BYTES: usize = 2048;
 const STREAMS: usize = 4;

@@ -3,7 +3,7 @@
 //!
 //! # Why no pair is lost
 //!
-//! Scores, offsets and their margins `e` and `tiny` are those of [`super::nearest`], with an upper
+//! Scores, offsets and their margins `e` and `tiny` are those of [`super::tiles`], with an upper
 //! bound in place of the product `x·c`. For `n = sqrt(|x|² + tiny)`, the code of `x` is `x A / n`,
 //! rounded. With `d <= 2^20` columns its length is under `1.02 A`, so its values fit 16 bits and
 //! the product `P` of two codes is exact in 32. Rounding moves a code by at most `√d / 2`, so
@@ -18,13 +18,11 @@
 
 use bytemuck::cast;
 
-use super::InstructionSet;
 use super::canonical::{Metric, dot};
-use super::dispatch::kernel;
-use super::lanes::{LANES, Line, Simd};
-use super::nearest::{TILE_ROWS, median_of_a_few, tile_margins, value_limit};
+use super::tiles::{TILE_ROWS, median_of_a_few, tile_margins, value_limit};
 use crate::error::Result;
 use crate::host::memory;
+use crate::simd::{InstructionSet, LANES, Line, Simd, kernel};
 
 /// `A` of the proof.
 const CODE_LENGTH: f32 = 32000.0;

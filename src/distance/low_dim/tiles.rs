@@ -18,7 +18,7 @@
 //! factor taken twice, it gives the bounds.
 
 use super::{MAX_GROUPS, Narrow, Outputs, ROUNDER, RUN, settle, visit};
-use crate::simd::lanes::{LANES, Line, Simd};
+use crate::simd::{LANES, Line, Simd};
 
 const ROOM: f32 = 1.0 + 1.0 / 65536.0;
 

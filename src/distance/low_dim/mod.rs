@@ -7,12 +7,11 @@
 mod bounds;
 mod tiles;
 
-use super::dispatch::kernel;
-use super::lanes::{LANES, Line, Simd};
-use super::nearest::median_of_a_few;
-use super::{Groups, InstructionSet};
+use super::tiles::median_of_a_few;
+use crate::distance::shortlist::Groups;
 use crate::error::Result;
 use crate::host::memory;
+use crate::simd::{InstructionSet, LANES, Line, Simd, kernel};
 
 /// Rows are padded with zeros, which change no distance, to one of these widths.
 const WIDTHS: [usize; 6] = [2, 4, 6, 8, 12, Narrow::MAX_COLUMNS];

@@ -1,9 +1,8 @@
 //! The canonical costs of one query and many rows, a few rows at a time to hide latency.
 
 use super::canonical::{Metric, cost};
-use super::copy::{CACHE_LINE, prefetch};
-use super::dispatch::kernel;
-use super::lanes::{LANES, Simd};
+use crate::simd::copy::{CACHE_LINE, prefetch};
+use crate::simd::{LANES, Simd, kernel};
 
 const TOGETHER: usize = 4;
 /// Of each row. The processor fetches the rest by itself.

@@ -21,12 +21,11 @@
 
 use super::codes::{Coder, margins};
 use super::{PerGroup, Screen};
+use crate::distance::canonical::Metric;
+use crate::distance::canonical::{cost, dot};
 use crate::error::Result;
 use crate::host::memory;
-use crate::simd::canonical::{cost, dot};
-use crate::simd::dispatch::kernel;
-use crate::simd::lanes::{LANES, Line, Simd};
-use crate::simd::{InstructionSet, Metric};
+use crate::simd::{InstructionSet, LANES, Line, Simd, kernel};
 
 impl Screen<'_> {
     /// How much each centroid's move from `before` to `now` can lower a bound.

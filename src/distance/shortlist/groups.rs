@@ -3,21 +3,19 @@
 use bytemuck::Zeroable;
 
 use super::PerGroup;
+use crate::distance::canonical::dot;
 use crate::error::Result;
 use crate::host::{interrupt, memory};
-use crate::simd::InstructionSet;
-use crate::simd::canonical::dot;
-use crate::simd::dispatch::kernel;
-use crate::simd::lanes::LANES;
+use crate::simd::{InstructionSet, LANES, kernel};
 
 /// The rounds of 2-means that halve a group.
 const ROUNDS: usize = 4;
 
 pub(crate) struct Groups {
     /// The labels, group after group.
-    pub(in crate::simd) order: Vec<u32>,
+    pub(in crate::distance) order: Vec<u32>,
     /// The group of each label.
-    pub(in crate::simd) of: Vec<u8>,
+    pub(in crate::distance) of: Vec<u8>,
     /// The last group may have fewer.
     pub(super) panels_each: usize,
     count: usize,
@@ -91,7 +89,7 @@ impl Groups {
     }
 
     /// The largest of each group's `values`, none of which is negative.
-    pub(in crate::simd) fn largest(&self, values: &[f32]) -> PerGroup {
+    pub(in crate::distance) fn largest(&self, values: &[f32]) -> PerGroup {
         let mut largest = [0f32; Self::MOST];
         for (&group, &value) in self.of.iter().zip(values) {
             largest[usize::from(group)] = value.max(largest[usize::from(group)]);

@@ -14,7 +14,7 @@ mod bounds;
 mod codes;
 mod groups;
 mod products;
-mod settle;
+mod refine;
 mod tiles;
 
 use bytemuck::Zeroable;
@@ -23,12 +23,10 @@ pub(crate) use self::codes::Coding;
 pub(super) use self::codes::margins;
 use self::codes::{Coder, RowTerms};
 pub(crate) use self::groups::Groups;
-use super::InstructionSet;
 use super::canonical::{Metric, cost};
-use super::dispatch::kernel;
-use super::lanes::{LANES, Line, Simd};
 use crate::error::Result;
 use crate::host::{memory, parallel};
+use crate::simd::{InstructionSet, LANES, Line, Simd, kernel};
 
 /// Rows in a tile.
 const TILE: usize = 8;
@@ -173,7 +171,7 @@ impl<'a> Screen<'a> {
         prepare(set, self, rows, old, bounds, sheet);
         for round in 0..self.groups.panels_each {
             effort.panels += tiles::score(self, round, sheet, std::mem::take(&mut next));
-            effort.rivals += settle::settle(set, self, round, rows, bounds, sheet);
+            effort.rivals += refine::settle(set, self, round, rows, bounds, sheet);
         }
         for ((label, distance), row) in labels.iter_mut().zip(distances).zip(&sheet.rows) {
             (*label, *distance) = (row.label, self.coder.metric.orient(row.cost));

@@ -3,8 +3,7 @@
 //! Column `j`, ascending, goes into partial sum `j % 16` with one fused multiply-add in `f32`.
 //! The sums are then folded by halves. A result of zero is `+0`.
 
-use super::dispatch::kernel;
-use super::lanes::{LANES, Simd};
+use crate::simd::{LANES, Simd, kernel};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Metric {

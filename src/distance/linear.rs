@@ -2,12 +2,10 @@
 //!
 //! An output starts at zero and takes one fused multiply-add for each input column, ascending.
 
-use super::InstructionSet;
-use super::dispatch::kernel;
-use super::lanes::{LANES, Line};
-use super::nearest::TILE_ROWS;
+use super::tiles::TILE_ROWS;
 use crate::error::Result;
 use crate::host::{interrupt, memory, parallel};
+use crate::simd::{InstructionSet, LANES, Line, kernel};
 
 /// Multiply-adds in a task.
 const TASK_WORK: usize = 1 << 22;

@@ -1,7 +1,6 @@
 //! Unit vectors, for spherical k-means. The order of operations is fixed.
 
-use super::dispatch::kernel;
-use super::lanes::LANES;
+use crate::simd::{LANES, kernel};
 
 /// The Euclidean length. Column `j` goes into partial sum `j % 16`, and those are added in order.
 /// In `f64` no square of an `f32`, or of a sum of them, overflows or underflows.

@@ -7,8 +7,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::copy::{CACHE_LINE, prefetch};
-use super::dispatch::kernel;
+use crate::simd::copy::{CACHE_LINE, prefetch};
+use crate::simd::kernel;
 
 /// The binary places that some `f32` values occupy.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

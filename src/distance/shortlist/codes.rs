@@ -44,12 +44,11 @@
 use bytemuck::Zeroable;
 
 use super::INFINITE;
+use crate::distance::canonical::Metric;
+use crate::distance::tiles::median_of_a_few;
 use crate::error::Result;
 use crate::host::memory;
-use crate::simd::dispatch::kernel;
-use crate::simd::lanes::{LANES, Line, Simd};
-use crate::simd::nearest::median_of_a_few;
-use crate::simd::{InstructionSet, Metric};
+use crate::simd::{InstructionSet, LANES, Line, Simd, kernel};
 
 /// What a 32-bit word of a code holds.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -108,7 +107,7 @@ pub(super) struct Coder {
 }
 
 /// `e` and `tiny`.
-pub(in crate::simd) fn margins(dim: usize) -> (f32, f32) {
+pub(in crate::distance) fn margins(dim: usize) -> (f32, f32) {
     let dim = dim as f32;
     ((2.0 * dim + 160.0) * (f32::EPSILON / 2.0), (dim + 4.0) * f32::MIN_POSITIVE)
 }

@@ -5,12 +5,10 @@ use super::codes::{Coding, HEADER};
 use super::products::Bytes;
 use super::products::{Floats, Products};
 use super::{Groups, Row, Screen, Sheet, TILE};
-use crate::simd::InstructionSet;
 use crate::simd::copy::{CACHE_LINE, prefetch};
-use crate::simd::dispatch::kernel;
-use crate::simd::lanes::{LANES, Line, Simd};
 #[cfg(target_arch = "x86_64")]
 use crate::simd::x86::{Avx2, Avx512};
+use crate::simd::{InstructionSet, LANES, Line, Simd, kernel};
 
 /// Scores panel `round` of each group for the rows that need it. Returns the number of such pairs.
 pub(super) fn score(screen: &Screen, round: usize, sheet: &mut Sheet, next: &[u8]) -> usize {

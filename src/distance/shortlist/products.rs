@@ -1,6 +1,6 @@
 //! Multiplies two words of a row's code by those words of a panel's centroids.
 
-use crate::simd::lanes::{Line, Simd};
+use crate::simd::{Line, Simd};
 
 /// A value of an implementing type proves that the processor has its instructions.
 pub(super) trait Products<S: Simd>: Copy {

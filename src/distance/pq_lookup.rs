@@ -1,6 +1,6 @@
 //! Scores product-quantised rows. A sum has one order and no fused step, on every instruction set.
 
-use super::dispatch::kernel;
+use crate::simd::kernel;
 
 /// What a table's entry adds up, over the columns of a part and of one of its codewords.
 #[derive(Clone, Copy)]

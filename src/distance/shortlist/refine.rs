@@ -1,8 +1,7 @@
 //! Gives the canonical cost to each centroid that a round's scores do not rule out.
 
 use super::{INFINITE, Row, Screen, Sheet};
-use crate::simd::dispatch::kernel;
-use crate::simd::lanes::{LANES, Line, Simd};
+use crate::simd::{LANES, Line, Simd, kernel};
 
 /// One row in one round.
 struct Contest<'a> {

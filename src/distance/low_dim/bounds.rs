@@ -4,8 +4,8 @@
 //! settled, so here its bound may count its own centroid too.
 
 use super::{MAX_GROUPS, Narrow, Outputs, RUN, settle, visit};
-use crate::simd::lanes::{LANES, Line, Simd};
-use crate::simd::screen::margins;
+use crate::distance::shortlist::margins;
+use crate::simd::{LANES, Line, Simd};
 
 /// With more groups than this for each row, `tiles` is quicker.
 const MOST_VISITS: usize = 6;

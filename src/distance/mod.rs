@@ -1,0 +1,43 @@
+//! Distances, exact nearest centroids and exact sums, with the same bits on every processor.
+//!
+//! One formula, the *canonical cost*, decides every label. The searches compute it for few pairs:
+//! a cheaper *score*, which is a proven lower bound on the cost, rules out the others first. So no
+//! search can change a result. `docs/shortlisting.md` says when each is used.
+//!
+//! | File | What it has |
+//! |---|---|
+//! | `canonical` | The canonical cost of one pair |
+//! | `costs`, `scan` | The same for one query and many rows: `f32` rows, and rows of an index file |
+//! | `tiles` | Nearest centroids by `f32` matrix tiles. Read this search first |
+//! | `shortlist` | Nearest centroids by the 8-bit shortlist, with bounds that carry over |
+//! | `low_dim` | Nearest centroids for at most 16 columns and 256 centroids |
+//! | `pair_shortlist` | The 16-bit shortlist of an index search with many queries |
+//! | `pq_lookup` | The lookup tables of a product quantizer |
+//! | `exact_sum` | Sums in fixed point, which do not depend on the order of their terms |
+//! | `norm`, `linear` | Lengths, matrix products and `f32` sums, in a fixed order |
+
+mod canonical;
+mod costs;
+mod exact_sum;
+mod linear;
+mod low_dim;
+mod norm;
+mod pair_shortlist;
+mod pq_lookup;
+mod scan;
+mod shortlist;
+mod tiles;
+
+pub(crate) use canonical::{Metric, cost_of};
+pub(crate) use costs::{costs_of_all, costs_of_some};
+pub(crate) use exact_sum::{Grid, Span, add_row, power_of_two, round_row, span};
+pub(crate) use linear::{Linear, add_by_label, tally};
+pub(crate) use low_dim::Narrow;
+pub(crate) use norm::{length, normalise};
+pub(crate) use pair_shortlist::{Sieve, SieveRoom};
+pub(crate) use pq_lookup::{Term, add_entries, fill_table};
+pub(crate) use scan::{StoredRows, costs_of_stored, decode_stored};
+pub(crate) use shortlist::{Batch, Coding, Effort, Groups, Screen, Sheet};
+pub(crate) use tiles::{
+    MAX_COLUMNS, Nearest, Scratch, TILE_ROWS, median_of_a_few, tile_margins, value_limit,
+};
