@@ -1,6 +1,6 @@
 // What the clustering kernels share: rows of any type, the canonical form of
-// src/distance/canonical.rs, and the exact sums of src/distance/exact_sum.rs. src/cluster/gpu/layout.rs has
-// these structs.
+// src/distance/canonical.rs, and the exact sums of src/distance/exact_sum.rs.
+// src/cluster/gpu/arguments.rs has these structs.
 //
 // A row is handled by a team, which is half a warp. Lane j of it has the columns j, j + 16, and so
 // on, and so holds partial sum j of the canonical form.

@@ -1,6 +1,9 @@
 //! Random choices as pure functions of a seed and a counter, the same on every rank and machine.
+//!
+//! A [`KeyedRng`] has a key and no state: number `i` is a hash of the key and `i`. So threads and
+//! ranks can draw in any order, and a resumed job needs only its counters.
 
-/// What a stream of choices is for. The numbers are part of every result.
+/// What the choices are for. The numbers are part of every result.
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose {
     // The samplers' elastic orders.
@@ -13,7 +16,7 @@ pub(crate) enum Purpose {
     Sample = 1,
     Start = 2,
     Split = 3,
-    Even = 4,
+    Balance = 4,
     Level = 5,
     Index = 16,
 }
@@ -25,19 +28,21 @@ pub(crate) fn mix(mut x: u64) -> u64 {
     x ^ x >> 31
 }
 
+/// A counter-based generator.
 #[derive(Clone, Copy)]
-pub(crate) struct Stream(u64);
+pub(crate) struct KeyedRng(u64);
 
-impl Stream {
+impl KeyedRng {
     pub(crate) fn new(seed: u64, purpose: Purpose) -> Self {
         Self(mix(seed)).branch(purpose as usize)
     }
 
-    /// An independent stream, such as that of one restart.
+    /// An independent generator, such as that of one restart.
     pub(crate) fn branch(self, number: usize) -> Self {
         Self(self.at(number as u64))
     }
 
+    /// The random number with this number.
     pub(crate) fn at(self, counter: u64) -> u64 {
         mix(self.0 ^ mix(counter.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)))
     }
@@ -57,24 +62,25 @@ impl Stream {
 }
 
 /// A shuffle of `0..len` that takes no memory: a Feistel network, repeated until it lands in range.
-pub(crate) struct Shuffle {
+pub(crate) struct Permutation {
     len: usize,
     half_bits: u32,
     keys: [u64; 8],
 }
 
-impl Shuffle {
-    pub(crate) fn new(stream: Stream, len: usize) -> Self {
+impl Permutation {
+    pub(crate) fn new(rng: KeyedRng, len: usize) -> Self {
         // Narrower halves would mix poorly.
         let half_bits = len.next_power_of_two().ilog2().div_ceil(2).max(4);
-        Self { len, half_bits, keys: std::array::from_fn(|round| stream.at(round as u64)) }
+        Self { len, half_bits, keys: std::array::from_fn(|round| rng.at(round as u64)) }
     }
 
     pub(crate) fn at(&self, position: usize) -> usize {
         let mask = (1 << self.half_bits) - 1;
         let mut value = position as u64;
         loop {
-            let (mut left, mut right) = (value >> self.half_bits, value & mask);
+            let mut left = value >> self.half_bits;
+            let mut right = value & mask;
             for key in self.keys {
                 (left, right) = (right, left ^ mix(key ^ right) & mask);
             }
@@ -93,7 +99,7 @@ mod tests {
     #[test]
     fn a_shuffle_has_every_number_once() {
         for len in [1, 2, 255, 256, 257, 5000] {
-            let shuffle = Shuffle::new(Stream::new(7, Purpose::Start), len);
+            let shuffle = Permutation::new(KeyedRng::new(7, Purpose::Start), len);
             let mut values: Vec<_> = (0..len).map(|position| shuffle.at(position)).collect();
             values.sort();
             assert!(values.into_iter().eq(0..len));
@@ -104,7 +110,7 @@ mod tests {
     fn every_first_pair_is_equally_likely() {
         let mut counts = [0.0f64; 25];
         for seed in 0..4000 {
-            let shuffle = Shuffle::new(Stream::new(seed, Purpose::Start), 5);
+            let shuffle = Permutation::new(KeyedRng::new(seed, Purpose::Start), 5);
             counts[5 * shuffle.at(0) + shuffle.at(1)] += 1.0;
         }
         let pairs = (0..25).filter(|pair| pair / 5 != pair % 5);

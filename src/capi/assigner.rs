@@ -1,4 +1,4 @@
-//! The assigner.
+//! The C functions of the assigner. Each converts its pointers and calls the method of its name.
 
 use std::ffi::{c_char, c_void};
 use std::ptr::null;
@@ -10,9 +10,10 @@ use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
 use super::tensor::rowfeed_tensor;
 use super::{handle, ptr};
-use crate::cluster::{Assigner, Outputs};
+use crate::cluster::{AssignOutputs, Assigner};
+use crate::comm::Communicator;
 use crate::cuda::Stream;
-use crate::cuda::array::{Draft, HostCopy};
+use crate::cuda::array::{HostCopy, Output};
 use crate::distance::Metric;
 use crate::error::{Result, error};
 use crate::simd::InstructionSet;
@@ -70,12 +71,28 @@ pub(super) fn metric(code: i64) -> Result<Metric> {
     }
 }
 
+/// An output on the host or on a GPU, which may be NULL.
 pub(super) unsafe fn optional_output<'a>(
     array: *const rowfeed_array,
     name: &'static str,
-    stream: Stream,
-) -> Result<Option<Draft<'a>>> {
-    (!array.is_null()).then(|| array::any_output(array, name)?.draft(stream)).transpose()
+) -> Result<Option<Output<'a>>> {
+    if array.is_null() {
+        return Ok(None);
+    }
+    array::any_output(array, name).map(Some)
+}
+
+/// Passes on the arguments of a collective call. If they could not be converted, it takes that
+/// call's place, so that the other ranks fail too and do not wait.
+pub(super) fn or_fail_on_all_ranks<T>(
+    comm: &dyn Communicator,
+    call: &str,
+    arguments: Result<T>,
+) -> Result<T> {
+    if arguments.is_ok() {
+        return arguments;
+    }
+    comm.begin(call, arguments).map(|(_turn, arguments)| arguments)
 }
 
 /// The vector instructions that clustering uses: "avx512", "avx2" or "portable", a static string.
@@ -114,9 +131,10 @@ pub unsafe extern "C" fn rowfeed_assigner_new(
             let devices = ptr::list(options.devices, options.device_count, "devices")?;
             Ok((handle::get(rows, "rows")?.0.clone(), metric(options.metric)?, weights, devices))
         });
-        let (_turn, (rows, metric, weights, devices)) = comm.begin("a new assigner", arguments)?;
+        let (rows, metric, weights, devices) =
+            or_fail_on_all_ranks(&*comm, Assigner::NEW_CALL, arguments)?;
         let weights = weights.as_ref().map(HostCopy::array);
-        Assigner::new(rows, metric, weights, devices, comm.clone()).map(rowfeed_assigner)
+        Assigner::new(rows, metric, weights, devices, comm).map(rowfeed_assigner)
     })
 }
 
@@ -150,13 +168,11 @@ pub unsafe extern "C" fn rowfeed_assigner_subset(
         let assigner = &handle::get(assigner, "assigner")?.0;
         let arguments = || {
             array::ensure_apart(&[(out, "out")], &[(ids, "ids")])?;
-            array::ensure_apart_from_table(&[(out, "out")], assigner.tensor())?;
-            let ids = array::any_input(ids, "ids")?.to_host(stream)?;
-            Ok((ids, array::any_output(out, "out")?.draft(stream)?))
+            array::ensure_apart_from_table(&[(out, "out")], assigner.table())?;
+            Ok((array::any_input(ids, "ids")?, array::any_output(out, "out")?))
         };
-        let (_turn, (ids, mut out)) = assigner.comm.begin("subset", arguments())?;
-        assigner.subset(ids.array(), out.array())?;
-        assigner.comm.agree(out.deliver())
+        let (ids, out) = or_fail_on_all_ranks(&*assigner.comm, Assigner::SUBSET_CALL, arguments())?;
+        assigner.subset(ids, out, stream)
     })
 }
 
@@ -187,19 +203,17 @@ pub unsafe extern "C" fn rowfeed_assigner_assign(
             let named =
                 [(labels, "labels"), (distances, "distances"), (sums, "sums"), (counts, "counts")];
             array::ensure_apart(&named, &[(centroids, "centroids")])?;
-            array::ensure_apart_from_table(&named, assigner.tensor())?;
-            let outputs = [
-                optional_output(labels, "labels", stream)?,
-                optional_output(distances, "distances", stream)?,
-                optional_output(sums, "sums", stream)?,
-                optional_output(counts, "counts", stream)?,
-            ];
-            Ok((array::any_input(centroids, "centroids")?.to_host(stream)?, outputs))
+            array::ensure_apart_from_table(&named, assigner.table())?;
+            let outputs = AssignOutputs {
+                labels: optional_output(labels, "labels")?,
+                distances: optional_output(distances, "distances")?,
+                sums: optional_output(sums, "sums")?,
+                counts: optional_output(counts, "counts")?,
+            };
+            Ok((array::any_input(centroids, "centroids")?, outputs))
         };
-        let (_turn, (centroids, mut outputs)) = assigner.comm.begin("assign", arguments())?;
-        let [labels, distances, sums, counts] =
-            outputs.each_mut().map(|out| out.as_mut().map(Draft::array));
-        assigner.assign(centroids.array(), Outputs { labels, distances, sums, counts })?;
-        assigner.comm.agree(outputs.into_iter().flatten().try_for_each(Draft::deliver))
+        let (centroids, outputs) =
+            or_fail_on_all_ranks(&*assigner.comm, Assigner::ASSIGN_CALL, arguments())?;
+        assigner.assign(centroids, outputs, stream)
     })
 }

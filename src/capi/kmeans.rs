@@ -1,19 +1,19 @@
-//! k-means.
+//! The C functions of k-means. Each converts its pointers and calls the method of its name.
 
 use std::ffi::{c_char, c_void};
 use std::ptr::{null, null_mut};
 
 use super::array::{self, rowfeed_array};
-use super::assigner::optional_output;
+use super::assigner::{optional_output, or_fail_on_all_ranks};
 use super::comm::{self, rowfeed_comm};
 use super::guard::guard;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
 use super::tensor::rowfeed_tensor;
 use super::{handle, ptr};
-use crate::cluster::{self, Ending, Iteration, KMeans, Start};
+use crate::cluster::{self, Ending, Init, IterationStats, KMeans};
 use crate::cuda::Stream;
-use crate::cuda::array::{Draft, HostCopy};
+use crate::cuda::array::HostCopy;
 use crate::error::{Result, ensure, error};
 use crate::host::float_mode;
 
@@ -56,8 +56,8 @@ pub struct rowfeed_kmeans_stats {
 // SAFETY: numbers, without padding.
 unsafe impl Versioned for rowfeed_kmeans_stats {}
 
-impl From<&Iteration> for rowfeed_kmeans_stats {
-    fn from(iteration: &Iteration) -> Self {
+impl From<&IterationStats> for rowfeed_kmeans_stats {
+    fn from(iteration: &IterationStats) -> Self {
         Self {
             struct_size: size_of::<Self>(),
             restart: iteration.restart as i64,
@@ -150,45 +150,56 @@ impl Options for rowfeed_kmeans_options {
     };
 }
 
-/// The start and the weights, on the host.
-type Arrays<'a> = [Option<HostCopy<'a>>; 2];
+/// The arrays that the options point to, on the host.
+#[derive(Default)]
+struct OptionArrays<'a> {
+    init: Option<HostCopy<'a>>,
+    weights: Option<HostCopy<'a>>,
+}
 
-unsafe fn arrays<'a>(options: &rowfeed_kmeans_options, stream: Stream) -> Result<Arrays<'a>> {
+unsafe fn arrays<'a>(options: &rowfeed_kmeans_options, stream: Stream) -> Result<OptionArrays<'a>> {
     let read = |array: *const rowfeed_array, name| {
-        (!array.is_null()).then(|| array::any_input(array, name)?.to_host(stream)).transpose()
+        if array.is_null() {
+            return Ok(None);
+        }
+        array::any_input(array, name)?.to_host(stream).map(Some)
     };
-    Ok([read(options.init_centroids, "init")?, read(options.weights, "weights")?])
+    Ok(OptionArrays {
+        init: read(options.init_centroids, "init")?,
+        weights: read(options.weights, "weights")?,
+    })
 }
 
 unsafe fn convert<'a>(
     options: &rowfeed_kmeans_options,
-    arrays: &'a Arrays,
+    arrays: &'a OptionArrays,
 ) -> Result<cluster::Options<'a>> {
     let rowfeed_kmeans_options { init, spherical, checkpoint, hierarchical, .. } = *options;
     for (name, flag) in [("spherical", spherical.into()), ("hierarchical", hierarchical)] {
         ensure!(matches!(flag, 0 | 1), InvalidArgument, "{name} is {flag}, but must be 0 or 1");
     }
-    let start = match init {
-        ROWFEED_KMEANS_INIT_RANDOM => Ok(Start::Random),
-        ROWFEED_KMEANS_INIT_PLUS_PLUS => Ok(Start::PlusPlus),
+    let drawn = match init {
+        ROWFEED_KMEANS_INIT_RANDOM => Init::Random,
+        ROWFEED_KMEANS_INIT_PLUS_PLUS => Init::PlusPlus,
         _ => {
-            Err(error!(InvalidArgument, "init is {init}, but must be a ROWFEED_KMEANS_INIT_ code"))
+            return Err(error!(
+                InvalidArgument,
+                "init is {init}, but must be a ROWFEED_KMEANS_INIT_ code"
+            ));
         }
     };
-    let [given, weights] =
-        arrays.each_ref().map(|copy| copy.as_ref().map(HostCopy::array).cloned());
     Ok(cluster::Options {
         iterations: options.iterations,
         seed: options.seed,
-        start: given.map_or(start?, Start::Given),
-        weights,
+        init: arrays.init.as_ref().map_or(drawn, |given| Init::Centroids(given.array().clone())),
+        weights: arrays.weights.as_ref().map(|weights| weights.array().clone()),
         spherical: spherical == 1,
         restarts: options.restarts,
         tolerance: options.tolerance,
         max_rows_per_centroid: options.max_rows_per_centroid,
         devices: ptr::list(options.devices, options.device_count, "devices")?,
         memory_budget: options.memory_budget,
-        checkpoint: (!checkpoint.is_null()).then(|| ptr::path(checkpoint)).transpose()?,
+        checkpoint: if checkpoint.is_null() { None } else { Some(ptr::path(checkpoint)?) },
         hierarchical: hierarchical == 1,
     })
 }
@@ -242,14 +253,14 @@ pub unsafe extern "C" fn rowfeed_kmeans_new(
         let arguments = arrays.as_ref().map_err(Clone::clone).and_then(|arrays| {
             Ok((handle::get(rows, "rows")?.0.clone(), convert(&options, arrays)?))
         });
-        let (_turn, (rows, settings)) = comm.begin("k-means", arguments)?;
-        let mut progress = |iteration: &Iteration| {
+        let (rows, settings) = or_fail_on_all_ranks(&*comm, KMeans::CALL, arguments)?;
+        let mut progress = |iteration: &IterationStats| {
             options.progress.is_none_or(|report| {
                 float_mode::with_callers(|| report(options.progress_context, &iteration.into()))
                     == 0
             })
         };
-        KMeans::fit(rows, k, &settings, &*comm, &mut progress).map(rowfeed_kmeans)
+        KMeans::new(rows, k, &settings, &*comm, &mut progress).map(rowfeed_kmeans)
     })
 }
 
@@ -265,7 +276,8 @@ pub unsafe extern "C" fn rowfeed_kmeans_from_centroids(
 ) -> rowfeed_status {
     let stream = Stream::from_raw(stream);
     handle::new(kmeans, "kmeans", || {
-        let options = convert(&sized::read(options)?, &[None, None])?;
+        let no_arrays = OptionArrays::default();
+        let options = convert(&sized::read(options)?, &no_arrays)?;
         let centroids = array::any_input(centroids, "centroids")?.to_host(stream)?;
         KMeans::from_centroids(centroids.array(), options.spherical, options.devices)
             .map(rowfeed_kmeans)
@@ -291,10 +303,14 @@ pub unsafe extern "C" fn rowfeed_kmeans_get_info(
             Ending::Converged => (ROWFEED_KMEANS_CONVERGED, 0),
             Ending::FewDistinctRows(count) => (ROWFEED_KMEANS_FEW_DISTINCT_ROWS, count as i64),
         };
-        let (k, dim, iterations) =
-            (kmeans.k() as i64, kmeans.dim as i64, kmeans.iterations.len() as i64);
-        let value =
-            rowfeed_kmeans_info { struct_size: 0, k, dim, iterations, ending, distinct_rows };
+        let value = rowfeed_kmeans_info {
+            struct_size: 0,
+            k: kmeans.k() as i64,
+            dim: kmeans.dim as i64,
+            iterations: kmeans.iterations.len() as i64,
+            ending,
+            distinct_rows,
+        };
         sized::write(info, "info", value)
     })
 }
@@ -307,10 +323,7 @@ pub unsafe extern "C" fn rowfeed_kmeans_get_stats(
     stats: *mut rowfeed_kmeans_stats,
 ) -> rowfeed_status {
     guard(|| {
-        let all = &handle::get(kmeans, "kmeans")?.0.iterations;
-        let found = all.get(iteration as usize).ok_or_else(|| {
-            error!(InvalidArgument, "iteration is {iteration}, but the run had {}", all.len())
-        })?;
+        let found = handle::get(kmeans, "kmeans")?.0.stats(iteration)?;
         sized::write(stats, "stats", found.into())
     })
 }
@@ -325,9 +338,7 @@ pub unsafe extern "C" fn rowfeed_kmeans_get_centroids(
     let stream = Stream::from_raw(stream);
     guard(|| {
         let kmeans = &handle::get(kmeans, "kmeans")?.0;
-        let mut out = array::any_output(out, "out")?.draft(stream)?;
-        out.array().into_slice(&[kmeans.k(), kmeans.dim])?.copy_from_slice(&kmeans.centroids);
-        out.deliver()
+        kmeans.get_centroids(array::any_output(out, "out")?, stream)
     })
 }
 
@@ -345,7 +356,7 @@ pub unsafe extern "C" fn rowfeed_kmeans_checksum_rows(
     guard(|| {
         let kmeans = &handle::get(kmeans, "kmeans")?.0;
         ptr::put(checksum, "checksum", 0)?;
-        ptr::put(checksum, "checksum", kmeans.checksum(handle::get(rows, "rows")?.0.clone())?)
+        ptr::put(checksum, "checksum", kmeans.checksum_rows(handle::get(rows, "rows")?.0.clone())?)
     })
 }
 
@@ -362,16 +373,13 @@ pub unsafe extern "C" fn rowfeed_kmeans_predict(
 ) -> rowfeed_status {
     let stream = Stream::from_raw(stream);
     guard(|| {
-        let (kmeans, rows) = (&handle::get(kmeans, "kmeans")?.0, &handle::get(rows, "rows")?.0);
+        let kmeans = &handle::get(kmeans, "kmeans")?.0;
+        let rows = &handle::get(rows, "rows")?.0;
         let named = [(labels, "labels"), (distances, "distances")];
         array::ensure_apart(&named, &[])?;
         array::ensure_apart_from_table(&named, rows)?;
-        let mut outputs = [
-            optional_output(labels, "labels", stream)?,
-            optional_output(distances, "distances", stream)?,
-        ];
-        let [labels, distances] = outputs.each_mut().map(|out| out.as_mut().map(Draft::array));
-        kmeans.predict(rows.clone(), labels, distances)?;
-        outputs.into_iter().flatten().try_for_each(Draft::deliver)
+        let labels = optional_output(labels, "labels")?;
+        let distances = optional_output(distances, "distances")?;
+        kmeans.predict(rows.clone(), labels, distances, stream)
     })
 }

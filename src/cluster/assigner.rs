@@ -1,41 +1,69 @@
 //! One step of clustering over a fixed table, for callers who write their own loop.
+//!
+//! The rows are checked once, when the assigner is made. Each `assign` then makes an engine, runs
+//! one pass, and adds up the ranks' sums. Arrays on a GPU are read and filled by way of the host.
 
 use std::sync::Arc;
 
-use super::rows::Rows;
-use super::{engine, input};
+use super::dataset::Dataset;
+use super::input;
 use crate::array::{Array, ArrayMut};
 use crate::comm::{Alone, Communicator};
+use crate::cuda::Stream;
+use crate::cuda::array::{Draft, Input, Output};
 use crate::distance::Metric;
 use crate::error::{Result, ensure};
 use crate::host::{memory, parallel};
 use crate::table::Tensor;
 
+/// Labels a table's rows with their nearest centroids, and adds them up per centroid.
 pub(crate) struct Assigner {
-    rows: Rows,
+    rows: Dataset,
     metric: Metric,
     pub(crate) comm: Arc<dyn Communicator>,
 }
 
 /// What an assignment is to fill. The first two are of this rank's rows, the others of all.
-pub(crate) struct Outputs<'a> {
-    pub(crate) labels: Option<ArrayMut<'a>>,
-    pub(crate) distances: Option<ArrayMut<'a>>,
-    pub(crate) sums: Option<ArrayMut<'a>>,
-    pub(crate) counts: Option<ArrayMut<'a>>,
+pub(crate) struct AssignOutputs<'a> {
+    pub(crate) labels: Option<Output<'a>>,
+    pub(crate) distances: Option<Output<'a>>,
+    pub(crate) sums: Option<Output<'a>>,
+    pub(crate) counts: Option<Output<'a>>,
+}
+
+/// The fields of [`AssignOutputs`], in their order, as arrays that the host can fill.
+pub(super) type HostOutputs<'a> = [Option<Draft<'a>>; 4];
+
+impl<'a> AssignOutputs<'a> {
+    pub(super) fn on_host(self, stream: Stream) -> Result<HostOutputs<'a>> {
+        let on_host = |out: Option<Output<'a>>| out.map(|out| out.draft(stream)).transpose();
+        Ok([
+            on_host(self.labels)?,
+            on_host(self.distances)?,
+            on_host(self.sums)?,
+            on_host(self.counts)?,
+        ])
+    }
 }
 
 impl Assigner {
+    /// What other ranks are told that this one is doing, in each collective call.
+    pub(crate) const NEW_CALL: &str = "a new assigner";
+    pub(crate) const SUBSET_CALL: &str = "subset";
+    pub(crate) const ASSIGN_CALL: &str = "assign";
+
     /// Collective, like [`Self::subset`] and [`Self::assign`].
     pub(crate) fn new(
-        tensor: Tensor,
+        table: Tensor,
         metric: Metric,
         weights: Option<&Array>,
         devices: &[i32],
         comm: Arc<dyn Communicator>,
     ) -> Result<Self> {
+        let _turn = comm.begin(Self::NEW_CALL, Ok(()))?;
         comm.ensure_same(&[("metric", &metric)])?;
-        Ok(Self { rows: Rows::new(tensor, weights, devices, &*comm)?, metric, comm })
+        let rows = Dataset::new(table, weights, devices, &*comm)?;
+        Ok(Self { rows, metric, comm: comm.clone() })
     }
 
     /// The rows of all ranks.
@@ -43,8 +71,8 @@ impl Assigner {
         self.rows.total
     }
 
-    pub(crate) fn tensor(&self) -> &Tensor {
-        &self.rows.tensor
+    pub(crate) fn table(&self) -> &Tensor {
+        &self.rows.table
     }
 
     pub(super) fn dim(&self) -> usize {
@@ -52,9 +80,17 @@ impl Assigner {
     }
 
     /// Copies rows, by global number, as `f32`.
-    pub(crate) fn subset(&self, ids: &Array, out: ArrayMut) -> Result<()> {
+    pub(crate) fn subset(&self, ids: Input, out: Output, stream: Stream) -> Result<()> {
+        let on_host = || Ok((ids.to_host(stream)?, out.draft(stream)?));
+        let (_turn, (ids, mut out)) = self.comm.begin(Self::SUBSET_CALL, on_host())?;
+        self.fill_subset(ids.array(), out.array())?;
+        self.comm.agree(out.deliver())
+    }
+
+    fn fill_subset(&self, ids: &Array, out: ArrayMut) -> Result<()> {
         let check = || {
-            let (name, total) = (ids.name, self.rows.total);
+            let name = ids.name;
+            let total = self.rows.total;
             let out = out.into_slice(&[ids.vector_len()?, self.rows.dim])?;
             let ids = memory::ids(ids)?;
             for (i, &id) in ids.iter().enumerate() {
@@ -68,18 +104,35 @@ impl Assigner {
             ("the number of rows asked for", &ids.len()),
             ("their checksum", &self.comm.checksum(bytemuck::cast_slice(&ids))),
         ])?;
-        self.rows.fetch(&*self.comm, |position| ids[position] as usize, out)
+        self.rows.fetch(&*self.comm, &|position| ids[position] as usize, out)
     }
 
-    pub(crate) fn assign(&self, centroids: &Array, outputs: Outputs) -> Result<()> {
-        let centroids = input::centroids(self.rows.set, centroids, self.rows.dim);
+    /// Gives each row its nearest centroid, and fills the outputs that are there.
+    pub(crate) fn assign(
+        &self,
+        centroids: Input,
+        outputs: AssignOutputs,
+        stream: Stream,
+    ) -> Result<()> {
+        let on_host = || Ok((outputs.on_host(stream)?, centroids.to_host(stream)?));
+        let (_turn, (outputs, centroids)) = self.comm.begin(Self::ASSIGN_CALL, on_host())?;
+        let centroids = input::centroids(self.rows.set, centroids.array(), self.rows.dim);
         self.assign_checked(&self.comm.agree(centroids)?, outputs)
     }
 
-    pub(super) fn assign_checked(&self, centroids: &[f32], outputs: Outputs) -> Result<()> {
-        let (comm, Rows { len, dim, .. }) = (&*self.comm, &self.rows);
+    /// [`Self::assign`] for centroids that have passed their checks.
+    pub(super) fn assign_checked(&self, centroids: &[f32], mut outputs: HostOutputs) -> Result<()> {
+        self.fill(centroids, outputs.each_mut().map(|out| out.as_mut().map(Draft::array)))?;
+        self.comm.agree(outputs.into_iter().flatten().try_for_each(Draft::deliver))
+    }
+
+    fn fill(&self, centroids: &[f32], outputs: [Option<ArrayMut>; 4]) -> Result<()> {
+        let [labels, distances, sums, counts] = outputs;
+        let comm = &*self.comm;
+        let len = self.rows.len;
+        let dim = self.rows.dim;
         let k = centroids.len() / dim;
-        let summed = outputs.sums.is_some() || outputs.counts.is_some();
+        let summed = sums.is_some() || counts.is_some();
         comm.ensure_same(&[
             ("the number of centroids", &k),
             ("their checksum", &comm.checksum(bytemuck::cast_slice(centroids))),
@@ -87,11 +140,11 @@ impl Assigner {
         ])?;
         let check = || {
             Ok((
-                outputs.labels.map(|out| out.into_slice::<i64>(&[*len])).transpose()?,
-                outputs.distances.map(|out| out.into_slice(&[*len])).transpose()?,
-                outputs.sums.map(|out| out.into_slice::<f64>(&[k, *dim])).transpose()?,
-                outputs.counts.map(|out| out.into_slice::<f64>(&[k])).transpose()?,
-                engine::choose(&self.rows, self.metric, if summed { k } else { 0 }, 0)?,
+                labels.map(|out| out.into_slice::<i64>(&[len])).transpose()?,
+                distances.map(|out| out.into_slice(&[len])).transpose()?,
+                sums.map(|out| out.into_slice::<f64>(&[k, dim])).transpose()?,
+                counts.map(|out| out.into_slice::<f64>(&[k])).transpose()?,
+                self.rows.engine(self.metric, if summed { k } else { 0 }, 0)?,
                 memory::zeroed(k, "the clusters' weights")?,
             ))
         };
@@ -124,17 +177,17 @@ impl Assigner {
 
 /// The label of each row, and nothing else. Not collective.
 pub(crate) fn label(
-    tensor: Tensor,
+    table: Tensor,
     centroids: &[f32],
     metric: Metric,
     devices: &[i32],
 ) -> Result<Vec<u32>> {
-    let rows = Rows::new(tensor, None, devices, &Alone)?;
+    let rows = Dataset::new(table, None, devices, &Alone)?;
     if let Some(at) = input::first_refused(centroids, rows.dim) {
-        let place = [at / rows.dim, at % rows.dim];
-        return Err(input::refusal("centroids", place, centroids[at], rows.dim));
+        let dim = rows.dim;
+        return Err(input::refusal("centroids", at / dim, at % dim, centroids[at], dim));
     }
-    let mut engine = engine::choose(&rows, metric, 0, 0)?;
+    let mut engine = rows.engine(metric, 0, 0)?;
     engine.assign(centroids, None)?;
     memory::collect(engine.labels().iter().copied(), "labels")
 }

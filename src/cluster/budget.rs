@@ -1,13 +1,14 @@
-//! What clustering needs at the least, and what a budget leaves over for speed.
+//! What clustering needs at the least, and what a budget leaves for optional caches.
 //!
 //! These are bounds on what is allocated, for any data. `tests/python/test_kmeans_budget.py`
 //! holds them against what a process really takes.
 
-use super::kmeans::{Options, Start};
-use super::rows::Rows;
-use super::sums::Sums;
+use super::dataset::Dataset;
+use super::options::{Init, Options};
+use super::sums::CentroidSums;
 use crate::comm::{self, Communicator};
 use crate::distance::TILE_ROWS;
+use crate::dtype::DType;
 use crate::error::{Result, error};
 use crate::host::parallel;
 
@@ -27,20 +28,22 @@ pub(super) struct Budget {
 impl Budget {
     /// For `k` centroids, trained on `kept` of this rank's `rows`.
     pub(super) fn new(
-        rows: &Rows,
+        rows: &Dataset,
         kept: usize,
         k: usize,
         options: &Options,
         ranks: usize,
     ) -> Result<Self> {
-        let sums = 8 * Sums::new(rows, 0)?.layout.width() as u128;
+        let sums = 8 * CentroidSums::new(rows, 0)?.format.width() as u128;
         let row = 4 * rows.dim.next_multiple_of(16) as u128;
         // The centroids, the last pass's, the packed ones and those that refill empty clusters;
         // then the best run's and the given ones.
         let copies = 4
             + u128::from(options.restarts > 1)
-            + u128::from(matches!(options.start, Start::Given(_)));
-        let (len, k, ranks) = (rows.len as u128, k as u128, ranks as u128);
+            + u128::from(matches!(options.init, Init::Centroids(_)));
+        let len = rows.len as u128;
+        let k = k as u128;
+        let ranks = ranks as u128;
         let weights = if rows.weights.is_some() { 4 * len } else { 0 };
         let sample = if options.max_rows_per_centroid > 0 { 8 * kept as u128 + len / 8 } else { 0 };
         // Ranks add up a block of sums at a time, and may have to compare their distinct rows.
@@ -51,11 +54,15 @@ impl Budget {
         let gpus = rows.gpus.len() as u128;
         let staging = 96 * MIB * gpus + weights * gpus.min(1);
         let file = if options.checkpoint.is_some() { 4 * MIB } else { 0 };
+        // The table decodes rows of another type into a buffer of its own, and then converts them.
+        let converts =
+            rows.table.dtype() != DType::F32 && rows.table.in_place(0..rows.len).is_none();
+        let decoded_row = if converts { rows.table.row_bytes() as u128 } else { 0 };
         Ok(Self {
             limit: (options.memory_budget > 0).then_some(options.memory_budget as u128),
             threads: parallel::threads()? as u128,
             held: MIB + weights + sample + messages + staging + file,
-            per_thread: 3 * MIB + 4 * TILE_ROWS as u128 * row + sums,
+            per_thread: 3 * MIB + 4 * TILE_ROWS as u128 * (row + decoded_row) + sums,
             per_centroid: copies * row + sums + 192,
         })
     }

@@ -1,7 +1,7 @@
 //! Saves a fit's state, and gives it back only to the same fit. Rank 0 alone touches the file.
 //!
-//! A file is [`MAGIC`], the version as a `u32`, a [`Header`] in postcard's format, the tables of
-//! `f32`, and a CRC-32 of all that. Fixed-width numbers are little-endian.
+//! A file is [`MAGIC`], the version as a `u32`, a [`CheckpointHeader`] in postcard's format, the
+//! arrays of `f32`, and a CRC-32 of all that. Fixed-width numbers are little-endian.
 
 use std::fmt::Debug;
 use std::path::Path;
@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::input;
-use super::rows::Rows;
+use super::rows::RankRows;
 use crate::comm::Communicator;
 use crate::error::{Error, Kind, Result, ensure, error};
 use crate::host::atomic_file::AtomicFile;
@@ -21,15 +21,15 @@ use crate::random::mix;
 const MAGIC: &[u8; 16] = b"rowfeed k-means\n";
 const VERSION: u32 = 1;
 /// The bytes that are summed between looks for an interrupt.
-const PIECE: usize = 1 << 24;
+const INTERRUPT_STEP: usize = 1 << 24;
 
 #[derive(Serialize, Deserialize)]
-struct Header {
+struct CheckpointHeader {
     /// The name and value of everything that decides the result.
     settings: Vec<(String, String)>,
     state: Vec<u8>,
-    /// The number of values in each table.
-    tables: Vec<usize>,
+    /// The number of values in each array.
+    arrays: Vec<usize>,
 }
 
 /// Every method is collective.
@@ -44,7 +44,7 @@ impl<'a> Checkpoint<'a> {
     /// Reads every row once.
     pub(super) fn new(
         path: &'a Path,
-        rows: &Rows,
+        rows: &RankRows,
         options: &[(&str, &dyn Debug)],
         comm: &'a dyn Communicator,
     ) -> Result<Self> {
@@ -60,25 +60,26 @@ impl<'a> Checkpoint<'a> {
         Ok(Self { path, comm, dim: rows.dim, settings })
     }
 
-    pub(super) fn save(&self, state: &impl Serialize, tables: &[&[f32]]) -> Result<()> {
-        self.comm.agree(if self.comm.rank() == 0 { self.write(state, tables) } else { Ok(()) })
+    pub(super) fn save(&self, state: &impl Serialize, arrays: &[&[f32]]) -> Result<()> {
+        self.comm.agree(if self.comm.rank() == 0 { self.write(state, arrays) } else { Ok(()) })
     }
 
-    fn write(&self, state: &impl Serialize, tables: &[&[f32]]) -> Result<()> {
+    fn write(&self, state: &impl Serialize, arrays: &[&[f32]]) -> Result<()> {
         let failed = |cause| error!(Internal, "cannot encode a checkpoint: {cause}");
-        let header = postcard::to_allocvec(&Header {
+        let header = postcard::to_allocvec(&CheckpointHeader {
             settings: self.settings.clone(),
             state: postcard::to_allocvec(state).map_err(failed)?,
-            tables: tables.iter().map(|table| table.len()).collect(),
+            arrays: arrays.iter().map(|array| array.len()).collect(),
         });
-        let (header, version) = (header.map_err(failed)?, VERSION.to_le_bytes());
+        let header = header.map_err(failed)?;
+        let version = VERSION.to_le_bytes();
         let mut parts = vec![&MAGIC[..], &version, &header];
-        parts.extend(tables.iter().map(|table| bytemuck::cast_slice::<f32, u8>(table)));
+        parts.extend(arrays.iter().map(|array| bytemuck::cast_slice::<f32, u8>(array)));
         let size = parts.iter().map(|part| part.len()).sum::<usize>() + size_of::<u32>();
         // Centroids can be rows, and we do not know who is to read the result.
         let mut file = AtomicFile::create_private(self.path, size as u64)?;
         let mut checksum = crc32fast::Hasher::new();
-        for part in parts.into_iter().flat_map(|part| part.chunks(PIECE)) {
+        for part in parts.into_iter().flat_map(|part| part.chunks(INTERRUPT_STEP)) {
             checksum.update(part);
             file.write(part)?;
         }
@@ -86,30 +87,30 @@ impl<'a> Checkpoint<'a> {
         file.commit()
     }
 
-    /// What was saved, if anything. `restore` moves the tables into the state, or finds that they
+    /// What was saved, if anything. `restore` moves the arrays into the state, or finds that they
     /// do not fit it.
     pub(super) fn load<T: DeserializeOwned>(
         &self,
-        restore: impl FnOnce(&mut T, &mut Tables) -> Option<()>,
+        restore: impl FnOnce(&mut T, &mut SavedArrays) -> Option<()>,
     ) -> Result<Option<T>> {
         let comm = self.comm;
-        let mut tables = Vec::new();
-        let header = if comm.rank() == 0 { self.read(&mut tables) } else { Ok(None) };
+        let mut arrays = Vec::new();
+        let header = if comm.rank() == 0 { self.read(&mut arrays) } else { Ok(None) };
         let Some(header) = comm.share(header)?.swap_remove(0) else { return Ok(None) };
-        let zeros = header.tables[tables.len()..].iter();
+        let zeros = header.arrays[arrays.len()..].iter();
         let zeros = zeros.map(|&len| memory::zeroed(len, "the centroids"));
-        tables.extend(comm.agree(zeros.collect::<Result<Vec<_>>>())?);
-        for table in &mut tables {
-            comm.merge(table)?;
+        arrays.extend(comm.agree(zeros.collect::<Result<Vec<_>>>())?);
+        for array in &mut arrays {
+            comm.merge(array)?;
         }
-        let sound = tables.iter().all(|table| input::first_refused(table, self.dim).is_none());
-        let mut tables = Tables(tables.into_iter());
+        let sound = arrays.iter().all(|array| input::first_refused(array, self.dim).is_none());
+        let mut arrays = SavedArrays(arrays.into_iter());
         let state = postcard::from_bytes(&header.state).ok().filter(|_| sound);
-        let state = state.and_then(|mut state| restore(&mut state, &mut tables).map(|()| state));
+        let state = state.and_then(|mut state| restore(&mut state, &mut arrays).map(|()| state));
         state.map(Some).ok_or_else(|| self.damaged("its parts do not fit together"))
     }
 
-    fn read(&self, tables: &mut Vec<Vec<f32>>) -> Result<Option<Header>> {
+    fn read(&self, arrays: &mut Vec<Vec<f32>>) -> Result<Option<CheckpointHeader>> {
         let path = self.path.display();
         let file = match MappedFile::open(self.path) {
             // A place that cannot be written should not cost an iteration to find out.
@@ -128,7 +129,7 @@ impl<'a> Checkpoint<'a> {
         let body = all.get(MAGIC.len()..).and_then(<[u8]>::split_first_chunk);
         let (version, body) = body.ok_or_else(cut)?;
         let mut found = crc32fast::Hasher::new();
-        for piece in all.chunks(PIECE) {
+        for piece in all.chunks(INTERRUPT_STEP) {
             interrupt::check()?;
             found.update(piece);
         }
@@ -141,13 +142,13 @@ impl<'a> Checkpoint<'a> {
             BadFormat,
             "the checkpoint {path} has version {version}, but this rowfeed reads {VERSION}; upgrade it"
         );
-        let (header, mut rest) = postcard::take_from_bytes::<Header>(body)
+        let (header, mut rest) = postcard::take_from_bytes::<CheckpointHeader>(body)
             .map_err(|_| self.damaged("its header cannot be read"))?;
         self.compare(&header.settings)?;
-        for &len in &header.tables {
+        for &len in &header.arrays {
             let bytes = rest.split_off(..len.saturating_mul(size_of::<f32>())).ok_or_else(cut)?;
             let values = bytes.as_chunks().0.iter().map(|value| f32::from_le_bytes(*value));
-            tables.push(memory::collect(values, "the centroids")?);
+            arrays.push(memory::collect(values, "the centroids")?);
         }
         Ok(Some(header))
     }
@@ -174,13 +175,13 @@ impl<'a> Checkpoint<'a> {
     }
 }
 
-/// The tables of a checkpoint, in the order in which they were saved.
-pub(super) struct Tables(std::vec::IntoIter<Vec<f32>>);
+/// The arrays of a checkpoint, in the order in which they were saved.
+pub(super) struct SavedArrays(std::vec::IntoIter<Vec<f32>>);
 
-impl Tables {
+impl SavedArrays {
     /// The next, if it has `len` values.
     pub(super) fn take(&mut self, len: usize) -> Option<Vec<f32>> {
-        self.0.next().filter(|table| table.len() == len)
+        self.0.next().filter(|array| array.len() == len)
     }
 }
 
@@ -190,15 +191,16 @@ fn add(a: [u64; 2], b: [u64; 2]) -> [u64; 2] {
 
 /// Of this rank's values and of its weights. Each row's part depends on its global number, and
 /// parts are added, so the total depends on the order of the rows but not on who holds them.
-fn fingerprints(rows: &Rows) -> Result<[u64; 2]> {
+fn fingerprints(rows: &RankRows) -> Result<[u64; 2]> {
     let start = || Ok(([0; 2], rows.buffer()?));
-    let parts = parallel::fold(parallel::ranges(rows.len, rows.block()), start, |state, range| {
-        let values = rows.read(range.clone(), &mut state.1)?;
+    let blocks = parallel::ranges(rows.len, rows.block_rows());
+    let parts = parallel::fold(blocks, start, |(sums, buffer), range| {
+        let values = rows.block(range.clone(), buffer)?;
         for (i, row) in range.zip(values.chunks(rows.dim)) {
             let place = mix((rows.first + i + 1) as u64);
             let weight = rows.scale.undo_within_f32(rows.weight(i).into()) as f32;
             let row = [crc32fast::hash(bytemuck::cast_slice(row)), weight.to_bits()];
-            state.0 = add(state.0, row.map(|word| mix(place ^ u64::from(word))));
+            *sums = add(*sums, row.map(|word| mix(place ^ u64::from(word))));
         }
         Ok(())
     })?;

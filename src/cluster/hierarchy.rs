@@ -14,15 +14,14 @@ use serde::{Deserialize, Serialize};
 
 use super::budget::Budget;
 use super::checkpoint::Checkpoint;
-use super::engine;
-use super::kmeans::{Options, Start};
-use super::lloyd::{Ending, Iteration, Lloyd, Run};
-use super::rows::Rows;
+use super::dataset::Dataset;
+use super::lloyd::{Ending, IterationStats, Lloyd, LloydRun};
+use super::options::{Init, Options};
 use super::seeding::Seeder;
 use crate::comm::parts;
 use crate::error::Result;
 use crate::host::{interrupt, memory, parallel};
-use crate::random::{Purpose, Stream};
+use crate::random::{KeyedRng, Purpose};
 
 /// The coarse centroids are trained on this many rows each, for this many iterations.
 const COARSE_ROWS: usize = 256;
@@ -66,29 +65,30 @@ pub(super) fn usual_need(budget: &Budget, len: usize, dim: usize, k: usize) -> u
 
 /// All that the remaining batches depend on.
 #[derive(Default, Serialize, Deserialize)]
-struct State {
+struct HierarchyState {
     #[serde(skip)]
     coarse: Vec<f32>,
     /// One for the coarse level, and one for each finished batch.
-    steps: Vec<Iteration>,
+    steps: Vec<IterationStats>,
     /// Of the finished groups.
-    outcomes: Vec<Outcome>,
+    outcomes: Vec<GroupStats>,
     /// Those of the finished groups, and then zeros.
     #[serde(skip)]
     centroids: Vec<f32>,
 }
 
+/// The statistics of one group's fit.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-struct Outcome {
+struct GroupStats {
     objective: f64,
     /// The sum of the squares of its clusters' weights.
     squares: f64,
     splits: usize,
-    cut_short: bool,
+    hit_iteration_limit: bool,
 }
 
-/// Its numbers are over all ranks.
-struct Group {
+/// The rows of one coarse centroid. Its numbers are over all ranks.
+struct RowGroup {
     /// Where this rank's rows are in the list of all groups' rows.
     members: Range<usize>,
     count: usize,
@@ -99,6 +99,7 @@ struct Group {
     share: usize,
 }
 
+/// One hierarchical fit.
 pub(super) struct Hierarchy<'a> {
     pub(super) seeder: Seeder<'a>,
     pub(super) k: usize,
@@ -109,18 +110,22 @@ pub(super) struct Hierarchy<'a> {
 
 impl Hierarchy<'_> {
     /// Collective, like all else here. There must be `k` distinct rows of positive weight.
-    pub(super) fn run(&self, mut report: impl FnMut(&Iteration) -> Result<()>) -> Result<Run> {
+    pub(super) fn run(
+        &self,
+        report: &mut dyn FnMut(&IterationStats) -> Result<()>,
+    ) -> Result<LloydRun> {
         let Self { seeder: Seeder { rows, comm, .. }, k, budget, .. } = *self;
-        let (dim, mut began) = (rows.dim, Instant::now());
+        let dim = rows.dim;
+        let mut began = Instant::now();
         let mut state = match self.resume()? {
             Some(state) => state,
-            None => State {
+            None => HierarchyState {
                 coarse: self.coarse(budget.spare(comm, usual_need(budget, rows.len, dim, k))?)?,
-                ..State::default()
+                ..HierarchyState::default()
             },
         };
-        let (members, mut groups) = self.part(&state.coarse)?;
-        self.allot(&members, &mut groups)?;
+        let (members, mut groups) = self.partition(&state.coarse)?;
+        self.share_out_centroids(&members, &mut groups)?;
         let shares: Vec<_> = groups.iter().map(|group| group.share * dim).collect();
         let largest = shares.iter().fold(0, |largest, share| largest.max(share / dim));
         let spare = budget.spare(comm, need(budget, rows.len, dim, k, largest))?;
@@ -132,86 +137,90 @@ impl Hierarchy<'_> {
             let first = state.outcomes.len();
             if !state.steps.is_empty() {
                 let end = groups.len().min(first + batch(k));
-                state.outcomes.resize(end, Outcome::default());
+                state.outcomes.resize(end, GroupStats::default());
                 let mut rest = &mut state.centroids[shares[..first].iter().sum()..];
                 let fits =
                     (first..end).zip(&mut state.outcomes[first..]).map(|(number, outcome)| {
-                        let (group, centroids) =
-                            (&groups[number], rest.split_off_mut(..shares[number]));
-                        let (members, centroids) =
-                            (&members[group.members.clone()], centroids.unwrap_or_default());
-                        Fine { number, group, members, centroids, outcome }
+                        let group = &groups[number];
+                        let centroids = rest.split_off_mut(..shares[number]);
+                        let members = &members[group.members.clone()];
+                        let centroids = centroids.unwrap_or_default();
+                        GroupFit { number, group, members, centroids, outcome }
                     });
                 self.fit_batch(fits.filter(|fit| fit.group.share > 0).collect(), spare)?;
             }
-            comm.agree(rows.tensor.ensure_unchanged())?;
+            comm.agree(rows.table.ensure_unchanged())?;
             let step = self.step(&state, &groups, first, began);
             state.steps.push(step);
             if let Some(checkpoint) = self.checkpoint {
                 checkpoint.save(&state, &[&state.coarse, &state.centroids])?;
             }
             report(&step)?;
-            comm.agree(rows.tensor.ensure_unchanged())?;
+            comm.agree(rows.table.ensure_unchanged())?;
             began = Instant::now();
         }
-        let cut_short = state.outcomes.iter().any(|outcome| outcome.cut_short);
-        let ending = Some(if cut_short { Ending::IterationLimit } else { Ending::Converged });
-        Ok(Run { centroids: state.centroids, iterations: state.steps, ending })
+        let hit_iteration_limit = state.outcomes.iter().any(|outcome| outcome.hit_iteration_limit);
+        let ending =
+            Some(if hit_iteration_limit { Ending::IterationLimit } else { Ending::Converged });
+        Ok(LloydRun { centroids: state.centroids, iterations: state.steps, ending })
     }
 
-    fn resume(&self) -> Result<Option<State>> {
+    fn resume(&self) -> Result<Option<HierarchyState>> {
         let Some(checkpoint) = self.checkpoint else { return Ok(None) };
-        let (k, dim) = (self.k, self.seeder.rows.dim);
-        checkpoint.load(|state: &mut State, tables| {
-            state.coarse = tables.take(groups(k) * dim)?;
-            state.centroids = tables.take(k * dim)?;
+        let k = self.k;
+        let dim = self.seeder.rows.dim;
+        checkpoint.load(|state: &mut HierarchyState, arrays| {
+            state.coarse = arrays.take(groups(k) * dim)?;
+            state.centroids = arrays.take(k * dim)?;
             (!state.steps.is_empty() && state.outcomes.len() <= groups(k)).then_some(())
         })
     }
 
     /// The options of the coarse level, which is 0, or of a group, from 1 on.
     fn options_of(&self, number: usize) -> Options<'_> {
-        let seed = Stream::new(self.options.seed, Purpose::Level).at(number as u64);
+        let seed = KeyedRng::new(self.options.seed, Purpose::Level).at(number as u64);
         Options { seed, ..self.options.clone() }
     }
 
     fn coarse(&self, spare: usize) -> Result<Vec<f32>> {
         let Seeder { rows, comm, .. } = self.seeder;
-        let (k, iterations) = (groups(self.k), COARSE_ITERATIONS);
-        let options = &Options { iterations, start: Start::Random, ..self.options_of(0) };
-        let stream = Stream::new(options.seed, Purpose::Sample);
-        let mut sample = rows.sampled(comm, stream, k * COARSE_ROWS)?;
+        let k = groups(self.k);
+        let iterations = COARSE_ITERATIONS;
+        let options = &Options { iterations, init: Init::Random, ..self.options_of(0) };
+        let rng = KeyedRng::new(options.seed, Purpose::Sample);
+        let mut sample = rows.sampled(comm, rng, k * COARSE_ROWS)?;
         let spare = spare / 2;
         let gathers = rows.gpus.is_empty() && 4 * sample.len * rows.dim <= spare;
-        comm.agree(if gathers { sample.gather(Vec::new()) } else { Ok(()) })?;
+        comm.agree(if gathers { sample.rows.gather(Vec::new()) } else { Ok(()) })?;
         let mut seeder = Seeder { rows: &sample, ..self.seeder };
         if seeder.fewer_distinct_than(k)?.is_some() {
             seeder = self.seeder;
         }
         let lloyd = Lloyd { seeder, k, options, given: &[], distinct: None, spare };
-        Ok(lloyd.run(None, |_, _| Ok(()))?.centroids)
+        Ok(lloyd.run(None, &mut |_, _| Ok(()))?.centroids)
     }
 
     /// This rank's row numbers, by group and then ascending, and the groups, with no shares yet.
-    fn part(&self, coarse: &[f32]) -> Result<(Vec<usize>, Vec<Group>)> {
+    fn partition(&self, coarse: &[f32]) -> Result<(Vec<usize>, Vec<RowGroup>)> {
         let Seeder { rows, comm, .. } = self.seeder;
         let count = coarse.len() / rows.dim;
         let local = || {
             // A GPU that kept all the rows would have no room for a group's.
             let rows = &rows.alias()?;
-            rows.tensor.ensure_unchanged()?;
-            let mut engine = engine::choose(rows, self.options.metric(), 0, 0)?;
+            rows.table.ensure_unchanged()?;
+            let mut engine = rows.engine(self.options.metric(), 0, 0)?;
             let mut distances = memory::zeroed(rows.len, "distances")?;
             // It has room for a weight too, which is the product of that weight and 1.
-            let grid = engine.assign(coarse, Some(&mut distances))?.layout.objective;
-            let width = 2 * grid.limbs + 1;
+            let format = engine.assign(coarse, Some(&mut distances))?.format.objective;
+            let width = 2 * format.limbs + 1;
             let mut totals: Vec<i64> = memory::zeroed(count * width, "the groups")?;
             let mut lens: Vec<usize> = memory::zeroed(count, "the groups")?;
             for (i, (&label, distance)) in engine.labels().iter().zip(distances).enumerate() {
                 interrupt::check_at(i)?;
-                let (totals, weight) = (&mut totals[label as usize * width..], rows.weight(i));
-                grid.add(weight.into(), totals);
-                grid.add(f64::from(weight) * f64::from(distance), &mut totals[grid.limbs..]);
+                let totals = &mut totals[label as usize * width..];
+                let weight = rows.weight(i);
+                format.add(weight.into(), totals);
+                format.add(f64::from(weight) * f64::from(distance), &mut totals[format.limbs..]);
                 totals[width - 1] += i64::from(weight > 0.0);
                 lens[label as usize] += usize::from(weight > 0.0);
             }
@@ -224,23 +233,23 @@ impl Hierarchy<'_> {
                     next[label as usize] += 1;
                 }
             }
-            Ok((grid, totals, lens, members))
+            Ok((format, totals, lens, members))
         };
-        let (grid, mut totals, lens, members) = comm.agree(local())?;
+        let (format, mut totals, lens, members) = comm.agree(local())?;
         comm.sum(&mut totals)?;
-        let each = totals.chunks(2 * grid.limbs + 1).zip(parts(&lens));
-        let groups = each.map(|(totals, members)| Group {
+        let each = totals.chunks(2 * format.limbs + 1).zip(parts(&lens));
+        let groups = each.map(|(totals, members)| RowGroup {
             members,
-            count: totals[2 * grid.limbs] as usize,
-            weight: rows.scale.undo_within_f32(grid.round(totals, 1)),
-            objective: rows.scale.undo(grid.round(&totals[grid.limbs..], 1)),
+            count: totals[2 * format.limbs] as usize,
+            weight: rows.scale.undo_within_f32(format.round(totals, 1)),
+            objective: rows.scale.undo(format.round(&totals[format.limbs..], 1)),
             share: 0,
         });
         Ok((members, groups.collect()))
     }
 
     /// Shares out `k` by weight, but gives no group more centroids than it has distinct rows.
-    fn allot(&self, members: &[usize], groups: &mut [Group]) -> Result<()> {
+    fn share_out_centroids(&self, members: &[usize], groups: &mut [RowGroup]) -> Result<()> {
         let Seeder { rows, comm, .. } = self.seeder;
         let weights: Vec<_> = groups.iter().map(|group| group.weight).collect();
         // A group's number of distinct rows lies between these.
@@ -248,20 +257,21 @@ impl Hierarchy<'_> {
         let mut most: Vec<_> = groups.iter().map(|group| group.count).collect();
         loop {
             let shares = apportion(self.k, &weights, &most);
-            let doubtful = groups.iter().zip(&shares).zip(least.iter_mut().zip(&mut most));
-            let doubtful: Vec<_> =
-                doubtful.filter(|((_, share), (least, _))| **share > **least).collect();
-            if doubtful.is_empty() {
+            let unproven = groups.iter().zip(&shares).zip(least.iter_mut().zip(&mut most));
+            let unproven: Vec<_> =
+                unproven.filter(|((_, share), (least, _))| **share > **least).collect();
+            if unproven.is_empty() {
                 groups.iter_mut().zip(shares).for_each(|(group, share)| group.share = share);
                 return Ok(());
             }
-            for ((group, &share), (least, most)) in doubtful {
+            for ((group, &share), (least, most)) in unproven {
                 let rows = &rows.subset(comm, &members[group.members.clone()])?;
                 *least = share;
                 if let Some(distinct) =
                     (Seeder { rows, ..self.seeder }).fewer_distinct_than(share)?
                 {
-                    (*least, *most) = (distinct.len(), distinct.len());
+                    *least = distinct.len();
+                    *most = distinct.len();
                 }
             }
         }
@@ -269,18 +279,18 @@ impl Hierarchy<'_> {
 
     /// Short fits run side by side, a thread each, if they share no communicator or GPU and the
     /// budget allows. The others take turns, with all threads.
-    fn fit_batch(&self, fits: Vec<Fine>, spare: usize) -> Result<()> {
+    fn fit_batch(&self, fits: Vec<GroupFit>, spare: usize) -> Result<()> {
         let Self { seeder: Seeder { rows, comm, .. }, options, budget, .. } = *self;
         let threads = comm.agree(parallel::threads())?;
-        let work = |group: &Group| [group.count, group.share, rows.dim].map(|n| n as u128);
+        let work = |group: &RowGroup| [group.count, group.share, rows.dim].map(|n| n as u128);
         let passes = (options.iterations as u128).saturating_mul(options.restarts as u128);
         // For each thread: a third for the fit, a third for its rows, and a third for its speed.
         let third = spare / threads / 3;
-        let need = |&Group { count, share, .. }: &Group| {
+        let need = |&RowGroup { count, share, .. }: &RowGroup| {
             (8 * count as u128 + budget.flat(count, share)).max(4 * (count * rows.dim) as u128)
         };
         let (mut short, long): (Vec<_>, Vec<_>) =
-            fits.into_iter().partition(|Fine { group, .. }| {
+            fits.into_iter().partition(|GroupFit { group, .. }| {
                 comm.size() == 1
                     && rows.gpus.is_empty()
                     && work(group).into_iter().fold(passes, u128::saturating_mul) < SHORT_FIT
@@ -288,30 +298,30 @@ impl Hierarchy<'_> {
             });
         // The longest go first, so that threads finish together.
         short.sort_by_key(|fit| std::cmp::Reverse(fit.group.count));
-        let side_by_side = |room: &mut Vec<f32>, fine: Fine| {
-            let mut rows = rows.subset(comm, fine.members)?;
-            rows.gather(std::mem::take(room))?;
-            self.fit(&rows, fine, third)?;
-            *room = rows.gathered;
+        let side_by_side = |buffer: &mut Vec<f32>, fit: GroupFit| {
+            let mut subset = rows.subset(comm, fit.members)?;
+            subset.rows.gather(std::mem::take(buffer))?;
+            self.fit(&subset, fit, third)?;
+            *buffer = subset.rows.gathered;
             Ok(())
         };
         comm.agree(parallel::fold(short.into_iter(), || Ok(Vec::new()), side_by_side).map(drop))?;
-        long.into_iter()
-            .try_for_each(|fine| self.fit(&rows.subset(comm, fine.members)?, fine, spare))
+        long.into_iter().try_for_each(|fit| self.fit(&rows.subset(comm, fit.members)?, fit, spare))
     }
 
-    fn fit(&self, rows: &Rows, fine: Fine, spare: usize) -> Result<()> {
-        let Fine { number, group: &Group { share: k, weight, .. }, .. } = fine;
-        let (seeder, options) = (Seeder { rows, ..self.seeder }, &self.options_of(1 + number));
+    fn fit(&self, rows: &Dataset, fit: GroupFit, spare: usize) -> Result<()> {
+        let GroupFit { number, group: &RowGroup { share: k, weight, .. }, .. } = fit;
+        let seeder = Seeder { rows, ..self.seeder };
+        let options = &self.options_of(1 + number);
         let lloyd = Lloyd { seeder, k, options, given: &[], distinct: None, spare };
-        let run = lloyd.run(None, |_, _| Ok(()))?;
-        fine.centroids.copy_from_slice(&run.centroids);
+        let run = lloyd.run(None, &mut |_, _| Ok(()))?;
+        fit.centroids.copy_from_slice(&run.centroids);
         for iteration in run.iterations {
-            *fine.outcome = Outcome {
+            *fit.outcome = GroupStats {
                 objective: iteration.objective,
                 squares: iteration.imbalance * weight * weight / k as f64,
-                splits: fine.outcome.splits + iteration.splits,
-                cut_short: run.ending == Some(Ending::IterationLimit),
+                splits: fit.outcome.splits + iteration.splits,
+                hit_iteration_limit: run.ending == Some(Ending::IterationLimit),
             };
         }
         Ok(())
@@ -319,15 +329,21 @@ impl Hierarchy<'_> {
 
     /// The clustering so far, in which an unfinished group is one cluster. The groups from `first`
     /// on are new.
-    fn step(&self, state: &State, groups: &[Group], first: usize, began: Instant) -> Iteration {
+    fn step(
+        &self,
+        state: &HierarchyState,
+        groups: &[RowGroup],
+        first: usize,
+        began: Instant,
+    ) -> IterationStats {
         let (finished, waiting) = groups.split_at(state.outcomes.len());
         let clusters = finished.iter().map(|group| group.share).sum::<usize>() + waiting.len();
-        let fine = state.outcomes.iter().map(|outcome| (outcome.objective, outcome.squares));
+        let fitted = state.outcomes.iter().map(|outcome| (outcome.objective, outcome.squares));
         let coarse = waiting.iter().map(|group| (group.objective, group.weight * group.weight));
         let (objective, squares) =
-            fine.chain(coarse).fold((0.0, 0.0), |sums, part| (sums.0 + part.0, sums.1 + part.1));
+            fitted.chain(coarse).fold((0.0, 0.0), |sums, part| (sums.0 + part.0, sums.1 + part.1));
         let total: f64 = groups.iter().map(|group| group.weight).sum();
-        Iteration {
+        IterationStats {
             restart: 0,
             number: state.steps.len(),
             objective,
@@ -339,12 +355,12 @@ impl Hierarchy<'_> {
 }
 
 /// The fit of one group, and where its results go.
-struct Fine<'a> {
+struct GroupFit<'a> {
     number: usize,
-    group: &'a Group,
+    group: &'a RowGroup,
     members: &'a [usize],
     centroids: &'a mut [f32],
-    outcome: &'a mut Outcome,
+    outcome: &'a mut GroupStats,
 }
 
 /// Hands out `k` seats one by one, each to the group that has the most weight for each seat that it

@@ -1,4 +1,7 @@
 //! Checks the numbers that callers give, and turns them into `f32`.
+//!
+//! A value must be finite, and so small that no distance can overflow. Arrays are copied before they
+//! are checked, so that the caller cannot change them afterwards.
 
 use crate::array::Array;
 use crate::distance::{self, MAX_COLUMNS};
@@ -10,7 +13,7 @@ use crate::simd::{self, InstructionSet};
 /// Labels are `u32` inside, with one value to spare.
 pub(super) const MAX_CENTROIDS: usize = u32::MAX as usize;
 /// The values that are converted or checked between looks for an interrupt.
-const PIECE: usize = 1 << 20;
+const INTERRUPT_STEP: usize = 1 << 20;
 
 /// The columns of a table that can be clustered.
 pub(crate) fn columns(dtype: DType, shape: &[usize]) -> Result<usize> {
@@ -37,8 +40,9 @@ pub(super) fn first_refused(values: &[f32], dim: usize) -> Option<usize> {
 }
 
 /// The error for what [`first_refused`] found.
-pub(super) fn refusal(name: &str, [row, column]: [usize; 2], value: f32, dim: usize) -> Error {
-    let (place, limit) = (format!("{name}[{row}, {column}]"), distance::value_limit(dim));
+pub(super) fn refusal(name: &str, row: usize, column: usize, value: f32, dim: usize) -> Error {
+    let place = format!("{name}[{row}, {column}]");
+    let limit = distance::value_limit(dim);
     if value.is_finite() {
         error!(
             InvalidArgument,
@@ -52,7 +56,8 @@ pub(super) fn refusal(name: &str, [row, column]: [usize; 2], value: f32, dim: us
 
 /// A private copy, which stays as it was checked.
 pub(crate) fn floats(set: InstructionSet, array: &Array) -> Result<Vec<f32>> {
-    let (name, dtype) = (array.name, array.dtype());
+    let name = array.name;
+    let dtype = array.dtype();
     ensure!(
         simd::is_convertible(dtype),
         BadDtype,
@@ -62,7 +67,7 @@ pub(crate) fn floats(set: InstructionSet, array: &Array) -> Result<Vec<f32>> {
     // Only a strided array needs the buffer.
     let rows = array.shape().first().copied().unwrap_or(1);
     let width = (array.len() / rows.max(1)).max(1);
-    let step = PIECE.div_ceil(width);
+    let step = INTERRUPT_STEP.div_ceil(width);
     let buffer = if array.is_contiguous() { 0 } else { step.min(rows) * width * dtype.size() };
     let mut buffer = memory::zeroed(buffer, name)?;
     for (range, out) in parallel::ranges(rows, step).zip(values.chunks_mut(step * width)) {
@@ -80,8 +85,10 @@ pub(crate) fn floats(set: InstructionSet, array: &Array) -> Result<Vec<f32>> {
     Ok(values)
 }
 
+/// [`checked_floats`] for an array that must hold at least one centroid.
 pub(super) fn centroids(set: InstructionSet, array: &Array, dim: usize) -> Result<Vec<f32>> {
-    let (name, shape) = (array.name, array.shape());
+    let name = array.name;
+    let shape = array.shape();
     ensure!(
         matches!(*shape, [1..=MAX_CENTROIDS, columns] if columns == dim),
         InvalidArgument,
@@ -93,11 +100,11 @@ pub(super) fn centroids(set: InstructionSet, array: &Array, dim: usize) -> Resul
 /// A private copy of rows of `dim` columns, whose distances cannot overflow.
 pub(crate) fn checked_floats(set: InstructionSet, array: &Array, dim: usize) -> Result<Vec<f32>> {
     let values = floats(set, array)?;
-    for (piece, values) in values.chunks(PIECE).enumerate() {
+    for (piece, values) in values.chunks(INTERRUPT_STEP).enumerate() {
         interrupt::check()?;
         if let Some(within) = first_refused(values, dim) {
-            let at = piece * PIECE + within;
-            return Err(refusal(array.name, [at / dim, at % dim], values[within], dim));
+            let at = piece * INTERRUPT_STEP + within;
+            return Err(refusal(array.name, at / dim, at % dim, values[within], dim));
         }
     }
     Ok(values)

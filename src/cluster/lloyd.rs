@@ -1,20 +1,24 @@
 //! Lloyd's algorithm, written once for any engine and any number of ranks.
+//!
+//! An iteration has the engine label and sum this rank's rows, adds up the ranks' sums, moves each
+//! centroid to its mean, and refills empty clusters. A *run* is the iterations from one start.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::engine::{self, Engine};
-use super::kmeans::{Options, Start};
+use super::engine::Engine;
+use super::options::{Init, Options};
 use super::seeding::Seeder;
 use crate::distance;
 use crate::error::Result;
 use crate::host::memory;
-use crate::random::{Purpose, Stream};
+use crate::random::{KeyedRng, Purpose};
 
+/// What happened in one iteration. Checkpoints hold the fields in this order.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Iteration {
+pub(crate) struct IterationStats {
     pub(crate) restart: usize,
     pub(crate) number: usize,
     /// Of the centroids that the iteration began with.
@@ -24,6 +28,7 @@ pub(crate) struct Iteration {
     pub(crate) splits: usize,
 }
 
+/// Why a run stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Ending {
     IterationLimit,
@@ -34,21 +39,21 @@ pub(crate) enum Ending {
 
 /// The iterations from one start.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Run {
+pub(super) struct LloydRun {
     #[serde(skip)]
     pub(super) centroids: Vec<f32>,
-    pub(super) iterations: Vec<Iteration>,
+    pub(super) iterations: Vec<IterationStats>,
     /// None while it goes on.
     pub(super) ending: Option<Ending>,
 }
 
 /// All that the remaining iterations depend on.
 #[derive(Serialize, Deserialize)]
-pub(super) struct State {
+pub(super) struct LloydState {
     restart: usize,
-    pub(super) current: Run,
+    pub(super) current: LloydRun,
     /// Of the earlier restarts.
-    pub(super) best: Option<Run>,
+    pub(super) best: Option<LloydRun>,
 }
 
 /// One flat clustering, with its restarts.
@@ -56,7 +61,7 @@ pub(super) struct Lloyd<'a> {
     pub(super) seeder: Seeder<'a>,
     pub(super) k: usize,
     pub(super) options: &'a Options<'a>,
-    /// The checked values of [`Start::Given`].
+    /// The checked values of [`Init::Centroids`].
     pub(super) given: &'a [f32],
     /// The distinct rows, if they are fewer than `k`.
     pub(super) distinct: Option<Vec<usize>>,
@@ -68,21 +73,21 @@ impl Lloyd<'_> {
     /// Collective. Goes on from `resumed`, calls `after` each iteration, and returns the best run.
     pub(super) fn run(
         &self,
-        resumed: Option<State>,
-        mut after: impl FnMut(&State, &Iteration) -> Result<()>,
-    ) -> Result<Run> {
+        resumed: Option<LloydState>,
+        after: &mut dyn FnMut(&LloydState, &IterationStats) -> Result<()>,
+    ) -> Result<LloydRun> {
         let Self { seeder: Seeder { rows, comm, .. }, k, options, .. } = *self;
-        let engine = &mut *comm.agree(engine::choose(rows, options.metric(), k, self.spare))?;
+        let engine = &mut *comm.agree(rows.engine(options.metric(), k, self.spare))?;
         let mut state = match resumed {
             Some(state) => state,
-            None => State { restart: 0, current: self.start(0)?, best: None },
+            None => LloydState { restart: 0, current: self.start(0)?, best: None },
         };
         loop {
             while state.current.ending.is_none() {
                 let iteration = self.advance(engine, state.restart, &mut state.current)?;
                 after(&state, &iteration)?;
             }
-            let State { restart, current, best } = state;
+            let LloydState { restart, current, best } = state;
             let best = match best {
                 Some(best) if self.cost(&best) <= self.cost(&current) => best,
                 _ => current,
@@ -92,39 +97,45 @@ impl Lloyd<'_> {
             if pointless || restart >= options.restarts as usize {
                 return Ok(best);
             }
-            state = State { restart, current: self.start(restart)?, best: Some(best) };
+            state = LloydState { restart, current: self.start(restart)?, best: Some(best) };
         }
     }
 
     /// The latest objective, signed so that less is better.
-    fn cost(&self, run: &Run) -> Option<f64> {
+    fn cost(&self, run: &LloydRun) -> Option<f64> {
         let sign = f64::from(self.options.metric().orient(1.0));
         run.iterations.last().map(|iteration| sign * iteration.objective)
     }
 
-    fn start(&self, restart: usize) -> Result<Run> {
+    fn start(&self, restart: usize) -> Result<LloydRun> {
         let Self { seeder, options, .. } = *self;
         let dim = seeder.rows.dim;
         let mut centroids = seeder.comm.agree(memory::zeroed(self.k * dim, "the centroids"))?;
-        let stream = Stream::new(options.seed, Purpose::Start).branch(restart);
-        match (&self.distinct, &options.start) {
+        let rng = KeyedRng::new(options.seed, Purpose::Start).branch(restart);
+        match (&self.distinct, &options.init) {
             // Nothing beats a centroid on every row. Ties keep the repeats empty.
             (Some(rows), _) => seeder.fetch(|label| rows[label % rows.len()], &mut centroids)?,
-            (_, Start::Random) => seeder.random(stream, &mut centroids)?,
-            (_, Start::PlusPlus) => seeder.plus_plus(stream, &mut centroids)?,
-            (_, Start::Given(_)) => {
+            (_, Init::Random) => seeder.random(rng, &mut centroids)?,
+            (_, Init::PlusPlus) => seeder.plus_plus(rng, &mut centroids)?,
+            (_, Init::Centroids(_)) => {
                 centroids.copy_from_slice(self.given);
                 centroids.chunks_mut(dim).for_each(|centroid| seeder.project(centroid));
             }
         }
         let ending = (options.iterations == 0).then_some(Ending::IterationLimit);
-        Ok(Run { centroids, iterations: Vec::new(), ending })
+        Ok(LloydRun { centroids, iterations: Vec::new(), ending })
     }
 
     /// Adds an iteration to `run`, and decides whether that ends it.
-    fn advance(&self, engine: &mut dyn Engine, restart: usize, run: &mut Run) -> Result<Iteration> {
+    fn advance(
+        &self,
+        engine: &mut dyn Engine,
+        restart: usize,
+        run: &mut LloydRun,
+    ) -> Result<IterationStats> {
         let Options { tolerance, iterations, .. } = *self.options;
-        let (before, number) = (self.cost(run), run.iterations.len());
+        let before = self.cost(run);
+        let number = run.iterations.len();
         let (iteration, moved) = self.iterate(engine, restart, number, &mut run.centroids)?;
         run.iterations.push(iteration);
         let slowed = before.zip(self.cost(run)).is_some_and(|(before, now)| {
@@ -134,8 +145,10 @@ impl Lloyd<'_> {
             Some(Ending::FewDistinctRows(distinct.len()))
         } else if iteration.splits == 0 && (slowed || !moved) {
             Some(Ending::Converged)
+        } else if number + 1 >= iterations as usize {
+            Some(Ending::IterationLimit)
         } else {
-            (number + 1 >= iterations as usize).then_some(Ending::IterationLimit)
+            None
         };
         Ok(iteration)
     }
@@ -147,19 +160,20 @@ impl Lloyd<'_> {
         restart: usize,
         number: usize,
         centroids: &mut [f32],
-    ) -> Result<(Iteration, bool)> {
+    ) -> Result<(IterationStats, bool)> {
         let began = Instant::now();
         let Seeder { rows, comm, spherical } = self.seeder;
-        let settled = self.distinct.is_some();
+        let centroids_are_final = self.distinct.is_some();
         let weights = memory::zeroed(self.k, "the clusters' weights");
         let local = weights.and_then(|weights| {
             Ok((weights, rows.while_unchanged(|| engine.assign(centroids, None))?))
         });
         let (mut weights, sums) = comm.agree(local)?;
-        let (limit, moved) = (distance::value_limit(rows.dim), AtomicBool::new(false));
+        let limit = distance::value_limit(rows.dim);
+        let moved = AtomicBool::new(false);
         let objective = sums.reduce(comm, centroids, &mut weights, |sums, weight, centroid| {
             let divisor = if spherical { distance::length(sums) } else { weight };
-            if divisor == 0.0 || settled {
+            if divisor == 0.0 || centroids_are_final {
                 return;
             }
             let mut changed = false;
@@ -178,26 +192,25 @@ impl Lloyd<'_> {
             true => comm.agree(memory::collect(empty, "the empty clusters"))?,
             false => Vec::new(),
         };
-        let stream =
-            |purpose| Stream::new(self.options.seed, purpose).branch(restart).branch(number);
-        let mut splits = match empty.is_empty() || settled {
+        let rng =
+            |purpose| KeyedRng::new(self.options.seed, purpose).branch(restart).branch(number);
+        let mut splits = match empty.is_empty() || centroids_are_final {
             true => 0,
-            false => {
-                self.seeder.split(stream(Purpose::Split), engine.labels(), &empty, centroids)?
-            }
+            false => self.seeder.split(rng(Purpose::Split), engine.labels(), &empty, centroids)?,
         };
         // The halves of a cluster need two more iterations to settle.
-        if self.options.hierarchical && !settled && number + 2 < self.options.iterations as usize {
+        if self.options.hierarchical
+            && !centroids_are_final
+            && number + 2 < self.options.iterations as usize
+        {
             splits +=
-                self.seeder.even(stream(Purpose::Even), engine.labels(), &weights, centroids)?;
+                self.seeder.balance(rng(Purpose::Balance), engine.labels(), &weights, centroids)?;
         }
         let (total, squares) =
             weights.iter().fold((0.0, 0.0), |sums, w| (sums.0 + w, sums.1 + w * w));
         let imbalance = self.k as f64 * squares / (total * total);
         let seconds = began.elapsed().as_secs_f64();
-        Ok((
-            Iteration { restart, number, objective, seconds, imbalance, splits },
-            moved.into_inner(),
-        ))
+        let stats = IterationStats { restart, number, objective, seconds, imbalance, splits };
+        Ok((stats, moved.into_inner()))
     }
 }

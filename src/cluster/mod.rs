@@ -1,29 +1,47 @@
 //! The assigner and k-means. Their bytes depend on the rows, in global order, and the options:
 //! never on threads, instruction sets, ranks or shards. `docs/assigner.md` states the rules.
+//!
+//! An *engine* labels one rank's rows and adds them up exactly, on the CPU or on GPUs. All else is
+//! written once, for any engine and any number of ranks. A function that is marked *collective*
+//! must be called by every rank, and fails on all if it fails on one.
+//!
+//! | Files | Job |
+//! |---|---|
+//! | `assigner`, `kmeans`, `options` | The two handles, and the stages of a fit |
+//! | `lloyd`, `hierarchy` | Lloyd's iterations, and k-means in two levels |
+//! | `seeding`, `balance` | The first centroids, and new ones for empty or light clusters |
+//! | `dataset`, `devices` | Checked rows with the devices that work on them; the choice of engine |
+//! | `engine`, `cpu/`, `gpu/` | One pass: labels, and sums for each centroid |
+//! | `sums` | Those sums, and their totals over all ranks |
+//! | `rows`, `weights`, `input` | One rank's rows as blocks of `f32`; checks of callers' numbers |
+//! | `budget`, `checkpoint`, `checksum` | `memory_budget`, saved fits, and a test for changed rows |
 
 mod assigner;
+mod balance;
 mod budget;
 mod checkpoint;
 mod checksum;
+mod cpu;
+mod dataset;
+mod devices;
 mod engine;
-mod even;
 mod gpu;
 mod hierarchy;
 pub(crate) mod input;
 mod kmeans;
 mod lloyd;
+mod options;
 mod rows;
-mod search;
 mod seeding;
-mod strategy;
 mod sums;
 #[cfg(test)]
 mod tests;
 mod weights;
 
-pub(crate) use assigner::{Assigner, Outputs, label};
-pub(crate) use gpu::{choose as choose_gpus, named_gpus};
+pub(crate) use assigner::{AssignOutputs, Assigner, label};
+pub(crate) use devices::{choose_gpus, named_gpus};
 pub(crate) use hierarchy::hierarchical_steps;
-pub(crate) use kmeans::{KMeans, Options, Start};
-pub(crate) use lloyd::{Ending, Iteration};
+pub(crate) use kmeans::KMeans;
+pub(crate) use lloyd::{Ending, IterationStats};
+pub(crate) use options::{Init, Options};
 pub(crate) use seeding::fingerprint;

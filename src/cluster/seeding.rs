@@ -1,22 +1,24 @@
 //! Puts centroids on rows: at the start, and when a cluster has lost all its rows.
+//!
+//! A draw picks global row numbers from the seed, and every rank then fetches those rows. So the
+//! centroids do not depend on which rank holds which row.
 
 use std::collections::HashSet;
 
-use super::gpu;
-use super::rows::Rows;
+use super::dataset::Dataset;
 use crate::comm::Communicator;
-use crate::distance::{self, Metric, power_of_two};
+use crate::distance::{self, power_of_two};
 use crate::error::{Error, Result, error};
 use crate::host::{interrupt, memory, parallel};
-use crate::random::{Shuffle, Stream, mix};
+use crate::random::{KeyedRng, Permutation, mix};
 
 /// Rows whose odds are added up, or searched, at a time.
-const STRETCH: usize = 1 << 14;
+const DRAW_BLOCK: usize = 1 << 14;
 
 /// The training rows as candidates for centroids. Every method is collective.
 #[derive(Clone, Copy)]
 pub(super) struct Seeder<'a> {
-    pub(super) rows: &'a Rows,
+    pub(super) rows: &'a Dataset,
     pub(super) comm: &'a dyn Communicator,
     /// Whether a row stands for its direction.
     pub(super) spherical: bool,
@@ -24,24 +26,24 @@ pub(super) struct Seeder<'a> {
 
 impl Seeder<'_> {
     /// Fills `centroids` with different rows, each drawn in proportion to its weight.
-    pub(super) fn random(self, stream: Stream, centroids: &mut [f32]) -> Result<()> {
+    pub(super) fn random(self, rng: KeyedRng, centroids: &mut [f32]) -> Result<()> {
         if self.has_equal_weights()? {
-            let shuffle = Shuffle::new(stream, self.rows.total);
-            return self.fetch(|position| shuffle.at(position), centroids);
+            let permutation = Permutation::new(rng, self.rows.total);
+            return self.fetch(|position| permutation.at(position), centroids);
         }
         let Self { rows, comm, .. } = self;
         let k = centroids.len() / rows.dim;
         // 1 for a row that has not been drawn, and 0 for one that has.
-        let mut open = comm.agree(memory::filled(1.0, rows.len, "the start"))?;
+        let mut undrawn = comm.agree(memory::filled(1.0, rows.len, "the start"))?;
         let mut chosen = comm.agree(memory::with_capacity(k, "the start"))?;
         while chosen.len() < k {
-            let mut drawn = self.draw(&open, stream.branch(chosen.len()), k - chosen.len())?;
+            let mut drawn = self.draw(&undrawn, rng.branch(chosen.len()), k - chosen.len())?;
             if drawn.is_empty() {
                 break;
             }
             drawn.dedup();
             for own in drawn.iter().filter_map(|row| row.checked_sub(rows.first)) {
-                if let Some(slot) = open.get_mut(own) {
+                if let Some(slot) = undrawn.get_mut(own) {
                     *slot = 0.0;
                 }
             }
@@ -65,19 +67,20 @@ impl Seeder<'_> {
             }
             Ok((first, true))
         };
-        let own = (self.rows.len > 0).then(scan).transpose();
+        let own = if self.rows.len > 0 { scan().map(Some) } else { Ok(None) };
         let all = Vec::from_iter(self.comm.share(own)?.into_iter().flatten());
         Ok(all.iter().all(|&(first, equal)| equal && first == all[0].0))
     }
 
     /// k-means++: a row's odds are its weight times its squared distance from those chosen so far.
-    pub(super) fn plus_plus(self, stream: Stream, centroids: &mut [f32]) -> Result<()> {
-        let mut gaps = self.comm.agree(memory::filled(f32::MAX, self.rows.len, "distances"))?;
+    pub(super) fn plus_plus(self, rng: KeyedRng, centroids: &mut [f32]) -> Result<()> {
+        let mut min_distances =
+            self.comm.agree(memory::filled(f32::MAX, self.rows.len, "distances"))?;
         for (number, centroid) in centroids.chunks_mut(self.rows.dim).enumerate() {
-            let drawn = self.draw(&gaps, stream.branch(number), 1)?;
+            let drawn = self.draw(&min_distances, rng.branch(number), 1)?;
             // If every row is on a centroid already, any will do.
             self.fetch(|_| drawn.first().map_or(0, |&row| row), centroid)?;
-            self.narrow(&mut gaps, centroid, None)?;
+            self.lower(&mut min_distances, centroid, None)?;
         }
         Ok(())
     }
@@ -89,17 +92,18 @@ impl Seeder<'_> {
     /// this needs no scale, and cannot pick a cluster of identical rows.
     pub(super) fn split(
         self,
-        stream: Stream,
+        rng: KeyedRng,
         labels: &[u32],
         empty: &[usize],
         centroids: &mut [f32],
     ) -> Result<usize> {
         let dim = self.rows.dim;
-        let mut gaps = self.comm.agree(memory::filled(f32::MAX, self.rows.len, "distances"))?;
-        self.narrow(&mut gaps, centroids, Some(labels))?;
+        let mut min_distances =
+            self.comm.agree(memory::filled(f32::MAX, self.rows.len, "distances"))?;
+        self.lower(&mut min_distances, centroids, Some(labels))?;
         let mut filled = 0;
         loop {
-            let drawn = self.draw(&gaps, stream.branch(filled), empty.len() - filled)?;
+            let drawn = self.draw(&min_distances, rng.branch(filled), empty.len() - filled)?;
             let mut found = self.comm.agree(memory::zeroed(drawn.len() * dim, "new centroids"))?;
             self.fetch(|position| drawn[position], &mut found)?;
             // Equal rows would make a cluster empty again, so another round replaces repeats.
@@ -111,28 +115,31 @@ impl Seeder<'_> {
             if found.is_empty() || filled == empty.len() {
                 return Ok(filled);
             }
-            self.narrow(&mut gaps, &found, None)?;
+            self.lower(&mut min_distances, &found, None)?;
         }
     }
 
     /// The global numbers of the first occurrences of different rows that have weight, unless there
     /// are `k` or more of them. Ordinary data shows that within little more than `k` rows.
     pub(super) fn fewer_distinct_than(self, k: usize) -> Result<Option<Vec<usize>>> {
-        let (mut seen, mut firsts) = (HashSet::new(), Vec::new());
+        let mut seen = HashSet::new();
+        let mut firsts = Vec::new();
         let mut scan = || {
-            let (dim, mut buffer) = (self.rows.dim, self.rows.buffer()?);
+            let dim = self.rows.dim;
+            let mut buffer = self.rows.buffer()?;
             let most = k.min(self.rows.len);
             reserve_fingerprints(&mut seen, most)?;
             memory::reserve(&mut firsts, most, "the distinct rows")?;
-            for range in parallel::ranges(self.rows.len, self.rows.block()) {
+            for range in parallel::ranges(self.rows.len, self.rows.block_rows()) {
                 interrupt::check()?;
-                let weighty = range.filter(|&i| self.rows.weight(i) != 0.0);
-                self.rows.copy_each(weighty.clone().zip(buffer.chunks_mut(dim)))?;
-                for (i, row) in weighty.zip(buffer.chunks_mut(dim)) {
+                let weighted = range.filter(|&i| self.rows.weight(i) != 0.0);
+                let values = &mut buffer[..weighted.clone().count() * dim];
+                self.rows.copy(weighted.clone(), values)?;
+                for (i, row) in weighted.zip(values.chunks_mut(dim)) {
                     self.project(row);
-                    let print = fingerprint(row);
-                    if seen.insert(print) {
-                        firsts.push((print, self.rows.first + i));
+                    let key = fingerprint(row);
+                    if seen.insert(key) {
+                        firsts.push((key, self.rows.first + i));
                     }
                     if seen.len() == k {
                         return Ok(true);
@@ -161,68 +168,45 @@ impl Seeder<'_> {
         row_at: impl Fn(usize) -> usize + Sync,
         centroids: &mut [f32],
     ) -> Result<()> {
-        self.rows.fetch(self.comm, row_at, centroids)?;
+        self.rows.fetch(self.comm, &row_at, centroids)?;
         centroids.chunks_mut(self.rows.dim).for_each(|centroid| self.project(centroid));
         Ok(())
     }
 
+    /// Makes a row fit to be a centroid: of length one if spherical.
     pub(super) fn project(self, row: &mut [f32]) {
         if self.spherical {
             distance::normalise(self.rows.set, row);
         }
     }
 
-    fn distance(self, row: &[f32], centroid: &[f32]) -> f32 {
-        distance::cost_of(self.rows.set, Metric::L2, row, centroid)
-    }
-
-    /// Lowers each row's gap to its distance from the nearest of `centroids`, or with `labels` from
+    /// Lowers each row's entry to its distance from the nearest of `centroids`, or with `labels` from
     /// its own.
-    fn narrow(self, gaps: &mut [f32], centroids: &[f32], labels: Option<&[u32]>) -> Result<()> {
-        if !self.rows.gpus.is_empty() {
-            return self.comm.agree(gpu::narrow_gaps(
-                self.rows,
-                self.spherical,
-                centroids,
-                labels,
-                gaps,
-            ));
-        }
-        let distances = labels.map_or(centroids.len() / self.rows.dim, |_| 1);
-        let (dim, block) = (self.rows.dim, self.rows.block().div_ceil(distances.div_ceil(256)));
-        let start = || self.rows.buffer();
-        let done =
-            parallel::fold(gaps.chunks_mut(block).enumerate(), start, |buffer, (number, gaps)| {
-                let range = number * block..number * block + gaps.len();
-                let values = if self.spherical {
-                    self.rows.copy_each(range.clone().zip(buffer.chunks_mut(dim)))?;
-                    buffer.chunks_mut(dim).take(range.len()).for_each(|row| self.project(row));
-                    buffer
-                } else {
-                    self.rows.read(range.clone(), buffer)?
-                };
-                for ((i, row), gap) in range.zip(values.chunks(dim)).zip(gaps) {
-                    let first = labels.map_or(0, |labels| labels[i] as usize);
-                    for centroid in centroids[first * dim..][..distances * dim].chunks(dim) {
-                        *gap = gap.min(self.distance(row, centroid));
-                    }
-                }
-                Ok(())
-            });
-        self.comm.agree(done.map(drop))
+    fn lower(
+        self,
+        min_distances: &mut [f32],
+        centroids: &[f32],
+        labels: Option<&[u32]>,
+    ) -> Result<()> {
+        self.comm.agree(self.rows.lower_min_distances(
+            self.spherical,
+            centroids,
+            labels,
+            min_distances,
+        ))
     }
 
     /// The global numbers, ascending, of `count` rows drawn with replacement in proportion to
-    /// weight times gap. Empty if that is zero for every row.
+    /// weight times factor. Empty if that is zero for every row.
     ///
     /// Odds are cut to integers, of which the largest has 53 bits, and laid end to end in global
     /// row order. Where a random point falls among them cannot depend on threads or shards.
-    fn draw(self, gaps: &[f32], stream: Stream, count: usize) -> Result<Vec<usize>> {
-        let mass = |i: usize| f64::from(self.rows.weight(i)) * f64::from(gaps[i]);
-        let stretches = || parallel::ranges(gaps.len(), STRETCH);
+    fn draw(self, factors: &[f32], rng: KeyedRng, count: usize) -> Result<Vec<usize>> {
+        let mass = |i: usize| f64::from(self.rows.weight(i)) * f64::from(factors[i]);
+        let blocks = || parallel::ranges(factors.len(), DRAW_BLOCK);
         // Numbers that are not negative sort as their bits do.
         let largest = parallel::fold(
-            stretches(),
+            blocks(),
             || Ok(0),
             |largest, range| {
                 *largest = range.map(|i| mass(i).to_bits()).fold(*largest, u64::max);
@@ -238,8 +222,8 @@ impl Seeder<'_> {
         let odds = |i: usize| u128::from((mass(i) * scale) as u64);
 
         let prepare = || {
-            let mut sums: Vec<u128> = memory::zeroed(stretches().len(), "random draws")?;
-            parallel::for_each(stretches().zip(&mut sums), |(range, sum)| {
+            let mut sums: Vec<u128> = memory::zeroed(blocks().len(), "random draws")?;
+            parallel::for_each(blocks().zip(&mut sums), |(range, sum)| {
                 *sum = range.map(odds).sum();
                 Ok(())
             })?;
@@ -251,12 +235,12 @@ impl Seeder<'_> {
         let totals = self.comm.share(own.map_err(Error::clone))?;
         let (sums, mut points, mut drawn) = prepared?;
         let total = totals.iter().sum();
-        points.extend((0..count).map(|draw| stream.branch(draw).below(total)));
+        points.extend((0..count).map(|draw| rng.branch(draw).below(total)));
         points.sort_unstable();
 
         let mut passed: u128 = totals[..self.comm.rank()].iter().sum();
         let mut next = points.partition_point(|&point| point < passed);
-        let located = stretches().zip(sums).try_for_each(|(range, sum)| {
+        let located = blocks().zip(sums).try_for_each(|(range, sum)| {
             if next == count || points[next] >= passed + sum {
                 passed += sum;
                 return Ok(());
@@ -297,7 +281,8 @@ fn remove_repeats(rows: &mut Vec<f32>, dim: usize) -> Result<()> {
 
 /// 128 bits that stand for a row's values, with both zeros alike.
 pub(crate) fn fingerprint(row: &[f32]) -> u128 {
-    let (mut a, mut b) = (1u64, 2u64);
+    let mut a = 1u64;
+    let mut b = 2u64;
     for pair in row.chunks(2) {
         let word =
             pair.iter().fold(0, |word, value| word << 32 | u64::from((value + 0.0).to_bits()));

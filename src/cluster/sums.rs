@@ -1,54 +1,58 @@
 //! What one rank's rows add up to, per centroid, and the totals over all ranks.
+//!
+//! The sums are exact, in the `i64` limbs of `distance::exact_sum`. So ranks add them with a plain
+//! integer all-reduce, and each total is rounded once, afterwards.
 
-use super::rows::Rows;
+use super::rows::RankRows;
 use crate::comm::{self, Communicator};
-use crate::distance::{self, Grid};
+use crate::distance::{self, FixedPoint};
 use crate::error::Result;
 use crate::host::{memory, parallel};
 use crate::simd::InstructionSet;
 
 /// The limbs of one centroid: those of its columns, then those of its weight.
 #[derive(Clone, Copy)]
-pub(super) struct Layout {
+pub(super) struct SumsFormat {
     set: InstructionSet,
     dim: usize,
-    pub(super) columns: Grid,
-    pub(super) weight: Grid,
-    pub(super) objective: Grid,
+    pub(super) columns: FixedPoint,
+    pub(super) weight: FixedPoint,
+    pub(super) objective: FixedPoint,
 }
 
-impl Layout {
+impl SumsFormat {
     pub(super) fn width(&self) -> usize {
         self.columns.limbs * self.dim + self.weight.limbs
     }
 
     /// Adds a row to a centroid's limbs. The opposite weight takes it out again.
-    pub(super) fn add(&self, set: InstructionSet, row: &[f32], weight: f32, limbs: &mut [i64]) {
+    pub(super) fn add(&self, row: &[f32], weight: f32, limbs: &mut [i64]) {
         let (columns, total) = limbs.split_at_mut(self.columns.limbs * self.dim);
-        distance::add_row(set, self.columns, row, weight, columns);
-        // `Grid::add` splits a term and its opposite into opposite counts.
+        distance::add_row(self.set, self.columns, row, weight, columns);
+        // `FixedPoint::add` splits a term and its opposite into opposite counts.
         self.weight.add(weight.into(), total);
     }
 }
 
-pub(super) struct Sums {
-    pub(super) layout: Layout,
+/// One rank's sums.
+pub(super) struct CentroidSums {
+    pub(super) format: SumsFormat,
     pub(super) centroids: Vec<i64>,
     /// The sum of weight times distance.
     pub(super) objective: Vec<i64>,
 }
 
-impl Sums {
-    pub(super) fn new(rows: &Rows, k: usize) -> Result<Self> {
-        let layout = Layout {
+impl CentroidSums {
+    pub(super) fn new(rows: &RankRows, k: usize) -> Result<Self> {
+        let format = SumsFormat {
             set: rows.set,
             dim: rows.dim,
-            columns: Grid::new(rows.spans.terms, rows.total),
-            weight: Grid::new(rows.spans.weights, rows.total),
-            objective: Grid::for_products(rows.spans.weights, rows.total),
+            columns: FixedPoint::new(rows.ranges.terms, rows.total),
+            weight: FixedPoint::new(rows.ranges.weights, rows.total),
+            objective: FixedPoint::for_products(rows.ranges.weights, rows.total),
         };
-        let centroids = memory::zeroed(k.saturating_mul(layout.width()), "the centroids' sums")?;
-        Ok(Self { layout, centroids, objective: vec![0; layout.objective.limbs] })
+        let centroids = memory::zeroed(k.saturating_mul(format.width()), "the centroids' sums")?;
+        Ok(Self { format, centroids, objective: vec![0; format.objective.limbs] })
     }
 
     /// Collective. Writes each centroid's total weight, and calls `finish` with its sums, that
@@ -60,11 +64,12 @@ impl Sums {
         weights: &mut [f64],
         finish: impl Fn(&[f64], f64, &mut [T]) + Sync,
     ) -> Result<f64> {
-        let Layout { set, dim, columns, weight: weight_grid, .. } = self.layout;
-        let width = self.layout.width();
-        let paired = comm.size() > 1 && columns.narrow && weight_grid.narrow;
+        let SumsFormat { set, dim, columns, weight: weight_format, .. } = self.format;
+        let width = self.format.width();
+        let paired = comm.size() > 1 && columns.fits_i32 && weight_format.fits_i32;
         let words = if paired { width.div_ceil(2) } else { width };
-        let (per_block, per_task) = (comm::BLOCK.div_ceil(words), (1usize << 14).div_ceil(dim));
+        let per_block = comm::BLOCK.div_ceil(words);
+        let per_task = (1usize << 14).div_ceil(dim);
         let outputs = out.chunks_mut(per_block * dim).zip(weights.chunks_mut(per_block));
         let mut objective = self.objective.clone();
         let mut message = Vec::new();
@@ -92,12 +97,12 @@ impl Sums {
             let start = || Ok((memory::zeroed(dim, "a row")?, memory::zeroed(2 * words, "a row")?));
             // After a failure this rank still takes part in the remaining blocks.
             outcome = outcome.and_then(|()| {
-                parallel::fold(tasks, start, |(sums, room), (limbs, (out, weights))| {
+                parallel::fold(tasks, start, |(sums, unpaired), (limbs, (out, weights))| {
                     let outputs = out.chunks_mut(dim).zip(weights);
                     for (limbs, (out, weight)) in limbs.chunks(words).zip(outputs) {
-                        let limbs = if paired { unpair(limbs, room) } else { limbs };
+                        let limbs = if paired { unpair(limbs, unpaired) } else { limbs };
                         distance::round_row(set, columns, limbs, sums);
-                        *weight = weight_grid.round(&limbs[columns.limbs * dim..], 1);
+                        *weight = weight_format.round(&limbs[columns.limbs * dim..], 1);
                         finish(sums, *weight, out);
                     }
                     Ok(())
@@ -105,11 +110,11 @@ impl Sums {
                 .map(drop)
             });
         }
-        comm.agree(outcome.map(|()| self.layout.objective.round(&objective, 1)))
+        comm.agree(outcome.map(|()| self.format.objective.round(&objective, 1)))
     }
 }
 
-/// Appends narrow limbs two to a word. A sum of such words is the word of the two sums.
+/// Appends limbs that fit an `i32`, two to a word. A sum of such words is the word of the two sums.
 fn pair(limbs: &[i64], words: &mut Vec<i64>) {
     let (pairs, odd) = limbs.as_chunks();
     words.extend(pairs.iter().map(|[low, high]| low + (high << 32)));

@@ -21,9 +21,9 @@ const TOP_EXPONENT: i32 = 62;
 
 /// The exponent of the power of two by which the weights have been multiplied.
 #[derive(Clone, Copy)]
-pub(super) struct Scale(i32);
+pub(super) struct WeightScale(i32);
 
-impl Scale {
+impl WeightScale {
     pub(super) const NONE: Self = Self(0);
 
     fn for_largest(weight: f64) -> Self {
@@ -49,12 +49,12 @@ fn times_power_of_two(value: f64, exponent: i32) -> f64 {
 }
 
 /// One rank's weights, as exact as the caller gave them.
-enum Given<'a> {
+enum UnscaledWeights<'a> {
     Single(Vec<f32>),
     Double(Cow<'a, [f64]>),
 }
 
-impl<'a> Given<'a> {
+impl<'a> UnscaledWeights<'a> {
     /// Also returns the largest.
     fn read(set: InstructionSet, array: &Array<'a>, rows: usize) -> Result<(Self, f64)> {
         let name = array.name;
@@ -81,7 +81,7 @@ impl<'a> Given<'a> {
         Ok((given, largest))
     }
 
-    fn scaled(self, scale: Scale) -> Result<Vec<f32>> {
+    fn scaled(self, scale: WeightScale) -> Result<Vec<f32>> {
         // Without its sign, -0 sorts by its bits like the others.
         let convert = |weight: f64| times_power_of_two(weight.abs(), scale.0) as f32;
         match self {
@@ -106,8 +106,8 @@ pub(super) fn read(
     array: Option<&Array>,
     rows: usize,
     comm: &dyn Communicator,
-) -> Result<Option<(Vec<f32>, Scale)>> {
-    let given = array.map(|array| Given::read(set, array, rows)).transpose();
+) -> Result<Option<(Vec<f32>, WeightScale)>> {
+    let given = array.map(|array| UnscaledWeights::read(set, array, rows)).transpose();
     let summary = given.as_ref().map_err(Clone::clone).map(|given| match given {
         Some((_, largest)) => (true, *largest),
         None => (false, if rows > 0 { 1.0 } else { 0.0 }),
@@ -117,7 +117,7 @@ pub(super) fn read(
         return Ok(None);
     }
     let largest = summaries.iter().map(|&(_, largest)| largest).fold(0.0, f64::max);
-    let scale = Scale::for_largest(largest);
+    let scale = WeightScale::for_largest(largest);
     let weights = match given? {
         Some((given, _)) => given.scaled(scale),
         None => memory::filled(times_power_of_two(1.0, scale.0) as f32, rows, "weights"),

@@ -25,7 +25,8 @@ impl Metric {
 
 #[inline(always)]
 fn distance<S: Simd>(simd: S, x: &[f32], c: &[f32]) -> f32 {
-    let ((x, x_tail), (c, c_tail)) = (x.as_chunks::<LANES>(), c.as_chunks::<LANES>());
+    let (x, x_tail) = x.as_chunks::<LANES>();
+    let (c, c_tail) = c.as_chunks::<LANES>();
     let mut sums = simd.splat(0.0);
     for (x, c) in x.iter().zip(c) {
         let difference = simd.sub(simd.load(x), simd.load(c));
@@ -40,7 +41,8 @@ fn distance<S: Simd>(simd: S, x: &[f32], c: &[f32]) -> f32 {
 
 #[inline(always)]
 pub(super) fn dot<S: Simd>(simd: S, x: &[f32], c: &[f32]) -> f32 {
-    let ((x, x_tail), (c, c_tail)) = (x.as_chunks::<LANES>(), c.as_chunks::<LANES>());
+    let (x, x_tail) = x.as_chunks::<LANES>();
+    let (c, c_tail) = c.as_chunks::<LANES>();
     let mut sums = simd.splat(0.0);
     for (x, c) in x.iter().zip(c) {
         sums = simd.fma(simd.load(x), simd.load(c), sums);

@@ -1,4 +1,6 @@
-//! The canonical costs of one query and many rows, a few rows at a time to hide latency.
+//! The canonical costs of one query and many `f32` rows.
+//!
+//! One sum is a chain of dependent additions, so four rows are scored together to hide the latency.
 
 use super::canonical::{Metric, cost};
 use crate::simd::copy::{CACHE_LINE, prefetch};
@@ -64,7 +66,8 @@ kernel! {
         chosen: &[u32],
         costs: &mut [f32],
     ) {
-        let (dim, last) = (query.len(), chosen.len().saturating_sub(1));
+        let dim = query.len();
+        let last = chosen.len().saturating_sub(1);
         let row = |i: usize| &table[chosen[i.min(last)] as usize * dim..][..dim];
         for (first, costs) in (0..).step_by(TOGETHER).zip(costs.chunks_mut(TOGETHER)) {
             let ahead = if first == 0 { TOGETHER } else { first + 2 * TOGETHER };
@@ -92,7 +95,8 @@ kernel! {
         rows: &[f32],
         costs: &mut [f32],
     ) {
-        let (dim, (groups, rest)) = (query.len(), costs.as_chunks_mut::<TOGETHER>());
+        let dim = query.len();
+        let (groups, rest) = costs.as_chunks_mut::<TOGETHER>();
         let (grouped, last) = rows.split_at(groups.len() * TOGETHER * dim);
         for (costs, rows) in groups.iter_mut().zip(grouped.chunks_exact(TOGETHER * dim)) {
             let row = |i: usize| &rows[i * dim..][..dim];

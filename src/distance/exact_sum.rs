@@ -3,7 +3,7 @@
 //! A sum is *defined* as the real sum of its terms, rounded once to `f64`, ties to even. It is held
 //! as `i64` limbs, each with enough headroom that no carry is needed until the end. Adding limbs is
 //! associative and reversible, so the order of terms, threads and ranks cannot matter, and neither
-//! can the choice of [`Grid`].
+//! can the choice of [`FixedPoint`].
 
 use serde::{Deserialize, Serialize};
 
@@ -12,14 +12,14 @@ use crate::simd::kernel;
 
 /// The binary places that some `f32` values occupy.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Span {
+pub(crate) struct BitRange {
     /// The bits of the largest magnitude. Those of a NaN are larger than any number's.
     pub(crate) largest: u32,
     /// Every value is a multiple of two to this power.
     pub(crate) low: i32,
 }
 
-impl Span {
+impl BitRange {
     pub(crate) const EMPTY: Self = Self { largest: 0, low: 128 };
     pub(crate) const ONE: Self = Self { largest: 1f32.to_bits(), low: 0 };
 
@@ -39,9 +39,9 @@ impl Span {
 }
 
 kernel! {
-    /// The span of each value times `weight`, rounded to `f32`.
-    pub(crate) fn span(_, values: &[f32], weight: f32) -> Span {
-        let Span { mut largest, mut low } = Span::EMPTY;
+    /// The bit range of each value times `weight`, rounded to `f32`.
+    pub(crate) fn bit_range(_, values: &[f32], weight: f32) -> BitRange {
+        let BitRange { mut largest, mut low } = BitRange::EMPTY;
         for value in values {
             let bits = (value * weight).to_bits() & 0x7fff_ffff;
             let significand = (bits | 1 << 23) as i32;
@@ -49,39 +49,39 @@ kernel! {
             let place = ((significand & significand.wrapping_neg()) as f32).to_bits() >> 23;
             let lowest = ((bits >> 23).max(1) + place) as i32 - 127 - 150;
             largest = largest.max(bits);
-            low = low.min(if bits == 0 { Span::EMPTY.low } else { lowest });
+            low = low.min(if bits == 0 { BitRange::EMPTY.low } else { lowest });
         }
-        Span { largest, low }
+        BitRange { largest, low }
     }
 }
 
-/// Limb `i` counts units of `2^(low + i * bits)`.
+/// The format of a sum. Limb `i` counts units of `2^(low + i * bits)`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Grid {
+pub(crate) struct FixedPoint {
     pub(crate) low: i32,
     pub(crate) bits: i32,
     pub(crate) limbs: usize,
     /// Whether there is one limb, and any sum's fits in an `i32`.
-    pub(crate) narrow: bool,
+    pub(crate) fits_i32: bool,
 }
 
-impl Grid {
-    /// For sums of at most `terms` values from `span`.
-    pub(crate) fn new(span: Span, terms: usize) -> Self {
-        Self::between(span.low, span.high(), terms)
+impl FixedPoint {
+    /// For sums of at most `terms` values from `bit_range`.
+    pub(crate) fn new(bit_range: BitRange, terms: usize) -> Self {
+        Self::between(bit_range.low, bit_range.high(), terms)
     }
 
-    /// For sums of at most `terms` exact products of a value from `span` and any `f32`.
-    pub(crate) fn for_products(span: Span, terms: usize) -> Self {
-        Self::between(span.low - 149, span.high() + 128, terms)
+    /// For sums of at most `terms` exact products of a value from `bit_range` and any `f32`.
+    pub(crate) fn for_products(bit_range: BitRange, terms: usize) -> Self {
+        Self::between(bit_range.low - 149, bit_range.high() + 128, terms)
     }
 
     fn between(low: i32, high: i32, terms: usize) -> Self {
-        // A term puts at most `2^bits` in a limb, and `take` needs that to be under `2^51`.
+        // A term puts at most `2^bits` in a limb, and `move_units` needs that to be under `2^51`.
         let bits = (terms.leading_zeros() as i32 - 1).clamp(1, 50);
         let places = (high - low).max(1);
-        let narrow = places + (usize::BITS - terms.leading_zeros()) as i32 <= 31;
-        Self { low, bits, limbs: (places as usize).div_ceil(bits as usize), narrow }
+        let fits_i32 = places + (usize::BITS - terms.leading_zeros()) as i32 <= 31;
+        Self { low, bits, limbs: (places as usize).div_ceil(bits as usize), fits_i32 }
     }
 
     /// Adding this to a value rounds it to the limb's unit and leaves the count in the low bits.
@@ -96,17 +96,17 @@ impl Grid {
         let exponent = (term.to_bits() >> 52 & 0x7ff) as i32 - 1023;
         let top = ((exponent - self.low).max(0) / self.bits) as usize;
         for limb in (0..self.limbs.min(top + 1)).rev() {
-            take(&mut term, self.rounder(limb), &mut sum[limb]);
+            move_units(&mut term, self.rounder(limb), &mut sum[limb]);
             if term == 0.0 {
                 break;
             }
         }
     }
 
-    /// [`Self::add`] for each of many costs times weights, on a grid [`Self::for_products`].
+    /// [`Self::add`] for each of many costs times weights, in a format [`Self::for_products`].
     ///
-    /// A few are first added as floats, while that is exact. The grid has room for their sum, since
-    /// no cost is over `2^124`.
+    /// A few are first added as floats, while that is exact. The format has room for their sum,
+    /// since no cost is over `2^124`.
     #[inline]
     pub(crate) fn add_costs(self, terms: impl Iterator<Item = f64>, sum: &mut [i64]) {
         let mut held = 0.0;
@@ -130,7 +130,8 @@ impl Grid {
                 let sum = (i128::from(limbs[stride]) << self.bits) + i128::from(limbs[0]);
                 // Below `2^105` both parts are exact, so adding them rounds once. Converting an
                 // `i128` is a slow call.
-                let (high, low) = (sum >> 52, sum as i64 & ((1 << 52) - 1));
+                let high = sum >> 52;
+                let low = sum as i64 & ((1 << 52) - 1);
                 if high.unsigned_abs() < 1 << 53 {
                     return (high as i64 as f64 * power_of_two(52) + low as f64)
                         * power_of_two(self.low);
@@ -146,12 +147,14 @@ impl Grid {
     fn leading_bits(self, limbs: &[i64], stride: usize) -> (i128, i32) {
         // From the top down until there are ample bits: what lower limbs can still add is then a
         // carry into the last 64, and a fraction.
-        let (mut leading, mut rest) = (0i128, self.limbs);
+        let mut leading = 0i128;
+        let mut rest = self.limbs;
         while rest > 0 && leading.unsigned_abs() < 1 << (125 - self.bits) {
             rest -= 1;
             leading = (leading << self.bits) + i128::from(limbs[rest * stride]);
         }
-        let (mut carry, mut fraction) = (0i128, false);
+        let mut carry = 0i128;
+        let mut fraction = false;
         for limb in 0..rest {
             carry += i128::from(limbs[limb * stride]);
             fraction |= carry & ((1 << self.bits) - 1) != 0;
@@ -169,7 +172,7 @@ pub(crate) fn power_of_two(exponent: i32) -> f64 {
 
 /// Moves the nearest whole number of a limb's units from `term` to `limb`. Nothing is lost.
 #[inline(always)]
-fn take(term: &mut f64, rounder: f64, limb: &mut i64) {
+fn move_units(term: &mut f64, rounder: f64, limb: &mut i64) {
     let shifted = *term + rounder;
     *limb = limb.wrapping_add(shifted.to_bits().wrapping_sub(rounder.to_bits()) as i64);
     *term -= shifted - rounder;
@@ -178,10 +181,10 @@ fn take(term: &mut f64, rounder: f64, limb: &mut i64) {
 kernel! {
     /// Adds `weight * row`, rounded to `f32`, to `sums`: limb 0 of every column, then limb 1, and
     /// so on. The opposite weight undoes it exactly.
-    pub(crate) fn add_row(_, grid: Grid, row: &[f32], weight: f32, sums: &mut [i64]) {
+    pub(crate) fn add_row(_, format: FixedPoint, row: &[f32], weight: f32, sums: &mut [i64]) {
         const BLOCK: usize = 64;
         // Many centroids' sums outgrow the cache, and the loop below hops about in them.
-        for sum in sums[..grid.limbs * row.len()].iter().step_by(CACHE_LINE / size_of::<i64>()) {
+        for sum in sums[..format.limbs * row.len()].iter().step_by(CACHE_LINE / size_of::<i64>()) {
             prefetch(std::ptr::from_ref(sum).cast());
         }
         let mut terms = [0.0; BLOCK];
@@ -189,11 +192,11 @@ kernel! {
             for (term, value) in terms.iter_mut().zip(values) {
                 *term = f64::from(value * weight);
             }
-            for limb in (0..grid.limbs).rev() {
-                let rounder = grid.rounder(limb);
+            for limb in (0..format.limbs).rev() {
+                let rounder = format.rounder(limb);
                 let sums = &mut sums[limb * row.len() + block * BLOCK..][..values.len()];
                 for (term, sum) in terms.iter_mut().zip(sums) {
-                    take(term, rounder, sum);
+                    move_units(term, rounder, sum);
                 }
             }
         }
@@ -202,13 +205,14 @@ kernel! {
 
 kernel! {
     /// Rounds the sums that [`add_row`] has made.
-    pub(crate) fn round_row(_, grid: Grid, limbs: &[i64], sums: &mut [f64]) {
-        let (dim, unit) = (sums.len(), power_of_two(grid.low));
-        if grid.limbs == 1 {
+    pub(crate) fn round_row(_, format: FixedPoint, limbs: &[i64], sums: &mut [f64]) {
+        let dim = sums.len();
+        let unit = power_of_two(format.low);
+        if format.limbs == 1 {
             sums.iter_mut().zip(limbs).for_each(|(sum, &limb)| *sum = limb as f64 * unit);
         } else {
             for (column, sum) in sums.iter_mut().enumerate() {
-                *sum = grid.round(&limbs[column..], dim);
+                *sum = format.round(&limbs[column..], dim);
             }
         }
     }
@@ -237,17 +241,17 @@ mod tests {
     }
 
     fn sum_of(set: InstructionSet, values: &[f32], terms: usize) -> f64 {
-        let grid = Grid::new(span(set, values, 1.0), terms);
-        let mut limbs = vec![0; grid.limbs];
-        values.iter().for_each(|&value| add_row(set, grid, &[value], 1.0, &mut limbs));
-        grid.round(&limbs, 1)
+        let format = FixedPoint::new(bit_range(set, values, 1.0), terms);
+        let mut limbs = vec![0; format.limbs];
+        values.iter().for_each(|&value| add_row(set, format, &[value], 1.0, &mut limbs));
+        format.round(&limbs, 1)
     }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn sums_are_the_real_sum_rounded_once_on_any_grid(
+        fn sums_are_the_real_sum_rounded_once_in_any_format(
             kept in prop::collection::vec(finite(), 0..8),
             cancelled in prop::collection::vec(finite(), 0..8),
             headroom in 5u32..50,
@@ -262,11 +266,12 @@ mod tests {
         #[test]
         fn products_are_exact(pairs in prop::collection::vec((finite(), finite()), 0..20)) {
             let weights: Vec<_> = pairs.iter().map(|pair| pair.0).collect();
-            let grid = Grid::for_products(span(InstructionSet::Portable, &weights, 1.0), 20);
+            let range = bit_range(InstructionSet::Portable, &weights, 1.0);
+            let format = FixedPoint::for_products(range, 20);
             let terms = || pairs.iter().map(|&(a, b)| f64::from(a) * f64::from(b));
-            let mut limbs = vec![0; grid.limbs];
-            terms().for_each(|term| grid.add(term, &mut limbs));
-            prop_assert_eq!(grid.round(&limbs, 1), exact(terms()));
+            let mut limbs = vec![0; format.limbs];
+            terms().for_each(|term| format.add(term, &mut limbs));
+            prop_assert_eq!(format.round(&limbs, 1), exact(terms()));
         }
     }
 
@@ -277,19 +282,22 @@ mod tests {
         let extremes = [[largest; 20], [f64::from(1e-40f32); 20], [-largest; 20]].concat();
         let terms = Vec::from_iter(ordinary.clone().chain(extremes).chain(ordinary));
         for most in 7..50 {
-            let grid = Grid::for_products(Span::ONE, 1 << most);
-            let mut limbs = vec![0; grid.limbs];
-            grid.add_costs(terms.iter().copied(), &mut limbs);
-            assert_eq!(grid.round(&limbs, 1), exact(terms.iter().copied()));
+            let format = FixedPoint::for_products(BitRange::ONE, 1 << most);
+            let mut limbs = vec![0; format.limbs];
+            format.add_costs(terms.iter().copied(), &mut limbs);
+            assert_eq!(format.round(&limbs, 1), exact(terms.iter().copied()));
         }
     }
 
     #[test]
     fn a_distant_bit_breaks_a_tie() {
-        let (big, half_ulp, speck) = (2f32.powi(100), 2f32.powi(47), f32::from_bits(1));
-        let (down, up) = (f64::from(big), f64::from(big).next_up());
+        let big = 2f32.powi(100);
+        let half_ulp = 2f32.powi(47);
+        let smallest = f32::from_bits(1);
+        let down = f64::from(big);
+        let up = f64::from(big).next_up();
         for sign in [1.0, -1.0] {
-            for (last, expected) in [(0.0, down), (-speck, down), (speck, up)] {
+            for (last, expected) in [(0.0, down), (-smallest, down), (smallest, up)] {
                 let values = [big, half_ulp, last].map(|value| sign * value);
                 let sum = sum_of(InstructionSet::Portable, &values, 3);
                 assert_eq!(sum, f64::from(sign) * expected);
@@ -299,11 +307,15 @@ mod tests {
 
     #[test]
     fn a_limb_holds_as_many_of_the_largest_terms_as_were_announced() {
-        let (largest, terms) = (2f32.powi(48).next_down(), (1 << 15) - 1);
+        let largest = 2f32.powi(48).next_down();
+        let terms = (1 << 15) - 1;
         let mut values = vec![largest; terms];
         values[0] = 1.0;
         let expected = exact(values.iter().map(|&v| v.into()));
-        assert_eq!(Grid::new(span(InstructionSet::Portable, &values, 1.0), terms).limbs, 1);
+        assert_eq!(
+            FixedPoint::new(bit_range(InstructionSet::Portable, &values, 1.0), terms).limbs,
+            1
+        );
         assert_eq!(sum_of(InstructionSet::Portable, &values, terms), expected);
     }
 }

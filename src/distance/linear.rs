@@ -108,7 +108,13 @@ kernel! {
 
 kernel! {
     /// Sets each label's sum of rows, added in order, and its count.
-    pub(crate) fn tally(_, rows: &[f32], labels: &[u32], sums: &mut [f32], counts: &mut [u32; 256]) {
+    pub(crate) fn sum_by_label(
+        _,
+        rows: &[f32],
+        labels: &[u32],
+        sums: &mut [f32],
+        counts: &mut [u32; 256],
+    ) {
         sums.fill(0.0);
         counts.fill(0);
         // A known width unrolls.

@@ -30,14 +30,16 @@ mod tiles;
 
 pub(crate) use canonical::{Metric, cost_of};
 pub(crate) use costs::{costs_of_all, costs_of_some};
-pub(crate) use exact_sum::{Grid, Span, add_row, power_of_two, round_row, span};
-pub(crate) use linear::{Linear, add_by_label, tally};
-pub(crate) use low_dim::Narrow;
+pub(crate) use exact_sum::{BitRange, FixedPoint, add_row, bit_range, power_of_two, round_row};
+pub(crate) use linear::{Linear, add_by_label, sum_by_label};
+pub(crate) use low_dim::LowDimSearch;
 pub(crate) use norm::{length, normalise};
-pub(crate) use pair_shortlist::{Sieve, SieveRoom};
-pub(crate) use pq_lookup::{Term, add_entries, fill_table};
+pub(crate) use pair_shortlist::{PairScratch, PairShortlist};
+pub(crate) use pq_lookup::{PqTerm, add_pq_entries, fill_pq_table};
 pub(crate) use scan::{StoredRows, costs_of_stored, decode_stored};
-pub(crate) use shortlist::{Batch, Coding, Effort, Groups, Screen, Sheet};
+pub(crate) use shortlist::{
+    CentroidGroups, Precision, RowBatch, ShortlistCounts, ShortlistScratch, ShortlistSearch, drifts,
+};
 pub(crate) use tiles::{
-    MAX_COLUMNS, Nearest, Scratch, TILE_ROWS, median_of_a_few, tile_margins, value_limit,
+    MAX_COLUMNS, TILE_ROWS, TileScratch, TileSearch, median_of_a_few, tile_margins, value_limit,
 };

@@ -33,7 +33,7 @@ const COLUMNS_PER_LINE: usize = 2 * LANES;
 
 /// What stands for a vector, besides its codes.
 #[derive(Clone, Copy, bytemuck::Zeroable)]
-struct Terms {
+struct VectorTerms {
     /// What a code of 1 stands for.
     unit: f32,
     /// Its share of every cost. NaN, which rules nothing out, if the proof does not cover it.
@@ -41,7 +41,7 @@ struct Terms {
 }
 
 /// [`LANES`] queries, one in each lane.
-struct Group {
+struct QueryGroup {
     /// Their units, times the factor of the product in a cost.
     factors: Line,
     offsets: Line,
@@ -49,18 +49,19 @@ struct Group {
 }
 
 /// One thread's working memory.
-pub(crate) struct SieveRoom {
+pub(crate) struct PairScratch {
     /// Zero past the last column.
     centred: Vec<f32>,
     /// `[tile][line][row]`.
     codes: Vec<[Line; TILE_ROWS]>,
-    terms: Vec<[Terms; TILE_ROWS]>,
+    terms: Vec<[VectorTerms; TILE_ROWS]>,
 }
 
-impl SieveRoom {
+impl PairScratch {
     /// For `rows` rows at a time.
     pub(crate) fn new(rows: usize, dim: usize) -> Result<Self> {
-        let (tiles, lines) = (rows.div_ceil(TILE_ROWS), dim.div_ceil(COLUMNS_PER_LINE));
+        let tiles = rows.div_ceil(TILE_ROWS);
+        let lines = dim.div_ceil(COLUMNS_PER_LINE);
         Ok(Self {
             centred: memory::zeroed(lines * COLUMNS_PER_LINE, "a row")?,
             codes: memory::zeroed(tiles * lines, "a block of rows")?,
@@ -70,14 +71,14 @@ impl SieveRoom {
 }
 
 /// Queries, laid out for the tiles. They and the rows may hold any values.
-pub(crate) struct Sieve {
+pub(crate) struct PairShortlist {
     set: InstructionSet,
     metric: Metric,
     centre: Vec<f32>,
-    groups: Vec<Group>,
+    groups: Vec<QueryGroup>,
 }
 
-impl Sieve {
+impl PairShortlist {
     /// There must be a query, and from 1 to [`super::MAX_COLUMNS`] columns.
     pub(crate) fn new(
         set: InstructionSet,
@@ -85,27 +86,29 @@ impl Sieve {
         queries: &[f32],
         dim: usize,
     ) -> Result<Self> {
-        let (mut centre, mut factor) = (memory::zeroed(dim, "a row")?, -1.0);
+        let mut centre = memory::zeroed(dim, "a row")?;
+        let mut factor = -1.0;
         if metric == Metric::L2 {
             median_of_a_few(queries, &mut centre);
             factor = -2.0;
         }
-        let mut sieve = Self { set, metric, centre, groups: Vec::new() };
-        let mut room = SieveRoom::new(1, dim)?;
+        let mut shortlist = Self { set, metric, centre, groups: Vec::new() };
+        let mut scratch = PairScratch::new(1, dim)?;
         for queries in queries.chunks(LANES * dim) {
-            let codes = memory::zeroed(room.codes.len() * LANES, "packed queries")?;
+            let codes = memory::zeroed(scratch.codes.len() * LANES, "packed queries")?;
             let mut group =
-                Group { factors: Line([0.0; LANES]), offsets: Line([0.0; LANES]), codes };
+                QueryGroup { factors: Line([0.0; LANES]), offsets: Line([0.0; LANES]), codes };
             for (lane, query) in queries.chunks(dim).enumerate() {
-                encode(set, &sieve, query, &mut room);
-                let Terms { unit, offset } = room.terms[0][0];
-                (group.factors.0[lane], group.offsets.0[lane]) = (factor * unit, offset);
-                let pairs = room.codes.iter().flat_map(|rows| rows[0].0);
+                encode(set, &shortlist, query, &mut scratch);
+                let VectorTerms { unit, offset } = scratch.terms[0][0];
+                group.factors.0[lane] = factor * unit;
+                group.offsets.0[lane] = offset;
+                let pairs = scratch.codes.iter().flat_map(|rows| rows[0].0);
                 group.codes.iter_mut().zip(pairs).for_each(|(line, pair)| line.0[lane] = pair);
             }
-            sieve.groups.push(group);
+            shortlist.groups.push(group);
         }
-        Ok(sieve)
+        Ok(shortlist)
     }
 
     /// Sets `pairs` to each `[row, query]` whose cost may be at most that query's entry in `limits`.
@@ -113,33 +116,37 @@ impl Sieve {
         &self,
         rows: &[f32],
         limits: &[f32],
-        room: &mut SieveRoom,
+        scratch: &mut PairScratch,
         pairs: &mut Vec<[u32; 2]>,
     ) {
         pairs.clear();
-        encode(self.set, self, rows, room);
-        sift(self.set, self, rows.len() / self.centre.len(), limits, room, pairs);
+        encode(self.set, self, rows, scratch);
+        find_pairs(self.set, self, rows.len() / self.centre.len(), limits, scratch, pairs);
     }
 }
 
 kernel! {
-    fn encode(simd, sieve: &Sieve, rows: &[f32], room: &mut SieveRoom) {
-        let (dim, rounder) = (sieve.centre.len(), simd.splat(ROUNDER));
+    fn encode(simd, shortlist: &PairShortlist, rows: &[f32], scratch: &mut PairScratch) {
+        let dim = shortlist.centre.len();
+        let rounder = simd.splat(ROUNDER);
         let (e, tiny) = tile_margins(dim);
         let largest = dim as f32 * value_limit(dim).powi(2);
         for (i, row) in rows.chunks_exact(dim).enumerate() {
-            for ((centred, value), centre) in room.centred.iter_mut().zip(row).zip(&sieve.centre) {
+            let columns = scratch.centred.iter_mut().zip(row).zip(&shortlist.centre);
+            for ((centred, value), centre) in columns {
                 *centred = value - centre;
             }
-            let square = dot(simd, &room.centred, &room.centred);
-            let (length, share) = ((square + tiny).sqrt(), (1.0 - e) * square);
-            let share = if sieve.metric == Metric::L2 { share } else { 0.0 };
+            let square = dot(simd, &scratch.centred, &scratch.centred);
+            let length = (square + tiny).sqrt();
+            let share = (1.0 - e) * square;
+            let share = if shortlist.metric == Metric::L2 { share } else { 0.0 };
             let offset = if square <= largest { share - tiny } else { f32::NAN };
-            room.terms[i / TILE_ROWS][i % TILE_ROWS] = Terms { unit: length / CODE_LENGTH, offset };
+            let unit = length / CODE_LENGTH;
+            scratch.terms[i / TILE_ROWS][i % TILE_ROWS] = VectorTerms { unit, offset };
 
             let scale = simd.splat(CODE_LENGTH / length);
-            let lines = room.centred.as_chunks::<LANES>().0.as_chunks::<2>().0;
-            let tile = &mut room.codes[i / TILE_ROWS * lines.len()..];
+            let lines = scratch.centred.as_chunks::<LANES>().0.as_chunks::<2>().0;
+            let tile = &mut scratch.codes[i / TILE_ROWS * lines.len()..];
             for (codes, [low, high]) in tile.iter_mut().zip(lines) {
                 let low = simd.mul_add(simd.load(low), scale, rounder);
                 let high = simd.mul_add(simd.load(high), scale, rounder);
@@ -151,32 +158,37 @@ kernel! {
 
 kernel! {
     /// The last tile may end in stale rows, and the last group in empty lanes.
-    fn sift(
+    fn find_pairs(
         simd,
-        sieve: &Sieve,
+        shortlist: &PairShortlist,
         rows: usize,
         limits: &[f32],
-        room: &SieveRoom,
+        scratch: &PairScratch,
         pairs: &mut Vec<[u32; 2]>,
     ) {
-        let (dim, one, zero) = (sieve.centre.len(), simd.splat(1.0), simd.splat(0.0));
+        let dim = shortlist.centre.len();
+        let one = simd.splat(1.0);
+        let zero = simd.splat(0.0);
         let slack = simd.splat(cast(((dim as f32).sqrt() / 16384.0 * CODE_LENGTH.powi(2)) as i32));
-        for (number, (group, limits)) in sieve.groups.iter().zip(limits.chunks(LANES)).enumerate() {
+        let groups = shortlist.groups.iter().zip(limits.chunks(LANES));
+        for (number, (group, limits)) in groups.enumerate() {
             let used = (1 << limits.len()) - 1;
             let limits = match limits.first_chunk() {
                 Some(limits) => simd.load(limits),
                 None => simd.load_partial(limits),
             };
-            let tiles = room.codes.chunks(dim.div_ceil(COLUMNS_PER_LINE)).zip(&room.terms);
+            let tiles = scratch.codes.chunks(dim.div_ceil(COLUMNS_PER_LINE)).zip(&scratch.terms);
             for (first, (tile, terms)) in (0..rows).step_by(TILE_ROWS).zip(tiles) {
                 let products = products(simd, tile, &group.codes);
-                let (factors, offsets) = (simd.load(&group.factors.0), simd.load(&group.offsets.0));
+                let factors = simd.load(&group.factors.0);
+                let offsets = simd.load(&group.offsets.0);
                 for ((row, terms), product) in (first..rows).zip(terms).zip(&products) {
                     let product = simd.integer_sum(simd.load(&product.0), slack);
                     let product = simd.mul(product, simd.splat(terms.unit));
                     let score = simd.mul_add(product, factors, offsets);
                     let most = simd.sub(limits, simd.splat(terms.offset));
-                    let mut lanes = used & simd.at_most(simd.if_less([most, score], [one, zero]), 0.0);
+                    let ruled_out = simd.if_less([most, score], [one, zero]);
+                    let mut lanes = used & simd.at_most(ruled_out, 0.0);
                     while lanes != 0 {
                         pairs.push([row as u32, (number * LANES) as u32 + lanes.trailing_zeros()]);
                         lanes &= lanes - 1;

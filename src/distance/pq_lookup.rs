@@ -1,10 +1,14 @@
-//! Scores product-quantised rows. A sum has one order and no fused step, on every instruction set.
+//! Scores product-quantised rows by asymmetric distance computation.
+//!
+//! A query gets a table with an entry for each codeword of each part, and a row's score is the sum
+//! of the entries that its code names. A sum has one order and no fused step, on every instruction
+//! set.
 
 use crate::simd::kernel;
 
 /// What a table's entry adds up, over the columns of a part and of one of its codewords.
 #[derive(Clone, Copy)]
-pub(crate) enum Term {
+pub(crate) enum PqTerm {
     SquaredDifference,
     /// The product, times this.
     Product(f32),
@@ -15,11 +19,11 @@ pub(crate) enum Term {
 kernel! {
     /// Fills `table`, `[parts][words]`, for the vector `x`. `columns` is `[x.len()][words]`: each
     /// column's value in every codeword of its part.
-    pub(crate) fn fill_table(_, term: Term, x: &[f32], columns: &[f32], table: &mut [f32]) {
+    pub(crate) fn fill_pq_table(_, term: PqTerm, x: &[f32], columns: &[f32], table: &mut [f32]) {
         match term {
-            Term::SquaredDifference => fill(x, columns, table, |x, w| (x - w) * (x - w)),
-            Term::Product(factor) => fill(x, columns, table, |x, w| factor * x * w),
-            Term::Growth => fill(x, columns, table, |x, w| w * (w + 2.0 * x)),
+            PqTerm::SquaredDifference => fill(x, columns, table, |x, w| (x - w) * (x - w)),
+            PqTerm::Product(factor) => fill(x, columns, table, |x, w| factor * x * w),
+            PqTerm::Growth => fill(x, columns, table, |x, w| w * (w + 2.0 * x)),
         }
     }
 }
@@ -39,7 +43,7 @@ fn fill(x: &[f32], columns: &[f32], table: &mut [f32], term: impl Fn(f32, f32) -
 
 kernel! {
     /// Adds to each of `sums` the entries of `table` that its row's code names, part by part.
-    pub(crate) fn add_entries(_, table: &[f32], bits: usize, codes: &[u8], sums: &mut [f32]) {
+    pub(crate) fn add_pq_entries(_, table: &[f32], bits: usize, codes: &[u8], sums: &mut [f32]) {
         let size = ((table.len() >> bits) * bits).div_ceil(8);
         let mut done = 0;
         if bits == 8 {
@@ -53,14 +57,17 @@ kernel! {
             };
         }
         for (sum, code) in sums.iter_mut().zip(codes.chunks_exact(size)).skip(done) {
-            let (mut bytes, mut window, mut held) = (code.iter(), 0usize, 0);
+            let mut bytes = code.iter();
+            let mut window = 0usize;
+            let mut held = 0;
             for entries in table.chunks_exact(1 << bits) {
                 while held < bits {
                     window |= usize::from(*bytes.next().unwrap_or(&0)) << held;
                     held += 8;
                 }
                 *sum += entries[window & (entries.len() - 1)];
-                (window, held) = (window >> bits, held - bits);
+                window >>= bits;
+                held -= bits;
             }
         }
     }
@@ -70,7 +77,8 @@ kernel! {
 #[inline(always)]
 fn add_by_bytes(table: &[[f32; 256]], codes: &[u8], sums: &mut [f32]) -> usize {
     const ROWS: usize = 8;
-    let (size, groups) = (table.len(), sums.as_chunks_mut::<ROWS>().0);
+    let size = table.len();
+    let groups = sums.as_chunks_mut::<ROWS>().0;
     for (sums, codes) in groups.iter_mut().zip(codes.chunks_exact(ROWS * size)) {
         let mut held = *sums;
         for (part, entries) in table.iter().enumerate() {

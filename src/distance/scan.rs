@@ -74,13 +74,14 @@ kernel! {
 /// Scores distant parts of the rows side by side: memory serves several streams faster than one.
 #[inline(always)]
 fn score<S: Simd>(simd: S, l2: bool, query: &[f32], rows: StoredRows, costs: &mut [f32]) {
-    let (apart, last) = (costs.len().div_ceil(STREAMS), costs.len().saturating_sub(1));
+    let apart = costs.len().div_ceil(STREAMS);
+    let last = costs.len().saturating_sub(1);
     for first in 0..apart {
         let chosen = array::from_fn(|stream| last.min(first + stream * apart));
         let sums = match rows {
             StoredRows::Floats(bytes) => sums_of_floats(simd, l2, query, bytes, chosen),
             StoredRows::Bytes { codes, start, step } => {
-                sums_of_bytes(simd, l2, [query, start, step], codes, chosen)
+                sums_of_bytes(simd, l2, query, start, step, codes, chosen)
             }
         };
         for (row, sum) in chosen.into_iter().zip(sums) {
@@ -139,23 +140,29 @@ fn sums_of_floats<S: Simd>(
 fn sums_of_bytes<S: Simd>(
     simd: S,
     l2: bool,
-    [query, start, step]: [&[f32]; 3],
+    query: &[f32],
+    start: &[f32],
+    step: &[f32],
     codes: &[u8],
     chosen: [usize; STREAMS],
 ) -> [S::Vector; STREAMS] {
     let (query, tail) = query.as_chunks::<LANES>();
-    let (start, step) = (start.as_chunks(), step.as_chunks());
+    let start = start.as_chunks();
+    let step = step.as_chunks();
     let rows = pieces::<LANES>(codes, query.len() * LANES + tail.len(), chosen);
     let mut sums = [simd.splat(0.0); STREAMS];
     for (j, ((x, start), step)) in query.iter().zip(start.0).zip(step.0).enumerate() {
-        let (x, start, step) = (simd.load(x), simd.load(start), simd.load(step));
+        let x = simd.load(x);
+        let start = simd.load(start);
+        let step = simd.load(step);
         for (sum, row) in sums.iter_mut().zip(&rows) {
             let values = simd.add(start, simd.mul(simd.load_u8(row.0[j]), step));
             *sum = with_term(simd, l2, x, values, *sum);
         }
     }
     if !tail.is_empty() {
-        let (start, step) = (simd.load_partial(start.1), simd.load_partial(step.1));
+        let start = simd.load_partial(start.1);
+        let step = simd.load_partial(step.1);
         for (sum, row) in sums.iter_mut().zip(&rows) {
             let values = simd.add(start, simd.mul(simd.load_u8(padded(row.1)), step));
             *sum = with_term(simd, l2, simd.load_partial(tail), values, *sum);

@@ -8,7 +8,7 @@
 //!
 //! The centroid of least score gets its canonical cost. So does every other whose bound does not
 //! exceed the best cost so far. The rest can neither win nor tie, so the label is that of the
-//! plain canonical loop, whatever the tiles' rounding. Any other screen that keeps this
+//! plain canonical loop, whatever the tiles' rounding. Any other score that keeps this
 //! inequality can stand in for the tiles.
 //!
 //! # Why the inequality holds
@@ -66,47 +66,45 @@ pub(crate) fn value_limit(dim: usize) -> f32 {
 /// For each lane, what is known of the centroids whose index is that lane modulo [`LANES`].
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Shortlist {
+struct LaneMinima {
     least: Line,
     second: Line,
     /// The bits of the number of the group that has the least score.
     group: Line,
 }
 
-const NOTHING_YET: Shortlist = Shortlist {
-    least: Line([f32::INFINITY; LANES]),
-    second: Line([f32::INFINITY; LANES]),
-    group: Line([0.0; LANES]),
-};
+const NOTHING_YET: LaneMinima =
+    LaneMinima { least: Line::INFINITE, second: Line::INFINITE, group: Line([0.0; LANES]) };
 
+/// A row's part of each score.
 #[derive(Clone, Copy, Zeroable)]
-struct RowTerms {
+struct ScoreTerms {
     /// For the inner product, a score starts at the centroid's bias times this.
     scale: f32,
     offset: f32,
 }
 
 /// One thread's working memory.
-pub(crate) struct Scratch {
+pub(crate) struct TileScratch {
     centred: Vec<f32>,
-    terms: Vec<RowTerms>,
-    shortlists: Vec<Shortlist>,
+    terms: Vec<ScoreTerms>,
+    minima: Vec<LaneMinima>,
 }
 
-impl Scratch {
+impl TileScratch {
     /// Room for `rows` rows at a time.
     pub(crate) fn new(rows: usize, dim: usize) -> Result<Self> {
         let rows = rows.next_multiple_of(TILE_ROWS);
         Ok(Self {
             centred: memory::zeroed(rows * dim, "a block of rows")?,
             terms: memory::zeroed(rows, "a block of rows")?,
-            shortlists: memory::zeroed(rows, "a block of rows")?,
+            minima: memory::zeroed(rows, "a block of rows")?,
         })
     }
 }
 
 /// Centroids, laid out for the tiles.
-pub(crate) struct Nearest<'a> {
+pub(crate) struct TileSearch<'a> {
     set: InstructionSet,
     metric: Metric,
     dim: usize,
@@ -116,7 +114,7 @@ pub(crate) struct Nearest<'a> {
     groups: Vec<Line>,
 }
 
-impl<'a> Nearest<'a> {
+impl<'a> TileSearch<'a> {
     /// There must be a centroid and a column, and no value may pass [`value_limit`].
     pub(crate) fn new(
         set: InstructionSet,
@@ -130,18 +128,18 @@ impl<'a> Nearest<'a> {
         if metric == Metric::L2 {
             median_of_a_few(centroids, &mut centre);
         }
-        let mut nearest = Self { set, metric, dim, centroids, centre, groups: Vec::new() };
+        let mut search = Self { set, metric, dim, centroids, centre, groups: Vec::new() };
         let per_task = (1 << 12) / dim + 1;
         parallel::fold(
             groups.chunks_mut(per_task * (dim + 1)).zip(centroids.chunks(per_task * LANES * dim)),
             || memory::zeroed(dim, "a row"),
             |centred, (groups, centroids)| {
-                pack(set, &nearest, centroids, centred, groups);
+                pack(set, &search, centroids, centred, groups);
                 Ok(())
             },
         )?;
-        nearest.groups = groups;
-        Ok(nearest)
+        search.groups = groups;
+        Ok(search)
     }
 
     pub(crate) fn dim(&self) -> usize {
@@ -152,14 +150,14 @@ impl<'a> Nearest<'a> {
     pub(crate) fn find(
         &self,
         rows: &[f32],
-        scratch: &mut Scratch,
+        scratch: &mut TileScratch,
         labels: &mut [u32],
         distances: &mut [f32],
     ) {
         prepare(self.set, self, rows, scratch);
         let tiles = labels.len().div_ceil(TILE_ROWS);
-        screen(self.set, self, tiles, scratch);
-        settle(self.set, self, rows, scratch, labels, distances);
+        score(self.set, self, tiles, scratch);
+        refine(self.set, self, rows, scratch, labels, distances);
     }
 
     /// Writes `row` less the centre to `centred`, and returns its squared norm.
@@ -186,14 +184,15 @@ pub(crate) fn median_of_a_few(rows: &[f32], medians: &mut [f32]) {
 }
 
 kernel! {
-    fn pack(simd, nearest: &Nearest, centroids: &[f32], centred: &mut [f32], groups: &mut [Line]) {
-        let (dim, (e, tiny)) = (nearest.dim, tile_margins(nearest.dim));
+    fn pack(simd, search: &TileSearch, centroids: &[f32], centred: &mut [f32], groups: &mut [Line]) {
+        let dim = search.dim;
+        let (e, tiny) = tile_margins(search.dim);
         for (group, centroids) in groups.chunks_mut(dim + 1).zip(centroids.chunks(LANES * dim)) {
             // Lanes past the last centroid never make a shortlist.
-            group[0] = Line([f32::INFINITY; LANES]);
+            group[0] = Line::INFINITE;
             for (lane, centroid) in centroids.chunks(dim).enumerate() {
-                let norm = nearest.centre(simd, centroid, centred);
-                let (bias, factor) = match nearest.metric {
+                let norm = search.centre(simd, centroid, centred);
+                let (bias, factor) = match search.metric {
                     Metric::L2 => ((1.0 - e) * norm, -2.0),
                     Metric::InnerProduct => (-e * (norm + tiny).sqrt(), -1.0),
                 };
@@ -207,14 +206,15 @@ kernel! {
 }
 
 kernel! {
-    fn prepare(simd, nearest: &Nearest, rows: &[f32], scratch: &mut Scratch) {
-        let (dim, (e, tiny)) = (nearest.dim, tile_margins(nearest.dim));
+    fn prepare(simd, search: &TileSearch, rows: &[f32], scratch: &mut TileScratch) {
+        let dim = search.dim;
+        let (e, tiny) = tile_margins(search.dim);
         for (i, row) in rows.chunks_exact(dim).enumerate() {
-            let norm = nearest.centre(simd, row, &mut scratch.centred[i * dim..][..dim]);
-            scratch.shortlists[i] = NOTHING_YET;
-            scratch.terms[i] = match nearest.metric {
-                Metric::L2 => RowTerms { scale: 1.0, offset: (1.0 - e) * norm - tiny },
-                Metric::InnerProduct => RowTerms { scale: (norm + tiny).sqrt(), offset: -tiny },
+            let norm = search.centre(simd, row, &mut scratch.centred[i * dim..][..dim]);
+            scratch.minima[i] = NOTHING_YET;
+            scratch.terms[i] = match search.metric {
+                Metric::L2 => ScoreTerms { scale: 1.0, offset: (1.0 - e) * norm - tiny },
+                Metric::InnerProduct => ScoreTerms { scale: (norm + tiny).sqrt(), offset: -tiny },
             };
         }
     }
@@ -222,16 +222,16 @@ kernel! {
 
 kernel! {
     /// Scores every centroid for the first `tiles` tiles of rows. The last tile may end in stale
-    /// rows, whose shortlists nobody reads.
-    fn screen(simd, nearest: &Nearest, tiles: usize, scratch: &mut Scratch) {
-        let count = nearest.groups.len() / (nearest.dim + 1);
+    /// rows, whose results nobody reads.
+    fn score(simd, search: &TileSearch, tiles: usize, scratch: &mut TileScratch) {
+        let count = search.groups.len() / (search.dim + 1);
         let mut group = 0;
         while simd.holds_wide_tiles() && group + 4 <= count {
-            panel::<_, 4>(simd, nearest, group, tiles, scratch);
+            panel::<_, 4>(simd, search, group, tiles, scratch);
             group += 4;
         }
         for group in group..count {
-            panel::<_, 1>(simd, nearest, group, tiles, scratch);
+            panel::<_, 1>(simd, search, group, tiles, scratch);
         }
     }
 }
@@ -240,13 +240,13 @@ kernel! {
 #[inline(always)]
 fn panel<S: Simd, const GROUPS: usize>(
     simd: S,
-    nearest: &Nearest,
+    search: &TileSearch,
     first: usize,
     tiles: usize,
-    scratch: &mut Scratch,
+    scratch: &mut TileScratch,
 ) {
-    let dim = nearest.dim;
-    let groups = &nearest.groups[first * (dim + 1)..][..GROUPS * (dim + 1)];
+    let dim = search.dim;
+    let groups = &search.groups[first * (dim + 1)..][..GROUPS * (dim + 1)];
     for tile in 0..tiles {
         let rows = &scratch.centred[tile * TILE_ROWS * dim..][..TILE_ROWS * dim];
         let terms = &scratch.terms.as_chunks::<TILE_ROWS>().0[tile];
@@ -255,7 +255,7 @@ fn panel<S: Simd, const GROUPS: usize>(
             let bias = simd.load(&groups[g * (dim + 1)].0);
             scores.iter_mut().for_each(|scores| scores[g] = bias);
         }
-        if nearest.metric == Metric::InnerProduct {
+        if search.metric == Metric::InnerProduct {
             for (scores, terms) in scores.iter_mut().zip(terms) {
                 for score in scores {
                     *score = simd.mul(*score, simd.splat(terms.scale));
@@ -276,22 +276,22 @@ fn panel<S: Simd, const GROUPS: usize>(
                 }
             }
         }
-        let lists = &mut scratch.shortlists.as_chunks_mut::<TILE_ROWS>().0[tile];
+        let lists = &mut scratch.minima.as_chunks_mut::<TILE_ROWS>().0[tile];
         // Spelled out, because a loop that is left rolled would push the scores out of registers.
         let [a, b, c, d, e, f] = scores;
-        lists[0].note(simd, first, a);
-        lists[1].note(simd, first, b);
-        lists[2].note(simd, first, c);
-        lists[3].note(simd, first, d);
-        lists[4].note(simd, first, e);
-        lists[5].note(simd, first, f);
+        lists[0].record(simd, first, a);
+        lists[1].record(simd, first, b);
+        lists[2].record(simd, first, c);
+        lists[3].record(simd, first, d);
+        lists[4].record(simd, first, e);
+        lists[5].record(simd, first, f);
     }
 }
 
-impl Shortlist {
+impl LaneMinima {
     /// Takes in the scores of consecutive groups.
     #[inline(always)]
-    fn note<S: Simd, const N: usize>(&mut self, simd: S, first: usize, scores: [S::Vector; N]) {
+    fn record<S: Simd, const N: usize>(&mut self, simd: S, first: usize, scores: [S::Vector; N]) {
         let mut least = simd.load(&self.least.0);
         let mut second = simd.load(&self.second.0);
         let mut group = simd.load(&self.group.0);
@@ -307,38 +307,39 @@ impl Shortlist {
     }
 
     #[inline(always)]
-    fn leader(&self, lane: usize) -> usize {
+    fn best_label(&self, lane: usize) -> usize {
         self.group.0[lane].to_bits() as usize * LANES + lane
     }
 }
 
 kernel! {
-    fn settle(
+    fn refine(
         simd,
-        nearest: &Nearest,
+        search: &TileSearch,
         rows: &[f32],
-        scratch: &Scratch,
+        scratch: &TileScratch,
         labels: &mut [u32],
         distances: &mut [f32],
     ) {
-        let Nearest { metric, dim, centroids, .. } = *nearest;
+        let TileSearch { metric, dim, centroids, .. } = *search;
         let k = centroids.len() / dim;
         for (i, row) in rows.chunks_exact(dim).enumerate() {
-            let (list, offset) = (&scratch.shortlists[i], scratch.terms[i].offset);
+            let list = &scratch.minima[i];
+            let offset = scratch.terms[i].offset;
             let least = simd.load(&list.least.0);
-            let favourite = simd.at_most(least, simd.least(least)).trailing_zeros() as usize;
+            let likeliest = simd.at_most(least, simd.least(least)).trailing_zeros() as usize;
             // The bounds on the lane and the label matter only if a row has become NaN since its
             // check, which must not end in a panic.
-            let first = list.leader(favourite % LANES).min(k - 1);
+            let first = list.best_label(likeliest % LANES).min(k - 1);
             let mut best = (cost(simd, metric, row, &centroids[first * dim..][..dim]), first);
             let mut lanes = simd.at_most(least, best.0 - offset);
             while lanes != 0 {
                 let lane = lanes.trailing_zeros() as usize;
                 lanes &= lanes - 1;
-                // A lane names only its leader: if another is close too, all of it is tried.
-                let crowded = list.second.0[lane] <= best.0 - offset;
-                let (mut label, step) =
-                    if crowded { (lane, LANES) } else { (list.leader(lane), k) };
+                // A lane names only its best centroid: if another is close too, all of it is tried.
+                let ambiguous = list.second.0[lane] <= best.0 - offset;
+                let mut label = if ambiguous { lane } else { list.best_label(lane) };
+                let step = if ambiguous { LANES } else { k };
                 while label < k {
                     if label != first {
                         let cost = cost(simd, metric, row, &centroids[label * dim..][..dim]);
@@ -349,7 +350,8 @@ kernel! {
                     label += step;
                 }
             }
-            (distances[i], labels[i]) = (metric.orient(best.0), best.1 as u32);
+            distances[i] = metric.orient(best.0);
+            labels[i] = best.1 as u32;
         }
     }
 }

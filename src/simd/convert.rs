@@ -1,4 +1,4 @@
-//! Turns stored elements into `f32`.
+//! Turns stored elements of any real type into `f32`, in plain loops that the compiler vectorises.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;

@@ -103,7 +103,8 @@ mod tests {
         let from = Vec::from_iter(1..=200u8);
         for (start, len) in (0..CACHE_LINE).flat_map(|start| (0..200).map(move |len| (start, len)))
         {
-            let (mut to, mut expected) = ([0; 300], [0; 300]);
+            let mut to = [0; 300];
+            let mut expected = [0; 300];
             copy_past_cache(&from[..len], &mut to[start..start + len]);
             expected[start..start + len].copy_from_slice(&from[..len]);
             assert_eq!(to, expected);

@@ -1,4 +1,6 @@
 //! Sixteen `f32` lanes on each instruction set, so that a kernel is written once.
+//!
+//! [`Simd`] lists the operations, and [`Portable`] does them with plain loops over arrays.
 
 use bytemuck::{Pod, Zeroable};
 use half::f16;
@@ -9,6 +11,10 @@ pub(crate) const LANES: usize = 16;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub(crate) struct Line(pub(crate) [f32; LANES]);
+
+impl Line {
+    pub(crate) const INFINITE: Self = Self([f32::INFINITY; LANES]);
+}
 
 /// A value of an implementing type proves that the processor has its instructions.
 pub(crate) trait Simd: Copy {

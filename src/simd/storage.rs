@@ -88,7 +88,7 @@ kernel! {
         out: &mut [u8],
         streaming: bool,
     ) {
-        let job = Job { rows, out, streaming };
+        let job = DecodeJob { rows, out, streaming };
         // Each arm has constants for arguments, and so a loop of its own.
         match (storage, dtype) {
             (Storage::F16, DType::F32) => job.run::<32, 64>(simd, Storage::F16, DType::F32),
@@ -104,20 +104,20 @@ kernel! {
     }
 }
 
-struct Job<'a> {
+struct DecodeJob<'a> {
     rows: &'a [&'a [u8]],
     out: &'a mut [u8],
     streaming: bool,
 }
 
-impl Job<'_> {
+impl DecodeJob<'_> {
     /// A vector's worth of values has `IN` bytes when compressed, and `OUT` bytes when decoded.
     #[inline(always)]
     fn run<const IN: usize, const OUT: usize>(self, simd: impl Simd, from: Storage, to: DType) {
         let Self { rows, out, streaming } = self;
         let Some(stored) = rows.first().map(|row| row.len()) else { return };
-        let (bytes, ahead) =
-            (out.len() / rows.len(), LINES_AHEAD.div_ceil(stored / CACHE_LINE + 1));
+        let bytes = out.len() / rows.len();
+        let ahead = LINES_AHEAD.div_ceil(stored / CACHE_LINE + 1);
         let streaming = streaming && (bytes | out.as_ptr() as usize).is_multiple_of(STREAM_UNIT);
         rows.iter().take(ahead).for_each(|row| prefetch_row(row.as_ptr(), stored));
         for (i, (row, out)) in rows.iter().zip(out.chunks_exact_mut(bytes)).enumerate() {
@@ -189,7 +189,8 @@ fn widen<const IN: usize, S: Simd>(
 
 #[inline(always)]
 fn narrow<const OUT: usize, S: Simd>(simd: S, dtype: DType, vector: S::Vector) -> [u8; OUT] {
-    let (values, mut out) = (simd.store(vector), [0; OUT]);
+    let values = simd.store(vector);
+    let mut out = [0; OUT];
     match dtype {
         DType::F16 => out.copy_from_slice(&simd.store_f16(vector)),
         DType::F32 => out.copy_from_slice(bytemuck::cast_slice(&values)),

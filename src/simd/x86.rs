@@ -1,4 +1,6 @@
-//! [`Simd`] for AVX-512 and AVX2.
+//! [`Simd`] for AVX-512, where a vector is one register, and for AVX2, where it is two.
+//!
+//! Only `detect` makes an [`Avx512`] or an [`Avx2`], so holding one makes the intrinsics sound.
 
 use std::arch::x86_64::*;
 
@@ -100,7 +102,8 @@ impl Simd for Avx512 {
             // Each step halves the lanes that a vector has, and packs two vectors into one.
             let mut twos = [vectors[0]; 4];
             for (i, two) in twos.iter_mut().enumerate() {
-                let (a, b) = (vectors[2 * i], vectors[2 * i + 1]);
+                let a = vectors[2 * i];
+                let b = vectors[2 * i + 1];
                 *two = _mm512_min_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
             }
             let [a, b, c, d] = twos;
@@ -249,8 +252,10 @@ impl Simd for Avx2 {
         fn least_of_each(vectors: [Pair; 8]) -> [f32; 8] {
             let mut twos = [vectors[0][0]; 4];
             for (i, two) in twos.iter_mut().enumerate() {
-                let (a, b) = (vectors[2 * i], vectors[2 * i + 1]);
-                let (a, b) = (_mm256_min_ps(a[0], a[1]), _mm256_min_ps(b[0], b[1]));
+                let a = vectors[2 * i];
+                let b = vectors[2 * i + 1];
+                let a = _mm256_min_ps(a[0], a[1]);
+                let b = _mm256_min_ps(b[0], b[1]);
                 *two = _mm256_min_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
             }
             let [a, b, c, d] = twos;
@@ -263,7 +268,8 @@ impl Simd for Avx2 {
         }
         fn pair_up(low: Pair, high: Pair) -> Pair {
             let [[a, b], [c, d]]: [Integers; 2] = cast([low, high]);
-            let (c, d) = (_mm256_slli_epi32::<16>(c), _mm256_slli_epi32::<16>(d));
+            let c = _mm256_slli_epi32::<16>(c);
+            let d = _mm256_slli_epi32::<16>(d);
             cast([_mm256_blend_epi16::<0xaa>(a, c), _mm256_blend_epi16::<0xaa>(b, d)])
         }
         fn add_pair_products(sums: Pair, a: Pair, b: Pair) -> Pair {
@@ -294,7 +300,8 @@ impl Simd for Avx2 {
             bytemuck::cast(_mm256_castsi256_si128(_mm256_permutevar8x32_epi32(bytes, order)))
         }
         fn load_partial(values: &[f32]) -> Pair {
-            let (start, len) = (values.as_ptr(), _mm256_set1_epi32(values.len() as i32));
+            let start = values.as_ptr();
+            let len = _mm256_set1_epi32(values.len() as i32);
             let low = _mm256_cmpgt_epi32(len, _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
             let high = _mm256_cmpgt_epi32(len, _mm256_setr_epi32(8, 9, 10, 11, 12, 13, 14, 15));
             [_mm256_maskload_ps(start, low), _mm256_maskload_ps(start.wrapping_add(8), high)]

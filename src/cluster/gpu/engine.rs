@@ -1,56 +1,66 @@
 //! Labels rows and adds them up on GPUs. Each keeps the labels and the sums of its own share.
+//!
+//! A pass sends every GPU the centroids, launches the `nearest` and `objective` kernels on each chunk
+//! of rows, and brings the labels and sums back to the host.
 
-use super::layout::{self, DEPTH, Findings, LANES, Step, TILE};
-use super::placement::{Piece, Placement, Share, TRACKS};
-use super::survey;
+use super::arguments::{self, CheckResult, ClusterKernel, DEPTH, LANES, TILE};
+use super::check;
+use super::distribution::{GpuShare, RowChunk, RowDistribution, STREAMS, chunk_rows};
 use super::workspace::Workspace;
 use crate::cluster::engine::Engine;
-use crate::cluster::rows::Rows;
-use crate::cluster::sums::Sums;
+use crate::cluster::rows::RankRows;
+use crate::cluster::sums::CentroidSums;
 use crate::cuda::Context;
 use crate::distance::{self, Metric};
 use crate::error::Result;
 use crate::host::memory;
 
-/// Very wide rows get fewer blocks, so that a track's panels stay within this.
+/// Very wide rows get fewer blocks, so that a stream's panels stay within this.
 const PANELS_BYTES: usize = 128 << 20;
 /// Limbs that come back from a second GPU at a time.
-const BATCH: usize = 1 << 20;
+const DOWNLOAD_LIMBS: usize = 1 << 20;
 
 pub(in crate::cluster) struct GpuEngine<'a> {
-    rows: &'a Rows,
-    placement: &'a Placement,
+    rows: &'a RankRows,
+    distribution: &'a RowDistribution,
     metric: Metric,
     labels: Vec<u32>,
-    sums: Sums,
+    sums: CentroidSums,
     /// One for each share, from the first pass on.
-    workers: Vec<Worker>,
+    per_gpu: Vec<GpuArrays>,
 }
 
-/// What one GPU holds. The numbers are addresses in `space`.
-struct Worker {
-    space: Workspace,
-    centroids: layout::Centroids,
+/// What one GPU holds. The numbers are addresses in `workspace`.
+struct GpuArrays {
+    workspace: Workspace,
+    centroids: arguments::CentroidsArgs,
     /// The most that `nearest` may be launched with.
     blocks: usize,
-    panels: [u64; TRACKS],
+    panels: [u64; STREAMS],
     labels: u64,
     distances: u64,
     /// Null if only labels are wanted.
     sums: u64,
     objective: u64,
-    findings: u64,
+    check_result: u64,
 }
 
 impl<'a> GpuEngine<'a> {
     /// `summed` is the number of centroids, or 0 if only labels are wanted.
-    pub(in crate::cluster) fn new(rows: &'a Rows, metric: Metric, summed: usize) -> Result<Self> {
-        let (labels, sums) = (memory::zeroed(rows.len, "labels")?, Sums::new(rows, summed)?);
-        Ok(Self { rows, placement: rows.placement()?, metric, labels, sums, workers: Vec::new() })
+    pub(in crate::cluster) fn new(
+        rows: &'a RankRows,
+        distribution: &'a RowDistribution,
+        metric: Metric,
+        summed: usize,
+    ) -> Result<Self> {
+        let labels = memory::zeroed(rows.len, "labels")?;
+        let sums = CentroidSums::new(rows, summed)?;
+        Ok(Self { rows, distribution, metric, labels, sums, per_gpu: Vec::new() })
     }
 
-    fn worker(&self, share: &Share, k: usize) -> Result<Worker> {
-        let (dim, tiles) = (self.rows.dim, k.div_ceil(TILE));
+    fn allocate(&self, share: &GpuShare, k: usize) -> Result<GpuArrays> {
+        let dim = self.rows.dim;
+        let tiles = k.div_ceil(TILE);
         let panel = 4 * TILE * dim.next_multiple_of(DEPTH);
         let blocks = (2 * share.gpu.multiprocessors).min(share.len.div_ceil(TILE));
         let blocks = blocks.min(PANELS_BYTES.div_ceil(panel));
@@ -59,20 +69,20 @@ impl<'a> GpuEngine<'a> {
             4 * dim,
             tiles * panel,
             4 * tiles * TILE,
-            TRACKS * blocks * panel,
+            STREAMS * blocks * panel,
             4 * share.len,
             4 * share.len,
             8 * self.sums.centroids.len(),
             8 * self.sums.objective.len(),
-            size_of::<Findings>(),
+            size_of::<CheckResult>(),
         ];
-        let (space, [values, centre, factors, biases, panels, rest @ ..]) =
+        let (workspace, [values, centre, factors, biases, panels, rest @ ..]) =
             Workspace::new(share, bytes, "centroids, labels and sums")?;
-        let [labels, distances, sums, objective, findings] = rest;
+        let [labels, distances, sums, objective, check_result] = rest;
         // No row is in a sum yet.
-        space.enter()?.fill(labels, 0xff, 4 * share.len, space.stream.get())?;
+        workspace.enter()?.fill(labels, 0xff, 4 * share.len, workspace.stream.get())?;
         let (e, tiny) = distance::tile_margins(dim);
-        let centroids = layout::Centroids {
+        let centroids = arguments::CentroidsArgs {
             values,
             centre,
             factors,
@@ -83,10 +93,11 @@ impl<'a> GpuEngine<'a> {
             e,
             tiny,
         };
-        let panels = std::array::from_fn(|track| panels + (track * blocks * panel) as u64);
+        let panels =
+            std::array::from_fn(|stream_index| panels + (stream_index * blocks * panel) as u64);
         let sums = if self.sums.centroids.is_empty() { 0 } else { sums };
-        Ok(Worker {
-            space,
+        Ok(GpuArrays {
+            workspace,
             centroids,
             blocks,
             panels,
@@ -94,7 +105,7 @@ impl<'a> GpuEngine<'a> {
             distances,
             sums,
             objective,
-            findings,
+            check_result,
         })
     }
 
@@ -104,64 +115,72 @@ impl<'a> GpuEngine<'a> {
         if self.metric == Metric::L2 {
             distance::median_of_a_few(centroids, &mut centre);
         }
-        for Worker { space, centroids: packed, objective, .. } in &self.workers {
-            let (context, stream) = (space.enter()?, space.stream.get());
-            space.write(packed.values, centroids)?;
-            space.write(packed.centre, &centre)?;
+        for GpuArrays { workspace, centroids: packed, objective, .. } in &self.per_gpu {
+            let context = workspace.enter()?;
+            let stream = workspace.stream.get();
+            workspace.write(packed.values, centroids)?;
+            workspace.write(packed.centre, &centre)?;
             context.zero(*objective, 8 * self.sums.objective.len(), stream)?;
-            let blocks = layout::blocks(&context, (packed.k as usize).next_multiple_of(TILE));
-            context.launch(Step::Pack.kernel(), blocks, packed, stream)?;
+            let blocks = arguments::blocks(&context, (packed.k as usize).next_multiple_of(TILE));
+            context.launch(ClusterKernel::Pack.kernel(), blocks, packed, stream)?;
         }
-        let wait = |space: &Workspace| space.enter()?.wait(space.stream.get());
-        self.workers.iter().try_for_each(|worker| wait(&worker.space))
+        let wait = |workspace: &Workspace| workspace.enter()?.wait(workspace.stream.get());
+        self.per_gpu.iter().try_for_each(|arrays| wait(&arrays.workspace))
     }
 
-    fn queue(&self, context: &Context, piece: &Piece) -> Result<()> {
-        let (worker, grids, rows) = (&self.workers[piece.share], self.sums.layout, piece.rows);
-        let (count, distances) = (rows.count as usize, piece.part(worker.distances));
-        let nearest = layout::Nearest {
+    fn queue(&self, context: &Context, chunk: &RowChunk) -> Result<()> {
+        let arrays = &self.per_gpu[chunk.share];
+        let formats = self.sums.format;
+        let rows = chunk.rows;
+        let count = rows.count as usize;
+        let distances = chunk.part(arrays.distances);
+        let nearest = arguments::NearestArgs {
             rows,
-            centroids: worker.centroids,
-            panels: worker.panels[piece.track],
-            labels: piece.part(worker.labels),
+            centroids: arrays.centroids,
+            panels: arrays.panels[chunk.stream_index],
+            labels: chunk.part(arrays.labels),
             distances,
-            sums: worker.sums,
-            columns: grids.columns.into(),
-            weight: grids.weight.into(),
+            sums: arrays.sums,
+            columns: formats.columns.into(),
+            weight: formats.weight.into(),
         };
-        let blocks = worker.blocks.min(count.div_ceil(TILE));
-        context.launch(Step::Nearest.kernel(), blocks, &nearest, piece.stream)?;
-        let (grid, limbs) = (grids.objective.into(), worker.objective);
-        let objective = layout::Objective { rows, distances, grid, limbs };
-        let blocks = layout::blocks(context, count.div_ceil(LANES));
-        context.launch(Step::Objective.kernel(), blocks, &objective, piece.stream)
+        let blocks = arrays.blocks.min(count.div_ceil(TILE));
+        context.launch(ClusterKernel::Nearest.kernel(), blocks, &nearest, chunk.stream)?;
+        let grid = formats.objective.into();
+        let limbs = arrays.objective;
+        let objective = arguments::ObjectiveArgs { rows, distances, grid, limbs };
+        let blocks = arguments::blocks(context, count.div_ceil(LANES));
+        context.launch(ClusterKernel::Objective.kernel(), blocks, &objective, chunk.stream)
     }
 
     /// Brings the results of a pass to the host.
     fn collect(&mut self, mut distances: Option<&mut [f32]>) -> Result<()> {
-        for (share, worker) in self.placement.shares.iter().zip(&self.workers) {
-            for (range, from) in share.parts(worker.labels) {
-                worker.space.read(from, &mut self.labels[range])?;
+        for (share, arrays) in self.distribution.shares.iter().zip(&self.per_gpu) {
+            for (range, from) in share.parts(arrays.labels) {
+                arrays.workspace.read(from, &mut self.labels[range])?;
             }
             if let Some(distances) = &mut distances {
-                for (range, from) in share.parts(worker.distances) {
-                    worker.space.read(from, &mut distances[range])?;
+                for (range, from) in share.parts(arrays.distances) {
+                    arrays.workspace.read(from, &mut distances[range])?;
                 }
             }
         }
-        add_up(&self.workers, |worker| worker.sums, &mut self.sums.centroids)?;
-        add_up(&self.workers, |worker| worker.objective, &mut self.sums.objective)
+        add_up(&self.per_gpu, |arrays| arrays.sums, &mut self.sums.centroids)?;
+        add_up(&self.per_gpu, |arrays| arrays.objective, &mut self.sums.objective)
     }
 }
 
-/// Sets `totals` to the sum of the limbs that each worker has at `address`.
-fn add_up(workers: &[Worker], address: fn(&Worker) -> u64, totals: &mut [i64]) -> Result<()> {
-    let Some((first, others)) = workers.split_first() else { return Ok(()) };
-    first.space.read(address(first), totals)?;
-    for worker in others {
-        let mut parts: Vec<i64> = memory::zeroed(BATCH.min(totals.len()), "the centroids' sums")?;
-        for (from, totals) in (address(worker)..).step_by(8 * BATCH).zip(totals.chunks_mut(BATCH)) {
-            worker.space.read(from, &mut parts[..totals.len()])?;
+/// Sets `totals` to the sum of the limbs that each GPU has at `address`.
+fn add_up(per_gpu: &[GpuArrays], address: fn(&GpuArrays) -> u64, totals: &mut [i64]) -> Result<()> {
+    let Some((first, others)) = per_gpu.split_first() else { return Ok(()) };
+    first.workspace.read(address(first), totals)?;
+    for arrays in others {
+        let mut parts: Vec<i64> =
+            memory::zeroed(DOWNLOAD_LIMBS.min(totals.len()), "the centroids' sums")?;
+        for (from, totals) in
+            (address(arrays)..).step_by(8 * DOWNLOAD_LIMBS).zip(totals.chunks_mut(DOWNLOAD_LIMBS))
+        {
+            arrays.workspace.read(from, &mut parts[..totals.len()])?;
             for (total, part) in totals.iter_mut().zip(&parts) {
                 *total = total.wrapping_add(*part);
             }
@@ -171,27 +190,33 @@ fn add_up(workers: &[Worker], address: fn(&Worker) -> u64, totals: &mut [i64]) -
 }
 
 impl Engine for GpuEngine<'_> {
-    fn assign(&mut self, centroids: &[f32], distances: Option<&mut [f32]>) -> Result<&Sums> {
-        let (rows, first_pass) = (self.rows, self.workers.is_empty());
+    fn assign(
+        &mut self,
+        centroids: &[f32],
+        distances: Option<&mut [f32]>,
+    ) -> Result<&CentroidSums> {
+        let rows = self.rows;
+        let first_pass = self.per_gpu.is_empty();
         let k = centroids.len() / rows.dim;
         if first_pass {
-            let each = self.placement.shares.iter().map(|share| self.worker(share, k));
-            self.workers = each.collect::<Result<_>>()?;
+            let each = self.distribution.shares.iter().map(|share| self.allocate(share, k));
+            self.per_gpu = each.collect::<Result<_>>()?;
         }
         self.broadcast(centroids)?;
-        // A piece gives every block the same number of tiles.
-        let wave = TILE * self.workers.iter().map(|worker| worker.blocks).max().unwrap_or(1);
-        let most = super::piece_rows(rows, k).next_multiple_of(wave);
-        self.placement.sweep(rows, most, |context, piece| {
+        // A chunk gives every block the same number of tiles.
+        let wave = TILE * self.per_gpu.iter().map(|arrays| arrays.blocks).max().unwrap_or(1);
+        let most = chunk_rows(rows, k).next_multiple_of(wave);
+        self.distribution.for_each_chunk(rows, most, &mut |context, chunk| {
             if first_pass {
-                survey::queue(context, piece, self.workers[piece.share].findings)?;
+                check::queue(context, chunk, self.per_gpu[chunk.share].check_result)?;
             }
-            self.queue(context, piece)
+            self.queue(context, chunk)
         })?;
         if first_pass {
-            let findings = self.workers.iter().map(|worker| (&worker.space, worker.findings));
+            let check_result =
+                self.per_gpu.iter().map(|arrays| (&arrays.workspace, arrays.check_result));
             rows.ensure_covered(
-                survey::conclude(rows, findings)?,
+                check::conclude(rows, check_result)?,
                 !self.sums.centroids.is_empty(),
             )?;
         }

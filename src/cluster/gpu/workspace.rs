@@ -1,21 +1,22 @@
-//! The arrays that one job has on one GPU.
+//! The arrays that one pass has on one GPU, in one allocation, with a stream for their copies.
 
 use bytemuck::Pod;
 
-use super::placement::Share;
-use crate::cuda::{Context, DeviceMemory, OwnStream};
+use super::distribution::GpuShare;
+use crate::cuda::{Context, DeviceMemory, Gpu, OwnStream};
 use crate::error::Result;
 
-/// Copies wait until they are done, so they are in order with a sweep, which waits too.
+/// Copies wait until they are done, so they are in order with a pass, which waits too.
 pub(super) struct Workspace {
     pub(super) stream: OwnStream,
-    memory: DeviceMemory,
+    gpu: &'static Gpu,
+    _memory: DeviceMemory,
 }
 
 impl Workspace {
     /// One allocation of zeros, and the addresses in it of arrays with these many `bytes`.
     pub(super) fn new<const N: usize>(
-        share: &Share,
+        share: &GpuShare,
         bytes: [usize; N],
         purpose: &str,
     ) -> Result<(Self, [u64; N])> {
@@ -26,15 +27,16 @@ impl Workspace {
             offset as u64
         });
         let context = share.gpu.enter()?;
-        let (memory, stream) = (context.allocate(len, purpose)?, context.new_stream()?);
+        let memory = context.allocate(len, purpose)?;
+        let stream = context.new_stream()?;
         context.zero(memory.address, len, stream.get())?;
         context.wait(stream.get())?;
         let addresses = offsets.map(|offset| memory.address + offset);
-        Ok((Self { stream, memory }, addresses))
+        Ok((Self { stream, gpu: share.gpu, _memory: memory }, addresses))
     }
 
     pub(super) fn enter(&self) -> Result<Context> {
-        self.memory.gpu.enter()
+        self.gpu.enter()
     }
 
     pub(super) fn write<T: Pod>(&self, to: u64, values: &[T]) -> Result<()> {

@@ -3,12 +3,12 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::{nearest, noise};
-use crate::distance::{Metric, Narrow, Nearest, Scratch, value_limit};
+use super::common::{nearest, noise};
+use crate::distance::{LowDimSearch, Metric, TileScratch, TileSearch, value_limit};
 use crate::simd::InstructionSet;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Hostility {
+pub(super) enum HardCase {
     None,
     Ties,
     /// All within a few units in the last place of one of two distant points.
@@ -30,9 +30,9 @@ pub(super) enum Hostility {
     AtTheLimit,
 }
 
-use Hostility::*;
+use HardCase::*;
 
-pub(super) const ALL: [Hostility; 15] = [
+pub(super) const ALL: [HardCase; 15] = [
     None,
     Ties,
     NearTies,
@@ -51,13 +51,15 @@ pub(super) const ALL: [Hostility; 15] = [
 ];
 
 /// `k` centroids and then `n` rows.
-pub(super) fn data(hostility: Hostility, seed: u64, k: usize, n: usize, dim: usize) -> Vec<f32> {
-    let (per_row, per_column) = (noise(seed + 1, k + n), noise(seed + 2, dim));
+pub(super) fn data(case: HardCase, seed: u64, k: usize, n: usize, dim: usize) -> Vec<f32> {
+    let per_row = noise(seed + 1, k + n);
+    let per_column = noise(seed + 2, dim);
     let shape = |(at, x): (usize, f32)| {
-        let (i, j) = (at / dim, at % dim);
+        let i = at / dim;
+        let j = at % dim;
         let permuted = if i < k { per_column[(i + j) % dim] } else { per_row[i] };
         let either = if seed.is_multiple_of(2) { x } else { permuted };
-        match hostility {
+        match case {
             None => x,
             Ties => (x * 1.5).round(),
             NearTies => per_column[j].copysign(per_row[i]) * (1.0 + x * 4e-7),
@@ -86,15 +88,17 @@ fn check(metric: Metric, centroids: &[f32], rows: &[f32], dim: usize) {
     let expected: Vec<_> = rows.chunks(dim).map(|row| nearest(metric, row, centroids)).collect();
     let n = expected.len();
     for set in InstructionSet::available() {
-        let (mut labels, mut distances) = (vec![0; n], vec![0.0; n]);
-        let search = Nearest::new(set, metric, centroids, dim).unwrap();
-        search.find(rows, &mut Scratch::new(n, dim).unwrap(), &mut labels, &mut distances);
+        let mut labels = vec![0; n];
+        let mut distances = vec![0.0; n];
+        let search = TileSearch::new(set, metric, centroids, dim).unwrap();
+        search.find(rows, &mut TileScratch::new(n, dim).unwrap(), &mut labels, &mut distances);
         assert!(distances.iter().all(|distance| distance.is_finite()));
         let found: Vec<_> = labels.into_iter().zip(distances.iter().map(|d| d.to_bits())).collect();
         assert_eq!(found, expected, "{set:?}");
-        if metric == Metric::L2 && Narrow::suits(centroids.len() / dim, dim) {
-            let (mut labels, mut distances) = (vec![0; n], vec![0.0; n]);
-            Narrow::new(set, centroids, dim).unwrap().find(
+        if metric == Metric::L2 && LowDimSearch::suits(centroids.len() / dim, dim) {
+            let mut labels = vec![0; n];
+            let mut distances = vec![0.0; n];
+            LowDimSearch::new(set, centroids, dim).unwrap().find(
                 rows,
                 dim,
                 &mut [],
@@ -102,7 +106,7 @@ fn check(metric: Metric, centroids: &[f32], rows: &[f32], dim: usize) {
                 &mut distances,
             );
             let found = labels.into_iter().zip(distances.iter().map(|d| d.to_bits()));
-            assert_eq!(Vec::from_iter(found), expected, "narrow, {set:?}");
+            assert_eq!(Vec::from_iter(found), expected, "few columns, {set:?}");
         }
     }
 }
@@ -116,24 +120,25 @@ proptest! {
 
     #[test]
     fn the_shortlist_never_changes_a_label(
-        hostility in prop::sample::select(&ALL),
+        case in prop::sample::select(&ALL),
         metric in prop::sample::select(&[Metric::L2, Metric::InnerProduct]),
         dim in prop_oneof![12 => 1usize..40, 3 => 40usize..200, 1 => 1023usize..1026],
         k in 1usize..150,
         n in 1usize..14,
         seed in 0u64..1 << 32,
     ) {
-        let values = data(hostility, seed, k, n, dim);
+        let values = data(case, seed, k, n, dim);
         let (centroids, rows) = values.split_at(k * dim);
         check(metric, centroids, rows, dim);
     }
 }
 
 #[test]
-fn no_hostility_changes_a_label_of_narrow_rows() {
-    for (hostility, dim) in ALL.into_iter().flat_map(|one| (1..=16).map(move |dim| (one, dim))) {
-        let (k, n) = (5 * dim, 35);
-        let values = data(hostility, dim as u64, k, n, dim);
+fn no_hard_case_changes_a_label_of_rows_with_few_columns() {
+    for (case, dim) in ALL.into_iter().flat_map(|one| (1..=16).map(move |dim| (one, dim))) {
+        let k = 5 * dim;
+        let n = 35;
+        let values = data(case, dim as u64, k, n, dim);
         check(Metric::L2, &values[..k * dim], &values[k * dim..], dim);
     }
 }

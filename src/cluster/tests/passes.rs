@@ -3,19 +3,20 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::common::{nearest, noise, tensor};
 use super::labels::{ALL, data};
-use super::{nearest, noise, tensor};
-use crate::cluster::engine::{CpuEngine, Engine};
-use crate::cluster::rows::Rows;
-use crate::cluster::strategy::Plan;
+use crate::cluster::cpu::{CpuEngine, SearchMethods};
+use crate::cluster::dataset::Dataset;
+use crate::cluster::engine::Engine;
+use crate::cluster::rows::RankRows;
 use crate::comm::Alone;
-use crate::distance::{Coding, Metric};
+use crate::distance::{Metric, Precision};
 use crate::simd::InstructionSet;
 
 const METRICS: [Metric; 2] = [Metric::L2, Metric::InnerProduct];
 
-fn table(values: &[f32], dim: usize) -> Rows {
-    Rows::new(tensor(values, dim), None, &[], &Alone).unwrap()
+fn table(values: &[f32], dim: usize) -> RankRows {
+    Dataset::new(tensor(values, dim), None, &[], &Alone).unwrap().rows
 }
 
 fn expected(metric: Metric, values: &[f32], centroids: &[f32], dim: usize) -> Vec<(u32, u32)> {
@@ -23,7 +24,7 @@ fn expected(metric: Metric, values: &[f32], centroids: &[f32], dim: usize) -> Ve
 }
 
 /// Each row's label and the bits of its distance.
-fn assign(engine: &mut CpuEngine, centroids: &[f32]) -> Vec<(u32, u32)> {
+fn run_pass(engine: &mut CpuEngine, centroids: &[f32]) -> Vec<(u32, u32)> {
     let mut distances = vec![0.0; engine.labels().len()];
     engine.assign(centroids, Some(&mut distances)).unwrap();
     engine.labels().iter().zip(distances).map(|(&label, found)| (label, found.to_bits())).collect()
@@ -35,11 +36,12 @@ fn check(metric: Metric, values: &[f32], dim: usize, bounds: usize, passes: &[Ve
     let mut rows = table(values, dim);
     for set in InstructionSet::available() {
         rows.set = set;
-        for bytes in [false, true].into_iter().filter(|&bytes| !bytes || Coding::Bytes.suits(set)) {
+        for bytes in [false, true].into_iter().filter(|&bytes| !bytes || Precision::Int8.suits(set))
+        {
             let mut engine = CpuEngine::new(&rows, metric, 0, usize::MAX).unwrap();
             for (number, (centroids, expected)) in passes.iter().zip(&expected).enumerate() {
-                engine.strategy.plan = Some(Plan { bytes, bounds });
-                let found = assign(&mut engine, centroids);
+                engine.strategy.methods = Some(SearchMethods { bytes, bounds });
+                let found = run_pass(&mut engine, centroids);
                 assert_eq!(&found, expected, "pass {number}, {set:?}, bytes: {bytes}");
             }
         }
@@ -54,8 +56,8 @@ proptest! {
     })]
 
     #[test]
-    fn no_screen_or_bound_changes_a_label(
-        hostility in prop::sample::select(&ALL),
+    fn no_shortlist_or_bound_changes_a_label(
+        case in prop::sample::select(&ALL),
         metric in prop::sample::select(&METRICS),
         (dim, k) in prop_oneof![
             12 => (1usize..40, 1usize..150),
@@ -75,13 +77,14 @@ proptest! {
         ),
         seed in 0u64..1 << 32,
     ) {
-        let values = data(hostility, seed, k, n, dim);
+        let values = data(case, seed, k, n, dim);
         let mut centroids = values[..k * dim].to_vec();
         let passes = moves.into_iter().map(|moves| {
             for (label, goal, share) in moves {
                 let goal = &values[if goal % 2 == 0 { k + goal % n } else { goal % k } * dim..];
                 for (value, &goal) in centroids[label % k * dim..][..dim].iter_mut().zip(goal) {
-                    let (low, high) = (value.min(goal), value.max(goal));
+                    let low = value.min(goal);
+                    let high = value.max(goal);
                     *value = (*value * (1.0 - share) + goal * share).clamp(low, high);
                 }
             }
@@ -111,8 +114,13 @@ proptest! {
     }
 }
 
-/// `k` blobs of radius `spread`, and centroids that creep towards their first rows.
-fn blobs(n: usize, k: usize, dim: usize, spread: f32) -> (Vec<f32>, impl Fn(usize) -> Vec<f32>) {
+/// `k` creeping_blobs of radius `spread`, and centroids that creep towards their first rows.
+fn creeping_blobs(
+    n: usize,
+    k: usize,
+    dim: usize,
+    spread: f32,
+) -> (Vec<f32>, impl Fn(usize) -> Vec<f32>) {
     let centres = noise(1, k * dim);
     let offsets = noise(2, n * dim).into_iter().zip(centres.iter().cycle());
     let values: Vec<_> = offsets.map(|(offset, centre)| centre + spread * offset).collect();
@@ -125,10 +133,11 @@ fn blobs(n: usize, k: usize, dim: usize, spread: f32) -> (Vec<f32>, impl Fn(usiz
 }
 
 #[test]
-fn narrow_rows_keep_their_labels_over_whole_runs_of_bounds() {
-    for (hostility, dim) in ALL.into_iter().zip([2, 4, 5, 8, 12, 16].into_iter().cycle()) {
-        let (k, n) = (250, 300);
-        let values = data(hostility, dim as u64, k, n, dim);
+fn rows_with_few_columns_keep_their_labels_over_whole_batches_of_bounds() {
+    for (case, dim) in ALL.into_iter().zip([2, 4, 5, 8, 12, 16].into_iter().cycle()) {
+        let k = 250;
+        let n = 300;
+        let values = data(case, dim as u64, k, n, dim);
         let (first, rows) = values.split_at(k * dim);
         let pass = |share: f32| {
             let step =
@@ -141,20 +150,23 @@ fn narrow_rows_keep_their_labels_over_whole_runs_of_bounds() {
 
 #[test]
 fn bounds_shrink_to_the_spare_bytes_and_change_no_sum() {
-    let (n, k, dim) = (2100, 1000, 12);
-    let (values, pass) = blobs(n, k, dim, 0.5);
-    let (rows, last) = (table(&values, dim), expected(Metric::L2, &values, &pass(3), dim));
+    let n = 2100;
+    let k = 1000;
+    let dim = 12;
+    let (values, pass) = creeping_blobs(n, k, dim, 0.5);
+    let rows = table(&values, dim);
+    let last = expected(Metric::L2, &values, &pass(3), dim);
     let mut afresh = CpuEngine::new(&rows, Metric::L2, k, 0).unwrap();
     let sums = afresh.assign(&pass(3), None).unwrap();
     for (spare, held) in [(usize::MAX, 256 * n), (200 * n, 128 * n), (70 * n, 64 * n), (64 * n, 0)]
     {
         let mut engine = CpuEngine::new(&rows, Metric::L2, k, spare).unwrap();
-        assign(&mut engine, &pass(0));
-        assert_eq!(engine.strategy.held(), 0, "one pass needs no bounds");
-        assign(&mut engine, &pass(1));
-        assign(&mut engine, &pass(2));
-        assert_eq!(assign(&mut engine, &pass(3)), last);
-        assert_eq!(engine.strategy.held(), held);
+        run_pass(&mut engine, &pass(0));
+        assert_eq!(engine.strategy.bounds_bytes(), 0, "one pass needs no bounds");
+        run_pass(&mut engine, &pass(1));
+        run_pass(&mut engine, &pass(2));
+        assert_eq!(run_pass(&mut engine, &pass(3)), last);
+        assert_eq!(engine.strategy.bounds_bytes(), held);
         let found = engine.assign(&pass(3), None).unwrap();
         assert_eq!((&found.centroids, &found.objective), (&sums.centroids, &sums.objective));
     }
@@ -162,8 +174,10 @@ fn bounds_shrink_to_the_spare_bytes_and_change_no_sum() {
 
 #[test]
 fn bytes_are_given_up_in_mid_pass_where_they_cannot_tell_centroids_apart() {
-    let (n, k, dim) = (4000, 512, 64);
-    let (loose, pass) = blobs(n, k, dim, 0.1);
+    let n = 4000;
+    let k = 512;
+    let dim = 64;
+    let (loose, pass) = creeping_blobs(n, k, dim, 0.1);
     // Two tight clumps, far apart.
     let clump = |values: &[f32]| -> Vec<f32> {
         let side = |i: usize| if (i / dim).is_multiple_of(2) { 1e3 } else { -1e3 };
@@ -175,14 +189,14 @@ fn bytes_are_given_up_in_mid_pass_where_they_cannot_tell_centroids_apart() {
     {
         let rows = table(&values, dim);
         let mut engine = CpuEngine::new(&rows, Metric::L2, 0, usize::MAX).unwrap();
-        let bytes = Coding::Bytes.suits(rows.set);
+        let bytes = Precision::Int8.suits(rows.set);
         for (number, centroids) in passes.into_iter().enumerate() {
             // Once without bounds and once with them, which the last pass then relies on.
             if number < 2 {
-                engine.strategy.plan = Some(Plan { bytes, bounds: 64 });
+                engine.strategy.methods = Some(SearchMethods { bytes, bounds: 64 });
             }
-            let found = assign(&mut engine, &centroids);
-            assert_eq!(engine.strategy.plan.unwrap().bytes, bytes && pays);
+            let found = run_pass(&mut engine, &centroids);
+            assert_eq!(engine.strategy.methods.unwrap().bytes, bytes && pays);
             for (row, &found) in values.chunks(dim).zip(&found).step_by(17) {
                 assert_eq!(found, nearest(Metric::L2, row, &centroids));
             }
@@ -200,13 +214,13 @@ fn the_largest_sums_of_bytes_do_not_overflow() {
 }
 
 #[test]
-fn a_plan_skips_what_cannot_pay() {
+fn methods_that_cannot_pay_are_skipped() {
     let set = InstructionSet::chosen().unwrap();
-    let plain = Plan { bytes: false, bounds: 0 };
-    let all = Plan { bytes: Coding::Bytes.suits(set), bounds: 64 };
-    assert_eq!(Plan::choose(set, 100_000, 1024, 128), all);
-    assert_eq!(Plan::choose(set, 100_000, 1024, 2), Plan { bytes: false, ..all });
-    assert_eq!(Plan::choose(set, 100_000, 8, 128), plain);
-    assert_eq!(Plan::choose(set, 1, 1024, 128), plain);
-    assert_eq!(Plan::choose(set, 100_000, 1024, (1 << 16) + 1), plain);
+    let plain = SearchMethods { bytes: false, bounds: 0 };
+    let all = SearchMethods { bytes: Precision::Int8.suits(set), bounds: 64 };
+    assert_eq!(SearchMethods::choose(set, 100_000, 1024, 128), all);
+    assert_eq!(SearchMethods::choose(set, 100_000, 1024, 2), SearchMethods { bytes: false, ..all });
+    assert_eq!(SearchMethods::choose(set, 100_000, 8, 128), plain);
+    assert_eq!(SearchMethods::choose(set, 1, 1024, 128), plain);
+    assert_eq!(SearchMethods::choose(set, 100_000, 1024, (1 << 16) + 1), plain);
 }

@@ -3,10 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{matrix, noise, tensor};
-use crate::array::{Array, ArrayMut};
-use crate::cluster::{Assigner, Ending, KMeans, Options, Outputs, Start};
+use super::common::{assign, essence, matrix, noise, tensor, vector};
+use crate::array::ArrayMut;
+use crate::cluster::{Assigner, Ending, Init, KMeans, Options};
 use crate::comm::{Alone, Communicator, threads};
+use crate::cuda::Stream;
+use crate::cuda::array::{Input, Output};
 use crate::distance::Metric;
 use crate::error::{Kind, Result};
 
@@ -29,20 +31,13 @@ fn weights() -> Vec<f32> {
 }
 
 fn fit(rows: &[f32], k: i64, options: &Options, comm: &dyn Communicator) -> Result<KMeans> {
-    KMeans::fit(tensor(rows, DIM), k, options, comm, &mut |_| true)
-}
-
-/// Everything in a result but its timings.
-fn essence(result: &KMeans) -> (Vec<u32>, Vec<(f64, f64, usize)>, Ending) {
-    let stats = result.iterations.iter().map(|it| (it.objective, it.imbalance, it.splits));
-    (bytemuck::cast_slice(&result.centroids).to_vec(), stats.collect(), result.ending)
+    KMeans::new(tensor(rows, DIM), k, options, comm, &mut |_| true)
 }
 
 /// Returns what one rank gets, after checking that many get the same.
 fn same_on_all_splits(rows: &[f32], weights: Option<&[f32]>, options: Options) -> KMeans {
     let run = |part: Range<usize>, comm: &dyn Communicator| {
-        let weights =
-            weights.map(|all| Array::from_slice("weights", &all[part.clone()], &[part.len()]));
+        let weights = weights.map(|all| vector("weights", &all[part.clone()]));
         let options = Options { weights, ..options.clone() };
         fit(&rows[part.start * DIM..part.end * DIM], 12, &options, comm).unwrap()
     };
@@ -60,15 +55,33 @@ fn every_option_gives_the_bytes_of_one_rank() {
     let base = Options { iterations: 4, ..Options::DEFAULT };
     for options in [
         base.clone(),
-        Options { start: Start::PlusPlus, restarts: 2, ..base.clone() },
-        Options { start: Start::PlusPlus, spherical: true, ..base.clone() },
+        Options { init: Init::PlusPlus, restarts: 2, ..base.clone() },
+        Options { init: Init::PlusPlus, spherical: true, ..base.clone() },
         Options { max_rows_per_centroid: 7, tolerance: 0.2, ..base.clone() },
         Options { hierarchical: true, iterations: 6, ..base.clone() },
         Options { hierarchical: true, spherical: true, max_rows_per_centroid: 9, ..base.clone() },
+        Options { hierarchical: true, init: Init::PlusPlus, restarts: 2, ..base.clone() },
     ] {
         same_on_all_splits(&table(), None, options.clone());
         same_on_all_splits(&table(), Some(&weights()), options);
     }
+}
+
+#[test]
+fn a_rank_without_weights_has_ones() {
+    let rows = table();
+    let light = Vec::from_iter(weights()[100..].iter().map(|weight| weight / 64.0));
+    let all = [&[1.0; 100], &light[..]].concat();
+    let options = Options { weights: Some(vector("weights", &all)), ..Options::DEFAULT };
+    let alone = fit(&rows, 8, &options, &Alone).unwrap();
+    threads::run(2, |comm| {
+        let (rows, weights) = match comm.rank() {
+            0 => (&rows[..100 * DIM], None),
+            _ => (&rows[100 * DIM..], Some(vector("weights", &light))),
+        };
+        let found = fit(rows, 8, &Options { weights, ..Options::DEFAULT }, &*comm).unwrap();
+        assert_eq!(essence(&found), essence(&alone));
+    });
 }
 
 #[test]
@@ -79,7 +92,7 @@ fn integers_add_up_on_both_sides_of_the_limit_for_pairing_limbs() {
         let rows = row[..dim].repeat(ROWS / 2);
         threads::run(2, |comm| {
             let result =
-                KMeans::fit(tensor(&rows, dim), 1, &Options::DEFAULT, &*comm, &mut |_| true);
+                KMeans::new(tensor(&rows, dim), 1, &Options::DEFAULT, &*comm, &mut |_| true);
             assert_eq!(result.unwrap().centroids, row[..dim]);
         });
     }
@@ -87,8 +100,8 @@ fn integers_add_up_on_both_sides_of_the_limit_for_pairing_limbs() {
 
 #[test]
 fn empty_clusters_are_refilled_alike() {
-    let start = Start::Given(matrix("init", &[0.0; 12 * DIM], DIM));
-    let options = Options { start, iterations: 3, ..Options::DEFAULT };
+    let init = Init::Centroids(matrix("init", &[0.0; 12 * DIM], DIM));
+    let options = Options { init, iterations: 3, ..Options::DEFAULT };
     assert_eq!(same_on_all_splits(&table(), Some(&weights()), options).iterations[0].splits, 11);
 }
 
@@ -105,26 +118,21 @@ fn distinct_rows_are_counted_over_all_ranks() {
 fn an_assigner_has_local_labels_and_global_sums() {
     // Enough centroids for several blocks of the reduction, and for threads to share their sums.
     let k = 100_000;
-    let (rows, weights, centroids) = (table(), weights(), noise(3, k * DIM));
+    let rows = table();
+    let weights = weights();
+    let centroids = noise(3, k * DIM);
     let ids = [299i64, 0, 150, 2, 299];
     let run = |part: Range<usize>, comm: Arc<dyn Communicator>| {
-        let n = part.len();
-        let weights = Array::from_slice("weights", &weights[part.clone()], &[n]);
+        let weights = vector("weights", &weights[part.clone()]);
         let rows = tensor(&rows[part.start * DIM..part.end * DIM], DIM);
         let assigner = Assigner::new(rows, Metric::L2, Some(&weights), &[], comm).unwrap();
-        let (mut labels, mut sums, mut counts) =
-            (vec![0i64; n], vec![0f64; k * DIM], vec![0f64; k]);
-        let outputs = Outputs {
-            labels: Some(ArrayMut::from_slice("labels", &mut labels, &[n])),
-            distances: None,
-            sums: Some(ArrayMut::from_slice("sums", &mut sums, &[k, DIM])),
-            counts: Some(ArrayMut::from_slice("counts", &mut counts, &[k])),
-        };
-        assigner.assign(&matrix("centroids", &centroids, DIM), outputs).unwrap();
+        let found = assign(&assigner, &centroids, DIM).unwrap();
         let mut subset = vec![1f32; ids.len() * DIM];
         let out = ArrayMut::from_slice("out", &mut subset, &[ids.len(), DIM]);
-        assigner.subset(&Array::from_slice("ids", &ids, &[ids.len()]), out).unwrap();
-        (labels, (assigner.count(), subset, sums, counts))
+        assigner
+            .subset(Input::Host(vector("ids", &ids)), Output::Host(out), Stream::LEGACY)
+            .unwrap();
+        (found.labels, (assigner.count(), subset, found.sums, found.counts))
     };
     let (labels, global) = run(0..ROWS, Arc::new(Alone));
     assert_eq!(global.1, ids.map(|id| &rows[id as usize * DIM..][..DIM]).concat());
@@ -137,7 +145,9 @@ fn an_assigner_has_local_labels_and_global_sums() {
 #[test]
 fn a_failure_on_one_rank_returns_on_all_and_the_next_call_works() {
     threads::run(3, |comm| {
-        let (comm, rows, odd) = (&*comm, table(), comm.rank() == 1);
+        let comm = &*comm;
+        let rows = table();
+        let odd = comm.rank() == 1;
         let fails = |outcome: Result<KMeans>, kind, text| {
             let error = outcome.err().unwrap();
             assert!(error.kind == kind && error.message.contains(text), "{error}");
@@ -155,12 +165,12 @@ fn a_failure_on_one_rank_returns_on_all_and_the_next_call_works() {
         fails(fit(&rows, 4, &options, comm), invalid, "rank 0 seed is 0 and on rank 1 seed is 1");
         let start = [f32::from(odd); DIM];
         let options =
-            Options { start: Start::Given(matrix("init", &start, DIM)), ..Options::DEFAULT };
+            Options { init: Init::Centroids(matrix("init", &start, DIM)), ..Options::DEFAULT };
         fails(fit(&rows, 1, &options, comm), invalid, "on rank 1 the checksum of init");
         let narrow = tensor(&rows, if odd { 1 } else { DIM });
-        let outcome = KMeans::fit(narrow, 4, &Options::DEFAULT, comm, &mut |_| true);
+        let outcome = KMeans::new(narrow, 4, &Options::DEFAULT, comm, &mut |_| true);
         fails(outcome, invalid, "on rank 1 the number of columns is 1");
-        let outcome = KMeans::fit(tensor(&rows, DIM), 4, &Options::DEFAULT, comm, &mut |_| !odd);
+        let outcome = KMeans::new(tensor(&rows, DIM), 4, &Options::DEFAULT, comm, &mut |_| !odd);
         fails(outcome, Kind::Cancelled, "rank 1: the progress callback cancelled");
         fit(&rows, 4, &Options::DEFAULT, comm).unwrap();
     });
@@ -172,12 +182,13 @@ fn traffic_per_iteration_does_not_grow_with_the_rows() {
         threads::run(2, |comm| {
             let rows: Vec<_> =
                 noise(comm.rank() as u64, len * DIM).iter().map(|x| (x * 99.0).round()).collect();
-            let (options, mut sent) = (Options { iterations: 2, ..Options::DEFAULT }, Vec::new());
+            let options = Options { iterations: 2, ..Options::DEFAULT };
+            let mut sent = Vec::new();
             let progress = &mut |_: &_| {
                 sent.push(comm.sent());
                 true
             };
-            KMeans::fit(tensor(&rows, DIM), 4, &options, &*comm, progress).unwrap();
+            KMeans::new(tensor(&rows, DIM), 4, &options, &*comm, progress).unwrap();
             sent[1] - sent[0]
         })
     };

@@ -1,45 +1,53 @@
 //! Finds the groups that may hold a row's nearest centroid from the bounds of the last pass.
 //!
-//! `screen::bounds` defines them, and proves that they carry over. A row's own group is always
-//! settled, so here its bound may count its own centroid too.
+//! `shortlist::bounds` defines them, and proves that they carry over. A row's own group always gets
+//! its canonical distances, so here its bound may count its own centroid too.
 
-use super::{MAX_GROUPS, Narrow, Outputs, RUN, settle, visit};
+use super::centroids::{LowDimSearch, MAX_GROUPS};
+use super::exact::{BATCH_ROWS, BatchOutputs, group_costs, pair_costs};
 use crate::distance::shortlist::margins;
 use crate::simd::{LANES, Line, Simd};
 
 /// With more groups than this for each row, `tiles` is quicker.
-const MOST_VISITS: usize = 6;
+const MAX_GROUPS_PER_ROW: usize = 6;
 /// With room for what is written past the end.
-pub(super) const MOST_PAIRS: usize = MOST_VISITS * RUN + LANES;
+pub(super) const MAX_PAIRS: usize = MAX_GROUPS_PER_ROW * BATCH_ROWS + LANES;
 
 /// Returns false if too many groups are needed. The outputs must then be found afresh.
 #[inline(always)]
 pub(super) fn find<S: Simd, const WIDTH: usize>(
     simd: S,
-    narrow: &Narrow,
-    run: &[[f32; WIDTH]; RUN],
-    pairs: &mut [u16; MOST_PAIRS],
-    Outputs { bounds, labels, distances }: &mut Outputs,
+    search: &LowDimSearch,
+    batch: &[[f32; WIDTH]; BATCH_ROWS],
+    pairs: &mut [u16; MAX_PAIRS],
+    BatchOutputs { bounds, labels, distances }: &mut BatchOutputs,
 ) -> bool {
-    let (groups, len) = (narrow.columns.as_chunks::<WIDTH>().0, labels.len());
-    let (bounds, distances) = (&mut bounds[..len], &mut distances[..len]);
-    let Some(drifts) = &narrow.drifts else { return false };
-    let (drifts, (e, tiny)) = (simd.load(&drifts.0), margins(narrow.dim));
-    let (keep, slack) = (simd.splat(1.0 - e), simd.splat(tiny.sqrt()));
-    let (every_group, mut costs) = ((1 << groups.len()) - 1, [Line([0.0; LANES]); LANES]);
+    let groups = search.columns.as_chunks::<WIDTH>().0;
+    let len = labels.len();
+    let bounds = &mut bounds[..len];
+    let distances = &mut distances[..len];
+    let Some(drifts) = &search.drifts else { return false };
+    let drifts = simd.load(&drifts.0);
+    let (e, tiny) = margins(search.dim);
+    let keep = simd.splat(1.0 - e);
+    let slack = simd.splat(tiny.sqrt());
+    let every_group = (1 << groups.len()) - 1;
+    let mut costs = [Line([0.0; LANES]); LANES];
 
     for (i, (pair, &label)) in pairs.iter_mut().zip(&**labels).enumerate() {
-        *pair = (i * MAX_GROUPS) as u16 + u16::from(narrow.group_of[usize::from(label as u8)]);
+        *pair = (i * MAX_GROUPS) as u16 + u16::from(search.group_of[usize::from(label as u8)]);
     }
-    let (mut needed, mut reach) = ([0u16; RUN], [0.0; RUN]);
+    let mut needed = [0u16; BATCH_ROWS];
+    let mut own_levels = [0.0; BATCH_ROWS];
     for (tile, first) in pairs.as_chunks().0.iter().zip((0..len).step_by(LANES)) {
-        let least = visit(simd, run, groups, tile, &mut costs);
+        let least = pair_costs(simd, batch, groups, tile, &mut costs);
         let levels = simd.store(simd.sqrt(simd.load(&least)));
-        reach[first..][..LANES].copy_from_slice(&levels);
+        own_levels[first..][..LANES].copy_from_slice(&levels);
         for (lane, i) in (first..len.min(first + LANES)).enumerate() {
             let own = usize::from(tile[lane]) % MAX_GROUPS;
             let place = simd.first_at_most(simd.load(&costs[lane].0), least[lane]);
-            (distances[i], labels[i]) = (least[lane], narrow.label(own, place));
+            distances[i] = least[lane];
+            labels[i] = search.label(own, place);
             let carried = simd.sub(simd.mul(simd.load(&bounds[i].0), keep), drifts);
             needed[i] = (simd.at_most(carried, levels[lane]) & every_group & !(1 << own)) as u16;
             bounds[i].0 = simd.store(carried);
@@ -47,13 +55,15 @@ pub(super) fn find<S: Simd, const WIDTH: usize>(
         }
     }
 
-    let words: [u64; RUN / 4] = bytemuck::cast(needed);
-    if words.iter().map(|word| word.count_ones() as usize).sum::<usize>() > MOST_VISITS * len {
+    let words: [u64; BATCH_ROWS / 4] = bytemuck::cast(needed);
+    if words.iter().map(|word| word.count_ones() as usize).sum::<usize>() > MAX_GROUPS_PER_ROW * len
+    {
         return false;
     }
     let mut count = 0;
     for (number, word) in words.into_iter().enumerate() {
-        let (mut word, end) = (word.to_le(), count + word.count_ones() as usize);
+        let end = count + word.count_ones() as usize;
+        let mut word = word.to_le();
         // Eight at a time, as a branch for each could not be predicted.
         loop {
             for pair in &mut pairs[count..count + 8] {
@@ -68,16 +78,18 @@ pub(super) fn find<S: Simd, const WIDTH: usize>(
     }
 
     for (tile, first) in pairs.as_chunks().0.iter().zip((0..count).step_by(LANES)) {
-        let lows = simd.sub(simd.mul(estimate(simd, run, groups, tile), keep), slack);
+        let lows = simd.sub(simd.mul(estimate(simd, batch, groups, tile), keep), slack);
         for (&pair, low) in tile.iter().zip(simd.store(lows)).take(count - first) {
-            let (i, group) = (usize::from(pair) / MAX_GROUPS, usize::from(pair) % MAX_GROUPS);
+            let i = usize::from(pair) / MAX_GROUPS;
+            let group = usize::from(pair) % MAX_GROUPS;
             bounds[i].0[group] = low;
-            if low <= reach[i % RUN] {
-                let costs = settle(simd, &run[i], &groups[group]);
+            if low <= own_levels[i % BATCH_ROWS] {
+                let costs = group_costs(simd, &batch[i], &groups[group]);
                 let cost = simd.least(costs);
-                let label = narrow.label(group, simd.first_at_most(costs, cost));
+                let label = search.label(group, simd.first_at_most(costs, cost));
                 if (cost, label) < (distances[i], labels[i]) {
-                    (distances[i], labels[i]) = (cost, label);
+                    distances[i] = cost;
+                    labels[i] = label;
                 }
             }
         }
@@ -90,7 +102,7 @@ pub(super) fn find<S: Simd, const WIDTH: usize>(
 #[inline(always)]
 fn estimate<S: Simd, const WIDTH: usize>(
     simd: S,
-    run: &[[f32; WIDTH]; RUN],
+    batch: &[[f32; WIDTH]; BATCH_ROWS],
     groups: &[[Line; WIDTH]],
     pairs: &[u16; LANES],
 ) -> S::Vector {
@@ -100,7 +112,8 @@ fn estimate<S: Simd, const WIDTH: usize>(
         for (found, &pair) in found.iter_mut().zip(pairs) {
             let pair = usize::from(pair);
             let mut sums = [simd.splat(0.0); 2];
-            let (row, group) = (&run[pair / MAX_GROUPS % RUN], &groups[pair % MAX_GROUPS]);
+            let row = &batch[pair / MAX_GROUPS % BATCH_ROWS];
+            let group = &groups[pair % MAX_GROUPS];
             for j in 0..WIDTH {
                 let difference = simd.sub(simd.splat(row[j]), simd.load(&group[j].0));
                 sums[j % 2] = simd.mul_add(difference, difference, sums[j % 2]);

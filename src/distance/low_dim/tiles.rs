@@ -17,58 +17,67 @@
 //! The factor has room for the rounding of this test. Solved for the root of the cost, with the
 //! factor taken twice, it gives the bounds.
 
-use super::{MAX_GROUPS, Narrow, Outputs, ROUNDER, RUN, settle, visit};
+use super::centroids::{LowDimSearch, MAX_GROUPS, ROUNDER};
+use super::exact::{BATCH_ROWS, BatchOutputs, group_costs, pair_costs};
 use crate::simd::{LANES, Line, Simd};
 
-const ROOM: f32 = 1.0 + 1.0 / 65536.0;
+/// The factor `1 + 2^-16` of the proof.
+const ROUNDING_MARGIN: f32 = 1.0 + 1.0 / 65536.0;
 
 #[inline(always)]
 pub(super) fn find<S: Simd, const WIDTH: usize, const PAIRS: usize>(
     simd: S,
-    narrow: &Narrow,
-    run: &[[f32; WIDTH]; RUN],
-    Outputs { bounds, labels, distances }: Outputs,
+    search: &LowDimSearch,
+    batch: &[[f32; WIDTH]; BATCH_ROWS],
+    BatchOutputs { bounds, labels, distances }: BatchOutputs,
 ) {
-    let (groups, zero) = (narrow.columns.as_chunks::<WIDTH>().0, Line([0.0; LANES]));
-    let (mut nearest, mut costs) = ([zero; MAX_GROUPS], [zero; LANES]);
-    let (mut bounds, margin) = (bounds.chunks_mut(LANES), 1.02 * (WIDTH as f32).sqrt());
+    let groups = search.columns.as_chunks::<WIDTH>().0;
+    let zero = Line([0.0; LANES]);
+    let mut nearest = [zero; MAX_GROUPS];
+    let mut costs = [zero; LANES];
+    let mut bounds = bounds.chunks_mut(LANES);
+    let margin = 1.02 * (WIDTH as f32).sqrt();
     let outputs = labels.chunks_mut(LANES).zip(distances.chunks_mut(LANES));
-    for (number, (tile, (labels, distances))) in run.as_chunks().0.iter().zip(outputs).enumerate() {
-        let codes = encode::<S, WIDTH, PAIRS>(simd, narrow, tile);
-        let (leaders, second) = screen(simd, &narrow.terms, &codes, &mut nearest);
+    for (number, (tile, (labels, distances))) in batch.as_chunks().0.iter().zip(outputs).enumerate()
+    {
+        let codes = encode::<S, WIDTH, PAIRS>(simd, search, tile);
+        let (best_groups, second) = score_groups(simd, &search.terms, &codes, &mut nearest);
         let mut pairs = [0; LANES];
         for (lane, pair) in pairs.iter_mut().enumerate() {
-            *pair = ((number * LANES + lane) * MAX_GROUPS) as u16 + leaders[lane].to_bits() as u16;
+            *pair =
+                ((number * LANES + lane) * MAX_GROUPS) as u16 + best_groups[lane].to_bits() as u16;
         }
-        let least = visit(simd, run, groups, &pairs, &mut costs);
+        let least = pair_costs(simd, batch, groups, &pairs, &mut costs);
         for (lane, (label, distance)) in labels.iter_mut().zip(&mut *distances).enumerate() {
             let first = simd.first_at_most(simd.load(&costs[lane].0), least[lane]);
-            (*distance, *label) =
-                (least[lane], narrow.label(leaders[lane].to_bits() as usize, first));
+            *distance = least[lane];
+            *label = search.label(best_groups[lane].to_bits() as usize, first);
         }
         let root = simd.sqrt(simd.add(simd.load(&least), simd.splat(f32::MIN_POSITIVE)));
-        let root = simd.mul_add(root, simd.splat(narrow.scale * ROOM), simd.splat(margin));
+        let root =
+            simd.mul_add(root, simd.splat(search.scale * ROUNDING_MARGIN), simd.splat(margin));
         let limits = simd.mul(root, root);
-        let mut doubtful = simd.at_most(simd.sub(second, limits), 0.0) & ((1 << labels.len()) - 1);
+        let mut ambiguous = simd.at_most(simd.sub(second, limits), 0.0) & ((1 << labels.len()) - 1);
         let limits = simd.store(limits);
-        while doubtful != 0 {
-            let lane = doubtful.trailing_zeros() as usize;
-            doubtful &= doubtful - 1;
+        while ambiguous != 0 {
+            let lane = ambiguous.trailing_zeros() as usize;
+            ambiguous &= ambiguous - 1;
             for (number, (group, nearest)) in groups.iter().zip(&nearest).enumerate() {
                 if nearest.0[lane] <= limits[lane] {
-                    let costs = settle(simd, &tile[lane], group);
+                    let costs = group_costs(simd, &tile[lane], group);
                     let cost = simd.least(costs);
-                    let label = narrow.label(number, simd.first_at_most(costs, cost));
+                    let label = search.label(number, simd.first_at_most(costs, cost));
                     if (cost, label) < (distances[lane], labels[lane]) {
-                        (distances[lane], labels[lane]) = (cost, label);
+                        distances[lane] = cost;
+                        labels[lane] = label;
                     }
                 }
             }
         }
         if let Some(bounds) = bounds.next() {
-            let factor = simd.splat(1.0 / (narrow.scale * ROOM * ROOM));
+            let factor = simd.splat(1.0 / (search.scale * ROUNDING_MARGIN * ROUNDING_MARGIN));
             for (bound, least) in bounds.iter_mut().zip(simd.transpose(&nearest)) {
-                let root = simd.sub(simd.sqrt(least), simd.splat(margin * ROOM));
+                let root = simd.sub(simd.sqrt(least), simd.splat(margin * ROUNDING_MARGIN));
                 let underflow = simd.splat(-2.0 * f32::MIN_POSITIVE.sqrt());
                 bound.0 = simd.store(simd.mul_add(root, factor, underflow));
             }
@@ -80,16 +89,17 @@ pub(super) fn find<S: Simd, const WIDTH: usize, const PAIRS: usize>(
 #[inline(always)]
 fn encode<S: Simd, const WIDTH: usize, const PAIRS: usize>(
     simd: S,
-    narrow: &Narrow,
+    search: &LowDimSearch,
     tile: &[[f32; WIDTH]; LANES],
 ) -> [S::Vector; PAIRS] {
     let mut codes = [[simd.splat(0.0); 2]; PAIRS];
     for (j, code) in codes.as_flattened_mut().iter_mut().enumerate() {
         let mut column = [0.0; LANES];
         column.iter_mut().zip(tile).for_each(|(value, row)| *value = row[j]);
-        let centred = simd.sub(simd.load(&column), simd.splat(narrow.centre[j]));
-        let scaled = simd.mul(centred, simd.splat(narrow.scale));
-        let clamped = simd.max(simd.min(scaled, simd.splat(narrow.edge)), simd.splat(-narrow.edge));
+        let centred = simd.sub(simd.load(&column), simd.splat(search.centre[j]));
+        let scaled = simd.mul(centred, simd.splat(search.scale));
+        let clamped =
+            simd.max(simd.min(scaled, simd.splat(search.max_code)), simd.splat(-search.max_code));
         *code = simd.add(clamped, simd.splat(ROUNDER));
     }
     let mut pairs = [simd.splat(0.0); PAIRS];
@@ -102,18 +112,21 @@ fn encode<S: Simd, const WIDTH: usize, const PAIRS: usize>(
 /// Fills `nearest` with each row's least `D` in each group. Returns for each row the bits of the
 /// number of the group with the least, and the least of the other groups.
 #[inline(always)]
-fn screen<S: Simd, const PAIRS: usize>(
+fn score_groups<S: Simd, const PAIRS: usize>(
     simd: S,
     terms: &[f32],
     codes: &[S::Vector; PAIRS],
     nearest: &mut [Line; MAX_GROUPS],
 ) -> ([f32; LANES], S::Vector) {
-    let (zero, far) = (simd.splat(0.0), simd.splat(f32::MAX));
+    let zero = simd.splat(0.0);
+    let far = simd.splat(f32::MAX);
     let mut norms = zero;
     for &pair in codes {
         norms = simd.add_pair_products(norms, pair, pair);
     }
-    let (mut least, mut second, mut leader) = (far, far, zero);
+    let mut least = far;
+    let mut second = far;
+    let mut best_group = zero;
     for (group, (terms, nearest)) in
         terms.chunks_exact(LANES * (1 + PAIRS)).zip(nearest).enumerate()
     {
@@ -127,9 +140,10 @@ fn screen<S: Simd, const PAIRS: usize>(
         }
         let own = simd.integer_sum(own, norms);
         nearest.0 = simd.store(own);
-        leader = simd.if_less([own, least], [simd.splat(f32::from_bits(group as u32)), leader]);
+        best_group =
+            simd.if_less([own, least], [simd.splat(f32::from_bits(group as u32)), best_group]);
         second = simd.min(second, simd.max(least, own));
         least = simd.min(least, own);
     }
-    (simd.store(leader), second)
+    (simd.store(best_group), second)
 }

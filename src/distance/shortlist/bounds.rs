@@ -19,27 +19,25 @@
 //! The spare part of `e` covers the rounding of those norms, and of the subtraction unless the bound
 //! is below `-2 |x| |c'|`, where it holds anyway.
 
-use super::codes::{Coder, margins};
-use super::{PerGroup, Screen};
+use super::codes::{RowQuantizer, margins};
+use super::groups::PerGroup;
 use crate::distance::canonical::Metric;
 use crate::distance::canonical::{cost, dot};
 use crate::error::Result;
 use crate::host::memory;
 use crate::simd::{InstructionSet, LANES, Line, Simd, kernel};
 
-impl Screen<'_> {
-    /// How much each centroid's move from `before` to `now` can lower a bound.
-    pub(crate) fn drifts(
-        set: InstructionSet,
-        metric: Metric,
-        before: &[f32],
-        now: &[f32],
-        dim: usize,
-    ) -> Result<Vec<f32>> {
-        let mut drifts = memory::zeroed(now.len() / dim, "the centroids")?;
-        measure(set, metric, before, now, &mut drifts);
-        Ok(drifts)
-    }
+/// How much each centroid's move from `before` to `now` can lower a bound.
+pub(crate) fn drifts(
+    set: InstructionSet,
+    metric: Metric,
+    before: &[f32],
+    now: &[f32],
+    dim: usize,
+) -> Result<Vec<f32>> {
+    let mut drifts = memory::zeroed(now.len() / dim, "the centroids")?;
+    measure(set, metric, before, now, &mut drifts);
+    Ok(drifts)
 }
 
 kernel! {
@@ -55,7 +53,7 @@ kernel! {
     }
 }
 
-impl Coder {
+impl RowQuantizer {
     #[inline(always)]
     pub(super) fn level(&self, cost: f32) -> f32 {
         if self.metric == Metric::L2 { cost.sqrt() } else { cost }
@@ -77,7 +75,8 @@ impl Coder {
             Metric::L2 => (1.0 - e, 1.0),
             Metric::InnerProduct => (1.0, (dot(simd, row, row) + tiny).sqrt()),
         };
-        let (own, mut needed) = (self.level(own), 0);
+        let own = self.level(own);
+        let mut needed = 0;
         for (i, (line, drifts)) in bounds.iter_mut().zip(drifts).enumerate() {
             let kept = simd.mul(simd.load(&line.0), simd.splat(keep));
             let bounds = simd.mul_add(simd.load(&drifts.0), simd.splat(-rate), kept);

@@ -43,26 +43,28 @@
 
 use bytemuck::Zeroable;
 
-use super::INFINITE;
 use crate::distance::canonical::Metric;
 use crate::distance::tiles::median_of_a_few;
 use crate::error::Result;
 use crate::host::memory;
 use crate::simd::{InstructionSet, LANES, Line, Simd, kernel};
 
+/// The widest rows for which the proofs hold.
+pub(super) const MAX_CODED_COLUMNS: usize = 1 << 16;
+
 /// What a 32-bit word of a code holds.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Coding {
+pub(crate) enum Precision {
     /// Four columns.
-    Bytes,
+    Int8,
     /// One column.
-    Floats,
+    Float32,
 }
 
-impl Coding {
+impl Precision {
     /// Whether `set` has the instructions to multiply such codes quickly.
     pub(crate) fn suits(self, set: InstructionSet) -> bool {
-        self == Self::Floats || !matches!(set, InstructionSet::Portable)
+        self == Self::Float32 || !matches!(set, InstructionSet::Portable)
     }
 }
 
@@ -70,6 +72,7 @@ impl Coding {
 /// `scale * p·q`, `remainder` and `norm`. Then comes a line for each word of the codes.
 pub(super) const HEADER: usize = 4;
 
+/// A row's part of each score, besides its code.
 #[derive(Clone, Copy, Zeroable)]
 pub(super) struct RowTerms {
     /// Where a sum of bytes starts, to cancel the shift that makes the centroids' bytes unsigned.
@@ -81,10 +84,11 @@ pub(super) struct RowTerms {
     pub(super) norm: f32,
     pub(super) offset: f32,
     /// This times a centroid's norm is a generous guess at how far a score is from the cost.
-    pub(super) blur: f32,
+    pub(super) score_error: f32,
 }
 
-struct Coded {
+/// What coding a vector found out about it.
+struct CodeStats {
     scale: f32,
     /// The squared norm.
     square: f32,
@@ -94,10 +98,11 @@ struct Coded {
     total: i32,
 }
 
-pub(super) struct Coder {
+/// Codes rows and centroids in the same way, around one centre.
+pub(super) struct RowQuantizer {
     pub(super) set: InstructionSet,
     pub(super) metric: Metric,
-    pub(super) coding: Coding,
+    pub(super) precision: Precision,
     pub(super) dim: usize,
     /// `e` and `tiny` of the proof.
     pub(super) margins: (f32, f32),
@@ -114,13 +119,14 @@ pub(in crate::distance) fn margins(dim: usize) -> (f32, f32) {
 
 /// Runs `$body` with `$x` as each vector of `$values` less the centre, and `$i` as its number.
 macro_rules! each_centred {
-    ($simd:ident, $coder:expr, $values:expr, |$i:pat_param, $x:ident| $body:block) => {
+    ($simd:ident, $quantizer:expr, $values:expr, |$i:pat_param, $x:ident| $body:block) => {
         let (whole, tail) = $values.as_chunks::<LANES>();
-        for (i, (values, centre)) in whole.iter().zip(&$coder.centre).enumerate() {
-            let ($i, $x) = (i, $simd.sub($simd.load(values), $simd.load(&centre.0)));
+        for (i, (values, centre)) in whole.iter().zip(&$quantizer.centre).enumerate() {
+            let $i = i;
+            let $x = $simd.sub($simd.load(values), $simd.load(&centre.0));
             $body
         }
-        if let Some(centre) = $coder.centre.get(whole.len()) {
+        if let Some(centre) = $quantizer.centre.get(whole.len()) {
             let $i = whole.len();
             let $x = $simd.sub($simd.load_partial(tail), $simd.load(&centre.0));
             $body
@@ -128,34 +134,34 @@ macro_rules! each_centred {
     };
 }
 
-impl Coder {
+impl RowQuantizer {
     pub(super) fn new(
         set: InstructionSet,
         metric: Metric,
-        coding: Coding,
+        precision: Precision,
         centroids: &[f32],
         dim: usize,
     ) -> Result<Self> {
-        assert!(coding.suits(set) && dim <= super::Screen::MAX_COLUMNS);
+        assert!(precision.suits(set) && dim <= MAX_CODED_COLUMNS);
         let mut centre: Vec<Line> = memory::zeroed(dim.div_ceil(LANES), "a row")?;
         if metric == Metric::L2 {
             median_of_a_few(centroids, &mut bytemuck::cast_slice_mut(&mut centre)[..dim]);
         }
         // Without VNNI four products must fit in 16 bits: `4 * 63 * (63 + 63) < 2^15`.
         let levels = if set.has_vnni() { 127 } else { 63 };
-        Ok(Self { set, metric, coding, dim, margins: margins(dim), levels, centre })
+        Ok(Self { set, metric, precision, dim, margins: margins(dim), levels, centre })
     }
 
     /// The words of a code, which the tiles take two at a time.
     #[inline(always)]
     pub(super) fn words(&self) -> usize {
-        2 * self.dim.div_ceil(if self.coding == Coding::Bytes { 8 } else { 2 })
+        2 * self.dim.div_ceil(if self.precision == Precision::Int8 { 8 } else { 2 })
     }
 
     /// The words that coding a row writes.
     #[inline(always)]
     pub(super) fn stride(&self) -> usize {
-        self.centre.len() * if self.coding == Coding::Bytes { LANES / 4 } else { LANES }
+        self.centre.len() * if self.precision == Precision::Int8 { LANES / 4 } else { LANES }
     }
 
     #[inline(always)]
@@ -166,28 +172,28 @@ impl Coder {
     #[inline(always)]
     pub(super) fn row(&self, simd: impl Simd, values: &[f32], code: &mut [u32]) -> RowTerms {
         let (e, tiny) = self.margins;
-        let Coded { scale, square, remainder, total } = self.code(simd, values, code);
+        let CodeStats { scale, square, remainder, total } = self.code(simd, values, code);
         let norm = (square + tiny).sqrt() + remainder;
         let (offset, factor) = match self.metric {
             Metric::L2 => ((1.0 - e) * square - tiny, 2.0),
             Metric::InnerProduct => (0.0, 1.0),
         };
         let start = -total * i32::from(self.levels);
-        let blur = factor * (3.0 * remainder + 4.0 * e * norm);
-        RowTerms { start, scale, remainder, norm, offset, blur }
+        let score_error = factor * (3.0 * remainder + 4.0 * e * norm);
+        RowTerms { start, scale, remainder, norm, offset, score_error }
     }
 
     #[inline(always)]
-    fn code(&self, simd: impl Simd, values: &[f32], code: &mut [u32]) -> Coded {
+    fn code(&self, simd: impl Simd, values: &[f32], code: &mut [u32]) -> CodeStats {
         let zero = simd.splat(0.0);
         let mut squares = zero;
-        if self.coding == Coding::Floats {
+        if self.precision == Precision::Float32 {
             let code = bytemuck::cast_slice_mut::<_, f32>(code).as_chunks_mut().0;
             each_centred!(simd, self, values, |i, x| {
                 squares = simd.mul_add(x, x, squares);
                 code[i] = simd.store(x);
             });
-            return Coded { scale: 1.0, square: simd.sum(squares), remainder: 0.0, total: 0 };
+            return CodeStats { scale: 1.0, square: simd.sum(squares), remainder: 0.0, total: 0 };
         }
         // The floor keeps the scale and its inverse normal.
         let mut largest = simd.splat(1e-30);
@@ -195,11 +201,13 @@ impl Coder {
             largest = simd.max(largest, simd.abs(x));
         });
         let largest = -simd.least(simd.sub(zero, largest));
-        let (scale, inverse) = (largest / f32::from(self.levels), f32::from(self.levels) / largest);
+        let scale = largest / f32::from(self.levels);
+        let inverse = f32::from(self.levels) / largest;
         // Adding this rounds to a whole number, and leaves it in the low bits.
         let rounder = simd.splat(12_582_912.0);
         let code = bytemuck::cast_slice_mut::<_, u8>(code).as_chunks_mut().0;
-        let (mut remainders, mut totals) = (zero, zero);
+        let mut remainders = zero;
+        let mut totals = zero;
         each_centred!(simd, self, values, |i, x| {
             let shifted = simd.fma(x, simd.splat(inverse), rounder);
             let whole = simd.sub(shifted, rounder);
@@ -211,7 +219,7 @@ impl Coder {
             totals = simd.add(totals, whole);
         });
         let remainder = (simd.sum(remainders) + self.margins.1).sqrt();
-        Coded { scale, square: simd.sum(squares), remainder, total: simd.sum(totals) as i32 }
+        CodeStats { scale, square: simd.sum(squares), remainder, total: simd.sum(totals) as i32 }
     }
 }
 
@@ -219,26 +227,28 @@ kernel! {
     /// Fills a panel with the centroids of `labels`, and returns their largest norm.
     pub(super) fn pack(
         simd,
-        coder: &Coder,
+        quantizer: &RowQuantizer,
         centroids: &[f32],
         labels: &[u32],
         code: &mut [u32],
         panel: &mut [Line],
     ) -> f32 {
-        let (dim, (e, tiny), mut largest) = (coder.dim, coder.margins, 0f32);
+        let dim = quantizer.dim;
+        let (e, tiny) = quantizer.margins;
+        let mut largest = 0f32;
         // Lanes past the last centroid never make a shortlist.
-        panel[0] = INFINITE;
+        panel[0] = Line::INFINITE;
         for (lane, &label) in labels.iter().enumerate() {
             let centroid = &centroids[label as usize * dim..][..dim];
-            let Coded { scale, square, remainder, .. } = coder.code(simd, centroid, code);
+            let CodeStats { scale, square, remainder, .. } = quantizer.code(simd, centroid, code);
             let norm = (square + tiny).sqrt();
-            let header = match coder.metric {
+            let header = match quantizer.metric {
                 Metric::L2 => [(1.0 - e) * square, -2.0 * scale, -2.0 * norm, -2.0 * remainder],
                 Metric::InnerProduct => [0.0, -scale, -norm, -(remainder + e * norm)],
             };
-            if coder.coding == Coding::Bytes {
+            if quantizer.precision == Precision::Int8 {
                 for byte in bytemuck::cast_slice_mut::<_, u8>(code) {
-                    *byte = byte.wrapping_add(coder.levels);
+                    *byte = byte.wrapping_add(quantizer.levels);
                 }
             }
             for (line, value) in panel.iter_mut().zip(header) {

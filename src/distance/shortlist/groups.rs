@@ -1,17 +1,23 @@
 //! Splits the centroids into groups of equal size. The split affects the speed alone.
+//!
+//! A row has one bound for each group, so a group is skipped most often if its centroids lie close
+//! together. Such groups come from halving the centroids again and again with 2-means.
 
 use bytemuck::Zeroable;
 
-use super::PerGroup;
 use crate::distance::canonical::dot;
 use crate::error::Result;
 use crate::host::{interrupt, memory};
-use crate::simd::{InstructionSet, LANES, kernel};
+use crate::simd::{InstructionSet, LANES, Line, kernel};
 
-/// The rounds of 2-means that halve a group.
-const ROUNDS: usize = 4;
+/// The iterations of 2-means that halve a group.
+const BISECTIONS: usize = 4;
 
-pub(crate) struct Groups {
+/// One value for each group.
+pub(super) type PerGroup = [Line; CentroidGroups::MAX_COUNT / LANES];
+
+/// Which centroids share a bound.
+pub(crate) struct CentroidGroups {
     /// The labels, group after group.
     pub(in crate::distance) order: Vec<u32>,
     /// The group of each label.
@@ -21,9 +27,9 @@ pub(crate) struct Groups {
     count: usize,
 }
 
-impl Groups {
+impl CentroidGroups {
     /// A row's groups are the bits of a `u64`.
-    pub(crate) const MOST: usize = 64;
+    pub(crate) const MAX_COUNT: usize = 64;
     pub(crate) const BYTES_PER_CENTROID: usize = 5;
 
     /// At most `most` groups of consecutive labels.
@@ -40,14 +46,15 @@ impl Groups {
     }
 
     /// At most `most` groups of centroids that are near one another, so that a row needs few.
-    pub(crate) fn by_place(
+    pub(crate) fn by_proximity(
         set: InstructionSet,
         centroids: &[f32],
         dim: usize,
         most: usize,
     ) -> Result<Self> {
         let mut groups = Self::in_order(centroids.len() / dim, most)?;
-        let mut members: Vec<Member> = memory::zeroed(groups.order.len(), "the centroids' groups")?;
+        let mut members: Vec<Projection> =
+            memory::zeroed(groups.order.len(), "the centroids' groups")?;
         members.iter_mut().zip(0..).for_each(|(member, label)| member.label = label);
         let mut axis = memory::zeroed(dim, "a row")?;
         let size = groups.panels_each * LANES;
@@ -55,7 +62,7 @@ impl Groups {
         while let Some(part) = parts.pop() {
             if part.len() > size {
                 let half = part.len().div_ceil(size) / 2 * size;
-                for _ in 0..ROUNDS {
+                for _ in 0..BISECTIONS {
                     interrupt::check()?;
                     bisect(set, centroids, part, half, &mut axis);
                 }
@@ -85,12 +92,12 @@ impl Groups {
 
     /// A bit for each group.
     pub(super) fn mask(&self) -> u64 {
-        u64::MAX >> (Self::MOST - self.count)
+        u64::MAX >> (Self::MAX_COUNT - self.count)
     }
 
     /// The largest of each group's `values`, none of which is negative.
     pub(in crate::distance) fn largest(&self, values: &[f32]) -> PerGroup {
-        let mut largest = [0f32; Self::MOST];
+        let mut largest = [0f32; Self::MAX_COUNT];
         for (&group, &value) in self.of.iter().zip(values) {
             largest[usize::from(group)] = value.max(largest[usize::from(group)]);
         }
@@ -99,17 +106,17 @@ impl Groups {
 }
 
 #[derive(Clone, Copy, Zeroable)]
-struct Member {
-    /// Where it lies along the latest axis.
-    place: f32,
+struct Projection {
+    /// Where the centroid lies along the latest axis.
+    position: f32,
     label: u32,
 }
 
 kernel! {
-    /// Moves `half` of the members that lie together to the front: one round of 2-means with fixed sizes.
-    fn bisect(simd, centroids: &[f32], members: &mut [Member], half: usize, axis: &mut [f32]) {
+    /// One iteration of 2-means with fixed sizes: moves `half` that lie together to the front.
+    fn bisect(simd, centroids: &[f32], members: &mut [Projection], half: usize, axis: &mut [f32]) {
         let dim = axis.len();
-        let centroid = |member: &Member| &centroids[member.label as usize * dim..][..dim];
+        let centroid = |member: &Projection| &centroids[member.label as usize * dim..][..dim];
         let weights = [-1.0 / half as f32, 1.0 / (members.len() - half) as f32];
         axis.fill(0.0);
         for (i, member) in members.iter().enumerate() {
@@ -117,8 +124,8 @@ kernel! {
             axis.iter_mut().zip(centroid(member)).for_each(|(sum, value)| *sum += weight * value);
         }
         for member in &mut *members {
-            member.place = dot(simd, axis, centroid(member));
+            member.position = dot(simd, axis, centroid(member));
         }
-        members.select_nth_unstable_by(half, |a, b| a.place.total_cmp(&b.place));
+        members.select_nth_unstable_by(half, |a, b| a.position.total_cmp(&b.position));
     }
 }

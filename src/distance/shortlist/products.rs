@@ -1,9 +1,11 @@
 //! Multiplies two words of a row's code by those words of a panel's centroids.
+//!
+//! This is the innermost step of `tiles`, once for floats and once for each way to multiply bytes.
 
 use crate::simd::{Line, Simd};
 
 /// A value of an implementing type proves that the processor has its instructions.
-pub(super) trait Products<S: Simd>: Copy {
+pub(super) trait CodeProducts<S: Simd>: Copy {
     type Sums: Copy;
 
     fn start(self, value: i32) -> Self::Sums;
@@ -12,9 +14,9 @@ pub(super) trait Products<S: Simd>: Copy {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Floats<S>(pub(super) S);
+pub(super) struct Float32Products<S>(pub(super) S);
 
-impl<S: Simd> Products<S> for Floats<S> {
+impl<S: Simd> CodeProducts<S> for Float32Products<S> {
     type Sums = S::Vector;
 
     #[inline(always)]
@@ -37,27 +39,28 @@ impl<S: Simd> Products<S> for Floats<S> {
 }
 
 #[cfg(target_arch = "x86_64")]
-pub(super) use x86::Bytes;
+pub(super) use x86::Int8Products;
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
 
-    use super::{Line, Products};
+    use super::{CodeProducts, Line};
     use crate::simd::x86::{Avx2, Avx512, intrinsics};
 
     /// The centroids' bytes are unsigned and the row's signed. `VNNI` is true only if `S` has it.
     #[derive(Clone, Copy)]
-    pub(in super::super) struct Bytes<S, const VNNI: bool>(pub(in super::super) S);
+    pub(in super::super) struct Int8Products<S, const VNNI: bool>(pub(in super::super) S);
 
-    impl<const VNNI: bool> Products<Avx512> for Bytes<Avx512, VNNI> {
+    impl<const VNNI: bool> CodeProducts<Avx512> for Int8Products<Avx512, VNNI> {
         type Sums = __m512i;
 
         intrinsics! {
             fn start(value: i32) -> __m512i { _mm512_set1_epi32(value) }
             fn step(sums: __m512i, centroids: &[Line; 2], row: [u32; 2]) -> __m512i {
                 let [a, b]: [__m512i; 2] = bytemuck::cast(*centroids);
-                let (x, y) = (_mm512_set1_epi32(row[0] as i32), _mm512_set1_epi32(row[1] as i32));
+                let x = _mm512_set1_epi32(row[0] as i32);
+                let y = _mm512_set1_epi32(row[1] as i32);
                 if VNNI {
                     return _mm512_dpbusd_epi32(_mm512_dpbusd_epi32(sums, a, x), b, y);
                 }
@@ -68,16 +71,19 @@ mod x86 {
         }
     }
 
-    impl<const VNNI: bool> Products<Avx2> for Bytes<Avx2, VNNI> {
+    impl<const VNNI: bool> CodeProducts<Avx2> for Int8Products<Avx2, VNNI> {
         type Sums = [__m256i; 2];
 
         intrinsics! {
             fn start(value: i32) -> [__m256i; 2] { [_mm256_set1_epi32(value); 2] }
             fn step(sums: [__m256i; 2], centroids: &[Line; 2], row: [u32; 2]) -> [__m256i; 2] {
-                let (mut sums, [a, b]) = (sums, bytemuck::cast::<_, [[__m256i; 2]; 2]>(*centroids));
-                let (x, y) = (_mm256_set1_epi32(row[0] as i32), _mm256_set1_epi32(row[1] as i32));
+                let mut sums = sums;
+                let [a, b] = bytemuck::cast::<_, [[__m256i; 2]; 2]>(*centroids);
+                let x = _mm256_set1_epi32(row[0] as i32);
+                let y = _mm256_set1_epi32(row[1] as i32);
                 for (half, sums) in sums.iter_mut().enumerate() {
-                    let (a, b) = (a[half], b[half]);
+                    let a = a[half];
+                    let b = b[half];
                     *sums = if VNNI {
                         _mm256_dpbusd_avx_epi32(_mm256_dpbusd_avx_epi32(*sums, a, x), b, y)
                     } else {

@@ -1,57 +1,66 @@
 //! Gives the canonical cost to each centroid that a round's scores do not rule out.
+//!
+//! Each is compared with the best so far. The loser of the two, and the least score of those that
+//! were ruled out, lower the bound of their group for the next pass.
 
-use super::{INFINITE, Row, Screen, Sheet};
+use super::centroids::ShortlistSearch;
+use super::scratch::{RowState, ShortlistScratch};
 use crate::simd::{LANES, Line, Simd, kernel};
 
 /// One row in one round.
-struct Contest<'a> {
-    screen: &'a Screen<'a>,
+struct RowRefiner<'a> {
+    search: &'a ShortlistSearch<'a>,
     round: usize,
     values: &'a [f32],
     kept: &'a [Line],
-    row: &'a mut Row,
+    row: &'a mut RowState,
     /// Empty if none are kept.
     bounds: &'a mut [Line],
-    rivals: usize,
+    false_positives: usize,
 }
 
 kernel! {
     /// Returns the number of centroids that got a canonical cost and lost.
-    pub(super) fn settle(
+    pub(super) fn refine(
         simd,
-        screen: &Screen,
+        search: &ShortlistSearch,
         round: usize,
         rows: &[f32],
         bounds: &mut [Line],
-        sheet: &mut Sheet,
+        scratch: &mut ShortlistScratch,
     ) -> usize {
-        let (dim, width) = (screen.dim(), if bounds.is_empty() { 0 } else { screen.width() });
-        let mut rivals = 0;
-        for i in sheet.active.iter().map(|&i| usize::from(i)) {
-            let (values, bounds) = (&rows[i * dim..][..dim], &mut bounds[i * width..][..width]);
-            let (row, kept) = (&mut sheet.rows[i], &sheet.kept[..]);
-            let mut contest = Contest { screen, round, values, kept, row, bounds, rivals };
-            contest.run(simd);
-            rivals = contest.rivals;
+        let dim = search.dim();
+        let width = if bounds.is_empty() { 0 } else { search.width() };
+        let mut false_positives = 0;
+        for i in scratch.active.iter().map(|&i| usize::from(i)) {
+            let values = &rows[i * dim..][..dim];
+            let bounds = &mut bounds[i * width..][..width];
+            let row = &mut scratch.rows[i];
+            let kept = &scratch.kept[..];
+            let mut refiner =
+                RowRefiner { search, round, values, kept, row, bounds, false_positives };
+            refiner.run(simd);
+            false_positives = refiner.false_positives;
         }
         // Apart, because loading a line just after storing a lane of it stalls.
-        for i in sheet.active.iter().map(|&i| usize::from(i)) {
-            let (row, bounds) = (&mut sheet.rows[i], &mut bounds[i * width..][..width]);
-            screen.coder.tighten(simd, &row.least, row.terms.offset, bounds);
-            row.least.fill(INFINITE);
-            row.hope = row.limit();
+        for i in scratch.active.iter().map(|&i| usize::from(i)) {
+            let row = &mut scratch.rows[i];
+            let bounds = &mut bounds[i * width..][..width];
+            search.quantizer.tighten(simd, &row.least, row.terms.offset, bounds);
+            row.least.fill(Line::INFINITE);
+            row.keep_limit = row.limit();
         }
-        rivals
+        false_positives
     }
 }
 
-impl Contest<'_> {
+impl RowRefiner<'_> {
     /// Leaves in `row.least` the least scores of the centroids that it has not tried.
     #[inline(always)]
     fn run(&mut self, simd: impl Simd) {
-        // If the best so far looks beaten, trying the favourite first spares trying many others.
-        if self.row.hope < self.row.limit() {
-            let mut least = simd.load(&INFINITE.0);
+        // If the best so far looks beaten, trying the likeliest first spares trying many others.
+        if self.row.keep_limit < self.row.limit() {
+            let mut least = simd.load(&Line::INFINITE.0);
             for line in &self.row.least {
                 least = simd.min(least, simd.load(&line.0));
             }
@@ -65,9 +74,10 @@ impl Contest<'_> {
         while groups != 0 {
             let group = groups.trailing_zeros() as usize;
             groups &= groups - 1;
-            let (scores, limit) = (self.scores(simd, group), self.row.limit());
+            let scores = self.scores(simd, group);
+            let limit = self.row.limit();
             let others =
-                simd.if_less([simd.splat(limit), scores], [scores, simd.load(&INFINITE.0)]);
+                simd.if_less([simd.splat(limit), scores], [scores, simd.load(&Line::INFINITE.0)]);
             self.row.least[group / LANES].0[group % LANES] = simd.least(others);
             let mut lanes = simd.at_most(scores, limit);
             while lanes != 0 {
@@ -99,22 +109,22 @@ impl Contest<'_> {
     /// Sets a centroid against the best so far. The loser goes into its group's bound.
     #[inline(always)]
     fn try_lane(&mut self, simd: impl Simd, group: usize, lane: usize) {
-        let Screen { groups, coder, .. } = self.screen;
+        let ShortlistSearch { groups, quantizer, .. } = self.search;
         let position = (group * groups.panels_each + self.round) * LANES + lane;
         let best = (self.row.cost, self.row.label);
         let Some(&label) = groups.order.get(position) else { return };
         if label == best.1 && best.0 < f32::INFINITY {
             return;
         }
-        let rival = (self.screen.cost(simd, self.values, label), label);
-        let wins = (rival.0 < best.0) | ((rival.0 == best.0) & (rival.1 < best.1));
-        let (winner, loser) = if wins { (rival, best) } else { (best, rival) };
+        let candidate = (self.search.cost(simd, self.values, label), label);
+        let wins = (candidate.0 < best.0) | ((candidate.0 == best.0) & (candidate.1 < best.1));
+        let (winner, loser) = if wins { (candidate, best) } else { (best, candidate) };
         (self.row.cost, self.row.label) = winner;
-        self.rivals += usize::from(!wins);
+        self.false_positives += usize::from(!wins);
         let group = usize::from(groups.of[loser.1 as usize]);
         if let Some(line) = self.bounds.get_mut(group / LANES) {
             let bound = &mut line.0[group % LANES];
-            *bound = bound.min(coder.level(loser.0));
+            *bound = bound.min(quantizer.level(loser.0));
         }
     }
 }

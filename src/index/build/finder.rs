@@ -1,6 +1,6 @@
 //! Finds the nearest entries of one codebook for parts of rows.
 
-use crate::distance::{Metric, Narrow, Nearest, Scratch};
+use crate::distance::{LowDimSearch, Metric, TileScratch, TileSearch};
 use crate::error::Result;
 use crate::host::{memory, parallel};
 use crate::simd::{InstructionSet, Line};
@@ -10,34 +10,34 @@ const BATCH: usize = 384;
 
 /// Either kind gives the canonical labels.
 pub(super) enum Finder<'a> {
-    Narrow(Box<Narrow>),
-    Wide(Nearest<'a>),
+    Narrow(Box<LowDimSearch>),
+    Wide(TileSearch<'a>),
 }
 
 /// One thread's working memory.
 pub(super) struct Room {
     distances: [f32; BATCH],
     parts: Vec<f32>,
-    scratch: Scratch,
+    scratch: TileScratch,
 }
 
 impl Room {
     /// For parts of `dim` columns.
     pub(super) fn new(dim: usize) -> Result<Self> {
         let parts = memory::zeroed(BATCH * dim, "a block of rows")?;
-        Ok(Self { distances: [0.0; BATCH], parts, scratch: Scratch::new(BATCH, dim)? })
+        Ok(Self { distances: [0.0; BATCH], parts, scratch: TileScratch::new(BATCH, dim)? })
     }
 }
 
 impl<'a> Finder<'a> {
     pub(super) fn new(set: InstructionSet, codebook: &'a [f32], dim: usize) -> Result<Self> {
-        match Narrow::suits(codebook.len() / dim, dim) {
-            true => Narrow::new(set, codebook, dim).map(|narrow| Self::Narrow(narrow.into())),
-            false => Nearest::new(set, Metric::L2, codebook, dim).map(Self::Wide),
+        match LowDimSearch::suits(codebook.len() / dim, dim) {
+            true => LowDimSearch::new(set, codebook, dim).map(|narrow| Self::Narrow(narrow.into())),
+            false => TileSearch::new(set, Metric::L2, codebook, dim).map(Self::Wide),
         }
     }
 
-    /// Part `i` starts at `rows[i * stride]`. `bounds` are as for [`Narrow::find`].
+    /// Part `i` starts at `rows[i * stride]`. `bounds` are as for [`LowDimSearch::find`].
     pub(super) fn find(
         &self,
         (rows, stride): (&[f32], usize),

@@ -12,7 +12,7 @@ use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::host::{memory, parallel};
 use crate::index::sort;
-use crate::random::{Shuffle, Stream};
+use crate::random::{KeyedRng, Permutation};
 use crate::simd::InstructionSet;
 use crate::table::Tensor;
 
@@ -29,7 +29,7 @@ pub(super) fn ensure_shape(dtype: DType, shape: &[usize], dim: usize) -> Result<
 
 /// Checks the `values` of rows from `first` on.
 fn check(set: InstructionSet, values: &[f32], first: usize, dim: usize) -> Result<()> {
-    if distance::span(set, values, 1.0).is_within(MAX_VALUE) {
+    if distance::bit_range(set, values, 1.0).is_within(MAX_VALUE) {
         return Ok(());
     }
     let refused = |(_, value): &(usize, &f32)| !(-MAX_VALUE..=MAX_VALUE).contains(*value);
@@ -91,9 +91,9 @@ pub(super) fn ids<'a>(ids: &Array<'a>, first: usize, count: usize) -> Result<Cow
 }
 
 /// The numbers, ascending, of `most` of `len` rows, each as likely as any other, or of all.
-pub(super) fn sample(stream: Stream, len: usize, most: usize) -> Result<Vec<usize>> {
+pub(super) fn sample(stream: KeyedRng, len: usize, most: usize) -> Result<Vec<usize>> {
     let mut picks = memory::zeroed(most.min(len), "the sample")?;
-    let shuffle = Shuffle::new(stream, len);
+    let shuffle = Permutation::new(stream, len);
     parallel::for_each(picks.chunks_mut(PIECE).enumerate(), |(piece, picks)| {
         for (pick, position) in picks.iter_mut().zip(piece * PIECE..) {
             *pick = if most < len { shuffle.at(position) } else { position };

@@ -8,7 +8,7 @@ use super::record::{Contents, Key};
 use crate::cluster;
 use crate::comm::Communicator;
 use crate::error::{Result, ensure, error};
-use crate::random::{Purpose, Stream};
+use crate::random::{KeyedRng, Purpose};
 use crate::simd::InstructionSet;
 use crate::table::Tensor;
 
@@ -38,8 +38,8 @@ impl Stage {
     }
 
     /// The stage's random choices. The order of the stages is part of every result.
-    pub(super) fn stream(self, seed: u64) -> Stream {
-        Stream::new(seed, Purpose::Index).branch(self as usize)
+    pub(super) fn stream(self, seed: u64) -> KeyedRng {
+        KeyedRng::new(seed, Purpose::Index).branch(self as usize)
     }
 }
 

@@ -18,7 +18,7 @@ use crate::host::{memory, parallel};
 use crate::index::hnsw::Cost;
 use crate::index::model::{Codec, Ivf, Model};
 use crate::index::search::{self, Queries};
-use crate::random::Shuffle;
+use crate::random::Permutation;
 use crate::table::Tensor;
 
 const QUERIES: usize = 256;
@@ -55,7 +55,7 @@ pub(super) fn choose(
     let stream = Stage::Centroids.stream(seed);
     let prepare = || {
         let picks = input::sample(stream.branch(0), rows.len(), sample_size)?;
-        let shuffle = Shuffle::new(stream.branch(2), picks.len());
+        let shuffle = Permutation::new(stream.branch(2), picks.len());
         let asking = Vec::from_iter((0..QUERIES.min(picks.len())).map(|i| shuffle.at(i)));
         let rotation = encode::rotation(job.set, ivf, model.dim)?;
         let candidates = if let Codec::Pq(_) = ivf.codec { PQ_CANDIDATES } else { NEIGHBOURS };

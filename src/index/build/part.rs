@@ -1,10 +1,10 @@
 //! The short k-means runs between two rotations, each on one thread and with plain sums.
 
 use super::finder::{Finder, Room};
-use crate::distance::{self, Groups, Metric, Narrow, Screen};
+use crate::distance::{self, CentroidGroups, LowDimSearch, Metric};
 use crate::error::Result;
 use crate::host::{interrupt, memory};
-use crate::random::{Shuffle, Stream};
+use crate::random::{KeyedRng, Permutation};
 use crate::simd::{InstructionSet, LANES, Line};
 
 pub(super) const ENTRIES: usize = 256;
@@ -23,7 +23,8 @@ pub(super) struct Part {
 impl Part {
     pub(super) fn new(len: usize, sub: usize) -> Result<Self> {
         let values = memory::zeroed(len * sub, "the rotation's sample")?;
-        let bounds = memory::zeroed(if Narrow::suits(ENTRIES, sub) { len } else { 0 }, "bounds")?;
+        let bounds =
+            memory::zeroed(if LowDimSearch::suits(ENTRIES, sub) { len } else { 0 }, "bounds")?;
         Ok(Self { values, labels: memory::zeroed(len, "labels")?, bounds, room: Room::new(sub)? })
     }
 
@@ -33,7 +34,7 @@ impl Part {
         set: InstructionSet,
         codebook: &mut [f32],
         first: bool,
-        stream: Stream,
+        stream: KeyedRng,
     ) -> Result<()> {
         let (Self { values, labels, bounds, room }, sub) = (self, codebook.len() / ENTRIES);
         let mut sums = memory::zeroed(codebook.len(), "the rotation")?;
@@ -48,20 +49,21 @@ impl Part {
                 } else {
                     let (groups, drifts) = match &groups {
                         Some(groups) => {
-                            (groups, Screen::drifts(set, Metric::L2, &previous, codebook, sub)?)
+                            (groups, distance::drifts(set, Metric::L2, &previous, codebook, sub)?)
                         }
                         None => (
-                            &*groups.insert(Groups::by_place(set, codebook, sub, LANES)?),
+                            &*groups
+                                .insert(CentroidGroups::by_proximity(set, codebook, sub, LANES)?),
                             Vec::new(),
                         ),
                     };
                     previous = codebook.to_vec();
-                    Finder::Narrow(Narrow::grouped(set, codebook, groups, &drifts)?.into())
+                    Finder::Narrow(LowDimSearch::grouped(set, codebook, groups, &drifts)?.into())
                 };
                 finder.find((values, sub), bounds, room, labels);
-                distance::tally(set, values, labels, &mut sums, &mut counts);
+                distance::sum_by_label(set, values, labels, &mut sums, &mut counts);
             }
-            let shuffle = Shuffle::new(stream.branch(round), labels.len());
+            let shuffle = Permutation::new(stream.branch(round), labels.len());
             for (number, (entry, sums)) in
                 codebook.chunks_mut(sub).zip(sums.chunks(sub)).enumerate()
             {

@@ -15,7 +15,7 @@ use super::record::Key;
 use crate::distance::{self, Linear};
 use crate::error::Result;
 use crate::host::{interrupt, memory, parallel};
-use crate::random::Stream;
+use crate::random::KeyedRng;
 use crate::simd::{InstructionSet, LANES, Line};
 use crate::table::Tensor;
 
@@ -108,7 +108,7 @@ pub(super) fn train(
 }
 
 impl Sample {
-    fn new(set: InstructionSet, table: &Tensor, stream: Stream) -> Result<Self> {
+    fn new(set: InstructionSet, table: &Tensor, stream: KeyedRng) -> Result<Self> {
         let (dim, picks) = (table.shape()[1], input::sample(stream, table.len(), SAMPLE)?);
         let len = picks.len();
         let mut rows = memory::zeroed(len * dim, "the rotation's sample")?;
@@ -123,7 +123,7 @@ impl Sample {
             interrupt::check()?;
             let centre = |(value, sum): (&mut f32, &f64)| *value -= (sum / len as f64) as f32;
             row.iter_mut().zip(&means).for_each(centre);
-            largest = largest.max(distance::span(set, row, 1.0).largest);
+            largest = largest.max(distance::bit_range(set, row, 1.0).largest);
         }
         let exponent = (largest >> 23) as i32 - 127;
         let scale = distance::power_of_two(-exponent) as f32;

@@ -5,7 +5,7 @@ use super::input::{self, Floats};
 use super::job::{Job, Stage};
 use super::record::Key;
 use super::{finder, model_file, part, rotation};
-use crate::cluster::{self, Iteration, KMeans};
+use crate::cluster::{self, IterationStats, KMeans};
 use crate::comm::Alone;
 use crate::distance::{Linear, Metric};
 use crate::error::{Error, Kind, Result, ensure};
@@ -124,7 +124,7 @@ impl Trainer<'_> {
         let devices = if self.gpus.is_empty() { options.devices } else { &self.gpus };
         let options = &cluster::Options { devices, ..options };
         let total = if hierarchical { cluster::hierarchical_steps(lists) } else { LIST_ITERATIONS };
-        let progress = &mut |step: &Iteration| (job.progress)(stage, step.number + 1, total);
+        let progress = &mut |step: &IterationStats| (job.progress)(stage, step.number + 1, total);
         let mut fit = || KMeans::fit(rows.clone(), lists as i64, options, job.comm, progress);
         match fit() {
             // Like any other checkpoint that is damaged, it is made again.

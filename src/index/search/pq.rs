@@ -17,7 +17,7 @@ use once_cell::race::OnceBox;
 use super::best::Best;
 use super::plan::{self, Visit};
 use super::{Index, Queries};
-use crate::distance::{self, Metric, Term};
+use crate::distance::{self, Metric, PqTerm};
 use crate::error::Result;
 use crate::host::log::fallback;
 use crate::host::{interrupt, memory};
@@ -74,9 +74,9 @@ impl Scanner {
         let set = queries.set;
         let best = Best::many(queries.len(), k, index.lists.rows())?;
         let (term, has_second) = match queries.metric {
-            Metric::L2 if ivf.residual => (Term::Product(-2.0), true),
-            Metric::L2 => (Term::SquaredDifference, false),
-            Metric::InnerProduct => (Term::Product(-1.0), false),
+            Metric::L2 if ivf.residual => (PqTerm::Product(-2.0), true),
+            Metric::L2 => (PqTerm::SquaredDifference, false),
+            Metric::InnerProduct => (PqTerm::Product(-1.0), false),
         };
         let start = || {
             let costs = memory::with_capacity(ROWS_PER_BLOCK, "a block of rows")?;
@@ -93,7 +93,7 @@ impl Scanner {
             let (number, list) = (visit.list as usize, index.list(visit.list as usize));
             let mut rows = rows.start..rows.end.min(list.len);
             if !rows.is_empty() && query.replace(visit.query) != Some(visit.query) {
-                distance::fill_table(set, term, queries.get(visit.query), &self.columns, table);
+                distance::fill_pq_table(set, term, queries.get(visit.query), &self.columns, table);
             }
             let first = if ivf.residual { visit.cost } else { 0.0 };
             while !rows.is_empty() {
@@ -106,7 +106,7 @@ impl Scanner {
                     costs.extend(second.iter().map(|second| first + second));
                 }
                 costs.resize(count, first);
-                distance::add_entries(set, table, self.bits, list.codes_from(rows.start), costs);
+                distance::add_pq_entries(set, table, self.bits, list.codes_from(rows.start), costs);
                 best[visit.query as usize].offer(costs, |row| list.id(rows.start + row));
                 rows.start += count;
             }
@@ -132,9 +132,9 @@ impl Scanner {
             return Ok(Cow::Borrowed(terms));
         }
         let (mut table, rows, first) = (self.table()?, index.list(list), block * ROWS_PER_BLOCK);
-        distance::fill_table(set, Term::Growth, ivf.centroid(list), &self.columns, &mut table);
+        distance::fill_pq_table(set, PqTerm::Growth, ivf.centroid(list), &self.columns, &mut table);
         let mut terms = memory::zeroed(ROWS_PER_BLOCK.min(rows.len - first), "the rows' terms")?;
-        distance::add_entries(set, &table, self.bits, rows.codes_from(first), &mut terms);
+        distance::add_pq_entries(set, &table, self.bits, rows.codes_from(first), &mut terms);
         Ok(match self.kept_bytes.fetch_add(size_of_val(&terms[..]), Relaxed) {
             ..MAX_KEPT_BYTES => Cow::Borrowed(slot.get_or_init(|| Box::new(terms))),
             _ => {

@@ -5,7 +5,7 @@ use super::Queries;
 use super::best::Best;
 use super::dense::Source;
 use super::plan;
-use crate::distance::{self, MAX_COLUMNS, Sieve, SieveRoom, TILE_ROWS};
+use crate::distance::{self, MAX_COLUMNS, PairScratch, PairShortlist, TILE_ROWS};
 use crate::error::Result;
 use crate::host::{memory, parallel};
 use crate::simd::LANES;
@@ -30,7 +30,7 @@ pub(super) fn exhaust(source: &impl Source, queries: Queries, k: usize) -> Resul
     let best = Best::many(queries.len(), k, source.total())?;
     let scans = (values.chunks(QUERIES_PER_SCAN * dim).zip(best.chunks(QUERIES_PER_SCAN)))
         .map(|(values, best)| {
-            Ok((Queries { values, ..queries }, Sieve::new(set, metric, values, dim)?, best))
+            Ok((Queries { values, ..queries }, PairShortlist::new(set, metric, values, dim)?, best))
         })
         .collect::<Result<Vec<_>>>()?;
     let block = (VALUES_PER_BLOCK / dim / TILE_ROWS).clamp(1, MAX_TILES_PER_BLOCK) * TILE_ROWS;
@@ -38,7 +38,7 @@ pub(super) fn exhaust(source: &impl Source, queries: Queries, k: usize) -> Resul
         let decoded: Vec<f32> = memory::zeroed(block * dim, "a block of rows")?;
         let room = memory::with_capacity(source.room(block), "a block of rows")?;
         let pairs = memory::with_capacity(block * QUERIES_PER_SCAN, "a block's candidates")?;
-        Ok((decoded, SieveRoom::new(block, dim)?, room, Vec::new(), pairs))
+        Ok((decoded, PairScratch::new(block, dim)?, room, Vec::new(), pairs))
     };
     let (len, sizes) = (|_: &_| source.len(0), block..=block * BLOCKS_PER_TASK);
     plan::spread(&scans, len, sizes, start, |state, scan, rows| {

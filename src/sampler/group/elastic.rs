@@ -3,17 +3,17 @@
 
 use super::{Number, Part, Plan, look_up, wrapped};
 use crate::error::Result;
-use crate::random::{Purpose, Shuffle, Stream};
+use crate::random::{KeyedRng, Permutation, Purpose};
 
-/// Up to this size a group is shuffled in a table. A [`Shuffle`] would miss its range too often.
+/// Up to this size a group is shuffled in a table. A [`Permutation`] would miss its range too often.
 const SMALL: usize = 64;
 
 impl<N: Number> Plan<N> {
     pub(super) fn elastic(&self, part: Part) -> Result<()> {
         let Part { seed, epoch, first, indices, padding } = part;
-        let stream = |purpose| Stream::new(seed, purpose).branch(epoch as usize);
+        let stream = |purpose| KeyedRng::new(seed, purpose).branch(epoch as usize);
         let (steps, members) =
-            (Shuffle::new(stream(Purpose::Steps), self.steps()), stream(Purpose::Members));
+            (Permutation::new(stream(Purpose::Steps), self.steps()), stream(Purpose::Members));
         let batch_at = |step| steps.at(step) * self.share.world_size + self.share.rank;
         let indices = indices.unwrap_or_default();
         self.fill(first, indices, batch_at, |group, offsets, out| {
@@ -26,7 +26,7 @@ impl<N: Number> Plan<N> {
                 stream.shuffle_front(&mut table[..size], size);
                 places.for_each(|(out, place)| *out = member(table[place].into()));
             } else {
-                let shuffle = Shuffle::new(stream, size);
+                let shuffle = Permutation::new(stream, size);
                 places.for_each(|(out, place)| *out = member(shuffle.at(place)));
             }
         })?;

@@ -6,7 +6,7 @@ use super::rota::{Rota, Stint};
 use super::{PURPOSE, Player, SequenceSampler, count_up, defaults, no_memory, pieces};
 use crate::error::Result;
 use crate::host::memory;
-use crate::random::{Purpose, Stream};
+use crate::random::{KeyedRng, Purpose};
 
 /// How one of this rank's slots plays its stint.
 #[derive(Default)]
@@ -29,7 +29,7 @@ pub(super) struct Elastic {
 impl Elastic {
     pub(super) fn new(sampler: &SequenceSampler) -> Result<Self> {
         let SequenceSampler { groups, deal, .. } = sampler;
-        let passes = Stream::new(deal.seed, Purpose::Passes);
+        let passes = KeyedRng::new(deal.seed, Purpose::Passes);
         Ok(Self {
             rota: Rota::new(groups.count(), deal.share.global_batch, passes)?,
             slots: defaults(deal.share.batch_size)?,
@@ -44,7 +44,9 @@ impl Slot {
         let frames = sampler.groups.range(stint.group);
         (self.end, self.since) = (stint.end, stint.end - frames.len() as u64);
         let stream = |purpose| {
-            Stream::new(sampler.deal.seed, purpose).branch(self.since as usize).branch(stint.group)
+            KeyedRng::new(sampler.deal.seed, purpose)
+                .branch(self.since as usize)
+                .branch(stint.group)
         };
         let count = sampler.cuts.at(self.since).min(frames.len());
         let offsets = count_up(&mut room[..frames.len()]);

@@ -10,7 +10,7 @@ use super::wheel::Wheel;
 use super::{PURPOSE, defaults};
 use crate::error::{Result, ensure};
 use crate::host::memory;
-use crate::random::Stream;
+use crate::random::KeyedRng;
 use crate::sampler::groups::Groups;
 
 /// A group in a slot.
@@ -33,7 +33,7 @@ pub(super) struct Rota {
 }
 
 impl Rota {
-    pub(super) fn new(groups: usize, slots: usize, stream: Stream) -> Result<Self> {
+    pub(super) fn new(groups: usize, slots: usize, stream: KeyedRng) -> Result<Self> {
         Ok(Self {
             step: 0,
             playing: defaults(slots)?,
@@ -75,10 +75,10 @@ struct Loan {
 /// A pass goes by ascending *turn*: 32 random bits, then the group's number. Only free groups are
 /// listed, so one that is playing misses its turn at no cost, even if nearly all are.
 struct Passes {
-    stream: Stream,
+    stream: KeyedRng,
     pass: usize,
     /// Draws this pass's turns.
-    turns: Stream,
+    turns: KeyedRng,
     /// The latest turn taken in this pass.
     now: u64,
     /// The turns to come of groups that were free when the pass began, the next one last.
@@ -90,7 +90,7 @@ struct Passes {
 }
 
 impl Passes {
-    fn new(groups: usize, stream: Stream) -> Result<Self> {
+    fn new(groups: usize, stream: KeyedRng) -> Result<Self> {
         ensure!(
             u32::try_from(groups).is_ok(),
             InvalidArgument,
@@ -104,7 +104,7 @@ impl Passes {
         Ok(Self { stream, pass: 0, turns: stream, now: 0, waiting, latecomers, done })
     }
 
-    fn turn(turns: Stream, group: u64) -> u64 {
+    fn turn(turns: KeyedRng, group: u64) -> u64 {
         turns.at(group) >> 32 << 32 | group
     }
 
@@ -190,7 +190,7 @@ mod tests {
 
     #[test]
     fn turns_are_sorted_however_many_and_whichever_bits_tell_them_apart() {
-        let stream = Stream::new(1, Purpose::Passes);
+        let stream = KeyedRng::new(1, Purpose::Passes);
         for (len, mask) in [(0, !0), (47, !0), (48, !0), (65_535, !0), (65_536, !0), (500, 511)] {
             let mut turns = Vec::from_iter((0..len).map(|g| Passes::turn(stream, g) & mask));
             let (mut expected, mut room) = (turns.clone(), Vec::new());

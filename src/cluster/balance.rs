@@ -1,15 +1,16 @@
-//! Evens out clusters: the centroids of the lightest go to halve the heaviest.
+//! Evens out the clusters of a hierarchical fit: the centroids of the lightest go to halve the
+//! heaviest. Each such pair becomes two centroids on either side of the heavy cluster's old one.
 
 use super::seeding::Seeder;
 use crate::distance;
 use crate::error::Result;
 use crate::host::{interrupt, memory};
-use crate::random::Stream;
+use crate::random::KeyedRng;
 
 /// A cluster is halved if it is over this many times as heavy as the one that it is paired with.
 const RATIO: f64 = 6.0;
 /// How far the halves start from the old centroid, as a part of the way to one of its rows.
-const NUDGE: f32 = 1.0 / 64.0;
+const PERTURBATION: f32 = 1.0 / 64.0;
 
 impl Seeder<'_> {
     /// Collective. Returns how many clusters it halved. Empty ones are for [`Self::split`].
@@ -17,9 +18,9 @@ impl Seeder<'_> {
     /// The two centroids lie close to the old one, on opposite sides, so the plane between them
     /// goes through the cluster's mean. A centroid put on a row would, in many dimensions, win
     /// little more than that row.
-    pub(super) fn even(
+    pub(super) fn balance(
         self,
-        stream: Stream,
+        rng: KeyedRng,
         labels: &[u32],
         weights: &[f64],
         centroids: &mut [f32],
@@ -29,24 +30,25 @@ impl Seeder<'_> {
         if pairs.is_empty() {
             return Ok(0);
         }
-        // In each heavy cluster, the row that draws the highest lot.
-        let draw_lots = || {
+        // In each heavy cluster, the row that draws the highest key.
+        let draw_keys = || {
             let mut pair_of = memory::filled(usize::MAX, weights.len(), "the clusters")?;
             pairs.iter().enumerate().for_each(|(pair, &(_, heavy))| pair_of[heavy] = pair);
-            let mut lots = memory::filled((0, 0), pairs.len(), "the clusters")?;
+            let mut keys = memory::filled((0, 0), pairs.len(), "the clusters")?;
             for (i, &label) in labels.iter().enumerate() {
                 interrupt::check_at(i)?;
-                if let Some(lot) = lots.get_mut(pair_of[label as usize])
+                if let Some(key) = keys.get_mut(pair_of[label as usize])
                     && rows.weight(i) > 0.0
                 {
-                    *lot = (stream.at((rows.first + i) as u64), rows.first + i).max(*lot);
+                    *key = (rng.at((rows.first + i) as u64), rows.first + i).max(*key);
                 }
             }
-            Ok(lots)
+            Ok(keys)
         };
-        let all = comm.share(draw_lots())?;
-        let winner = |pair: usize| all.iter().fold((0, 0), |best, lots| lots[pair].max(best)).1;
-        let (dim, limit) = (rows.dim, distance::value_limit(rows.dim));
+        let all = comm.share(draw_keys())?;
+        let winner = |pair: usize| all.iter().fold((0, 0), |best, keys| keys[pair].max(best)).1;
+        let dim = rows.dim;
+        let limit = distance::value_limit(rows.dim);
         let mut found = comm.agree(memory::zeroed(pairs.len() * dim, "new centroids"))?;
         self.fetch(winner, &mut found)?;
 
@@ -54,8 +56,9 @@ impl Seeder<'_> {
         for (&(light, heavy), near) in pairs.iter().zip(found.chunks_mut(dim)) {
             let mut far = centroids[heavy * dim..][..dim].to_vec();
             for (near, far) in near.iter_mut().zip(&mut far) {
-                let step = (*near - *far) * NUDGE;
-                [*near, *far] = [*far + step, *far - step].map(|value| value.clamp(-limit, limit));
+                let step = (*near - *far) * PERTURBATION;
+                *near = (*far + step).clamp(-limit, limit);
+                *far = (*far - step).clamp(-limit, limit);
             }
             // Equal rows cannot be parted.
             if near != far {

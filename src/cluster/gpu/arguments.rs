@@ -1,5 +1,6 @@
 //! The arguments of the kernels in `kernels/nearest.cu` and `kernels/tally.cu`, which say what the
-//! fields mean. No struct has padding.
+//! fields mean. No struct has padding. The structs there are `Rows`, `Grid`, `Centroids`, `Nearest`,
+//! `Findings`, `Survey`, `Gaps` and `Objective`, in the order that they have here.
 
 use std::ffi::CStr;
 
@@ -21,21 +22,21 @@ pub(super) const LANES: usize = 16;
 const THREADS: usize = 256;
 
 #[derive(Clone, Copy)]
-pub(super) enum Step {
+pub(super) enum ClusterKernel {
     Pack,
     Nearest,
-    Survey,
-    Gaps,
+    Check,
+    MinDistances,
     Objective,
 }
 
-impl Step {
+impl ClusterKernel {
     pub(super) fn kernel(self) -> Kernel {
         let (ptx, name): (_, &CStr) = match self {
             Self::Pack => (NEAREST, c"nearest_pack"),
             Self::Nearest => (NEAREST, c"nearest"),
-            Self::Survey => (TALLY, c"tally_survey"),
-            Self::Gaps => (TALLY, c"tally_gaps"),
+            Self::Check => (TALLY, c"tally_survey"),
+            Self::MinDistances => (TALLY, c"tally_gaps"),
             Self::Objective => (TALLY, c"tally_objective"),
         };
         Kernel { ptx, name, threads: THREADS }
@@ -58,7 +59,7 @@ pub(super) fn kernel_type(dtype: DType) -> (DType, u64) {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct Rows {
+pub(super) struct RowsArgs {
     pub(super) base: u64,
     pub(super) stride: i64,
     pub(super) picks: u64,
@@ -70,21 +71,21 @@ pub(super) struct Rows {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct Grid {
+pub(super) struct FixedPointArgs {
     low: i64,
     bits: i64,
     limbs: i64,
 }
 
-impl From<distance::Grid> for Grid {
-    fn from(grid: distance::Grid) -> Self {
+impl From<distance::FixedPoint> for FixedPointArgs {
+    fn from(grid: distance::FixedPoint) -> Self {
         Self { low: grid.low.into(), bits: grid.bits.into(), limbs: grid.limbs as i64 }
     }
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct Centroids {
+pub(super) struct CentroidsArgs {
     pub(super) values: u64,
     pub(super) centre: u64,
     pub(super) factors: u64,
@@ -98,20 +99,20 @@ pub(super) struct Centroids {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct Nearest {
-    pub(super) rows: Rows,
-    pub(super) centroids: Centroids,
+pub(super) struct NearestArgs {
+    pub(super) rows: RowsArgs,
+    pub(super) centroids: CentroidsArgs,
     pub(super) panels: u64,
     pub(super) labels: u64,
     pub(super) distances: u64,
     pub(super) sums: u64,
-    pub(super) columns: Grid,
-    pub(super) weight: Grid,
+    pub(super) columns: FixedPointArgs,
+    pub(super) weight: FixedPointArgs,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
-pub(super) struct Findings {
+pub(super) struct CheckResult {
     pub(super) refused: u64,
     pub(super) largest: u64,
     pub(super) depth: u64,
@@ -119,29 +120,29 @@ pub(super) struct Findings {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct Survey {
-    pub(super) rows: Rows,
+pub(super) struct CheckArgs {
+    pub(super) rows: RowsArgs,
     pub(super) first: u64,
     pub(super) limit: u64,
-    pub(super) findings: u64,
+    pub(super) check_result: u64,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct Gaps {
-    pub(super) rows: Rows,
+pub(super) struct MinDistancesArgs {
+    pub(super) rows: RowsArgs,
     pub(super) centroids: u64,
     pub(super) count: u64,
     pub(super) labels: u64,
     pub(super) spherical: u64,
-    pub(super) gaps: u64,
+    pub(super) min_distances: u64,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct Objective {
-    pub(super) rows: Rows,
+pub(super) struct ObjectiveArgs {
+    pub(super) rows: RowsArgs,
     pub(super) distances: u64,
-    pub(super) grid: Grid,
+    pub(super) grid: FixedPointArgs,
     pub(super) limbs: u64,
 }

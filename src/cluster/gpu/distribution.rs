@@ -1,12 +1,13 @@
 //! Which GPU works on which rows, and how they reach it.
 //!
-//! A GPU reads the rows that it holds where they are. Its other rows are copied to it once, as
-//! stored, for as far as there is room. The rest stream through it in every pass.
+//! A GPU reads the rows that it holds where they are. Its other rows are copied to it once, for as
+//! far as there is room. The rest stream through it in every pass. Both go a block at a time through
+//! pinned memory, into which the table decodes them if need be.
 
 use std::ops::Range;
 
-use super::layout;
-use crate::cluster::rows::Rows;
+use super::arguments;
+use crate::cluster::rows::RankRows;
 use crate::cuda::{Context, DeviceMemory, Gpu, Stream};
 use crate::error::Result;
 use crate::host::log::fallback;
@@ -20,17 +21,17 @@ const BLOCK_ROWS: usize = 1 << 20;
 /// A row's weight, label and distance, and another label and distance while seeding.
 const BYTES_PER_ROW: usize = 20;
 /// The streams on each GPU. One's block is on its way while the other's is worked on.
-pub(super) const TRACKS: usize = 2;
+pub(super) const STREAMS: usize = 2;
 
 /// Where a kernel finds the rows of a run.
-enum Source {
+enum RunLocation {
     /// Row `i` is at `base + i * stride`.
-    Even {
+    Strided {
         base: u64,
         stride: isize,
     },
     /// Row `i` is at `base + picks[i] * stride`.
-    Picked {
+    Indexed {
         base: u64,
         stride: isize,
         picks: DeviceMemory,
@@ -38,18 +39,19 @@ enum Source {
     Streamed,
 }
 
-struct Run {
+/// Consecutive rows that reach the GPU in one way.
+struct RowRun {
     rows: Range<usize>,
     /// How many of the share's rows come before it.
     offset: usize,
-    source: Source,
+    location: RunLocation,
 }
 
 /// The rows of one GPU. An array there with a value for each has them in the order of the runs.
-pub(super) struct Share {
+pub(super) struct GpuShare {
     pub(super) gpu: &'static Gpu,
     pub(super) len: usize,
-    runs: Vec<Run>,
+    runs: Vec<RowRun>,
     weights: Option<DeviceMemory>,
     /// What some runs point into.
     copies: Vec<DeviceMemory>,
@@ -57,17 +59,18 @@ pub(super) struct Share {
     block: usize,
 }
 
-pub(crate) struct Placement {
+/// The shares of all GPUs.
+pub(in crate::cluster) struct RowDistribution {
     /// None is empty.
-    pub(super) shares: Vec<Share>,
+    pub(super) shares: Vec<GpuShare>,
 }
 
 /// Rows that are ready for the kernels that are queued on `stream`.
-pub(super) struct Piece {
-    pub(super) rows: layout::Rows,
+pub(super) struct RowChunk {
+    pub(super) rows: arguments::RowsArgs,
     pub(super) stream: Stream,
-    /// Under [`TRACKS`]. The pieces of a track never run at the same time.
-    pub(super) track: usize,
+    /// Under [`STREAMS`]. The chunks of one stream never run at the same time.
+    pub(super) stream_index: usize,
     /// Which share it is part of.
     pub(super) share: usize,
     /// The number of its first row, in the share and among all.
@@ -75,95 +78,106 @@ pub(super) struct Piece {
     pub(super) first: usize,
 }
 
-impl Piece {
+impl RowChunk {
     /// The address of its part of an `array` with four bytes for each row of the share.
     pub(super) fn part(&self, array: u64) -> u64 {
         array + 4 * self.offset as u64
     }
 }
 
-impl Placement {
-    /// Without `lasting`, it is for one pass, and no rows are copied ahead.
-    pub(in crate::cluster) fn new(rows: &Rows, lasting: bool) -> Result<Self> {
-        let mut shares = Vec::from_iter(rows.gpus.iter().map(|&gpu| Share::new(gpu)));
-        let mut loose = vec![Vec::new(); shares.len()];
+impl RowDistribution {
+    /// Without `keep_copies`, it is for one pass, and no rows are copied ahead.
+    pub(in crate::cluster) fn new(
+        rows: &RankRows,
+        gpus: &[&'static Gpu],
+        keep_copies: bool,
+    ) -> Result<Self> {
+        let mut shares = Vec::from_iter(gpus.iter().map(|&gpu| GpuShare::new(gpu)));
+        let mut foreign = vec![Vec::new(); shares.len()];
         let quota = rows.len.div_ceil(shares.len());
         let others = keep_own_rows(rows, &mut shares, quota)?;
         let mut loads = Vec::from_iter(shares.iter().map(|share| share.len));
         for mut range in others {
             while !range.is_empty() {
-                let idlest = (0..loads.len()).min_by_key(|&i| loads[i]).expect("there is a GPU");
-                let taken = range.len().min(quota - loads[idlest]);
-                loose[idlest].push(range.start..range.start + taken);
-                loads[idlest] += taken;
+                let least_loaded =
+                    (0..loads.len()).min_by_key(|&i| loads[i]).expect("there is a GPU");
+                let taken = range.len().min(quota - loads[least_loaded]);
+                foreign[least_loaded].push(range.start..range.start + taken);
+                loads[least_loaded] += taken;
                 range.start += taken;
             }
         }
-        for (share, loose) in shares.iter_mut().zip(loose) {
-            share.take_in(rows, loose, lasting)?;
+        for (share, foreign) in shares.iter_mut().zip(foreign) {
+            share.add_foreign_rows(rows, foreign, keep_copies)?;
         }
         shares.retain(|share| share.len > 0);
         Ok(Self { shares })
     }
 
-    /// Has `queue` queue work on every row, in pieces of at most `most`, and waits for that work.
-    pub(super) fn sweep(
+    /// Has `queue` queue work on every row, in chunks of at most `most`, and waits for that work.
+    pub(super) fn for_each_chunk(
         &self,
-        rows: &Rows,
+        rows: &RankRows,
         most: usize,
-        mut queue: impl FnMut(&Context, &Piece) -> Result<()>,
+        queue: &mut dyn FnMut(&Context, &RowChunk) -> Result<()>,
     ) -> Result<()> {
-        rows.tensor.ensure_alive()?;
+        rows.table.ensure_alive()?;
         let mut progress = Vec::new();
         for share in &self.shares {
             let context = share.gpu.enter()?;
-            let streams: [_; TRACKS] = [context.new_stream()?, context.new_stream()?];
-            progress.push((share.pieces(most).enumerate(), streams));
+            let streams: [_; STREAMS] = [context.new_stream()?, context.new_stream()?];
+            progress.push((share.chunks(most).enumerate(), streams));
         }
         // The GPUs take turns, so that all have work queued.
         let mut unfinished = true;
         while std::mem::take(&mut unfinished) {
-            for (number, (share, (pieces, streams))) in
+            for (number, (share, (chunks, streams))) in
                 self.shares.iter().zip(&mut progress).enumerate()
             {
-                let Some((turn, (run, part))) = pieces.next() else { continue };
+                let Some((turn, (run, part))) = chunks.next() else { continue };
                 unfinished = true;
                 interrupt::check()?;
-                let (context, track) = (share.gpu.enter()?, turn % TRACKS);
-                let (stream, offset) = (streams[track].get(), run.offset + part.start);
+                let context = share.gpu.enter()?;
+                let stream_index = turn % STREAMS;
+                let stream = streams[stream_index].get();
+                let offset = run.offset + part.start;
                 let own = run.rows.start + part.start..run.rows.start + part.end;
                 context.wait(stream)?;
                 let block;
-                let (base, stride, picks) = match &run.source {
-                    &Source::Even { base, stride } => {
+                let (base, stride, picks) = match &run.location {
+                    &RunLocation::Strided { base, stride } => {
                         (advance(base, part.start, stride), stride, 0)
                     }
-                    Source::Picked { base, stride, picks } => {
+                    RunLocation::Indexed { base, stride, picks } => {
                         (*base, *stride, picks.address + 8 * part.start as u64)
                     }
-                    Source::Streamed => {
+                    RunLocation::Streamed => {
                         let row_bytes = sent_row_bytes(rows);
                         block = context.scratch(own.len() * row_bytes, stream)?;
                         send(&context, rows, own.clone(), block.address, stream)?;
                         (block.address, row_bytes as isize, 0)
                     }
                 };
-                let rows = layout::Rows {
+                let weights =
+                    share.weights.as_ref().map_or(0, |all| all.address + 4 * offset as u64);
+                let rows = arguments::RowsArgs {
                     base,
                     stride: stride as i64,
                     picks,
-                    weights: share
-                        .weights
-                        .as_ref()
-                        .map_or(0, |all| all.address + 4 * offset as u64),
+                    weights,
                     count: own.len() as u64,
                     dim: rows.dim as u64,
-                    type_code: layout::kernel_type(rows.tensor.dtype()).1,
+                    type_code: arguments::kernel_type(rows.table.dtype()).1,
                 };
-                queue(
-                    &context,
-                    &Piece { rows, stream, track, share: number, offset, first: own.start },
-                )?;
+                let chunk = RowChunk {
+                    rows,
+                    stream,
+                    stream_index,
+                    share: number,
+                    offset,
+                    first: own.start,
+                };
+                queue(&context, &chunk)?;
             }
         }
         for (share, (_, streams)) in self.shares.iter().zip(&progress) {
@@ -174,20 +188,26 @@ impl Placement {
     }
 }
 
+/// The rows that a GPU compares with `k` centroids in some tens of milliseconds, after which an
+/// interrupt is seen.
+pub(super) fn chunk_rows(rows: &RankRows, k: usize) -> usize {
+    (1usize << 39).div_ceil(k.max(arguments::TILE).saturating_mul(rows.dim))
+}
+
 /// Whether the kernels read the rows' own type.
-fn is_readable(rows: &Rows) -> bool {
-    layout::kernel_type(rows.tensor.dtype()).0 == rows.tensor.dtype()
+fn is_readable(rows: &RankRows) -> bool {
+    arguments::kernel_type(rows.table.dtype()).0 == rows.table.dtype()
 }
 
 /// The bytes of a row that [`send`] has copied.
-fn sent_row_bytes(rows: &Rows) -> usize {
-    rows.dim * layout::kernel_type(rows.tensor.dtype()).0.size()
+fn sent_row_bytes(rows: &RankRows) -> usize {
+    rows.dim * arguments::kernel_type(rows.table.dtype()).0.size()
 }
 
-/// Queues a copy of these rows to the current GPU: as they are stored, if the kernels read that.
+/// Queues a copy of these rows to the current GPU: in their own type, if the kernels read that.
 fn send(
     context: &Context,
-    rows: &Rows,
+    rows: &RankRows,
     range: Range<usize>,
     to: u64,
     stream: Stream,
@@ -195,14 +215,14 @@ fn send(
     let len = range.len() * sent_row_bytes(rows);
     if !is_readable(rows) {
         let mut values: Vec<f32> = memory::zeroed(range.len() * rows.dim, "a block of rows")?;
-        rows.copy_each(range.zip(values.chunks_mut(rows.dim)))?;
+        rows.copy_range(range, &mut values)?;
         return context.send(to, len, stream, |out| {
             out.copy_from_slice(bytemuck::cast_slice(&values));
             Ok(())
         });
     }
-    let numbers = memory::collect(range.map(|i| rows.stored(i) as i64), "a block of rows")?;
-    context.send(to, len, stream, |out| rows.tensor.read(&numbers, Form::Decoded, out))
+    let numbers = memory::collect(range.map(|i| rows.table_row(i) as i64), "a block of rows")?;
+    context.send(to, len, stream, |out| rows.table.read(&numbers, Form::Decoded, out))
 }
 
 fn advance(address: u64, rows: usize, stride: isize) -> u64 {
@@ -211,11 +231,18 @@ fn advance(address: u64, rows: usize, stride: isize) -> u64 {
 
 /// Gives each GPU the rows that it holds, and returns the rest. If one of the GPUs holds none, the
 /// others keep only their `quota`.
-fn keep_own_rows(rows: &Rows, shares: &mut [Share], quota: usize) -> Result<Vec<Range<usize>>> {
-    let (shards, size) = (rows.tensor.gpu_shards()?, rows.tensor.dtype().size() as u64);
-    let holds = |share: &Share| shards.iter().any(|shard| shard.gpu.ordinal == share.gpu.ordinal);
+fn keep_own_rows(
+    rows: &RankRows,
+    shares: &mut [GpuShare],
+    quota: usize,
+) -> Result<Vec<Range<usize>>> {
+    let shards = rows.table.gpu_shards()?;
+    let size = rows.table.dtype().size() as u64;
+    let holds =
+        |share: &GpuShare| shards.iter().any(|shard| shard.gpu.ordinal == share.gpu.ordinal);
     let quota = if shares.iter().all(holds) { rows.len } else { quota };
-    let (mut others, mut next) = (Vec::new(), 0);
+    let mut others = Vec::new();
+    let mut next = 0;
     for shard in &shards {
         let stride = shard.stride;
         let aligned = (shard.address | stride as u64).is_multiple_of(size);
@@ -226,43 +253,51 @@ fn keep_own_rows(rows: &Rows, shares: &mut [Share], quota: usize) -> Result<Vec<
                 "clustering cannot read {}{} rows in place on a GPU, so it copies them by way of \
                  the host",
                 if aligned { "" } else { "misaligned " },
-                rows.tensor.dtype()
+                rows.table.dtype()
             );
             continue;
         }
-        let [start, end] = [shard.rows.start, shard.rows.end].map(|row| rows.before(row));
+        let start = rows.count_before(shard.rows.start);
+        let end = rows.count_before(shard.rows.end);
         let kept = start..end.min(start + quota - share.len);
-        let source = match &rows.sample {
-            None => Source::Even { base: shard.address, stride },
-            Some(sample) => Source::Picked {
+        let location = match &rows.sample {
+            None => RunLocation::Strided { base: shard.address, stride },
+            Some(sample) => RunLocation::Indexed {
                 base: advance(shard.address, shard.rows.start, -stride),
                 stride,
                 picks: (share.gpu.enter()?)
                     .upload(bytemuck::cast_slice(&sample[kept.clone()]), "the sample")?,
             },
         };
-        others.push(std::mem::replace(&mut next, kept.end)..start);
-        share.push(kept, source);
+        others.push(next..start);
+        next = kept.end;
+        share.push(kept, location);
     }
     others.push(next..rows.len);
     Ok(others)
 }
 
-impl Share {
+impl GpuShare {
     fn new(gpu: &'static Gpu) -> Self {
         Self { gpu, len: 0, runs: Vec::new(), weights: None, copies: Vec::new(), block: 1 }
     }
 
-    fn push(&mut self, rows: Range<usize>, source: Source) {
+    fn push(&mut self, rows: Range<usize>, location: RunLocation) {
         let offset = self.len;
         self.len += rows.len();
-        self.runs.push(Run { rows, offset, source });
+        self.runs.push(RowRun { rows, offset, location });
     }
 
-    /// Adds the `loose` rows, which are not on this GPU, and then fetches the weights of all.
-    fn take_in(&mut self, rows: &Rows, loose: Vec<Range<usize>>, lasting: bool) -> Result<()> {
-        let (context, row_bytes) = (self.gpu.enter()?, sent_row_bytes(rows));
-        let count: usize = loose.iter().map(Range::len).sum();
+    /// Adds the `foreign` rows, which are not on this GPU, and then fetches the weights of all.
+    fn add_foreign_rows(
+        &mut self,
+        rows: &RankRows,
+        foreign: Vec<Range<usize>>,
+        keep_copies: bool,
+    ) -> Result<()> {
+        let context = self.gpu.enter()?;
+        let row_bytes = sent_row_bytes(rows);
+        let count: usize = foreign.iter().map(Range::len).sum();
         // A quarter is left for what grows with the centroids, and for the program around us.
         let free = context.free_memory()?.saturating_sub((self.len + count) * BYTES_PER_ROW);
         let limit = host::setting("ROWFEED_CLUSTER_GPU_BYTES")?.unwrap_or(usize::MAX);
@@ -270,28 +305,29 @@ impl Share {
         // Blocks come from a pool whose sizes are powers of two.
         self.block =
             ((1 << (budget / 4).clamp(1, BLOCK_BYTES).ilog2()) / row_bytes).clamp(1, BLOCK_ROWS);
-        let mut room = match budget / row_bytes {
-            _ if !lasting => 0,
-            room if room >= count => room,
-            room => {
+        let mut capacity = match budget / row_bytes {
+            _ if !keep_copies => 0,
+            capacity if capacity >= count => capacity,
+            capacity => {
                 fallback!(
-                    "GPU {} has room for {room} of the {count} rows that it clusters, so the others \
+                    "GPU {} has room for {capacity} of the {count} rows that it clusters, so the others \
                      are sent again in every pass",
                     self.gpu.ordinal
                 );
-                room.saturating_sub(TRACKS * self.block)
+                capacity.saturating_sub(STREAMS * self.block)
             }
         };
-        for range in loose {
-            let kept = range.len().min(room);
+        for range in foreign {
+            let kept = range.len().min(capacity);
             if kept > 0 {
                 let copy = self.copy_in(&context, rows, range.start..range.start + kept)?;
-                let (base, stride) = (copy.address, row_bytes as isize);
-                self.push(range.start..range.start + kept, Source::Even { base, stride });
+                let base = copy.address;
+                let stride = row_bytes as isize;
+                self.push(range.start..range.start + kept, RunLocation::Strided { base, stride });
                 self.copies.push(copy);
-                room -= kept;
+                capacity -= kept;
             }
-            self.push(range.start + kept..range.end, Source::Streamed);
+            self.push(range.start + kept..range.end, RunLocation::Streamed);
         }
         if rows.weights.is_some() {
             let mut weights: Vec<f32> = memory::zeroed(self.len, "weights")?;
@@ -304,22 +340,22 @@ impl Share {
         Ok(())
     }
 
-    fn copy_in(&self, context: &Context, rows: &Rows, range: Range<usize>) -> Result<DeviceMemory> {
+    fn copy_in(
+        &self,
+        context: &Context,
+        rows: &RankRows,
+        range: Range<usize>,
+    ) -> Result<DeviceMemory> {
         let row_bytes = sent_row_bytes(rows);
         let copy = context.allocate(range.len() * row_bytes, "a copy of the rows")?;
-        let streams: [_; TRACKS] = [context.new_stream()?, context.new_stream()?];
+        let streams: [_; STREAMS] = [context.new_stream()?, context.new_stream()?];
         for (part, stream) in parallel::ranges(range.len(), self.block).zip(streams.iter().cycle())
         {
             interrupt::check()?;
             context.wait(stream.get())?;
             let to = copy.address + (part.start * row_bytes) as u64;
-            send(
-                context,
-                rows,
-                range.start + part.start..range.start + part.end,
-                to,
-                stream.get(),
-            )?;
+            let block = range.start + part.start..range.start + part.end;
+            send(context, rows, block, to, stream.get())?;
         }
         streams.iter().try_for_each(|stream| context.wait(stream.get()))?;
         Ok(copy)
@@ -335,9 +371,9 @@ impl Share {
         self.runs.iter().map(move |run| (run.rows.clone(), array + 4 * run.offset as u64))
     }
 
-    fn pieces(&self, most: usize) -> impl Iterator<Item = (&Run, Range<usize>)> {
+    fn chunks(&self, most: usize) -> impl Iterator<Item = (&RowRun, Range<usize>)> {
         self.runs.iter().flat_map(move |run| {
-            let streamed = matches!(run.source, Source::Streamed);
+            let streamed = matches!(run.location, RunLocation::Streamed);
             let most = if streamed { most.min(self.block) } else { most };
             parallel::ranges(run.rows.len(), most).map(move |part| (run, part))
         })
