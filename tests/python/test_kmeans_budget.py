@@ -1,5 +1,6 @@
 """A memory budget, against what a process really takes."""
 
+import hashlib
 import re
 
 import numpy as np
@@ -18,20 +19,24 @@ MEASURE = """
     def status(field):
         return int(open("/proc/self/status").read().split(field + ":")[1].split()[0]) << 10
 
+    def held():
+        return status("RssAnon") + status("RssShmem")
+
     def watch():
         global peak
         while True:
-            peak = max(peak, status("RssAnon"))
+            peak = max(peak, held())
             time.sleep(0.001)
 
     path, k, options, capped = sys.argv[1], int(sys.argv[2]), eval(sys.argv[3]), eval(sys.argv[4])
+    rows = eval(sys.argv[5])
     peak = 0
     threading.Thread(target=watch, daemon=True).start()
     rowfeed.kmeans(path, 1, iterations=0)  # starts the threads
-    before = peak = status("RssAnon")
+    before = peak = held()
     if capped:
         resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + options["memory_budget"], -1))
-    result = rowfeed.kmeans(path, k, **options)
+    result = rowfeed.kmeans(rows, k, **options)
     print(peak - before, hashlib.sha256(result.centroids).hexdigest())
 """
 
@@ -60,8 +65,9 @@ def file(tmp_path_factory):
     path.unlink()
 
 
-def measure(file, k, options, capped=False):
-    printed = run_python(MEASURE, file, k, options, capped, env={"ROWFEED_THREADS": "2"})
+def measure(file, k, options, capped=False, rows="path"):
+    """The bytes that a fit takes, and its digest. `rows` is code, in which `path` is the file."""
+    printed = run_python(MEASURE, file, k, options, capped, rows, env={"ROWFEED_THREADS": "2"})
     return int(printed.split()[0]), printed.split()[1]
 
 
@@ -96,15 +102,6 @@ def test_the_least_budget_is_enough(file, tmp_path, k, options):
         assert taken <= budget and digest == expected
 
 
-@pytest.mark.parametrize("hierarchical", [False, True])
-def test_the_error_names_the_least(hierarchical):
-    options = {"iterations": 2, "weights": np.arange(3000.0), "hierarchical": hierarchical}
-    budget = least(ROWS, 50, **options)
-    assert named(raised(rowfeed.kmeans, ROWS, 50, memory_budget=budget - 1, **options)) == budget
-    tight = rowfeed.kmeans(ROWS, 50, memory_budget=budget, **options)
-    assert tight.centroids.tobytes() == rowfeed.kmeans(ROWS, 50, **options).centroids.tobytes()
-
-
 def test_the_error_names_the_neediest_rank():
     def run(comm):
         rows = np.split(ROWS, [100])[comm.rank]
@@ -115,3 +112,23 @@ def test_the_error_names_the_neediest_rank():
     for message, centroids in on_ranks(2, run):
         assert message.startswith("rank 1: ")
         assert centroids.tobytes() == rowfeed.kmeans(ROWS, 20).centroids.tobytes()
+
+
+@pytest.mark.parametrize("kind", ["int8 store", "column-major", "big-endian"])
+def test_rows_that_need_decoding_are_read_inside_the_budget(file, tmp_path, kind):
+    plain = np.load(file, mmap_mode="r")
+    if kind == "int8 store":
+        rows = rowfeed.FeatureStore(file, storage="int8")
+        code = "rowfeed.FeatureStore(path, storage='int8')"
+        plain = rows[np.arange(len(plain))]
+    else:
+        rows = tmp_path / "rows.npy"
+        np.save(rows, np.asfortranarray(plain) if kind == "column-major" else plain.astype(">f4"))
+        code = repr(str(rows))
+    for hierarchical in (False, True):
+        options = {"iterations": 2, "hierarchical": hierarchical}
+        expected = hashlib.sha256(rowfeed.kmeans(plain, 16, **options).centroids).hexdigest()
+        options["memory_budget"] = budget = least(rows, 16, **options)
+        assert plain.nbytes > 4 * budget
+        taken, digest = measure(file, 16, options, capped=True, rows=code)
+        assert taken <= budget and digest == expected

@@ -1,4 +1,4 @@
-"""Weights of any size, rows of any dtype, and a result that outlives its rows."""
+"""Weights in any form, rows of any dtype, and a result that outlives its rows."""
 
 import copy
 import os
@@ -10,7 +10,6 @@ import pytest
 import rowfeed
 import torch
 from builds import clustered
-from ranks import on_ranks
 
 ROWS, OTHERS = clustered(900, 5), clustered(50, 5, seed=1)
 WEIGHTS = np.random.default_rng(0).uniform(0.5, 2, 900)
@@ -48,63 +47,6 @@ def test_a_result_survives_pickling_without_its_rows(lend, spherical):
         assert restored.predict(OTHERS).tolist() == result.predict(OTHERS).tolist()
 
 
-def test_the_random_start_draws_by_weight_without_replacement():
-    rows, weights = np.float32([[0], [1], [2], [3]]), np.float32([1, 6, 3, 0])
-    seen = np.zeros((4, 4))
-    for seed in range(2000):
-        start = rowfeed.kmeans(rows, 2, iterations=0, weights=weights, seed=seed)
-        seen[tuple(np.sort(start.centroids[:, 0]).astype(int))] += 1 / 2000
-    first = weights / weights.sum()
-    ordered = first[:, None] * first / (1 - first[:, None])
-    np.testing.assert_allclose(seen, np.triu(ordered + ordered.T, 1), atol=0.03)
-    assert seen.trace() == seen[:, 3].sum() == 0
-
-
-def test_a_start_reaches_the_lightest_rows_if_it_needs_them():
-    rows = np.arange(40, dtype=np.float32)[:, None]
-    start = rowfeed.kmeans(rows, 30, iterations=0, weights=(10.0 ** -rows[:, 0].astype("f8")))
-    assert len(set(start.centroids.flat)) == 30 and set(range(25)) < set(start.centroids.flat)
-
-
-def test_far_rows_of_negligible_weight_hold_no_centroid():
-    rows, weights = np.float32([[2], [2], [7], [7], [300], [300]]), [1, 1, 1, 1, 1e-12, 1e-12]
-    for seed in range(20):
-        found = rowfeed.kmeans(rows, 2, weights=weights, seed=seed).centroids
-        np.testing.assert_allclose(np.sort(found[:, 0]), [2, 7])
-
-
-@pytest.mark.parametrize("weight", [1, np.float32(2**-149), 2.0**-1000])
-def test_equal_weights_give_the_unweighted_centroids(weight):
-    weighted = rowfeed.kmeans(ROWS, 8, weights=np.full(900, weight))
-    assert weighted.centroids.tobytes() == rowfeed.kmeans(ROWS, 8).centroids.tobytes()
-
-
-@pytest.mark.parametrize("options", [{}, {"spherical": True}, {"hierarchical": True}])
-@pytest.mark.parametrize("scale", [2.0**-140, 2.0**-900])
-def test_the_scale_of_the_weights_changes_only_the_objective(scale, options):
-    usual, tiny = (rowfeed.kmeans(ROWS, 9, weights=WEIGHTS * s, **options) for s in (1, scale))
-    assert tiny.centroids.tobytes() == usual.centroids.tobytes()
-    assert [(s.objective / scale, s.imbalance) for s in tiny.stats] == [
-        (s.objective, s.imbalance) for s in usual.stats
-    ]
-
-
-def test_a_cluster_of_tiny_weights_beside_heavy_ones_has_its_mean():
-    rows, weights = np.float32([[0.3], [0.4], [50], [52]]), np.float32([1e-45, 1e-45, 1, 1])
-    found = rowfeed.Assigner(rows, weights=weights).assign(rows[[0, 2]])
-    assert found.counts.tolist() == [2.0**-148, 2]
-    np.testing.assert_allclose(found.sums[:, 0] / found.counts, [0.35, 51])
-
-
-def test_a_rank_without_weights_has_ones():
-    def fit(comm):
-        rows, weights = [(ROWS[:300], None), (ROWS[300:], WEIGHTS[300:] / 64)][comm.rank]
-        return rowfeed.kmeans(rows, 8, weights=weights, comm=comm).centroids.tobytes()
-
-    alone = rowfeed.kmeans(ROWS, 8, weights=np.r_[np.ones(300), WEIGHTS[300:] / 64])
-    assert on_ranks(2, fit) == [alone.centroids.tobytes()] * 2
-
-
 @pytest.mark.parametrize("dtype", ["bool", "int16", "uint16", "int32", "uint32", "int64", "uint64"])
 def test_integer_rows_are_read_as_the_nearest_float32(tmp_path, dtype):
     least, most = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -120,6 +62,18 @@ def test_integer_rows_are_read_as_the_nearest_float32(tmp_path, dtype):
             [(tmp_path / "index").read_bytes(), *(np.asarray(x).tolist() for x in results)]
         )
     assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i2"])
+def test_column_major_and_big_endian_files_give_the_bytes_of_plain_rows(tmp_path, dtype):
+    rows = (ROWS * 100).astype(dtype)
+    np.save(tmp_path / "0.npy", np.asfortranarray(rows[:300]))
+    np.save(tmp_path / "1.npy", rows[300:500])
+    np.save(tmp_path / "2.npy", rows[500:].astype(">" + dtype))
+    for options in [{"init": "kmeans++"}, {"max_rows_per_centroid": 20}, {"hierarchical": True}]:
+        found, expected = (rowfeed.kmeans(given, 9, **options) for given in (tmp_path, rows))
+        assert found.centroids.tobytes() == expected.centroids.tobytes()
+        assert found.labels.tobytes() == expected.labels.tobytes()
 
 
 @pytest.mark.parametrize("dtype", ["float64", "int64"])

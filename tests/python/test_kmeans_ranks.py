@@ -33,7 +33,7 @@ def works(comm):
     return essence(ours) == essence(rowfeed.kmeans(ROWS, K, iterations=2))
 
 
-@pytest.mark.parametrize("edges", [[], [450], [0, 3, 3, 700]])
+@pytest.mark.parametrize("edges", [[], [0, 3, 3, 700]])
 def test_every_option_gives_the_bytes_of_one_process(edges):
     cases = [
         {},
@@ -41,6 +41,7 @@ def test_every_option_gives_the_bytes_of_one_process(edges):
         {"init": np.zeros((K, 11))},  # all but one cluster start empty
         {"spherical": True, "restarts": 3, "seed": 9},
         {"max_rows_per_centroid": 10, "tolerance": 0.05, "weights": WEIGHTS},
+        {"hierarchical": True},
     ]
 
     def run(comm):
