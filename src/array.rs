@@ -1,4 +1,7 @@
 //! Checked views of the arrays that callers pass in and out.
+//!
+//! A view is a pointer, a dtype, a shape and strides in bytes, as in DLPack. Its constructor is the
+//! unsafe step, and checks that no index overflows. The other methods lend or copy the elements.
 
 use std::{fmt, marker::PhantomData, ops::Range, ptr, slice};
 
@@ -153,7 +156,8 @@ impl<'a> Array<'a> {
 
     /// The first axis from which on the elements lie side by side, and the bytes of such a run.
     fn contiguous_tail(&self) -> (usize, usize) {
-        let (mut axis, mut run) = (self.shape.len(), self.dtype.size());
+        let mut axis = self.shape.len();
+        let mut run = self.dtype.size();
         while axis > 0 && (self.shape[axis - 1] == 1 || self.strides[axis - 1] == run as isize) {
             axis -= 1;
             run *= self.shape[axis];
@@ -175,10 +179,13 @@ impl<'a> Array<'a> {
         if self.len() == 0 {
             return self.data..self.data;
         }
-        let reaches =
-            self.shape.iter().zip(&self.strides).map(|(&n, stride)| (n as isize - 1) * stride);
-        let (down, up) =
-            reaches.fold((0, 0), |(down, up), reach| (down + reach.min(0), up + reach.max(0)));
+        let mut down = 0;
+        let mut up = 0;
+        for (&n, stride) in self.shape.iter().zip(&self.strides) {
+            let reach = (n as isize - 1) * stride;
+            down += reach.min(0);
+            up += reach.max(0);
+        }
         self.data.wrapping_offset(down)
             ..self.data.wrapping_offset(up).wrapping_add(self.dtype.size())
     }
@@ -250,7 +257,8 @@ impl<'a> Array<'a> {
         const BAND: usize = 64;
         for (first, band) in rows.step_by(BAND).zip(out.chunks_mut(BAND * row_bytes)) {
             for piece in 0..row_bytes / run {
-                let (mut rest, mut offset) = (piece, first as isize * self.strides[0]);
+                let mut rest = piece;
+                let mut offset = first as isize * self.strides[0];
                 for axis in (1..tail).rev() {
                     offset += (rest % self.shape[axis]) as isize * self.strides[axis];
                     rest /= self.shape[axis];
@@ -268,6 +276,8 @@ impl<'a> Array<'a> {
 }
 
 /// Has the kernel add 0 to the byte's word, atomically. That changes nothing, or gives `EFAULT`.
+///
+/// `rustix` has this call only for a reference, which a word that may reach past the array is not.
 fn is_writable(byte: *const u8) -> bool {
     let word = byte.wrapping_sub(byte as usize % size_of::<u32>());
     let no_waiters = 0u32;
@@ -387,7 +397,8 @@ mod tests {
                     }
                 }
             }
-            let (middle, strides) = (memory.as_ptr().wrapping_add(4000), steps.map(|s| s * 2));
+            let middle = memory.as_ptr().wrapping_add(4000);
+            let strides = steps.map(|s| s * 2);
             // SAFETY: no index strays 4000 elements from the middle.
             let array = unsafe {
                 Array::new("rows", middle.cast(), DType::U16, shape.into(), Some(strides.into()))
@@ -398,6 +409,16 @@ mod tests {
             array.copy_rows(0..rows, bytemuck::cast_slice_mut(&mut copy));
             prop_assert_eq!(copy, expected);
         }
+    }
+
+    #[test]
+    fn read_only_memory_is_told_from_writable_memory() {
+        static CONSTANT: [u8; 3] = [1, 2, 3];
+        let error = Array::from_slice("out", &CONSTANT, &[3]).ensure_writable().unwrap_err();
+        assert_eq!(error.message, "out is in read-only memory");
+        let on_heap = CONSTANT.to_vec();
+        Array::from_slice("out", &on_heap[1..], &[2]).ensure_writable().unwrap();
+        assert_eq!(on_heap, CONSTANT);
     }
 
     #[test]

@@ -1,4 +1,5 @@
-//! Element types.
+//! The element types of arrays and tables. One list gives each its DLPack code, its size and its
+//! NumPy name.
 
 use std::fmt;
 

@@ -29,5 +29,5 @@ pub unsafe extern "C" fn rowfeed_buffer_free(buffer: *mut rowfeed_buffer) {
 /// The buffer's memory, or NULL for NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_buffer_get_data(buffer: *const rowfeed_buffer) -> *mut c_void {
-    handle::get(buffer, "buffer").map_or(std::ptr::null_mut(), |buffer| buffer.0.start().cast())
+    handle::get(buffer, "buffer").map_or(std::ptr::null_mut(), |buffer| buffer.0.data().cast())
 }

@@ -78,7 +78,10 @@ pub(super) unsafe fn get_mut<'a, T>(handle: *mut T, name: &str) -> Result<&'a mu
 }
 
 pub(super) unsafe fn optional<'a, T>(handle: *const T, name: &str) -> Result<Option<&'a T>> {
-    (!handle.is_null()).then(|| get(handle, name)).transpose()
+    if handle.is_null() {
+        return Ok(None);
+    }
+    get(handle, name).map(Some)
 }
 
 /// A handle for the caller to free.

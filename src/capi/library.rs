@@ -1,4 +1,4 @@
-//! Calls that belong to no handle.
+//! Calls that belong to no handle: versions, the last error, threads, interrupts and the log.
 
 use std::ffi::{c_char, c_void};
 

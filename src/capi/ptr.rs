@@ -81,6 +81,9 @@ pub(super) unsafe fn optional_text<'a>(
     pointer: *const c_char,
     name: &str,
 ) -> Result<Option<&'a str>> {
-    let text = (!pointer.is_null()).then(|| CStr::from_ptr(pointer).to_str());
-    text.transpose().map_err(|_| error!(InvalidArgument, "{name} is not UTF-8"))
+    if pointer.is_null() {
+        return Ok(None);
+    }
+    let text = CStr::from_ptr(pointer).to_str();
+    text.map(Some).map_err(|_| error!(InvalidArgument, "{name} is not UTF-8"))
 }

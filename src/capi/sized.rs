@@ -1,5 +1,8 @@
 //! Structs that start with `struct_size`, so that programs built against older and newer headers
 //! keep working.
+//!
+//! Only that many bytes are read or written. A shorter struct gets the defaults for what it lacks,
+//! and a longer one is accepted if the fields that we do not know are zero.
 
 use std::slice;
 
@@ -71,4 +74,44 @@ pub(super) unsafe fn write<T: Versioned>(out: *mut T, name: &str, value: T) -> R
     check(size, name)?;
     store(out, size, value);
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The size, and two fields whose defaults are 1 and 2.
+    type TestOptions = [usize; 3];
+
+    // SAFETY: integers, without padding.
+    unsafe impl Versioned for TestOptions {}
+
+    impl Options for TestOptions {
+        const DEFAULT: Self = [0, 1, 2];
+    }
+
+    fn read_words(words: [usize; 4]) -> Result<TestOptions> {
+        // SAFETY: no test gives a valid size that is over these 32 bytes.
+        unsafe { read(words.as_ptr().cast()) }
+    }
+
+    #[test]
+    fn a_shorter_struct_gets_defaults_and_a_longer_one_must_end_in_zeros() {
+        assert_eq!(read_words([16, 7, 8, 9]).unwrap(), [16, 7, 2]);
+        assert_eq!(read_words([32, 7, 8, 0]).unwrap(), [32, 7, 8]);
+        assert!(read_words([32, 7, 8, 9]).unwrap_err().message.contains("past byte 24"));
+        for size in [0, 12, MAX_SIZE + 8] {
+            assert!(read_words([size, 7, 8, 9]).unwrap_err().message.contains("struct_size"));
+        }
+    }
+
+    #[test]
+    fn a_result_fills_exactly_the_callers_size() {
+        for (size, expected) in [(16, [16, 5, 9, 9]), (32, [32, 5, 6, 0])] {
+            let mut words: [usize; 4] = [size, 9, 9, 9];
+            // SAFETY: the array has at least `size` bytes.
+            unsafe { write::<TestOptions>(words.as_mut_ptr().cast(), "out", [0, 5, 6]) }.unwrap();
+            assert_eq!(words, expected);
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! Status codes. They are never renumbered.
+//! Status codes, one for each kind of error. They are never renumbered.
 
 use crate::error::Kind;
 

@@ -1,4 +1,7 @@
 //! Who may read a file or a folder, so that what replaces it shows its contents to nobody new.
+//!
+//! [`Access::of`] reads the owner, the mode and the access lists, and [`Access::give_to`] sets them
+//! on the replacement. Where one cannot be kept, the replacement gets less access, never more.
 
 use std::fs::{self, File, Permissions};
 use std::io;

@@ -1,4 +1,7 @@
 //! Files that appear whole and durable, or not at all.
+//!
+//! The bytes go to a file without a name, in the same folder. A commit syncs it, links it under a
+//! temporary name, renames that over the path, and syncs the folder.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
@@ -87,11 +90,11 @@ impl AtomicFile {
         let file =
             unnamed.or_else(|_| descriptor::open(|| options.create_new(true).open(&temporary)))?;
         let writer = BufWriter::with_capacity(BUFFER, file);
-        let draft = Self { writer, path, temporary, named, durable: true, written: 0 };
+        let atomic = Self { writer, path, temporary, named, durable: true, written: 0 };
         if let Some(access) = access {
-            access.give_to(draft.writer.get_ref())?;
+            access.give_to(atomic.writer.get_ref())?;
         }
-        Ok(draft)
+        Ok(atomic)
     }
 
     /// With `false`, the file still appears whole, but need not survive a power cut.
@@ -118,7 +121,7 @@ impl AtomicFile {
             return Ok(());
         }
         let fd = self.writer.get_ref().as_raw_fd();
-        // SAFETY: it takes no pointer.
+        // SAFETY: it takes no pointer. `rustix` lacks this call.
         let sync = |len: usize, flags| unsafe { libc::sync_file_range(fd, 0, len as i64, flags) };
         sync(self.written, libc::SYNC_FILE_RANGE_WRITE);
         let old = self.written.saturating_sub(UNSYNCED);
@@ -167,5 +170,51 @@ impl Drop for AtomicFile {
             // The error that brought us here is the one worth reporting.
             let _ = fs::remove_file(&self.temporary);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+
+    use super::*;
+
+    fn written(path: &Path, text: &str) -> AtomicFile {
+        let mut file = AtomicFile::create(path, text.len() as u64).unwrap();
+        file.write(text.as_bytes()).unwrap();
+        file
+    }
+
+    #[test]
+    fn only_a_commit_replaces_the_file_and_it_keeps_the_mode() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("file");
+        fs::write(&path, "old").unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o640)).unwrap();
+        drop(written(&path, "dropped"));
+        let file = written(&path, "new");
+        assert!(is_temporary(file.temporary()));
+        assert_eq!(fs::read(&path).unwrap(), b"old");
+        file.commit().unwrap();
+        assert_eq!(fs::read(&path).unwrap(), b"new");
+        assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o640);
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_link_stays_a_link_even_if_it_points_to_nothing_yet() {
+        let folder = tempfile::tempdir().unwrap();
+        let link = folder.path().join("link");
+        symlink("target", &link).unwrap();
+        written(&link, "new").commit().unwrap();
+        assert!(link.is_symlink());
+        assert_eq!(fs::read(folder.path().join("target")).unwrap(), b"new");
+    }
+
+    #[test]
+    fn a_folder_is_not_replaced() {
+        let folder = tempfile::tempdir().unwrap();
+        let error = AtomicFile::create(folder.path(), 0).err().unwrap();
+        assert!(error.message.ends_with("it is not a regular file"));
     }
 }

@@ -1,9 +1,13 @@
 //! Recycled private memory for outputs. Faulting in fresh pages costs more than the gather that
 //! fills them.
+//!
+//! A dropped [`Buffer`] leaves its mapping in a pool. A new one takes the tightest fit from there
+//! that is at most twice its size, and the oldest mappings go when the pool is over its cap.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
 
+use super::environment::setting;
 use super::fork::ProcessLocal;
 use super::limits;
 use super::mapping::{Advice, Mapping};
@@ -12,18 +16,18 @@ use crate::error::{Error, Result};
 const MAX_IDLE_BUFFERS: usize = 64;
 
 #[derive(Default)]
-struct Pool {
+struct BufferPool {
     /// Oldest first.
     idle: VecDeque<Mapping>,
     cap: Option<usize>,
 }
 
-static POOL: ProcessLocal<Mutex<Pool>> = ProcessLocal::new();
+static POOL: ProcessLocal<Mutex<BufferPool>> = ProcessLocal::new();
 
 /// The most bytes that idle buffers may hold.
 fn cap() -> Result<usize> {
     let eighth = || limits::total_memory().map_or(usize::MAX, |total| total as usize / 8);
-    Ok(super::setting("ROWFEED_POOL_BYTES")?.unwrap_or_else(|| eighth().min(2 << 30)))
+    Ok(setting("ROWFEED_POOL_BYTES")?.unwrap_or_else(|| eighth().min(2 << 30)))
 }
 
 /// Memory with unspecified contents that goes back to the pool when dropped.
@@ -54,7 +58,7 @@ impl Buffer {
         Ok(Self(Some(mapping)))
     }
 
-    pub(crate) fn start(&self) -> *mut u8 {
+    pub(crate) fn data(&self) -> *mut u8 {
         self.0.as_ref().expect("a buffer has its mapping until it is dropped").start()
     }
 }

@@ -13,7 +13,8 @@ mod register {
     pub(super) const DEFAULT: u64 = 0x1f80;
 
     pub(super) fn swap(mode: u64) -> u64 {
-        let (new, mut old) = (mode as u32, 0u32);
+        let new = mode as u32;
+        let mut old = 0u32;
         // SAFETY: both operands are live locals, and `mode` is the default or was read from here.
         unsafe { asm!("stmxcsr [{}]", "ldmxcsr [{}]", in(reg) &mut old, in(reg) &new) };
         old.into()
@@ -74,6 +75,7 @@ mod tests {
         let inside = with_default(|| [flushes(), with_callers(flushes), flushes()]);
         let after = flushes();
         register::swap(register::DEFAULT);
-        assert_eq!((inside, after), ([false, true, false], true));
+        assert_eq!(inside, [false, true, false]);
+        assert!(after);
     }
 }

@@ -1,8 +1,9 @@
 //! State that a forked child must not share with its parent.
 //!
 //! At a fork another thread may hold any lock, and the child has none of the parent's threads. So
-//! all locks and thread pools live in a [`ProcessLocal`]. Use `std`'s locks, which are plain
-//! futexes: `parking_lot` keeps a global table of locks of its own that a child would inherit.
+//! each lock and thread pool that a child may use lives in a [`ProcessLocal`], and the lock is
+//! `std`'s, which is a plain futex. `parking_lot` keeps one global table of waiters, which a fork
+//! can catch mid-change. It is only for CUDA's and NCCL's state, which such a child never reaches.
 
 use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
@@ -43,8 +44,10 @@ impl<T: Default + Send + Sync> ProcessLocal<T> {
         loop {
             let seen = self.0.load(Ordering::Acquire);
             // SAFETY: a published entry is freed only when `self` is dropped.
-            if let Some(entry) = unsafe { seen.as_ref() }.filter(|entry| entry.0 == process) {
-                return &entry.1;
+            if let Some((maker, value)) = unsafe { seen.as_ref() }
+                && *maker == process
+            {
+                return value;
             }
             let fresh = Box::into_raw(Box::new((process, T::default())));
             if self.0.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
@@ -72,7 +75,7 @@ impl<T: Send + Sync> Drop for ProcessLocal<T> {
         let entry = *self.0.get_mut();
         // SAFETY: `entry` is null or came from `Box::into_raw`, and nothing borrows it any more.
         unsafe {
-            if entry.as_ref().is_some_and(|entry| entry.0 == Process::current()) {
+            if entry.as_ref().is_some_and(|(maker, _)| *maker == Process::current()) {
                 drop(Box::from_raw(entry));
             }
         }

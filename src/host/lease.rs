@@ -19,6 +19,7 @@ use crate::error::{Error, Result};
 const EXPORTER: i64 = 0;
 const IMPORTERS: i64 = 1;
 
+/// Sets or asks about a lock on one byte, and gives the lock's kind. `rustix` lacks these locks.
 fn fcntl(fd: RawFd, command: i32, kind: i32, byte: i64) -> io::Result<i32> {
     let mut lock =
         libc::flock { l_type: kind as i16, l_whence: 0, l_start: byte, l_len: 1, l_pid: 0 };
@@ -30,7 +31,11 @@ fn fcntl(fd: RawFd, command: i32, kind: i32, byte: i64) -> io::Result<i32> {
 }
 
 /// A lock, until this is dropped.
-pub(crate) struct Hold(Option<Mapping>, Process);
+pub(crate) struct Hold {
+    /// What keeps the locked file open.
+    mapping: Option<Mapping>,
+    process: Process,
+}
 
 impl Hold {
     /// Locks any file, which is open for reading and writing, unless another has. Close it then.
@@ -45,19 +50,20 @@ impl Hold {
         };
         let mapping = Mapping::new(1, Some(file))?;
         mapping.advise(0..mapping.len(), Advice::HideFromChildren);
-        Ok(Some(Self(Some(mapping), Process::current())))
+        Ok(Some(Self { mapping: Some(mapping), process: Process::current() }))
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        if self.1 != Process::current() {
+        if self.process != Process::current() {
             // A child never had the mapping, and may have another at its address.
-            std::mem::forget(self.0.take());
+            std::mem::forget(self.mapping.take());
         }
     }
 }
 
+/// The `memfd` whose bytes are locked.
 pub(crate) struct Lease(pub(crate) SharedMemory);
 
 impl Lease {
@@ -90,5 +96,25 @@ impl Lease {
             Hold::new(&file, kind, byte)
         };
         lock().map_err(|cause| Error::io("cannot take a lease on GPU memory", cause))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_importer_keeps_the_exporter_from_withdrawing_and_sees_it_go() {
+        let (lease, exporter) = Lease::offer().unwrap();
+        let importer = lease.take().unwrap().unwrap();
+        assert!(lease.withdraw().is_none());
+        drop(importer);
+        let withdrawn = lease.withdraw().unwrap();
+        assert!(lease.take().unwrap().is_none());
+        drop(withdrawn);
+        assert!(lease.stands());
+        drop(exporter);
+        assert!(!lease.stands());
+        assert!(lease.take().unwrap().is_none());
     }
 }

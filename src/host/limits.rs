@@ -1,10 +1,14 @@
 //! How much this process may still take. The kernel grants memory that it does not have and kills
-//! later, so large requests are checked here first.
+//! later, so large requests are checked here first, against `/proc/meminfo` and every cgroup
+//! around the process.
 
 use std::fs;
 use std::path::Path;
 
+use rustix::process::{Resource, getrlimit};
+
 use super::descriptor;
+use super::environment::setting;
 use crate::error::{Result, ensure};
 
 /// Below this, looking costs more than allocating.
@@ -15,7 +19,7 @@ const FREE_MEMORY: &str = "ROWFEED_FREE_MEMORY_BYTES";
 
 /// Memory that one authority, the machine or a cgroup, allows.
 #[derive(Debug, PartialEq)]
-struct Allowance {
+struct MemoryLimit {
     total: u64,
     free: u64,
     source: &'static str,
@@ -25,7 +29,10 @@ struct Allowance {
 fn field(text: &str, key: &str) -> Option<u64> {
     text.lines().find_map(|line| {
         let mut words = line.split_whitespace();
-        (words.next()? == key).then(|| words.next()?.parse().ok())?
+        if words.next()? != key {
+            return None;
+        }
+        words.next()?.parse().ok()
     })
 }
 
@@ -38,21 +45,21 @@ fn number(path: &Path) -> Option<u64> {
     read(path)?.trim().parse().ok()
 }
 
-fn machine(root: &Path) -> Option<Allowance> {
+fn machine(root: &Path) -> Option<MemoryLimit> {
     let info = read(&root.join("proc/meminfo"))?;
     let total = field(&info, "MemTotal:")? << 10;
     let free = field(&info, "MemAvailable:")? << 10;
-    Some(Allowance { total, free, source: "on this machine" })
+    Some(MemoryLimit { total, free, source: "on this machine" })
 }
 
 /// A cgroup's usage counts memory that the kernel gives up on demand: the `reclaimable` statistics.
-fn cgroup(total: u64, used: u64, stat: &str, reclaimable: &[&str]) -> Allowance {
+fn cgroup(total: u64, used: u64, stat: &str, reclaimable: &[&str]) -> MemoryLimit {
     let cached: u64 = reclaimable.iter().filter_map(|name| field(stat, name)).sum();
     let free = total.saturating_sub(used.saturating_sub(cached));
-    Allowance { total, free, source: "under the cgroup's memory limit" }
+    MemoryLimit { total, free, source: "under the cgroup's memory limit" }
 }
 
-fn cgroup_v1(folder: &Path) -> Option<Allowance> {
+fn cgroup_v1(folder: &Path) -> Option<MemoryLimit> {
     let stat = read(&folder.join("memory.stat")).unwrap_or_default();
     // The second is the lowest among the ancestors, which a container cannot see.
     let limits =
@@ -62,7 +69,7 @@ fn cgroup_v1(folder: &Path) -> Option<Allowance> {
     Some(cgroup(total, used, &stat, &["total_active_file", "total_inactive_file"]))
 }
 
-fn cgroup_v2(folder: &Path) -> Option<Allowance> {
+fn cgroup_v2(folder: &Path) -> Option<MemoryLimit> {
     // Past memory.high a process is not killed, but slowed almost to a stop.
     let limits = ["memory.max", "memory.high"].map(|name| number(&folder.join(name)));
     let total = limits.into_iter().flatten().min()?;
@@ -71,11 +78,11 @@ fn cgroup_v2(folder: &Path) -> Option<Allowance> {
     Some(cgroup(total, used, &stat, &["active_file", "inactive_file", "slab_reclaimable"]))
 }
 
-/// The machine's allowance and that of each cgroup around this process, of either version.
-fn allowances(root: &Path) -> Vec<Allowance> {
+/// The machine's limit and that of each cgroup around this process, of either version.
+fn memory_limits(root: &Path) -> Vec<MemoryLimit> {
     let mut all = Vec::from_iter(machine(root));
     for line in read(&root.join("proc/self/cgroup")).unwrap_or_default().lines() {
-        let (mount, allowance): (_, fn(&Path) -> _) = match line.split(':').nth(1) {
+        let (mount, read_limit): (_, fn(&Path) -> _) = match line.split(':').nth(1) {
             Some("") => ("sys/fs/cgroup", cgroup_v2),
             Some(controllers) if controllers.split(',').any(|name| name == "memory") => {
                 ("sys/fs/cgroup/memory", cgroup_v1)
@@ -83,14 +90,14 @@ fn allowances(root: &Path) -> Vec<Allowance> {
             _ => continue,
         };
         let path = Path::new(line.splitn(3, ':').nth(2).unwrap_or("").trim_start_matches('/'));
-        all.extend(path.ancestors().filter_map(|path| allowance(&root.join(mount).join(path))));
+        all.extend(path.ancestors().filter_map(|path| read_limit(&root.join(mount).join(path))));
     }
     all
 }
 
 /// All the memory that this process could ever have, if the system says.
 pub(super) fn total_memory() -> Option<u64> {
-    allowances(Path::new("/")).iter().map(|allowance| allowance.total).min()
+    memory_limits(Path::new("/")).iter().map(|limit| limit.total).min()
 }
 
 /// Fails unless `bytes` more would fit in memory. `purpose` completes "bytes for ...".
@@ -98,9 +105,9 @@ pub(crate) fn ensure_memory(bytes: usize, purpose: &str) -> Result<()> {
     if bytes <= UNCHECKED_BYTES {
         return Ok(());
     }
-    let tightest = match super::setting(FREE_MEMORY)? {
+    let tightest = match setting(FREE_MEMORY)? {
         Some(free) => Some((free as u64, "by the setting")),
-        None => allowances(Path::new("/")).iter().map(|one| (one.free, one.source)).min(),
+        None => memory_limits(Path::new("/")).iter().map(|one| (one.free, one.source)).min(),
     };
     let Some((free, source)) = tightest else { return Ok(()) };
     ensure!(
@@ -113,16 +120,13 @@ pub(crate) fn ensure_memory(bytes: usize, purpose: &str) -> Result<()> {
 }
 
 /// The soft value of a resource limit.
-pub(super) fn soft_limit(resource: i32) -> u64 {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
-    // SAFETY: `limit` is a live local.
-    unsafe { libc::getrlimit(resource as _, &mut limit) };
-    limit.rlim_cur
+pub(super) fn soft_limit(resource: Resource) -> u64 {
+    getrlimit(resource).current.unwrap_or(u64::MAX)
 }
 
 /// Fails where growing a file, or shared memory, to `bytes` would kill us with `SIGXFSZ`.
 pub(super) fn ensure_file_size(bytes: u64) -> Result<()> {
-    let limit = soft_limit(libc::RLIMIT_FSIZE as _);
+    let limit = soft_limit(Resource::Fsize);
     ensure!(
         bytes <= limit,
         Io,
@@ -142,7 +146,7 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        allowances(root.path()).iter().map(|allowance| allowance.free).collect()
+        memory_limits(root.path()).iter().map(|limit| limit.free).collect()
     }
 
     #[test]

@@ -11,20 +11,20 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
 use super::fork::ProcessLocal;
 
-pub(crate) type Callback = unsafe extern "C" fn(context: *mut c_void, message: *const c_char);
+pub(crate) type LogCallback = unsafe extern "C" fn(context: *mut c_void, message: *const c_char);
 
 /// A callback that has been set. None is ever freed, since a thread may be using it.
-struct Listener {
-    callback: Callback,
+struct LogSink {
+    callback: LogCallback,
     context: *mut c_void,
     /// Keeps the one before it reachable, so that leak checkers do not report it.
-    earlier: AtomicPtr<Listener>,
+    earlier: AtomicPtr<LogSink>,
 }
 
-/// The listener in use, or null.
-static LISTENER: AtomicPtr<Listener> = AtomicPtr::new(ptr::null_mut());
-/// The latest listener, in use or not.
-static LATEST: AtomicPtr<Listener> = AtomicPtr::new(ptr::null_mut());
+/// The sink in use, or null.
+static SINK: AtomicPtr<LogSink> = AtomicPtr::new(ptr::null_mut());
+/// The latest sink, in use or not.
+static LATEST: AtomicPtr<LogSink> = AtomicPtr::new(ptr::null_mut());
 /// It stays short: each place in the source adds one message at most.
 static QUEUE: ProcessLocal<Mutex<VecDeque<String>>> = ProcessLocal::new();
 /// Spares a call the lock while the queue is empty.
@@ -64,24 +64,24 @@ pub(crate) fn take() -> Option<CString> {
 ///
 /// # Safety
 /// `callback(context, message)` must be safe to call on any thread that calls the library.
-pub(crate) unsafe fn set(callback: Option<Callback>, context: *mut c_void) {
+pub(crate) unsafe fn set(callback: Option<LogCallback>, context: *mut c_void) {
     let Some(callback) = callback else {
-        return LISTENER.store(ptr::null_mut(), Ordering::Release);
+        return SINK.store(ptr::null_mut(), Ordering::Release);
     };
-    let listener: &Listener =
-        Box::leak(Box::new(Listener { callback, context, earlier: AtomicPtr::default() }));
-    let address = ptr::from_ref(listener).cast_mut();
-    listener.earlier.store(LATEST.swap(address, Ordering::AcqRel), Ordering::Relaxed);
-    LISTENER.store(address, Ordering::Release);
+    let sink: &LogSink =
+        Box::leak(Box::new(LogSink { callback, context, earlier: AtomicPtr::default() }));
+    let address = ptr::from_ref(sink).cast_mut();
+    sink.earlier.store(LATEST.swap(address, Ordering::AcqRel), Ordering::Relaxed);
+    SINK.store(address, Ordering::Release);
 }
 
 /// Hands the queued messages to the callback, if there is one. Call it with no lock held.
 pub(crate) fn deliver() {
-    // SAFETY: a listener is never freed.
-    while let Some(listener) = unsafe { LISTENER.load(Ordering::Acquire).as_ref() }
+    // SAFETY: a sink is never freed.
+    while let Some(sink) = unsafe { SINK.load(Ordering::Acquire).as_ref() }
         && let Some(message) = take()
     {
         // SAFETY: promised to `set`.
-        unsafe { (listener.callback)(listener.context, message.as_ptr()) };
+        unsafe { (sink.callback)(sink.context, message.as_ptr()) };
     }
 }

@@ -12,6 +12,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use memmap2::Mmap;
+use rustix::fs::Stat;
+use rustix::process::Resource;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +34,13 @@ impl From<Metadata> for Identity {
     fn from(file: Metadata) -> Self {
         let modified = (file.mtime(), file.mtime_nsec());
         Self { device: file.dev(), inode: file.ino(), size: file.size(), modified }
+    }
+}
+
+impl From<Stat> for Identity {
+    fn from(file: Stat) -> Self {
+        let modified = (file.st_mtime, file.st_mtime_nsec);
+        Self { device: file.st_dev, inode: file.st_ino, size: file.st_size as u64, modified }
     }
 }
 
@@ -104,16 +113,16 @@ impl MappedFile {
         // file that is cut short in the middle of a call can still raise `SIGBUS`.
         let map = unsafe { Mmap::map(&file) }?;
         // A table of thousands of files must not use up the program's descriptors.
-        let spare = (file.as_raw_fd() as u64) < limits::soft_limit(libc::RLIMIT_NOFILE as _) / 4;
-        let file = spare.then(|| Descriptor::new(file)).transpose()?;
+        let spare = (file.as_raw_fd() as u64) < limits::soft_limit(Resource::Nofile) / 4;
+        let file = if spare { Some(Descriptor::new(file)?) } else { None };
         Ok(Self { map, path, identity, file })
     }
 
     /// Fails if the file has been written to since it was mapped. It may have been replaced or
     /// deleted, since the mapping then keeps the old bytes. This costs one system call.
     pub(crate) fn ensure_unchanged(&self) -> Result<()> {
-        let held = self.file.as_ref().and_then(Descriptor::metadata);
-        let Some(now) = held.or_else(|| fs::metadata(&self.path).ok()).map(Identity::from) else {
+        let held = self.file.as_ref().and_then(Descriptor::stat).map(Identity::from);
+        let Some(now) = held.or_else(|| fs::metadata(&self.path).ok().map(Identity::from)) else {
             return Ok(());
         };
         let change = if now.size < self.identity.size { "cut short" } else { "rewritten" };
@@ -133,5 +142,27 @@ impl MappedFile {
 
     pub(crate) fn bytes(&self) -> &[u8] {
         &self.map
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rewrite_is_noticed_and_a_replacement_keeps_the_old_bytes() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("rows");
+        for (bytes, change) in [("new bytes", "rewritten"), ("new", "cut short")] {
+            fs::write(&path, "old bytes").unwrap();
+            let mapped = MappedFile::open(&path).unwrap();
+            fs::write(&path, bytes).unwrap();
+            assert!(mapped.ensure_unchanged().unwrap_err().message.contains(change));
+        }
+        let mapped = MappedFile::open(&path).unwrap();
+        fs::remove_file(&path).unwrap();
+        fs::write(&path, "another file").unwrap();
+        mapped.ensure_unchanged().unwrap();
+        assert_eq!(mapped.bytes(), b"new");
     }
 }

@@ -1,14 +1,21 @@
 //! Writable mappings that start on a huge page boundary. On huge pages, random reads miss the TLB
 //! far less, and first touch is several times faster.
+//!
+//! `mmap` cannot be asked for an alignment. So a larger range is reserved, its ends are given back,
+//! and the memory is mapped over the rest.
 
 use std::fs::File;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::{io, ptr};
+
+use rustix::mm::{self, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 
 pub(super) const HUGE_PAGE: usize = 2 << 20;
 /// A multiple of every page size in use.
 const GRANULE: usize = 64 << 10;
+
+/// From Linux 6.1. Neither `rustix` nor every target of `libc` has it.
+const MADV_COLLAPSE: i32 = 25;
 
 pub(super) struct Mapping {
     start: *mut u8,
@@ -26,28 +33,37 @@ impl Mapping {
         let len = len.max(1).checked_next_multiple_of(GRANULE);
         let len =
             len.filter(|len| *len <= isize::MAX as usize).ok_or(io::ErrorKind::OutOfMemory)?;
-        let private = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-        let (flags, fd) = file.map_or((private, -1), |file| (libc::MAP_SHARED, file.as_raw_fd()));
-        // SAFETY: the kernel picks a free range; all later calls stay inside that range.
+        let mapping = Self::reserve(len)?;
+        let start = mapping.start.cast();
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: it replaces only the range that was just reserved, which nothing uses yet.
         unsafe {
-            let room =
-                libc::mmap(ptr::null_mut(), len + HUGE_PAGE, libc::PROT_NONE, private, -1, 0);
-            if room == libc::MAP_FAILED {
-                return Err(io::Error::last_os_error());
+            match file {
+                Some(file) => {
+                    mmap(start, len, access, MapFlags::SHARED | MapFlags::FIXED, file, 0)?
+                }
+                None => mmap_anonymous(start, len, access, MapFlags::PRIVATE | MapFlags::FIXED)?,
             }
-            let before = (room as usize).next_multiple_of(HUGE_PAGE) - room as usize;
-            let start = room.byte_add(before);
+        };
+        mapping.advise(0..len, Advice::HugePages);
+        Ok(mapping)
+    }
+
+    /// An aligned range of addresses, with no access to them yet.
+    fn reserve(len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel picks a free range, and only parts of that range are unmapped.
+        unsafe {
+            let padded_len = len + HUGE_PAGE;
+            let padded =
+                mmap_anonymous(ptr::null_mut(), padded_len, ProtFlags::empty(), MapFlags::PRIVATE)?;
+            let before = padded.addr().next_multiple_of(HUGE_PAGE) - padded.addr();
+            let start = padded.byte_add(before);
+            // An end that stays mapped costs only addresses.
             if before > 0 {
-                libc::munmap(room, before);
+                let _ = munmap(padded, before);
             }
-            libc::munmap(start.byte_add(len), HUGE_PAGE - before);
-            let mapping = Self { start: start.cast(), len };
-            let access = libc::PROT_READ | libc::PROT_WRITE;
-            if libc::mmap(start, len, access, flags | libc::MAP_FIXED, fd, 0) == libc::MAP_FAILED {
-                return Err(io::Error::last_os_error());
-            }
-            mapping.advise(0..len, Advice::HugePages);
-            Ok(mapping)
+            let _ = munmap(start.byte_add(len), HUGE_PAGE - before);
+            Ok(Self { start: start.cast(), len })
         }
     }
 
@@ -63,23 +79,31 @@ impl Mapping {
     pub(super) fn advise(&self, range: Range<usize>, advice: Advice) -> bool {
         assert!(range.end <= self.len);
         let start = self.start.wrapping_add(range.start).cast();
+        let advice = match advice {
+            Advice::HugePages => mm::Advice::LinuxHugepage,
+            Advice::HideFromChildren => mm::Advice::LinuxDontFork,
+            Advice::ShowToChildren => mm::Advice::LinuxDoFork,
+            // SAFETY: as below.
+            Advice::HugePagesNow => {
+                return unsafe { libc::madvise(start, range.len(), MADV_COLLAPSE) } == 0;
+            }
+        };
         // SAFETY: the range is ours, and no `Advice` changes what this process reads there.
-        unsafe { libc::madvise(start, range.len(), advice as i32) == 0 }
+        unsafe { madvise(start, range.len(), advice) }.is_ok()
     }
 }
 
-#[repr(i32)]
 pub(super) enum Advice {
-    HugePages = libc::MADV_HUGEPAGE,
-    /// `MADV_COLLAPSE`, from Linux 6.1. It works even where huge pages of shared memory are off.
-    HugePagesNow = 25,
-    HideFromChildren = libc::MADV_DONTFORK,
-    ShowToChildren = libc::MADV_DOFORK,
+    HugePages,
+    /// It works even where huge pages of shared memory are off.
+    HugePagesNow,
+    HideFromChildren,
+    ShowToChildren,
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is ours, and whatever borrowed it is gone.
-        unsafe { libc::munmap(self.start.cast(), self.len) };
+        let _ = unsafe { munmap(self.start.cast(), self.len) };
     }
 }

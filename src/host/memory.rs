@@ -1,4 +1,7 @@
 //! Allocations whose size comes from a caller or a file. They fail; they never abort.
+//!
+//! A large one is first compared with the free memory, and filling it can be interrupted. The second
+//! half of the file makes such vectors from callers' arrays, and borrows where it can.
 
 use std::borrow::Cow;
 
@@ -78,7 +81,8 @@ pub(crate) fn elements<'a, T: Element>(array: &Array<'a>) -> Result<Cow<'a, [T]>
         return Ok(Cow::Borrowed(values));
     }
     if array.dtype() != T::DTYPE {
-        let (name, dtype) = (array.name, array.dtype());
+        let name = array.name;
+        let dtype = array.dtype();
         return Err(error!(BadDtype, "{name} has dtype {dtype}, but must be {}", T::DTYPE));
     }
     let mut values = zeroed(array.len(), array.name)?;
@@ -167,5 +171,34 @@ pub(crate) fn numbers(array: &Array) -> Result<Vec<f64>> {
         other => {
             Err(error!(BadDtype, "{} has dtype {other}, but must be real numbers", array.name))
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::Kind;
+
+    fn ids_of<T: Element>(values: &[T]) -> Result<Vec<i64>> {
+        ids(&Array::from_slice("ids", values, &[values.len()])).map(Cow::into_owned)
+    }
+
+    #[test]
+    fn ids_of_any_integer_type_keep_their_values() {
+        assert_eq!(ids_of(&[-1i8, 127]).unwrap(), [-1, 127]);
+        assert_eq!(ids_of(&[u32::MAX]).unwrap(), [(1 << 32) - 1]);
+        assert_eq!(ids_of(&[i64::MAX as u64]).unwrap(), [i64::MAX]);
+        assert!(ids_of::<f64>(&[]).unwrap().is_empty());
+        assert_eq!(ids_of(&[1.0f32]).unwrap_err().kind, Kind::BadDtype);
+        assert_eq!(
+            ids_of(&[0, 1u64 << 63]).unwrap_err().message,
+            "ids[1] is 9223372036854775808, which does not fit int64"
+        );
+    }
+
+    #[test]
+    fn more_than_any_machine_has_is_an_error() {
+        assert_eq!(zeroed::<u64>(usize::MAX / 4, "a test").unwrap_err().kind, Kind::OutOfMemory);
+        assert_eq!(filled(1u8, 1 << 60, "a test").unwrap_err().kind, Kind::OutOfMemory);
     }
 }

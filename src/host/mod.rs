@@ -1,9 +1,23 @@
-//! The host: its memory, files, threads and processes.
+//! The host: its memory, files, threads and processes, used as a guest in another program.
+//!
+//! That program may fork, close descriptors, handle signals or change the floating-point mode, and
+//! none of it may break us or be changed by us. System calls go through `rustix`, and through
+//! `libc` where that lacks one. The files, in reading order:
+//!
+//! - The process: `fork` (state that a child makes anew), `environment`, `float_mode`, `log`,
+//!   `interrupt`, `descriptor` (numbers that are safe to use) and `sockets`.
+//! - Threads: `thread` starts one, `thread_pool` lends some to a caller, and `parallel` spreads
+//!   tasks over them. `sort` is a sort that can be interrupted.
+//! - Memory: `limits` says how much is free, and `memory` allocates within that. `mapping` maps
+//!   pages, for `buffer` (recycled outputs), `scratch` (messages) and `shared` (a `memfd`).
+//!   `lease` tells who still uses something that was exported.
+//! - Files: `mapped_file` reads one, `atomic_file` writes one, and `access` keeps its permissions.
 
 pub(crate) mod access;
 pub(crate) mod atomic_file;
 pub(crate) mod buffer;
 pub(crate) mod descriptor;
+mod environment;
 pub(crate) mod float_mode;
 pub(crate) mod fork;
 pub(crate) mod interrupt;
@@ -20,21 +34,7 @@ pub(crate) mod shared;
 pub(crate) mod sockets;
 pub(crate) mod sort;
 pub(crate) mod thread;
+mod thread_pool;
 
-use crate::error::{Result, error};
-
-/// Runs a call in which another library may open descriptors and start threads for us.
-pub(crate) fn start_library<T>(start: impl FnOnce() -> T) -> T {
-    descriptor::open(|| thread::with_signals_blocked(start))
-}
-
-/// A whole number from the environment. An empty variable counts as unset.
-pub(crate) fn setting(name: &str) -> Result<Option<usize>> {
-    let Some(value) = std::env::var_os(name).filter(|value| !value.is_empty()) else {
-        return Ok(None);
-    };
-    let number = value.to_str().and_then(|text| text.trim().parse().ok());
-    number.map(Some).ok_or_else(|| {
-        error!(InvalidArgument, "{name} is {value:?}, but must be a whole number, or unset")
-    })
-}
+pub(crate) use environment::setting;
+pub(crate) use thread::start_library;

@@ -1,4 +1,5 @@
-//! Bytes that a call fills and then reads, such as a message.
+//! Bytes that a call fills and then reads, such as a message. A few come from the heap, and many
+//! from the pool of recycled buffers.
 
 use std::ops::{Deref, DerefMut};
 use std::slice;
@@ -12,11 +13,11 @@ const POOLED_BYTES: usize = 128 << 10;
 
 /// Memory with unspecified contents, aligned for any element type.
 pub(crate) struct Scratch {
-    memory: Memory,
+    memory: Backing,
     len: usize,
 }
 
-enum Memory {
+enum Backing {
     Heap(Vec<u128>),
     Pooled(Buffer),
 }
@@ -24,8 +25,8 @@ enum Memory {
 impl Scratch {
     pub(crate) fn new(len: usize) -> Result<Self> {
         let memory = match len {
-            ..POOLED_BYTES => Memory::Heap(memory::zeroed(len.div_ceil(16), "a message")?),
-            _ => Memory::Pooled(Buffer::new(len)?),
+            ..POOLED_BYTES => Backing::Heap(memory::zeroed(len.div_ceil(16), "a message")?),
+            _ => Backing::Pooled(Buffer::new(len)?),
         };
         Ok(Self { memory, len })
     }
@@ -33,7 +34,7 @@ impl Scratch {
     /// Zeros that cost address space only, for as long as they are not written.
     pub(crate) fn untouched(len: usize) -> Option<Self> {
         let zeros = bytemuck::try_zeroed_vec(len.div_ceil(16)).ok()?;
-        Some(Self { memory: Memory::Heap(zeros), len })
+        Some(Self { memory: Backing::Heap(zeros), len })
     }
 }
 
@@ -42,9 +43,9 @@ impl Deref for Scratch {
 
     fn deref(&self) -> &[u8] {
         match &self.memory {
-            Memory::Heap(words) => &bytemuck::cast_slice(words)[..self.len],
+            Backing::Heap(words) => &bytemuck::cast_slice(words)[..self.len],
             // SAFETY: the buffer is ours alone, and mapped pages are never uninitialised.
-            Memory::Pooled(buffer) => unsafe { slice::from_raw_parts(buffer.start(), self.len) },
+            Backing::Pooled(buffer) => unsafe { slice::from_raw_parts(buffer.data(), self.len) },
         }
     }
 }
@@ -52,10 +53,10 @@ impl Deref for Scratch {
 impl DerefMut for Scratch {
     fn deref_mut(&mut self) -> &mut [u8] {
         match &mut self.memory {
-            Memory::Heap(words) => &mut bytemuck::cast_slice_mut(words)[..self.len],
+            Backing::Heap(words) => &mut bytemuck::cast_slice_mut(words)[..self.len],
             // SAFETY: as above, and `&mut self` excludes every other reference.
-            Memory::Pooled(buffer) => unsafe {
-                slice::from_raw_parts_mut(buffer.start(), self.len)
+            Backing::Pooled(buffer) => unsafe {
+                slice::from_raw_parts_mut(buffer.data(), self.len)
             },
         }
     }

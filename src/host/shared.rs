@@ -1,5 +1,8 @@
 //! Memory that other processes can map: an anonymous `memfd`. It needs no room in `/dev/shm` and
 //! vanishes with its last user, however that ends.
+//!
+//! Another process opens it as `/proc/<pid>/fd/<fd>`. Pids and descriptors are reused, so the
+//! memory's name has a random token, which the importer checks first.
 
 use std::fs::{self, File};
 use std::io;
@@ -8,7 +11,12 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::path::Path;
 use std::slice;
 
-use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::fs::{
+    FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, fcntl_get_seals,
+    memfd_create,
+};
+use rustix::io::retry_on_intr;
+use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::descriptor::Descriptor;
 use super::log::fallback;
@@ -18,7 +26,7 @@ use crate::error::{Error, Result};
 
 /// No process can resize the memory, so no read of it can fault. There is no seal against writes,
 /// which would allow only read-only pinning for a GPU.
-const SEALS: i32 = libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL;
+const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
 
 pub(crate) struct SharedMemory {
     file: Descriptor,
@@ -32,22 +40,12 @@ fn name(token: u128) -> String {
     format!("rowfeed-{token:032x}")
 }
 
-/// Runs a system call that returns -1 on failure, again if a signal interrupts it.
-fn retry(mut call: impl FnMut() -> i64) -> io::Result<i64> {
-    loop {
-        match (call(), io::Error::last_os_error()) {
-            (-1, cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-            (-1, cause) => return Err(cause),
-            (value, _) => return Ok(value),
-        }
-    }
-}
-
+/// A number that nobody can guess, and that no other process draws.
 pub(crate) fn random_token() -> io::Result<u128> {
-    let mut token = 0u128;
-    // SAFETY: the buffer is a live local of that size. Requests this small are never cut short.
-    retry(|| unsafe { libc::getrandom((&raw mut token).cast(), size_of::<u128>(), 0) } as i64)?;
-    Ok(token)
+    let mut token = [0; size_of::<u128>()];
+    // Requests this small are never cut short.
+    retry_on_intr(|| getrandom(&mut token, GetRandomFlags::empty()))?;
+    Ok(u128::from_ne_bytes(token))
 }
 
 impl SharedMemory {
@@ -78,8 +76,7 @@ impl SharedMemory {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = File::from(descriptor::open(|| memfd_create(name(token), flags))?);
         file.set_len(len as u64)?;
-        // SAFETY: this `fcntl` takes no pointer.
-        retry(|| unsafe { libc::fcntl(file.as_raw_fd(), libc::F_ADD_SEALS, SEALS) }.into())?;
+        retry_on_intr(|| fcntl_add_seals(&file, SEALS))?;
         Self::map(file, len, token)
     }
 
@@ -89,10 +86,9 @@ impl SharedMemory {
     }
 
     fn reserve(&self, range: Range<usize>) -> io::Result<()> {
-        let fd = self.fd()?;
+        let file = self.file.get()?;
         let allocate = |start: usize, len: usize| {
-            // SAFETY: `fallocate` takes no pointer.
-            retry(|| unsafe { libc::fallocate(fd, 0, start as i64, len as i64) }.into())
+            retry_on_intr(|| fallocate(file, FallocateFlags::empty(), start as u64, len as u64))
         };
         // One small page is enough to collapse into a huge one, and leaves nothing to copy.
         for start in range.clone().step_by(HUGE_PAGE).take(range.len() / HUGE_PAGE) {
@@ -105,7 +101,7 @@ impl SharedMemory {
                 break;
             }
         }
-        allocate(range.start, range.len()).map(drop)
+        Ok(allocate(range.start, range.len())?)
     }
 
     /// The token of the memory that a descriptor's path leads to, if that is ours.
@@ -124,9 +120,7 @@ impl SharedMemory {
     pub(crate) fn open(path: &Path, token: u128) -> io::Result<Option<Self>> {
         let named = |path: &Path| Self::is_at(path, token);
         let Some(file) = descriptor::open_if(path, true, named)? else { return Ok(None) };
-        // SAFETY: this `fcntl` takes no pointer.
-        let seals = retry(|| unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GET_SEALS) }.into())?;
-        if seals as i32 & SEALS != SEALS {
+        if !retry_on_intr(|| fcntl_get_seals(&file))?.contains(SEALS) {
             return Ok(None);
         }
         let len = file.metadata()?.len() as usize;
@@ -150,5 +144,32 @@ impl SharedMemory {
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: as above, and `&mut self` excludes every other reference in this process.
         unsafe { slice::from_raw_parts_mut(self.mapping.start(), self.len) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_memory_opens_only_with_its_token_and_cannot_be_resized() {
+        let mut memory = SharedMemory::new(HUGE_PAGE + 5).unwrap();
+        memory.bytes_mut()[HUGE_PAGE + 4] = 7;
+        assert!(memory.bytes().as_ptr().addr().is_multiple_of(HUGE_PAGE));
+        let path = descriptor::path(None, memory.fd().unwrap());
+        assert_eq!(SharedMemory::token_at(&path), Some(memory.token()));
+        assert!(SharedMemory::open(&path, memory.token() ^ 1).unwrap().is_none());
+        let opened = SharedMemory::open(&path, memory.token()).unwrap().unwrap();
+        assert!(opened.bytes() == memory.bytes());
+        assert!(opened.file.get().unwrap().set_len(1).is_err());
+    }
+
+    #[test]
+    fn memory_that_has_the_name_but_no_seals_is_refused() {
+        let unsealed =
+            memfd_create(name(5), MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).unwrap();
+        let path = descriptor::path(None, unsealed.as_raw_fd());
+        assert!(SharedMemory::is_at(&path, 5).unwrap());
+        assert!(SharedMemory::open(&path, 5).unwrap().is_none());
     }
 }

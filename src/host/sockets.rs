@@ -1,42 +1,29 @@
-//! The library's sockets.
+//! The library's sockets, which a forked child closes.
 //!
-//! A forked child closes them. If it kept them, a dead parent would look alive to its peers for as
-//! long as any of its loader workers ran. And once the program has closed one, its number is left
-//! alone.
+//! If a child kept them, a dead parent would look alive to its peers for as long as any of its
+//! loader workers ran. So every socket is in a registry, which a fork handler goes through.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::io;
-use std::mem::{ManuallyDrop, MaybeUninit};
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard};
 
-use super::descriptor;
+use super::descriptor::{self, Descriptor, DescriptorIdentity};
 use super::fork::lock;
 
-/// A descriptor, and the device and inode behind it: the number may have been closed and reused.
-type Entry = (RawFd, Option<(u64, u64)>);
-
-/// A fork takes this lock, so a child never sees a socket that is open but not yet listed.
-static LISTED: Mutex<BTreeSet<Entry>> = Mutex::new(BTreeSet::new());
+/// A fork takes this lock, so a child never sees a socket that is open but not yet registered.
+static REGISTRY: Mutex<BTreeSet<DescriptorIdentity>> = Mutex::new(BTreeSet::new());
 
 thread_local! {
-    static FORKING: RefCell<Option<MutexGuard<'static, BTreeSet<Entry>>>> =
+    static FORKING: RefCell<Option<MutexGuard<'static, BTreeSet<DescriptorIdentity>>>> =
         const { RefCell::new(None) };
-}
-
-fn entry(fd: RawFd) -> Entry {
-    let mut status = MaybeUninit::<libc::stat>::uninit();
-    // SAFETY: `fstat` takes any number, and fills `status` if it returns 0.
-    let status =
-        unsafe { (libc::fstat(fd, status.as_mut_ptr()) == 0).then(|| status.assume_init()) };
-    (fd, status.map(|status| (status.st_dev, status.st_ino)))
 }
 
 extern "C" fn before_fork() {
     // This fails only in a thread's last destructors, and that child then keeps the sockets.
-    let _ = FORKING.try_with(|held| held.replace(Some(lock(&LISTED))));
+    let _ = FORKING.try_with(|held| held.replace(Some(lock(&REGISTRY))));
 }
 
 extern "C" fn in_parent() {
@@ -44,17 +31,17 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    let Ok(Some(mut listed)) = FORKING.try_with(RefCell::take) else { return };
-    for &(fd, _) in listed.iter().filter(|&&listed| entry(listed.0) == listed) {
+    let Ok(Some(mut registry)) = FORKING.try_with(RefCell::take) else { return };
+    for socket in registry.iter().filter(|socket| socket.is_open()) {
         // SAFETY: the socket's owner lives on a thread that the child does not have, or is leaked.
-        unsafe { libc::close(fd) };
+        unsafe { rustix::io::close(socket.fd) };
     }
     // Freeing memory is not safe here.
-    std::mem::forget(std::mem::take(&mut *listed));
+    std::mem::forget(std::mem::take(&mut *registry));
 }
 
 /// Has children close one socket. Keep it until the socket is closed.
-pub(crate) struct Listing(Entry);
+pub(crate) struct Listing(DescriptorIdentity);
 
 /// Opens a socket, while forks are held off. `make` must not block, or drop a [`Listing`].
 pub(crate) fn open<T: AsRawFd>(make: impl FnOnce() -> io::Result<T>) -> io::Result<(T, Listing)> {
@@ -63,57 +50,40 @@ pub(crate) fn open<T: AsRawFd>(make: impl FnOnce() -> io::Result<T>) -> io::Resu
         // SAFETY: the child's handler only makes system calls, and the library is never unmapped.
         unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
     }
-    let mut listed = lock(&LISTED);
+    let mut registry = lock(&REGISTRY);
     let socket = descriptor::open(make)?;
-    let entry = entry(socket.as_raw_fd());
-    listed.insert(entry);
-    Ok((socket, Listing(entry)))
-}
-
-impl Listing {
-    fn ensure_open(&self) -> io::Result<()> {
-        let (fd, _) = self.0;
-        if entry(fd) == self.0 {
-            return Ok(());
-        }
-        Err(io::Error::other(format!(
-            "this process has closed rowfeed's descriptor {fd}, as closefrom does; keep it open, \
-             or make or import the store after closing descriptors"
-        )))
-    }
+    let identity = DescriptorIdentity::of_socket(socket.as_raw_fd())?;
+    registry.insert(identity);
+    Ok((socket, Listing(identity)))
 }
 
 impl Drop for Listing {
     fn drop(&mut self) {
-        lock(&LISTED).remove(&self.0);
+        lock(&REGISTRY).remove(&self.0);
     }
 }
 
 /// A socket that is used and closed only while its number still leads to it.
 pub(crate) struct Listed<T> {
-    socket: ManuallyDrop<T>,
-    listing: Listing,
+    /// First, so that it is closed before it leaves the registry.
+    socket: Descriptor<T>,
+    _registration: Listing,
 }
 
 impl<T> Listed<T> {
-    pub(crate) fn new(socket: T, listing: Listing) -> Self {
-        Self { socket: ManuallyDrop::new(socket), listing }
+    /// `socket` has the descriptor that [`open`] registered, though perhaps in another type by now.
+    pub(crate) fn new(socket: T, registration: Listing) -> Self {
+        Self {
+            socket: Descriptor::with_identity(socket, registration.0),
+            _registration: registration,
+        }
     }
 
     pub(crate) fn get(&self) -> io::Result<&T> {
-        self.listing.ensure_open().map(|()| &*self.socket)
+        self.socket.get()
     }
 
     pub(crate) fn get_mut(&mut self) -> io::Result<&mut T> {
-        self.listing.ensure_open().map(|()| &mut *self.socket)
-    }
-}
-
-impl<T> Drop for Listed<T> {
-    fn drop(&mut self) {
-        if self.listing.ensure_open().is_ok() {
-            // SAFETY: the socket is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.socket) };
-        }
+        self.socket.get_mut()
     }
 }

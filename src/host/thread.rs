@@ -10,6 +10,8 @@ use std::thread::{self, JoinHandle};
 use rustix::process::getpid;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
+use super::descriptor;
+
 /// A thread raises these on itself. Blocked, they would end the process without its handlers.
 const FAULTS: [i32; 6] =
     [libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGSEGV, libc::SIGSYS, libc::SIGTRAP];
@@ -35,9 +37,9 @@ pub(crate) fn enlist() {
 
 /// Runs `start`. The threads that it starts never take a signal that is meant for the program.
 pub(crate) fn with_signals_blocked<T>(start: impl FnOnce() -> T) -> T {
-    struct Restore(libc::sigset_t);
+    struct RestoreMask(libc::sigset_t);
 
-    impl Drop for Restore {
+    impl Drop for RestoreMask {
         fn drop(&mut self) {
             // SAFETY: the set is one that the system filled.
             unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.0, ptr::null_mut()) };
@@ -53,9 +55,14 @@ pub(crate) fn with_signals_blocked<T>(start: impl FnOnce() -> T) -> T {
             libc::sigdelset(blocked.as_mut_ptr(), signal);
         }
         libc::pthread_sigmask(libc::SIG_SETMASK, blocked.as_ptr(), before.as_mut_ptr());
-        Restore(before.assume_init())
+        RestoreMask(before.assume_init())
     };
     start()
+}
+
+/// Runs a call in which another library may open descriptors and start threads for us.
+pub(crate) fn start_library<T>(start: impl FnOnce() -> T) -> T {
+    descriptor::open(|| with_signals_blocked(start))
 }
 
 /// Starts one of our threads.
@@ -74,7 +81,7 @@ pub(crate) fn spawn<T: Send + 'static>(
 
 /// How many threads the process's affinity and its cgroup's quota can keep busy.
 pub(super) fn processors() -> usize {
-    let count = || super::descriptor::open(thread::available_parallelism).map_or(1, usize::from);
+    let count = || descriptor::open(thread::available_parallelism).map_or(1, usize::from);
     if sched_getaffinity(None).ok() == sched_getaffinity(Some(getpid())).ok() {
         return count();
     }
