@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::queue::Work;
-use super::streams::Role;
+use super::streams::StreamKind;
 use super::{Driver, Gpu, Handle, Out, find, new_handle, out, this_thread};
 use crate::error::*;
 
@@ -22,7 +22,7 @@ pub(super) struct Capture {
 
 /// The nodes of a capture that a stream or event comes after.
 #[derive(Clone)]
-pub(super) struct Progress {
+pub(super) struct CaptureDependencies {
     pub capture: Handle,
     nodes: BTreeSet<usize>,
 }
@@ -47,7 +47,8 @@ impl Driver {
 
     /// For a call that allocates, frees or waits, which the modes of thread and capture may forbid.
     pub(super) fn forbid_in_capture(&mut self) -> Result {
-        let (mode, thread) = (self.thread().capture_mode, this_thread());
+        let mode = self.thread().capture_mode;
+        let thread = this_thread();
         self.forbid_captures(|capture| {
             let own = capture.thread == thread && capture.mode != RELAXED && mode != RELAXED;
             own || capture.mode == GLOBAL && mode == GLOBAL
@@ -56,14 +57,17 @@ impl Driver {
 
     /// For a call that a capturing stream never allows.
     pub(super) fn forbid_capturing(&mut self, key: Handle) -> Result {
-        let Some(Progress { capture, .. }) = self.streams[&key].capture else { return Ok(()) };
+        let Some(CaptureDependencies { capture, .. }) = self.streams[&key].capture else {
+            return Ok(());
+        };
         Err(self
             .invalidate(capture, violation!(STREAM_CAPTURE_UNSUPPORTED, "the stream is capturing")))
     }
 
     /// The capture that work on this stream would wait for, if it is the legacy one.
     fn implied_capture(&self, key: Handle) -> Option<Handle> {
-        let legacy = Some(&self.streams[&key]).filter(|stream| stream.role == Role::Legacy)?;
+        let legacy =
+            Some(&self.streams[&key]).filter(|stream| stream.role == StreamKind::Legacy)?;
         let mut linked = self.streams.values().filter(|s| s.gpu == legacy.gpu && s.blocks());
         linked.find_map(|stream| Some(stream.capture.as_ref()?.capture))
     }
@@ -88,7 +92,7 @@ impl Driver {
     }
 
     /// Makes a stream wait for a captured event, which draws it into the capture.
-    pub(super) fn join_capture(&mut self, key: Handle, event: Progress) -> Result {
+    pub(super) fn join_capture(&mut self, key: Handle, event: CaptureDependencies) -> Result {
         require!(
             self.captures.contains_key(&event.capture),
             INVALID_VALUE,
@@ -96,7 +100,7 @@ impl Driver {
         );
         let stream = find(&mut self.streams, key, "stream")?;
         let error = match &mut stream.capture {
-            _ if stream.role == Role::Legacy => {
+            _ if stream.role == StreamKind::Legacy => {
                 violation!(STREAM_CAPTURE_IMPLICIT, "the legacy stream cannot capture")
             }
             Some(own) if own.capture != event.capture => {
@@ -132,13 +136,15 @@ exports!(
         require!(mode <= RELAXED, INVALID_VALUE, "unknown mode {mode}");
         let (origin, stream) = d.resolve(stream)?;
         require!(
-            stream.role != Role::Legacy,
+            stream.role != StreamKind::Legacy,
             STREAM_CAPTURE_UNSUPPORTED,
             "the legacy stream cannot capture"
         );
         require!(stream.capture.is_none(), ILLEGAL_STATE, "the stream is capturing already");
-        let (capture, gpu, thread) = (new_handle(), stream.gpu, this_thread());
-        stream.capture = Some(Progress { capture, nodes: BTreeSet::new() });
+        let capture = new_handle();
+        let gpu = stream.gpu;
+        let thread = this_thread();
+        stream.capture = Some(CaptureDependencies { capture, nodes: BTreeSet::new() });
         d.captures.insert(
             capture,
             Capture { gpu, origin, thread, mode, nodes: Vec::new(), invalid: false },
@@ -146,7 +152,8 @@ exports!(
     }
 
     fn cuStreamEndCapture(d: _, stream: Handle, graph: Out<Handle>) {
-        let ((key, stream), graph) = (d.resolve(stream)?, out(graph)?);
+        let (key, stream) = d.resolve(stream)?;
+        let graph = out(graph)?;
         *graph = 0;
         let progress = stream
             .capture
@@ -195,7 +202,8 @@ exports!(
 
     /// The nodes run in the order in which they were captured.
     fn cuGraphLaunch(d: _, executable: Handle, stream: Handle) {
-        let (nodes, (key, _)) = (d.graph(executable, true)?, d.resolve(stream)?);
+        let nodes = d.graph(executable, true)?;
+        let (key, _) = d.resolve(stream)?;
         d.forbid_capturing(key)?;
         d.enqueue(key, Arc::new(move |d| nodes.iter().try_for_each(|work| work(d))))?;
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::{CStr, c_char};
 
 use super::lock;
-use super::memory::Kind;
+use super::memory::MemoryKind;
 use crate::error::*;
 
 const SETTINGS: [(&str, u64); 9] = [
@@ -20,7 +20,7 @@ const SETTINGS: [(&str, u64); 9] = [
 ];
 
 /// Failures to come.
-struct Plan {
+struct PlannedFailure {
     name: Option<String>,
     /// The matching calls that succeed first.
     skip: u64,
@@ -30,7 +30,7 @@ struct Plan {
 
 pub(super) struct Controls {
     settings: HashMap<&'static str, u64>,
-    plans: Vec<Plan>,
+    plans: Vec<PlannedFailure>,
     calls: HashMap<&'static str, u64>,
     violations: u64,
     last_violation: String,
@@ -55,7 +55,7 @@ impl Default for Controls {
             (name, text.map_or(default, |text| number(&text)))
         };
         let plan = |text: &str| match text.split(':').collect::<Vec<_>>()[..] {
-            [name, skip, times, status] => Plan {
+            [name, skip, times, status] => PlannedFailure {
                 name: (!name.is_empty()).then(|| stem(name).into()),
                 skip: number(skip),
                 times: number(times),
@@ -135,7 +135,7 @@ pub unsafe extern "C" fn cudasim_set(name: *const c_char, value: u64) -> Status 
 pub unsafe extern "C" fn cudasim_fail(name: *const c_char, skip: u64, times: u64, status: Status) {
     // SAFETY: the caller's promise.
     let name = unsafe { text(name) }.map(|name| stem(name).into());
-    lock().controls.plans.push(Plan { name, skip, times, status });
+    lock().controls.plans.push(PlannedFailure { name, skip, times, status });
 }
 
 /// Counts the calls of this name (of any, if null), or a kernel's launches, since the last reset.
@@ -164,14 +164,14 @@ pub unsafe extern "C" fn cudasim_calls(name: *const c_char) -> u64 {
 pub unsafe extern "C" fn cudasim_count(name: *const c_char) -> i64 {
     let driver = lock();
     let regions = |kind| driver.memory.of_kind(kind);
-    let allocations = regions(Kind::Device).count();
-    let host_allocations = regions(Kind::HostAllocation).count();
-    let registrations = regions(Kind::Registered).count();
+    let allocations = regions(MemoryKind::Device).count();
+    let host_allocations = regions(MemoryKind::HostAllocation).count();
+    let registrations = regions(MemoryKind::Registered).count();
     let live = [
         ("allocations", allocations),
         ("host_allocations", host_allocations),
         ("registrations", registrations),
-        ("ipc_opens", regions(Kind::Imported).map(|region| region.opens).sum()),
+        ("ipc_opens", regions(MemoryKind::Imported).map(|region| region.opens).sum()),
         ("streams", driver.streams.values().filter(|stream| stream.is_created()).count()),
         ("events", driver.events.len()),
         ("modules", driver.modules.len()),
@@ -182,7 +182,7 @@ pub unsafe extern "C" fn cudasim_count(name: *const c_char) -> i64 {
     // SAFETY: the caller's promise.
     let count = match unsafe { text(name) }.unwrap_or_default() {
         "live" => Some(live.iter().map(|entry| entry.1).sum()),
-        "device_bytes" => Some(regions(Kind::Device).map(|region| region.span.size).sum()),
+        "device_bytes" => Some(regions(MemoryKind::Device).map(|region| region.span.size).sum()),
         "pinned_bytes" => Some(driver.memory.pinned_bytes()),
         "pending" => Some(driver.queue.len()),
         "instructions" => Some(driver.controls.instructions as usize),

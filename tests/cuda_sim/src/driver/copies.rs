@@ -13,7 +13,7 @@ use crate::error::*;
 const LEGACY: Handle = 1;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum MemoryType {
     Pageable,
     Pinned,
     Device,
@@ -21,7 +21,7 @@ enum Place {
 
 /// An address, with what the call says about it.
 #[derive(Clone, Copy)]
-enum End {
+enum Endpoint {
     Host(u64),
     Device(u64),
     Either(u64),
@@ -33,7 +33,8 @@ impl Driver {
         let Some((region, offset)) = self.memory.at_either(address) else {
             return Err(violation!(INVALID_VALUE, "{}", self.memory.explain(address)));
         };
-        let (limit, kind) = (region.span.size, region.kind);
+        let limit = region.span.size;
+        let kind = region.kind;
         require!(
             size <= limit - offset,
             INVALID_VALUE,
@@ -51,58 +52,66 @@ impl Driver {
         self.bytes(address, size, writes).map_err(gone)
     }
 
-    fn place(&self, end: End, size: usize, writes: bool) -> Result<(u64, Place)> {
-        let (End::Host(address) | End::Device(address) | End::Either(address)) = end;
+    fn place(&self, end: Endpoint, size: usize, writes: bool) -> Result<(u64, MemoryType)> {
+        let (Endpoint::Host(address) | Endpoint::Device(address) | Endpoint::Either(address)) = end;
         let region = self.memory.at_either(address);
         match end {
             _ if address == 0 => return Err(violation!(INVALID_VALUE, "an address is null")),
-            End::Host(_) => require!(
+            Endpoint::Host(_) => require!(
                 !is_device_address(address),
                 INVALID_VALUE,
                 "{address:#x} is not on the host"
             ),
-            End::Device(_) => {
+            Endpoint::Device(_) => {
                 require!(region.is_some(), INVALID_VALUE, "{}", self.memory.explain(address))
             }
-            End::Either(_) => {}
+            Endpoint::Either(_) => {}
         }
         if region.is_none() && !is_device_address(address) {
-            return Ok((address, Place::Pageable));
+            return Ok((address, MemoryType::Pageable));
         }
         self.bytes(address, size, writes)?;
         let on_host = region.is_some_and(|(region, _)| region.on_host());
-        Ok((address, if on_host { Place::Pinned } else { Place::Device }))
+        Ok((address, if on_host { MemoryType::Pinned } else { MemoryType::Device }))
     }
 
     /// With no stream, the copy is one of the "synchronous" ones.
-    fn copy(&mut self, to: End, from: End, size: usize, stream: Option<Handle>) -> Result {
+    fn copy(
+        &mut self,
+        to: Endpoint,
+        from: Endpoint,
+        size: usize,
+        stream: Option<Handle>,
+    ) -> Result {
         self.current()?;
         if size == 0 {
             return Ok(());
         }
-        let ((to, target), (from, source)) =
-            (self.place(to, size, true)?, self.place(from, size, false)?);
+        let (to, target) = self.place(to, size, true)?;
+        let (from, source) = self.place(from, size, false)?;
         let (key, _) = self.resolve(stream.unwrap_or(LEGACY))?;
         let waits = match (source, target) {
             // These two return before the data has landed, even when they are "synchronous".
-            (Place::Pageable | Place::Device, Place::Device) => false,
-            (Place::Pinned, Place::Device) | (Place::Device, Place::Pinned) => stream.is_none(),
+            (MemoryType::Pageable | MemoryType::Device, MemoryType::Device) => false,
+            (MemoryType::Pinned, MemoryType::Device) | (MemoryType::Device, MemoryType::Pinned) => {
+                stream.is_none()
+            }
             _ => true,
         };
-        if waits || source == Place::Pageable {
+        if waits || source == MemoryType::Pageable {
             self.forbid_capturing(key)?;
         }
-        if waits || source == Place::Pageable && stream.is_none() {
+        if waits || source == MemoryType::Pageable && stream.is_none() {
             self.synchronize(key)?;
         }
         // SAFETY: the caller lends pageable bytes for the call.
         let stage = || unsafe { std::slice::from_raw_parts(from as *const u8, size) }.to_vec();
-        let staged = (source == Place::Pageable).then(stage);
+        let staged = (source == MemoryType::Pageable).then(stage);
         let work = move |d: &mut Driver| {
             let from = staged
                 .as_ref()
                 .map_or_else(|| d.bytes_now(from, size, false), |s| Ok(s.as_ptr().cast_mut()))?;
-            let to = if target == Place::Pageable {
+            let to = if target == MemoryType::Pageable {
                 to as *mut u8
             } else {
                 d.bytes_now(to, size, true)?
@@ -128,7 +137,7 @@ impl Driver {
             return Ok(());
         }
         require!(to.is_multiple_of(N as u64), INVALID_VALUE, "{to:#x} is not aligned to {N} bytes");
-        let (_, place) = self.place(End::Device(to), count.saturating_mul(N), true)?;
+        let (_, place) = self.place(Endpoint::Device(to), count.saturating_mul(N), true)?;
         let work = move |d: &mut Driver| {
             let cells = d.bytes_now(to, count * N, true)?.cast::<[u8; N]>();
             // SAFETY: the range was just checked.
@@ -136,41 +145,45 @@ impl Driver {
             Ok(())
         };
         self.enqueue(stream.unwrap_or(LEGACY), Arc::new(work))?;
-        if place == Place::Pinned && stream.is_none() { self.synchronize(LEGACY) } else { Ok(()) }
+        if place == MemoryType::Pinned && stream.is_none() {
+            self.synchronize(LEGACY)
+        } else {
+            Ok(())
+        }
     }
 }
 
 exports!(
     unsafe fn cuMemcpyHtoD_v2(d: _, to: u64, from: u64, size: usize) {
-        d.copy(End::Device(to), End::Host(from), size, None)?;
+        d.copy(Endpoint::Device(to), Endpoint::Host(from), size, None)?;
     }
 
     unsafe fn cuMemcpyHtoDAsync_v2(d: _, to: u64, from: u64, size: usize, stream: Handle) {
-        d.copy(End::Device(to), End::Host(from), size, Some(stream))?;
+        d.copy(Endpoint::Device(to), Endpoint::Host(from), size, Some(stream))?;
     }
 
     unsafe fn cuMemcpyDtoH_v2(d: _, to: u64, from: u64, size: usize) {
-        d.copy(End::Host(to), End::Device(from), size, None)?;
+        d.copy(Endpoint::Host(to), Endpoint::Device(from), size, None)?;
     }
 
     unsafe fn cuMemcpyDtoHAsync_v2(d: _, to: u64, from: u64, size: usize, stream: Handle) {
-        d.copy(End::Host(to), End::Device(from), size, Some(stream))?;
+        d.copy(Endpoint::Host(to), Endpoint::Device(from), size, Some(stream))?;
     }
 
     unsafe fn cuMemcpy(d: _, to: u64, from: u64, size: usize) {
-        d.copy(End::Either(to), End::Either(from), size, None)?;
+        d.copy(Endpoint::Either(to), Endpoint::Either(from), size, None)?;
     }
 
     unsafe fn cuMemcpyAsync(d: _, to: u64, from: u64, size: usize, stream: Handle) {
-        d.copy(End::Either(to), End::Either(from), size, Some(stream))?;
+        d.copy(Endpoint::Either(to), Endpoint::Either(from), size, Some(stream))?;
     }
 
     fn cuMemcpyDtoD_v2(d: _, to: u64, from: u64, size: usize) {
-        d.copy(End::Device(to), End::Device(from), size, None)?;
+        d.copy(Endpoint::Device(to), Endpoint::Device(from), size, None)?;
     }
 
     fn cuMemcpyDtoDAsync_v2(d: _, to: u64, from: u64, size: usize, stream: Handle) {
-        d.copy(End::Device(to), End::Device(from), size, Some(stream))?;
+        d.copy(Endpoint::Device(to), Endpoint::Device(from), size, Some(stream))?;
     }
 
     fn cuMemcpyPeer(
@@ -182,7 +195,7 @@ exports!(
         size: usize,
     ) {
         d.context(to_context).and(d.context(from_context))?;
-        d.copy(End::Device(to), End::Device(from), size, None)?;
+        d.copy(Endpoint::Device(to), Endpoint::Device(from), size, None)?;
     }
 
     fn cuMemcpyPeerAsync(
@@ -195,7 +208,7 @@ exports!(
         stream: Handle,
     ) {
         d.context(to_context).and(d.context(from_context))?;
-        d.copy(End::Device(to), End::Device(from), size, Some(stream))?;
+        d.copy(Endpoint::Device(to), Endpoint::Device(from), size, Some(stream))?;
     }
 
     fn cuMemsetD8_v2(d: _, to: u64, value: u8, count: usize) {

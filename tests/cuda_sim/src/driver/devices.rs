@@ -4,7 +4,7 @@ use std::ffi::c_char;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::controls::write_text;
-use super::memory::Kind;
+use super::memory::MemoryKind;
 use super::{Driver, Gpu, Handle, Out, STARTED_IN, out};
 use crate::error::{self, *};
 
@@ -85,7 +85,7 @@ impl Driver {
             d.memory.regions.len() + streams + d.events.len() + d.modules.len()
         };
         let before = count(self);
-        for region in self.memory.of_kind(Kind::Device).filter(|region| region.gpu == gpu) {
+        for region in self.memory.of_kind(MemoryKind::Device).filter(|region| region.gpu == gpu) {
             region.report_importers(&mut self.controls);
         }
         self.memory.regions.retain(|_, region| region.gpu != gpu);
@@ -214,7 +214,7 @@ exports!(
     }
 
     fn cuCtxSetCurrent(d: _, context: Handle) {
-        let gpu = (context != 0).then(|| d.context(context)).transpose()?;
+        let gpu = if context == 0 { None } else { Some(d.context(context)?) };
         d.thread().contexts.pop();
         d.thread().contexts.extend(gpu);
     }
@@ -236,7 +236,8 @@ exports!(
     }
 
     fn cuCtxEnablePeerAccess(d: _, peer: Handle, flags: u32) {
-        let (gpu, peer) = (d.current()?, d.context(peer)?);
+        let gpu = d.current()?;
+        let peer = d.context(peer)?;
         require!(flags == 0, INVALID_VALUE, "the flags are {flags}, not 0");
         d.forbid_in_capture()?;
         if !can_reach(gpu, peer) {
@@ -248,7 +249,8 @@ exports!(
     }
 
     fn cuCtxDisablePeerAccess(d: _, peer: Handle) {
-        let (gpu, peer) = (d.current()?, d.context(peer)?);
+        let gpu = d.current()?;
+        let peer = d.context(peer)?;
         if !std::mem::take(&mut d.contexts[gpu].peers[peer]) {
             return Err(PEER_ACCESS_NOT_ENABLED.into());
         }

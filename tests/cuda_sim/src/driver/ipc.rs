@@ -11,7 +11,7 @@ use memmap2::MmapMut;
 
 use super::controls::Controls;
 use super::devices::can_reach;
-use super::memory::{GRANULE, Kind, Region};
+use super::memory::{GRANULE, MemoryKind, Region};
 use super::{Out, out};
 use crate::error::*;
 
@@ -68,7 +68,8 @@ impl Region {
         let lock =
             self.file.as_ref().and_then(|file| lock(file, libc::F_GETLK, libc::F_WRLCK).ok());
         if let Some(lock) = lock.filter(|lock| i32::from(lock.l_type) != libc::F_UNLCK) {
-            let (start, process) = (self.span.start, lock.l_pid);
+            let start = self.span.start;
+            let process = lock.l_pid;
             controls.report(format!("{start:#x} was freed while process {process} had it open"));
         }
     }
@@ -79,9 +80,11 @@ exports!(
     fn cuIpcGetMemHandle(d: _, handle: Out<IpcHandle>, address: u64) {
         d.current()?;
         let start = d.memory.at(address).map_or(address, |region| region.span.start);
-        let region = d.memory.starting(start, Kind::Device)?;
-        let (file, size) = (region.export()?, region.span.size);
-        let (process, descriptor) = (std::process::id().into(), file.as_raw_fd() as u64);
+        let region = d.memory.starting(start, MemoryKind::Device)?;
+        let file = region.export()?;
+        let size = region.span.size;
+        let process = std::process::id().into();
+        let descriptor = file.as_raw_fd() as u64;
         let words =
             [MAGIC, process, descriptor, file.metadata()?.ino(), region.gpu as u64, 0, 0, 0];
         *out(handle)? = IpcHandle(words.map(u64::to_le_bytes));
@@ -93,7 +96,8 @@ exports!(
     }
 
     fn cuIpcOpenMemHandle_v2(d: _, address: Out<u64>, handle: IpcHandle, flags: u32) {
-        let (gpu, address) = (d.current()?, out(address)?);
+        let gpu = d.current()?;
+        let address = out(address)?;
         d.forbid_in_capture()?;
         let [magic, process, descriptor, inode, home, ..] = handle.0.map(u64::from_le_bytes);
         let home = home as usize;
@@ -130,7 +134,7 @@ exports!(
         lock(&file, libc::F_SETLK, libc::F_RDLCK)?;
         let mapping = map(&file)?;
         let start = Some(d.memory.reserve(mapping.len()));
-        let region = Region::owning(Kind::Imported, gpu, start, mapping);
+        let region = Region::owning(MemoryKind::Imported, gpu, start, mapping);
         *address = d.memory.insert(Region { home, file: Some(file), opens: 1, ..region });
         d.contexts[gpu].peers[home] |= home != gpu;
     }
@@ -139,7 +143,7 @@ exports!(
     fn cuIpcCloseMemHandle(d: _, address: u64) {
         let gpu = d.current()?;
         d.forbid_in_capture()?;
-        let region = d.memory.starting(address, Kind::Imported)?;
+        let region = d.memory.starting(address, MemoryKind::Imported)?;
         require!(region.gpu == gpu, INVALID_CONTEXT, "{address:#x} was opened in another context");
         region.opens -= 1;
         if region.opens == 0 {

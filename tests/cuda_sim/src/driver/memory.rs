@@ -20,7 +20,7 @@ pub(super) const GRANULE: usize = 2 << 20;
 const POISON_LIMIT: usize = 64 << 20;
 
 #[derive(Clone, Copy, PartialEq, Debug)]
-pub(super) enum Kind {
+pub(super) enum MemoryKind {
     Device,
     Imported,
     HostAllocation,
@@ -28,7 +28,7 @@ pub(super) enum Kind {
 }
 
 pub(super) struct Region {
-    pub kind: Kind,
+    pub kind: MemoryKind,
     pub span: Span,
     /// The GPU whose context made the region.
     pub gpu: Gpu,
@@ -50,7 +50,7 @@ pub(super) struct Region {
 unsafe impl Send for Region {}
 
 impl Region {
-    pub fn new(kind: Kind, gpu: Gpu, span: Span) -> Region {
+    pub fn new(kind: MemoryKind, gpu: Gpu, span: Span) -> Region {
         Region {
             kind,
             span,
@@ -65,14 +65,15 @@ impl Region {
     }
 
     /// A region over a mapping of its own. With no `start`, the host's address serves.
-    pub fn owning(kind: Kind, gpu: Gpu, start: Option<u64>, mut mapping: MmapMut) -> Region {
-        let (bytes, size) = (mapping.as_mut_ptr(), mapping.len());
+    pub fn owning(kind: MemoryKind, gpu: Gpu, start: Option<u64>, mut mapping: MmapMut) -> Region {
+        let bytes = mapping.as_mut_ptr();
+        let size = mapping.len();
         let span = Span { start: start.unwrap_or(bytes as u64), size, bytes, writable: true };
         Region { mapping: Some(mapping), ..Region::new(kind, gpu, span) }
     }
 
     pub fn on_host(&self) -> bool {
-        matches!(self.kind, Kind::HostAllocation | Kind::Registered)
+        matches!(self.kind, MemoryKind::HostAllocation | MemoryKind::Registered)
     }
 }
 
@@ -108,7 +109,7 @@ impl Memory {
         start
     }
 
-    pub fn of_kind(&self, kind: Kind) -> impl Iterator<Item = &Region> {
+    pub fn of_kind(&self, kind: MemoryKind) -> impl Iterator<Item = &Region> {
         self.regions.values().filter(move |region| region.kind == kind)
     }
 
@@ -138,7 +139,7 @@ impl Memory {
     }
 
     /// The region of a kind that starts exactly here.
-    pub fn starting(&mut self, address: u64, kind: Kind) -> Result<&mut Region> {
+    pub fn starting(&mut self, address: u64, kind: MemoryKind) -> Result<&mut Region> {
         let region = self.regions.get_mut(&address).filter(|region| region.kind == kind);
         region.ok_or_else(|| {
             violation!(INVALID_VALUE, "no live {kind:?} region starts at {address:#x}")
@@ -173,7 +174,7 @@ impl Driver {
         let Some(region) = self.memory.at(address) else {
             return Err(violation!(ILLEGAL_ADDRESS, "{}", self.memory.explain(address)));
         };
-        let peer = region.kind == Kind::Device
+        let peer = region.kind == MemoryKind::Device
             && self.contexts[gpu].peers[region.gpu]
             && self.controls.setting("virtual_memory") == 0;
         require!(
@@ -186,7 +187,7 @@ impl Driver {
     }
 
     fn free_bytes(&self, gpu: Gpu) -> usize {
-        let regions = self.memory.of_kind(Kind::Device).filter(|region| region.gpu == gpu);
+        let regions = self.memory.of_kind(MemoryKind::Device).filter(|region| region.gpu == gpu);
         let used = regions.map(|region| region.span.size).sum();
         (self.controls.setting("device_memory") as usize).saturating_sub(used)
     }
@@ -197,12 +198,13 @@ impl Driver {
             return Err(OUT_OF_MEMORY.into());
         }
         let start = Some(self.memory.reserve(size));
-        let address = self.memory.insert(Region::owning(Kind::Device, gpu, start, fresh(size)?));
-        self.memory.starting(address, Kind::Device)
+        let address =
+            self.memory.insert(Region::owning(MemoryKind::Device, gpu, start, fresh(size)?));
+        self.memory.starting(address, MemoryKind::Device)
     }
 
     /// Freeing waits for the GPU that owns the memory, and for no other.
-    pub(super) fn free(&mut self, address: u64, kind: Kind) -> Result {
+    pub(super) fn free(&mut self, address: u64, kind: MemoryKind) -> Result {
         self.current()?;
         self.forbid_in_capture()?;
         let gpu = self.memory.starting(address, kind)?.gpu;
@@ -273,14 +275,14 @@ exports!(
         let start = region.span.start;
         *address = start;
         let map = move |d: &mut Driver| {
-            d.memory.starting(start, Kind::Device).map(|region| region.planned = false)
+            d.memory.starting(start, MemoryKind::Device).map(|region| region.planned = false)
         };
         d.enqueue(stream, Arc::new(map))?;
     }
 
     fn cuMemFree_v2(d: _, address: u64) {
         if address != 0 {
-            d.free(address, Kind::Device)?;
+            d.free(address, MemoryKind::Device)?;
         }
     }
 

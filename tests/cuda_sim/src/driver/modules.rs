@@ -222,7 +222,8 @@ exports!(
             });
         }
         *d.controls.launches.entry(kernel.name.to_string()).or_default() += 1;
-        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
+        let grid = [grid_x, grid_y, grid_z];
+        let block = [block_x, block_y, block_z];
         let launch =
             Launch { kernel, grid, block, dynamic_shared: dynamic_shared as usize, parameters };
         d.launch(function, launch, stream)?;

@@ -1,6 +1,6 @@
 //! Host memory that the GPUs can reach.
 
-use super::memory::{Kind, Region, fresh};
+use super::memory::{MemoryKind, Region, fresh};
 use super::{Driver, Out, out};
 use crate::error::*;
 use crate::machine::Span;
@@ -11,7 +11,8 @@ const REGISTER_FLAGS: u32 = 1 | 2 | READ_ONLY;
 
 /// Returns whether all of a range is writable, and whether any of it maps a file on disk.
 fn survey(mut start: u64, end: u64) -> Result<(bool, bool)> {
-    let (mut writable, mut on_disk) = (true, false);
+    let mut writable = true;
+    let mut on_disk = false;
     for line in String::from_utf8_lossy(&std::fs::read("/proc/self/maps")?).lines() {
         let fields: Vec<_> = line.split_whitespace().collect();
         let bounds: Vec<_> =
@@ -39,7 +40,7 @@ impl Driver {
         self.forbid_in_capture()?;
         self.check_pin_limit(size)?;
         // CUDA promises that this memory has the same address on the device.
-        Ok(self.memory.insert(Region::owning(Kind::HostAllocation, gpu, None, fresh(size)?)))
+        Ok(self.memory.insert(Region::owning(MemoryKind::HostAllocation, gpu, None, fresh(size)?)))
     }
 }
 
@@ -54,25 +55,27 @@ exports!(
     }
 
     fn cuMemFreeHost(d: _, host: u64) {
-        d.free(host, Kind::HostAllocation)?;
+        d.free(host, MemoryKind::HostAllocation)?;
     }
 
     /// # Safety
     /// The memory stays mapped until it is unregistered, and the GPUs may touch it until then.
     unsafe fn cuMemHostRegister_v2(d: _, host: u64, size: usize, flags: u32) {
-        let (gpu, end) = (d.current()?, host.saturating_add(size as u64));
+        let gpu = d.current()?;
+        let end = host.saturating_add(size as u64);
         d.forbid_in_capture()?;
         require!(size > 0, INVALID_VALUE, "the size is 0");
         require!(flags & !REGISTER_FLAGS == 0, INVALID_VALUE, "unknown flags {flags:#x}");
         let overlaps =
             |span: Span| (span.bytes as u64) < end && host < span.bytes as u64 + span.size as u64;
         if let Some(other) = d.memory.pinned().find(|region| overlaps(region.span)) {
-            let registered = other.kind == Kind::Registered;
+            let registered = other.kind == MemoryKind::Registered;
             return Err(
                 if registered { HOST_MEMORY_ALREADY_REGISTERED } else { INVALID_VALUE }.into()
             );
         }
-        let (writable, (may_write, on_disk)) = (flags & READ_ONLY == 0, survey(host, end)?);
+        let writable = flags & READ_ONLY == 0;
+        let (may_write, on_disk) = survey(host, end)?;
         if !writable && d.controls.setting("pin_read_only") == 0 {
             return Err(NOT_SUPPORTED.into());
         }
@@ -85,15 +88,17 @@ exports!(
             _ => host,
         };
         let span = Span { start, size, bytes: host as *mut u8, writable };
-        d.memory.insert(Region::new(Kind::Registered, gpu, span));
+        d.memory.insert(Region::new(MemoryKind::Registered, gpu, span));
     }
 
     /// Waits for nothing, since CUDA does not promise to: queued work that uses the memory faults.
     fn cuMemHostUnregister(d: _, host: u64) {
         d.current()?;
         d.forbid_in_capture()?;
-        let region =
-            d.memory.of_kind(Kind::Registered).find(|region| region.span.bytes as u64 == host);
+        let region = d
+            .memory
+            .of_kind(MemoryKind::Registered)
+            .find(|region| region.span.bytes as u64 == host);
         let Some(&Region { span: Span { start, size, .. }, .. }) = region else {
             return Err(violation!(
                 HOST_MEMORY_NOT_REGISTERED,

@@ -11,19 +11,19 @@ use crate::error::*;
 /// process gives `NOT_READY` until it is done.
 pub(super) type Work = Arc<dyn Fn(&mut Driver) -> Result + Send + Sync>;
 /// A task's number. They rise from 1, so 0 is a task that is always done.
-pub(super) type Ticket = u64;
+pub(super) type TaskId = u64;
 
 struct Task {
     gpu: Gpu,
     work: Work,
-    after: Vec<Ticket>,
+    after: Vec<TaskId>,
     polled: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Queue {
-    tasks: BTreeMap<Ticket, Task>,
-    last: Ticket,
+    tasks: BTreeMap<TaskId, Task>,
+    last: TaskId,
 }
 
 impl Queue {
@@ -31,7 +31,7 @@ impl Queue {
         self.tasks.len()
     }
 
-    pub fn push(&mut self, gpu: Gpu, work: Work, after: Vec<Ticket>) -> Ticket {
+    pub fn push(&mut self, gpu: Gpu, work: Work, after: Vec<TaskId>) -> TaskId {
         self.last += 1;
         self.tasks.insert(self.last, Task { gpu, work, after, polled: false });
         self.last
@@ -39,18 +39,19 @@ impl Queue {
 
     /// The unfinished tasks that these need, themselves included. Each comes after those that it
     /// needs, and otherwise the newest come first: the order that a missing wait likes least.
-    fn needed(&self, mut goals: Vec<Ticket>) -> Vec<Ticket> {
-        let (mut order, mut seen) = (Vec::new(), BTreeSet::new());
+    fn needed(&self, mut goals: Vec<TaskId>) -> Vec<TaskId> {
+        let mut order = Vec::new();
+        let mut seen = BTreeSet::new();
         goals.sort_unstable();
-        let mut stack: Vec<_> = goals.into_iter().map(|ticket| (ticket, false)).collect();
-        while let Some((ticket, expanded)) = stack.pop() {
+        let mut stack: Vec<_> = goals.into_iter().map(|task_id| (task_id, false)).collect();
+        while let Some((task_id, expanded)) = stack.pop() {
             if expanded {
-                order.push(ticket);
-            } else if let Some(task) = self.tasks.get(&ticket).filter(|_| seen.insert(ticket)) {
-                stack.push((ticket, true));
+                order.push(task_id);
+            } else if let Some(task) = self.tasks.get(&task_id).filter(|_| seen.insert(task_id)) {
+                stack.push((task_id, true));
                 let mut after = task.after.clone();
                 after.sort_unstable();
-                stack.extend(after.into_iter().map(|ticket| (ticket, false)));
+                stack.extend(after.into_iter().map(|task_id| (task_id, false)));
             }
         }
         order
@@ -58,11 +59,11 @@ impl Queue {
 }
 
 impl Driver {
-    fn run(&mut self, ticket: Ticket) -> Result {
-        let Some(task) = self.queue.tasks.remove(&ticket) else { return Ok(()) };
+    fn run(&mut self, task_id: TaskId) -> Result {
+        let Some(task) = self.queue.tasks.remove(&task_id) else { return Ok(()) };
         (task.work)(self).map_err(|error| {
             if error.status == NOT_READY {
-                self.queue.tasks.insert(ticket, task);
+                self.queue.tasks.insert(task_id, task);
                 return error;
             }
             self.controls.report(error.violation.unwrap_or_default());
@@ -72,10 +73,10 @@ impl Driver {
         })
     }
 
-    pub(super) fn finish(&mut self, goals: Vec<Ticket>) -> Result {
-        self.queue.needed(goals).into_iter().try_for_each(|ticket| {
+    pub(super) fn finish(&mut self, goals: Vec<TaskId>) -> Result {
+        self.queue.needed(goals).into_iter().try_for_each(|task_id| {
             loop {
-                match self.run(ticket) {
+                match self.run(task_id) {
                     Err(error) if error.status == NOT_READY => std::thread::yield_now(),
                     outcome => return outcome,
                 }
@@ -85,22 +86,25 @@ impl Driver {
 
     pub(super) fn finish_where(&mut self, wanted: impl Fn(Gpu) -> bool) -> Result {
         let tasks = self.queue.tasks.iter().filter(|(_, task)| wanted(task.gpu));
-        self.finish(tasks.map(|(&ticket, _)| ticket).collect())?;
-        self.fault.map_or(Ok(()), |fault| Err(fault.into()))
+        self.finish(tasks.map(|(&task_id, _)| task_id).collect())?;
+        match self.fault {
+            Some(fault) => Err(fault.into()),
+            None => Ok(()),
+        }
     }
 
     /// A task is never ready at the first poll that concerns it, and is run at the second.
-    pub(super) fn poll(&mut self, goals: Vec<Ticket>) -> Result {
+    pub(super) fn poll(&mut self, goals: Vec<TaskId>) -> Result {
         let mut ready = true;
-        for ticket in self.queue.needed(goals) {
+        for task_id in self.queue.needed(goals) {
             // What a polled task needs was polled with it, so it has run by now.
             if self
                 .queue
                 .tasks
-                .get_mut(&ticket)
+                .get_mut(&task_id)
                 .is_some_and(|t| std::mem::replace(&mut t.polled, true))
             {
-                self.run(ticket)?;
+                self.run(task_id)?;
             } else {
                 ready = false;
             }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::capture::Progress;
+use super::capture::CaptureDependencies;
 use super::devices::context_handle;
-use super::queue::{Ticket, Work};
+use super::queue::{TaskId, Work};
 use super::{Driver, Gpu, Handle, IN_HOST_FUNCTION, Out, find, new_handle, out, this_thread};
 use crate::error::*;
 
@@ -13,7 +13,7 @@ const NON_BLOCKING: u32 = 1;
 const DISABLE_TIMING: u32 = 2;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Role {
+pub(super) enum StreamKind {
     Legacy,
     PerThread(u64),
     Blocking,
@@ -22,27 +22,27 @@ pub(super) enum Role {
 
 pub(super) struct Stream {
     pub gpu: Gpu,
-    pub role: Role,
-    last: Ticket,
-    pub capture: Option<Progress>,
+    pub role: StreamKind,
+    last: TaskId,
+    pub capture: Option<CaptureDependencies>,
 }
 
 impl Stream {
     pub fn is_created(&self) -> bool {
-        matches!(self.role, Role::Blocking | Role::NonBlocking)
+        matches!(self.role, StreamKind::Blocking | StreamKind::NonBlocking)
     }
 
     /// Whether this stream and the legacy one wait for each other.
     pub fn blocks(&self) -> bool {
-        matches!(self.role, Role::Blocking | Role::PerThread(_))
+        matches!(self.role, StreamKind::Blocking | StreamKind::PerThread(_))
     }
 }
 
 pub(super) struct Event {
     pub gpu: Gpu,
     timed: bool,
-    last: Ticket,
-    capture: Option<Progress>,
+    last: TaskId,
+    capture: Option<CaptureDependencies>,
     reached: Option<Instant>,
 }
 
@@ -51,14 +51,14 @@ fn nothing() -> Work {
 }
 
 impl Driver {
-    fn new_stream(&mut self, gpu: Gpu, role: Role) -> Handle {
+    fn new_stream(&mut self, gpu: Gpu, role: StreamKind) -> Handle {
         let handle = new_handle();
         self.streams.insert(handle, Stream { gpu, role, last: 0, capture: None });
         handle
     }
 
     /// The legacy or a per-thread stream, which is made on first use.
-    fn implicit(&mut self, gpu: Gpu, role: Role) -> Handle {
+    fn implicit(&mut self, gpu: Gpu, role: StreamKind) -> Handle {
         let known =
             self.streams.iter().find(|(_, stream)| (stream.gpu, stream.role) == (gpu, role));
         known.map(|(&key, _)| key).unwrap_or_else(|| self.new_stream(gpu, role))
@@ -69,24 +69,25 @@ impl Driver {
         let mut key = stream;
         if stream <= 2 {
             let gpu = self.current()?;
-            let role = if stream == 2 { Role::PerThread(this_thread()) } else { Role::Legacy };
+            let role =
+                if stream == 2 { StreamKind::PerThread(this_thread()) } else { StreamKind::Legacy };
             key = self.implicit(gpu, role);
         }
         Ok((key, find(&mut self.streams, key, "stream")?))
     }
 
     /// What new work on a stream that is not capturing has to wait for.
-    fn predecessors(&mut self, key: Handle) -> Result<Vec<Ticket>> {
+    fn predecessors(&mut self, key: Handle) -> Result<Vec<TaskId>> {
         self.forbid_legacy_in_capture(key)?;
         let stream = &self.streams[&key];
         let linked =
-            |a: &Stream, b: &Stream| a.gpu == b.gpu && a.role == Role::Legacy && b.blocks();
+            |a: &Stream, b: &Stream| a.gpu == b.gpu && a.role == StreamKind::Legacy && b.blocks();
         let others =
             self.streams.values().filter(|other| linked(stream, other) || linked(other, stream));
         Ok(others.chain([stream]).map(|stream| stream.last).collect())
     }
 
-    fn enqueue_after(&mut self, key: Handle, work: Work, also: Ticket) -> Result<Ticket> {
+    fn enqueue_after(&mut self, key: Handle, work: Work, also: TaskId) -> Result<TaskId> {
         let after = [self.predecessors(key)?, vec![also]].concat();
         let stream = find(&mut self.streams, key, "stream")?;
         stream.last = self.queue.push(stream.gpu, work, after);
@@ -102,13 +103,17 @@ impl Driver {
     }
 
     /// What the host has to wait for on a stream.
-    fn outstanding(&mut self, stream: Handle) -> Result<Vec<Ticket>> {
+    fn outstanding(&mut self, stream: Handle) -> Result<Vec<TaskId>> {
         let (key, _) = self.resolve(stream)?;
         self.forbid_capturing(key)?;
         self.forbid_in_capture()?;
         // Only the legacy stream stands for other streams too.
         let stream = &self.streams[&key];
-        if stream.role == Role::Legacy { self.predecessors(key) } else { Ok(vec![stream.last]) }
+        if stream.role == StreamKind::Legacy {
+            self.predecessors(key)
+        } else {
+            Ok(vec![stream.last])
+        }
     }
 
     pub(super) fn synchronize(&mut self, stream: Handle) -> Result {
@@ -117,7 +122,7 @@ impl Driver {
     }
 
     /// What the host has to wait for on an event.
-    fn recorded(&mut self, event: Handle) -> Result<Vec<Ticket>> {
+    fn recorded(&mut self, event: Handle) -> Result<Vec<TaskId>> {
         let event = find(&mut self.events, event, "event")?;
         let last = event.last;
         if let Some(capture) = event.capture.as_ref().map(|progress| progress.capture) {
@@ -135,7 +140,7 @@ impl Driver {
         let gpu = self.current()?;
         Ok(self.new_stream(
             gpu,
-            if flags == NON_BLOCKING { Role::NonBlocking } else { Role::Blocking },
+            if flags == NON_BLOCKING { StreamKind::NonBlocking } else { StreamKind::Blocking },
         ))
     }
 }
@@ -155,7 +160,7 @@ exports!(
         d.forbid_capturing(stream)?;
         if let Some(gone) = d.streams.remove(&stream).filter(Stream::blocks) {
             // The legacy stream still has to wait for it.
-            let legacy = d.implicit(gone.gpu, Role::Legacy);
+            let legacy = d.implicit(gone.gpu, StreamKind::Legacy);
             let legacy = find(&mut d.streams, legacy, "stream")?;
             legacy.last = d.queue.push(gone.gpu, nothing(), vec![legacy.last, gone.last]);
         }
@@ -173,7 +178,7 @@ exports!(
     }
 
     fn cuStreamGetFlags(d: _, stream: Handle, flags: Out<u32>) {
-        *out(flags)? = (d.resolve(stream)?.1.role == Role::NonBlocking).into();
+        *out(flags)? = (d.resolve(stream)?.1.role == StreamKind::NonBlocking).into();
     }
 
     fn cuStreamSynchronize(d: _, stream: Handle) {
@@ -188,7 +193,8 @@ exports!(
     fn cuStreamWaitEvent(d: _, stream: Handle, event: Handle, flags: u32) {
         require!(flags == 0, INVALID_VALUE, "flags {flags:#x} are not simulated");
         let event = find(&mut d.events, event, "event")?;
-        let (last, captured) = (event.last, event.capture.clone());
+        let last = event.last;
+        let captured = event.capture.clone();
         let (key, stream) = d.resolve(stream)?;
         match (captured, stream.capture.as_ref().map(|progress| progress.capture)) {
             (Some(progress), _) => d.join_capture(key, progress)?,
@@ -216,7 +222,9 @@ exports!(
 
     fn cuEventCreate(d: _, event: Out<Handle>, flags: u32) {
         require!(flags < 4, INVALID_VALUE, "flags {flags:#x} are not simulated");
-        let (gpu, event, timed) = (d.current()?, out(event)?, flags & DISABLE_TIMING == 0);
+        let gpu = d.current()?;
+        let event = out(event)?;
+        let timed = flags & DISABLE_TIMING == 0;
         *event = new_handle();
         d.events.insert(*event, Event { gpu, timed, last: 0, capture: None, reached: None });
     }

@@ -20,7 +20,8 @@ impl<'a> Warp<'a> {
     pub fn finish_collectives(&mut self, races: &mut Races) -> Result {
         let mut unseen = self.at_collective;
         while let Some(leader) = each(unseen).next() {
-            let (kind, members) = (self.collective(leader).kind, self.members(leader));
+            let kind = self.collective(leader).kind;
+            let members = self.members(leader);
             // Lanes meet by operation and mask, even from different places in the code.
             let arrived = each(unseen)
                 .filter(|&lane| self.collective(lane).kind == kind && self.members(lane) == members)
@@ -48,8 +49,8 @@ impl<'a> Warp<'a> {
     }
 
     fn exchange(&mut self, lane: usize, arrived: u32, values: &[u64; 32], ayes: u32) -> Result {
-        let (Collective { kind, results, inputs, .. }, mask) =
-            (self.collective(lane), self.members(lane));
+        let Collective { kind, results, inputs, .. } = self.collective(lane);
+        let mask = self.members(lane);
         require!(mask >> lane & 1 == 1, LAUNCH_FAILED, "the mask {mask:#x} leaves out this lane");
         self.registers[results[0]][lane] = match *kind {
             Exchange::Sync => 0,

@@ -4,7 +4,7 @@ use crate::error::{Result, violation};
 use crate::ptx::each;
 
 #[derive(Clone, Copy, Default)]
-struct Stamp {
+struct Timestamp {
     time: u32,
     thread: u16,
     strong: bool,
@@ -13,14 +13,14 @@ struct Stamp {
 /// The last write to a cell, and two of the reads. Forgetting others can hide a race, but cannot
 /// invent one.
 #[derive(Clone, Copy, Default)]
-struct Cell {
-    write: Stamp,
-    read: Stamp,
-    other_read: Stamp,
+struct ShadowCell {
+    write: Timestamp,
+    read: Timestamp,
+    other_read: Timestamp,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Touch {
+pub enum AccessKind {
     Read,
     Write,
     /// A write of what was there already, as when many threads raise one flag.
@@ -28,7 +28,7 @@ pub enum Touch {
 }
 
 pub struct Races {
-    cells: Vec<Cell>,
+    cells: Vec<ShadowCell>,
     /// The logarithm of a cell's size: that of the kernel's narrowest access.
     shift: u32,
     /// Ticks at every barrier of either kind.
@@ -40,7 +40,8 @@ pub struct Races {
 
 impl Races {
     pub fn new(bytes: usize, cell: usize, threads: usize) -> Self {
-        let (cells, met) = (vec![Cell::default(); bytes.div_ceil(cell)], vec![[0; 32]; threads]);
+        let cells = vec![ShadowCell::default(); bytes.div_ceil(cell)];
+        let met = vec![[0; 32]; threads];
         Races { cells, shift: cell.ilog2(), now: 0, last_barrier: 0, met }
     }
 
@@ -65,14 +66,15 @@ impl Races {
         offset: usize,
         size: usize,
         thread: usize,
-        how: Touch,
+        how: AccessKind,
         strong: bool,
     ) -> Result {
-        let me = Stamp { time: self.now, thread: thread as u16, strong };
-        let (last_barrier, met) = (self.last_barrier, &self.met[thread]);
-        let recent = |stamp: Stamp| stamp.time >= last_barrier && stamp.thread != me.thread;
-        let same_warp = |stamp: Stamp| stamp.thread / 32 == me.thread / 32;
-        let check = |stamp: Stamp, did: &str| {
+        let me = Timestamp { time: self.now, thread: thread as u16, strong };
+        let last_barrier = self.last_barrier;
+        let met = &self.met[thread];
+        let recent = |stamp: Timestamp| stamp.time >= last_barrier && stamp.thread != me.thread;
+        let same_warp = |stamp: Timestamp| stamp.thread / 32 == me.thread / 32;
+        let check = |stamp: Timestamp, did: &str| {
             let ordered = || same_warp(stamp) && stamp.time < met[usize::from(stamp.thread % 32)];
             if !recent(stamp) || strong && stamp.strong || ordered() {
                 return Ok(());
@@ -80,10 +82,10 @@ impl Races {
             Err(race(offset, stamp.thread, did))
         };
         for cell in &mut self.cells[offset >> self.shift..(offset + size) >> self.shift] {
-            if how != Touch::Rewrite {
+            if how != AccessKind::Rewrite {
                 check(cell.write, "wrote")?;
             }
-            if how == Touch::Read {
+            if how == AccessKind::Read {
                 if recent(cell.read) && !(same_warp(cell.read) && recent(cell.other_read)) {
                     cell.other_read = cell.read;
                 }

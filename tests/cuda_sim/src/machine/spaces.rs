@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use super::Launch;
-use super::races::{Races, Touch};
+use super::races::{AccessKind, Races};
 use crate::error::{Error, Result, require};
 use crate::ptx::{Access, DYNAMIC_SHARED, Effect, Lanes, Operation, Space, each};
 
@@ -132,7 +132,7 @@ impl<'a> Spaces<'a> {
                     value[..N].copy_from_slice(&unsafe { cell.read() });
                     registers[register][lane] = access.element.extend(u64::from_le_bytes(value));
                 }
-                Touch::Read
+                AccessKind::Read
             }
             Effect::Store => {
                 let mut changed = false;
@@ -141,10 +141,11 @@ impl<'a> Spaces<'a> {
                     // SAFETY: `locate` found `size` writable bytes.
                     changed |= unsafe { cell.replace(value) } != value;
                 }
-                if changed { Touch::Write } else { Touch::Rewrite }
+                if changed { AccessKind::Write } else { AccessKind::Rewrite }
             }
             Effect::Atomic(update) => {
-                let (b, c) = (registers[access.data[1]][lane], registers[access.data[2]][lane]);
+                let b = registers[access.data[1]][lane];
+                let c = registers[access.data[2]][lane];
                 // The host, or another process, may be at the same cell.
                 let (Ok(old) | Err(old)) = if N == 4 {
                     // SAFETY: `locate` found four writable bytes, aligned to four.
@@ -157,7 +158,7 @@ impl<'a> Spaces<'a> {
                     cell.fetch_update(SeqCst, SeqCst, |old| Some(update(old, b, c)))
                 };
                 registers[access.data[0]][lane] = old;
-                Touch::Write
+                AccessKind::Write
             }
         };
         if space == Space::Shared {
@@ -198,7 +199,8 @@ impl<'a> Spaces<'a> {
             Space::Parameter => Span::reading(0, parameters),
             Space::Constant => Span::reading(0, &kernel.constants),
         };
-        let (offset, limit) = ((address - span.start) as usize, span.size);
+        let offset = (address - span.start) as usize;
+        let limit = span.size;
         require!(
             offset + size <= limit,
             ILLEGAL_ADDRESS,

@@ -54,7 +54,8 @@ impl<'a> Warp<'a> {
 
     /// Says where an error arose.
     pub fn blame(&self, mut error: Error, place: usize, lane: usize) -> Error {
-        let (thread, line) = (self.first + lane, self.code[place].line);
+        let thread = self.first + lane;
+        let line = self.code[place].line;
         error.violation =
             error.violation.map(|why| format!("thread {thread}, PTX line {line}: {why}"));
         error

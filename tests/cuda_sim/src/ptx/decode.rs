@@ -34,7 +34,8 @@ impl Kernel {
 pub fn decode(text: &str, operands: &[Operand], kernel: &mut Kernel) -> Option<Vec<Operation>> {
     let zero = kernel.literal(0);
     let mut decoder = Decoder { op: Opcode::new(text), zero, operations: Vec::new() };
-    let (mut values, mut address) = (Vec::new(), None);
+    let mut values = Vec::new();
+    let mut address = None;
     for operand in operands {
         match *operand {
             Operand::Values(ref registers) => values.push(registers.clone()),
@@ -136,7 +137,8 @@ impl Decoder<'_> {
         let op = &mut self.op;
         let ordered = ["relaxed", "acquire", "release"].iter().any(|m| op.modifiers.contains(m));
         let strong = op.take("volatile") || ordered || matches!(op.name, "atom" | "red");
-        let (space, element) = (op.space(), *op.types.first().filter(|t| t.bits >= 8)?);
+        let space = op.space();
+        let element = *op.types.first().filter(|t| t.bits >= 8)?;
         let count = op.choose(&[("v2", 2), ("v4", 4)]).unwrap_or(1);
         op.drop_hints();
         let effect = match op.name {

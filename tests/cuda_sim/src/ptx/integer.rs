@@ -63,7 +63,8 @@ pub fn function(op: &mut Opcode) -> Option<Function> {
             }
         }),
         "bfi" => lift(|[field, into, start, length]| {
-            let (start, length) = (start as u32 % 256, length as u32 % 256);
+            let start = start as u32 % 256;
+            let length = length as u32 % 256;
             let mask = (!u64::MAX.unbounded_shl(length)).unbounded_shl(start);
             into & !mask | field.unbounded_shl(start) & mask
         }),
@@ -78,7 +79,8 @@ pub fn function(op: &mut Opcode) -> Option<Function> {
         }),
         "dp4a" => {
             let byte = |t: Type| Type::parse(if t.signed() { "s8" } else { "u8" });
-            let (x, y) = (byte(t)?, byte(*op.types.get(1)?)?);
+            let x = byte(t)?;
+            let y = byte(*op.types.get(1)?)?;
             lift(move |[a, b, c, _]| {
                 let products =
                     [0, 8, 16, 24].map(|i| x.extend(a >> i).wrapping_mul(y.extend(b >> i)));
@@ -110,11 +112,13 @@ pub fn comparison(op: &mut Opcode, negated: bool) -> Option<Function> {
     // A truth table, indexed by the comparison and the third input.
     let table = op.choose(&[("and", 0b1000), ("or", 0b1110), ("xor", 0b0110)]).unwrap_or(0b1100);
     fn compare<T: PartialOrd>(
-        (condition, table): (u64, u64),
+        condition: u64,
+        table: u64,
         value: impl Fn(u64) -> T + Send + Sync + 'static,
     ) -> Function {
         lift(move |[a, b, c, _]| {
-            let (a, b) = (value(a), value(b));
+            let a = value(a);
+            let b = value(b);
             let outcome = u64::from(a < b) | u64::from(a == b) << 1 | u64::from(a > b) << 2;
             let holds = condition & if outcome == 0 { 8 } else { outcome } != 0;
             table >> (2 * u64::from(holds) + (c & 1))
@@ -122,9 +126,9 @@ pub fn comparison(op: &mut Opcode, negated: bool) -> Option<Function> {
     }
     let t = *op.types.first()?;
     Some(match (t.float, t.bits) {
-        (false, _) => compare((condition, table), move |a| t.rank(a)),
-        (true, 32) => compare((condition, table), float::single),
-        (true, 64) => compare((condition, table), f64::from_bits),
+        (false, _) => compare(condition, table, move |a| t.rank(a)),
+        (true, 32) => compare(condition, table, float::single),
+        (true, 64) => compare(condition, table, f64::from_bits),
         _ => return None,
     })
 }

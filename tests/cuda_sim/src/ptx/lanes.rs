@@ -31,7 +31,10 @@ pub fn lift(f: impl Fn([u64; 4]) -> u64 + Send + Sync + 'static) -> Function {
 
 #[inline(always)]
 fn apply(f: &impl Fn([u64; 4]) -> u64, file: &mut [Lanes], at: &[Register; 5], mask: u32) {
-    let (a, b, c, d) = (&file[at[1]], &file[at[2]], &file[at[3]], &file[at[4]]);
+    let a = &file[at[1]];
+    let b = &file[at[2]];
+    let c = &file[at[3]];
+    let d = &file[at[4]];
     let mut result = file[at[0]];
     if mask == u32::MAX {
         for lane in 0..32 {

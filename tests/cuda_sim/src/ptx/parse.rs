@@ -11,17 +11,17 @@ enum Symbol {
     Register(Register),
     Address(u64),
     /// Static shared memory, which gets its address when a kernel first names it.
-    Shared(Layout),
+    Shared(VariableLayout),
 }
 
 #[derive(Clone, Copy)]
-struct Layout {
+struct VariableLayout {
     element: usize,
     size: usize,
     align: usize,
 }
 
-impl Layout {
+impl VariableLayout {
     /// Makes room at the end of a space, and returns where.
     fn place(self, end: &mut usize) -> usize {
         let start = end.next_multiple_of(self.align);
@@ -70,19 +70,20 @@ impl<'a> Parser<'a> {
         self.scopes.last_mut().expect("the module's scope stays").insert(name.into(), symbol);
     }
 
-    fn declaration(&mut self) -> Parsed<(&'a str, Layout)> {
+    fn declaration(&mut self) -> Parsed<(&'a str, VariableLayout)> {
         let align = if self.tokens.accept(".align") { self.tokens.number()? as usize } else { 1 };
         let element = self.tokens.next()?;
         let element = Type::parse(element.trim_start_matches('.'))
             .ok_or(format!("unknown type `{element}`"))?
             .bytes();
-        let (name, mut size) = (self.tokens.next()?, element);
+        let name = self.tokens.next()?;
+        let mut size = element;
         while self.tokens.accept("[") {
             size *=
                 if self.tokens.peek() == Some("]") { 0 } else { self.tokens.number()? as usize };
             self.tokens.expect("]")?;
         }
-        Ok((name, Layout { element, size, align: align.max(element) }))
+        Ok((name, VariableLayout { element, size, align: align.max(element) }))
     }
 
     fn variable(&mut self, space: &str) -> Parsed {
@@ -128,7 +129,8 @@ impl<'a> Parser<'a> {
         }
         self.tokens.expect(")")?;
         while self.tokens.peek() != Some("{") {
-            let (directive, mut product) = (self.tokens.next()?, self.tokens.number()?);
+            let directive = self.tokens.next()?;
+            let mut product = self.tokens.number()?;
             while self.tokens.accept(",") {
                 product *= self.tokens.number()?;
             }
@@ -147,7 +149,8 @@ impl<'a> Parser<'a> {
     }
 
     fn body(&mut self) -> Parsed {
-        let (mut labels, mut branches) = (HashMap::new(), Vec::new());
+        let mut labels = HashMap::new();
+        let mut branches = Vec::new();
         loop {
             let mut guard = None;
             if self.tokens.accept("@") {
@@ -178,7 +181,8 @@ impl<'a> Parser<'a> {
                         .ok_or(format!("unknown opcode `{opcode}`"))?;
                 }
             }
-            let (line, done) = (self.tokens.line, self.scopes.len() == 1);
+            let line = self.tokens.line;
+            let done = self.scopes.len() == 1;
             operations.extend(done.then_some(Operation::Exit));
             let code =
                 operations.into_iter().map(|operation| Instruction { operation, guard, line });

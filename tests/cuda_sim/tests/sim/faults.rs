@@ -5,7 +5,9 @@ use crate::support::*;
 #[test]
 fn an_overrun_is_caught_and_sticks() {
     let _machine = machine();
-    let (copy, from, to) = (kernel(FAULTS, c"copy", 2, 4), alloc(128), alloc(128));
+    let copy = kernel(FAULTS, c"copy", 2, 4);
+    let from = alloc(128);
+    let to = alloc(128);
     ok(copy.run(&[from, to]));
     assert_eq!(copy.run(&[from, to + 16]), ILLEGAL_ADDRESS);
     assert!(violation().contains("copy, block [1, 0, 0]: thread 3"), "{}", violation());
@@ -35,7 +37,8 @@ fn a_missing_barrier_is_caught() {
 #[test]
 fn a_warp_barrier_orders_its_own_warp_only() {
     let _machine = machine();
-    let (trade, values) = (kernel(FAULTS, c"trade", 1, 64), upload(&Vec::from_iter(0..64u32)));
+    let trade = kernel(FAULTS, c"trade", 1, 64);
+    let values = upload(&Vec::from_iter(0..64u32));
     ok(trade.run(&[values, 1, 1]));
     caught(trade.run(&[values, 0, 1]), LAUNCH_FAILED, "race");
     caught(trade.run(&[values, 1, 32]), LAUNCH_FAILED, "race");
@@ -51,10 +54,13 @@ fn a_shuffle_that_lacks_a_lane_is_caught() {
 #[test]
 fn a_missing_wait_gives_stale_data() {
     let _machine = machine();
-    let (producer, consumer, event) = (stream(), stream(), get(|event| cuEventCreate(event, 2)));
+    let producer = stream();
+    let consumer = stream();
+    let event = get(|event| cuEventCreate(event, 2));
     let copy = Launch { stream: consumer, ..kernel(FAULTS, c"copy", 1, 1) };
     for (waits, expected) in [(false, 1), (true, 2)] {
-        let (from, to) = (upload(&[1u32; 4]), alloc(16));
+        let from = upload(&[1u32; 4]);
+        let to = alloc(16);
         ok(cuMemsetD32Async(from, 2, 4, producer));
         ok(cuEventRecord(event, producer));
         if waits {
@@ -69,7 +75,9 @@ fn a_missing_wait_gives_stale_data() {
 #[test]
 fn an_unpinned_host_read_is_caught() {
     let _machine = machine();
-    let (copy, host, to) = (kernel(FAULTS, c"copy", 1, 1), page(&[7; 16]), alloc(16));
+    let copy = kernel(FAULTS, c"copy", 1, 1);
+    let host = page(&[7; 16]);
+    let to = alloc(16);
     caught(copy.run(&[host, to]), ILLEGAL_ADDRESS, "not pinned");
     let mapped = pin(host, 16, 3);
     caught(copy.run(&[host, to]), ILLEGAL_ADDRESS, "ask for its device pointer");
@@ -87,9 +95,13 @@ fn an_unpinned_host_read_is_caught() {
 #[test]
 fn a_leak_is_counted_and_outlives_no_context_in_silence() {
     let _machine = machine();
-    let (before, host) = (count(c"live"), page(&[]));
-    let (block, stream, event) = (alloc(100), stream(), get(|event| cuEventCreate(event, 0)));
-    let (module, pinned) = (get(|module| load(module, FAULTS)), get(|at| cuMemHostAlloc(at, 5, 0)));
+    let before = count(c"live");
+    let host = page(&[]);
+    let block = alloc(100);
+    let stream = stream();
+    let event = get(|event| cuEventCreate(event, 0));
+    let module = get(|module| load(module, FAULTS));
+    let pinned = get(|at| cuMemHostAlloc(at, 5, 0));
     pin(host, 20, 3);
     for kind in
         [c"allocations", c"streams", c"events", c"modules", c"host_allocations", c"registrations"]
@@ -113,7 +125,8 @@ fn a_leak_is_counted_and_outlives_no_context_in_silence() {
 #[test]
 fn failures_are_injected_by_position_or_name() {
     let _machine = machine();
-    let (allocate, wait) = (|| cuMemAlloc_v2(Some(&mut 0), 1), || cuCtxSynchronize());
+    let allocate = || cuMemAlloc_v2(Some(&mut 0), 1);
+    let wait = || cuCtxSynchronize();
     // SAFETY: the names are null or C strings.
     unsafe {
         cudasim_reset();

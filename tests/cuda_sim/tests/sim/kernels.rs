@@ -16,7 +16,8 @@ fn a_gather_reads_local_peer_and_pinned_rows_of_every_width() {
         let host = pin(page(&rows[8 * width..]), 4 * width, 3);
         let table = [upload(&rows[..3 * width]), peer, host, 3, 8, 12, 3 | (width as u64) << 32];
         let ids: [i64; 8] = [11, 0, 3, 8, 7, -1, 2, 12];
-        let (out, bad) = (upload(&vec![0u8; 8 * width]), page(&[0xff; 8]));
+        let out = upload(&vec![0u8; 8 * width]);
+        let bad = page(&[0xff; 8]);
         let arguments = [&table[..], &[upload(&ids)], &[out], &[pin(bad, 8, 3)]];
         ok(kernel(SAMPLES, c"gather", 2, 128).queue_words(&arguments));
         let row = |&id: &i64| rows.chunks(width).nth(id as usize).map_or(vec![0; width], Vec::from);
@@ -40,7 +41,9 @@ fn a_counting_sort_sorts() {
 #[test]
 fn tiled_distances_have_the_bits_of_a_loop() {
     let _machine = machine();
-    let (n, k, d) = (192, 128, 48);
+    let n = 192;
+    let k = 128;
+    let d = 48;
     let values: Vec<f32> = random().map(|x| x as i32 as f32 / 3e7).take((n + k) * d).collect();
     let (x, c) = values.split_at(n * d);
     let nearest = upload(&vec![u64::MAX; n]);
@@ -74,7 +77,8 @@ fn tiled_distances_have_the_bits_of_a_loop() {
 #[test]
 fn warp_operations_atomics_and_generic_addresses_work() {
     let _machine = machine();
-    let (out, cells) = (alloc(48 * 9 * 4), upload(&[0, -100i64, 0, 0, 0, 0]));
+    let out = alloc(48 * 9 * 4);
+    let cells = upload(&[0, -100i64, 0, 0, 0, 0]);
     ok(kernel(SAMPLES, c"collectives", 1, 48).run(&[out, cells]));
     for (me, got) in (0u32..).zip(download::<u32>(out, 48 * 9).chunks(9)) {
         let mask = if me < 32 { u32::MAX } else { 0xffff };
@@ -118,8 +122,10 @@ fn integer_arithmetic_is_exact() {
     let edges =
         [0, 1, 31, 32, 63, 0x80, 0x8000, 1 << 31, (1 << 32) - 1, 1 << 32, 1 << 63, !0 >> 1, !0];
     compare(c"integers", &edges, |a, b| {
-        let (x, y) = (a as u32, b as u32);
-        let (both, by) = (b << 32 | u64::from(x), (a >> 32) % 32);
+        let x = a as u32;
+        let y = b as u32;
+        let both = b << 32 | u64::from(x);
+        let by = (a >> 32) % 32;
         [
             a.wrapping_mul(b).wrapping_add(7),
             ((u128::from(a) * u128::from(b)) >> 64) as u64,
@@ -164,8 +170,10 @@ fn float_arithmetic_is_exact() {
     let both = |v: f64| [v.to_bits(), (v as f32).to_bits().into()];
     let edges: Vec<u64> = values.into_iter().flat_map(|v| [v, -v]).flat_map(both).collect();
     compare(c"floats", &edges, |p, q| {
-        let (a, b) = (f64::from_bits(p), f64::from_bits(q));
-        let (x, y) = (f32::from_bits(p as u32), f32::from_bits(q as u32));
+        let a = f64::from_bits(p);
+        let b = f64::from_bits(q);
+        let x = f32::from_bits(p as u32);
+        let y = f32::from_bits(q as u32);
         let single = |v: f32| if v.is_nan() { 1 } else { v.to_bits().into() };
         let double = |v: f64| if v.is_nan() { 1 } else { v.to_bits() };
         let up = |v: f64| if f64::from(v as f32) < v { (v as f32).next_up() } else { v as f32 };
@@ -207,9 +215,11 @@ fn float_arithmetic_is_exact() {
 #[cfg(target_arch = "x86_64")]
 fn a_host_that_flushes_denormals_does_not_change_the_device() {
     let _machine = machine();
-    let (denormal, out) = (3u64, alloc(27 * 8));
+    let denormal = 3u64;
+    let out = alloc(27 * 8);
     ok(kernel(ARITHMETIC, c"floats", 1, 1).queue(&[upload(&[denormal, 0]), out]));
-    let (flushing, mut after) = (0x9fc0u32, 0u32);
+    let flushing = 0x9fc0u32;
+    let mut after = 0u32;
     // SAFETY: this thread does no arithmetic of its own until the default mode is back.
     let status = unsafe {
         std::arch::asm!("ldmxcsr [{}]", in(reg) &flushing);

@@ -43,7 +43,8 @@ fn peer_access_is_one_way_and_stays_in_an_island() {
 #[test]
 fn device_memory_is_bounded_poisoned_and_addressed_past_4_gib() {
     let _machine = machine();
-    let (large, small) = (alloc(5 << 30), alloc(16));
+    let large = alloc(5 << 30);
+    let small = alloc(16);
     assert_eq!(cuMemAlloc_v2(Some(&mut 0), 3 << 30), OUT_OF_MEMORY);
     assert_eq!(get(|free| cuMemGetInfo_v2(free, Some(&mut 0))), (3 << 30) - 16);
     assert_eq!(download::<u8>(small, 16), [0xff; 16]);
@@ -66,7 +67,8 @@ fn pointers_tell_where_they_are() {
         let status = unsafe { cuPointerGetAttribute((&raw mut value).cast(), attribute, address) };
         if status == SUCCESS { Ok(value) } else { Err(status) }
     };
-    let (block, host) = (alloc(100), page(&[]));
+    let block = alloc(100);
+    let host = page(&[]);
     assert_eq!([2, 9, 11, 12].map(|which| attribute(which, block + 9)), [2, 2, block, 100].map(Ok));
     assert_eq!(attribute(2, host), Err(INVALID_VALUE));
     let mapped = pin(host, 64, 3);
@@ -79,7 +81,8 @@ fn pointers_tell_where_they_are() {
 #[test]
 fn registrations_neither_overlap_nor_join() {
     let _machine = machine();
-    let (host, to) = (page(&[]), alloc(64));
+    let host = page(&[]);
+    let to = alloc(64);
     let first = pin(host, 32, 3);
     assert_eq!(register(host + 31, 8, 3), HOST_MEMORY_ALREADY_REGISTERED);
     pin(host + 32, 32, 3);
@@ -98,14 +101,16 @@ fn files_and_read_only_memory_need_leave() {
     let file = std::fs::File::open(std::env::current_exe().unwrap()).unwrap();
     // SAFETY: nobody writes the running program.
     let mapping = unsafe { memmap2::Mmap::map(&file) }.unwrap();
-    let (host, copy) = (mapping.as_ptr() as u64, kernel(FAULTS, c"copy", 1, 1));
+    let host = mapping.as_ptr() as u64;
+    let copy = kernel(FAULTS, c"copy", 1, 1);
     assert_eq!(register(host, 16, 3 | 8), INVALID_VALUE);
     set(c"pin_files", 1);
     assert_eq!(register(host, 16, 3), INVALID_VALUE);
     set(c"pin_read_only", 0);
     assert_eq!(register(host, 16, 3 | 8), NOT_SUPPORTED);
     set(c"pin_read_only", 1);
-    let (mapped, block) = (pin(host, 16, 3 | 8), alloc(16));
+    let mapped = pin(host, 16, 3 | 8);
+    let block = alloc(16);
     ok(copy.run(&[mapped, block]));
     assert_eq!(download::<u8>(block, 16), mapping[..16]);
     caught(copy.run(&[block, mapped]), ILLEGAL_ADDRESS, "read-only");

@@ -25,7 +25,8 @@ fn the_legacy_stream_waits_for_all_but_non_blocking_streams() {
 fn pageable_sources_are_read_at_once_and_pinned_ones_late() {
     let _machine = machine();
     for (pinned, expected) in [(false, 1), (true, 2)] {
-        let (host, cell) = (page(&[1]), alloc(1));
+        let host = page(&[1]);
+        let cell = alloc(1);
         if pinned {
             pin(host, 1, 3);
         }
@@ -45,7 +46,8 @@ fn polling_makes_progress_and_host_functions_may_not_call_cuda() {
         SEEN.store(cuCtxSynchronize() + extra as u32, Relaxed);
     }
     let _machine = machine();
-    let (stream, event) = (stream(), get(|event| cuEventCreate(event, 0)));
+    let stream = stream();
+    let event = get(|event| cuEventCreate(event, 0));
     ok(cuLaunchHostFunc(stream, Some(function), 5));
     ok(cuEventRecord(event, stream));
     assert_eq!((cuEventQuery(event), SEEN.load(Relaxed)), (NOT_READY, 0));
@@ -57,8 +59,12 @@ fn polling_makes_progress_and_host_functions_may_not_call_cuda() {
 #[test]
 fn a_graph_replays_forked_work_on_new_data() {
     let _machine = machine();
-    let (origin, side, event) = (stream(), stream(), get(|event| cuEventCreate(event, 2)));
-    let (from, middle, to) = (alloc(16), alloc(16), upload(&[0u8; 16]));
+    let origin = stream();
+    let side = stream();
+    let event = get(|event| cuEventCreate(event, 2));
+    let from = alloc(16);
+    let middle = alloc(16);
+    let to = upload(&[0u8; 16]);
     let copy = Launch { stream: side, ..kernel(FAULTS, c"copy", 1, 1) };
     let follow = |first, second| {
         ok(cuEventRecord(event, first));
@@ -89,8 +95,10 @@ fn a_graph_replays_forked_work_on_new_data() {
 #[test]
 fn allocating_or_waiting_ruins_a_capture() {
     let _machine = machine();
-    let (stream, event) = (get(|stream| cuStreamCreate(stream, 0)), get(|e| cuEventCreate(e, 2)));
-    let (block, host) = (alloc(1), page(&[]));
+    let stream = get(|stream| cuStreamCreate(stream, 0));
+    let event = get(|e| cuEventCreate(e, 2));
+    let block = alloc(1);
+    let host = page(&[]);
     ok(cuEventRecord(event, stream));
     let calls: [(&dyn Fn() -> Status, Status); 9] = [
         (&|| cuMemAlloc_v2(Some(&mut 0), 1), STREAM_CAPTURE_UNSUPPORTED),

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
-use self::wire::{Batch, Kind, Transfer};
+use self::wire::{Batch, MessageKind, Transfer};
 use super::{Driver, Gpu, Handle, Out, find, lock, new_handle, out, this_thread};
 use crate::error::*;
 
@@ -65,13 +65,13 @@ impl Comm {
         Ok(peer as usize)
     }
 
-    fn send(&mut self, kind: Kind, peer: usize, address: u64, len: usize) -> Transfer {
+    fn send(&mut self, kind: MessageKind, peer: usize, address: u64, len: usize) -> Transfer {
         self.sent[peer] += 1;
         let path = self.folder.join(format!("{}-to-{peer}-{}", self.rank, self.sent[peer]));
         Transfer { kind, path, address, len }
     }
 
-    fn receive(&mut self, kind: Kind, peer: usize, address: u64, len: usize) -> Transfer {
+    fn receive(&mut self, kind: MessageKind, peer: usize, address: u64, len: usize) -> Transfer {
         self.received[peer] += 1;
         let path = self.folder.join(format!("{peer}-to-{}-{}", self.rank, self.received[peer]));
         Transfer { kind, path, address, len }
@@ -121,7 +121,8 @@ impl Driver {
     /// Adds to the thread's group, or else makes a group of its own.
     fn post(
         &mut self,
-        (handle, stream): (Handle, Handle),
+        handle: Handle,
+        stream: Handle,
         add: impl FnOnce(&mut Comm, &mut Batch) -> Result,
     ) -> Result<Status> {
         let (key, gpu) = self.resolve(stream).map(|(key, stream)| (key, stream.gpu))?;
@@ -154,23 +155,23 @@ impl Driver {
             None => Ok(if comm.unqueued.is_some() { IN_PROGRESS } else { SUCCESS }),
         }
     }
+}
 
-    /// A message to every rank, and one from each that lands `stride` after the last.
-    fn collective(
-        &mut self,
-        place: (Handle, Handle),
-        kind: Kind,
-        (send, receive): (u64, u64),
-        (len, stride): (usize, usize),
-    ) -> Result<Status> {
-        self.post(place, |comm, batch| {
-            for peer in 0..comm.size {
-                let to = receive + (peer * stride) as u64;
-                batch.sends.push(comm.send(kind, peer, send, len));
-                batch.receives.push(comm.receive(kind, peer, to, len));
-            }
-            Ok(())
-        })
+/// A message of `len` bytes to every rank, and one from each that lands `stride` after the last.
+fn with_every_rank(
+    kind: MessageKind,
+    send: u64,
+    receive: u64,
+    len: usize,
+    stride: usize,
+) -> impl FnOnce(&mut Comm, &mut Batch) -> Result {
+    move |comm, batch| {
+        for peer in 0..comm.size {
+            let to = receive + (peer * stride) as u64;
+            batch.sends.push(comm.send(kind, peer, send, len));
+            batch.receives.push(comm.receive(kind, peer, to, len));
+        }
+        Ok(())
     }
 }
 
@@ -253,28 +254,36 @@ nccl_exports!(
     fn ncclGroupEnd(d: _) {
         let group = d.nccl.groups.remove(&this_thread());
         let used = group.ok_or_else(|| violation!(ILLEGAL_STATE, "no group is open"))?;
-        used.map_or(Ok(SUCCESS), |comm| d.submit(comm))?
+        match used {
+            Some(comm) => d.submit(comm)?,
+            None => SUCCESS,
+        }
     }
 
     fn ncclSend(d: _, from: u64, count: usize, dtype: u32, peer: i32, comm: Handle, on: Handle) {
-        d.post((comm, on), |comm, batch| {
+        d.post(comm, on, |comm, batch| {
             let peer = comm.peer(peer)?;
-            batch.sends.push(comm.send(Kind::Direct, peer, from, bytes_of(count, dtype)?));
+            batch.sends.push(comm.send(MessageKind::Direct, peer, from, bytes_of(count, dtype)?));
             Ok(())
         })?
     }
 
     fn ncclRecv(d: _, to: u64, count: usize, dtype: u32, peer: i32, comm: Handle, on: Handle) {
-        d.post((comm, on), |comm, batch| {
+        d.post(comm, on, |comm, batch| {
             let peer = comm.peer(peer)?;
-            batch.receives.push(comm.receive(Kind::Direct, peer, to, bytes_of(count, dtype)?));
+            batch.receives.push(comm.receive(
+                MessageKind::Direct,
+                peer,
+                to,
+                bytes_of(count, dtype)?,
+            ));
             Ok(())
         })?
     }
 
     fn ncclAllGather(d: _, from: u64, to: u64, count: usize, dtype: u32, comm: Handle, on: Handle) {
         let len = bytes_of(count, dtype)?;
-        d.collective((comm, on), Kind::Gather, (from, to), (len, len))?
+        d.post(comm, on, with_every_rank(MessageKind::Gather, from, to, len, len))?
     }
 
     fn ncclAllReduce(
@@ -288,7 +297,7 @@ nccl_exports!(
         on: Handle,
     ) {
         require!((dtype, op) == (4, 0), INVALID_VALUE, "only a sum of ncclInt64 is simulated");
-        d.collective((comm, on), Kind::Sum, (from, to), (bytes_of(count, dtype)?, 0))?
+        d.post(comm, on, with_every_rank(MessageKind::Sum, from, to, bytes_of(count, dtype)?, 0))?
     }
 );
 
@@ -300,18 +309,22 @@ pub extern "C" fn ncclCommInitRankConfig(
     rank: i32,
     config: Option<&Config>,
 ) -> Status {
-    let (handle, blocking) = (new_handle(), config.is_none_or(|config| config.blocking != 0));
+    let handle = new_handle();
+    let blocking = config.is_none_or(|config| config.blocking != 0);
     let mut status = call("ncclCommInitRankConfig", |d| {
         let known = |c: &Config| c.magic == 0xcafebeef && c.version >= 21400 && c.size >= 20;
         require!(config.is_none_or(known), INVALID_VALUE, "the config is not initialised");
         require!((0..size).contains(&rank), INVALID_VALUE, "rank {rank} is not among {size}");
         let name = id.0.split(|&byte| byte == 0).next().unwrap_or_default();
         require!(name.starts_with(b"nccl-sim-"), INVALID_VALUE, "the id is not one of NCCL's");
-        let (folder, gpu) = (std::env::temp_dir().join(OsStr::from_bytes(name)), d.current()?);
+        let folder = std::env::temp_dir().join(OsStr::from_bytes(name));
+        let gpu = d.current()?;
         fs::create_dir_all(&folder)?;
         wire::publish(&folder.join(format!("rank-{rank}")), &[&[gpu as u8]])?;
-        let (rank, size) = (rank as usize, size as usize);
-        let (sent, received) = (vec![0; size], vec![0; size]);
+        let rank = rank as usize;
+        let size = size as usize;
+        let sent = vec![0; size];
+        let received = vec![0; size];
         let fresh = Comm { folder, rank, size, gpu, blocking, sent, received, ..Comm::default() };
         d.nccl.comms.insert(handle, fresh);
         *out(comm)? = handle;

@@ -21,14 +21,14 @@ pub(super) fn publish(path: &Path, parts: &[&[u8]]) -> Result {
 
 /// Only a message of the same kind and length may answer one.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum MessageKind {
     Direct,
     Gather,
     Sum,
 }
 
 pub(super) struct Transfer {
-    pub kind: Kind,
+    pub kind: MessageKind,
     pub path: PathBuf,
     pub address: u64,
     pub len: usize,
@@ -69,7 +69,11 @@ impl Batch {
                 publish(&send.path, &[&[send.kind as u8], d.nccl_buffer(gpu, send)?])?;
             }
             for receive in &self.receives {
-                d.nccl_buffer(gpu, receive)?.fill(if receive.kind == Kind::Sum { 0 } else { 0xff });
+                d.nccl_buffer(gpu, receive)?.fill(if receive.kind == MessageKind::Sum {
+                    0
+                } else {
+                    0xff
+                });
             }
         }
         for receive in std::mem::take(&mut self.receives) {
@@ -88,14 +92,15 @@ impl Batch {
 }
 
 fn land(receive: &Transfer, message: &[u8], out: &mut [u8]) -> Result {
-    let (Transfer { kind, len, .. }, bytes) = (receive, &message[1..]);
+    let Transfer { kind, len, .. } = receive;
+    let bytes = &message[1..];
     require!(
         (message[0], bytes.len()) == (*kind as u8, *len),
         LAUNCH_FAILED,
         "NCCL expected a {kind:?} of {len} bytes, but the other rank's call had {}",
         bytes.len()
     );
-    if *kind == Kind::Sum {
+    if *kind == MessageKind::Sum {
         for (total, term) in out.as_chunks_mut().0.iter_mut().zip(bytes.as_chunks().0) {
             *total =
                 i64::from_ne_bytes(*total).wrapping_add(i64::from_ne_bytes(*term)).to_ne_bytes();
