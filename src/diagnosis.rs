@@ -1,10 +1,13 @@
 //! What this machine offers, and whether its GPUs read the right rows.
+//!
+//! These are the two halves of `rowfeed doctor`. A driver or an NCCL that is missing is part of the
+//! description, and no error.
 
 use serde_json::{Value, json};
 
 use crate::array::Array;
 use crate::comm::nccl;
-use crate::cuda::{self, Gpu, facts};
+use crate::cuda::{self, Gpu, device};
 use crate::error::{Result, ensure};
 use crate::host::parallel;
 use crate::host::shared::SharedMemory;
@@ -17,11 +20,14 @@ const ROWS: usize = 251;
 const WIDTHS: [usize; 2] = [37, 256];
 
 pub(crate) fn describe() -> Result<Value> {
-    let (driver, nccl) = (facts::driver_version(), nccl::version());
-    let (gpus, peer_groups) = match driver {
-        Ok(_) => (facts::gpus()?, cuda::peer_groups()?),
-        Err(_) => Default::default(),
-    };
+    let driver = device::driver_version();
+    let nccl = nccl::version();
+    let mut gpus = Vec::new();
+    let mut peer_groups = Vec::new();
+    if driver.is_ok() {
+        gpus = (0..device::count()?).map(device::properties).collect::<Result<_>>()?;
+        peer_groups = cuda::peer_groups()?;
+    }
     let cause = |found: &Result<String>| found.as_ref().err().map(ToString::to_string);
     Ok(json!({
         "threads": parallel::threads()?,
@@ -45,23 +51,24 @@ pub(crate) fn check_gpu(ordinal: i32) -> Result<()> {
         let bytes =
             Vec::from_iter((0..ROWS * width).map(|i| (i / width * 7 + i % width % 255) as u8));
         let table = Tensor::copy(&Array::from_slice("rows", &bytes, &[ROWS, width]))?;
-        let check = |source: &str, table: Result<&Tensor>| {
-            let checked = table.and_then(|table| check_gather(gpu, table, &bytes));
-            checked.map_err(|error| error.about(format_args!("GPU {ordinal} reading {source}")))
-        };
-        check("host memory", Ok(&table))?;
+        check_gather(gpu, &table, &bytes)
+            .map_err(|error| error.about(format_args!("GPU {ordinal} reading host memory")))?;
         for &peer in group.iter().flatten() {
-            check(&format!("GPU {peer}"), table.to_device(peer).as_ref().map_err(Clone::clone))?;
+            let checked = table.to_device(peer).and_then(|copy| check_gather(gpu, &copy, &bytes));
+            checked
+                .map_err(|error| error.about(format_args!("GPU {ordinal} reading GPU {peer}")))?;
         }
     }
     Ok(())
 }
 
 fn check_gather(gpu: &'static Gpu, table: &Tensor, bytes: &[u8]) -> Result<()> {
-    let (context, width) = (gpu.enter()?, table.row_bytes());
+    let context = gpu.enter()?;
+    let width = table.row_bytes();
     let rows = Vec::from_iter((0..ROWS).map(|i| (i * 100 % ROWS) as i64));
     let mut found = vec![0; bytes.len()];
-    let (out, stream) = (context.upload(&found, "a test")?, context.new_stream()?);
+    let out = context.upload(&found, "a test")?;
+    let stream = context.new_stream()?;
     table.read_to_gpu(&context, &rows, Form::Decoded, out.address, stream.get())?;
     context.read(out.address, &mut found, stream.get())?;
     let pairs = rows.iter().zip(found.chunks(width));

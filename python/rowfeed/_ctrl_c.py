@@ -15,7 +15,7 @@ from typing import Any
 from . import _library
 
 # The seconds for which a waiting rank holds Ctrl-C back, in the hope that the others arrive and
-# the call ends in order. src/comm/nccl/link.rs has the same for NCCL.
+# the call ends in order. src/comm/nccl/deadline.rs has the same for NCCL.
 _DELAY_SECONDS = 3.0
 # A collective that may be left has to work on copies, since the engine goes on using its buffers.
 # That is done up to this size. Ranks meet in a short message before each long one.

@@ -1,4 +1,4 @@
-//! The communicator.
+//! The communicator, and the adapter that makes an engine of a caller's table of C functions.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::null_mut;
@@ -8,7 +8,7 @@ use super::guard::guard;
 use super::sized::{self, Options, Versioned};
 use super::status::{self, ROWFEED_ERROR_TIMEOUT, ROWFEED_OK, rowfeed_status};
 use super::{handle, ptr};
-use crate::comm::{self, Alone, Communicator, Monitored, Traffic};
+use crate::comm::{Alone, Comm, Communicator, check_rank};
 use crate::error::{Error, Result, ensure, error};
 use crate::host::float_mode;
 
@@ -18,7 +18,7 @@ use crate::host::float_mode;
 /// fails on all, the message names that rank, and the next call works. Only a failure of the engine
 /// itself (ROWFEED_ERROR_TIMEOUT or ROWFEED_ERROR_PEER) breaks the communicator for good. It serves
 /// one thread at a time, and no forked child.
-pub struct rowfeed_comm(pub(super) Arc<dyn Communicator>);
+pub struct rowfeed_comm(pub(super) Comm);
 
 /// The collectives of an engine, such as MPI. Start from zeros, and set struct_size.
 ///
@@ -105,15 +105,15 @@ impl Options for rowfeed_collectives {
     };
 }
 
-/// A caller's engine. [`Monitored`] has checked the lengths that its functions are given.
-struct Table(rowfeed_collectives);
+/// A caller's engine. The communicator checks the lengths that its functions are given.
+struct CallerEngine(rowfeed_collectives);
 
 // SAFETY: the header says that the functions run on whichever thread calls rowfeed.
-unsafe impl Send for Table {}
+unsafe impl Send for CallerEngine {}
 // SAFETY: the monitor lets one thread in at a time.
-unsafe impl Sync for Table {}
+unsafe impl Sync for CallerEngine {}
 
-impl Table {
+impl CallerEngine {
     fn run<F>(&self, function: Option<F>, call: impl FnOnce(F) -> rowfeed_status) -> Result<()> {
         let function = function.expect("the table was checked");
         let status = float_mode::with_callers(|| call(function));
@@ -125,7 +125,8 @@ impl Table {
             let text = float_mode::with_callers(|| describe(self.0.context));
             (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().into_owned())
         });
-        let (rank, cause) = (self.0.rank, cause.unwrap_or_else(|| format!("status {status}")));
+        let cause = cause.unwrap_or_else(|| format!("status {status}"));
+        let rank = self.0.rank;
         Err(match status {
             ROWFEED_ERROR_TIMEOUT => {
                 error!(Timeout, "rank {rank} timed out waiting for the other ranks: {cause}")
@@ -135,7 +136,7 @@ impl Table {
     }
 }
 
-impl Communicator for Table {
+impl Communicator for CallerEngine {
     fn rank(&self) -> usize {
         self.0.rank as usize
     }
@@ -165,7 +166,8 @@ impl Communicator for Table {
         receive: &mut [u8],
         receive_counts: &[usize],
     ) -> Result<()> {
-        let (send, receive) = (send.as_ptr().cast(), receive.as_mut_ptr().cast());
+        let send = send.as_ptr().cast();
+        let receive = receive.as_mut_ptr().cast();
         // SAFETY: there is a count for each rank, and they add up to the buffers' lengths.
         self.run(self.0.all_to_all, |all_to_all| unsafe {
             all_to_all(self.0.context, send, send_counts.as_ptr(), receive, receive_counts.as_ptr())
@@ -184,8 +186,10 @@ impl Communicator for Table {
         receive_counts: &[usize],
         stream: *mut c_void,
     ) -> Result<()> {
-        let (send, receive) = (send as *const c_void, receive as *mut c_void);
-        let (send_bytes, receive_bytes) = (send_counts.as_ptr(), receive_counts.as_ptr());
+        let send = send as *const c_void;
+        let receive = receive as *mut c_void;
+        let send_bytes = send_counts.as_ptr();
+        let receive_bytes = receive_counts.as_ptr();
         // SAFETY: there is a count for each rank, and the host does not read the buffers.
         self.run(self.0.all_to_all_on_gpu, |all_to_all| unsafe {
             all_to_all(self.0.context, send, send_bytes, receive, receive_bytes, stream)
@@ -193,7 +197,7 @@ impl Communicator for Table {
     }
 }
 
-impl Drop for Table {
+impl Drop for CallerEngine {
     fn drop(&mut self) {
         if let Some(release) = self.0.release {
             // SAFETY: the caller gave us this pair to be called once.
@@ -204,19 +208,10 @@ impl Drop for Table {
 
 /// The communicator of a `comm` that may be NULL.
 pub(super) unsafe fn or_alone(comm: *const rowfeed_comm) -> Result<Arc<dyn Communicator>> {
-    let comm = handle::optional(comm, "comm")?;
-    Ok(comm.map_or_else(|| Arc::new(Alone) as _, |comm| comm.0.clone()))
-}
-
-pub(super) fn check_rank(rank: i32, world_size: i32) -> Result<()> {
-    ensure!(world_size > 0, InvalidArgument, "world_size is {world_size}, but must be positive");
-    let last = world_size - 1;
-    ensure!(
-        (0..=last).contains(&rank),
-        InvalidArgument,
-        "rank is {rank}, but must be from 0 to {last}"
-    );
-    Ok(())
+    Ok(match handle::optional(comm, "comm")? {
+        Some(comm) => comm.0.communicator(),
+        None => Arc::new(Alone),
+    })
 }
 
 /// Makes a communicator of an engine's collectives. It is not collective.
@@ -244,7 +239,7 @@ pub unsafe extern "C" fn rowfeed_comm_new(
             InvalidArgument,
             "collectives->device is {device}, but must be a GPU's ordinal, or 0 if there is none"
         );
-        Ok(rowfeed_comm(Arc::new(Monitored::new(Table(table)))))
+        Ok(rowfeed_comm(Comm::new(CallerEngine(table))))
     })
 }
 
@@ -286,16 +281,15 @@ pub unsafe extern "C" fn rowfeed_comm_get_stats(
     stats: *mut rowfeed_comm_stats,
 ) -> rowfeed_status {
     guard(|| {
-        let comm = &handle::get(comm, "comm")?.0;
-        let Traffic { calls, sent, received } = comm.traffic();
+        let found = handle::get(comm, "comm")?.0.stats();
         let value = rowfeed_comm_stats {
             struct_size: 0,
-            rank: comm.rank() as i32,
-            world_size: comm.size() as i32,
-            calls,
-            bytes_sent: sent,
-            bytes_received: received,
-            broken: comm.is_broken().into(),
+            rank: found.rank as i32,
+            world_size: found.world_size as i32,
+            calls: found.traffic.calls,
+            bytes_sent: found.traffic.sent,
+            bytes_received: found.traffic.received,
+            broken: found.broken.into(),
         };
         sized::write(stats, "stats", value)
     })
@@ -314,16 +308,20 @@ pub unsafe extern "C" fn rowfeed_comm_agree(
     message: *const c_char,
 ) -> rowfeed_status {
     guard(|| {
-        let message = match status == ROWFEED_OK || message.is_null() {
-            true => format!("status {status}"),
-            false => CStr::from_ptr(message).to_string_lossy().into_owned(),
+        let message = if status == ROWFEED_OK || message.is_null() {
+            format!("status {status}")
+        } else {
+            CStr::from_ptr(message).to_string_lossy().into_owned()
         };
         let outcome = match status::kind(status) {
             Some(kind) => Err(Error { kind, message }),
             None if status == ROWFEED_OK => Ok(()),
             None => Err(error!(InvalidArgument, "status is {status}, which is no rowfeed_status")),
         };
-        or_alone(comm)?.begin("agree", outcome).map(drop)
+        match handle::optional(comm, "comm")? {
+            Some(comm) => comm.0.agree(outcome),
+            None => outcome,
+        }
     })
 }
 
@@ -333,14 +331,7 @@ pub unsafe extern "C" fn rowfeed_comm_sync_random_seed(
     comm: *const rowfeed_comm,
     seed: *mut u64,
 ) -> rowfeed_status {
-    guard(|| {
-        let comm = &handle::get(comm, "comm")?.0;
-        let (_turn, seed) = comm.begin("sync_random_seed", ptr::get_mut(seed, "seed"))?;
-        let mut first = [if comm.rank() == 0 { seed.cast_signed() } else { 0 }];
-        comm.sum(&mut first)?;
-        *seed = first[0].cast_unsigned();
-        Ok(())
-    })
+    guard(|| handle::get(comm, "comm")?.0.sync_random_seed(ptr::get_mut(seed, "seed")))
 }
 
 /// Collective. Tests the engine and its links by running every collective on known bytes.
@@ -351,5 +342,5 @@ pub unsafe extern "C" fn rowfeed_comm_check(
     comm: *const rowfeed_comm,
     bytes: usize,
 ) -> rowfeed_status {
-    guard(|| comm::check(&*handle::get(comm, "comm")?.0, bytes))
+    guard(|| handle::get(comm, "comm")?.0.check(bytes))
 }

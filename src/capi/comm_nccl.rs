@@ -1,14 +1,12 @@
 //! Communicators over NCCL.
 
 use std::ffi::c_void;
-use std::sync::Arc;
 
-use super::comm::{check_rank, rowfeed_comm};
+use super::comm::rowfeed_comm;
 use super::guard::guard;
 use super::status::rowfeed_status;
 use super::{handle, ptr};
-use crate::comm::Monitored;
-use crate::comm::nccl::{self, Nccl, UniqueId};
+use crate::comm::Comm;
 
 /// The size of an ncclUniqueId.
 pub const ROWFEED_NCCL_ID_BYTES: usize = 128;
@@ -18,7 +16,7 @@ pub const ROWFEED_NCCL_ID_BYTES: usize = 128;
 /// This and the next function use the libnccl.so.2 that the process has loaded, or else load it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_comm_nccl_unique_id(id: *mut u8) -> rowfeed_status {
-    guard(|| ptr::put(id.cast::<[u8; ROWFEED_NCCL_ID_BYTES]>(), "id", nccl::unique_id()?.0))
+    guard(|| ptr::put(id.cast::<[u8; ROWFEED_NCCL_ID_BYTES]>(), "id", Comm::nccl_unique_id()?))
 }
 
 /// Collective. Makes a communicator of the ranks that pass the same `id`, each with its own GPU.
@@ -35,10 +33,8 @@ pub unsafe extern "C" fn rowfeed_comm_new_nccl(
     comm: *mut *mut rowfeed_comm,
 ) -> rowfeed_status {
     handle::new(comm, "comm", || {
-        let id = UniqueId(*ptr::get(id.cast(), "id")?);
-        check_rank(rank, world_size)?;
-        let engine = Nccl::join(id, rank, world_size, device, timeout)?;
-        Ok(rowfeed_comm(Arc::new(Monitored::new(engine))))
+        let id = ptr::get(id.cast::<[u8; ROWFEED_NCCL_ID_BYTES]>(), "id")?;
+        Comm::new_nccl(*id, rank, world_size, device, timeout).map(rowfeed_comm)
     })
 }
 
@@ -55,6 +51,6 @@ pub unsafe extern "C" fn rowfeed_comm_from_nccl(
 ) -> rowfeed_status {
     handle::new(comm, "comm", || {
         ptr::get(nccl_comm.cast::<()>(), "nccl_comm")?;
-        Ok(rowfeed_comm(Arc::new(Monitored::new(Nccl::wrap(nccl_comm, timeout)?))))
+        Comm::from_nccl(nccl_comm, timeout).map(rowfeed_comm)
     })
 }

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use super::guard::guard;
 use super::status::rowfeed_status;
 use super::{handle, ptr};
-use crate::cuda::{Gpu, Marker, Stream};
+use crate::cuda::{self, Gpu, Marker, Stream};
 
 /// A point in a stream. It tells when the arrays of the calls before it may be freed.
 pub struct rowfeed_event(Marker);
@@ -20,10 +20,10 @@ pub unsafe extern "C" fn rowfeed_event_record(
 ) -> rowfeed_status {
     guard(|| {
         ptr::put(event, "event", std::ptr::null_mut())?;
-        let Some(marker) = Gpu::get(device)?.enter()?.mark(Stream::from_raw(stream))? else {
-            return Ok(());
-        };
-        ptr::put(event, "event", handle::give(rowfeed_event(marker)))
+        if let Some(recorded) = Marker::record(device, Stream::from_raw(stream))? {
+            ptr::put(event, "event", handle::give(rowfeed_event(recorded)))?;
+        }
+        Ok(())
     })
 }
 
@@ -33,7 +33,7 @@ pub unsafe extern "C" fn rowfeed_event_query(
     event: *const rowfeed_event,
     reached: *mut i32,
 ) -> rowfeed_status {
-    guard(|| ptr::put(reached, "reached", handle::get(event, "event")?.0.is_reached()?.into()))
+    guard(|| ptr::put(reached, "reached", handle::get(event, "event")?.0.query()?.into()))
 }
 
 /// Frees the event, whether or not it has been reached.
@@ -46,7 +46,7 @@ pub unsafe extern "C" fn rowfeed_event_free(event: *mut rowfeed_event) {
 /// which was current when it was allocated.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_gpu_find(data: *const c_void, device: *mut i32) -> rowfeed_status {
-    guard(|| ptr::put(device, "device", Gpu::holding(data as u64)?))
+    guard(|| ptr::put(device, "device", cuda::device::holding(data as u64)?))
 }
 
 /// Makes later work on a GPU's `stream` wait for what is queued on its `earlier` stream now. It does
@@ -57,8 +57,7 @@ pub unsafe extern "C" fn rowfeed_gpu_order(
     stream: *mut c_void,
     earlier: *mut c_void,
 ) -> rowfeed_status {
-    let [stream, earlier] = [stream, earlier].map(Stream::from_raw);
-    guard(|| Gpu::get(device)?.enter()?.order_streams(stream, earlier))
+    guard(|| Gpu::get(device)?.order(Stream::from_raw(stream), Stream::from_raw(earlier)))
 }
 
 /// Frees the GPU memory and the pinned memory that rowfeed keeps for later calls, after a wait for
@@ -66,5 +65,5 @@ pub unsafe extern "C" fn rowfeed_gpu_order(
 /// kind idle: by default 512 MiB. It does not load CUDA.
 #[unsafe(no_mangle)]
 pub extern "C" fn rowfeed_gpu_release_scratch() -> rowfeed_status {
-    guard(|| Gpu::in_use().into_iter().try_for_each(|gpu| gpu.enter()?.release_scratch()))
+    guard(Gpu::release_scratch)
 }

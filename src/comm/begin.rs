@@ -4,7 +4,8 @@
 //! carries notes of its own. Once ranks may exchange, every call opens with that all-to-all, so
 //! that an exchange and any other call meet, and both fail.
 
-use super::{Communicator, Monitor, Turn};
+use super::communicator::Communicator;
+use super::monitor::{Claim, Monitor};
 use crate::error::{Error, Result};
 
 /// The room for notes, beyond [`SHORTEST_NOTE`], divided among the ranks. It costs far less than a
@@ -15,7 +16,7 @@ pub(crate) const SHORTEST_NOTE: usize = 32;
 /// What comes before each note.
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-struct Head {
+struct CallHeader {
     call: u32,
     failed: u32,
 }
@@ -29,28 +30,32 @@ pub(crate) struct Notes {
 impl Notes {
     /// In rank order.
     pub(crate) fn iter(&self) -> impl Iterator<Item = &[u8]> {
-        self.messages.chunks_exact(self.message_bytes).map(|message| &message[size_of::<Head>()..])
+        self.messages
+            .chunks_exact(self.message_bytes)
+            .map(|message| &message[size_of::<CallHeader>()..])
     }
 
-    fn heads(&self) -> impl Iterator<Item = Head> {
+    fn headers(&self) -> impl Iterator<Item = CallHeader> {
         let messages = self.messages.chunks_exact(self.message_bytes);
-        messages.map(|message| bytemuck::pod_read_unaligned(&message[..size_of::<Head>()]))
+        messages.map(|message| bytemuck::pod_read_unaligned(&message[..size_of::<CallHeader>()]))
     }
 }
 
 impl dyn Communicator + '_ {
     /// From now on, calls open as an exchange does. All ranks must call this at the same point.
     pub(crate) fn expect_exchanges(&self) {
-        self.monitor().into_iter().for_each(Monitor::expect_exchanges);
+        if let Some(monitor) = self.monitor() {
+            monitor.expect_exchanges();
+        }
     }
 
     /// Opens a call of the interface: claims the communicator, agrees on the call's `arguments`, and
     /// checks that all ranks are making the same call. A failure here stands in for any such call.
-    pub(crate) fn begin<T>(&self, call: &str, arguments: Result<T>) -> Result<(Turn<'_>, T)> {
-        let turn = self.claim()?;
+    pub(crate) fn begin<T>(&self, call: &str, arguments: Result<T>) -> Result<(Claim<'_>, T)> {
+        let claim = self.claim()?;
         if self.monitor().is_some_and(Monitor::expects_exchanges) {
             let (arguments, _) = self.begin_with_notes(call, arguments, |_, _, _| ())?;
-            return Ok((turn, arguments));
+            return Ok((claim, arguments));
         }
         let tag = i64::from(crc32fast::hash(call.as_bytes()) as u16);
         let mut totals = [i64::from(arguments.is_err()), tag, tag * tag];
@@ -58,7 +63,7 @@ impl dyn Communicator + '_ {
         let [failures, tags, squares] = totals.map(i128::from);
         // Tags that differ have a variance, which every rank sees alike.
         let same_call = tags * tags == squares * self.size() as i128;
-        Ok((turn, self.conclude(call, arguments, failures != 0, same_call)?))
+        Ok((claim, self.conclude(call, arguments, failures != 0, same_call)?))
     }
 
     /// [`Self::begin`], for a caller that has claimed the communicator. It calls `write` with each
@@ -70,13 +75,15 @@ impl dyn Communicator + '_ {
         mut write: impl FnMut(&T, usize, &mut [u8]),
     ) -> Result<(T, Notes)> {
         let ranks = self.size();
-        let message_bytes = size_of::<Head>() + SHORTEST_NOTE + NOTES_BYTES / ranks / 8 * 8;
-        let head =
-            Head { call: crc32fast::hash(call.as_bytes()), failed: arguments.is_err().into() };
+        let message_bytes = size_of::<CallHeader>() + SHORTEST_NOTE + NOTES_BYTES / ranks / 8 * 8;
+        let header = CallHeader {
+            call: crc32fast::hash(call.as_bytes()),
+            failed: arguments.is_err().into(),
+        };
         let mut mine = vec![0; ranks * message_bytes];
         for (rank, message) in mine.chunks_exact_mut(message_bytes).enumerate() {
-            let (start, note) = message.split_at_mut(size_of::<Head>());
-            start.copy_from_slice(bytemuck::bytes_of(&head));
+            let (start, note) = message.split_at_mut(size_of::<CallHeader>());
+            start.copy_from_slice(bytemuck::bytes_of(&header));
             if let Ok(arguments) = &arguments {
                 write(arguments, rank, note);
             }
@@ -84,8 +91,8 @@ impl dyn Communicator + '_ {
         let mut notes = Notes { messages: vec![0; mine.len()], message_bytes };
         let counts = vec![message_bytes; ranks];
         self.all_to_all(&mine, &counts, &mut notes.messages, &counts)?;
-        let any_failed = notes.heads().any(|theirs| theirs.failed != 0);
-        let same_call = notes.heads().all(|theirs| theirs.call == head.call);
+        let any_failed = notes.headers().any(|theirs| theirs.failed != 0);
+        let same_call = notes.headers().all(|theirs| theirs.call == header.call);
         Ok((self.conclude(call, arguments, any_failed, same_call)?, notes))
     }
 

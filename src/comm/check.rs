@@ -1,6 +1,6 @@
 //! A test of an engine and its links: every collective, on bytes that each rank can predict.
 
-use super::{Communicator, parts};
+use super::communicator::{Communicator, parts};
 use crate::cuda::{DeviceMemory, Gpu, Stream};
 use crate::error::{Result, ensure};
 use crate::host::memory;
@@ -28,8 +28,8 @@ fn verify(collective: &str, from: usize, to: usize, message: &[u8]) -> Result<()
 }
 
 /// Collective. The longest message, from the last rank to the first, has `bytes`.
-pub(crate) fn check(comm: &dyn Communicator, bytes: usize) -> Result<()> {
-    let (_turn, ()) = comm.begin("check", Ok(()))?;
+pub(super) fn check(comm: &dyn Communicator, bytes: usize) -> Result<()> {
+    let (_claim, ()) = comm.begin("check", Ok(()))?;
     comm.ensure_same(&[("bytes", &bytes)])?;
     check_sum(comm, bytes.min(LONGEST_BLOCK) / 8)?;
     check_all_gather(comm, bytes.min(LONGEST_BLOCK / comm.size()))?;
@@ -37,7 +37,8 @@ pub(crate) fn check(comm: &dyn Communicator, bytes: usize) -> Result<()> {
 }
 
 fn check_sum(comm: &dyn Communicator, count: usize) -> Result<()> {
-    let (rank, size) = (comm.rank(), comm.size());
+    let rank = comm.rank();
+    let size = comm.size();
     // These need both halves of an integer, and its sign.
     let term = |rank: usize, i: usize| ((rank + 1) * i) as i64 * -257 + (1 << 40);
     let mut values =
@@ -51,7 +52,8 @@ fn check_sum(comm: &dyn Communicator, count: usize) -> Result<()> {
 }
 
 fn check_all_gather(comm: &dyn Communicator, short: usize) -> Result<()> {
-    let (rank, size) = (comm.rank(), comm.size());
+    let rank = comm.rank();
+    let size = comm.size();
     let mut all = comm.agree(memory::zeroed(short * (size + 1), "test messages"))?;
     let (mine, all) = all.split_at_mut(short);
     write(rank, size, mine);
@@ -61,11 +63,16 @@ fn check_all_gather(comm: &dyn Communicator, short: usize) -> Result<()> {
 }
 
 fn check_all_to_all(comm: &dyn Communicator, bytes: usize) -> Result<()> {
-    let (rank, size, short) = (comm.rank(), comm.size(), bytes.min(LONGEST_BLOCK));
+    let rank = comm.rank();
+    let size = comm.size();
+    let short = bytes.min(LONGEST_BLOCK);
     // The other lengths are unequal, and some are 0.
-    let length = |from: usize, to: usize| match (from + 1, to) == (size, 0) {
-        true => bytes,
-        false => short / size * ((2 * from + 3 * to) % 4) / 3,
+    let length = |from: usize, to: usize| {
+        if from == size - 1 && to == 0 {
+            bytes
+        } else {
+            short / size * ((2 * from + 3 * to) % 4) / 3
+        }
     };
     let send_counts: Vec<_> = (0..size).map(|to| length(rank, to)).collect();
     let receive_counts: Vec<_> = (0..size).map(|from| length(from, rank)).collect();
@@ -74,32 +81,55 @@ fn check_all_to_all(comm: &dyn Communicator, bytes: usize) -> Result<()> {
     };
     let mut send = comm.agree(room(&send_counts))?;
     let mut receive = comm.agree(room(&receive_counts))?;
-    parts(&send_counts).enumerate().for_each(|(to, part)| write(rank, to, &mut send[part]));
+    for (to, part) in parts(&send_counts).enumerate() {
+        write(rank, to, &mut send[part]);
+    }
     let mut gpus = [i64::from(comm.gpu().is_some())];
     comm.sum(&mut gpus)?;
     // On the host; then, if any rank can, on the GPUs, and with ranks of both kinds.
-    for on_gpu in [false, true, rank % 2 == 0].into_iter().take(if gpus == [0] { 1 } else { 3 }) {
-        let gpu = comm.gpu().filter(|_| on_gpu);
-        let staged = comm.agree(gpu.map(|gpu| upload(gpu, &send, receive.len())).transpose())?;
+    let passes = if gpus == [0] { 1 } else { 3 };
+    for on_gpu in [false, true, rank % 2 == 0].into_iter().take(passes) {
+        let buffers = match comm.gpu() {
+            Some(gpu) if on_gpu => GpuBuffers::new(gpu, &send, receive.len()).map(Some),
+            _ => Ok(None),
+        };
+        let buffers = comm.agree(buffers)?;
         receive.fill(0);
-        let landed = match &staged {
-            Some([from, to]) => {
-                let (from, stream) = (from.address, std::ptr::null_mut());
-                comm.all_to_all_on_gpu(from, &send_counts, to.address, &receive_counts, stream)?;
-                to.gpu.enter().and_then(|gpu| gpu.read(to.address, &mut receive, Stream::LEGACY))
+        // The engine's failures end the call at once. A failed download is this rank's alone.
+        let downloaded = match &buffers {
+            Some(buffers) => {
+                let from = buffers.send.address;
+                let to = buffers.receive.address;
+                let stream = std::ptr::null_mut();
+                comm.all_to_all_on_gpu(from, &send_counts, to, &receive_counts, stream)?;
+                buffers.gpu.enter().and_then(|gpu| gpu.read(to, &mut receive, Stream::LEGACY))
             }
-            None => Ok(comm.all_to_all(&send, &send_counts, &mut receive, &receive_counts)?),
+            None => {
+                comm.all_to_all(&send, &send_counts, &mut receive, &receive_counts)?;
+                Ok(())
+            }
         };
         let mut received = parts(&receive_counts).enumerate();
-        comm.agree(landed.and_then(|()| {
+        comm.agree(downloaded.and_then(|()| {
             received.try_for_each(|(from, at)| verify("all_to_all", from, rank, &receive[at]))
         }))?;
     }
     Ok(())
 }
 
-/// A copy of `send` on the GPU, and room for what is to be received.
-fn upload(gpu: i32, send: &[u8], room: usize) -> Result<[DeviceMemory; 2]> {
-    let context = Gpu::get(gpu)?.enter()?;
-    Ok([context.upload(send, "test messages")?, context.allocate(room, "test messages")?])
+/// The two buffers of an all-to-all, on a GPU.
+struct GpuBuffers {
+    gpu: &'static Gpu,
+    send: DeviceMemory,
+    receive: DeviceMemory,
+}
+
+impl GpuBuffers {
+    fn new(ordinal: i32, send: &[u8], receive_len: usize) -> Result<Self> {
+        let gpu = Gpu::get(ordinal)?;
+        let context = gpu.enter()?;
+        let send = context.upload(send, "test messages")?;
+        let receive = context.allocate(receive_len, "test messages")?;
+        Ok(Self { gpu, send, receive })
+    }
 }

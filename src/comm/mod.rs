@@ -1,186 +1,32 @@
 //! Collectives between the ranks of a job. One process is a communicator of one.
 //!
-//! No rank may leave a collective algorithm alone. Whatever can fail on one rank and not on the
-//! others goes through `agree` or `share` before the next collective, so all ranks return together.
+//! The traffic is carried by an engine: NCCL, or the caller's functions over MPI or
+//! `torch.distributed`. No rank may leave a collective algorithm alone, or the others would hang.
+//! So whatever can fail on one rank and not on the others goes through `agree` or `share` before
+//! the next collective, and all ranks return together.
+//!
+//! The files, in reading order:
+//!
+//! - `communicator`: the trait of an engine, and `agree`, `share` and `ensure_same`.
+//! - `monitor`, `monitored`: the rules that hold for every engine, and the wrapper that applies them.
+//! - `begin`: the first collective of every call.
+//! - `check`: a test of an engine on known bytes.
+//! - `nccl`: the NCCL engine.
+//! - `handle`: [`Comm`], the type behind `rowfeed_comm`.
+//! - `threads`: an engine for tests, whose ranks are threads.
 
 mod begin;
 mod check;
+mod communicator;
+mod handle;
 mod monitor;
+mod monitored;
 pub(crate) mod nccl;
+#[cfg(test)]
+mod tests;
 #[cfg(test)]
 pub(crate) mod threads;
 
-use std::ffi::c_void;
-use std::fmt::Debug;
-use std::ops::Range;
-
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
 pub(crate) use self::begin::{Notes, SHORTEST_NOTE};
-pub(crate) use self::check::check;
-pub(crate) use self::monitor::{Monitor, Monitored, Traffic, Turn};
-use crate::error::{Error, Result, ensure, error};
-
-/// The most values in one call of [`Communicator::sum`], unless a single item needs more.
-pub(crate) const BLOCK: usize = 1 << 20;
-
-/// What an engine provides. Every rank makes the same calls, with the same lengths, in one order.
-pub(crate) trait Communicator: Send + Sync {
-    fn rank(&self) -> usize;
-    fn size(&self) -> usize;
-    /// Replaces each value with its sum over the ranks.
-    fn sum(&self, values: &mut [i64]) -> Result<()>;
-    /// Fills `all` with each rank's `mine`, in rank order.
-    fn all_gather(&self, mine: &[u8], all: &mut [u8]) -> Result<()>;
-    /// Sends each rank its part of `send`, and fills `receive` with each rank's part for this one.
-    /// The counts are of bytes, one for each rank, and the parts lie end to end in rank order.
-    fn all_to_all(
-        &self,
-        send: &[u8],
-        send_counts: &[usize],
-        receive: &mut [u8],
-        receive_counts: &[usize],
-    ) -> Result<()>;
-    /// The GPU that [`Self::all_to_all_on_gpu`] works on. Without one, go through the host.
-    fn gpu(&self) -> Option<i32> {
-        None
-    }
-    /// [`Self::all_to_all`] between addresses on that GPU, in the order of `stream`, a CUDA stream
-    /// there. Other ranks may answer it with either of the two.
-    fn all_to_all_on_gpu(
-        &self,
-        _send: u64,
-        _send_counts: &[usize],
-        _receive: u64,
-        _receive_counts: &[usize],
-        _stream: *mut c_void,
-    ) -> Result<()> {
-        Err(error!(Internal, "this engine takes no GPU memory"))
-    }
-    /// Only what [`Monitored`] wraps has one.
-    fn monitor(&self) -> Option<&Monitor> {
-        None
-    }
-}
-
-pub(crate) struct Alone;
-
-impl Communicator for Alone {
-    fn rank(&self) -> usize {
-        0
-    }
-
-    fn size(&self) -> usize {
-        1
-    }
-
-    fn sum(&self, _: &mut [i64]) -> Result<()> {
-        Ok(())
-    }
-
-    fn all_gather(&self, mine: &[u8], all: &mut [u8]) -> Result<()> {
-        all.copy_from_slice(mine);
-        Ok(())
-    }
-
-    fn all_to_all(&self, send: &[u8], _: &[usize], receive: &mut [u8], _: &[usize]) -> Result<()> {
-        receive.copy_from_slice(send);
-        Ok(())
-    }
-}
-
-impl dyn Communicator + '_ {
-    /// Keeps other threads off the communicator. Hold it from a call's first collective to its last.
-    pub(crate) fn claim(&self) -> Result<Turn<'_>> {
-        self.monitor().map_or(Ok(Turn::NONE), Monitor::claim)
-    }
-
-    pub(crate) fn is_broken(&self) -> bool {
-        self.monitor().is_some_and(Monitor::is_broken)
-    }
-
-    pub(crate) fn traffic(&self) -> Traffic {
-        self.monitor().map(Monitor::traffic).unwrap_or_default()
-    }
-
-    /// This rank's value if every rank has one. Otherwise, on all, the lowest failing rank's error.
-    pub(crate) fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
-        let mut failures = [i64::from(outcome.is_err())];
-        self.sum(&mut failures)?;
-        if failures != [0] {
-            self.share(outcome.as_ref().map(drop).map_err(Error::clone))?;
-        }
-        outcome
-    }
-
-    /// Every rank's value, in rank order, or the error that [`Self::agree`] would give.
-    pub(crate) fn share<T: Serialize + DeserializeOwned>(&self, mine: Result<T>) -> Result<Vec<T>> {
-        if self.size() == 1 {
-            return Ok(vec![mine?]);
-        }
-        let garbled = |cause| error!(Internal, "a message between ranks is garbled: {cause}");
-        let mut mine = postcard::to_allocvec(&mine).map_err(garbled)?;
-        let mut lengths = vec![0u64; self.size()];
-        self.all_gather(
-            &(mine.len() as u64).to_ne_bytes(),
-            bytemuck::cast_slice_mut(&mut lengths),
-        )?;
-        mine.resize(lengths.into_iter().fold(0, u64::max) as usize, 0);
-        let mut all = vec![0; mine.len() * self.size()];
-        self.all_gather(&mine, &mut all)?;
-        let decode = |(rank, bytes)| {
-            let theirs: Result<T> = postcard::from_bytes(bytes).map_err(garbled)?;
-            theirs.map_err(|error| error.about(format_args!("rank {rank}")))
-        };
-        all.chunks(mine.len()).enumerate().map(decode).collect()
-    }
-
-    /// Fails unless every rank names the same settings with the same values.
-    pub(crate) fn ensure_same(&self, settings: &[(&str, &dyn Debug)]) -> Result<()> {
-        let mine = settings.iter().map(|(name, value)| format!("{name} is {value:?}"));
-        let all = self.share(Ok(mine.collect::<Vec<_>>()))?;
-        for (rank, theirs) in all.iter().enumerate() {
-            for (first, theirs) in all[0].iter().zip(theirs) {
-                ensure!(
-                    first == theirs,
-                    InvalidArgument,
-                    "ranks must agree, but on rank 0 {first} and on rank {rank} {theirs}"
-                );
-            }
-        }
-        Ok(())
-    }
-
-    /// Stands for bulky `bytes` in [`Self::ensure_same`]. A lone rank does not read them.
-    pub(crate) fn checksum(&self, bytes: &[u8]) -> u32 {
-        if self.size() == 1 { 0 } else { crc32fast::hash(bytes) }
-    }
-
-    /// Gives every rank the values that any has filled in. All others must hold `+0` there.
-    pub(crate) fn merge(&self, values: &mut [f32]) -> Result<()> {
-        if self.size() == 1 {
-            return Ok(());
-        }
-        // Adding zeros keeps every bit, so two values can travel as one integer.
-        for block in values.chunks_mut(2 * BLOCK) {
-            if let Ok(pairs) = bytemuck::try_cast_slice_mut(block) {
-                self.sum(pairs)?;
-                continue;
-            }
-            let mut pairs = vec![0i64; block.len().div_ceil(2)];
-            bytemuck::cast_slice_mut(&mut pairs)[..block.len()].copy_from_slice(block);
-            self.sum(&mut pairs)?;
-            block.copy_from_slice(&bytemuck::cast_slice(&pairs)[..block.len()]);
-        }
-        Ok(())
-    }
-}
-
-/// Where each rank's part lies in a buffer of [`Communicator::all_to_all`].
-pub(crate) fn parts(counts: &[usize]) -> impl Iterator<Item = Range<usize>> {
-    counts.iter().scan(0, |end, &count| {
-        *end += count;
-        Some(*end - count..*end)
-    })
-}
+pub(crate) use self::communicator::{Alone, BLOCK, Communicator, check_rank, parts};
+pub(crate) use self::handle::Comm;

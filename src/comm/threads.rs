@@ -1,10 +1,10 @@
-//! Ranks that are threads of one test.
+//! Ranks that are threads of one test. Each pair of ranks has a channel in each direction.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 
-use super::{Communicator, parts};
+use super::communicator::{Communicator, parts};
 use crate::error::Result;
 
 pub(crate) struct Rank {
@@ -36,7 +36,8 @@ pub(crate) fn run<T: Send>(size: usize, work: impl Fn(Arc<Rank>) -> T + Sync) ->
     let inboxes: Vec<_> = (0..size).map(inbox).collect();
     std::thread::scope(|scope| {
         let start = |(rank, (to, from))| {
-            let (rank, work) = (Arc::new(Rank { rank, to, from, sent: 0.into() }), &work);
+            let rank = Arc::new(Rank { rank, to, from, sent: 0.into() });
+            let work = &work;
             scope.spawn(move || work(rank))
         };
         let threads: Vec<_> = senders.into_iter().zip(inboxes).enumerate().map(start).collect();

@@ -1,11 +1,18 @@
 //! Callers' arrays that may be on a GPU.
+//!
+//! An [`Input`] or an [`Output`] is on the host or on a GPU. Code that runs on the host alone reads
+//! an input through a [`HostCopy`] and fills an output through a [`Draft`]. Both are the caller's
+//! own array where that is on the host, and a temporary copy where it is not.
 
 use std::ops::Range;
 
-use super::gpu::{Context, Gpu};
-use super::memory::{
-    MEMORY_TYPE_DEVICE, POINTER_DEVICE_ORDINAL, POINTER_IS_MANAGED, POINTER_MEMORY_TYPE,
+use cudarc::driver::sys::CUmemorytype::CU_MEMORYTYPE_DEVICE;
+use cudarc::driver::sys::CUpointer_attribute::{
+    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+    CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
 };
+
+use super::gpu::{Context, Gpu};
 use super::stream::Stream;
 use crate::array::{Array, ArrayMut};
 use crate::dtype::DType;
@@ -33,19 +40,25 @@ impl<'a> DeviceArray<'a> {
         }
         let context = gpu.enter()?;
         let address = view.address() as u64;
-        let kind = context.pointer_fact(POINTER_MEMORY_TYPE, address)?;
-        ensure!(
-            kind.is_some() || stream.map_or(Ok(false), |stream| context.is_capturing(stream))?,
-            InvalidArgument,
-            "{name} claims GPU {ordinal}, but {address:#x} is not CUDA memory"
-        );
-        if kind == Some(MEMORY_TYPE_DEVICE)
-            && let Some(home) = context.pointer_fact(POINTER_DEVICE_ORDINAL, address)?
+        let attribute = |attribute| context.pointer_attribute(attribute, address);
+        let Some(memory_type) = attribute(CU_POINTER_ATTRIBUTE_MEMORY_TYPE)? else {
+            let capturing = match stream {
+                Some(stream) => context.is_capturing(stream)?,
+                None => false,
+            };
+            ensure!(
+                capturing,
+                InvalidArgument,
+                "{name} claims GPU {ordinal}, but {address:#x} is not CUDA memory"
+            );
+            return Ok(Self { gpu, view });
+        };
+        if memory_type == CU_MEMORYTYPE_DEVICE as u64
+            && let Some(home) = attribute(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)?
             && home != ordinal as u64
         {
             // Managed memory moves to whichever GPU touches it.
-            let managed =
-                context.pointer_fact(POINTER_IS_MANAGED, address)?.is_some_and(|is| is != 0);
+            let managed = attribute(CU_POINTER_ATTRIBUTE_IS_MANAGED)?.is_some_and(|is| is != 0);
             ensure!(managed, InvalidArgument, "{name} claims GPU {ordinal}, but is on GPU {home}");
         }
         Ok(Self { gpu, view })
@@ -72,10 +85,11 @@ impl<'a> DeviceArray<'a> {
 
     /// The address of the first element and the bytes from each to the next, if those are even.
     pub(crate) fn flat(&self) -> Option<(u64, isize)> {
-        let packed = (self.view.address() as u64, self.dtype().size() as isize);
-        let vector =
-            self.contiguous_rows().filter(|_| self.shape().iter().skip(1).all(|&n| n == 1));
-        self.view.is_contiguous().then_some(packed).or(vector)
+        if self.view.is_contiguous() {
+            return Some((self.view.address() as u64, self.dtype().size() as isize));
+        }
+        let is_vector = self.shape().iter().skip(1).all(|&n| n == 1);
+        self.contiguous_rows().filter(|_| is_vector)
     }
 
     /// The address to fill, after a check that the array is contiguous and is what the call makes.
@@ -86,7 +100,9 @@ impl<'a> DeviceArray<'a> {
 
     /// A copy on the host, made in the stream's order.
     pub(crate) fn download(&self, stream: Stream) -> Result<HostCopy<'a>> {
-        let (context, span, name) = (self.gpu.enter()?, self.span(), self.view.name);
+        let context = self.gpu.enter()?;
+        let span = self.span();
+        let name = self.view.name;
         refuse_capture(&context, stream, &format!("copying {name} to the host"))?;
         let len = (span.end - span.start) as usize;
         let mut words = memory::zeroed::<u64>(len.div_ceil(8), name)?;
@@ -120,6 +136,7 @@ impl HostCopy<'_> {
     }
 }
 
+/// An array that a call reads.
 pub(crate) enum Input<'a> {
     Host(Array<'a>),
     Device(DeviceArray<'a>),
@@ -143,6 +160,7 @@ impl<'a> Input<'a> {
     }
 }
 
+/// An array that a call fills.
 pub(crate) enum Output<'a> {
     Host(ArrayMut<'a>),
     Device(DeviceArray<'a>),
@@ -155,20 +173,28 @@ impl<'a> Output<'a> {
             Self::Host(array) => return Ok(Draft { array, upload: None }),
             Self::Device(target) => target,
         };
-        let (view, name) = (&target.view, target.view.name);
+        let view = &target.view;
+        let name = view.name;
         view.check_output(view.dtype(), view.shape())?;
         refuse_capture(&target.gpu.enter()?, stream, &format!("filling {name}"))?;
         let mut words = memory::zeroed((view.len() * view.dtype().size()).div_ceil(8), name)?;
         // SAFETY: `words` holds the whole span, and `Draft` lends the view only while it lives.
         let array = unsafe { ArrayMut::new(view.moved_to(words.as_mut_ptr() as *const u8)) };
-        Ok(Draft { array, upload: Some((target, words, stream)) })
+        Ok(Draft { array, upload: Some(PendingUpload { target, words, stream }) })
     }
 }
 
 /// An array that the host can fill: the caller's own, or a stand-in for one on a GPU.
 pub(crate) struct Draft<'a> {
     array: ArrayMut<'a>,
-    upload: Option<(DeviceArray<'a>, Vec<u64>, Stream)>,
+    upload: Option<PendingUpload<'a>>,
+}
+
+struct PendingUpload<'a> {
+    target: DeviceArray<'a>,
+    /// The memory of the stand-in.
+    words: Vec<u64>,
+    stream: Stream,
 }
 
 impl Draft<'_> {
@@ -178,7 +204,7 @@ impl Draft<'_> {
 
     /// Copies a stand-in to the GPU in the stream's order, and waits for that.
     pub(crate) fn deliver(self) -> Result<()> {
-        let Some((target, words, stream)) = self.upload else { return Ok(()) };
+        let Some(PendingUpload { target, words, stream }) = self.upload else { return Ok(()) };
         let Range { start, end } = target.span();
         let bytes = &bytemuck::cast_slice(&words)[..(end - start) as usize];
         target.gpu.enter()?.write(start, bytes, stream)

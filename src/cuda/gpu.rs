@@ -1,221 +1,157 @@
-//! GPUs, their primary contexts, and which of them can read each other's memory.
+//! A GPU as the rest of the library uses it: its primary context, kernels and working memory.
+//!
+//! [`Gpu::enter`] gives a [`Context`]. That has the methods of a [`ContextGuard`], which only call
+//! the driver, and adds those that need what the [`Gpu`] keeps between calls.
 
-use std::marker::PhantomData;
 use std::ops::Deref;
-use std::sync::Mutex;
 
-use super::driver::{self, Driver, Handle, cuda};
-use super::kernel::Loaded;
-use super::memory::{DeviceMemory, POINTER_DEVICE_ORDINAL, PinnedMemory};
-use super::pool::{self, Pool};
-use super::stream::Event;
-use crate::error::{Result, ensure};
-use crate::host;
-use crate::host::fork::ProcessLocal;
+use parking_lot::Mutex;
 
-const MULTIPROCESSOR_COUNT: u32 = 16;
-const CAPTURE_MODE_RELAXED: u32 = 2;
+use super::context::{ContextGuard, PrimaryContext};
+use super::driver::Driver;
+use super::kernel::{self, Kernel, KernelCache};
+use super::memory::{DeviceMemory, PinnedMemory};
+use super::pool::{self, PooledMemory, StreamOrderedPool};
+use super::stream::{Event, Stream};
+use crate::error::Result;
 
 /// Each GPU in use. Its context, kernels and pools stay until the process ends, since making a
 /// context again takes a large part of a second.
-static IN_USE: ProcessLocal<Mutex<Vec<&'static Gpu>>> = ProcessLocal::new();
+static IN_USE: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
 
 pub(crate) struct Gpu {
-    pub(crate) ordinal: i32,
-    /// The same in every process, unlike the ordinal.
-    pub(crate) uuid: [u8; 16],
-    pub(crate) multiprocessors: usize,
-    device: i32,
-    context: Handle,
-    pub(super) loaded: Mutex<Loaded>,
-    pub(super) staging: Pool<PinnedMemory>,
-    pub(super) scratch: Pool<DeviceMemory>,
+    pub(super) primary: PrimaryContext,
+    kernels: Mutex<KernelCache>,
+    staging: StreamOrderedPool<PinnedMemory>,
+    scratch: StreamOrderedPool<DeviceMemory>,
     pub(super) spare_events: Mutex<Vec<Event>>,
 }
 
-/// The driver's number for the GPU, which gets no context by this.
-pub(super) fn device(ordinal: i32) -> Result<i32> {
-    let (driver, count, mut device) = (Driver::get()?, Gpu::count()?, 0);
-    ensure!(
-        (0..count).contains(&ordinal),
-        Device,
-        "there is no GPU {ordinal}: this process sees {count}, numbered from 0"
-    );
-    // SAFETY: the output is a live local.
-    unsafe { cuda!(driver, cuDeviceGet(&mut device, ordinal))? };
-    Ok(device)
-}
+impl Deref for Gpu {
+    type Target = PrimaryContext;
 
-fn uuid(device: i32) -> Result<[u8; 16]> {
-    let (driver, mut uuid) = (Driver::get()?, [0; 16]);
-    // SAFETY: the output is a live local.
-    unsafe { cuda!(driver, cuDeviceGetUuid_v2(&mut uuid, device))? };
-    Ok(uuid)
-}
-
-fn can_read(device: i32, peer: i32) -> Result<bool> {
-    let (driver, mut can) = (Driver::get()?, 0);
-    // SAFETY: the output is a live local.
-    unsafe { cuda!(driver, cuDeviceCanAccessPeer(&mut can, device, peer))? };
-    Ok(can != 0)
-}
-
-/// All GPUs, in groups within which each can read every other.
-pub(crate) fn peer_groups() -> Result<Vec<Vec<i32>>> {
-    let mut groups: Vec<Vec<i32>> = Vec::new();
-    'gpus: for ordinal in 0..Gpu::count()? {
-        'groups: for group in &mut groups {
-            for &member in group.iter() {
-                let (one, other) = (device(ordinal)?, device(member)?);
-                if !(can_read(one, other)? && can_read(other, one)?) {
-                    continue 'groups;
-                }
-            }
-            group.push(ordinal);
-            continue 'gpus;
-        }
-        groups.push(vec![ordinal]);
+    fn deref(&self) -> &PrimaryContext {
+        &self.primary
     }
-    Ok(groups)
 }
 
 impl Gpu {
-    pub(crate) fn count() -> Result<i32> {
-        let (driver, mut count) = (Driver::get()?, 0);
-        // SAFETY: the output is a live local.
-        unsafe { cuda!(driver, cuDeviceGetCount(&mut count))? };
-        Ok(count)
-    }
-
+    /// The GPU with that ordinal. The first call makes its context.
     pub(crate) fn get(ordinal: i32) -> Result<&'static Self> {
-        let driver = Driver::get().map_err(|error| error.about(format_args!("GPU {ordinal}")))?;
+        // This comes before the lock, which a forked child must not take.
+        Driver::get().map_err(|error| error.about(format_args!("GPU {ordinal}")))?;
         let mut in_use = IN_USE.lock();
         if let Some(gpu) = in_use.iter().find(|gpu| gpu.ordinal == ordinal) {
             return Ok(gpu);
         }
-        let (device, mut multiprocessors, mut context) = (device(ordinal)?, 0, 0);
-        let uuid = uuid(device)?;
         let idle_limit = pool::idle_limit()?;
-        // SAFETY: the outputs are live locals.
-        unsafe {
-            cuda!(
-                driver,
-                cuDeviceGetAttribute(&mut multiprocessors, MULTIPROCESSOR_COUNT, device)
-            )?;
-            host::start_library(|| cuda!(driver, cuDevicePrimaryCtxRetain(&mut context, device)))?;
-        }
-        in_use.push(Box::leak(Box::new(Self {
-            ordinal,
-            uuid,
-            multiprocessors: multiprocessors as usize,
-            device,
-            context,
-            loaded: Mutex::default(),
-            staging: Pool::new(idle_limit),
-            scratch: Pool::new(idle_limit),
+        let gpu = Box::leak(Box::new(Self {
+            primary: PrimaryContext::retain(ordinal)?,
+            kernels: Mutex::default(),
+            staging: StreamOrderedPool::new(idle_limit),
+            scratch: StreamOrderedPool::new(idle_limit),
             spare_events: Mutex::default(),
-        })));
-        Ok(in_use[in_use.len() - 1])
+        }));
+        in_use.push(gpu);
+        Ok(gpu)
     }
 
-    /// Those on which this process has made a context.
-    pub(crate) fn in_use() -> Vec<&'static Self> {
-        IN_USE.lock().clone()
-    }
-
-    /// The ordinal of the GPU that holds an address. It makes no context.
-    pub(crate) fn holding(address: u64) -> Result<i32> {
-        let driver = Driver::get()?;
-        let mut ordinal = 0i32;
-        // SAFETY: the attribute is an int, and the output a live local.
-        let unknown = unsafe {
-            let out = (&raw mut ordinal).cast();
-            cuda!(driver, cuPointerGetAttribute(out, POINTER_DEVICE_ORDINAL, address), unless INVALID_VALUE)?
-        };
-        ensure!(unknown.is_none(), InvalidArgument, "{address:#x} is not CUDA memory");
-        Ok(ordinal)
-    }
-
-    /// The ordinal of the GPU with that UUID, if this process sees it.
-    pub(crate) fn find(wanted: [u8; 16]) -> Result<Option<i32>> {
-        for ordinal in 0..Self::count()? {
-            if uuid(device(ordinal)?)? == wanted {
-                return Ok(Some(ordinal));
-            }
-        }
-        Ok(None)
-    }
-
-    /// Makes this GPU current until the result is dropped. It fails in a forked child, so that no
-    /// destructor calls the driver there.
+    /// Makes this GPU current until the result is dropped. It fails in a forked child.
     pub(crate) fn enter(&'static self) -> Result<Context> {
-        let (driver, mut mode) = (Driver::get()?, CAPTURE_MODE_RELAXED);
-        // SAFETY: the context is retained for good.
-        unsafe { cuda!(driver, cuCtxPushCurrent_v2(self.context))? };
-        let mut context = Context { gpu: self, driver, callers_mode: None, thread: PhantomData };
-        // In the default mode, our allocating or polling would ruin a capture on any other thread.
-        // SAFETY: the mode is a live local.
-        unsafe { cuda!(driver, cuThreadExchangeStreamCaptureMode(&mut mode))? };
-        context.callers_mode = Some(mode);
-        Ok(context)
+        Ok(Context { gpu: self, guard: self.primary.push()? })
+    }
+
+    /// Frees the scratch and staging memory that no call is using, on every GPU, after a wait for
+    /// its queued work. It does not load the driver.
+    pub(crate) fn release_scratch() -> Result<()> {
+        if !Driver::is_started() {
+            return Ok(());
+        }
+        let in_use = IN_USE.lock().clone();
+        for gpu in in_use {
+            let context = gpu.enter()?;
+            gpu.scratch.release(&context)?;
+            gpu.staging.release(&context)?;
+        }
+        Ok(())
     }
 }
 
 /// Proof that a GPU is current on this thread. Drop these in the reverse order of entering.
 pub(crate) struct Context {
     pub(crate) gpu: &'static Gpu,
-    pub(super) driver: &'static Driver,
-    callers_mode: Option<u32>,
-    thread: PhantomData<*const ()>,
+    guard: ContextGuard,
 }
 
 impl Deref for Context {
-    type Target = Gpu;
+    type Target = ContextGuard;
 
-    fn deref(&self) -> &Gpu {
-        self.gpu
+    fn deref(&self) -> &ContextGuard {
+        &self.guard
     }
 }
 
 impl Context {
-    /// Waits for all work on this GPU, the caller's included.
-    pub(crate) fn synchronize(&self) -> Result<()> {
-        // SAFETY: it takes no pointer.
-        unsafe { cuda!(self.driver, cuCtxSynchronize()) }
+    /// Loads a kernel ahead of its first launch, which would otherwise wait for the whole GPU.
+    pub(crate) fn load(&self, kernel: Kernel) -> Result<()> {
+        self.gpu.kernels.lock().load(self, kernel).map(drop)
     }
 
-    /// Lets this GPU's kernels read the memory of `peer`, and says whether they can.
-    pub(super) fn reach(&self, peer: &Gpu) -> Result<bool> {
-        if peer.ordinal == self.ordinal {
-            return Ok(true);
-        }
-        if !can_read(self.device, peer.device)? {
-            return Ok(false);
-        }
-        // SAFETY: the peer's context is retained for good.
-        let refusal = unsafe {
-            cuda!(
-                self.driver,
-                cuCtxEnablePeerAccess(peer.context, 0),
-                unless PEER_ACCESS_ALREADY_ENABLED | PEER_ACCESS_UNSUPPORTED | TOO_MANY_PEERS
-            )?
-        };
-        Ok(refusal.is_none_or(|status| status == driver::PEER_ACCESS_ALREADY_ENABLED))
+    /// Queues `blocks` blocks. `argument` must have the layout of the kernel's parameter.
+    pub(crate) fn launch(
+        &self,
+        kernel: Kernel,
+        blocks: usize,
+        argument: &impl bytemuck::NoUninit,
+        stream: Stream,
+    ) -> Result<()> {
+        let function = self.gpu.kernels.lock().load(self, kernel)?;
+        kernel::launch(self, function, blocks, kernel.threads, bytemuck::bytes_of(argument), stream)
+    }
+
+    /// At least `len` bytes of pinned memory that the host may fill now. Not for a capture.
+    pub(crate) fn staging(
+        &self,
+        len: usize,
+        stream: Stream,
+    ) -> Result<PooledMemory<'_, PinnedMemory>> {
+        let allocate = |len| self.allocate_pinned(len, "staging");
+        self.gpu.staging.take_for_host(self, len, stream, allocate)
+    }
+
+    /// At least `len` bytes of device memory for the stream's next work. Not for a capture.
+    pub(crate) fn scratch(
+        &self,
+        len: usize,
+        stream: Stream,
+    ) -> Result<PooledMemory<'_, DeviceMemory>> {
+        let allocate = |len| self.allocate(len, "scratch");
+        self.gpu.scratch.take_for_stream(self, len, stream, allocate)
+    }
+
+    /// Idle scratch memory for a graph to keep, if there is any: nothing is allocated.
+    pub(crate) fn spare_scratch(&self, len: usize) -> Result<Option<DeviceMemory>> {
+        self.gpu.scratch.remove_idle(self, len)
+    }
+
+    /// Queues a copy to the device of `len` bytes, which `fill` writes to pinned memory now.
+    pub(crate) fn send(
+        &self,
+        to: u64,
+        len: usize,
+        stream: Stream,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        let mut staging = self.staging(len, stream)?;
+        fill(&mut staging.bytes_mut()[..len])?;
+        self.send_pinned(to, staging.address, len, stream)
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // Every use of the GPU ends here.
-        if self.callers_mode.is_some() {
-            self.trim_scratch();
-        }
-        // SAFETY: the outputs are live locals. Neither call can fail while the driver works.
-        unsafe {
-            if let Some(mut mode) = self.callers_mode {
-                (self.driver.cuThreadExchangeStreamCaptureMode)(&mut mode);
-            }
-            (self.driver.cuCtxPopCurrent_v2)(&mut 0);
-        }
+        // Every use of the GPU ends here, so no pool stays over its limit for long.
+        self.gpu.scratch.trim(&self.guard);
+        self.gpu.staging.trim(&self.guard);
     }
 }

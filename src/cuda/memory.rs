@@ -1,34 +1,32 @@
-//! Device memory, pinned host memory, and copies between them.
+//! Allocates device memory and pinned host memory, and copies between them.
+//!
+//! A copy from or to a slice waits until it is done, since the slice is only borrowed. The other
+//! copies and the fills are only queued.
 
+use std::ffi::c_void;
 use std::slice;
 use std::sync::atomic::AtomicU64;
 
+use cudarc::driver::sys::{
+    CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUpointer_attribute,
+};
+
+use super::context::{ContextGuard, PrimaryContext};
 use super::driver::cuda;
-use super::gpu::{Context, Gpu};
 use super::stream::Stream;
 use crate::error::Result;
 use crate::host::limits;
 
-/// `PORTABLE | DEVICEMAP`: every GPU's kernels can reach it.
-pub(super) const FOR_ALL_GPUS: u32 = 1 | 2;
-
-pub(super) const POINTER_MEMORY_TYPE: u32 = 2;
-pub(super) const POINTER_DEVICE_POINTER: u32 = 3;
-pub(super) const POINTER_IS_MANAGED: u32 = 8;
-pub(super) const POINTER_DEVICE_ORDINAL: u32 = 9;
-pub(super) const POINTER_RANGE_START: u32 = 11;
-pub(super) const MEMORY_TYPE_DEVICE: u64 = 2;
-
 /// Uninitialised memory on one GPU. Freeing it waits for that GPU.
 pub(crate) struct DeviceMemory {
-    pub(crate) gpu: &'static Gpu,
+    pub(super) primary: &'static PrimaryContext,
     pub(crate) address: u64,
     pub(crate) len: usize,
 }
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
-        if let Ok(context) = self.gpu.enter() {
+        if let Ok(context) = self.primary.push() {
             // SAFETY: the memory is ours.
             unsafe { (context.driver.cuMemFree_v2)(self.address) };
         }
@@ -37,7 +35,7 @@ impl Drop for DeviceMemory {
 
 /// Host memory that kernels reach at the same address. Leave it alone while one may be using it.
 pub(crate) struct PinnedMemory {
-    gpu: &'static Gpu,
+    primary: &'static PrimaryContext,
     pub(crate) address: u64,
     pub(crate) len: usize,
 }
@@ -57,29 +55,27 @@ impl PinnedMemory {
 
 impl Drop for PinnedMemory {
     fn drop(&mut self) {
-        if let Ok(context) = self.gpu.enter() {
+        if let Ok(context) = self.primary.push() {
             // SAFETY: the memory is ours.
-            unsafe { (context.driver.cuMemFreeHost)(self.address as *mut u8) };
+            unsafe { (context.driver.cuMemFreeHost)(self.address as *mut c_void) };
         }
     }
 }
 
-impl Context {
+impl ContextGuard {
     /// `purpose` completes "bytes for ...".
     pub(crate) fn allocate(&self, len: usize, purpose: &str) -> Result<DeviceMemory> {
         let mut address = 0;
         // SAFETY: the output is a live local.
-        unsafe { cuda!(self.driver, cuMemAlloc_v2(&mut address, len.max(1))) }.map_err(
-            |error| {
-                let free =
-                    self.free_memory().map_or(String::new(), |free| format!(", with {free} free"));
-                error.about(format!(
-                    "cannot have {len} bytes for {purpose} on GPU {}{free}",
-                    self.ordinal
-                ))
-            },
-        )?;
-        Ok(DeviceMemory { gpu: self.gpu, address, len })
+        let allocated = unsafe { cuda!(self.driver, cuMemAlloc_v2(&mut address, len.max(1))) };
+        if let Err(error) = allocated {
+            let gpu = self.ordinal;
+            let free =
+                self.free_memory().map_or(String::new(), |free| format!(", with {free} free"));
+            let failure = format!("cannot have {len} bytes for {purpose} on GPU {gpu}{free}");
+            return Err(error.about(failure));
+        }
+        Ok(DeviceMemory { primary: self.primary, address, len })
     }
 
     pub(crate) fn free_memory(&self) -> Result<usize> {
@@ -91,11 +87,13 @@ impl Context {
 
     pub(crate) fn allocate_pinned(&self, len: usize, purpose: &str) -> Result<PinnedMemory> {
         limits::ensure_memory(len, purpose)?;
+        // Every GPU's kernels can reach it.
+        let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
         let mut start = std::ptr::null_mut();
         // SAFETY: the output is a live local.
-        unsafe { cuda!(self.driver, cuMemHostAlloc(&mut start, len.max(1), FOR_ALL_GPUS)) }
+        unsafe { cuda!(self.driver, cuMemHostAlloc(&mut start, len.max(1), flags)) }
             .map_err(|error| error.about(format!("cannot pin {len} bytes for {purpose}")))?;
-        Ok(PinnedMemory { gpu: self.gpu, address: start as u64, len })
+        Ok(PinnedMemory { primary: self.primary, address: start as u64, len })
     }
 
     /// A copy of `bytes` on this GPU, ready for any stream.
@@ -108,10 +106,9 @@ impl Context {
     /// Copies to the device in the stream's order, and waits for that.
     pub(crate) fn write(&self, to: u64, bytes: &[u8], stream: Stream) -> Result<()> {
         if !bytes.is_empty() {
+            let from = bytes.as_ptr().cast();
             // SAFETY: the slice is borrowed until the wait is over.
-            unsafe {
-                cuda!(self.driver, cuMemcpyHtoDAsync_v2(to, bytes.as_ptr(), bytes.len(), stream.0))?
-            };
+            unsafe { cuda!(self.driver, cuMemcpyHtoDAsync_v2(to, from, bytes.len(), stream.0))? };
         }
         self.finish_copy(stream)
     }
@@ -119,13 +116,9 @@ impl Context {
     /// Copies from the device in the stream's order, and waits for that.
     pub(crate) fn read(&self, from: u64, out: &mut [u8], stream: Stream) -> Result<()> {
         if !out.is_empty() {
+            let to = out.as_mut_ptr().cast();
             // SAFETY: the slice is borrowed until the wait is over.
-            unsafe {
-                cuda!(
-                    self.driver,
-                    cuMemcpyDtoHAsync_v2(out.as_mut_ptr(), from, out.len(), stream.0)
-                )?
-            };
+            unsafe { cuda!(self.driver, cuMemcpyDtoHAsync_v2(to, from, out.len(), stream.0))? };
         }
         self.finish_copy(stream)
     }
@@ -141,23 +134,11 @@ impl Context {
         unsafe { cuda!(self.driver, cuMemcpyDtoDAsync_v2(to, from, len, stream.0)) }
     }
 
-    /// Queues a copy to the device of `len` bytes, which `fill` writes to pinned memory now.
-    pub(crate) fn send(
-        &self,
-        to: u64,
-        len: usize,
-        stream: Stream,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<()> {
-        let mut staging = self.staging(len, stream)?;
-        fill(&mut staging.bytes_mut()[..len])?;
-        self.send_pinned(to, staging.address, len, stream)
-    }
-
     /// Queues a copy to the device from the address of [`PinnedMemory`].
     pub(crate) fn send_pinned(&self, to: u64, from: u64, len: usize, stream: Stream) -> Result<()> {
-        // SAFETY: the driver only reads, and its lender keeps pinned memory until the work is done.
-        unsafe { cuda!(self.driver, cuMemcpyHtoDAsync_v2(to, from as *const u8, len, stream.0)) }
+        let from = from as *const c_void;
+        // SAFETY: the driver only reads, and its owner keeps pinned memory until the work is done.
+        unsafe { cuda!(self.driver, cuMemcpyHtoDAsync_v2(to, from, len, stream.0)) }
     }
 
     /// Queues the zeroing of device memory.
@@ -171,13 +152,22 @@ impl Context {
         unsafe { cuda!(self.driver, cuMemsetD8Async(address, byte, len, stream.0)) }
     }
 
-    /// One of the `POINTER_` facts about an address, or `None` if CUDA knows none here.
-    pub(super) fn pointer_fact(&self, fact: u32, address: u64) -> Result<Option<u64>> {
+    /// An attribute of an address, or `None` if CUDA knows no such address here. The attribute must
+    /// be an integer or an address.
+    pub(super) fn pointer_attribute(
+        &self,
+        attribute: CUpointer_attribute,
+        address: u64,
+    ) -> Result<Option<u64>> {
         let mut value = 0u64;
-        // SAFETY: each of those facts has at most eight bytes, which are little-endian.
+        let out = (&raw mut value).cast();
+        // SAFETY: such an attribute has at most eight bytes, which are little-endian.
         let unknown = unsafe {
-            let value = (&raw mut value).cast();
-            cuda!(self.driver, cuPointerGetAttribute(value, fact, address), unless INVALID_VALUE)?
+            cuda!(
+                self.driver,
+                cuPointerGetAttribute(out, attribute, address),
+                unless CUDA_ERROR_INVALID_VALUE
+            )?
         };
         Ok(unknown.is_none().then_some(value))
     }

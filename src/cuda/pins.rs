@@ -3,43 +3,48 @@
 //! It goes chunk by chunk, since drivers refuse very large single calls, and chunks are counted,
 //! since none can be pinned twice.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::ffi::c_void;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR;
+use cudarc::driver::sys::{
+    CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CU_MEMHOSTREGISTER_READ_ONLY,
+};
+use once_cell::race::OnceBox;
+use parking_lot::Mutex;
+
+use super::context::{ContextGuard, PrimaryContext};
 use super::driver::cuda;
-use super::gpu::{Context, Gpu};
-use super::memory::{FOR_ALL_GPUS, POINTER_RANGE_START};
+use super::gpu::Context;
 use crate::error::{Result, ensure};
-use crate::host::fork::ProcessLocal;
 use crate::host::{self, limits};
 
-const READ_ONLY: u32 = 8;
 const DEFAULT_CHUNK: usize = 1 << 30;
 const PAGE: usize = 4096;
 
-/// How many [`Pins`] hold the chunk at each address.
-static HOLDERS: ProcessLocal<Mutex<HashMap<usize, usize>>> = ProcessLocal::new();
+/// How many [`Pins`] have the chunk at each address. Lock it only with a context current.
+static REFERENCE_COUNTS: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
 
-/// The size of a chunk. It is read once, so that all holders agree on the edges.
+/// The size of a chunk. It is read once, so that all users of a mapping agree on the edges.
 fn chunk_size() -> Result<usize> {
-    static SIZE: ProcessLocal<Mutex<Option<usize>>> = ProcessLocal::new();
-    let mut known = SIZE.lock();
-    if known.is_none() {
+    static SIZE: OnceBox<usize> = OnceBox::new();
+    let read = || {
         let size = host::setting("ROWFEED_PIN_CHUNK_BYTES")?.unwrap_or(DEFAULT_CHUNK);
         ensure!(
             size > 0 && size.is_multiple_of(PAGE),
             InvalidArgument,
             "ROWFEED_PIN_CHUNK_BYTES is {size}, but must be a positive multiple of {PAGE}"
         );
-        *known = Some(size);
-    }
-    Ok(known.unwrap_or(DEFAULT_CHUNK))
+        Ok(Box::new(size))
+    };
+    SIZE.get_or_try_init(read).copied()
 }
 
 /// Pinned chunks of one mapping. Wait for the kernels that read them before dropping this.
 pub(crate) struct Pins {
-    gpu: &'static Gpu,
+    primary: &'static PrimaryContext,
     /// Host addresses, ascending and adjacent, each with its address on this GPU.
     chunks: Vec<(Range<usize>, u64)>,
     mapping: Arc<dyn Send + Sync>,
@@ -55,28 +60,27 @@ impl Pins {
         wanted: Range<usize>,
         writable: bool,
     ) -> Result<Option<Self>> {
-        let (size, driver) = (chunk_size()?, context.driver);
+        let size = chunk_size()?;
         // Pinning a file reads all of it, for good. Writable memory is resident already.
         if !writable && limits::ensure_memory(wanted.len(), "pinning").is_err() {
             return Ok(None);
         }
-        let mut pins = Self { gpu: context.gpu, chunks: Vec::new(), mapping: owner };
+        // Every GPU's kernels can reach it.
+        let mut flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+        if !writable {
+            flags |= CU_MEMHOSTREGISTER_READ_ONLY;
+        }
+        let mut pins = Self { primary: context.primary, chunks: Vec::new(), mapping: owner };
         for offset in (wanted.start / size * size..wanted.end).step_by(size) {
             let start = whole[offset..].as_ptr();
             // A mapping covers whole pages.
             let len = size.min(whole.len() - offset).next_multiple_of(PAGE);
-            let flags = FOR_ALL_GPUS | if writable { 0 } else { READ_ONLY };
-            let mut holders = HOLDERS.lock();
-            // SAFETY: the range stays mapped until its last holder has unregistered it.
-            let refused = !holders.contains_key(&(start as usize))
-                && unsafe { cuda!(driver, cuMemHostRegister_v2(start, len, flags)) }.is_err();
-            if refused {
-                drop(holders);
+            let chunk = start as usize..start as usize + len;
+            if !register(context, &chunk, flags) {
                 return Ok(None);
             }
-            *holders.entry(start as usize).or_default() += 1;
-            drop(holders);
-            pins.chunks.push((start as usize..start as usize + len, 0));
+            // It is listed first, so that a failure below unregisters it.
+            pins.chunks.push((chunk, 0));
             let last = pins.chunks.len() - 1;
             pins.chunks[last].1 = device_address(context, start)?;
         }
@@ -94,24 +98,46 @@ impl Pins {
 
 impl Drop for Pins {
     fn drop(&mut self) {
-        let Ok(context) = self.gpu.enter() else {
+        let Ok(context) = self.primary.push() else {
             // Memory that is still registered must never be mapped again as something else.
             return std::mem::forget(self.mapping.clone());
         };
-        let mut holders = HOLDERS.lock();
-        for (range, _) in &self.chunks {
-            let count = holders.remove(&range.start).unwrap_or(1);
-            if count > 1 {
-                holders.insert(range.start, count - 1);
-            } else {
-                // SAFETY: we registered it, and it is still mapped.
-                unsafe { (context.driver.cuMemHostUnregister)(range.start as *const u8) };
-            }
+        for (chunk, _) in &self.chunks {
+            unregister(&context, chunk);
         }
     }
 }
 
-fn device_address(context: &Context, byte: *const u8) -> Result<u64> {
+/// Counts one more user of a chunk, and pins it for the first. False if the driver refuses.
+fn register(context: &ContextGuard, chunk: &Range<usize>, flags: u32) -> bool {
+    let mut counts = REFERENCE_COUNTS.lock();
+    if !counts.contains_key(&chunk.start) {
+        let start = chunk.start as *mut c_void;
+        // SAFETY: the range stays mapped until its last user has unregistered it.
+        let registered =
+            unsafe { cuda!(context.driver, cuMemHostRegister_v2(start, chunk.len(), flags)) };
+        if registered.is_err() {
+            return false;
+        }
+    }
+    *counts.entry(chunk.start).or_default() += 1;
+    true
+}
+
+/// Undoes one [`register`].
+fn unregister(context: &ContextGuard, chunk: &Range<usize>) {
+    let mut counts = REFERENCE_COUNTS.lock();
+    let count = counts.remove(&chunk.start).unwrap_or(1);
+    if count > 1 {
+        counts.insert(chunk.start, count - 1);
+    } else {
+        // SAFETY: we registered it, and it is still mapped.
+        unsafe { (context.driver.cuMemHostUnregister)(chunk.start as *mut c_void) };
+    }
+}
+
+fn device_address(context: &ContextGuard, byte: *const u8) -> Result<u64> {
+    let byte = byte.cast_mut().cast();
     let mut address = 0;
     // SAFETY: the output is a live local, and the byte is only looked up.
     unsafe { cuda!(context.driver, cuMemHostGetDevicePointer_v2(&mut address, byte, 0))? };
@@ -119,9 +145,16 @@ fn device_address(context: &Context, byte: *const u8) -> Result<u64> {
 }
 
 /// Where this GPU sees the start of `span`, if the caller has pinned all of it in one piece.
-pub(crate) fn pinned_by_caller(context: &Context, span: Range<*const u8>) -> Result<Option<u64>> {
-    let piece = |byte: *const u8| context.pointer_fact(POINTER_RANGE_START, byte as u64);
-    let first = piece(span.start)?;
-    let whole = first.is_some() && first == piece(span.end.wrapping_sub(1))?;
-    Ok(whole.then(|| device_address(context, span.start).ok()).flatten())
+pub(crate) fn pinned_by_caller(
+    context: &ContextGuard,
+    span: Range<*const u8>,
+) -> Result<Option<u64>> {
+    let range_start = |byte: *const u8| {
+        context.pointer_attribute(CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, byte as u64)
+    };
+    let first = range_start(span.start)?;
+    if first.is_none() || first != range_start(span.end.wrapping_sub(1))? {
+        return Ok(None);
+    }
+    Ok(device_address(context, span.start).ok())
 }

@@ -1,117 +1,98 @@
-//! Streams and events.
+//! Streams, which are queues of work on a GPU, and events, which are points in them.
+//!
+//! A [`Stream`] is only a name, usually the caller's. [`OwnStream`] and [`Event`] are ours, and are
+//! destroyed when they are dropped.
 
 use std::ffi::c_void;
+use std::ptr::{null_mut, without_provenance_mut};
 
-use super::driver::{Driver, Handle, cuda};
-use super::gpu::{Context, Gpu};
+use cudarc::driver::sys::CUevent_flags::CU_EVENT_DISABLE_TIMING;
+use cudarc::driver::sys::CUstream_flags::CU_STREAM_NON_BLOCKING;
+use cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+use cudarc::driver::sys::{CUevent, CUstream};
+
+use super::context::{ContextGuard, PrimaryContext};
+use super::driver::cuda;
 use crate::error::Result;
-use crate::host::fork::lock;
 
-const STREAM_NON_BLOCKING: u32 = 1;
-const EVENT_DISABLE_TIMING: u32 = 2;
-const MAX_SPARE_EVENTS: usize = 64;
+// cudarc lacks these two, which cuda.h defines as pointers. A test compares them with it.
+const CU_STREAM_LEGACY: usize = 1;
+const CU_STREAM_PER_THREAD: usize = 2;
 
 /// A stream that someone else owns.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Stream(pub(super) Handle);
+pub(crate) struct Stream(pub(super) CUstream);
+
+// SAFETY: the handle is only passed to the driver, which lets any thread use a stream.
+unsafe impl Send for Stream {}
+// SAFETY: as above.
+unsafe impl Sync for Stream {}
 
 impl Stream {
     /// The legacy default stream, which NULL also names.
-    pub(crate) const LEGACY: Self = Self(1);
+    pub(crate) const LEGACY: Self = Self(without_provenance_mut(CU_STREAM_LEGACY));
+    /// The default stream of whichever thread uses it.
+    pub(crate) const PER_THREAD: Self = Self(without_provenance_mut(CU_STREAM_PER_THREAD));
 
     pub(crate) fn from_raw(stream: *mut c_void) -> Self {
-        Self((stream as Handle).max(Self::LEGACY.0))
+        if stream.is_null() { Self::LEGACY } else { Self(stream.cast()) }
     }
 
-    pub(crate) fn raw(self) -> usize {
-        self.0
+    pub(crate) fn raw(self) -> *mut c_void {
+        self.0.cast()
     }
 }
 
 /// A stream of ours, which waits for no other.
-pub(crate) struct OwnStream(&'static Gpu, Handle);
+pub(crate) struct OwnStream {
+    primary: &'static PrimaryContext,
+    stream: Stream,
+}
 
 impl OwnStream {
     pub(crate) fn get(&self) -> Stream {
-        Stream(self.1)
+        self.stream
     }
 }
 
 impl Drop for OwnStream {
     fn drop(&mut self) {
-        if let Ok(context) = self.0.enter() {
+        if let Ok(context) = self.primary.push() {
             // SAFETY: the stream is ours. The wait keeps a failed call's work from outliving it.
             unsafe {
-                (context.driver.cuStreamSynchronize)(self.1);
-                (context.driver.cuStreamDestroy_v2)(self.1);
+                (context.driver.cuStreamSynchronize)(self.stream.0);
+                (context.driver.cuStreamDestroy_v2)(self.stream.0);
             }
         }
     }
 }
 
 /// A point in a stream.
-pub(crate) struct Event(&'static Gpu, Handle);
+pub(crate) struct Event {
+    primary: &'static PrimaryContext,
+    handle: CUevent,
+}
+
+// SAFETY: the handle is only passed to the driver, which lets any thread use an event.
+unsafe impl Send for Event {}
+// SAFETY: as above.
+unsafe impl Sync for Event {}
 
 impl Drop for Event {
     fn drop(&mut self) {
-        if let Ok(context) = self.0.enter() {
+        if let Ok(context) = self.primary.push() {
             // SAFETY: the event is ours.
-            unsafe { (context.driver.cuEventDestroy_v2)(self.1) };
+            unsafe { (context.driver.cuEventDestroy_v2)(self.handle) };
         }
     }
 }
 
-/// An event that has been recorded. It is used again once dropped, so that marking allocates nothing.
-pub(crate) struct Marker(Option<Event>);
-
-impl Marker {
-    fn event(&self) -> &Event {
-        self.0.as_ref().expect("held until the drop")
-    }
-
-    pub(crate) fn is_reached(&self) -> Result<bool> {
-        self.event().0.enter()?.is_reached(self.event())
-    }
-}
-
-impl Drop for Marker {
-    fn drop(&mut self) {
-        let event = self.0.take().expect("held until the drop");
-        // A forked child must not take the parent's lock.
-        if Driver::get().is_ok() {
-            let mut spare = lock(&event.0.spare_events);
-            if spare.len() < MAX_SPARE_EVENTS {
-                spare.push(event);
-            }
-        }
-    }
-}
-
-impl Context {
-    /// The end of the stream's work so far, or `None` while it is being captured.
-    pub(crate) fn mark(&self, stream: Stream) -> Result<Option<Marker>> {
-        if self.is_capturing(stream)? {
-            return Ok(None);
-        }
-        let spare = lock(&self.spare_events).pop();
-        let marker = Marker(Some(spare.map_or_else(|| self.new_event(), Ok)?));
-        self.record(marker.event(), stream)?;
-        Ok(Some(marker))
-    }
-
-    /// Makes the later work on `stream` wait for the work on `earlier`, except in a capture.
-    pub(crate) fn order_streams(&self, stream: Stream, earlier: Stream) -> Result<()> {
-        if stream == earlier || self.is_capturing(stream)? {
-            return Ok(());
-        }
-        self.mark(earlier)?.map_or(Ok(()), |marker| self.order_after(marker.event(), stream))
-    }
-
+impl ContextGuard {
     pub(crate) fn new_stream(&self) -> Result<OwnStream> {
-        let mut stream = 0;
+        let mut handle = null_mut();
         // SAFETY: the output is a live local.
-        unsafe { cuda!(self.driver, cuStreamCreate(&mut stream, STREAM_NON_BLOCKING))? };
-        Ok(OwnStream(self.gpu, stream))
+        unsafe { cuda!(self.driver, cuStreamCreate(&mut handle, CU_STREAM_NON_BLOCKING as u32))? };
+        Ok(OwnStream { primary: self.primary, stream: Stream(handle) })
     }
 
     /// Blocks until the stream's work is done.
@@ -122,38 +103,41 @@ impl Context {
 
     /// Whether the stream's work is being recorded into a graph.
     pub(crate) fn is_capturing(&self, stream: Stream) -> Result<bool> {
-        let mut status = 0;
-        // SAFETY: the output is a live local.
-        unsafe { cuda!(self.driver, cuStreamIsCapturing(stream.0, &mut status))? };
-        Ok(status != 0)
+        let mut status = 0u32;
+        // SAFETY: the output is a live local of the enum's size.
+        unsafe { cuda!(self.driver, cuStreamIsCapturing(stream.0, (&raw mut status).cast()))? };
+        Ok(status != CU_STREAM_CAPTURE_STATUS_NONE as u32)
     }
 
     pub(crate) fn new_event(&self) -> Result<Event> {
-        let mut event = 0;
+        let mut handle = null_mut();
         // SAFETY: the output is a live local.
-        unsafe { cuda!(self.driver, cuEventCreate(&mut event, EVENT_DISABLE_TIMING))? };
-        Ok(Event(self.gpu, event))
+        unsafe { cuda!(self.driver, cuEventCreate(&mut handle, CU_EVENT_DISABLE_TIMING as u32))? };
+        Ok(Event { primary: self.primary, handle })
     }
 
+    /// Moves the event to the end of the stream's work so far.
     pub(crate) fn record(&self, event: &Event, stream: Stream) -> Result<()> {
         // SAFETY: the event is alive.
-        unsafe { cuda!(self.driver, cuEventRecord(event.1, stream.0)) }
+        unsafe { cuda!(self.driver, cuEventRecord(event.handle, stream.0)) }
     }
 
     pub(crate) fn is_reached(&self, event: &Event) -> Result<bool> {
         // SAFETY: the event is alive.
-        Ok(unsafe { cuda!(self.driver, cuEventQuery(event.1), unless NOT_READY)? }.is_none())
+        let pending =
+            unsafe { cuda!(self.driver, cuEventQuery(event.handle), unless CUDA_ERROR_NOT_READY)? };
+        Ok(pending.is_none())
     }
 
     /// Blocks until the event is reached.
     pub(crate) fn wait_for(&self, event: &Event) -> Result<()> {
         // SAFETY: the event is alive.
-        unsafe { cuda!(self.driver, cuEventSynchronize(event.1)) }
+        unsafe { cuda!(self.driver, cuEventSynchronize(event.handle)) }
     }
 
     /// Makes the stream's later work, but not the host, wait for the event.
     pub(crate) fn order_after(&self, event: &Event, stream: Stream) -> Result<()> {
         // SAFETY: the event is alive.
-        unsafe { cuda!(self.driver, cuStreamWaitEvent(stream.0, event.1, 0)) }
+        unsafe { cuda!(self.driver, cuStreamWaitEvent(stream.0, event.handle, 0)) }
     }
 }

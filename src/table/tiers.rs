@@ -71,7 +71,7 @@ impl Tiers<'_> {
         if self.groups.is_empty() {
             // Each rank makes a store of its own, and would otherwise fill the others' GPUs too.
             if let Some(rank) = local_rank() {
-                let own = self.device.unwrap_or(rank % Gpu::count()?.max(1));
+                let own = self.device.unwrap_or(rank % cuda::device::count()?.max(1));
                 return Ok(vec![vec![own]]);
             }
             let mut groups = cuda::peer_groups()?;

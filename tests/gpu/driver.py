@@ -244,11 +244,12 @@ def violation():
     return text.value.decode()
 
 
-def entry_points():
-    """The argument types of each driver function that the library declares."""
-    source = (ROOT / "src/cuda/driver.rs").read_text()
-    declared = re.findall(r"^    (cu\w+)\((.*?)\);$", source, re.MULTILINE | re.DOTALL)
-    return {name: [kind for kind in types.split(", ") if kind] for name, types in declared}
+def entry_points(source="src/cuda/driver.rs"):
+    """The argument types and the result type of each function that the library declares there."""
+    declared = re.findall(
+        r"^    (\w+)\((.*)\) -> (.*);$", (ROOT / source).read_text(), re.MULTILINE
+    )
+    return {name: (re.findall(r"[^, ][^,]*", types), result) for name, types, result in declared}
 
 
 def fallible_calls():

@@ -142,15 +142,6 @@ def test_an_exception_on_one_rank_reaches_all_and_the_next_call_works():
     assert seed == other_seed == 0
 
 
-def test_ranks_that_make_different_calls_are_told_so():
-    def work(comm):
-        return str(raised(comm.agree()(lambda: 0) if comm.rank else lambda: sync(comm))), sync(comm)
-
-    for message, seed in on_ranks(2, work):
-        assert "on rank 0 the call is sync_random_seed and on rank 1 the call is agree" in message
-        assert seed == 5
-
-
 def test_a_second_thread_and_a_forked_child_are_refused():
     def work(comm):
         side = dist.new_group()

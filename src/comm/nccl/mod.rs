@@ -1,60 +1,86 @@
 //! NCCL as an engine.
 //!
-//! Host memory goes through staging of a fixed size, so that no rank can run out of memory halfway
-//! through a collective. GPU memory goes directly, but in the same rounds, so ranks may mix the two.
+//! Host memory goes through staging buffers of a fixed size, so that no rank can run out of memory
+//! halfway through a collective. A long message therefore goes in rounds, one chunk in each. GPU
+//! memory goes directly, but in the same rounds, so ranks may mix the two.
+//!
+//! `library` has NCCL's functions, `deadline` paces the polling, and `nccl_comm` opens, polls and
+//! closes one `ncclComm_t`. This file has the collectives.
 
+mod deadline;
 mod library;
-mod link;
+mod nccl_comm;
 
 use std::ffi::c_void;
 use std::ops::Range;
-use std::sync::Mutex;
 
-pub(crate) use self::library::UniqueId;
-use self::library::{Handle, INT64, Library, SUCCESS, SUM, UINT8};
-use self::link::{Deadline, Link};
-use super::{Communicator, parts};
+use cudarc::nccl::sys::ncclDataType_t::{ncclInt64, ncclUint8};
+use cudarc::nccl::sys::ncclRedOp_t::ncclSum;
+use cudarc::nccl::sys::{cudaStream_t, ncclComm_t, ncclUniqueId};
+use parking_lot::Mutex;
+
+use self::deadline::Deadline;
+use self::library::{IN_PROGRESS, NcclLibrary, SUCCESS};
+use self::nccl_comm::NcclComm;
+use super::communicator::{Communicator, check_rank, parts};
+use crate::cuda::entry_points::Status;
 use crate::cuda::{Context, DeviceMemory, Gpu, OwnStream, Stream};
 use crate::error::{Result, ensure, error};
-use crate::host::fork::lock;
 use crate::host::{self, memory};
 
 /// The most bytes that a rank sends in one round, and the most that it receives.
 const ROUND: usize = 32 << 20;
-/// Names the default stream of whichever thread uses it. A non-blocking communicator may launch
-/// from a thread of its own, so NCCL must never be given it.
-const PER_THREAD_STREAM: Handle = 2;
 
-pub(crate) fn unique_id() -> Result<UniqueId> {
-    let (library, mut id) = (Library::get()?, UniqueId([0; 128]));
+/// The bytes of an `ncclUniqueId`.
+pub(crate) type UniqueId = [u8; size_of::<ncclUniqueId>()];
+
+pub(super) fn unique_id() -> Result<UniqueId> {
+    let library = NcclLibrary::get()?;
+    let mut id = ncclUniqueId { internal: [0; _] };
     // SAFETY: the output is a live local.
     let make = || unsafe { (library.ncclGetUniqueId)(&mut id) };
     // NCCL opens a socket here, and starts a thread that listens on it.
     library.check("making an id", host::start_library(make))?;
-    Ok(id)
+    Ok(bytemuck::cast(id.internal))
 }
 
 /// The release of the library that would be used, such as "2.19.3".
 pub(crate) fn version() -> Result<String> {
-    Library::get()?.version().map(|(_, text)| text)
+    NcclLibrary::get()?.version().map(library::version_text)
 }
 
-struct Open {
-    link: Link,
-    room: Room,
-}
-
-struct Room {
+/// The stream and the buffers through which host memory goes.
+struct Staging {
     stream: OwnStream,
     /// Two rounds: one to send and one to receive.
-    staging: DeviceMemory,
-    /// One round, in which all ranks' pieces are packed for a single copy.
-    packed: Vec<u8>,
+    device: DeviceMemory,
+    /// One round, in which all ranks' chunks are packed for a single copy.
+    host: Vec<u8>,
 }
 
-pub(crate) struct Nccl {
-    /// `None` once it has failed.
-    open: Mutex<Option<Open>>,
+impl Staging {
+    fn new(context: &Context) -> Result<Self> {
+        Ok(Self {
+            stream: context.new_stream()?,
+            device: context.allocate(2 * ROUND, "NCCL's messages")?,
+            host: memory::zeroed(ROUND, "NCCL's messages")?,
+        })
+    }
+
+    fn send_address(&self) -> u64 {
+        self.device.address
+    }
+
+    fn receive_address(&self) -> u64 {
+        self.device.address + ROUND as u64
+    }
+}
+
+pub(super) struct NcclEngine {
+    /// `None` once it has failed. A forked child never takes this lock: its calls are refused
+    /// before they get here, and it leaks the engine.
+    open: Mutex<Option<(NcclComm, Staging)>>,
+    /// False if the `ncclComm_t` is the caller's.
     owned: bool,
     rank: usize,
     size: usize,
@@ -62,165 +88,198 @@ pub(crate) struct Nccl {
     timeout: f64,
 }
 
-fn prepare(context: &Context, timeout: f64) -> Result<Room> {
+fn check_timeout(timeout: f64) -> Result<()> {
     ensure!(timeout > 0.0, InvalidArgument, "timeout is {timeout}, but must be positive");
-    Ok(Room {
-        stream: context.new_stream()?,
-        staging: context.allocate(2 * ROUND, "NCCL's messages")?,
-        packed: memory::zeroed(ROUND, "NCCL's messages")?,
-    })
+    Ok(())
 }
 
-impl Nccl {
+impl NcclEngine {
     /// Collective.
-    pub(crate) fn join(id: UniqueId, rank: i32, size: i32, gpu: i32, timeout: f64) -> Result<Self> {
+    pub(super) fn join(id: UniqueId, rank: i32, size: i32, gpu: i32, timeout: f64) -> Result<Self> {
+        check_rank(rank, size)?;
         let context = Gpu::get(gpu)?.enter()?;
-        let room = prepare(&context, timeout)?;
-        let link = Link::join(&context, id, (rank, size), timeout)?;
-        let open = Mutex::new(Some(Open { link, room }));
+        check_timeout(timeout)?;
+        let staging = Staging::new(&context)?;
+        let id = ncclUniqueId { internal: bytemuck::cast(id) };
+        let comm = NcclComm::join(&context, id, rank, size, timeout)?;
+        let open = Mutex::new(Some((comm, staging)));
         Ok(Self { open, owned: true, rank: rank as usize, size: size as usize, gpu, timeout })
     }
 
     /// # Safety
-    /// `comm` is an `ncclComm_t` that stays open for as long as the result is used.
-    pub(crate) unsafe fn wrap(comm: *mut c_void, timeout: f64) -> Result<Self> {
-        let (library, handle) = (Library::loaded()?, comm as Handle);
-        let ask = |query: unsafe extern "C" fn(Handle, *mut i32) -> u32| {
+    /// `handle` stays open for as long as the result is used.
+    pub(super) unsafe fn wrap(handle: ncclComm_t, timeout: f64) -> Result<Self> {
+        let library = NcclLibrary::loaded()?;
+        let ask = |query: unsafe extern "C" fn(ncclComm_t, *mut i32) -> Status| {
             let mut answer = 0;
             // SAFETY: the caller's promise, and the output is a live local.
             let status = unsafe { query(handle, &mut answer) };
             library.check("describing the communicator", status).map(|()| answer)
         };
-        let (rank, size) = (ask(library.ncclCommUserRank)?, ask(library.ncclCommCount)?);
+        let rank = ask(library.ncclCommUserRank)?;
+        let size = ask(library.ncclCommCount)?;
         let gpu = ask(library.ncclCommCuDevice)?;
         let context = Gpu::get(gpu)?.enter()?;
-        let room = prepare(&context, timeout)?;
-        let link = Link { library, handle, gpu: context.gpu };
-        let open = Mutex::new(Some(Open { link, room }));
+        check_timeout(timeout)?;
+        let staging = Staging::new(&context)?;
+        let comm = NcclComm { library, handle, gpu: context.gpu };
+        let open = Mutex::new(Some((comm, staging)));
         Ok(Self { open, owned: false, rank: rank as usize, size: size as usize, gpu, timeout })
     }
 
-    /// Runs one collective, in the order of the caller's stream if there is one, and if that fails,
-    /// aborts the communicator unless it is borrowed.
+    /// Runs one collective, in the order of the caller's stream if there is one. If that fails, it
+    /// aborts the communicator, unless that is the caller's.
     fn run(
         &self,
-        callers: Option<Handle>,
-        work: impl FnOnce(&mut Call) -> Result<()>,
+        callers_stream: Option<*mut c_void>,
+        work: impl FnOnce(&mut Collective) -> Result<()>,
     ) -> Result<()> {
-        let mut slot = lock(&self.open);
-        let open = slot.as_mut().ok_or_else(|| error!(Peer, "NCCL has failed"))?;
-        let outcome = open.link.gpu.enter().and_then(|context| {
-            let own = open.room.stream.get();
-            if callers == Some(PER_THREAD_STREAM) {
-                let event = context.new_event()?;
-                context.record(&event, Stream::from_raw(PER_THREAD_STREAM as *mut c_void))?;
-                context.order_after(&event, own)?;
-            }
-            let stream = callers.filter(|&stream| stream != PER_THREAD_STREAM).unwrap_or(own.raw());
-            work(&mut Call { open, context, stream, deadline: Deadline::after(self.timeout) })
+        let mut open = self.open.lock();
+        let (comm, staging) = open.as_mut().ok_or_else(|| error!(Peer, "NCCL has failed"))?;
+        let outcome = comm.gpu.enter().and_then(|context| {
+            let stream = choose_stream(&context, callers_stream, staging.stream.get())?;
+            let deadline = Deadline::after(self.timeout);
+            work(&mut Collective { comm: *comm, staging, context, stream, deadline })
         });
         let Err(mut error) = outcome else { return Ok(()) };
-        let Open { link, room } = slot.take().expect("it was open above");
-        // Freeing the room waits for the GPU, which until an abort is over may be for ever.
+        let (comm, staging) = open.take().expect("it was open above");
+        // Freeing the staging waits for the GPU, which until an abort is over may be for ever.
         if self.owned {
-            link.abort_and_drop(room);
+            comm.abort_and_drop(staging);
         } else {
-            std::mem::forget((room.stream, room.staging));
+            std::mem::forget(staging.stream);
+            std::mem::forget(staging.device);
             error.message += "; call ncclCommAbort on your communicator to end its kernels";
         }
         Err(error.about(format_args!("on rank {}", self.rank)))
     }
 
     /// The most bytes between two ranks in one round.
-    fn piece(&self) -> usize {
+    fn chunk_bytes(&self) -> usize {
         (ROUND / self.size).max(1)
-    }
-
-    /// For each round, the piece of each rank's part that is sent, and the one that is received.
-    /// A pair of ranks agrees on its own rounds, so the ranks need not agree on how many there are.
-    fn rounds<'a>(
-        &self,
-        send_counts: &'a [usize],
-        receive_counts: &'a [usize],
-    ) -> impl Iterator<Item = [Vec<Range<usize>>; 2]> {
-        let longest = send_counts.iter().chain(receive_counts).copied().fold(0, usize::max);
-        let (both, piece) = ([send_counts, receive_counts], self.piece());
-        (0..longest).step_by(piece).map(move |done| {
-            let cut = |part: Range<usize>| {
-                (part.start + done).min(part.end)..(part.start + done + piece).min(part.end)
-            };
-            both.map(|counts| parts(counts).map(cut).collect())
-        })
     }
 }
 
-impl Drop for Nccl {
+impl Drop for NcclEngine {
     fn drop(&mut self) {
-        if let Some(open) = lock(&self.open).take().filter(|_| self.owned) {
-            open.link.close(self.timeout);
+        if let Some((comm, _staging)) = self.open.get_mut().take()
+            && self.owned
+        {
+            comm.close(self.timeout);
         }
     }
 }
 
+/// The stream to give to NCCL: the caller's if there is one, and else our `own`.
+///
+/// A non-blocking communicator may launch from a thread of its own, where the per-thread stream is
+/// another one. So in place of that stream it gets ours, which is made to wait for it.
+fn choose_stream(
+    context: &Context,
+    callers: Option<*mut c_void>,
+    own: Stream,
+) -> Result<cudaStream_t> {
+    let Some(callers) = callers else { return Ok(own.raw().cast()) };
+    if Stream::from_raw(callers) != Stream::PER_THREAD {
+        return Ok(callers.cast());
+    }
+    let event = context.new_event()?;
+    context.record(&event, Stream::PER_THREAD)?;
+    context.order_after(&event, own)?;
+    Ok(own.raw().cast())
+}
+
 /// One collective in progress.
-struct Call<'a> {
-    open: &'a mut Open,
+struct Collective<'a> {
+    comm: NcclComm,
+    staging: &'a mut Staging,
     context: Context,
-    stream: Handle,
+    stream: cudaStream_t,
     deadline: Deadline,
 }
 
-impl Call<'_> {
+impl Collective<'_> {
     fn stream(&self) -> Stream {
-        Stream::from_raw(self.stream as *mut c_void)
-    }
-
-    /// Where to stage what is sent, and what is received.
-    fn staging(&self) -> [u64; 2] {
-        [0, ROUND as u64].map(|offset| self.open.room.staging.address + offset)
+        Stream::from_raw(self.stream.cast())
     }
 
     /// Waits until a call that returned `status` has been queued.
-    fn queued(&self, status: u32) -> Result<()> {
-        self.open.link.settle("in a collective", status, self.deadline)
+    fn queued(&self, status: Status) -> Result<()> {
+        self.comm.complete("in a collective", status, self.deadline)
     }
 
     /// Waits for the stream. Any wait inside the driver would have no deadline.
     fn finish(&self) -> Result<()> {
         let event = self.context.new_event()?;
         self.context.record(&event, self.stream())?;
-        self.open.link.wait("in a collective", self.deadline, || self.context.is_reached(&event))
+        self.comm.wait("in a collective", self.deadline, || self.context.is_reached(&event))
     }
 
-    /// Queues one round of an all-to-all. Each buffer comes with a piece for each rank.
-    fn swap(&self, send: (u64, &[Range<usize>]), receive: (u64, &[Range<usize>])) -> Result<()> {
-        let Link { library, handle, .. } = self.open.link;
-        // SAFETY: the communicator is open, and the pieces lie within GPU memory.
-        let (first, last) = unsafe {
-            let mut first = (library.ncclGroupStart)();
-            for (post, (base, pieces)) in [(library.ncclSend, send), (library.ncclRecv, receive)] {
-                for (peer, piece) in (0..).zip(pieces).filter(|(_, piece)| !piece.is_empty()) {
-                    if matches!(first, SUCCESS | library::IN_PROGRESS) {
-                        let address = base + piece.start as u64;
-                        first = post(address, piece.len(), UINT8, peer, handle, self.stream);
-                    }
-                }
+    /// Queues one round of an all-to-all, between the buffers at two device addresses.
+    fn send_and_receive(&self, send: u64, receive: u64, round: &AllToAllRound) -> Result<()> {
+        let NcclComm { library, handle, .. } = self.comm;
+        let is_well = |status| matches!(status, SUCCESS | IN_PROGRESS);
+        // SAFETY: it takes no argument.
+        let mut status = unsafe { (library.ncclGroupStart)() };
+        for (peer, chunk) in (0..).zip(&round.sends) {
+            if is_well(status) && !chunk.is_empty() {
+                let from = (send + chunk.start as u64) as *const c_void;
+                // SAFETY: the communicator is open, and the chunk lies within GPU memory.
+                status = unsafe {
+                    (library.ncclSend)(from, chunk.len(), ncclUint8, peer, handle, self.stream)
+                };
             }
-            // Even after a failure, or the thread's later calls would be part of this group.
-            (first, (library.ncclGroupEnd)())
-        };
-        self.queued(first)?;
-        self.queued(last)
+        }
+        for (peer, chunk) in (0..).zip(&round.receives) {
+            if is_well(status) && !chunk.is_empty() {
+                let to = (receive + chunk.start as u64) as *mut c_void;
+                // SAFETY: as above.
+                status = unsafe {
+                    (library.ncclRecv)(to, chunk.len(), ncclUint8, peer, handle, self.stream)
+                };
+            }
+        }
+        // Even after a failure, or the thread's later calls would be part of this group.
+        // SAFETY: it takes no argument.
+        let ended = unsafe { (library.ncclGroupEnd)() };
+        self.queued(status)?;
+        self.queued(ended)
     }
 }
 
-/// Where the pieces lie when they are put end to end, and their total length.
-fn packing(pieces: &[Range<usize>]) -> (Vec<Range<usize>>, usize) {
-    let lengths: Vec<_> = pieces.iter().map(Range::len).collect();
+/// For each rank, the bytes of the send buffer and of the receive buffer that one round carries.
+struct AllToAllRound {
+    sends: Vec<Range<usize>>,
+    receives: Vec<Range<usize>>,
+}
+
+/// Cuts an all-to-all into rounds of at most `chunk_bytes` between any two ranks. A pair of ranks
+/// agrees on its own rounds, so the ranks need not agree on how many there are.
+fn rounds(
+    send_counts: &[usize],
+    receive_counts: &[usize],
+    chunk_bytes: usize,
+) -> impl Iterator<Item = AllToAllRound> {
+    let longest = send_counts.iter().chain(receive_counts).copied().fold(0, usize::max);
+    (0..longest).step_by(chunk_bytes).map(move |done| {
+        let chunk = |part: Range<usize>| {
+            let start = (part.start + done).min(part.end);
+            start..(start + chunk_bytes).min(part.end)
+        };
+        AllToAllRound {
+            sends: parts(send_counts).map(chunk).collect(),
+            receives: parts(receive_counts).map(chunk).collect(),
+        }
+    })
+}
+
+/// Where the chunks lie when they are put end to end, and their total length.
+fn pack(chunks: &[Range<usize>]) -> (Vec<Range<usize>>, usize) {
+    let lengths: Vec<_> = chunks.iter().map(Range::len).collect();
     (parts(&lengths).collect(), lengths.iter().sum())
 }
 
-impl Communicator for Nccl {
+impl Communicator for NcclEngine {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -231,15 +290,26 @@ impl Communicator for Nccl {
 
     fn sum(&self, values: &mut [i64]) -> Result<()> {
         self.run(None, |call| {
-            let (Link { library, handle, .. }, [at, _]) = (call.open.link, call.staging());
-            for block in values.chunks_mut(ROUND / size_of::<i64>()) {
-                call.context.write(at, bytemuck::cast_slice(block), call.stream())?;
-                // SAFETY: the communicator is open, and the block fits the staging.
+            let NcclComm { library, handle, .. } = call.comm;
+            let address = call.staging.send_address();
+            let buffer = address as *mut c_void;
+            for chunk in values.chunks_mut(ROUND / size_of::<i64>()) {
+                let count = chunk.len();
+                call.context.write(address, bytemuck::cast_slice(chunk), call.stream())?;
+                // SAFETY: the communicator is open, and the chunk fits the staging.
                 call.queued(unsafe {
-                    (library.ncclAllReduce)(at, at, block.len(), INT64, SUM, handle, call.stream)
+                    (library.ncclAllReduce)(
+                        buffer,
+                        buffer,
+                        count,
+                        ncclInt64,
+                        ncclSum,
+                        handle,
+                        call.stream,
+                    )
                 })?;
                 call.finish()?;
-                call.context.read(at, bytemuck::cast_slice_mut(block), call.stream())?;
+                call.context.read(address, bytemuck::cast_slice_mut(chunk), call.stream())?;
             }
             Ok(())
         })
@@ -247,19 +317,22 @@ impl Communicator for Nccl {
 
     fn all_gather(&self, mine: &[u8], all: &mut [u8]) -> Result<()> {
         self.run(None, |call| {
-            let (Link { library, handle, .. }, [from, to]) = (call.open.link, call.staging());
-            for (round, piece) in mine.chunks(self.piece()).enumerate() {
-                let (stream, len) = (call.stream(), piece.len());
-                call.context.write(from, piece, stream)?;
-                // SAFETY: the communicator is open, and every rank's piece fits the staging.
+            let NcclComm { library, handle, .. } = call.comm;
+            let from = call.staging.send_address();
+            let to = call.staging.receive_address();
+            let stream = call.stream();
+            for (round, chunk) in mine.chunks(self.chunk_bytes()).enumerate() {
+                let len = chunk.len();
+                call.context.write(from, chunk, stream)?;
+                // SAFETY: the communicator is open, and every rank's chunk fits the staging.
                 call.queued(unsafe {
-                    (library.ncclAllGather)(from, to, len, UINT8, handle, call.stream)
+                    (library.ncclAllGather)(from as _, to as _, len, ncclUint8, handle, call.stream)
                 })?;
                 call.finish()?;
-                let packed = &mut call.open.room.packed[..len * self.size];
+                let packed = &mut call.staging.host[..len * self.size];
                 call.context.read(to, packed, stream)?;
                 for (part, theirs) in all.chunks_mut(mine.len()).zip(packed.chunks(len)) {
-                    part[round * self.piece()..][..len].copy_from_slice(theirs);
+                    part[round * self.chunk_bytes()..][..len].copy_from_slice(theirs);
                 }
             }
             Ok(())
@@ -274,19 +347,22 @@ impl Communicator for Nccl {
         receive_counts: &[usize],
     ) -> Result<()> {
         self.run(None, |call| {
-            let ([from, to], stream) = (call.staging(), call.stream());
-            for [outgoing, incoming] in self.rounds(send_counts, receive_counts) {
-                let ((sends, sent), (receives, received)) =
-                    (packing(&outgoing), packing(&incoming));
-                for (piece, at) in outgoing.into_iter().zip(sends.iter().cloned()) {
-                    call.open.room.packed[at].copy_from_slice(&send[piece]);
+            let from = call.staging.send_address();
+            let to = call.staging.receive_address();
+            let stream = call.stream();
+            for round in rounds(send_counts, receive_counts, self.chunk_bytes()) {
+                let (sends, sent) = pack(&round.sends);
+                let (receives, received) = pack(&round.receives);
+                let packed = AllToAllRound { sends, receives };
+                for (chunk, at) in round.sends.into_iter().zip(&packed.sends) {
+                    call.staging.host[at.clone()].copy_from_slice(&send[chunk]);
                 }
-                call.context.write(from, &call.open.room.packed[..sent], stream)?;
-                call.swap((from, &sends), (to, &receives))?;
+                call.context.write(from, &call.staging.host[..sent], stream)?;
+                call.send_and_receive(from, to, &packed)?;
                 call.finish()?;
-                call.context.read(to, &mut call.open.room.packed[..received], stream)?;
-                for (piece, at) in incoming.into_iter().zip(receives) {
-                    receive[piece].copy_from_slice(&call.open.room.packed[at]);
+                call.context.read(to, &mut call.staging.host[..received], stream)?;
+                for (chunk, at) in round.receives.into_iter().zip(packed.receives) {
+                    receive[chunk].copy_from_slice(&call.staging.host[at]);
                 }
             }
             Ok(())
@@ -305,11 +381,26 @@ impl Communicator for Nccl {
         receive_counts: &[usize],
         stream: *mut c_void,
     ) -> Result<()> {
-        self.run(Some(stream as Handle), |call| {
-            for [outgoing, incoming] in self.rounds(send_counts, receive_counts) {
-                call.swap((send, &outgoing), (receive, &incoming))?;
+        self.run(Some(stream), |call| {
+            for round in rounds(send_counts, receive_counts, self.chunk_bytes()) {
+                call.send_and_receive(send, receive, &round)?;
             }
             call.finish()
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounds_carry_each_part_once_and_in_order() {
+        let found = Vec::from_iter(rounds(&[5, 0, 2], &[1, 9, 0], 4));
+        let sends = Vec::from_iter(found.iter().map(|round| round.sends.clone()));
+        let receives = Vec::from_iter(found.iter().map(|round| round.receives.clone()));
+        assert_eq!(sends, [[0..4, 5..5, 5..7], [4..5, 5..5, 7..7], [5..5, 5..5, 7..7]]);
+        assert_eq!(receives, [[0..1, 1..5, 10..10], [1..1, 5..9, 10..10], [1..1, 9..10, 10..10]]);
+        assert_eq!(pack(&receives[1]), (vec![0..0, 0..4, 4..4], 4));
     }
 }

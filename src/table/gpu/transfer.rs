@@ -10,7 +10,7 @@ use super::arguments::{GatherArguments, IdArguments, Segment, TableArguments, Ti
 use super::launch::{self, staged_rows};
 use crate::cuda::array::DeviceArray;
 use crate::cuda::block::Block;
-use crate::cuda::{Context, Gpu, Stream};
+use crate::cuda::{Context, Gpu, Stream, device};
 use crate::error::{Result, ensure, error};
 use crate::host::log::fallback;
 use crate::host::shared::SharedMemory;
@@ -35,7 +35,8 @@ fn ensure_alive(block: &Block) -> Result<()> {
 /// A GPU that can read the block, by preference its own, and the block's address there.
 pub(super) fn reader_of(block: &Block) -> Result<(&'static Gpu, u64)> {
     ensure_alive(block)?;
-    let candidates = Gpu::find(block.uuid)?.map_or(0..Gpu::count()?, |home| home..home + 1);
+    let candidates =
+        device::with_uuid(block.uuid)?.map_or(0..device::count()?, |home| home..home + 1);
     for ordinal in candidates {
         let gpu = Gpu::get(ordinal)?;
         if let Some(address) = block.address(&gpu.enter()?)? {

@@ -1,83 +1,63 @@
 //! The life of one `ncclComm_t`, in which no wait is without a deadline.
+//!
+//! An operation that has failed may never finish. So our communicators are non-blocking: a call
+//! returns at once, and we poll for its outcome. Closing or aborting one can wait for other ranks
+//! all the same, so that is done on a thread of its own.
 
+use std::ptr::null_mut;
 use std::sync::mpsc;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::library::{Config, Handle, IN_PROGRESS, Library, SUCCESS, UniqueId};
+use cudarc::nccl::sys::{ncclComm_t, ncclUniqueId};
+
+use super::deadline::Deadline;
+use super::library::{self, IN_PROGRESS, NcclLibrary, SUCCESS};
+use crate::cuda::entry_points::Status;
 use crate::cuda::{Context, Gpu};
-use crate::error::{Result, ensure};
-use crate::host::{self, descriptor, interrupt};
+use crate::error::Result;
+use crate::host::{self, descriptor};
 
 /// How long the caller waits for a communicator to close.
-const GRACE: Duration = Duration::from_secs(2);
-/// How long a waiting rank holds an interrupt back, in the hope that the others arrive and the call
-/// ends in order. Heeding one here breaks the communicator.
-const PATIENCE: Duration = Duration::from_secs(3);
+const CLOSE_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
-pub(super) struct Deadline {
-    start: Instant,
-    seconds: f64,
-}
-
-impl Deadline {
-    pub(super) fn after(seconds: f64) -> Self {
-        Self { start: Instant::now(), seconds }
-    }
-
-    /// Fails once it has passed. Otherwise pauses, for a small part of the time waited so far.
-    fn pause(self, doing: &str) -> Result<()> {
-        let (waited, seconds) = (self.start.elapsed(), self.seconds);
-        ensure!(
-            waited.as_secs_f64() < seconds,
-            Timeout,
-            "NCCL was still {doing} after {seconds} s; another rank is dead, stopped or late"
-        );
-        if waited >= PATIENCE {
-            interrupt::check()?;
-        }
-        match waited.as_millis() {
-            0 => thread::yield_now(),
-            _ => thread::sleep((waited / 32).min(Duration::from_millis(5))),
-        }
-        Ok(())
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Link {
-    pub(super) library: &'static Library,
-    pub(super) handle: Handle,
+pub(super) struct NcclComm {
+    pub(super) library: &'static NcclLibrary,
+    pub(super) handle: ncclComm_t,
     pub(super) gpu: &'static Gpu,
 }
 
-impl Link {
+// SAFETY: the handle is only passed to NCCL, by one thread at a time.
+unsafe impl Send for NcclComm {}
+
+impl NcclComm {
     /// Collective. NCCL takes its GPU from the current context.
     pub(super) fn join(
         context: &Context,
-        id: UniqueId,
-        (rank, size): (i32, i32),
+        id: ncclUniqueId,
+        rank: i32,
+        size: i32,
         timeout: f64,
     ) -> Result<Self> {
-        let (library, mut handle, mut config) = (Library::get()?, 0, Config::NON_BLOCKING);
+        let library = NcclLibrary::get()?;
+        let mut config = library::NON_BLOCKING;
+        let mut comm = Self { library, handle: null_mut(), gpu: context.gpu };
         // NCCL starts threads here, and those open sockets until it has connected.
-        let (link, joined) = descriptor::open(|| {
+        let joined = descriptor::open(|| {
             // SAFETY: the pointers are to live locals, which NCCL is done with when it returns.
             let status = host::thread::with_signals_blocked(|| unsafe {
-                (library.ncclCommInitRankConfig)(&mut handle, size, id, rank, &mut config)
+                (library.ncclCommInitRankConfig)(&mut comm.handle, size, id, rank, &mut config)
             });
-            let link = Self { library, handle, gpu: context.gpu };
-            (link, link.settle("connecting", status, Deadline::after(timeout)))
+            comm.complete("connecting", status, Deadline::after(timeout))
         });
-        if joined.is_err() && handle != 0 {
-            link.abort_and_drop(());
+        if joined.is_err() && !comm.handle.is_null() {
+            comm.abort_and_drop(());
         }
-        joined.map(|()| link)
+        joined.map(|()| comm)
     }
 
     /// Waits until a call that returned `status` has been carried out, or queued on its stream.
-    pub(super) fn settle(self, doing: &str, status: u32, deadline: Deadline) -> Result<()> {
+    pub(super) fn complete(self, doing: &str, status: Status, deadline: Deadline) -> Result<()> {
         if status != IN_PROGRESS {
             self.library.check(doing, status)?;
         }
@@ -93,7 +73,8 @@ impl Link {
     ) -> Result<()> {
         loop {
             // In this order, since a kernel may also end because of an error.
-            let (finished, mut state) = (done()?, SUCCESS);
+            let finished = done()?;
+            let mut state = SUCCESS;
             // SAFETY: the communicator is open, and the output is a live local.
             let status = unsafe { (self.library.ncclCommGetAsyncError)(self.handle, &mut state) };
             self.library.check(doing, status)?;
@@ -109,9 +90,9 @@ impl Link {
 
     /// Ends its kernels, and frees it and then `memory`. No copy of `self` may be used afterwards.
     pub(super) fn abort_and_drop(self, memory: impl Send + 'static) {
-        self.in_background(|link| {
+        self.in_background(|comm| {
             // SAFETY: the communicator is open, and this is its last use.
-            unsafe { (link.library.ncclCommAbort)(link.handle) };
+            unsafe { (comm.library.ncclCommAbort)(comm.handle) };
             drop(memory);
         });
     }
@@ -119,11 +100,11 @@ impl Link {
     /// Frees it once its last messages have left. No copy of `self` may be used afterwards.
     pub(super) fn close(self, timeout: f64) {
         // SAFETY: the communicator is open until the last of these calls.
-        self.in_background(move |link| unsafe {
-            let status = (link.library.ncclCommFinalize)(link.handle);
-            match link.settle("closing", status, Deadline::after(timeout)) {
-                Ok(()) => (link.library.ncclCommDestroy)(link.handle),
-                Err(_) => (link.library.ncclCommAbort)(link.handle),
+        self.in_background(move |comm| unsafe {
+            let status = (comm.library.ncclCommFinalize)(comm.handle);
+            match comm.complete("closing", status, Deadline::after(timeout)) {
+                Ok(()) => (comm.library.ncclCommDestroy)(comm.handle),
+                Err(_) => (comm.library.ncclCommAbort)(comm.handle),
             };
         });
     }
@@ -138,7 +119,7 @@ impl Link {
             let _ = ended.send(());
         };
         if host::thread::spawn("rowfeed-nccl", work).is_ok() {
-            let _ = has_ended.recv_timeout(GRACE);
+            let _ = has_ended.recv_timeout(CLOSE_WAIT);
         }
     }
 }
