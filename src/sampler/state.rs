@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use serde_json::{Map, Value};
 
 use super::groups::Identity;
-use super::share::{Deal, Order, Share};
+use super::options::{Deal, Order, Share};
 use crate::error::{Result, ensure, error};
 
 const VERSION: u64 = 1;

@@ -1,9 +1,10 @@
 //! The elastic order: global batches are shuffled whole, by keyed bijections, so that any part of
 //! an epoch can be had on its own and in no memory.
 
-use super::{Number, Part, Plan, look_up, wrapped};
+use super::layout::{Part, Plan, look_up, wrapped};
 use crate::error::Result;
 use crate::random::{KeyedRng, Permutation, Purpose};
+use crate::sampler::groups::Number;
 
 /// Up to this size a group is shuffled in a table. A [`Permutation`] would miss its range too often.
 const SMALL: usize = 64;

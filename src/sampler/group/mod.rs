@@ -5,21 +5,16 @@
 //! list is never built: a position in it leads to a group, and wraps around within that group.
 
 mod elastic;
+mod layout;
 mod reference;
 
-use std::ops::Range;
-
+use self::layout::{Part, Plan};
 use super::groups::{Groups, Number};
-use super::interruptible;
-use super::share::{Deal, Order, Share, positive};
+use super::options::{Deal, Order, positive};
 use super::state::Settings;
 use crate::array::{Array, ArrayMut};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
-use crate::host::{memory, parallel};
-
-/// Elements that are worth a task of their own.
-const TASK: usize = 1 << 16;
 
 pub(crate) struct GroupSampler {
     plan: Width,
@@ -143,106 +138,4 @@ impl GroupSampler {
         self.settings.set_order(order);
         Ok((epoch, position as i64))
     }
-}
-
-/// The part of an epoch that a call asks for. Outputs have the same length.
-struct Part<'a> {
-    seed: u64,
-    epoch: u64,
-    first: usize,
-    indices: Option<&'a mut [i64]>,
-    padding: Option<&'a mut [u8]>,
-}
-
-/// What all epochs have in common.
-struct Plan<N> {
-    groups: Groups<N>,
-    share: Share,
-    /// Each group's first batch before batches are shuffled, and the number of batches.
-    first_batch: Vec<usize>,
-}
-
-impl<N: Number> Plan<N> {
-    fn new(groups: Groups<N>, share: Share) -> Result<Self> {
-        let Share { batch_size, world_size, global_batch, .. } = share;
-        let mut first_batch = memory::zeroed(groups.count() + 1, "the batches of each group")?;
-        let mut padded = 0usize;
-        interruptible::for_each(groups.count(), |group| {
-            let size = groups.range(group).len().checked_next_multiple_of(global_batch);
-            padded = padded.saturating_add(size.unwrap_or(usize::MAX));
-            first_batch[group + 1] = padded / batch_size;
-        })?;
-        ensure!(
-            padded <= isize::MAX as usize / 8,
-            InvalidArgument,
-            "an epoch of {} samples, with each group padded to a multiple of batch_size \
-             {batch_size} times world_size {world_size}, is too large: it cannot be addressed",
-            groups.samples()
-        );
-        Ok(Self { groups, share, first_batch })
-    }
-
-    /// The batches in an epoch, over all ranks.
-    fn batches(&self) -> usize {
-        self.first_batch[self.groups.count()]
-    }
-
-    fn steps(&self) -> usize {
-        self.batches() / self.share.world_size
-    }
-
-    fn len(&self) -> usize {
-        self.steps() * self.share.batch_size
-    }
-
-    /// Calls `write(group, offsets, part)` for each batch's part of `out`, which starts at position
-    /// `first`. `batch_at(step)` is this rank's batch, and `offsets` are places in the padded group.
-    fn fill<T: Send>(
-        &self,
-        first: usize,
-        out: &mut [T],
-        batch_at: impl Fn(usize) -> usize + Sync,
-        write: impl Fn(usize, Range<usize>, &mut [T]) + Sync,
-    ) -> Result<()> {
-        let batch_size = self.share.batch_size;
-        parallel::for_each(out.chunks_mut(TASK).enumerate(), |(task, mut out)| {
-            let position = first + task * TASK;
-            let (mut step, mut within) = (position / batch_size, position % batch_size);
-            while !out.is_empty() {
-                let batch = batch_at(step);
-                let group = self.first_batch.partition_point(|&first| first <= batch) - 1;
-                let offset = (batch - self.first_batch[group]) * batch_size + within;
-                let (part, rest) = out.split_at_mut(out.len().min(batch_size - within));
-                write(group, offset..offset + part.len(), part);
-                (out, step, within) = (rest, step + 1, 0);
-            }
-            Ok(())
-        })
-    }
-
-    fn mark_padding(
-        &self,
-        first: usize,
-        padding: Option<&mut [u8]>,
-        batch_at: impl Fn(usize) -> usize + Sync,
-    ) -> Result<()> {
-        self.fill(first, padding.unwrap_or_default(), batch_at, |group, offsets, out| {
-            let size = self.groups.range(group).len();
-            out.iter_mut().zip(offsets).for_each(|(out, offset)| *out = u8::from(offset >= size));
-        })
-    }
-}
-
-/// Turns places among the members into samples. In a loop of their own, these scattered reads
-/// overlap.
-fn look_up(places: &mut [i64], sample: impl Fn(usize) -> usize + Sync) -> Result<()> {
-    parallel::for_each(places.chunks_mut(TASK), |places| {
-        places.iter_mut().for_each(|place| *place = sample(*place as usize) as i64);
-        Ok(())
-    })
-}
-
-/// Where a place in a padded group leads in the group itself.
-fn wrapped(offset: usize, size: usize) -> usize {
-    if offset < size { offset } else { offset % size }
 }

@@ -4,12 +4,13 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 
-use super::{Number, Part, Plan, TASK, look_up, wrapped};
+use super::layout::{Part, Plan, TASK, look_up, wrapped};
 use crate::error::Result;
 use crate::host::scratch::Scratch;
 use crate::host::{memory, parallel};
-use crate::sampler::generator::Generator;
+use crate::sampler::groups::Number;
 use crate::sampler::interruptible;
+use crate::sampler::randperm::Generator;
 
 /// Work that one thread does from one state of the generator.
 enum Shuffle<'a, N> {

@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
-use super::rota::{Rota, Stint};
-use super::{PURPOSE, Player, SequenceSampler, count_up, defaults, no_memory, pieces};
+use super::allocate::{PURPOSE, defaults, no_memory};
+use super::cuts::{count_up, pieces};
+use super::player::{Player, SequenceInput};
+use super::schedule::{Rota, Stint};
 use crate::error::Result;
 use crate::host::memory;
 use crate::random::{KeyedRng, Purpose};
@@ -27,8 +29,8 @@ pub(super) struct Elastic {
 }
 
 impl Elastic {
-    pub(super) fn new(sampler: &SequenceSampler) -> Result<Self> {
-        let SequenceSampler { groups, deal, .. } = sampler;
+    pub(super) fn new(input: &SequenceInput) -> Result<Self> {
+        let SequenceInput { groups, deal, .. } = input;
         let passes = KeyedRng::new(deal.seed, Purpose::Passes);
         Ok(Self {
             rota: Rota::new(groups.count(), deal.share.global_batch, passes)?,
@@ -40,15 +42,13 @@ impl Elastic {
 
 impl Slot {
     /// Cuts a stint's group, by choices that depend on nothing played before.
-    fn begin(&mut self, sampler: &SequenceSampler, stint: Stint, room: &mut [usize]) -> Result<()> {
-        let frames = sampler.groups.range(stint.group);
+    fn begin(&mut self, input: &SequenceInput, stint: Stint, room: &mut [usize]) -> Result<()> {
+        let frames = input.groups.range(stint.group);
         (self.end, self.since) = (stint.end, stint.end - frames.len() as u64);
         let stream = |purpose| {
-            KeyedRng::new(sampler.deal.seed, purpose)
-                .branch(self.since as usize)
-                .branch(stint.group)
+            KeyedRng::new(input.deal.seed, purpose).branch(self.since as usize).branch(stint.group)
         };
-        let count = sampler.cuts.at(self.since).min(frames.len());
+        let count = input.cuts.at(self.since).min(frames.len());
         let offsets = count_up(&mut room[..frames.len()]);
         stream(Purpose::Cuts).shuffle_front(&mut offsets[1..], count - 1);
         self.pieces.clear();
@@ -77,26 +77,21 @@ impl Player for Elastic {
         self.rota.step
     }
 
-    fn skip(&mut self, sampler: &SequenceSampler, steps: u64) -> Result<()> {
-        (0..steps).for_each(|_| self.rota.advance(&sampler.groups));
+    fn skip(&mut self, input: &SequenceInput, steps: u64) -> Result<()> {
+        (0..steps).for_each(|_| self.rota.advance(&input.groups));
         Ok(())
     }
 
-    fn step(
-        &mut self,
-        sampler: &SequenceSampler,
-        batch: &mut [i64],
-        starts: &mut [u8],
-    ) -> Result<()> {
+    fn step(&mut self, input: &SequenceInput, batch: &mut [i64], starts: &mut [u8]) -> Result<()> {
         let step = self.rota.step;
-        self.rota.advance(&sampler.groups);
-        let first = sampler.deal.share.rank * batch.len();
+        self.rota.advance(&input.groups);
+        let first = input.deal.share.rank * batch.len();
         for (i, slot) in self.slots.iter_mut().enumerate() {
             let stint = self.rota.stint(first + i);
             if slot.end != stint.end {
-                slot.begin(sampler, stint, &mut self.scratch)?;
+                slot.begin(input, stint, &mut self.scratch)?;
             }
-            batch[i] = sampler.groups.member(slot.frame(step)) as i64;
+            batch[i] = input.groups.member(slot.frame(step)) as i64;
             if let Some(start) = starts.get_mut(i) {
                 *start = u8::from(slot.since == step);
             }

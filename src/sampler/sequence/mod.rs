@@ -5,87 +5,35 @@
 //! those steps lead, so a forked child, which may have caught it halfway through a step, and a call
 //! after a failure or a seek backwards all start a new one and replay.
 
+mod allocate;
+mod calendar_queue;
+mod cuts;
 mod elastic;
-mod queues;
+mod piece_queues;
+mod player;
 mod reference;
-mod rota;
-mod wheel;
+mod schedule;
 
-use std::collections::TryReserveError;
-use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+pub(crate) use self::cuts::Cuts;
+use self::cuts::step_count;
+use self::player::{Player, SequenceInput};
 use super::groups::Groups;
-use super::share::{Deal, Order, Share, positive};
+use super::options::{Deal, Order, Share};
 use super::state::Settings;
 use crate::array::{Array, ArrayMut};
 use crate::dtype::DType;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::host::fork::ProcessLocal;
-use crate::host::{interrupt, memory};
+use crate::host::interrupt;
 
 /// Frames of all ranks played between two looks for an interrupt.
 const STRETCH: usize = 1 << 18;
 
-/// How groups are cut into pieces.
-#[derive(Clone, Copy)]
-pub(crate) struct Cuts {
-    pieces: usize,
-    warmup_pieces: usize,
-    warmup_steps: u64,
-    /// Added to the seed of the reference order's cut generator.
-    seed_offset: u64,
-}
-
-impl Cuts {
-    pub(crate) fn new(
-        pieces: i64,
-        warmup_pieces: i64,
-        warmup_steps: i64,
-        seed_offset: u64,
-    ) -> Result<Self> {
-        Ok(Self {
-            pieces: positive("pieces", pieces)?,
-            warmup_pieces: positive("warmup_pieces", warmup_pieces)?,
-            warmup_steps: step_count("warmup_steps", warmup_steps)?,
-            seed_offset,
-        })
-    }
-
-    fn most(self) -> usize {
-        self.at(0).max(self.pieces)
-    }
-
-    fn at(self, step: u64) -> usize {
-        if step < self.warmup_steps { self.warmup_pieces } else { self.pieces }
-    }
-}
-
-fn step_count(name: &str, value: i64) -> Result<u64> {
-    value
-        .try_into()
-        .map_err(|_| error!(InvalidArgument, "{name} is {value}, but must be at least 0"))
-}
-
-/// One rank's slots after some steps.
-trait Player: Send {
-    fn steps(&self) -> u64;
-    /// Takes steps whose frames nobody wants.
-    fn skip(&mut self, sampler: &SequenceSampler, steps: u64) -> Result<()>;
-    /// Writes each slot's next sample and, unless `starts` is empty, whether it starts a piece.
-    fn step(
-        &mut self,
-        sampler: &SequenceSampler,
-        batch: &mut [i64],
-        starts: &mut [u8],
-    ) -> Result<()>;
-}
-
 pub(crate) struct SequenceSampler {
-    groups: Groups<usize>,
-    deal: Deal,
-    cuts: Cuts,
+    input: SequenceInput,
     settings: Settings,
     /// Written only under the player's lock.
     steps: AtomicU64,
@@ -131,7 +79,7 @@ impl SequenceSampler {
         );
         groups.split_into(global_batch)?;
         let (steps, player) = (AtomicU64::new(0), ProcessLocal::new());
-        Ok(Self { groups, deal, cuts, settings, steps, player })
+        Ok(Self { input: SequenceInput { groups, deal, cuts }, settings, steps, player })
     }
 
     pub(crate) fn steps(&self) -> u64 {
@@ -175,7 +123,7 @@ impl SequenceSampler {
         starts: Option<ArrayMut>,
         shape: &[usize],
     ) -> Result<()> {
-        let Share { batch_size, global_batch, .. } = self.deal.share;
+        let Share { batch_size, global_batch, .. } = self.input.deal.share;
         let shape = match *shape {
             [steps, _] => &[steps, batch_size][..],
             _ => &[batch_size],
@@ -191,7 +139,7 @@ impl SequenceSampler {
             let mut player = usable.map_or_else(|| self.new_player(), Ok)?;
             let behind = self.steps() - player.steps();
             if behind > 0 {
-                player.skip(self, behind.min(stretch as u64))?;
+                player.skip(&self.input, behind.min(stretch as u64))?;
                 *cache = Some(player);
                 drop(cache);
                 interrupt::check()?;
@@ -210,7 +158,7 @@ impl SequenceSampler {
                         continue 'attempt;
                     }
                 }
-                player.step(self, batch, starts.next().unwrap_or_default())?;
+                player.step(&self.input, batch, starts.next().unwrap_or_default())?;
             }
             self.steps.store(player.steps(), Ordering::Relaxed);
             *cache = Some(player);
@@ -220,35 +168,8 @@ impl SequenceSampler {
 
     fn new_player(&self) -> Result<Box<dyn Player>> {
         Ok(match self.settings.order() {
-            Order::Reference => Box::new(reference::Reference::new(self)?),
-            Order::Elastic => Box::new(elastic::Elastic::new(self)?),
+            Order::Reference => Box::new(reference::Reference::new(&self.input)?),
+            Order::Elastic => Box::new(elastic::Elastic::new(&self.input)?),
         })
     }
-}
-
-const PURPOSE: &str = "the sequence sampler's queues";
-
-fn defaults<T: Default>(len: usize) -> Result<Vec<T>> {
-    let mut items = memory::with_capacity(len, PURPOSE)?;
-    items.resize_with(len, T::default);
-    Ok(items)
-}
-
-fn no_memory(_: TryReserveError) -> Error {
-    error!(OutOfMemory, "cannot allocate memory for {PURPOSE}")
-}
-
-/// The pieces of `frames` that start at `offsets`, the first of which is 0, in ascending order.
-#[inline]
-fn pieces(frames: Range<usize>, offsets: &mut [usize]) -> impl Iterator<Item = Range<usize>> {
-    offsets[1..].sort_unstable();
-    (0..offsets.len()).map(move |i| {
-        let end = offsets.get(i + 1).map_or(frames.end, |next| frames.start + next);
-        frames.start + offsets[i]..end
-    })
-}
-
-fn count_up(room: &mut [usize]) -> &mut [usize] {
-    room.iter_mut().enumerate().for_each(|(i, item)| *item = i);
-    room
 }

@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::queues::Queues;
-use super::wheel::Wheel;
-use super::{PURPOSE, Player, SequenceSampler, defaults, no_memory};
+use super::allocate::{PURPOSE, defaults, no_memory};
+use super::calendar_queue::Wheel;
+use super::piece_queues::Queues;
+use super::player::{Player, SequenceInput};
 use crate::error::Result;
 use crate::host::memory;
-use crate::sampler::generator::Generator;
-use crate::sampler::share::{Deal, Share};
+use crate::sampler::options::{Deal, Share};
+use crate::sampler::randperm::Generator;
 
 #[derive(Default)]
 struct Slot {
@@ -36,8 +37,8 @@ pub(super) struct Reference {
 }
 
 impl Reference {
-    pub(super) fn new(sampler: &SequenceSampler) -> Result<Self> {
-        let SequenceSampler { groups, cuts, deal: Deal { share, seed, .. }, .. } = sampler;
+    pub(super) fn new(input: &SequenceInput) -> Result<Self> {
+        let SequenceInput { groups, cuts, deal: Deal { share, seed, .. }, .. } = input;
         let cut_seed = seed.wrapping_add(cuts.seed_offset).wrapping_add(share.rank as u64);
         Ok(Self {
             steps: 0,
@@ -47,17 +48,17 @@ impl Reference {
             stream: Generator::new(*seed),
             turn: 0,
             pass: memory::zeroed(groups.count(), PURPOSE)?,
-            queues: Queues::new(sampler, Generator::new(cut_seed))?,
+            queues: Queues::new(input, Generator::new(cut_seed))?,
         })
     }
 
     /// Gives every slot a frame for one more step.
-    fn advance(&mut self, sampler: &SequenceSampler) -> Result<()> {
-        let count = sampler.cuts.at(self.steps);
+    fn advance(&mut self, input: &SequenceInput) -> Result<()> {
+        let count = input.cuts.at(self.steps);
         for i in 0..self.ends.take(self.steps, &mut self.vacant).len() {
             let slot = self.vacant[i];
             if self.slots[slot].groups.is_empty() {
-                self.deal(sampler)?;
+                self.deal(input)?;
             }
             let Slot { frames, groups } = &mut self.slots[slot];
             let group = groups.pop_front().expect("a pass reaches every slot");
@@ -74,8 +75,8 @@ impl Reference {
     /// Slots read the stream at their own pace, so each pass over the groups is dealt out to them
     /// when the fastest needs it. A pass is no shorter than the global batch, so it reaches all.
     #[inline(never)]
-    fn deal(&mut self, sampler: &SequenceSampler) -> Result<()> {
-        let Share { batch_size, rank, global_batch, .. } = sampler.deal.share;
+    fn deal(&mut self, input: &SequenceInput) -> Result<()> {
+        let Share { batch_size, rank, global_batch, .. } = input.deal.share;
         self.pass.copy_from_slice(&self.queues.places);
         self.stream.shuffle(&mut self.pass);
         for (slot, global_slot) in self.slots.iter_mut().zip(rank * batch_size..) {
@@ -94,21 +95,16 @@ impl Player for Reference {
         self.steps
     }
 
-    fn skip(&mut self, sampler: &SequenceSampler, steps: u64) -> Result<()> {
-        (0..steps).try_for_each(|_| self.advance(sampler))
+    fn skip(&mut self, input: &SequenceInput, steps: u64) -> Result<()> {
+        (0..steps).try_for_each(|_| self.advance(input))
     }
 
-    fn step(
-        &mut self,
-        sampler: &SequenceSampler,
-        batch: &mut [i64],
-        starts: &mut [u8],
-    ) -> Result<()> {
+    fn step(&mut self, input: &SequenceInput, batch: &mut [i64], starts: &mut [u8]) -> Result<()> {
         let step = self.steps;
-        self.advance(sampler)?;
+        self.advance(input)?;
         for (i, Slot { frames, .. }) in self.slots.iter().enumerate() {
             let frame = frames.end - (self.ends.get(i) - step) as usize;
-            batch[i] = sampler.groups.member(frame) as i64;
+            batch[i] = input.groups.member(frame) as i64;
             if let Some(start) = starts.get_mut(i) {
                 *start = u8::from(frame == frames.start);
             }

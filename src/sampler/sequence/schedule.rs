@@ -6,8 +6,8 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::wheel::Wheel;
-use super::{PURPOSE, defaults};
+use super::allocate::{PURPOSE, defaults};
+use super::calendar_queue::Wheel;
 use crate::error::{Result, ensure};
 use crate::host::memory;
 use crate::random::KeyedRng;

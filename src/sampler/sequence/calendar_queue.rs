@@ -1,6 +1,6 @@
 //! Which slots need something new at each step, without a look at those that do not.
 
-use super::PURPOSE;
+use super::allocate::PURPOSE;
 use crate::error::Result;
 use crate::host::memory;
 

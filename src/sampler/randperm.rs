@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::twister::Twister;
+use super::mersenne_twister::Twister;
 use crate::error::Result;
 use crate::host::{interrupt, parallel};
 use crate::simd::copy::prefetch;

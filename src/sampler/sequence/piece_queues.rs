@@ -5,10 +5,12 @@
 
 use std::ops::Range;
 
-use super::{PURPOSE, SequenceSampler, count_up, pieces};
+use super::allocate::PURPOSE;
+use super::cuts::{count_up, pieces};
+use super::player::SequenceInput;
 use crate::error::Result;
 use crate::host::memory;
-use crate::sampler::generator::Generator;
+use crate::sampler::randperm::Generator;
 use crate::simd::copy::prefetch;
 
 /// The entries of a group before its pieces.
@@ -25,8 +27,8 @@ pub(super) struct Queues {
 }
 
 impl Queues {
-    pub(super) fn new(sampler: &SequenceSampler, cutter: Generator) -> Result<Self> {
-        let SequenceSampler { groups, cuts, .. } = sampler;
+    pub(super) fn new(input: &SequenceInput, cutter: Generator) -> Result<Self> {
+        let SequenceInput { groups, cuts, .. } = input;
         let all = (0..groups.count()).map(|group| groups.range(group));
         let room = |frames: &Range<usize>| HEAD + cuts.most().min(frames.len());
         let mut entries =

@@ -1,0 +1,112 @@
+use std::ops::Range;
+
+use crate::error::{Result, ensure};
+use crate::host::{memory, parallel};
+use crate::sampler::groups::{Groups, Number};
+use crate::sampler::interruptible;
+use crate::sampler::options::Share;
+
+/// Elements that are worth a task of their own.
+pub(super) const TASK: usize = 1 << 16;
+
+/// The part of an epoch that a call asks for. Outputs have the same length.
+pub(super) struct Part<'a> {
+    pub(super) seed: u64,
+    pub(super) epoch: u64,
+    pub(super) first: usize,
+    pub(super) indices: Option<&'a mut [i64]>,
+    pub(super) padding: Option<&'a mut [u8]>,
+}
+
+/// What all epochs have in common.
+pub(super) struct Plan<N> {
+    pub(super) groups: Groups<N>,
+    pub(super) share: Share,
+    /// Each group's first batch before batches are shuffled, and the number of batches.
+    first_batch: Vec<usize>,
+}
+
+impl<N: Number> Plan<N> {
+    pub(super) fn new(groups: Groups<N>, share: Share) -> Result<Self> {
+        let Share { batch_size, world_size, global_batch, .. } = share;
+        let mut first_batch = memory::zeroed(groups.count() + 1, "the batches of each group")?;
+        let mut padded = 0usize;
+        interruptible::for_each(groups.count(), |group| {
+            let size = groups.range(group).len().checked_next_multiple_of(global_batch);
+            padded = padded.saturating_add(size.unwrap_or(usize::MAX));
+            first_batch[group + 1] = padded / batch_size;
+        })?;
+        ensure!(
+            padded <= isize::MAX as usize / 8,
+            InvalidArgument,
+            "an epoch of {} samples, with each group padded to a multiple of batch_size \
+             {batch_size} times world_size {world_size}, is too large: it cannot be addressed",
+            groups.samples()
+        );
+        Ok(Self { groups, share, first_batch })
+    }
+
+    /// The batches in an epoch, over all ranks.
+    pub(super) fn batches(&self) -> usize {
+        self.first_batch[self.groups.count()]
+    }
+
+    pub(super) fn steps(&self) -> usize {
+        self.batches() / self.share.world_size
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.steps() * self.share.batch_size
+    }
+
+    /// Calls `write(group, offsets, part)` for each batch's part of `out`, which starts at position
+    /// `first`. `batch_at(step)` is this rank's batch, and `offsets` are places in the padded group.
+    pub(super) fn fill<T: Send>(
+        &self,
+        first: usize,
+        out: &mut [T],
+        batch_at: impl Fn(usize) -> usize + Sync,
+        write: impl Fn(usize, Range<usize>, &mut [T]) + Sync,
+    ) -> Result<()> {
+        let batch_size = self.share.batch_size;
+        parallel::for_each(out.chunks_mut(TASK).enumerate(), |(task, mut out)| {
+            let position = first + task * TASK;
+            let (mut step, mut within) = (position / batch_size, position % batch_size);
+            while !out.is_empty() {
+                let batch = batch_at(step);
+                let group = self.first_batch.partition_point(|&first| first <= batch) - 1;
+                let offset = (batch - self.first_batch[group]) * batch_size + within;
+                let (part, rest) = out.split_at_mut(out.len().min(batch_size - within));
+                write(group, offset..offset + part.len(), part);
+                (out, step, within) = (rest, step + 1, 0);
+            }
+            Ok(())
+        })
+    }
+
+    pub(super) fn mark_padding(
+        &self,
+        first: usize,
+        padding: Option<&mut [u8]>,
+        batch_at: impl Fn(usize) -> usize + Sync,
+    ) -> Result<()> {
+        self.fill(first, padding.unwrap_or_default(), batch_at, |group, offsets, out| {
+            let size = self.groups.range(group).len();
+            out.iter_mut().zip(offsets).for_each(|(out, offset)| *out = u8::from(offset >= size));
+        })
+    }
+}
+
+/// Turns places among the members into samples. In a loop of their own, these scattered reads
+/// overlap.
+pub(super) fn look_up(places: &mut [i64], sample: impl Fn(usize) -> usize + Sync) -> Result<()> {
+    parallel::for_each(places.chunks_mut(TASK), |places| {
+        places.iter_mut().for_each(|place| *place = sample(*place as usize) as i64);
+        Ok(())
+    })
+}
+
+/// Where a place in a padded group leads in the group itself.
+pub(super) fn wrapped(offset: usize, size: usize) -> usize {
+    if offset < size { offset } else { offset % size }
+}
