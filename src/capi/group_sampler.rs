@@ -7,7 +7,7 @@ use super::guard::guard;
 use super::status::rowfeed_status;
 use super::{handle, ptr, sized};
 use crate::error::{Result, error};
-use crate::sampler::{Deal, GroupSampler, Order, Share};
+use crate::sampler::{BatchLayout, GroupSampler, Order, SamplerOptions};
 
 /// The order of the tool that a sampler replaces, index for index: MMDetection's
 /// DistributedGroupSampler, or StreamPETR's InfiniteGroupEachSampleInBatchSampler.
@@ -19,14 +19,18 @@ pub const ROWFEED_ORDER_ELASTIC: i64 = 1;
 /// the order of that state.
 pub const ROWFEED_ORDER_DEFAULT: i64 = 2;
 
-pub(super) fn deal(share: Share, order: i64, seed: u64) -> Result<Deal> {
+pub(super) fn sampler_options(
+    layout: BatchLayout,
+    order: i64,
+    seed: u64,
+) -> Result<SamplerOptions> {
     let order = match order {
         ROWFEED_ORDER_REFERENCE => Some(Order::Reference),
         ROWFEED_ORDER_ELASTIC => Some(Order::Elastic),
         ROWFEED_ORDER_DEFAULT => None,
         _ => return Err(error!(InvalidArgument, "order is {order}, but must be a ROWFEED_ORDER_")),
     };
-    Ok(Deal { share, order, seed })
+    Ok(SamplerOptions { layout, order, seed })
 }
 
 /// Deals shuffled epochs to ranks, so that each batch comes from one group. It communicates
@@ -66,8 +70,12 @@ impl sized::Options for rowfeed_group_sampler_options {
 }
 
 impl rowfeed_group_sampler_options {
-    fn deal(self) -> Result<Deal> {
-        deal(Share::new(self.batch_size, self.world_size, self.rank)?, self.order, self.seed)
+    fn sampler_options(self) -> Result<SamplerOptions> {
+        sampler_options(
+            BatchLayout::new(self.batch_size, self.world_size, self.rank)?,
+            self.order,
+            self.seed,
+        )
     }
 }
 
@@ -89,8 +97,9 @@ pub unsafe extern "C" fn rowfeed_group_sampler_new(
     sampler: *mut *mut rowfeed_group_sampler,
 ) -> rowfeed_status {
     handle::new(sampler, "sampler", || {
-        let deal = sized::read(options)?.deal()?;
-        GroupSampler::new(&array::input(flags, "flags")?, deal).map(rowfeed_group_sampler)
+        let sampler_options = sized::read(options)?.sampler_options()?;
+        GroupSampler::new(&array::input(flags, "flags")?, sampler_options)
+            .map(rowfeed_group_sampler)
     })
 }
 
@@ -103,7 +112,8 @@ pub unsafe extern "C" fn rowfeed_group_sampler_new_count(
     sampler: *mut *mut rowfeed_group_sampler,
 ) -> rowfeed_status {
     handle::new(sampler, "sampler", || {
-        GroupSampler::from_count(samples, sized::read(options)?.deal()?).map(rowfeed_group_sampler)
+        GroupSampler::new_count(samples, sized::read(options)?.sampler_options()?)
+            .map(rowfeed_group_sampler)
     })
 }
 
@@ -120,7 +130,7 @@ pub unsafe extern "C" fn rowfeed_group_sampler_get_length(
     sampler: *const rowfeed_group_sampler,
     length: *mut i64,
 ) -> rowfeed_status {
-    guard(|| ptr::put(length, "length", handle::get(sampler, "sampler")?.0.len() as i64))
+    guard(|| ptr::put(length, "length", handle::get(sampler, "sampler")?.0.length() as i64))
 }
 
 /// Writes this rank's part of an epoch. Each output has the shape `[length]`, and may be NULL.
@@ -137,7 +147,13 @@ pub unsafe extern "C" fn rowfeed_group_sampler_epoch(
     guard(|| {
         let sampler = &handle::get(sampler, "sampler")?.0;
         let indices = array::optional_output(indices, "indices")?;
-        sampler.slice(epoch, 0, sampler.len(), indices, array::optional_output(padding, "padding")?)
+        sampler.slice(
+            epoch,
+            0,
+            sampler.length(),
+            indices,
+            array::optional_output(padding, "padding")?,
+        )
     })
 }
 

@@ -3,11 +3,11 @@
 use std::ffi::c_char;
 
 use super::array::{self, rowfeed_array};
-use super::group_sampler::{ROWFEED_ORDER_DEFAULT, deal};
+use super::group_sampler::{ROWFEED_ORDER_DEFAULT, sampler_options};
 use super::guard::guard;
 use super::status::rowfeed_status;
 use super::{handle, ptr, sized};
-use crate::sampler::{Cuts, SequenceSampler, Share};
+use crate::sampler::{BatchLayout, Cuts, SequenceSampler};
 
 /// An endless run of batches in which each position plays pieces of recorded scenes, frame by
 /// frame. It communicates nothing.
@@ -83,16 +83,16 @@ pub unsafe extern "C" fn rowfeed_sequence_sampler_new(
 ) -> rowfeed_status {
     handle::new(sampler, "sampler", || {
         let options = sized::read(options)?;
-        let share = Share::new(options.batch_size, options.world_size, options.rank)?;
+        let layout = BatchLayout::new(options.batch_size, options.world_size, options.rank)?;
         let cuts = Cuts::new(
             options.pieces,
             options.warmup_pieces,
             options.warmup_steps,
             options.cut_seed_offset,
         )?;
-        let deal = deal(share, options.order, options.seed)?;
+        let sampler_options = sampler_options(layout, options.order, options.seed)?;
         let flags = array::input(flags, "flags")?;
-        SequenceSampler::new(&flags, deal, cuts, options.split_groups != 0)
+        SequenceSampler::new(&flags, sampler_options, cuts, options.split_groups != 0)
             .map(rowfeed_sequence_sampler)
     })
 }
@@ -130,7 +130,7 @@ pub unsafe extern "C" fn rowfeed_sequence_sampler_get_step(
     sampler: *const rowfeed_sequence_sampler,
     step: *mut i64,
 ) -> rowfeed_status {
-    guard(|| ptr::put(step, "step", handle::get(sampler, "sampler")?.0.steps() as i64))
+    guard(|| ptr::put(step, "step", handle::get(sampler, "sampler")?.0.step() as i64))
 }
 
 /// Makes the next batch that of `step`, counted from 0, whether it is ahead or behind. The call that

@@ -3,32 +3,33 @@
 use super::run;
 use crate::array::{Array, ArrayMut};
 use crate::error::Result;
-use crate::sampler::{Cuts, Deal, GroupSampler, Order, SequenceSampler, Share};
+use crate::sampler::{BatchLayout, Cuts, GroupSampler, Order, SamplerOptions, SequenceSampler};
 
 const SAMPLES: usize = 40;
 
 #[test]
 fn sampler_states() {
     let flags = Vec::from_iter((0..SAMPLES as i64).map(|i| i / 5));
-    let (flags, share) = (Array::from_slice("flags", &flags, &[SAMPLES]), Share::new(2, 2, 1));
-    let deal = |order| Deal { share: share.clone().unwrap(), order, seed: 7 };
+    let (flags, layout) =
+        (Array::from_slice("flags", &flags, &[SAMPLES]), BatchLayout::new(2, 2, 1));
+    let options = |order| SamplerOptions { layout: layout.clone().unwrap(), order, seed: 7 };
     let samplers = [Some(Order::Reference), Some(Order::Elastic), None].map(|order| {
         let cuts = Cuts::new(2, 3, 4, 0).unwrap();
-        let sequence = SequenceSampler::new(&flags, deal(order), cuts, false).unwrap();
-        (GroupSampler::new(&flags, deal(order)).unwrap(), sequence)
+        let sequence = SequenceSampler::new(&flags, options(order), cuts, false).unwrap();
+        (GroupSampler::new(&flags, options(order)).unwrap(), sequence)
     });
     let seeds = samplers.iter().flat_map(|(group, sequence)| [group.save(3, 5), sequence.save(9)]);
     run(&Vec::from_iter(seeds.map(|state| state.unwrap().into_bytes())), |state| {
         let mut batch = [0i64; 2];
         let outcomes = Vec::from_iter(samplers.iter().flat_map(|(group, sequence)| {
             let grouped = group.restore(state).map(|(epoch, position)| {
-                let left = batch.len().min(group.len() - position as usize);
+                let left = batch.len().min(group.length() - position as usize);
                 let out = ArrayMut::from_slice("out", &mut batch[..left], &[left]);
                 group.slice(epoch, position, left, Some(out), None).unwrap();
             });
             // A far step is replayed, which takes time in proportion.
             let played = sequence.restore(state).map(|()| {
-                if sequence.steps() < 1000 {
+                if sequence.step() < 1000 {
                     sequence
                         .next(ArrayMut::from_slice("out", &mut batch, &[2]), None, &[2])
                         .unwrap();

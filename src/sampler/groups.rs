@@ -17,12 +17,12 @@ use crate::random::mix;
 const BLOCK: usize = 4096;
 
 /// How a sample's number is stored. 32 bits halve the memory that a shuffle jumps about in.
-pub(super) trait Number: Pod + Send + Sync {
+pub(super) trait SampleIndex: Pod + Send + Sync {
     fn new(value: usize) -> Self;
     fn get(self) -> usize;
 }
 
-impl Number for u32 {
+impl SampleIndex for u32 {
     fn new(value: usize) -> Self {
         value as Self
     }
@@ -32,7 +32,7 @@ impl Number for u32 {
     }
 }
 
-impl Number for usize {
+impl SampleIndex for usize {
     fn new(value: usize) -> Self {
         value
     }
@@ -44,13 +44,13 @@ impl Number for usize {
 
 /// Tells apart flags that group their samples differently.
 #[derive(Clone, Copy)]
-pub(super) struct Identity {
+pub(super) struct FlagsFingerprint {
     pub(super) samples: usize,
     pub(super) fingerprint: u64,
 }
 
 /// The groups that have samples, in ascending order of flag.
-pub(super) struct Groups<N> {
+pub(super) struct SampleGroups<N> {
     /// Group after group, each in ascending order. Empty for a [`Self::single`] group.
     pub(super) members: Vec<N>,
     /// Where each group starts in `members`, and where the last one ends.
@@ -60,7 +60,7 @@ pub(super) struct Groups<N> {
     pub(super) first_unused_flag: u64,
 }
 
-impl<N: Number> Groups<N> {
+impl<N: SampleIndex> SampleGroups<N> {
     /// `N` must hold every sample's number. Memory follows the number of flags, not their values.
     pub(super) fn new(flags: &Array) -> Result<Self> {
         let samples = flags.vector_len()?;
@@ -104,7 +104,7 @@ impl<N: Number> Groups<N> {
         self.starts.windows(2).map(|ends| ends[1] - ends[0]).max().unwrap_or(0)
     }
 
-    pub(super) fn identity(&self) -> Result<Identity> {
+    pub(super) fn fingerprint(&self) -> Result<FlagsFingerprint> {
         // The first group is whatever the others leave, so a single one needs no members.
         let first = self.starts[1];
         let mut group = 0;
@@ -117,7 +117,7 @@ impl<N: Number> Groups<N> {
             }
             fingerprint = fingerprint.wrapping_add(mix(key ^ self.members[first + i].get() as u64));
         })?;
-        Ok(Identity { samples: self.samples(), fingerprint })
+        Ok(FlagsFingerprint { samples: self.samples(), fingerprint })
     }
 
     /// Splits groups into even runs until there are at least `wanted`, which is at most the number
@@ -155,7 +155,7 @@ impl<N: Number> Groups<N> {
 }
 
 /// Fills `members`, and returns the groups' starts and the first unused flag.
-fn sort_by_counting<N: Number>(
+fn sort_by_counting<N: SampleIndex>(
     flags: &Array,
     bound: usize,
     members: &mut [N],
@@ -187,7 +187,10 @@ fn sort_by_counting<N: Number>(
 }
 
 /// [`sort_by_counting`] for flags too far apart to count in a table.
-fn sort_by_comparing<N: Number>(flags: &Array, members: &mut [N]) -> Result<(Vec<usize>, u64)> {
+fn sort_by_comparing<N: SampleIndex>(
+    flags: &Array,
+    members: &mut [N],
+) -> Result<(Vec<usize>, u64)> {
     let mut pairs = memory::zeroed::<[u64; 2]>(members.len(), "sorting the flags")?;
     each_flag(flags, |sample, flag| pairs[sample] = [flag, sample as u64])?;
     interruptible::sort(&mut pairs)?;

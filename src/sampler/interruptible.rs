@@ -5,20 +5,20 @@ use crate::host::{interrupt, parallel};
 use crate::random::mix;
 
 /// Items between two looks for an interrupt.
-const STRETCH: usize = 1 << 15;
+const INTERRUPT_INTERVAL: usize = 1 << 15;
 
 /// Calls `visit` with each number below `count`, in order.
 pub(super) fn for_each(count: usize, mut visit: impl FnMut(usize)) -> Result<()> {
-    for stretch in parallel::ranges(count, STRETCH) {
+    for interval in parallel::ranges(count, INTERRUPT_INTERVAL) {
         interrupt::check()?;
-        stretch.for_each(&mut visit);
+        interval.for_each(&mut visit);
     }
     Ok(())
 }
 
 /// Sorts items that all differ: a quicksort, down to parts that the standard library sorts at once.
 pub(super) fn sort<T: Copy + Ord>(mut items: &mut [T]) -> Result<()> {
-    while items.len() > STRETCH {
+    while items.len() > INTERRUPT_INTERVAL {
         let last = items.len() - 1;
         let mut candidates = [1, 2, 3].map(|i| mix((last + i) as u64) as usize % items.len());
         candidates.sort_unstable_by_key(|&place| items[place]);
@@ -51,7 +51,7 @@ mod tests {
     #[test]
     fn sorting_agrees_with_the_standard_library() {
         let keys: [fn(u64) -> u64; 4] = [mix, |i| mix(i) % 3, |i| i, |i| !i];
-        for len in [0, STRETCH, STRETCH + 1, 5 * STRETCH] {
+        for len in [0, INTERRUPT_INTERVAL, INTERRUPT_INTERVAL + 1, 5 * INTERRUPT_INTERVAL] {
             for key in keys {
                 let mut pairs = Vec::from_iter((0..len as u64).map(|i| [key(i), i]));
                 let mut expected = pairs.clone();

@@ -5,13 +5,13 @@ const WORDS: usize = 624;
 const REACH: usize = 397;
 
 #[derive(Clone)]
-pub(super) struct Twister {
+pub(super) struct MersenneTwister {
     state: [u32; WORDS],
     /// The words of `state` that have been used.
     used: usize,
 }
 
-impl Twister {
+impl MersenneTwister {
     pub(super) fn new(seed: u32) -> Self {
         let mut state = [seed; WORDS];
         for i in 1..WORDS {
@@ -85,7 +85,7 @@ mod tests {
     #[test]
     fn words_taken_in_any_way_are_those_of_another_implementation() {
         for seed in [0, 42, u32::MAX] {
-            let (mut ours, mut theirs) = (Twister::new(seed), rand_mt::Mt::new(seed));
+            let (mut ours, mut theirs) = (MersenneTwister::new(seed), rand_mt::Mt::new(seed));
             let lengths = [0, 1, 622, 623, 624, 625, 2000];
             for (skipped, filled) in lengths.iter().flat_map(|&a| lengths.map(|b| (a, b))) {
                 let expected = Vec::from_iter((0..=skipped + filled).map(|_| theirs.next_u32()));

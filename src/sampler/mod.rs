@@ -14,5 +14,5 @@ pub(crate) mod state;
 mod tests;
 
 pub(crate) use group::GroupSampler;
-pub(crate) use options::{Deal, Order, Share};
+pub(crate) use options::{BatchLayout, Order, SamplerOptions};
 pub(crate) use sequence::{Cuts, SequenceSampler};

@@ -19,15 +19,15 @@ impl Order {
 
 /// The options that both samplers have.
 #[derive(Clone, Copy)]
-pub(crate) struct Deal {
-    pub(crate) share: Share,
+pub(crate) struct SamplerOptions {
+    pub(crate) layout: BatchLayout,
     /// `None` is the elastic order, or that of the last state restored.
     pub(crate) order: Option<Order>,
     pub(crate) seed: u64,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Share {
+pub(crate) struct BatchLayout {
     pub(super) batch_size: usize,
     pub(super) world_size: usize,
     pub(super) rank: usize,
@@ -35,9 +35,9 @@ pub(crate) struct Share {
     pub(super) global_batch: usize,
 }
 
-impl Share {
+impl BatchLayout {
     pub(crate) fn new(batch_size: i64, world_size: i64, rank: i64) -> Result<Self> {
-        let share = (positive("batch_size", batch_size)?, positive("world_size", world_size)?);
+        let layout = (positive("batch_size", batch_size)?, positive("world_size", world_size)?);
         ensure!(
             (0..world_size).contains(&rank),
             InvalidArgument,
@@ -50,7 +50,7 @@ impl Share {
                 "batch_size {batch_size} times world_size {world_size} is too large to count"
             )
         })? as usize;
-        Ok(Self { batch_size: share.0, world_size: share.1, rank: rank as usize, global_batch })
+        Ok(Self { batch_size: layout.0, world_size: layout.1, rank: rank as usize, global_batch })
     }
 }
 

@@ -2,25 +2,25 @@
 
 use std::ops::Range;
 
-use super::mersenne_twister::Twister;
+use super::mersenne_twister::MersenneTwister;
 use crate::error::Result;
 use crate::host::{interrupt, parallel};
 use crate::simd::copy::prefetch;
 
 /// From this length up, PyTorch draws 64 bits per element and shuffles from the inside out.
-const LONG: usize = u32::MAX as usize / 20;
+const LONG_SHUFFLE: usize = u32::MAX as usize / 20;
 /// Swaps drawn at a time, so that their cache misses pass while the next ones are drawn.
-const BLOCK: usize = 128;
+const SWAPS_PER_BLOCK: usize = 128;
 /// Steps between two looks for an interrupt.
-const STRETCH: usize = 1 << 18;
+const INTERRUPT_INTERVAL: usize = 1 << 18;
 
 #[derive(Clone)]
-pub(super) struct Generator(Twister);
+pub(super) struct TorchGenerator(MersenneTwister);
 
-impl Generator {
+impl TorchGenerator {
     /// Like PyTorch, this uses only the low 32 bits of the seed.
     pub(super) fn new(seed: u64) -> Self {
-        Self(Twister::new(seed as u32))
+        Self(MersenneTwister::new(seed as u32))
     }
 
     /// Makes `items[i]` what `items[p[i]]` was, where `p` is the next `randperm(items.len())`.
@@ -33,12 +33,12 @@ impl Generator {
     pub(super) fn shuffle_front<T>(&mut self, items: &mut [T], wanted: usize) -> Result<()> {
         // Step `i` of a short shuffle settles item `i`. A long one settles none before its end.
         let len = items.len();
-        let needed = if len < LONG { steps(len).min(wanted) } else { len };
-        parallel::ranges(needed, STRETCH).try_for_each(|stretch| {
-            if stretch.start > 0 {
+        let needed = if len < LONG_SHUFFLE { steps(len).min(wanted) } else { len };
+        parallel::ranges(needed, INTERRUPT_INTERVAL).try_for_each(|interval| {
+            if interval.start > 0 {
                 interrupt::check()?;
             }
-            self.swap(items, stretch);
+            self.swap(items, interval);
             Ok(())
         })
     }
@@ -46,9 +46,9 @@ impl Generator {
     /// A [`Self::shuffle`] that need only get the first `wanted` items right, and yet leaves the
     /// generator at the next permutation. Returns how many it did get right.
     #[inline]
-    pub(super) fn pick<T>(&mut self, items: &mut [T], wanted: usize) -> usize {
+    pub(super) fn shuffle_front_and_skip<T>(&mut self, items: &mut [T], wanted: usize) -> usize {
         let len = items.len();
-        if len >= LONG {
+        if len >= LONG_SHUFFLE {
             self.shuffle(items);
             return len;
         }
@@ -63,21 +63,21 @@ impl Generator {
     /// Moves on as a shuffle of `len` items would.
     #[inline]
     pub(super) fn skip(&mut self, len: usize) {
-        self.0.skip(if len < LONG { steps(len) } else { 2 * len });
+        self.0.skip(if len < LONG_SHUFFLE { steps(len) } else { 2 * len });
     }
 
     /// Takes some of a shuffle's steps, each of which swaps an item with its partner.
     fn swap<T>(&mut self, items: &mut [T], steps: Range<usize>) {
         let len = items.len();
-        let (mut words, mut partners) = ([0; 2 * BLOCK], [0; BLOCK]);
-        for first in steps.clone().step_by(BLOCK) {
-            let partners = &mut partners[..BLOCK.min(steps.end - first)];
+        let (mut words, mut partners) = ([0; 2 * SWAPS_PER_BLOCK], [0; SWAPS_PER_BLOCK]);
+        for first in steps.clone().step_by(SWAPS_PER_BLOCK) {
+            let partners = &mut partners[..SWAPS_PER_BLOCK.min(steps.end - first)];
             let count = partners.len();
             let mut set = |k: usize, partner: usize| {
                 partners[k] = partner;
                 prefetch(items.as_ptr().wrapping_add(partner).cast());
             };
-            if len < LONG {
+            if len < LONG_SHUFFLE {
                 self.0.fill(&mut words[..count]);
                 for (k, &word) in words[..count].iter().enumerate() {
                     set(k, first + k + (word % (len - first - k) as u32) as usize);
@@ -95,14 +95,14 @@ impl Generator {
 }
 
 fn steps(len: usize) -> usize {
-    if len < LONG { len.saturating_sub(1) } else { len }
+    if len < LONG_SHUFFLE { len.saturating_sub(1) } else { len }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn randperm(generator: &mut Generator, len: usize) -> Vec<u32> {
+    fn randperm(generator: &mut TorchGenerator, len: usize) -> Vec<u32> {
         let mut items: Vec<u32> = (0..len as u32).collect();
         generator.shuffle(&mut items);
         items
@@ -117,7 +117,7 @@ mod tests {
             ((1 << 32) + 42, [2, 6, 1, 8, 4, 5, 0, 9, 3, 7], [3, 0, 1, 2, 4]),
             (u64::MAX, [1, 4, 6, 2, 0, 5, 8, 7, 9, 3], [2, 4, 3, 0, 1]),
         ] {
-            let mut generator = Generator::new(seed);
+            let mut generator = TorchGenerator::new(seed);
             assert_eq!(randperm(&mut generator, 10), first);
             assert_eq!(randperm(&mut generator, 1), [0]);
             assert_eq!(randperm(&mut generator, 5), second);
@@ -134,14 +134,14 @@ mod tests {
     #[test]
     fn the_longest_short_permutation() {
         let mut items = low_bytes(214_748_363);
-        Generator::new(42).shuffle_front(&mut items, 3).unwrap();
+        TorchGenerator::new(42).shuffle_front(&mut items, 3).unwrap();
         assert_eq!(items[..3], [105_399_001, 199_900_638, 3_068_019].map(|n: u32| n as u8));
     }
 
     #[test]
     fn the_shortest_long_permutation() {
         let mut items = low_bytes(214_748_364);
-        let (mut generator, mut skipped) = (Generator::new(42), Generator::new(42));
+        let (mut generator, mut skipped) = (TorchGenerator::new(42), TorchGenerator::new(42));
         generator.shuffle_front(&mut items, 3).unwrap();
         let (front, back) = (&items[..3], &items[items.len() - 3..]);
         assert_eq!(front, [85_514_504, 93_417_259, 199_404_010].map(|n: u32| n as u8));
@@ -152,7 +152,7 @@ mod tests {
 
     #[test]
     fn skipping_leaves_the_generator_where_shuffling_does() {
-        let (mut shuffled, mut skipped) = (Generator::new(7), Generator::new(7));
+        let (mut shuffled, mut skipped) = (TorchGenerator::new(7), TorchGenerator::new(7));
         for len in [0, 1, 2, 127, 128, 129, 130, 625, 5000] {
             randperm(&mut shuffled, len);
             skipped.skip(len);

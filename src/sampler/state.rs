@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::{Map, Value};
 
-use super::groups::Identity;
-use super::options::{Deal, Order, Share};
+use super::groups::FlagsFingerprint;
+use super::options::{BatchLayout, Order, SamplerOptions};
 use crate::error::{Result, ensure, error};
 
 const VERSION: u64 = 1;
@@ -17,24 +17,28 @@ const MAX_BYTES: usize = 4096;
 type Field = (&'static str, Value);
 
 /// Everything that decides an order.
-pub(super) struct Settings {
+pub(super) struct OrderSettings {
     sampler: &'static str,
-    deal: Deal,
-    flags: Identity,
+    options: SamplerOptions,
+    flags: FlagsFingerprint,
     /// What only this kind of sampler has.
-    options: Vec<Field>,
+    extra_fields: Vec<Field>,
     /// Whether the order in force is the reference order.
     is_reference: AtomicBool,
 }
 
-impl Settings {
-    pub(super) fn new(sampler: &'static str, deal: Deal, flags: Identity) -> Self {
-        let is_reference = AtomicBool::new(deal.order == Some(Order::Reference));
-        Self { sampler, deal, flags, options: Vec::new(), is_reference }
+impl OrderSettings {
+    pub(super) fn new(
+        sampler: &'static str,
+        options: SamplerOptions,
+        flags: FlagsFingerprint,
+    ) -> Self {
+        let is_reference = AtomicBool::new(options.order == Some(Order::Reference));
+        Self { sampler, options, flags, extra_fields: Vec::new(), is_reference }
     }
 
-    pub(super) fn and(mut self, name: &'static str, value: impl Into<Value>) -> Self {
-        self.options.push((name, value.into()));
+    pub(super) fn with_field(mut self, name: &'static str, value: impl Into<Value>) -> Self {
+        self.extra_fields.push((name, value.into()));
         self
     }
 
@@ -48,13 +52,13 @@ impl Settings {
     }
 
     fn fields(&self, order: Order) -> Vec<Field> {
-        let Share { batch_size, world_size, rank, global_batch } = self.deal.share;
+        let BatchLayout { batch_size, world_size, rank, global_batch } = self.options.layout;
         let mut fields: Vec<Field> = vec![
             ("sampler", self.sampler.into()),
             ("order", order.name().into()),
             ("samples", self.flags.samples.into()),
             ("flags", format!("{:016x}", self.flags.fingerprint).into()),
-            ("seed", self.deal.seed.into()),
+            ("seed", self.options.seed.into()),
         ];
         match order {
             Order::Elastic => fields.push(("global_batch", global_batch.into())),
@@ -64,7 +68,7 @@ impl Settings {
                 ("rank", rank.into()),
             ]),
         }
-        fields.extend_from_slice(&self.options);
+        fields.extend_from_slice(&self.extra_fields);
         fields
     }
 
@@ -76,9 +80,9 @@ impl Settings {
     }
 
     /// The state in `text` and its order, if it was saved with these settings.
-    pub(super) fn restore(&self, text: &[u8]) -> Result<(State, Order)> {
-        let state = State::parse(text)?;
-        let order = self.deal.order.unwrap_or_else(|| state.order());
+    pub(super) fn restore(&self, text: &[u8]) -> Result<(SavedState, Order)> {
+        let state = SavedState::parse(text)?;
+        let order = self.options.order.unwrap_or_else(|| state.order());
         for (name, own) in &self.fields(order) {
             let saved = state.field(name)?;
             let advice = match *name {
@@ -98,9 +102,9 @@ impl Settings {
     }
 }
 
-pub(crate) struct State(Map<String, Value>);
+pub(crate) struct SavedState(Map<String, Value>);
 
-impl State {
+impl SavedState {
     pub(crate) fn parse(text: &[u8]) -> Result<Self> {
         let len = text.len();
         ensure!(

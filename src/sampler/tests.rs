@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::groups::Groups;
+use super::groups::SampleGroups;
 use super::*;
 use crate::array::{Array, ArrayMut};
 use crate::host::interrupt;
@@ -49,9 +49,9 @@ fn vector(flags: &[i64]) -> Array<'_> {
 }
 
 fn indices(sampler: &GroupSampler, epoch: u64) -> Vec<i64> {
-    let mut indices = vec![-1; sampler.len()];
-    let out = ArrayMut::from_slice("indices", &mut indices, &[sampler.len()]);
-    sampler.slice(epoch, 0, sampler.len(), Some(out), None).unwrap();
+    let mut indices = vec![-1; sampler.length()];
+    let out = ArrayMut::from_slice("indices", &mut indices, &[sampler.length()]);
+    sampler.slice(epoch, 0, sampler.length(), Some(out), None).unwrap();
     indices
 }
 
@@ -62,12 +62,14 @@ fn group_epochs_are_the_recorded_ones_at_either_width_and_for_spread_out_flags()
     for case in cases {
         let spread: Vec<i64> = case.flags.iter().map(|flag| (flag + 1) << 50).collect();
         for (expected, rank) in case.indices_by_rank.iter().zip(0..) {
-            let share = Share::new(case.batch_size, case.world_size, rank).unwrap();
-            let deal = Deal { share, order: Some(Order::Reference), seed: case.seed as u64 };
+            let layout = BatchLayout::new(case.batch_size, case.world_size, rank).unwrap();
+            let options =
+                SamplerOptions { layout, order: Some(Order::Reference), seed: case.seed as u64 };
             for sampler in [
-                GroupSampler::new(&vector(&case.flags), deal).unwrap(),
-                GroupSampler::new(&vector(&spread), deal).unwrap(),
-                GroupSampler::wide(Groups::new(&vector(&case.flags)).unwrap(), deal).unwrap(),
+                GroupSampler::new(&vector(&case.flags), options).unwrap(),
+                GroupSampler::new(&vector(&spread), options).unwrap(),
+                GroupSampler::wide(SampleGroups::new(&vector(&case.flags)).unwrap(), options)
+                    .unwrap(),
             ] {
                 assert_eq!(&indices(&sampler, case.epoch), expected);
             }
@@ -84,16 +86,17 @@ fn sequences_are_the_recorded_ones() {
             Cuts::new(case.seq_split_num, case.warmup_split_num + 1, case.num_iters_to_seq, 0);
         let (cuts, flags) = (cuts.unwrap(), vector(&case.flags));
         for (expected, rank) in case.batches_by_rank.iter().zip(0..) {
-            let share = Share::new(case.batch_size, case.world_size, rank).unwrap();
-            let deal = Deal { share, order: Some(Order::Reference), seed: case.seed as u64 };
-            let sampler = SequenceSampler::new(&flags, deal, cuts, false).unwrap();
-            let shape = [expected.len(), share.batch_size];
+            let layout = BatchLayout::new(case.batch_size, case.world_size, rank).unwrap();
+            let options =
+                SamplerOptions { layout, order: Some(Order::Reference), seed: case.seed as u64 };
+            let sampler = SequenceSampler::new(&flags, options, cuts, false).unwrap();
+            let shape = [expected.len(), layout.batch_size];
             let mut batches = vec![-1i64; shape[0] * shape[1]];
             sampler
                 .next(ArrayMut::from_slice("indices", &mut batches, &shape), None, &shape)
                 .unwrap();
             assert_eq!(batches, expected.concat());
-            assert_eq!(sampler.steps(), expected.len() as u64);
+            assert_eq!(sampler.step(), expected.len() as u64);
         }
     }
 }
@@ -105,7 +108,7 @@ fn groups_are_the_same_for_dense_and_for_spread_out_flags() {
     let mut members = Vec::from_iter(0..dense.len());
     members.sort_by_key(|&sample| dense[sample]);
     for flags in [dense, spread] {
-        let groups = Groups::<usize>::new(&vector(&flags)).unwrap();
+        let groups = SampleGroups::<usize>::new(&vector(&flags)).unwrap();
         assert!(groups.members == members);
         assert_eq!((groups.count(), groups.first_unused_flag), (4, 2));
     }
@@ -131,17 +134,18 @@ fn interrupted<T>(work: impl FnOnce() -> T) -> T {
 fn sorting_splitting_and_a_long_run_of_batches_can_be_interrupted() {
     let mut pairs = Vec::from_iter((0..100_000).map(mix));
     assert!(interrupted(|| interruptible::sort(&mut pairs)).is_err());
-    let mut groups = Groups::<usize>::single(1000);
+    let mut groups = SampleGroups::<usize>::single(1000);
     assert!(interrupted(|| groups.split_into(1000)).is_err());
 
-    let deal = Deal { share: Share::new(1, 1, 0).unwrap(), order: None, seed: 0 };
+    let options =
+        SamplerOptions { layout: BatchLayout::new(1, 1, 0).unwrap(), order: None, seed: 0 };
     let cuts = Cuts::new(2, 2, 0, 0).unwrap();
-    let sampler = SequenceSampler::new(&vector(&[0, 0, 0, 1]), deal, cuts, false).unwrap();
+    let sampler = SequenceSampler::new(&vector(&[0, 0, 0, 1]), options, cuts, false).unwrap();
     let shape = [300_000, 1];
     let mut batches = vec![-1i64; shape[0]];
     let mut next = || sampler.next(ArrayMut::from_slice("out", &mut batches, &shape), None, &shape);
     assert!(interrupted(&mut next).is_err());
-    assert_eq!(sampler.steps(), 0);
+    assert_eq!(sampler.step(), 0);
     next().unwrap();
     sampler.seek(299_999).unwrap();
     let mut last = [-1i64];

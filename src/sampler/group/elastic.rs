@@ -1,21 +1,21 @@
 //! The elastic order: global batches are shuffled whole, by keyed bijections, so that any part of
 //! an epoch can be had on its own and in no memory.
 
-use super::layout::{Part, Plan, look_up, wrapped};
+use super::layout::{EpochLayout, EpochSlice, look_up, wrapped};
 use crate::error::Result;
 use crate::random::{KeyedRng, Permutation, Purpose};
-use crate::sampler::groups::Number;
+use crate::sampler::groups::SampleIndex;
 
 /// Up to this size a group is shuffled in a table. A [`Permutation`] would miss its range too often.
 const SMALL: usize = 64;
 
-impl<N: Number> Plan<N> {
-    pub(super) fn elastic(&self, part: Part) -> Result<()> {
-        let Part { seed, epoch, first, indices, padding } = part;
+impl<N: SampleIndex> EpochLayout<N> {
+    pub(super) fn elastic(&self, part: EpochSlice) -> Result<()> {
+        let EpochSlice { seed, epoch, first, indices, padding } = part;
         let stream = |purpose| KeyedRng::new(seed, purpose).branch(epoch as usize);
         let (steps, members) =
             (Permutation::new(stream(Purpose::Steps), self.steps()), stream(Purpose::Members));
-        let batch_at = |step| steps.at(step) * self.share.world_size + self.share.rank;
+        let batch_at = |step| steps.at(step) * self.layout.world_size + self.layout.rank;
         let indices = indices.unwrap_or_default();
         self.fill(first, indices, batch_at, |group, offsets, out| {
             let (range, stream) = (self.groups.range(group), members.branch(group));

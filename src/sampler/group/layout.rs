@@ -2,15 +2,15 @@ use std::ops::Range;
 
 use crate::error::{Result, ensure};
 use crate::host::{memory, parallel};
-use crate::sampler::groups::{Groups, Number};
+use crate::sampler::groups::{SampleGroups, SampleIndex};
 use crate::sampler::interruptible;
-use crate::sampler::options::Share;
+use crate::sampler::options::BatchLayout;
 
 /// Elements that are worth a task of their own.
-pub(super) const TASK: usize = 1 << 16;
+pub(super) const ITEMS_PER_TASK: usize = 1 << 16;
 
 /// The part of an epoch that a call asks for. Outputs have the same length.
-pub(super) struct Part<'a> {
+pub(super) struct EpochSlice<'a> {
     pub(super) seed: u64,
     pub(super) epoch: u64,
     pub(super) first: usize,
@@ -19,16 +19,16 @@ pub(super) struct Part<'a> {
 }
 
 /// What all epochs have in common.
-pub(super) struct Plan<N> {
-    pub(super) groups: Groups<N>,
-    pub(super) share: Share,
+pub(super) struct EpochLayout<N> {
+    pub(super) groups: SampleGroups<N>,
+    pub(super) layout: BatchLayout,
     /// Each group's first batch before batches are shuffled, and the number of batches.
     first_batch: Vec<usize>,
 }
 
-impl<N: Number> Plan<N> {
-    pub(super) fn new(groups: Groups<N>, share: Share) -> Result<Self> {
-        let Share { batch_size, world_size, global_batch, .. } = share;
+impl<N: SampleIndex> EpochLayout<N> {
+    pub(super) fn new(groups: SampleGroups<N>, layout: BatchLayout) -> Result<Self> {
+        let BatchLayout { batch_size, world_size, global_batch, .. } = layout;
         let mut first_batch = memory::zeroed(groups.count() + 1, "the batches of each group")?;
         let mut padded = 0usize;
         interruptible::for_each(groups.count(), |group| {
@@ -43,7 +43,7 @@ impl<N: Number> Plan<N> {
              {batch_size} times world_size {world_size}, is too large: it cannot be addressed",
             groups.samples()
         );
-        Ok(Self { groups, share, first_batch })
+        Ok(Self { groups, layout, first_batch })
     }
 
     /// The batches in an epoch, over all ranks.
@@ -52,11 +52,11 @@ impl<N: Number> Plan<N> {
     }
 
     pub(super) fn steps(&self) -> usize {
-        self.batches() / self.share.world_size
+        self.batches() / self.layout.world_size
     }
 
     pub(super) fn len(&self) -> usize {
-        self.steps() * self.share.batch_size
+        self.steps() * self.layout.batch_size
     }
 
     /// Calls `write(group, offsets, part)` for each batch's part of `out`, which starts at position
@@ -68,9 +68,9 @@ impl<N: Number> Plan<N> {
         batch_at: impl Fn(usize) -> usize + Sync,
         write: impl Fn(usize, Range<usize>, &mut [T]) + Sync,
     ) -> Result<()> {
-        let batch_size = self.share.batch_size;
-        parallel::for_each(out.chunks_mut(TASK).enumerate(), |(task, mut out)| {
-            let position = first + task * TASK;
+        let batch_size = self.layout.batch_size;
+        parallel::for_each(out.chunks_mut(ITEMS_PER_TASK).enumerate(), |(task, mut out)| {
+            let position = first + task * ITEMS_PER_TASK;
             let (mut step, mut within) = (position / batch_size, position % batch_size);
             while !out.is_empty() {
                 let batch = batch_at(step);
@@ -100,7 +100,7 @@ impl<N: Number> Plan<N> {
 /// Turns places among the members into samples. In a loop of their own, these scattered reads
 /// overlap.
 pub(super) fn look_up(places: &mut [i64], sample: impl Fn(usize) -> usize + Sync) -> Result<()> {
-    parallel::for_each(places.chunks_mut(TASK), |places| {
+    parallel::for_each(places.chunks_mut(ITEMS_PER_TASK), |places| {
         places.iter_mut().for_each(|place| *place = sample(*place as usize) as i64);
         Ok(())
     })

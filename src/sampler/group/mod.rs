@@ -8,62 +8,67 @@ mod elastic;
 mod layout;
 mod reference;
 
-use self::layout::{Part, Plan};
-use super::groups::{Groups, Number};
-use super::options::{Deal, Order, positive};
-use super::state::Settings;
+use self::layout::{EpochLayout, EpochSlice};
+use super::groups::{SampleGroups, SampleIndex};
+use super::options::{Order, SamplerOptions, positive};
+use super::state::OrderSettings;
 use crate::array::{Array, ArrayMut};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 
 pub(crate) struct GroupSampler {
-    plan: Width,
-    deal: Deal,
-    settings: Settings,
+    epochs: AnyEpochLayout,
+    options: SamplerOptions,
+    settings: OrderSettings,
 }
 
-enum Width {
-    Narrow(Plan<u32>),
-    Wide(Plan<usize>),
+enum AnyEpochLayout {
+    U32(EpochLayout<u32>),
+    Usize(EpochLayout<usize>),
 }
 
 impl GroupSampler {
-    pub(crate) fn new(flags: &Array, deal: Deal) -> Result<Self> {
+    pub(crate) fn new(flags: &Array, options: SamplerOptions) -> Result<Self> {
         let fits = |count| u32::try_from(count).is_ok();
-        let narrow = fits(flags.len()).then(|| Plan::new(Groups::new(flags)?, deal.share));
-        match narrow.transpose()?.filter(|plan| fits(plan.batches())) {
-            Some(plan) => Self::of(plan, Width::Narrow, deal),
-            None => Self::wide(Groups::new(flags)?, deal),
+        let narrow =
+            fits(flags.len()).then(|| EpochLayout::new(SampleGroups::new(flags)?, options.layout));
+        match narrow.transpose()?.filter(|epochs| fits(epochs.batches())) {
+            Some(epochs) => Self::of(epochs, AnyEpochLayout::U32, options),
+            None => Self::wide(SampleGroups::new(flags)?, options),
         }
     }
 
     /// As if from `samples` equal flags.
-    pub(crate) fn from_count(samples: i64, deal: Deal) -> Result<Self> {
+    pub(crate) fn new_count(samples: i64, options: SamplerOptions) -> Result<Self> {
         ensure!(
-            deal.order != Some(Order::Reference),
+            options.order != Some(Order::Reference),
             InvalidArgument,
             "a sample count ({samples}) can stand for the flags only in the elastic order; \
              for the reference order, pass that many zeros"
         );
-        let deal = Deal { order: Some(Order::Elastic), ..deal };
-        Self::wide(Groups::single(positive("the sample count", samples)?), deal)
+        let options = SamplerOptions { order: Some(Order::Elastic), ..options };
+        Self::wide(SampleGroups::single(positive("the sample count", samples)?), options)
     }
 
     /// The sampler that billions of samples get.
-    pub(super) fn wide(groups: Groups<usize>, deal: Deal) -> Result<Self> {
-        Self::of(Plan::new(groups, deal.share)?, Width::Wide, deal)
+    pub(super) fn wide(groups: SampleGroups<usize>, options: SamplerOptions) -> Result<Self> {
+        Self::of(EpochLayout::new(groups, options.layout)?, AnyEpochLayout::Usize, options)
     }
 
-    fn of<N: Number>(plan: Plan<N>, width: fn(Plan<N>) -> Width, deal: Deal) -> Result<Self> {
-        let settings = Settings::new("group", deal, plan.groups.identity()?);
-        Ok(Self { plan: width(plan), deal, settings })
+    fn of<N: SampleIndex>(
+        epochs: EpochLayout<N>,
+        width: fn(EpochLayout<N>) -> AnyEpochLayout,
+        options: SamplerOptions,
+    ) -> Result<Self> {
+        let settings = OrderSettings::new("group", options, epochs.groups.fingerprint()?);
+        Ok(Self { epochs: width(epochs), options, settings })
     }
 
     /// This rank's samples per epoch, padding included.
-    pub(crate) fn len(&self) -> usize {
-        match &self.plan {
-            Width::Narrow(plan) => plan.len(),
-            Width::Wide(plan) => plan.len(),
+    pub(crate) fn length(&self) -> usize {
+        match &self.epochs {
+            AnyEpochLayout::U32(epochs) => epochs.len(),
+            AnyEpochLayout::Usize(epochs) => epochs.len(),
         }
     }
 
@@ -77,7 +82,7 @@ impl GroupSampler {
         indices: Option<ArrayMut>,
         padding: Option<ArrayMut>,
     ) -> Result<()> {
-        let (first, len) = (self.position(position)?, self.len());
+        let (first, len) = (self.position(position)?, self.length());
         ensure!(
             count <= len - first,
             InvalidArgument,
@@ -85,17 +90,17 @@ impl GroupSampler {
         );
         let indices = indices.map(|out| out.into_slice(&[count])).transpose()?;
         let padding = padding.map(|out| out.into_bytes(DType::Bool, &[count])).transpose()?;
-        let part = Part { seed: self.deal.seed, epoch, first, indices, padding };
-        match (&self.plan, self.settings.order()) {
-            (Width::Narrow(plan), Order::Reference) => plan.reference(part),
-            (Width::Wide(plan), Order::Reference) => plan.reference(part),
-            (Width::Narrow(plan), Order::Elastic) => plan.elastic(part),
-            (Width::Wide(plan), Order::Elastic) => plan.elastic(part),
+        let part = EpochSlice { seed: self.options.seed, epoch, first, indices, padding };
+        match (&self.epochs, self.settings.order()) {
+            (AnyEpochLayout::U32(epochs), Order::Reference) => epochs.reference(part),
+            (AnyEpochLayout::Usize(epochs), Order::Reference) => epochs.reference(part),
+            (AnyEpochLayout::U32(epochs), Order::Elastic) => epochs.elastic(part),
+            (AnyEpochLayout::Usize(epochs), Order::Elastic) => epochs.elastic(part),
         }
     }
 
     fn position(&self, position: i64) -> Result<usize> {
-        let len = self.len();
+        let len = self.length();
         usize::try_from(position).ok().filter(|&position| position <= len).ok_or_else(|| {
             error!(InvalidArgument, "position is {position}, but must be from 0 to {len}")
         })
@@ -103,7 +108,7 @@ impl GroupSampler {
 
     /// The state after `position` of this rank's samples in `epoch`.
     pub(crate) fn save(&self, epoch: u64, position: i64) -> Result<String> {
-        let (position, batch_size) = (self.position(position)?, self.deal.share.batch_size);
+        let (position, batch_size) = (self.position(position)?, self.options.layout.batch_size);
         let (step, offset) = (position / batch_size, position % batch_size);
         // Whole steps mean the same on every world. A part of one needs to say of what.
         let unit = if offset > 0 { batch_size } else { 0 };
@@ -119,14 +124,16 @@ impl GroupSampler {
     pub(crate) fn restore(&self, state: &[u8]) -> Result<(u64, i64)> {
         let (state, order) = self.settings.restore(state)?;
         let (step, offset) = (state.number("step")?, state.number("offset")?);
-        let (unit, batch_size) = (state.number("offset_of")?, self.deal.share.batch_size as u64);
+        let (unit, batch_size) =
+            (state.number("offset_of")?, self.options.layout.batch_size as u64);
         ensure!(
             offset == 0 || unit == batch_size,
             InvalidArgument,
             "the state was saved {offset} samples into a batch of {unit}, but this sampler's \
              batch_size is {batch_size}; only a state saved between batches fits another"
         );
-        let (position, len) = (step.saturating_mul(batch_size).saturating_add(offset), self.len());
+        let (position, len) =
+            (step.saturating_mul(batch_size).saturating_add(offset), self.length());
         ensure!(
             offset < batch_size && position <= len as u64,
             BadFormat,

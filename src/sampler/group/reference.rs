@@ -4,37 +4,38 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 
-use super::layout::{Part, Plan, TASK, look_up, wrapped};
+use super::layout::{EpochLayout, EpochSlice, ITEMS_PER_TASK, look_up, wrapped};
 use crate::error::Result;
 use crate::host::scratch::Scratch;
 use crate::host::{memory, parallel};
-use crate::sampler::groups::Number;
+use crate::sampler::groups::SampleIndex;
 use crate::sampler::interruptible;
-use crate::sampler::randperm::Generator;
+use crate::sampler::randperm::TorchGenerator;
 
 /// Work that one thread does from one state of the generator.
-enum Shuffle<'a, N> {
-    Groups(Range<usize>, &'a mut [N]),
+enum ShuffleTask<'a, N> {
+    Members(Range<usize>, &'a mut [N]),
     Batches(&'a mut [N]),
 }
 
-impl<N: Number> Plan<N> {
+impl<N: SampleIndex> EpochLayout<N> {
     fn own_batches(&self) -> Range<usize> {
-        self.share.rank * self.steps()..(self.share.rank + 1) * self.steps()
+        self.layout.rank * self.steps()..(self.layout.rank + 1) * self.steps()
     }
 
-    pub(super) fn reference(&self, part: Part) -> Result<()> {
-        let Part { seed, epoch, first, indices, padding } = part;
+    pub(super) fn reference(&self, part: EpochSlice) -> Result<()> {
+        let EpochSlice { seed, epoch, first, indices, padding } = part;
         // Faulting in fresh pages would take a third of the time.
-        let room = |len: usize, purpose: &str| {
+        let buffer = |len: usize, purpose: &str| {
             Scratch::new(len.saturating_mul(size_of::<N>())).map_err(|error| error.about(purpose))
         };
-        let mut batches = room(self.batches(), "shuffling the batches of all ranks")?;
-        let order = indices.is_some().then(|| room(self.groups.samples(), "shuffling the samples"));
+        let mut batches = buffer(self.batches(), "shuffling the batches of all ranks")?;
+        let order =
+            indices.is_some().then(|| buffer(self.groups.samples(), "shuffling the samples"));
         let mut order = order.transpose()?;
         let batches: &mut [N] = cast_slice_mut(&mut batches);
         let mut order: Option<&mut [N]> = order.as_deref_mut().map(cast_slice_mut);
-        self.shuffle(Generator::new(seed.wrapping_add(epoch)), order.as_deref_mut(), batches)?;
+        self.shuffle(TorchGenerator::new(seed.wrapping_add(epoch)), order.as_deref_mut(), batches)?;
 
         let batches = &batches[self.own_batches()];
         let batch_at = |step: usize| batches[step].get();
@@ -57,32 +58,32 @@ impl<N: Number> Plan<N> {
     /// cheaper than shuffling. So each task skips to its own part of the stream.
     fn shuffle(
         &self,
-        generator: Generator,
+        generator: TorchGenerator,
         order: Option<&mut [N]>,
         batches: &mut [N],
     ) -> Result<()> {
         let mut tasks = order.map_or(Ok(Vec::new()), |order| self.split(order))?;
-        tasks.push(Shuffle::Batches(batches));
+        tasks.push(ShuffleTask::Batches(batches));
         let count = self.groups.count();
         // A thread's state is its generator and the group at which that stands. Tasks come in
         // order, so it only ever moves forward.
-        let work = |(generator, next): &mut (Generator, usize), task: Shuffle<N>| {
+        let work = |(generator, next): &mut (TorchGenerator, usize), task: ShuffleTask<N>| {
             let Range { start, end } = match &task {
-                Shuffle::Groups(groups, _) => groups.clone(),
-                Shuffle::Batches(_) => count..count,
+                ShuffleTask::Members(groups, _) => groups.clone(),
+                ShuffleTask::Batches(_) => count..count,
             };
             interruptible::for_each(start - *next, |skipped| {
                 generator.skip(self.groups.range(*next + skipped).len());
             })?;
             *next = end;
             match task {
-                Shuffle::Groups(mut groups, mut order) => groups.try_for_each(|group| {
+                ShuffleTask::Members(mut groups, mut order) => groups.try_for_each(|group| {
                     let members = &self.groups.members[self.groups.range(group)];
                     let shuffled = order.split_off_mut(..members.len()).expect("split by groups");
                     shuffled.copy_from_slice(members);
                     generator.shuffle_front(shuffled, members.len())
                 }),
-                Shuffle::Batches(batches) => {
+                ShuffleTask::Batches(batches) => {
                     interruptible::for_each(batches.len(), |i| batches[i] = N::new(i))?;
                     generator.shuffle_front(batches, self.own_batches().end)
                 }
@@ -92,15 +93,16 @@ impl<N: Number> Plan<N> {
     }
 
     /// Cuts `order` between groups, into tasks that are not too small.
-    fn split<'a>(&self, mut order: &'a mut [N]) -> Result<Vec<Shuffle<'a, N>>> {
+    fn split<'a>(&self, mut order: &'a mut [N]) -> Result<Vec<ShuffleTask<'a, N>>> {
         // With room for a last short task, and for that of the batches.
-        let mut tasks = memory::with_capacity(order.len() / TASK + 2, "shuffling the samples")?;
+        let mut tasks =
+            memory::with_capacity(order.len() / ITEMS_PER_TASK + 2, "shuffling the samples")?;
         let mut first = 0;
         interruptible::for_each(self.groups.count(), |last| {
             let len = self.groups.range(last).end - self.groups.range(first).start;
-            if len >= TASK || len == order.len() {
+            if len >= ITEMS_PER_TASK || len == order.len() {
                 let part = order.split_off_mut(..len).expect("the groups add up to the order");
-                tasks.push(Shuffle::Groups(first..last + 1, part));
+                tasks.push(ShuffleTask::Members(first..last + 1, part));
                 first = last + 1;
             }
         })?;

@@ -7,20 +7,20 @@ use crate::host::memory;
 /// The steps after which the wheel comes round.
 const ROUND: usize = 256;
 
-pub(super) struct Wheel {
+pub(super) struct CalendarQueue {
     /// For each step modulo [`ROUND`], one bit for each slot that is due then.
     bits: Vec<u64>,
     /// The step at which each slot is due.
     steps: Vec<u64>,
 }
 
-impl Wheel {
+impl CalendarQueue {
     /// All slots are due at step 0.
     pub(super) fn new(slots: usize) -> Result<Self> {
         let steps = memory::zeroed(slots, PURPOSE)?;
-        let mut wheel = Self { bits: memory::zeroed(ROUND * slots.div_ceil(64), PURPOSE)?, steps };
-        (0..slots).for_each(|slot| wheel.set(slot, 0));
-        Ok(wheel)
+        let mut queue = Self { bits: memory::zeroed(ROUND * slots.div_ceil(64), PURPOSE)?, steps };
+        (0..slots).for_each(|slot| queue.set(slot, 0));
+        Ok(queue)
     }
 
     fn words(&self) -> usize {
@@ -43,9 +43,9 @@ impl Wheel {
         self.steps[slot] = step;
     }
 
-    /// Takes off the slots that are due at `step`, and lists them in `room` in ascending order.
+    /// Takes off the slots that are due at `step`, and lists them in `buffer` in ascending order.
     #[inline]
-    pub(super) fn take<'a>(&mut self, step: u64, room: &'a mut [usize]) -> &'a [usize] {
+    pub(super) fn take<'a>(&mut self, step: u64, buffer: &'a mut [usize]) -> &'a [usize] {
         let (row, words, mut count) = (self.row(step), self.words(), 0);
         for (i, word) in self.bits[row..][..words].iter_mut().enumerate() {
             let mut bits = *word;
@@ -54,11 +54,11 @@ impl Wheel {
                 bits &= bits - 1;
                 if self.steps[64 * i + bit] == step {
                     *word ^= 1 << bit;
-                    room[count] = 64 * i + bit;
+                    buffer[count] = 64 * i + bit;
                     count += 1;
                 }
             }
         }
-        &room[..count]
+        &buffer[..count]
     }
 }

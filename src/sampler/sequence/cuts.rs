@@ -56,7 +56,7 @@ pub(super) fn pieces(
     })
 }
 
-pub(super) fn count_up(room: &mut [usize]) -> &mut [usize] {
-    room.iter_mut().enumerate().for_each(|(i, item)| *item = i);
-    room
+pub(super) fn count_up(buffer: &mut [usize]) -> &mut [usize] {
+    buffer.iter_mut().enumerate().for_each(|(i, item)| *item = i);
+    buffer
 }

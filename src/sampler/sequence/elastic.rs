@@ -5,14 +5,14 @@ use std::ops::Range;
 use super::allocate::{PURPOSE, defaults, no_memory};
 use super::cuts::{count_up, pieces};
 use super::player::{Player, SequenceInput};
-use super::schedule::{Rota, Stint};
+use super::schedule::{GroupSchedule, ScheduledGroup};
 use crate::error::Result;
 use crate::host::memory;
 use crate::random::{KeyedRng, Purpose};
 
 /// How one of this rank's slots plays its stint.
 #[derive(Default)]
-struct Slot {
+struct ElasticSlot {
     /// The end of the stint that `pieces` belong to.
     end: u64,
     /// Those not yet over, as places among the members, the current one last.
@@ -21,35 +21,42 @@ struct Slot {
     since: u64,
 }
 
-pub(super) struct Elastic {
-    rota: Rota,
-    slots: Vec<Slot>,
+pub(super) struct ElasticPlayer {
+    schedule: GroupSchedule,
+    slots: Vec<ElasticSlot>,
     /// Room for any group's offsets.
     scratch: Vec<usize>,
 }
 
-impl Elastic {
+impl ElasticPlayer {
     pub(super) fn new(input: &SequenceInput) -> Result<Self> {
-        let SequenceInput { groups, deal, .. } = input;
-        let passes = KeyedRng::new(deal.seed, Purpose::Passes);
+        let SequenceInput { groups, options, .. } = input;
+        let passes = KeyedRng::new(options.seed, Purpose::Passes);
         Ok(Self {
-            rota: Rota::new(groups.count(), deal.share.global_batch, passes)?,
-            slots: defaults(deal.share.batch_size)?,
+            schedule: GroupSchedule::new(groups.count(), options.layout.global_batch, passes)?,
+            slots: defaults(options.layout.batch_size)?,
             scratch: memory::zeroed(groups.largest_size(), PURPOSE)?,
         })
     }
 }
 
-impl Slot {
+impl ElasticSlot {
     /// Cuts a stint's group, by choices that depend on nothing played before.
-    fn begin(&mut self, input: &SequenceInput, stint: Stint, room: &mut [usize]) -> Result<()> {
-        let frames = input.groups.range(stint.group);
-        (self.end, self.since) = (stint.end, stint.end - frames.len() as u64);
+    fn begin(
+        &mut self,
+        input: &SequenceInput,
+        scheduled: ScheduledGroup,
+        buffer: &mut [usize],
+    ) -> Result<()> {
+        let frames = input.groups.range(scheduled.group);
+        (self.end, self.since) = (scheduled.end, scheduled.end - frames.len() as u64);
         let stream = |purpose| {
-            KeyedRng::new(input.deal.seed, purpose).branch(self.since as usize).branch(stint.group)
+            KeyedRng::new(input.options.seed, purpose)
+                .branch(self.since as usize)
+                .branch(scheduled.group)
         };
         let count = input.cuts.at(self.since).min(frames.len());
-        let offsets = count_up(&mut room[..frames.len()]);
+        let offsets = count_up(&mut buffer[..frames.len()]);
         stream(Purpose::Cuts).shuffle_front(&mut offsets[1..], count - 1);
         self.pieces.clear();
         self.pieces.try_reserve_exact(count).map_err(no_memory)?;
@@ -72,24 +79,24 @@ impl Slot {
     }
 }
 
-impl Player for Elastic {
+impl Player for ElasticPlayer {
     fn steps(&self) -> u64 {
-        self.rota.step
+        self.schedule.step
     }
 
     fn skip(&mut self, input: &SequenceInput, steps: u64) -> Result<()> {
-        (0..steps).for_each(|_| self.rota.advance(&input.groups));
+        (0..steps).for_each(|_| self.schedule.advance(&input.groups));
         Ok(())
     }
 
     fn step(&mut self, input: &SequenceInput, batch: &mut [i64], starts: &mut [u8]) -> Result<()> {
-        let step = self.rota.step;
-        self.rota.advance(&input.groups);
-        let first = input.deal.share.rank * batch.len();
+        let step = self.schedule.step;
+        self.schedule.advance(&input.groups);
+        let first = input.options.layout.rank * batch.len();
         for (i, slot) in self.slots.iter_mut().enumerate() {
-            let stint = self.rota.stint(first + i);
-            if slot.end != stint.end {
-                slot.begin(input, stint, &mut self.scratch)?;
+            let scheduled = self.schedule.scheduled(first + i);
+            if slot.end != scheduled.end {
+                slot.begin(input, scheduled, &mut self.scratch)?;
             }
             batch[i] = input.groups.member(slot.frame(step)) as i64;
             if let Some(start) = starts.get_mut(i) {

@@ -20,9 +20,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub(crate) use self::cuts::Cuts;
 use self::cuts::step_count;
 use self::player::{Player, SequenceInput};
-use super::groups::Groups;
-use super::options::{Deal, Order, Share};
-use super::state::Settings;
+use super::groups::SampleGroups;
+use super::options::{BatchLayout, Order, SamplerOptions};
+use super::state::OrderSettings;
 use crate::array::{Array, ArrayMut};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
@@ -30,23 +30,28 @@ use crate::host::fork::ProcessLocal;
 use crate::host::interrupt;
 
 /// Frames of all ranks played between two looks for an interrupt.
-const STRETCH: usize = 1 << 18;
+const INTERRUPT_INTERVAL: usize = 1 << 18;
 
 pub(crate) struct SequenceSampler {
     input: SequenceInput,
-    settings: Settings,
+    settings: OrderSettings,
     /// Written only under the player's lock.
     steps: AtomicU64,
     player: ProcessLocal<Mutex<Option<Box<dyn Player>>>>,
 }
 
 impl SequenceSampler {
-    pub(crate) fn new(flags: &Array, deal: Deal, cuts: Cuts, split_groups: bool) -> Result<Self> {
+    pub(crate) fn new(
+        flags: &Array,
+        options: SamplerOptions,
+        cuts: Cuts,
+        split_groups: bool,
+    ) -> Result<Self> {
         // Only the reference order has a seed of its own for the cuts.
         let implied = (cuts.seed_offset != 0).then_some(Order::Reference);
-        let deal = Deal { order: deal.order.or(implied), ..deal };
-        let is_reference = deal.order == Some(Order::Reference);
-        let mut groups = Groups::new(flags)?;
+        let options = SamplerOptions { order: options.order.or(implied), ..options };
+        let is_reference = options.order == Some(Order::Reference);
+        let mut groups = SampleGroups::new(flags)?;
         let (unused, largest) = (groups.first_unused_flag, groups.largest_flag);
         ensure!(
             unused > largest || !is_reference,
@@ -60,12 +65,12 @@ impl SequenceSampler {
             "cut_seed_offset is {}, but the elastic order has one seed for all ranks",
             cuts.seed_offset
         );
-        let settings = Settings::new("sequence", deal, groups.identity()?)
-            .and("pieces", cuts.pieces)
-            .and("warmup_pieces", cuts.warmup_pieces)
-            .and("warmup_steps", cuts.warmup_steps)
-            .and("cut_seed_offset", cuts.seed_offset);
-        let Share { batch_size, world_size, global_batch, .. } = deal.share;
+        let settings = OrderSettings::new("sequence", options, groups.fingerprint()?)
+            .with_field("pieces", cuts.pieces)
+            .with_field("warmup_pieces", cuts.warmup_pieces)
+            .with_field("warmup_steps", cuts.warmup_steps)
+            .with_field("cut_seed_offset", cuts.seed_offset);
+        let BatchLayout { batch_size, world_size, global_batch, .. } = options.layout;
         let (what, count, or_else) = match split_groups {
             true => ("samples", groups.samples(), ""),
             false => ("groups", groups.count(), " or set split_groups"),
@@ -79,10 +84,10 @@ impl SequenceSampler {
         );
         groups.split_into(global_batch)?;
         let (steps, player) = (AtomicU64::new(0), ProcessLocal::new());
-        Ok(Self { input: SequenceInput { groups, deal, cuts }, settings, steps, player })
+        Ok(Self { input: SequenceInput { groups, options, cuts }, settings, steps, player })
     }
 
-    pub(crate) fn steps(&self) -> u64 {
+    pub(crate) fn step(&self) -> u64 {
         self.steps.load(Ordering::Relaxed)
     }
 
@@ -123,7 +128,7 @@ impl SequenceSampler {
         starts: Option<ArrayMut>,
         shape: &[usize],
     ) -> Result<()> {
-        let Share { batch_size, global_batch, .. } = self.input.deal.share;
+        let BatchLayout { batch_size, global_batch, .. } = self.input.options.layout;
         let shape = match *shape {
             [steps, _] => &[steps, batch_size][..],
             _ => &[batch_size],
@@ -131,29 +136,29 @@ impl SequenceSampler {
         let indices = indices.into_slice::<i64>(shape)?;
         let starts = starts.map(|out| out.into_bytes(DType::Bool, shape)).transpose()?;
         let starts = starts.unwrap_or_default();
-        let stretch = STRETCH.div_ceil(global_batch);
+        let interval = INTERRUPT_INTERVAL.div_ceil(global_batch);
         let mut may_pause = true;
         'attempt: loop {
             let mut cache = self.player.lock();
-            let usable = cache.take().filter(|player| player.steps() <= self.steps());
+            let usable = cache.take().filter(|player| player.steps() <= self.step());
             let mut player = usable.map_or_else(|| self.new_player(), Ok)?;
-            let behind = self.steps() - player.steps();
+            let behind = self.step() - player.steps();
             if behind > 0 {
-                player.skip(&self.input, behind.min(stretch as u64))?;
+                player.skip(&self.input, behind.min(interval as u64))?;
                 *cache = Some(player);
                 drop(cache);
                 interrupt::check()?;
                 continue;
             }
-            let place = (self.steps(), self.settings.order());
+            let place = (self.step(), self.settings.order());
             let mut starts = starts.chunks_exact_mut(batch_size);
             for (taken, batch) in indices.chunks_exact_mut(batch_size).enumerate() {
-                if may_pause && taken > 0 && taken % stretch == 0 {
+                if may_pause && taken > 0 && taken % interval == 0 {
                     drop(cache);
                     interrupt::check()?;
                     cache = self.player.lock();
                     // Another thread has taken a turn. Next time this call keeps the lock, to end.
-                    if place != (self.steps(), self.settings.order()) {
+                    if place != (self.step(), self.settings.order()) {
                         may_pause = false;
                         continue 'attempt;
                     }
@@ -168,8 +173,8 @@ impl SequenceSampler {
 
     fn new_player(&self) -> Result<Box<dyn Player>> {
         Ok(match self.settings.order() {
-            Order::Reference => Box::new(reference::Reference::new(&self.input)?),
-            Order::Elastic => Box::new(elastic::Elastic::new(&self.input)?),
+            Order::Reference => Box::new(reference::ReferencePlayer::new(&self.input)?),
+            Order::Elastic => Box::new(elastic::ElasticPlayer::new(&self.input)?),
         })
     }
 }

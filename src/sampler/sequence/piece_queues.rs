@@ -10,39 +10,39 @@ use super::cuts::{count_up, pieces};
 use super::player::SequenceInput;
 use crate::error::Result;
 use crate::host::memory;
-use crate::sampler::randperm::Generator;
+use crate::sampler::randperm::TorchGenerator;
 use crate::simd::copy::prefetch;
 
 /// The entries of a group before its pieces.
 const HEAD: usize = 2;
 
-pub(super) struct Queues {
+pub(super) struct PieceQueues {
     /// For each group: its frames, which of its pieces are yet to be played, and room for those.
     entries: Vec<Range<usize>>,
     /// Where each group's entries start.
     pub(super) places: Vec<usize>,
-    cutter: Generator,
+    cut_generator: TorchGenerator,
     /// 0, 1, 2 and so on between cuts, for the frames of any group.
     offsets: Vec<usize>,
 }
 
-impl Queues {
-    pub(super) fn new(input: &SequenceInput, cutter: Generator) -> Result<Self> {
+impl PieceQueues {
+    pub(super) fn new(input: &SequenceInput, cut_generator: TorchGenerator) -> Result<Self> {
         let SequenceInput { groups, cuts, .. } = input;
         let all = (0..groups.count()).map(|group| groups.range(group));
-        let room = |frames: &Range<usize>| HEAD + cuts.most().min(frames.len());
+        let buffer = |frames: &Range<usize>| HEAD + cuts.most().min(frames.len());
         let mut entries =
-            memory::with_capacity(all.clone().map(|frames| room(&frames)).sum(), PURPOSE)?;
+            memory::with_capacity(all.clone().map(|frames| buffer(&frames)).sum(), PURPOSE)?;
         let mut places = memory::with_capacity(groups.count(), PURPOSE)?;
         for frames in all {
-            let (place, room) = (entries.len(), room(&frames));
+            let (place, buffer) = (entries.len(), buffer(&frames));
             places.push(place);
             entries.push(frames);
-            entries.resize(place + room, 0..0);
+            entries.resize(place + buffer, 0..0);
         }
         let mut offsets = memory::zeroed(groups.largest_size(), PURPOSE)?;
         count_up(&mut offsets);
-        Ok(Self { entries, places, cutter, offsets })
+        Ok(Self { entries, places, cut_generator, offsets })
     }
 
     /// Starts loading a group's entries as far as its second piece.
@@ -61,7 +61,7 @@ impl Queues {
         if left.start == left.end {
             let count = count.min(frames.len());
             let (offsets, queue) = (&mut self.offsets[..frames.len()], &mut queue[..count]);
-            let picked = self.cutter.pick(offsets, count);
+            let picked = self.cut_generator.shuffle_front_and_skip(offsets, count);
             // Past the picked offsets, only the places that they came from have changed.
             let (front, rest) = offsets.split_at_mut(picked);
             for &offset in front.iter().filter(|&&offset| offset >= picked) {
@@ -72,11 +72,11 @@ impl Queues {
             let zero = starts.iter().position(|&start| start == 0).unwrap_or(count - 1);
             starts[zero] = starts[0];
             starts[0] = 0;
-            for (room, piece) in queue.iter_mut().zip(pieces(frames.clone(), starts)) {
-                *room = piece;
+            for (buffer, piece) in queue.iter_mut().zip(pieces(frames.clone(), starts)) {
+                *buffer = piece;
             }
             count_up(front);
-            self.cutter.pick(queue, count);
+            self.cut_generator.shuffle_front_and_skip(queue, count);
             *left = 0..count;
         }
         queue[left.next().expect("a group has at least one piece")].clone()

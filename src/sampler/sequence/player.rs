@@ -1,12 +1,12 @@
 use super::cuts::Cuts;
 use crate::error::Result;
-use crate::sampler::groups::Groups;
-use crate::sampler::options::Deal;
+use crate::sampler::groups::SampleGroups;
+use crate::sampler::options::SamplerOptions;
 
 /// What a player reads. It does not change while the sampler lives.
 pub(super) struct SequenceInput {
-    pub(super) groups: Groups<usize>,
-    pub(super) deal: Deal,
+    pub(super) groups: SampleGroups<usize>,
+    pub(super) options: SamplerOptions,
     pub(super) cuts: Cuts,
 }
 

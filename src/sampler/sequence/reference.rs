@@ -4,51 +4,52 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::allocate::{PURPOSE, defaults, no_memory};
-use super::calendar_queue::Wheel;
-use super::piece_queues::Queues;
+use super::calendar_queue::CalendarQueue;
+use super::piece_queues::PieceQueues;
 use super::player::{Player, SequenceInput};
 use crate::error::Result;
 use crate::host::memory;
-use crate::sampler::options::{Deal, Share};
-use crate::sampler::randperm::Generator;
+use crate::sampler::options::{BatchLayout, SamplerOptions};
+use crate::sampler::randperm::TorchGenerator;
 
 #[derive(Default)]
-struct Slot {
+struct ReferenceSlot {
     /// Its piece, as places among the members.
     frames: Range<usize>,
-    /// Its entries of the group stream that are drawn and not yet read, as [`Queues::places`].
+    /// Its entries of the group stream that are drawn and not yet read, as [`PieceQueues::places`].
     groups: VecDeque<usize>,
 }
 
-pub(super) struct Reference {
+pub(super) struct ReferencePlayer {
     steps: u64,
-    slots: Vec<Slot>,
+    slots: Vec<ReferenceSlot>,
     /// When their pieces end.
-    ends: Wheel,
+    ends: CalendarQueue,
     /// Room for the slots that need a piece.
     vacant: Vec<usize>,
     /// Draws the group stream, which is the same on all ranks.
-    stream: Generator,
+    group_stream: TorchGenerator,
     /// The global slot that the stream's next entry goes to.
-    turn: usize,
+    next_slot: usize,
     /// Room for a permutation of the groups.
-    pass: Vec<usize>,
-    queues: Queues,
+    permutation: Vec<usize>,
+    queues: PieceQueues,
 }
 
-impl Reference {
+impl ReferencePlayer {
     pub(super) fn new(input: &SequenceInput) -> Result<Self> {
-        let SequenceInput { groups, cuts, deal: Deal { share, seed, .. }, .. } = input;
-        let cut_seed = seed.wrapping_add(cuts.seed_offset).wrapping_add(share.rank as u64);
+        let SequenceInput { groups, cuts, options: SamplerOptions { layout, seed, .. }, .. } =
+            input;
+        let cut_seed = seed.wrapping_add(cuts.seed_offset).wrapping_add(layout.rank as u64);
         Ok(Self {
             steps: 0,
-            slots: defaults(share.batch_size)?,
-            ends: Wheel::new(share.batch_size)?,
-            vacant: defaults(share.batch_size)?,
-            stream: Generator::new(*seed),
-            turn: 0,
-            pass: memory::zeroed(groups.count(), PURPOSE)?,
-            queues: Queues::new(input, Generator::new(cut_seed))?,
+            slots: defaults(layout.batch_size)?,
+            ends: CalendarQueue::new(layout.batch_size)?,
+            vacant: defaults(layout.batch_size)?,
+            group_stream: TorchGenerator::new(*seed),
+            next_slot: 0,
+            permutation: memory::zeroed(groups.count(), PURPOSE)?,
+            queues: PieceQueues::new(input, TorchGenerator::new(cut_seed))?,
         })
     }
 
@@ -58,9 +59,9 @@ impl Reference {
         for i in 0..self.ends.take(self.steps, &mut self.vacant).len() {
             let slot = self.vacant[i];
             if self.slots[slot].groups.is_empty() {
-                self.deal(input)?;
+                self.distribute_pass(input)?;
             }
-            let Slot { frames, groups } = &mut self.slots[slot];
+            let ReferenceSlot { frames, groups } = &mut self.slots[slot];
             let group = groups.pop_front().expect("a pass reaches every slot");
             if let Some(&next) = groups.front() {
                 self.queues.prefetch(next);
@@ -75,22 +76,22 @@ impl Reference {
     /// Slots read the stream at their own pace, so each pass over the groups is dealt out to them
     /// when the fastest needs it. A pass is no shorter than the global batch, so it reaches all.
     #[inline(never)]
-    fn deal(&mut self, input: &SequenceInput) -> Result<()> {
-        let Share { batch_size, rank, global_batch, .. } = input.deal.share;
-        self.pass.copy_from_slice(&self.queues.places);
-        self.stream.shuffle(&mut self.pass);
+    fn distribute_pass(&mut self, input: &SequenceInput) -> Result<()> {
+        let BatchLayout { batch_size, rank, global_batch, .. } = input.options.layout;
+        self.permutation.copy_from_slice(&self.queues.places);
+        self.group_stream.shuffle(&mut self.permutation);
         for (slot, global_slot) in self.slots.iter_mut().zip(rank * batch_size..) {
-            let first = (global_slot + global_batch - self.turn) % global_batch;
-            let dealt = self.pass[first..].iter().step_by(global_batch);
+            let first = (global_slot + global_batch - self.next_slot) % global_batch;
+            let dealt = self.permutation[first..].iter().step_by(global_batch);
             slot.groups.try_reserve(dealt.len()).map_err(no_memory)?;
             slot.groups.extend(dealt);
         }
-        self.turn = (self.turn + self.pass.len()) % global_batch;
+        self.next_slot = (self.next_slot + self.permutation.len()) % global_batch;
         Ok(())
     }
 }
 
-impl Player for Reference {
+impl Player for ReferencePlayer {
     fn steps(&self) -> u64 {
         self.steps
     }
@@ -102,7 +103,7 @@ impl Player for Reference {
     fn step(&mut self, input: &SequenceInput, batch: &mut [i64], starts: &mut [u8]) -> Result<()> {
         let step = self.steps;
         self.advance(input)?;
-        for (i, Slot { frames, .. }) in self.slots.iter().enumerate() {
+        for (i, ReferenceSlot { frames, .. }) in self.slots.iter().enumerate() {
             let frame = frames.end - (self.ends.get(i) - step) as usize;
             batch[i] = input.groups.member(frame) as i64;
             if let Some(start) = starts.get_mut(i) {

@@ -7,57 +7,57 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::allocate::{PURPOSE, defaults};
-use super::calendar_queue::Wheel;
+use super::calendar_queue::CalendarQueue;
 use crate::error::{Result, ensure};
 use crate::host::memory;
 use crate::random::KeyedRng;
-use crate::sampler::groups::Groups;
+use crate::sampler::groups::SampleGroups;
 
 /// A group in a slot.
 #[derive(Clone, Copy)]
-pub(super) struct Stint {
+pub(super) struct ScheduledGroup {
     pub(super) group: usize,
     /// The step at which the slot takes another group.
     pub(super) end: u64,
 }
 
-pub(super) struct Rota {
+pub(super) struct GroupSchedule {
     /// The step that [`Self::advance`] deals groups for next.
     pub(super) step: u64,
     /// Each slot's group.
-    playing: Vec<Loan>,
-    ends: Wheel,
+    playing: Vec<DrawnGroup>,
+    ends: CalendarQueue,
     /// Room for the slots that need a group.
     vacant: Vec<usize>,
-    passes: Passes,
+    passes: ShuffledPasses,
 }
 
-impl Rota {
+impl GroupSchedule {
     pub(super) fn new(groups: usize, slots: usize, stream: KeyedRng) -> Result<Self> {
         Ok(Self {
             step: 0,
             playing: defaults(slots)?,
-            ends: Wheel::new(slots)?,
+            ends: CalendarQueue::new(slots)?,
             vacant: defaults(slots)?,
-            passes: Passes::new(groups, stream)?,
+            passes: ShuffledPasses::new(groups, stream)?,
         })
     }
 
-    pub(super) fn stint(&self, slot: usize) -> Stint {
-        Stint { group: self.playing[slot].group as usize, end: self.ends.get(slot) }
+    pub(super) fn scheduled(&self, slot: usize) -> ScheduledGroup {
+        ScheduledGroup { group: self.playing[slot].group as usize, end: self.ends.get(slot) }
     }
 
     /// Gives every slot a group for one more step. All the groups that have ended come free before
     /// the first is handed out.
-    pub(super) fn advance(&mut self, groups: &Groups<usize>) {
+    pub(super) fn advance(&mut self, groups: &SampleGroups<usize>) {
         let vacant = self.ends.take(self.step, &mut self.vacant);
         if self.step > 0 {
             vacant.iter().for_each(|&slot| self.passes.put_back(self.playing[slot]));
         }
         for &slot in vacant {
-            let loan = self.passes.take();
-            self.playing[slot] = loan;
-            self.ends.set(slot, self.step + groups.range(loan.group as usize).len() as u64);
+            let drawn = self.passes.take();
+            self.playing[slot] = drawn;
+            self.ends.set(slot, self.step + groups.range(drawn.group as usize).len() as u64);
         }
         self.step += 1;
     }
@@ -65,7 +65,7 @@ impl Rota {
 
 /// A group, and the pass that handed it out.
 #[derive(Clone, Copy, Default)]
-struct Loan {
+struct DrawnGroup {
     group: u32,
     pass: usize,
 }
@@ -74,22 +74,22 @@ struct Loan {
 ///
 /// A pass goes by ascending *turn*: 32 random bits, then the group's number. Only free groups are
 /// listed, so one that is playing misses its turn at no cost, even if nearly all are.
-struct Passes {
+struct ShuffledPasses {
     stream: KeyedRng,
     pass: usize,
     /// Draws this pass's turns.
     turns: KeyedRng,
     /// The latest turn taken in this pass.
-    now: u64,
+    last_turn: u64,
     /// The turns to come of groups that were free when the pass began, the next one last.
-    waiting: Vec<u64>,
+    upcoming: Vec<u64>,
     /// Those of groups that came free since.
-    latecomers: BinaryHeap<Reverse<u64>>,
+    freed: BinaryHeap<Reverse<u64>>,
     /// Free groups whose turn in this pass is over.
     done: Vec<u64>,
 }
 
-impl Passes {
+impl ShuffledPasses {
     fn new(groups: usize, stream: KeyedRng) -> Result<Self> {
         ensure!(
             u32::try_from(groups).is_ok(),
@@ -99,9 +99,9 @@ impl Passes {
         );
         let mut done = memory::with_capacity(groups, PURPOSE)?;
         done.extend(0..groups as u64);
-        let waiting = memory::with_capacity(groups, PURPOSE)?;
-        let latecomers = memory::with_capacity(groups, PURPOSE)?.into();
-        Ok(Self { stream, pass: 0, turns: stream, now: 0, waiting, latecomers, done })
+        let upcoming = memory::with_capacity(groups, PURPOSE)?;
+        let freed = memory::with_capacity(groups, PURPOSE)?.into();
+        Ok(Self { stream, pass: 0, turns: stream, last_turn: 0, upcoming, freed, done })
     }
 
     fn turn(turns: KeyedRng, group: u64) -> u64 {
@@ -109,11 +109,11 @@ impl Passes {
     }
 
     #[inline]
-    fn put_back(&mut self, Loan { group, pass }: Loan) {
+    fn put_back(&mut self, DrawnGroup { group, pass }: DrawnGroup) {
         if pass != self.pass {
             let turn = Self::turn(self.turns, group.into());
-            if turn > self.now {
-                return self.latecomers.push(Reverse(turn));
+            if turn > self.last_turn {
+                return self.freed.push(Reverse(turn));
             }
         }
         self.done.push(group.into());
@@ -121,17 +121,17 @@ impl Passes {
 
     /// There must be a free group.
     #[inline]
-    fn take(&mut self) -> Loan {
-        if self.waiting.is_empty() && self.latecomers.is_empty() {
+    fn take(&mut self) -> DrawnGroup {
+        if self.upcoming.is_empty() && self.freed.is_empty() {
             self.begin();
         }
-        let next = match (self.waiting.last(), self.latecomers.peek()) {
-            (Some(waiting), Some(Reverse(late))) if waiting < late => self.waiting.pop(),
-            (_, Some(_)) => self.latecomers.pop().map(|late| late.0),
-            (_, None) => self.waiting.pop(),
+        let next = match (self.upcoming.last(), self.freed.peek()) {
+            (Some(upcoming), Some(Reverse(late))) if upcoming < late => self.upcoming.pop(),
+            (_, Some(_)) => self.freed.pop().map(|late| late.0),
+            (_, None) => self.upcoming.pop(),
         };
-        self.now = next.expect("there are as many groups as slots");
-        Loan { group: self.now as u32, pass: self.pass }
+        self.last_turn = next.expect("there are as many groups as slots");
+        DrawnGroup { group: self.last_turn as u32, pass: self.pass }
     }
 
     #[inline(never)]
@@ -139,16 +139,16 @@ impl Passes {
         let turns = self.stream.branch(self.pass);
         (self.turns, self.pass) = (turns, self.pass + 1);
         self.done.iter_mut().for_each(|group| *group = Self::turn(turns, *group));
-        sort_turns(&mut self.done, &mut self.waiting);
-        std::mem::swap(&mut self.done, &mut self.waiting);
+        sort_turns(&mut self.done, &mut self.upcoming);
+        std::mem::swap(&mut self.done, &mut self.upcoming);
     }
 }
 
-/// Sorts turns in descending order. `room` is empty before and after, and has the capacity for them.
+/// Sorts turns in descending order. `buffer` is empty before and after, and has the capacity for them.
 ///
 /// Their high bits are uniform, so a radix sort by a few more of those than it takes to number the
 /// turns leaves only the odd pair for an insertion sort.
-fn sort_turns(turns: &mut [u64], room: &mut Vec<u64>) {
+fn sort_turns(turns: &mut [u64], buffer: &mut Vec<u64>) {
     const FEW: usize = 48;
     const MAX_DIGIT_BITS: u32 = 11;
     if turns.len() < FEW {
@@ -157,8 +157,8 @@ fn sort_turns(turns: &mut [u64], room: &mut Vec<u64>) {
     let wanted_bits = (turns.len().ilog2() + 7).min(32);
     let digits = if wanted_bits <= 2 * MAX_DIGIT_BITS { 2 } else { 4 };
     let bits = wanted_bits.div_ceil(digits);
-    room.resize(turns.len(), 0);
-    let (mut from, mut to) = (&mut *turns, &mut room[..]);
+    buffer.resize(turns.len(), 0);
+    let (mut from, mut to) = (&mut *turns, &mut buffer[..]);
     let mut places = [0u32; 1 << MAX_DIGIT_BITS];
     let places = &mut places[..1 << bits];
     for place in (1..=digits).rev() {
@@ -174,7 +174,7 @@ fn sort_turns(turns: &mut [u64], room: &mut Vec<u64>) {
         }
         (from, to) = (to, from);
     }
-    room.clear();
+    buffer.clear();
     for mut i in 1..turns.len() {
         while i > 0 && turns[i - 1] < turns[i] {
             turns.swap(i - 1, i);
@@ -192,11 +192,12 @@ mod tests {
     fn turns_are_sorted_however_many_and_whichever_bits_tell_them_apart() {
         let stream = KeyedRng::new(1, Purpose::Passes);
         for (len, mask) in [(0, !0), (47, !0), (48, !0), (65_535, !0), (65_536, !0), (500, 511)] {
-            let mut turns = Vec::from_iter((0..len).map(|g| Passes::turn(stream, g) & mask));
-            let (mut expected, mut room) = (turns.clone(), Vec::new());
+            let mut turns =
+                Vec::from_iter((0..len).map(|g| ShuffledPasses::turn(stream, g) & mask));
+            let (mut expected, mut buffer) = (turns.clone(), Vec::new());
             expected.sort_by_key(|&turn| Reverse(turn));
-            sort_turns(&mut turns, &mut room);
-            assert_eq!((turns, room), (expected, vec![]));
+            sort_turns(&mut turns, &mut buffer);
+            assert_eq!((turns, buffer), (expected, vec![]));
         }
     }
 }
