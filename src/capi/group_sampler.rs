@@ -147,13 +147,8 @@ pub unsafe extern "C" fn rowfeed_group_sampler_epoch(
     guard(|| {
         let sampler = &handle::get(sampler, "sampler")?.0;
         let indices = array::optional_output(indices, "indices")?;
-        sampler.slice(
-            epoch,
-            0,
-            sampler.length(),
-            indices,
-            array::optional_output(padding, "padding")?,
-        )
+        let padding = array::optional_output(padding, "padding")?;
+        sampler.epoch(epoch, indices, padding)
     })
 }
 

@@ -118,8 +118,8 @@ pub unsafe extern "C" fn rowfeed_sequence_sampler_next(
 ) -> rowfeed_status {
     guard(|| {
         let shape = array::input(indices, "indices")?.shape().to_vec();
-        let (indices, starts) =
-            (array::output(indices, "indices")?, array::optional_output(starts, "starts")?);
+        let indices = array::output(indices, "indices")?;
+        let starts = array::optional_output(starts, "starts")?;
         handle::get(sampler, "sampler")?.0.next(indices, starts, &shape)
     })
 }

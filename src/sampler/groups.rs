@@ -1,4 +1,8 @@
-//! The samples of each group, sorted out of the caller's flags.
+//! Sorts the samples into groups by the caller's flags.
+//!
+//! The result is one list of all samples, group after group, and the offset at which each group
+//! starts. Flags that are smaller than the number of samples take a counting sort. Larger ones take
+//! a comparison sort, so that memory never depends on a flag's value.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;

@@ -1,4 +1,5 @@
-//! Loops over all samples or groups that stop when the caller is interrupted.
+//! Loops and a sort over all samples that stop when the caller is interrupted, as by Ctrl-C. Each
+//! works through a fixed number of items, and then checks for an interrupt.
 
 use crate::error::Result;
 use crate::host::{interrupt, parallel};

@@ -1,4 +1,6 @@
-//! MT19937, in a form that passes over words without computing them and gives the rest in bulk.
+//! The Mersenne twister MT19937, which is PyTorch's generator on the CPU.
+//!
+//! Unlike a library's, this one can skip words without tempering them, and fills a buffer in bulk.
 
 const WORDS: usize = 624;
 /// A new word is made of the oldest two, and of the one this far after the oldest.
@@ -85,7 +87,8 @@ mod tests {
     #[test]
     fn words_taken_in_any_way_are_those_of_another_implementation() {
         for seed in [0, 42, u32::MAX] {
-            let (mut ours, mut theirs) = (MersenneTwister::new(seed), rand_mt::Mt::new(seed));
+            let mut ours = MersenneTwister::new(seed);
+            let mut theirs = rand_mt::Mt::new(seed);
             let lengths = [0, 1, 622, 623, 624, 625, 2000];
             for (skipped, filled) in lengths.iter().flat_map(|&a| lengths.map(|b| (a, b))) {
                 let expected = Vec::from_iter((0..=skipped + filled).map(|_| theirs.next_u32()));

@@ -1,4 +1,5 @@
-//! One rank's part in a job, and the order in which it is dealt.
+//! The options that both samplers have, and their checks: how a global batch is divided among the
+//! ranks, which order to give, and the seed.
 
 use crate::error::{Result, ensure, error};
 
@@ -26,6 +27,7 @@ pub(crate) struct SamplerOptions {
     pub(crate) seed: u64,
 }
 
+/// How a global batch is divided among the ranks, and which of them this is.
 #[derive(Clone, Copy)]
 pub(crate) struct BatchLayout {
     pub(super) batch_size: usize,
@@ -37,7 +39,8 @@ pub(crate) struct BatchLayout {
 
 impl BatchLayout {
     pub(crate) fn new(batch_size: i64, world_size: i64, rank: i64) -> Result<Self> {
-        let layout = (positive("batch_size", batch_size)?, positive("world_size", world_size)?);
+        positive("batch_size", batch_size)?;
+        positive("world_size", world_size)?;
         ensure!(
             (0..world_size).contains(&rank),
             InvalidArgument,
@@ -50,7 +53,12 @@ impl BatchLayout {
                 "batch_size {batch_size} times world_size {world_size} is too large to count"
             )
         })? as usize;
-        Ok(Self { batch_size: layout.0, world_size: layout.1, rank: rank as usize, global_batch })
+        Ok(Self {
+            batch_size: batch_size as usize,
+            world_size: world_size as usize,
+            rank: rank as usize,
+            global_batch,
+        })
     }
 }
 

@@ -1,4 +1,7 @@
-//! The permutations of `torch.randperm` on the CPU, which the reference orders are made of.
+//! Reproduces `torch.randperm` on the CPU, which the reference orders are made of.
+//!
+//! It is a Fisher-Yates shuffle that draws from a Mersenne twister. The number of words that a
+//! shuffle draws depends only on its length, so a generator can skip a shuffle without doing it.
 
 use std::ops::Range;
 
@@ -69,7 +72,8 @@ impl TorchGenerator {
     /// Takes some of a shuffle's steps, each of which swaps an item with its partner.
     fn swap<T>(&mut self, items: &mut [T], steps: Range<usize>) {
         let len = items.len();
-        let (mut words, mut partners) = ([0; 2 * SWAPS_PER_BLOCK], [0; SWAPS_PER_BLOCK]);
+        let mut words = [0; 2 * SWAPS_PER_BLOCK];
+        let mut partners = [0; SWAPS_PER_BLOCK];
         for first in steps.clone().step_by(SWAPS_PER_BLOCK) {
             let partners = &mut partners[..SWAPS_PER_BLOCK.min(steps.end - first)];
             let count = partners.len();
@@ -141,9 +145,11 @@ mod tests {
     #[test]
     fn the_shortest_long_permutation() {
         let mut items = low_bytes(214_748_364);
-        let (mut generator, mut skipped) = (TorchGenerator::new(42), TorchGenerator::new(42));
+        let mut generator = TorchGenerator::new(42);
+        let mut skipped = TorchGenerator::new(42);
         generator.shuffle_front(&mut items, 3).unwrap();
-        let (front, back) = (&items[..3], &items[items.len() - 3..]);
+        let front = &items[..3];
+        let back = &items[items.len() - 3..];
         assert_eq!(front, [85_514_504, 93_417_259, 199_404_010].map(|n: u32| n as u8));
         assert_eq!(back, [168_254_967, 57_301_355, 144_026_194].map(|n: u32| n as u8));
         skipped.skip(items.len());
@@ -152,7 +158,8 @@ mod tests {
 
     #[test]
     fn skipping_leaves_the_generator_where_shuffling_does() {
-        let (mut shuffled, mut skipped) = (TorchGenerator::new(7), TorchGenerator::new(7));
+        let mut shuffled = TorchGenerator::new(7);
+        let mut skipped = TorchGenerator::new(7);
         for len in [0, 1, 2, 127, 128, 129, 130, 625, 5000] {
             randperm(&mut shuffled, len);
             skipped.skip(len);

@@ -1,6 +1,8 @@
-//! A sampler's place as a short JSON object, which is given back only to the same order.
+//! Saves a sampler's position as a short JSON object, and restores it only to the same order.
 //!
-//! The object is flat: `version`, everything that decides the order, then the place.
+//! The object is flat: `version`, then every setting that decides the order, then the position.
+//! Restoring compares each setting with the sampler's own, so that an error can name the one that
+//! differs.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 

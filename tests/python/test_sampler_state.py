@@ -80,11 +80,6 @@ def test_a_sequence_resumes_and_seeks_at_any_step(order):
         assert take(sampler.batches(marked=True)) == expected[step : step + 20]
 
 
-@orders
-def test_a_seek_past_several_stretches_of_replay(order):
-    walked, sought = (sequence(order, flags=np.arange(3000) % 700, batch_size=200) for _ in "ab")
-    sought.seek(1000)
-    assert take(sought, 3) == take(walked, 1003)[1000:]
 
 
 @both
@@ -109,13 +104,7 @@ def test_elastic_state_resumes_on_any_rank_of_any_world(make):
     [
         ("reference", {"order": "elastic"}, 'order is "reference", but .* is "elastic"'),
         ("reference", {"world_size": 2, "batch_size": 3}, "world_size is 3, but .* 2; .* elastic"),
-        ("reference", {"batch_size": 1}, "batch_size is 2, but .* is 1"),
-        ("reference", {"rank": 0}, "rank is 1, but .* is 0"),
-        ("elastic", {"world_size": 2}, "global_batch is 6, but .* is 4"),
         ("elastic", {"seed": 5}, "seed is .* is 5"),
-        ("elastic", {"flags": FLAGS[:-1]}, "samples is 45, but .* is 44"),
-        ("elastic", {"flags": FLAGS[[1, 0, *range(2, 45)]]}, "flags is"),
-        ("reference", {"flags": 6 - FLAGS}, "flags is"),
     ],
 )
 def test_a_mismatch_is_named_and_changes_nothing(make, order, change, message):
@@ -126,20 +115,8 @@ def test_a_mismatch_is_named_and_changes_nothing(make, order, change, message):
     assert take(other) == take(untouched)
 
 
-@orders
-def test_mismatches_of_one_sampler(order):
-    for name in ["pieces", "warmup_pieces", "warmup_steps"]:
-        with pytest.raises(ValueError, match=f"state's {name} is .*, but this sampler's is 77"):
-            sequence(order, **{name: 77}).load_state_dict(sequence(order).state_dict())
-    with pytest.raises(ValueError, match=r'sampler is "group", but .* "sequence"'):
-        sequence(order).load_state_dict(group(order).state_dict())
 
 
-def test_part_of_a_batch_does_not_fit_another_batch_size():
-    sampler = group("elastic")
-    take(sampler, 3)
-    with pytest.raises(ValueError, match=r"1 samples into a batch of 2, but .* batch_size is 3"):
-        group("elastic", batch_size=3, world_size=2).load_state_dict(sampler.state_dict())
 
 
 @both

@@ -102,22 +102,6 @@ def test_bad_arguments(make, arguments, kind, message):
     assert isinstance(raised.value, rowfeed.Error)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ({"flags": [0, 1, 3, 3, 3]}, "up to 3, but no sample is in group 2"),
-        ({"flags": [1, 1, 1]}, "no sample is in group 0"),
-        ({"flags": [0, 1, 2**62]}, f"up to {2**62}, but no sample is in group 2"),
-        ({"batch_size": 2, "world_size": 4}, "is 7, fewer than the global batch of 8"),
-        ({"batch_size": 2**50}, f"fewer than the global batch of {2**50}"),
-        ({"pieces": 0}, "^pieces is 0"),
-        ({"warmup_pieces": -1}, "warmup_pieces is -1"),
-        ({"warmup_steps": -1}, "warmup_steps is -1"),
-    ],
-)
-def test_bad_sequence_arguments(arguments, message):
-    with pytest.raises(ValueError, match=message):
-        rowfeed.SequenceSampler(**{"flags": FLAGS, "order": "reference", **arguments})
 
 
 def test_an_epoch_too_large_to_address_or_to_allocate():

@@ -1,5 +1,7 @@
-//! The elastic order: global batches are shuffled whole, by keyed bijections, so that any part of
-//! an epoch can be had on its own and in no memory.
+//! The group sampler's elastic order.
+//!
+//! Whole global batches are shuffled, so the order is the same on any number of ranks. The shuffles
+//! are keyed bijections, so any part of an epoch can be computed on its own, in constant memory.
 
 use super::layout::{EpochLayout, EpochSlice, look_up, wrapped};
 use crate::error::Result;
@@ -13,12 +15,13 @@ impl<N: SampleIndex> EpochLayout<N> {
     pub(super) fn elastic(&self, part: EpochSlice) -> Result<()> {
         let EpochSlice { seed, epoch, first, indices, padding } = part;
         let stream = |purpose| KeyedRng::new(seed, purpose).branch(epoch as usize);
-        let (steps, members) =
-            (Permutation::new(stream(Purpose::Steps), self.steps()), stream(Purpose::Members));
+        let steps = Permutation::new(stream(Purpose::Steps), self.steps());
+        let members = stream(Purpose::Members);
         let batch_at = |step| steps.at(step) * self.layout.world_size + self.layout.rank;
         let indices = indices.unwrap_or_default();
         self.fill(first, indices, batch_at, |group, offsets, out| {
-            let (range, stream) = (self.groups.range(group), members.branch(group));
+            let range = self.groups.range(group);
+            let stream = members.branch(group);
             let size = range.len();
             let places = out.iter_mut().zip(offsets.map(|offset| wrapped(offset, size)));
             let member = |place: usize| (range.start + place) as i64;

@@ -1,3 +1,9 @@
+//! Maps a position in an epoch to a group, and to an offset in that group.
+//!
+//! Before they are shuffled, the batches of all groups lie end to end, each group padded to whole
+//! global batches. That list is never built. A binary search finds a batch's group, and an offset
+//! past the group's end wraps around to its start.
+
 use std::ops::Range;
 
 use crate::error::{Result, ensure};
@@ -71,14 +77,17 @@ impl<N: SampleIndex> EpochLayout<N> {
         let batch_size = self.layout.batch_size;
         parallel::for_each(out.chunks_mut(ITEMS_PER_TASK).enumerate(), |(task, mut out)| {
             let position = first + task * ITEMS_PER_TASK;
-            let (mut step, mut within) = (position / batch_size, position % batch_size);
+            let mut step = position / batch_size;
+            let mut within = position % batch_size;
             while !out.is_empty() {
                 let batch = batch_at(step);
                 let group = self.first_batch.partition_point(|&first| first <= batch) - 1;
                 let offset = (batch - self.first_batch[group]) * batch_size + within;
                 let (part, rest) = out.split_at_mut(out.len().min(batch_size - within));
                 write(group, offset..offset + part.len(), part);
-                (out, step, within) = (rest, step + 1, 0);
+                out = rest;
+                step = step + 1;
+                within = 0;
             }
             Ok(())
         })

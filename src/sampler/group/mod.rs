@@ -1,8 +1,10 @@
 //! The group sampler: shuffled epochs in which each batch comes from one group.
 //!
 //! An epoch is a pure function of the sampler and the epoch's number. Each group is shuffled and
-//! padded to whole global batches, and the batches of all groups are shuffled together. The padded
-//! list is never built: a position in it leads to a group, and wraps around within that group.
+//! padded to whole global batches, and the batches of all groups are shuffled together.
+//!
+//! - `layout`: which group each batch belongs to before the shuffle.
+//! - `elastic` and `reference`: the two ways to shuffle.
 
 mod elastic;
 mod layout;
@@ -22,6 +24,7 @@ pub(crate) struct GroupSampler {
     settings: OrderSettings,
 }
 
+/// Samples and batches are numbered in 32 bits where they fit.
 enum AnyEpochLayout {
     U32(EpochLayout<u32>),
     Usize(EpochLayout<usize>),
@@ -30,12 +33,13 @@ enum AnyEpochLayout {
 impl GroupSampler {
     pub(crate) fn new(flags: &Array, options: SamplerOptions) -> Result<Self> {
         let fits = |count| u32::try_from(count).is_ok();
-        let narrow =
-            fits(flags.len()).then(|| EpochLayout::new(SampleGroups::new(flags)?, options.layout));
-        match narrow.transpose()?.filter(|epochs| fits(epochs.batches())) {
-            Some(epochs) => Self::of(epochs, AnyEpochLayout::U32, options),
-            None => Self::wide(SampleGroups::new(flags)?, options),
+        if fits(flags.len()) {
+            let epochs = EpochLayout::new(SampleGroups::new(flags)?, options.layout)?;
+            if fits(epochs.batches()) {
+                return Self::of(epochs, AnyEpochLayout::U32, options);
+            }
         }
+        Self::wide(SampleGroups::new(flags)?, options)
     }
 
     /// As if from `samples` equal flags.
@@ -72,6 +76,16 @@ impl GroupSampler {
         }
     }
 
+    /// Writes all of this rank's samples in an epoch, as [`Self::slice`] does.
+    pub(crate) fn epoch(
+        &self,
+        epoch: u64,
+        indices: Option<ArrayMut>,
+        padding: Option<ArrayMut>,
+    ) -> Result<()> {
+        self.slice(epoch, 0, self.length(), indices, padding)
+    }
+
     /// Writes `count` of this rank's samples from `position` on, and which of them are repeats that
     /// only fill a batch.
     pub(crate) fn slice(
@@ -82,7 +96,8 @@ impl GroupSampler {
         indices: Option<ArrayMut>,
         padding: Option<ArrayMut>,
     ) -> Result<()> {
-        let (first, len) = (self.position(position)?, self.length());
+        let first = self.position(position)?;
+        let len = self.length();
         ensure!(
             count <= len - first,
             InvalidArgument,
@@ -108,8 +123,10 @@ impl GroupSampler {
 
     /// The state after `position` of this rank's samples in `epoch`.
     pub(crate) fn save(&self, epoch: u64, position: i64) -> Result<String> {
-        let (position, batch_size) = (self.position(position)?, self.options.layout.batch_size);
-        let (step, offset) = (position / batch_size, position % batch_size);
+        let position = self.position(position)?;
+        let batch_size = self.options.layout.batch_size;
+        let step = position / batch_size;
+        let offset = position % batch_size;
         // Whole steps mean the same on every world. A part of one needs to say of what.
         let unit = if offset > 0 { batch_size } else { 0 };
         Ok(self.settings.save(&[
@@ -123,17 +140,18 @@ impl GroupSampler {
     /// The epoch and this rank's position in it. Later calls give the state's order.
     pub(crate) fn restore(&self, state: &[u8]) -> Result<(u64, i64)> {
         let (state, order) = self.settings.restore(state)?;
-        let (step, offset) = (state.number("step")?, state.number("offset")?);
-        let (unit, batch_size) =
-            (state.number("offset_of")?, self.options.layout.batch_size as u64);
+        let step = state.number("step")?;
+        let offset = state.number("offset")?;
+        let unit = state.number("offset_of")?;
+        let batch_size = self.options.layout.batch_size as u64;
         ensure!(
             offset == 0 || unit == batch_size,
             InvalidArgument,
             "the state was saved {offset} samples into a batch of {unit}, but this sampler's \
              batch_size is {batch_size}; only a state saved between batches fits another"
         );
-        let (position, len) =
-            (step.saturating_mul(batch_size).saturating_add(offset), self.length());
+        let position = step.saturating_mul(batch_size).saturating_add(offset);
+        let len = self.length();
         ensure!(
             offset < batch_size && position <= len as u64,
             BadFormat,

@@ -1,4 +1,7 @@
-//! The reference order: one stream of PyTorch's permutations shuffles each group, then the batches.
+//! The group sampler's reference order, which is that of MMDetection's `DistributedGroupSampler`.
+//!
+//! One stream of PyTorch's permutations shuffles each group, and then the batches of all ranks.
+//! Each call therefore shuffles the whole epoch.
 
 use std::ops::Range;
 
@@ -26,13 +29,14 @@ impl<N: SampleIndex> EpochLayout<N> {
     pub(super) fn reference(&self, part: EpochSlice) -> Result<()> {
         let EpochSlice { seed, epoch, first, indices, padding } = part;
         // Faulting in fresh pages would take a third of the time.
-        let buffer = |len: usize, purpose: &str| {
+        let allocate = |len: usize, purpose: &str| {
             Scratch::new(len.saturating_mul(size_of::<N>())).map_err(|error| error.about(purpose))
         };
-        let mut batches = buffer(self.batches(), "shuffling the batches of all ranks")?;
-        let order =
-            indices.is_some().then(|| buffer(self.groups.samples(), "shuffling the samples"));
-        let mut order = order.transpose()?;
+        let mut batches = allocate(self.batches(), "shuffling the batches of all ranks")?;
+        let mut order = None;
+        if indices.is_some() {
+            order = Some(allocate(self.groups.samples(), "shuffling the samples")?);
+        }
         let batches: &mut [N] = cast_slice_mut(&mut batches);
         let mut order: Option<&mut [N]> = order.as_deref_mut().map(cast_slice_mut);
         self.shuffle(TorchGenerator::new(seed.wrapping_add(epoch)), order.as_deref_mut(), batches)?;
@@ -62,7 +66,10 @@ impl<N: SampleIndex> EpochLayout<N> {
         order: Option<&mut [N]>,
         batches: &mut [N],
     ) -> Result<()> {
-        let mut tasks = order.map_or(Ok(Vec::new()), |order| self.split(order))?;
+        let mut tasks = match order {
+            Some(order) => self.split(order)?,
+            None => Vec::new(),
+        };
         tasks.push(ShuffleTask::Batches(batches));
         let count = self.groups.count();
         // A thread's state is its generator and the group at which that stands. Tasks come in

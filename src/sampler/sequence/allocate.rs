@@ -1,3 +1,6 @@
+//! Allocations for the players. Their sizes come from the caller's batch size and flags, so running
+//! out of memory is an error and not an abort.
+
 use std::collections::TryReserveError;
 
 use crate::error::{Error, Result, error};

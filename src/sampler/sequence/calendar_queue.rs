@@ -1,14 +1,17 @@
-//! Which slots need something new at each step, without a look at those that do not.
+//! Finds the slots that need something new at a step, without looking at all the others.
+//!
+//! It is a calendar queue: a ring of buckets, one for each step modulo [`BUCKETS`]. A bucket is a
+//! bit set of slots. A slot that is due on a later lap stays in its bucket until then.
 
 use super::allocate::PURPOSE;
 use crate::error::Result;
 use crate::host::memory;
 
-/// The steps after which the wheel comes round.
-const ROUND: usize = 256;
+/// The steps in one lap of the ring.
+const BUCKETS: usize = 256;
 
 pub(super) struct CalendarQueue {
-    /// For each step modulo [`ROUND`], one bit for each slot that is due then.
+    /// For each step modulo [`BUCKETS`], one bit for each slot that is due then.
     bits: Vec<u64>,
     /// The step at which each slot is due.
     steps: Vec<u64>,
@@ -18,17 +21,18 @@ impl CalendarQueue {
     /// All slots are due at step 0.
     pub(super) fn new(slots: usize) -> Result<Self> {
         let steps = memory::zeroed(slots, PURPOSE)?;
-        let mut queue = Self { bits: memory::zeroed(ROUND * slots.div_ceil(64), PURPOSE)?, steps };
+        let mut queue =
+            Self { bits: memory::zeroed(BUCKETS * slots.div_ceil(64), PURPOSE)?, steps };
         (0..slots).for_each(|slot| queue.set(slot, 0));
         Ok(queue)
     }
 
     fn words(&self) -> usize {
-        self.bits.len() / ROUND
+        self.bits.len() / BUCKETS
     }
 
-    fn row(&self, step: u64) -> usize {
-        step as usize % ROUND * self.words()
+    fn bucket(&self, step: u64) -> usize {
+        step as usize % BUCKETS * self.words()
     }
 
     /// The step that was last set for a slot.
@@ -38,16 +42,18 @@ impl CalendarQueue {
 
     /// Makes a slot that has been taken due again.
     pub(super) fn set(&mut self, slot: usize, step: u64) {
-        let row = self.row(step);
-        self.bits[row + slot / 64] |= 1 << (slot % 64);
+        let bucket = self.bucket(step);
+        self.bits[bucket + slot / 64] |= 1 << (slot % 64);
         self.steps[slot] = step;
     }
 
     /// Takes off the slots that are due at `step`, and lists them in `buffer` in ascending order.
     #[inline]
     pub(super) fn take<'a>(&mut self, step: u64, buffer: &'a mut [usize]) -> &'a [usize] {
-        let (row, words, mut count) = (self.row(step), self.words(), 0);
-        for (i, word) in self.bits[row..][..words].iter_mut().enumerate() {
+        let bucket = self.bucket(step);
+        let words = self.words();
+        let mut count = 0;
+        for (i, word) in self.bits[bucket..][..words].iter_mut().enumerate() {
             let mut bits = *word;
             while bits != 0 {
                 let bit = bits.trailing_zeros() as usize;

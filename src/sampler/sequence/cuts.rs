@@ -1,3 +1,6 @@
+//! How a scene is cut into pieces: how many there are at each step, and the frames of each, given
+//! the offsets at which they start.
+
 use std::ops::Range;
 
 use crate::error::{Result, error};

@@ -1,4 +1,8 @@
-//! The elastic order: every rank follows the slots of all ranks, and plays its own.
+//! The sequence sampler's elastic order.
+//!
+//! Every rank follows the same [`GroupSchedule`] for the slots of all ranks, and cuts only its own
+//! slots' scenes into pieces. The cuts depend on the seed, the scene and its first step alone, so a
+//! seek need not replay them.
 
 use std::ops::Range;
 
@@ -10,10 +14,10 @@ use crate::error::Result;
 use crate::host::memory;
 use crate::random::{KeyedRng, Purpose};
 
-/// How one of this rank's slots plays its stint.
+/// How one of this rank's slots plays its group.
 #[derive(Default)]
 struct ElasticSlot {
-    /// The end of the stint that `pieces` belong to.
+    /// The step at which the group of `pieces` ends.
     end: u64,
     /// Those not yet over, as places among the members, the current one last.
     pieces: Vec<Range<usize>>,
@@ -24,7 +28,7 @@ struct ElasticSlot {
 pub(super) struct ElasticPlayer {
     schedule: GroupSchedule,
     slots: Vec<ElasticSlot>,
-    /// Room for any group's offsets.
+    /// A buffer for any group's offsets.
     scratch: Vec<usize>,
 }
 
@@ -41,7 +45,7 @@ impl ElasticPlayer {
 }
 
 impl ElasticSlot {
-    /// Cuts a stint's group, by choices that depend on nothing played before.
+    /// Cuts the group into pieces, by choices that depend on nothing played before.
     fn begin(
         &mut self,
         input: &SequenceInput,
@@ -49,7 +53,8 @@ impl ElasticSlot {
         buffer: &mut [usize],
     ) -> Result<()> {
         let frames = input.groups.range(scheduled.group);
-        (self.end, self.since) = (scheduled.end, scheduled.end - frames.len() as u64);
+        self.end = scheduled.end;
+        self.since = scheduled.end - frames.len() as u64;
         let stream = |purpose| {
             KeyedRng::new(input.options.seed, purpose)
                 .branch(self.since as usize)
@@ -66,10 +71,10 @@ impl ElasticSlot {
         Ok(())
     }
 
-    /// The place among the members of the frame at `step`, which is within the stint.
+    /// The place among the members of the frame at `step`, which is before `end`.
     fn frame(&mut self, step: u64) -> usize {
         loop {
-            let piece = self.pieces.last().expect("the pieces fill the stint");
+            let piece = self.pieces.last().expect("the pieces cover the group");
             match (step - self.since) as usize {
                 played if played < piece.len() => return piece.start + played,
                 _ => self.since += piece.len() as u64,

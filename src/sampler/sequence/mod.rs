@@ -1,9 +1,16 @@
-//! The sequence sampler: each place in the batch, a slot, plays pieces of recorded scenes frame by
-//! frame, without end.
+//! The sequence sampler. Each position in the batch, a *slot*, plays pieces of recorded scenes
+//! frame by frame, without end. A scene is a group, and its frames are the group's samples.
 //!
-//! The count of steps taken is the sampler's whole state. The [`Player`] is only a cache of where
-//! those steps lead, so a forked child, which may have caught it halfway through a step, and a call
-//! after a failure or a seek backwards all start a new one and replay.
+//! The number of steps taken is the sampler's whole state. A [`Player`] only caches where those
+//! steps lead. After a failure, after a seek backwards and in a forked child, the next call starts
+//! a new player and replays the steps.
+//!
+//! - `cuts`: how a scene is cut into pieces.
+//! - `player`: what each order implements, and what it reads.
+//! - `elastic` plays the elastic order, in which `schedule` gives each slot its scene.
+//! - `reference` plays the reference order, in which slots take pieces from `piece_queues`.
+//! - `calendar_queue`: tells both which slots need something new at a step.
+//! - `allocate`: their allocations, which may fail.
 
 mod allocate;
 mod calendar_queue;
@@ -52,7 +59,8 @@ impl SequenceSampler {
         let options = SamplerOptions { order: options.order.or(implied), ..options };
         let is_reference = options.order == Some(Order::Reference);
         let mut groups = SampleGroups::new(flags)?;
-        let (unused, largest) = (groups.first_unused_flag, groups.largest_flag);
+        let unused = groups.first_unused_flag;
+        let largest = groups.largest_flag;
         ensure!(
             unused > largest || !is_reference,
             InvalidArgument,
@@ -83,7 +91,8 @@ impl SequenceSampler {
              use a smaller batch{or_else}"
         );
         groups.split_into(global_batch)?;
-        let (steps, player) = (AtomicU64::new(0), ProcessLocal::new());
+        let steps = AtomicU64::new(0);
+        let player = ProcessLocal::new();
         Ok(Self { input: SequenceInput { groups, options, cuts }, settings, steps, player })
     }
 
@@ -141,7 +150,10 @@ impl SequenceSampler {
         'attempt: loop {
             let mut cache = self.player.lock();
             let usable = cache.take().filter(|player| player.steps() <= self.step());
-            let mut player = usable.map_or_else(|| self.new_player(), Ok)?;
+            let mut player = match usable {
+                Some(player) => player,
+                None => self.new_player()?,
+            };
             let behind = self.step() - player.steps();
             if behind > 0 {
                 player.skip(&self.input, behind.min(interval as u64))?;

@@ -35,7 +35,8 @@ impl PieceQueues {
             memory::with_capacity(all.clone().map(|frames| buffer(&frames)).sum(), PURPOSE)?;
         let mut places = memory::with_capacity(groups.count(), PURPOSE)?;
         for frames in all {
-            let (place, buffer) = (entries.len(), buffer(&frames));
+            let place = entries.len();
+            let buffer = buffer(&frames);
             places.push(place);
             entries.push(frames);
             entries.resize(place + buffer, 0..0);
@@ -60,7 +61,8 @@ impl PieceQueues {
         };
         if left.start == left.end {
             let count = count.min(frames.len());
-            let (offsets, queue) = (&mut self.offsets[..frames.len()], &mut queue[..count]);
+            let offsets = &mut self.offsets[..frames.len()];
+            let queue = &mut queue[..count];
             let picked = self.cut_generator.shuffle_front_and_skip(offsets, count);
             // Past the picked offsets, only the places that they came from have changed.
             let (front, rest) = offsets.split_at_mut(picked);

@@ -1,3 +1,6 @@
+//! What the sequence sampler asks of an order. A player holds one rank's slots after some number of
+//! steps, and only moves forward.
+
 use super::cuts::Cuts;
 use crate::error::Result;
 use crate::sampler::groups::SampleGroups;

@@ -1,4 +1,8 @@
-//! The reference order: slots read one stream of groups, and share their rank's queues of pieces.
+//! The sequence sampler's reference order, which is that of StreamPETR's sampler.
+//!
+//! All ranks draw the same stream of groups, whose entries go to the slots of all ranks in turn. A
+//! slot whose piece has ended reads its next group, and takes a piece from its rank's queue for
+//! that group.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -25,13 +29,13 @@ pub(super) struct ReferencePlayer {
     slots: Vec<ReferenceSlot>,
     /// When their pieces end.
     ends: CalendarQueue,
-    /// Room for the slots that need a piece.
+    /// A buffer for the slots that need a piece.
     vacant: Vec<usize>,
     /// Draws the group stream, which is the same on all ranks.
     group_stream: TorchGenerator,
     /// The global slot that the stream's next entry goes to.
     next_slot: usize,
-    /// Room for a permutation of the groups.
+    /// A buffer for a permutation of the groups.
     permutation: Vec<usize>,
     queues: PieceQueues,
 }
@@ -73,7 +77,7 @@ impl ReferencePlayer {
         Ok(())
     }
 
-    /// Slots read the stream at their own pace, so each pass over the groups is dealt out to them
+    /// Slots read the stream at their own pace, so each pass over the groups is distributed to them
     /// when the fastest needs it. A pass is no shorter than the global batch, so it reaches all.
     #[inline(never)]
     fn distribute_pass(&mut self, input: &SequenceInput) -> Result<()> {

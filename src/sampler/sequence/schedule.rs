@@ -22,12 +22,12 @@ pub(super) struct ScheduledGroup {
 }
 
 pub(super) struct GroupSchedule {
-    /// The step that [`Self::advance`] deals groups for next.
+    /// The step that [`Self::advance`] hands out groups for next.
     pub(super) step: u64,
     /// Each slot's group.
     playing: Vec<DrawnGroup>,
     ends: CalendarQueue,
-    /// Room for the slots that need a group.
+    /// A buffer for the slots that need a group.
     vacant: Vec<usize>,
     passes: ShuffledPasses,
 }
@@ -137,7 +137,8 @@ impl ShuffledPasses {
     #[inline(never)]
     fn begin(&mut self) {
         let turns = self.stream.branch(self.pass);
-        (self.turns, self.pass) = (turns, self.pass + 1);
+        self.turns = turns;
+        self.pass = self.pass + 1;
         self.done.iter_mut().for_each(|group| *group = Self::turn(turns, *group));
         sort_turns(&mut self.done, &mut self.upcoming);
         std::mem::swap(&mut self.done, &mut self.upcoming);
@@ -158,7 +159,8 @@ fn sort_turns(turns: &mut [u64], buffer: &mut Vec<u64>) {
     let digits = if wanted_bits <= 2 * MAX_DIGIT_BITS { 2 } else { 4 };
     let bits = wanted_bits.div_ceil(digits);
     buffer.resize(turns.len(), 0);
-    let (mut from, mut to) = (&mut *turns, &mut buffer[..]);
+    let mut from = &mut *turns;
+    let mut to = &mut buffer[..];
     let mut places = [0u32; 1 << MAX_DIGIT_BITS];
     let places = &mut places[..1 << bits];
     for place in (1..=digits).rev() {
@@ -194,7 +196,8 @@ mod tests {
         for (len, mask) in [(0, !0), (47, !0), (48, !0), (65_535, !0), (65_536, !0), (500, 511)] {
             let mut turns =
                 Vec::from_iter((0..len).map(|g| ShuffledPasses::turn(stream, g) & mask));
-            let (mut expected, mut buffer) = (turns.clone(), Vec::new());
+            let mut expected = turns.clone();
+            let mut buffer = Vec::new();
             expected.sort_by_key(|&turn| Reverse(turn));
             sort_turns(&mut turns, &mut buffer);
             assert_eq!((turns, buffer), (expected, vec![]));

@@ -1,4 +1,9 @@
-//! Both samplers against the recorded output of the samplers that they replace.
+//! Both samplers against the recorded output of the samplers that they replace, and what the other
+//! test files share.
+
+mod elastic;
+mod elastic_model;
+mod state;
 
 use std::ffi::c_void;
 use std::ptr;
@@ -9,6 +14,8 @@ use serde::Deserialize;
 use super::groups::SampleGroups;
 use super::*;
 use crate::array::{Array, ArrayMut};
+use crate::dtype::DType;
+use crate::error::Result;
 use crate::host::interrupt;
 use crate::random::mix;
 
@@ -51,8 +58,50 @@ fn vector(flags: &[i64]) -> Array<'_> {
 fn indices(sampler: &GroupSampler, epoch: u64) -> Vec<i64> {
     let mut indices = vec![-1; sampler.length()];
     let out = ArrayMut::from_slice("indices", &mut indices, &[sampler.length()]);
-    sampler.slice(epoch, 0, sampler.length(), Some(out), None).unwrap();
+    sampler.epoch(epoch, Some(out), None).unwrap();
     indices
+}
+
+/// Samples, each with its mark: that it is padding, or that it starts a piece.
+type MarkedBatch = Vec<(usize, bool)>;
+
+fn marked_batches(indices: &[i64], marks: &[u8], batch_size: usize) -> Vec<MarkedBatch> {
+    let samples = indices.iter().zip(marks).map(|(&index, &mark)| (index as usize, mark == 1));
+    Vec::from_iter(samples).chunks(batch_size).map(<[_]>::to_vec).collect()
+}
+
+fn epoch_batches(sampler: &GroupSampler, epoch: u64, batch_size: usize) -> Vec<MarkedBatch> {
+    let mut padding = vec![2; sampler.length()];
+    let out = ArrayMut::from_bytes(&mut padding, DType::Bool, &[sampler.length()]).unwrap();
+    sampler.epoch(epoch, None, Some(out)).unwrap();
+    marked_batches(&indices(sampler, epoch), &padding, batch_size)
+}
+
+fn next_batches(sampler: &SequenceSampler, steps: usize, batch_size: usize) -> Vec<MarkedBatch> {
+    let shape = [steps, batch_size];
+    let mut indices = vec![-1i64; steps * batch_size];
+    let mut starts = vec![2; steps * batch_size];
+    let marks = ArrayMut::from_bytes(&mut starts, DType::Bool, &shape).unwrap();
+    sampler
+        .next(ArrayMut::from_slice("indices", &mut indices, &shape), Some(marks), &shape)
+        .unwrap();
+    marked_batches(&indices, &starts, batch_size)
+}
+
+fn options(order: Order, batch_size: usize, world_size: usize, rank: usize) -> SamplerOptions {
+    let layout = BatchLayout::new(batch_size as i64, world_size as i64, rank as i64).unwrap();
+    SamplerOptions { layout, order: Some(order), seed: 0 }
+}
+
+/// Flags for consecutive groups of these sizes.
+fn flags_of_sizes(sizes: impl IntoIterator<Item = usize>) -> Vec<i64> {
+    (0..).zip(sizes).flat_map(|(flag, size)| vec![flag; size]).collect()
+}
+
+#[track_caller]
+fn assert_refused<T>(outcome: Result<T>, reason: &str) {
+    let message = outcome.err().expect("it was accepted").message;
+    assert!(message.contains(reason), "{message}");
 }
 
 #[test]
@@ -84,7 +133,8 @@ fn sequences_are_the_recorded_ones() {
     for case in cases {
         let cuts =
             Cuts::new(case.seq_split_num, case.warmup_split_num + 1, case.num_iters_to_seq, 0);
-        let (cuts, flags) = (cuts.unwrap(), vector(&case.flags));
+        let cuts = cuts.unwrap();
+        let flags = vector(&case.flags);
         for (expected, rank) in case.batches_by_rank.iter().zip(0..) {
             let layout = BatchLayout::new(case.batch_size, case.world_size, rank).unwrap();
             let options =
