@@ -3,70 +3,20 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use super::context::Job;
 use super::encode::Encoder;
 use super::fingerprint::Fingerprint;
-use super::folder::Manifest;
 use super::input::{self, Floats};
-use super::job::{Job, Stage};
+use super::manifest::Manifest;
 use super::record::Key;
-use super::run::{self, MAX_ROWS, Summary};
+use super::sorted_run::{self, MAX_ROWS, Summary};
+use super::source::{self, Source};
 use super::spot_check::{self, SpotCheck};
+use super::stage::Stage;
 use crate::array::Array;
 use crate::error::{Result, ensure, error};
 use crate::host::{interrupt, memory, parallel};
 use crate::index::model::Model;
-use crate::simd::InstructionSet;
-use crate::table::Tensor;
-
-/// A callback's answer for some rows.
-pub(crate) struct Block {
-    set: InstructionSet,
-    dim: usize,
-    pub(crate) range: Range<usize>,
-    /// The rows of the whole block. A callback may give them all when it is asked for the first few.
-    whole: usize,
-    /// What the latest [`Self::fill`] came to.
-    answer: Option<Result<(Floats, Option<Vec<i64>>)>>,
-}
-
-impl Block {
-    /// Takes checked copies.
-    pub(crate) fn fill(&mut self, given: Result<(&Array, Option<&Array>)>) -> Result<()> {
-        let (first, count) = (self.range.start, self.range.len());
-        let answer = given.and_then(|(rows, ids)| {
-            let (values, len) = (input::block(self.set, rows, first, self.dim)?, rows.shape()[0]);
-            ensure!(
-                len == count || len == self.whole,
-                InvalidArgument,
-                "it gave {len} rows, but must give {count}"
-            );
-            let ids =
-                ids.map(|ids| memory::collect(input::ids(ids, first, len)?.iter().copied(), "ids"));
-            Ok((values, ids.transpose()?))
-        });
-        self.answer.insert(answer).as_ref().map(drop).map_err(Clone::clone)
-    }
-}
-
-pub(crate) enum Source<'a> {
-    Table(Tensor),
-    Callback {
-        count: usize,
-        /// Fills the block, and returns it with whether that has succeeded.
-        read: &'a dyn Fn(Block) -> (Block, bool),
-        /// The user's word for what the rows are made from, since we look at only a few.
-        fingerprint: Option<&'a str>,
-    },
-}
-
-impl Source<'_> {
-    fn count(&self) -> usize {
-        match self {
-            Self::Table(rows) => rows.len(),
-            Self::Callback { count, .. } => *count,
-        }
-    }
-}
 
 /// A block without ids, and one with them, if there is any.
 type Seen = [Option<usize>; 2];
@@ -158,7 +108,8 @@ impl Add {
             for &block in missing.iter().skip(comm.rank()).step_by(comm.size()) {
                 interrupt::check()?;
                 let range = self.range(block);
-                let (rows, own_ids) = read(job.set, source, range.clone(), range.len(), model.dim)?;
+                let (rows, own_ids) =
+                    source::read(job.set, source, range.clone(), range.len(), model.dim)?;
                 ensure!(
                     own_ids.is_none() || ids.is_none(),
                     InvalidArgument,
@@ -185,7 +136,8 @@ impl Add {
                 let encoded = encoder.encode(rows.clone())?;
                 let (name, key) = self.block(block);
                 let place = job.folder.place(&name, key);
-                let writer = run::write_block(&place, &encoded, ids, self.first + range.start)?;
+                let writer =
+                    sorted_run::write_block(&place, &encoded, ids, self.first + range.start)?;
                 // Flat codes are the table's own bytes, and have only now been read.
                 rows.ensure_unchanged()?;
                 writer.commit()?;
@@ -220,7 +172,7 @@ impl Add {
             let Some(saved) = SpotCheck::load(&job.folder, (&name, key), range.len(), dim)? else {
                 return Ok(());
             };
-            let (rows, ids) = read(job.set, source, range, whole.len(), dim)?;
+            let (rows, ids) = source::read(job.set, source, range, whole.len(), dim)?;
             let rows = Floats::of(rows, None)?;
             compared = true;
             saved.compare(&job.folder, whole.start, (rows.values(), ids.as_deref()), dim)
@@ -312,25 +264,4 @@ impl Add {
         let missing = memory::collect(missing.into_iter().flatten(), "a list of blocks");
         Ok((job.comm.agree(missing)?, self.join(seen)?))
     }
-}
-
-/// Checked rows, and the ids that a callback gave with them. `whole` is as in [`Block`].
-fn read(
-    set: InstructionSet,
-    source: &Source,
-    range: Range<usize>,
-    whole: usize,
-    dim: usize,
-) -> Result<(Tensor, Option<Vec<i64>>)> {
-    let read = match source {
-        Source::Table(rows) => return Ok((input::slice(rows, range)?, None)),
-        Source::Callback { read, .. } => read,
-    };
-    let about = format!("read_block({}, {})", range.start, range.end);
-    let (block, succeeded) = read(Block { set, dim, range, whole, answer: None });
-    let answer = match block.answer {
-        Some(answer) if succeeded || answer.is_err() => answer,
-        _ => Err(error!(Cancelled, "it {}", if succeeded { "gave no rows" } else { "failed" })),
-    };
-    answer.map(|(rows, ids)| (rows.tensor(), ids)).map_err(|error| error.about(about))
 }

@@ -1,6 +1,6 @@
 //! Gives rows their lists and their codes.
 
-use super::finder::{Finder, Room};
+use super::codebook_search::{Finder, Room};
 use super::input::Floats;
 use crate::cluster;
 use crate::distance::Linear;

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Debug};
 
-use super::job::Job;
+use super::context::Job;
 use crate::error::Result;
 use crate::host::parallel;
 use crate::random::mix;

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use super::context::Job;
 use super::fingerprint::{Fingerprint, PIECE};
-use super::job::Job;
 use crate::array::Array;
 use crate::cluster::input::{columns, floats};
 use crate::distance::{self, Linear};

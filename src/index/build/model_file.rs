@@ -1,6 +1,6 @@
 //! A model as an index file without rows, which is how the work folder holds one.
 
-use super::job::Job;
+use super::context::Job;
 use super::record::{self, Contents, Key};
 use crate::error::{Error, Kind, Result};
 use crate::host::memory;

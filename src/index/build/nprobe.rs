@@ -9,9 +9,10 @@
 
 use std::collections::HashSet;
 
+use super::context::Job;
 use super::encode::{self, Encoder};
 use super::input::{self, Floats};
-use super::job::{Job, Stage};
+use super::stage::Stage;
 use crate::distance::{self, Linear};
 use crate::error::Result;
 use crate::host::{memory, parallel};

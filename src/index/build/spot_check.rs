@@ -3,8 +3,8 @@
 //! The first rows of each block are saved beside it. A rerun asks for some of them again. A model
 //! need not give the same bits twice, so rows that differ only by rounding pass.
 
-use super::folder::Folder;
 use super::record::{Key, Writer};
+use super::work_folder::Folder;
 use crate::error::{Result, ensure};
 use crate::host::memory;
 

@@ -4,17 +4,20 @@ use std::cell::Cell;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use super::add::{Add, Source};
+use super::add::Add;
+use super::base_index::{Receipt, Start};
+use super::context::Job;
 use super::fingerprint::Fingerprint;
-use super::folder::{Folder, Manifest};
-use super::job::Job;
+use super::manifest::Manifest;
 use super::model_file::{self, keyed};
+use super::options::Options;
+use super::output_path::{self, Target};
 use super::record::Key;
-use super::start::{Receipt, Start};
-use super::target::{self, Target};
+use super::source::Source;
 use super::train::{self, ROWS_PER_CENTROID, Trainer};
 use super::used_ids::{Found, UsedIds};
-use super::{Options, input, merge, nprobe};
+use super::work_folder::Folder;
+use super::{input, merge, nprobe};
 use crate::array::Array;
 use crate::comm::Communicator;
 use crate::distance::Metric;
@@ -290,8 +293,8 @@ impl State {
             )
         })?;
         let claim = || {
-            target::ensure_no_rows_at(path)?;
-            let path = target::destination(path)?;
+            output_path::ensure_no_rows_at(path)?;
+            let path = output_path::destination(path)?;
             job.folder.restrict_to_readers_of(&path)?;
             Target::claim(&path, self.known_files.get(&path).copied(), &job.folder)
         };

@@ -1,10 +1,11 @@
 //! Trains an index, stage by stage, with Faiss's sample sizes and iteration counts.
 
+use super::context::Job;
 use super::encode::{self, MANY_LISTS};
 use super::input::{self, Floats};
-use super::job::{Job, Stage};
 use super::record::Key;
-use super::{finder, model_file, part, rotation};
+use super::stage::Stage;
+use super::{codebook_search, model_file, opq, subspace_kmeans};
 use crate::cluster::{self, IterationStats, KMeans};
 use crate::comm::Alone;
 use crate::distance::{Linear, Metric};
@@ -29,7 +30,7 @@ pub(super) fn ensure_enough(spec: IvfSpec, len: usize) -> Result<()> {
     let needs = [
         (spec.lists, "lists"),
         (entries, "entries in each PQ codebook"),
-        (spec.opq.map_or(0, |_| part::ENTRIES), "entries in each OPQ codebook"),
+        (spec.opq.map_or(0, |_| subspace_kmeans::ENTRIES), "entries in each OPQ codebook"),
     ];
     let (need, what) = needs.into_iter().max().expect("there are three");
     ensure!(
@@ -58,7 +59,7 @@ impl Trainer<'_> {
     pub(super) fn train(&self) -> Result<Ivf> {
         let Self { job, spec, rows, .. } = *self;
         let (dim, inner_dim) = (rows.shape()[1], spec.inner_dim(rows.shape()[1]));
-        let rotate = |parts| rotation::train(job, rows, [parts, inner_dim], self.seed, self.key);
+        let rotate = |parts| opq::train(job, rows, [parts, inner_dim], self.seed, self.key);
         let mut ivf = Ivf {
             rotation: spec.opq.map(|opq| rotate(opq.parts)).transpose()?,
             inner_dim,
@@ -188,7 +189,7 @@ impl Trainer<'_> {
         let residuals = if done < parts { sample()? } else { Vec::new() };
         let fit = |(part, codebook): (usize, &mut [f32])| {
             let mut values = memory::zeroed(residuals.len() / parts, "the residuals' sample")?;
-            finder::copy_parts(&residuals[part * sub..], dim, sub, &mut values);
+            codebook_search::copy_parts(&residuals[part * sub..], dim, sub, &mut values);
             let options = &cluster::Options {
                 iterations: CODEBOOK_ITERATIONS,
                 seed: stream.at(part as u64),

@@ -5,9 +5,9 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::add::Add;
-use super::folder::Folder;
-use super::run;
-use super::start::Start;
+use super::base_index::Start;
+use super::sorted_run;
+use super::work_folder::Folder;
 use crate::error::{Result, ensure};
 use crate::host::{interrupt, parallel};
 
@@ -56,7 +56,7 @@ impl UsedIds<'_> {
                 let (name, key) = add.block(block);
                 // The write refuses a block that is damaged.
                 folder.load(&name, key, |contents| {
-                    run::each_id(contents, self.code_size, |id| found.note(id, first))
+                    sorted_run::each_id(contents, self.code_size, |id| found.note(id, first))
                 })?;
             }
         }

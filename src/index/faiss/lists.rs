@@ -1,7 +1,7 @@
 //! Where an index file keeps its rows.
 
 use super::cursor::{Cursor, same};
-use super::*;
+use super::format::{ARRAY_LISTS, EVERY_LENGTH, ID_SIZE, SPARSE_LENGTHS, Tag};
 use crate::error::{Result, ensure, error};
 use crate::host::memory;
 use crate::index::spec::IdMap;

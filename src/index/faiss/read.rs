@@ -3,7 +3,11 @@
 use std::path::Path;
 
 use super::cursor::{Cursor, copied, same};
-use super::*;
+use super::format::{
+    FLAT_IP, FLAT_L2, HNSW_FLAT, ID_MAP, ID_MAP_2, ID_SIZE, IVF_FLAT, IVF_PQ, IVF_SQ,
+    LINEAR_TRANSFORM, PRE_TRANSFORM, RANDOM_ROTATION, Tag,
+};
+use super::lists::{DirectMap, Lists};
 use crate::distance::Metric;
 use crate::error::{Error, Result, ensure, error};
 use crate::formats;

@@ -4,7 +4,11 @@ use std::io::{Result, Write};
 
 use bytemuck::Pod;
 
-use super::*;
+use super::format::{
+    ARRAY_LISTS, EVERY_LENGTH, FLAT_IP, FLAT_L2, HNSW_FLAT, ID_MAP, ID_MAP_2, IVF_FLAT, IVF_PQ,
+    IVF_SQ, LINEAR_TRANSFORM, PRE_TRANSFORM, SPARSE_LENGTHS, Tag,
+};
+use super::lists::DirectMap;
 use crate::distance::Metric;
 use crate::index::hnsw::Graph;
 use crate::index::model::{Codec, Ivf, Model};

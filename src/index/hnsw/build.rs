@@ -5,7 +5,8 @@
 
 use std::collections::HashSet;
 
-use super::{Graph, Hit, NO_LINK, Points, Walker};
+use super::graph::{Graph, Hit, NO_LINK, Points};
+use super::search::Walker;
 use crate::cluster;
 use crate::error::{Result, error};
 use crate::host::{interrupt, memory, parallel};

@@ -1,5 +1,8 @@
+use super::graph::Hit;
 use super::*;
+use crate::distance::{self, Metric};
 use crate::random::mix;
+use crate::simd::InstructionSet;
 
 const DIM: usize = 19;
 

@@ -4,23 +4,27 @@
 //! operations and ties go to the lowest id, so results depend on neither threads, instruction sets
 //! nor the other queries of a call.
 
-mod best;
-mod dense;
-mod plan;
+mod coarse;
+mod flat;
+mod list_rows;
 mod pq;
+mod queries;
 mod recall;
-mod sifted;
-mod stored;
+mod shortlist;
+mod tasks;
+mod top_k;
 mod tuning;
 
 use std::path::Path;
 
-use best::Best;
-use plan::Visit;
+use list_rows::{IvfLists, Stored};
+use queries::{ENTRIES_PER_BATCH, Widths};
+pub(crate) use queries::{Effort, MAX_K, Queries};
+use tasks::Visit;
+use top_k::Best;
 pub(super) use tuning::{exact_neighbours, least_nprobe};
 
-use super::faiss::{self, List, Lists};
-use super::hnsw::Walker;
+use super::faiss::{self, Lists};
 use super::model::{Codec, Ivf, Model};
 use crate::array::{Array, ArrayMut};
 use crate::cluster::input;
@@ -31,47 +35,7 @@ use crate::host::{memory, parallel};
 use crate::random::mix;
 use crate::simd::{self, InstructionSet};
 
-/// The most results, lists visited, and width of a walk through the graph, for one query.
-pub(crate) const MAX_K: usize = 1 << 20;
-/// Bounds the working memory: a batch has about this many results, visits and lines of queries.
-const ENTRIES_PER_BATCH: usize = 1 << 20;
 const MAX_BATCH: usize = 1 << 13;
-const QUERIES_PER_TASK: usize = 16;
-
-/// How hard to look. Nothing stands for the file's own setting.
-#[derive(Clone, Copy)]
-pub(crate) struct Effort {
-    pub(crate) nprobe: Option<i64>,
-    pub(crate) ef_search: Option<i64>,
-}
-
-/// The checked numbers of one call.
-#[derive(Clone, Copy)]
-struct Widths {
-    k: usize,
-    nprobe: usize,
-    /// At least `nprobe`.
-    ef: usize,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Queries<'a> {
-    pub(super) set: InstructionSet,
-    pub(super) metric: Metric,
-    pub(super) dim: usize,
-    pub(super) values: &'a [f32],
-}
-
-impl<'a> Queries<'a> {
-    fn len(self) -> usize {
-        self.values.len() / self.dim
-    }
-
-    fn get(self, query: u32) -> &'a [f32] {
-        &self.values[query as usize * self.dim..][..self.dim]
-    }
-}
-
 pub(crate) struct Index {
     file: MappedFile,
     pub(crate) model: Model,
@@ -109,10 +73,6 @@ impl Index {
     pub(crate) fn file_id(&self) -> u64 {
         let identity = postcard::to_allocvec(&self.file.identity).unwrap_or_default();
         identity.into_iter().fold(0, |id, byte| mix(id ^ u64::from(byte)))
-    }
-
-    fn list(&self, list: usize) -> List<'_> {
-        self.lists.get(self.file.bytes(), list)
     }
 
     /// The file's own `nprobe` and `ef_search`, or 0 for one that has no meaning for its kind.
@@ -205,12 +165,15 @@ impl Index {
 
     fn scan(&self, queries: Queries, widths: Widths) -> Result<Vec<Best>> {
         let Some(ivf) = &self.model.ivf else {
-            return dense::exhaust(&self.list(0), queries, widths.k);
+            return flat::exhaust(&self.lists.get(self.file.bytes(), 0), queries, widths.k);
         };
-        let rotated = ivf.rotation.as_ref().map(|matrix| rotate(queries, matrix)).transpose()?;
+        let rotated = match &ivf.rotation {
+            Some(matrix) => Some(coarse::rotate(queries, matrix)?),
+            None => None,
+        };
         let values = rotated.as_deref().unwrap_or(queries.values);
         let queries = Queries { dim: ivf.inner_dim, values, ..queries };
-        let mut visits = probe(ivf, queries, widths)?;
+        let mut visits = coarse::probe(ivf, queries, widths)?;
         if ivf.coarse_metric != queries.metric {
             for Visit { query, list, cost } in &mut visits {
                 let centroid = ivf.centroid(*list as usize);
@@ -218,58 +181,10 @@ impl Index {
                     distance::cost_of(queries.set, queries.metric, queries.get(*query), centroid);
             }
         }
+        let lists = IvfLists { ivf, lists: &self.lists, file: self.file.bytes() };
         match &self.pq {
-            Some(pq) => pq.scan((self, ivf), queries, &visits, widths.k),
-            None => {
-                let source = stored::Stored::new(self, ivf);
-                dense::scan(&source, queries, visits, widths.k)
-            }
+            Some(pq) => pq.scan(lists, queries, &visits, widths.k),
+            None => flat::scan(&Stored::new(lists), queries, visits, widths.k),
         }
     }
-}
-
-fn rotate(queries: Queries, matrix: &[f32]) -> Result<Vec<f32>> {
-    let Queries { set, dim, values, .. } = queries;
-    let inner = matrix.len() / dim;
-    let mut rotated = memory::zeroed(queries.len() * inner, "the rotated queries")?;
-    let tasks =
-        values.chunks(QUERIES_PER_TASK * dim).zip(rotated.chunks_mut(QUERIES_PER_TASK * inner));
-    parallel::for_each(tasks, |(values, rotated)| {
-        for (query, out) in values.chunks(dim).zip(rotated.chunks_mut(inner)) {
-            distance::costs_of_all(set, Metric::InnerProduct, query, matrix, out);
-            out.iter_mut().for_each(|cost| *cost = Metric::InnerProduct.orient(*cost));
-        }
-        Ok(())
-    })?;
-    Ok(rotated)
-}
-
-/// The lists that each query visits, best first. A query's visits are together.
-fn probe(ivf: &Ivf, queries: Queries, widths: Widths) -> Result<Vec<Visit>> {
-    let Widths { nprobe, ef, .. } = widths;
-    let queries = Queries { metric: ivf.coarse_metric, ..queries };
-    // A walk as wide as the graph would only be a slow way to try every centroid.
-    let Some(graph) = ivf.graph.as_ref().filter(|_| ef < ivf.lists()) else {
-        let best = dense::exhaust(&List::of_rows(&ivf.centroids, ivf.inner_dim), queries, nprobe)?;
-        let visits = |(best, query): (&Best, u32)| {
-            best.take().map(move |(cost, list)| Visit { query, list: list as u32, cost })
-        };
-        let mut all = memory::with_capacity(queries.len() * nprobe, "the lists to visit")?;
-        all.extend(best.iter().zip(0..).flat_map(visits));
-        return Ok(all);
-    };
-    let points = ivf.points(queries.set);
-    let tasks = parallel::ranges(queries.len(), (QUERIES_PER_TASK * 16).div_ceil(ef.max(16)));
-    let start = || Ok((Walker::new(ivf.lists())?, Vec::new()));
-    let states = parallel::fold(tasks, start, |(walker, visits), task| {
-        for query in task.start as u32..task.end as u32 {
-            let hits = walker.search(graph, points, queries.get(query), ef)?.iter().take(nprobe);
-            memory::reserve(visits, hits.len(), "the lists to visit")?;
-            visits.extend(hits.map(|hit| Visit { query, list: hit.node(), cost: hit.cost() }));
-        }
-        Ok(())
-    })?;
-    let mut all = memory::with_capacity(queries.len() * nprobe, "the lists to visit")?;
-    all.extend(states.into_iter().flat_map(|state| state.1));
-    Ok(all)
 }

@@ -14,15 +14,16 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use once_cell::race::OnceBox;
 
-use super::best::Best;
-use super::plan::{self, Visit};
-use super::{Index, Queries};
+use super::list_rows::IvfLists;
+use super::queries::Queries;
+use super::tasks::{self, Visit};
+use super::top_k::Best;
 use crate::distance::{self, Metric, PqTerm};
 use crate::error::Result;
 use crate::host::log::fallback;
 use crate::host::{interrupt, memory};
 use crate::index::faiss::Lists;
-use crate::index::model::{Ivf, Pq};
+use crate::index::model::Pq;
 use crate::simd::InstructionSet;
 
 const ROWS_PER_BLOCK: usize = 1 << 12;
@@ -66,7 +67,7 @@ impl Scanner {
     /// Each query's best `k` rows of the lists that it visits. A query's visits are together.
     pub(super) fn scan(
         &self,
-        (index, ivf): (&Index, &Ivf),
+        index: IvfLists,
         queries: Queries,
         visits: &[Visit],
         k: usize,
@@ -74,7 +75,7 @@ impl Scanner {
         let set = queries.set;
         let best = Best::many(queries.len(), k, index.lists.rows())?;
         let (term, has_second) = match queries.metric {
-            Metric::L2 if ivf.residual => (PqTerm::Product(-2.0), true),
+            Metric::L2 if index.ivf.residual => (PqTerm::Product(-2.0), true),
             Metric::L2 => (PqTerm::SquaredDifference, false),
             Metric::InnerProduct => (PqTerm::Product(-1.0), false),
         };
@@ -88,20 +89,20 @@ impl Scanner {
         let padding = table_rows * queries.len() / visits.len().max(1);
         let len = |visit: &Visit| index.list(visit.list as usize).len + padding;
         let [least, most] = LOOKUPS_PER_TASK.map(|n| n.div_ceil(self.parts).max(4 * table_rows));
-        plan::spread(visits, len, least..=most, start, |scratch, visit, rows| {
+        tasks::spread(visits, len, least..=most, start, |scratch, visit, rows| {
             let Scratch { query, table, costs } = scratch;
             let (number, list) = (visit.list as usize, index.list(visit.list as usize));
             let mut rows = rows.start..rows.end.min(list.len);
             if !rows.is_empty() && query.replace(visit.query) != Some(visit.query) {
                 distance::fill_pq_table(set, term, queries.get(visit.query), &self.columns, table);
             }
-            let first = if ivf.residual { visit.cost } else { 0.0 };
+            let first = if index.ivf.residual { visit.cost } else { 0.0 };
             while !rows.is_empty() {
                 let block = rows.start / ROWS_PER_BLOCK;
                 let count = rows.end.min((block + 1) * ROWS_PER_BLOCK) - rows.start;
                 costs.clear();
                 if has_second {
-                    let second = self.second_terms(set, (index, ivf), number, block)?;
+                    let second = self.second_terms(set, index, number, block)?;
                     let second = &second[rows.start % ROWS_PER_BLOCK..][..count];
                     costs.extend(second.iter().map(|second| first + second));
                 }
@@ -122,7 +123,7 @@ impl Scanner {
     fn second_terms(
         &self,
         set: InstructionSet,
-        (index, ivf): (&Index, &Ivf),
+        index: IvfLists,
         list: usize,
         block: usize,
     ) -> Result<Cow<'_, [f32]>> {
@@ -132,7 +133,13 @@ impl Scanner {
             return Ok(Cow::Borrowed(terms));
         }
         let (mut table, rows, first) = (self.table()?, index.list(list), block * ROWS_PER_BLOCK);
-        distance::fill_pq_table(set, PqTerm::Growth, ivf.centroid(list), &self.columns, &mut table);
+        distance::fill_pq_table(
+            set,
+            PqTerm::Growth,
+            index.ivf.centroid(list),
+            &self.columns,
+            &mut table,
+        );
         let mut terms = memory::zeroed(ROWS_PER_BLOCK.min(rows.len - first), "the rows' terms")?;
         distance::add_pq_entries(set, &table, self.bits, rows.codes_from(first), &mut terms);
         Ok(match self.kept_bytes.fetch_add(size_of_val(&terms[..]), Relaxed) {

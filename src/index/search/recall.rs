@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::dense::{self, Source};
+use super::flat;
+use super::list_rows::Source;
 use super::{Effort, Index};
 use crate::array::Array;
 use crate::cluster::input;
@@ -69,7 +70,7 @@ impl Index {
         let originals = Originals { rows, ids: ids.as_deref() };
         let (mut hits, mut wanted) = (0usize, 0usize);
         for queries in self.batches(&values, widths)? {
-            let exact = rows.while_unchanged(|| dense::exhaust(&originals, queries, widths.k))?;
+            let exact = rows.while_unchanged(|| flat::exhaust(&originals, queries, widths.k))?;
             for (exact, found) in exact.iter().zip(self.find(queries, widths)?) {
                 interrupt::check()?;
                 let mut found = memory::collect(found.take().map(|(_, id)| id), "the results")?;

@@ -1,6 +1,8 @@
 //! What a build needs from the search to choose its default `nprobe`.
 
-use super::{ENTRIES_PER_BATCH, MAX_K, Queries, Widths, dense, probe};
+use super::coarse::probe;
+use super::flat;
+use super::queries::{ENTRIES_PER_BATCH, MAX_K, Queries, Widths};
 use crate::error::Result;
 use crate::index::faiss::List;
 use crate::index::model::Ivf;
@@ -14,7 +16,7 @@ pub(crate) fn exact_neighbours(
     queries: Queries,
     k: usize,
 ) -> Result<impl Iterator<Item = impl Iterator<Item = (f32, i64)> + use<>> + use<>> {
-    let best = dense::exhaust(&List::of_rows(rows, queries.dim), queries, k)?;
+    let best = flat::exhaust(&List::of_rows(rows, queries.dim), queries, k)?;
     Ok(best.into_iter().map(|best| best.take()))
 }
 

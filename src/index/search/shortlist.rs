@@ -1,10 +1,10 @@
 //! Compares many queries with every row of a long list. A sieve rules out nearly all pairs, and
 //! the rest get their canonical costs, so the results are those of the plain scan.
 
-use super::Queries;
-use super::best::Best;
-use super::dense::Source;
-use super::plan;
+use super::list_rows::Source;
+use super::queries::Queries;
+use super::tasks;
+use super::top_k::Best;
 use crate::distance::{self, MAX_COLUMNS, PairScratch, PairShortlist, TILE_ROWS};
 use crate::error::Result;
 use crate::host::{memory, parallel};
@@ -41,7 +41,7 @@ pub(super) fn exhaust(source: &impl Source, queries: Queries, k: usize) -> Resul
         Ok((decoded, PairScratch::new(block, dim)?, room, Vec::new(), pairs))
     };
     let (len, sizes) = (|_: &_| source.len(0), block..=block * BLOCKS_PER_TASK);
-    plan::spread(&scans, len, sizes, start, |state, scan, rows| {
+    tasks::spread(&scans, len, sizes, start, |state, scan, rows| {
         let ((decoded, codes, room, limits, pairs), (queries, sieve, best)) = (state, scan);
         for part in parallel::ranges(rows.len(), block) {
             let (first, decoded) = (rows.start + part.start, &mut decoded[..part.len() * dim]);

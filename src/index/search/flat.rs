@@ -1,14 +1,13 @@
 //! Scans rows as `f32`, list by list: a block is read or decoded once for all who visit it.
 
-use std::ops::Range;
-
-use super::best::Best;
-use super::plan::{self, Visit};
-use super::{Queries, sifted};
-use crate::distance::{self, StoredRows};
+use super::list_rows::Source;
+use super::queries::Queries;
+use super::shortlist;
+use super::tasks::{self, Visit};
+use super::top_k::Best;
+use crate::distance;
 use crate::error::Result;
 use crate::host::{memory, parallel};
-use crate::index::faiss::List;
 use crate::simd::{LANES, Line};
 
 /// The most queries that share a pass over a list.
@@ -19,46 +18,10 @@ const VALUES_PER_BLOCK: usize = 1 << 12;
 const ROWS_IN_PLACE: usize = 1024;
 const VALUES_PER_TASK: [usize; 2] = [1 << 15, 1 << 19];
 
-/// Lists of rows that can be turned into `f32`.
-pub(super) trait Source: Sync {
-    fn len(&self, list: usize) -> usize;
-    /// The rows of all lists.
-    fn total(&self) -> usize {
-        self.len(0)
-    }
-    /// The values of `room` that `count` rows need.
-    fn room(&self, _count: usize) -> usize {
-        0
-    }
-    fn id(&self, list: usize, row: usize) -> i64;
-    /// Some rows of a list, which may use `room`.
-    fn rows<'a>(
-        &'a self,
-        list: usize,
-        rows: Range<usize>,
-        room: &'a mut Vec<f32>,
-    ) -> Result<StoredRows<'a>>;
-}
-
-/// One list of `f32` rows.
-impl Source for List<'_> {
-    fn len(&self, _: usize) -> usize {
-        self.len
-    }
-
-    fn id(&self, _: usize, row: usize) -> i64 {
-        List::id(self, row)
-    }
-
-    fn rows(&self, _: usize, rows: Range<usize>, _: &mut Vec<f32>) -> Result<StoredRows<'_>> {
-        Ok(StoredRows::Floats(self.codes_from(rows.start)))
-    }
-}
-
 /// Each query's best `k` rows of a source with one list.
 pub(super) fn exhaust(source: &impl Source, queries: Queries, k: usize) -> Result<Vec<Best>> {
-    if sifted::suits(source.len(0), queries, k) {
-        return sifted::exhaust(source, queries, k);
+    if shortlist::suits(source.len(0), queries, k) {
+        return shortlist::exhaust(source, queries, k);
     }
     let visit = |query| Visit { query: query as u32, list: 0, cost: 0.0 };
     scan(source, queries, memory::collect((0..queries.len()).map(visit), "the queries")?, k)
@@ -86,7 +49,7 @@ pub(super) fn scan(
     };
     let len = |visits: &&[Visit]| source.len(visits[0].list as usize);
     let [least, most] = VALUES_PER_TASK.map(|values| values.div_ceil(dim.max(64)));
-    plan::spread(&scans, len, least..=most, start, |state, visits, rows| {
+    tasks::spread(&scans, len, least..=most, start, |state, visits, rows| {
         let ((lines, costs, room), list) = (state, visits[0].list as usize);
         let alone = visits.len() == 1;
         for part in parallel::ranges(rows.len(), if alone { ROWS_IN_PLACE } else { block }) {

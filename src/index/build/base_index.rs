@@ -6,8 +6,8 @@
 use std::path::Path;
 
 use super::fingerprint::Fingerprint;
-use super::folder::Folder;
 use super::record::Key;
+use super::work_folder::Folder;
 use crate::error::Result;
 use crate::host::mapped_file::{Identity, MappedFile};
 use crate::index::faiss::{self, List, Lists};

@@ -6,12 +6,13 @@
 //! thread of one rank, in a fixed order. That needs no exact sums, which cost more here than the
 //! search does.
 
-use super::finder;
+use super::codebook_search;
+use super::context::Job;
 use super::input;
-use super::job::{Job, Stage};
-use super::part::{ENTRIES, Part};
 use super::polar::orthonormalise;
 use super::record::Key;
+use super::stage::Stage;
+use super::subspace_kmeans::{ENTRIES, Part};
 use crate::distance::{self, Linear};
 use crate::error::Result;
 use crate::host::{interrupt, memory, parallel};
@@ -152,7 +153,7 @@ impl Sample {
         parallel::fold(tasks, start, |rotated, (rows, out)| {
             rotation.apply_here(rows, &mut rotated[..out.len()]);
             for (part, out) in out.chunks_mut(rows.len() / self.dim * sub).enumerate() {
-                finder::copy_parts(&rotated[part * sub..], width, sub, out);
+                codebook_search::copy_parts(&rotated[part * sub..], width, sub, out);
             }
             Ok(())
         })

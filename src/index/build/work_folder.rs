@@ -8,13 +8,13 @@
 //! Blocks hold rows, and are written before anybody has said who is to read the index. So a new
 //! folder is its owner's alone.
 
-use std::fmt::Debug;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use super::manifest::Manifest;
 use super::record::{self, Contents, Key, Place, Writer};
 use crate::comm::Communicator;
 use crate::error::{Error, Kind, Result, ensure, error};
@@ -33,30 +33,6 @@ const LOCK: &str = "lock";
 const WRITING: &str = "writing";
 /// How the names of the merge's own files start.
 pub(super) const MERGED: &str = "merged";
-
-/// The name and value of each thing that decides a stage's result.
-#[derive(Clone, Default)]
-pub(super) struct Manifest(Vec<(String, String)>);
-
-impl Manifest {
-    /// Collective. Folders hold this text, so it must not change.
-    pub(super) fn new(comm: &dyn Communicator, settings: &[(&str, &dyn Debug)]) -> Result<Self> {
-        comm.ensure_same(settings)?;
-        let each = settings.iter().map(|(name, value)| (name.to_string(), format!("{value:?}")));
-        Ok(Self(each.collect()))
-    }
-
-    pub(super) fn key(&self, before: Key) -> Key {
-        self.0.iter().fold(before, |key, (name, value)| key.with(format_args!("{name}={value};")))
-    }
-
-    fn differences(&self, saved: &Self) -> Vec<String> {
-        let pairs = self.0.iter().zip(&saved.0).filter(|(now, then)| now != then);
-        pairs
-            .map(|((name, now), (_, then))| format!("{name} was {then} and is now {now}"))
-            .collect()
-    }
-}
 
 pub(super) struct Folder {
     path: PathBuf,

@@ -1,6 +1,6 @@
 //! The short k-means runs between two rotations, each on one thread and with plain sums.
 
-use super::finder::{Finder, Room};
+use super::codebook_search::{Finder, Room};
 use crate::distance::{self, CentroidGroups, LowDimSearch, Metric};
 use crate::error::Result;
 use crate::host::{interrupt, memory};

@@ -1,10 +1,10 @@
 //! Lays the merged lists out as an index file, with the maps of ids that Faiss keeps beside them.
 
+use super::base_index::{Receipt, Start};
 use super::fingerprint::Passing;
-use super::folder::Folder;
+use super::output_path::Target;
 use super::record;
-use super::start::{Receipt, Start};
-use super::target::Target;
+use super::work_folder::Folder;
 use crate::error::Result;
 use crate::host::atomic_file::AtomicFile;
 use crate::host::memory;

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::folder::Folder;
+use super::work_folder::Folder;
 use crate::comm::Alone;
 use crate::error::{Error, Result, ensure};
 use crate::formats;

@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::{Graph, Hit, Points};
+use super::graph::{Graph, Hit, Points};
 use crate::error::{Result, error};
-use crate::host::{interrupt, memory};
+use crate::host::{interrupt, memory, parallel};
 use crate::simd::copy::prefetch;
 
 const PURPOSE: &str = "a search of the graph";
@@ -143,5 +143,26 @@ impl Walker {
         self.costs.resize(end - first, 0.0);
         points.costs(query, &self.seen[first..], &mut self.costs);
         Ok(self.costs.iter().zip(&self.seen[first..]).map(|(&cost, &node)| Hit::new(cost, node)))
+    }
+}
+
+impl Graph {
+    /// Labels each of `rows` with the best node that a search of width `ef` finds. Parallel.
+    pub(crate) fn assign(
+        &self,
+        points: Points,
+        rows: &[f32],
+        ef: usize,
+        labels: &mut [u32],
+    ) -> Result<()> {
+        const ROWS_PER_TASK: usize = 64;
+        let tasks = rows.chunks(ROWS_PER_TASK * points.dim).zip(labels.chunks_mut(ROWS_PER_TASK));
+        let label = |walker: &mut Walker, (rows, labels): (&[f32], &mut [u32])| {
+            for (row, label) in rows.chunks(points.dim).zip(labels) {
+                *label = walker.search(self, points, row, ef)?[0].node();
+            }
+            Ok(())
+        };
+        parallel::fold(tasks, || Walker::new(points.len()), label).map(drop)
     }
 }

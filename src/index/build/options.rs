@@ -1,0 +1,42 @@
+use std::sync::Arc;
+
+use super::context::Job;
+use super::stage::Progress;
+use super::work_folder::Folder;
+use crate::cluster;
+use crate::comm::Communicator;
+use crate::distance::Metric;
+use crate::error::{Result, ensure};
+use crate::simd::InstructionSet;
+
+const MAX_BLOCK_ROWS: usize = 1 << 24;
+
+pub(crate) struct Options {
+    pub(crate) metric: Metric,
+    pub(crate) seed: u64,
+    /// 0 for the default.
+    pub(crate) block_rows: i64,
+    /// GPU ordinals, or -1 for the CPU, or none for where the rows are.
+    pub(crate) devices: Vec<i32>,
+    pub(crate) comm: Arc<dyn Communicator>,
+    pub(crate) progress: Box<Progress>,
+}
+
+impl Options {
+    pub(super) fn check(&self) -> Result<()> {
+        let rows = self.block_rows;
+        ensure!(
+            (0..=MAX_BLOCK_ROWS as i64).contains(&rows),
+            InvalidArgument,
+            "block_rows is {rows}, but must be from 1 to {MAX_BLOCK_ROWS}, or 0 for the default"
+        );
+        cluster::named_gpus(&self.devices).map(drop)
+    }
+
+    /// Collective.
+    pub(super) fn job(&self, folder: Folder) -> Result<Job<'_>> {
+        let (comm, progress) = (&*self.comm, &*self.progress);
+        let set = comm.agree(InstructionSet::chosen())?;
+        Ok(Job { comm, set, devices: &self.devices, progress, folder })
+    }
+}

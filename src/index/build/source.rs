@@ -1,0 +1,79 @@
+use std::ops::Range;
+
+use super::input::{self, Floats};
+use crate::array::Array;
+use crate::error::{Result, ensure, error};
+use crate::host::memory;
+use crate::simd::InstructionSet;
+use crate::table::Tensor;
+
+/// A callback's answer for some rows.
+pub(crate) struct Block {
+    set: InstructionSet,
+    dim: usize,
+    pub(crate) range: Range<usize>,
+    /// The rows of the whole block. A callback may give them all when it is asked for the first few.
+    whole: usize,
+    /// What the latest [`Self::fill`] came to.
+    answer: Option<Result<(Floats, Option<Vec<i64>>)>>,
+}
+
+impl Block {
+    /// Takes checked copies.
+    pub(crate) fn fill(&mut self, given: Result<(&Array, Option<&Array>)>) -> Result<()> {
+        let (first, count) = (self.range.start, self.range.len());
+        let answer = given.and_then(|(rows, ids)| {
+            let (values, len) = (input::block(self.set, rows, first, self.dim)?, rows.shape()[0]);
+            ensure!(
+                len == count || len == self.whole,
+                InvalidArgument,
+                "it gave {len} rows, but must give {count}"
+            );
+            let ids =
+                ids.map(|ids| memory::collect(input::ids(ids, first, len)?.iter().copied(), "ids"));
+            Ok((values, ids.transpose()?))
+        });
+        self.answer.insert(answer).as_ref().map(drop).map_err(Clone::clone)
+    }
+}
+
+pub(crate) enum Source<'a> {
+    Table(Tensor),
+    Callback {
+        count: usize,
+        /// Fills the block, and returns it with whether that has succeeded.
+        read: &'a dyn Fn(Block) -> (Block, bool),
+        /// The user's word for what the rows are made from, since we look at only a few.
+        fingerprint: Option<&'a str>,
+    },
+}
+
+impl Source<'_> {
+    pub(super) fn count(&self) -> usize {
+        match self {
+            Self::Table(rows) => rows.len(),
+            Self::Callback { count, .. } => *count,
+        }
+    }
+}
+
+/// Checked rows, and the ids that a callback gave with them. `whole` is as in [`Block`].
+pub(super) fn read(
+    set: InstructionSet,
+    source: &Source,
+    range: Range<usize>,
+    whole: usize,
+    dim: usize,
+) -> Result<(Tensor, Option<Vec<i64>>)> {
+    let read = match source {
+        Source::Table(rows) => return Ok((input::slice(rows, range)?, None)),
+        Source::Callback { read, .. } => read,
+    };
+    let about = format!("read_block({}, {})", range.start, range.end);
+    let (block, succeeded) = read(Block { set, dim, range, whole, answer: None });
+    let answer = match block.answer {
+        Some(answer) if succeeded || answer.is_err() => answer,
+        _ => Err(error!(Cancelled, "it {}", if succeeded { "gave no rows" } else { "failed" })),
+    };
+    answer.map(|(rows, ids)| (rows.tensor(), ids)).map_err(|error| error.about(about))
+}
