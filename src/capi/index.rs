@@ -16,7 +16,7 @@ use crate::cuda::array::HostCopy;
 use crate::distance::Metric;
 use crate::error::Result;
 use crate::host::fork::ProcessLocal;
-use crate::index::{Effort, Index, MAX_K};
+use crate::index::{Index, MAX_K, SearchParameters};
 
 /// The largest k, nprobe and ef_search of a search.
 pub const ROWFEED_INDEX_MAX_K: i64 = 1048576;
@@ -87,9 +87,9 @@ impl Options for rowfeed_index_search_options {
     const DEFAULT: Self = Self { struct_size: 0, nprobe: 0, ef_search: 0 };
 }
 
-unsafe fn effort(options: *const rowfeed_index_search_options) -> Result<Effort> {
+unsafe fn parameters(options: *const rowfeed_index_search_options) -> Result<SearchParameters> {
     let (options, given) = (sized::read(options)?, |value| (value != 0).then_some(value));
-    Ok(Effort { nprobe: given(options.nprobe), ef_search: given(options.ef_search) })
+    Ok(SearchParameters { nprobe: given(options.nprobe), ef_search: given(options.ef_search) })
 }
 
 /// Fills in the defaults. `struct_size` is sizeof *options.
@@ -131,7 +131,7 @@ pub unsafe extern "C" fn rowfeed_index_get_info(
 ) -> rowfeed_status {
     guard(|| {
         let rowfeed_index { index, spec } = handle::get(index, "index")?;
-        let (model, [nprobe, ef_search]) = (&index.model, index.default_effort());
+        let (model, [nprobe, ef_search]) = (&index.model, index.default_parameters());
         let value = rowfeed_index_info {
             struct_size: 0,
             spec: spec.as_ptr(),
@@ -187,12 +187,12 @@ pub unsafe extern "C" fn rowfeed_index_search(
 ) -> rowfeed_status {
     let stream = Stream::from_raw(stream);
     guard(|| {
-        let (index, effort) = (&handle::get(index, "index")?.index, effort(options)?);
+        let (index, parameters) = (&handle::get(index, "index")?.index, parameters(options)?);
         array::ensure_apart(&[(distances, "distances"), (ids, "ids")], &[(queries, "queries")])?;
         let queries = array::any_input(queries, "queries")?.to_host(stream)?;
         let mut distances = array::any_output(distances, "distances")?.draft(stream)?;
         let mut ids = array::any_output(ids, "ids")?.draft(stream)?;
-        index.search(queries.array(), k, effort, distances.array(), ids.array())?;
+        index.search(queries.array(), k, parameters, distances.array(), ids.array())?;
         distances.deliver().and_then(|()| ids.deliver())
     })
 }
@@ -213,11 +213,11 @@ pub unsafe extern "C" fn rowfeed_index_recall(
     recall: *mut f64,
 ) -> rowfeed_status {
     guard(|| {
-        let (index, effort) = (&handle::get(index, "index")?.index, effort(options)?);
+        let (index, parameters) = (&handle::get(index, "index")?.index, parameters(options)?);
         ptr::put(recall, "recall", 0.0)?;
         let ids = array::optional_on_host(ids, "ids")?;
         let rows = (&handle::get(rows, "rows")?.0, ids.as_ref().map(HostCopy::array));
         let queries = array::any_input(queries, "queries")?.settled_on_host()?;
-        ptr::put(recall, "recall", index.recall(rows, queries.array(), k, effort)?)
+        ptr::put(recall, "recall", index.recall(rows, queries.array(), k, parameters)?)
     })
 }

@@ -18,18 +18,18 @@ use crate::comm::Communicator;
 use crate::cuda::array::HostCopy;
 use crate::error::{Result, error};
 use crate::host::float_mode;
-use crate::index::build::{self, Block, Builder, Source, Stage};
+use crate::index::build::{self, AddSource, BlockRequest, BuildStage, IndexBuilder};
 
 /// Trains and fills an index in Faiss's format, and keeps its progress in a work folder.
 ///
 /// After a failure or a kill, make the same calls again: each skips the work that it had finished.
 pub struct rowfeed_index_builder {
-    builder: Mutex<Builder>,
+    builder: Mutex<IndexBuilder>,
     comm: Arc<dyn Communicator>,
 }
 
 /// Where a callback of rowfeed_index_builder_add_blocks puts its rows.
-pub struct rowfeed_index_block(Block);
+pub struct rowfeed_index_block(BlockRequest);
 
 /// How far a build has come.
 #[repr(C)]
@@ -103,7 +103,7 @@ unsafe fn with_options<A, T>(
     let given = sized::read(options)?;
     let comm = comm::or_alone(given.comm)?;
     let (report, context) = (given.progress, given.progress_context.expose_provenance());
-    let progress = move |stage: Stage, done: usize, total: usize| {
+    let progress = move |stage: BuildStage, done: usize, total: usize| {
         let (stage, done, total) = (stage.name().as_ptr(), done as i64, total as i64);
         let struct_size = size_of::<rowfeed_index_progress>();
         let progress = rowfeed_index_progress { struct_size, stage, done, total };
@@ -130,7 +130,7 @@ unsafe fn new_builder<'a, A>(
     (call, options): (&str, *const rowfeed_index_builder_options),
     (work_dir, out): (*const c_char, *mut *mut rowfeed_index_builder),
     arguments: impl FnOnce() -> Result<A>,
-    make: impl FnOnce(A, &'a Path, build::Options) -> Result<Builder>,
+    make: impl FnOnce(A, &'a Path, build::Options) -> Result<IndexBuilder>,
 ) -> rowfeed_status {
     handle::new_with(out, "builder", |can_return| {
         let arguments = || {
@@ -147,7 +147,7 @@ unsafe fn new_builder<'a, A>(
 
 impl rowfeed_index_builder {
     /// Waiting could hang, since a callback may be the caller.
-    fn claim(&self) -> Result<MutexGuard<'_, Builder>> {
+    fn claim(&self) -> Result<MutexGuard<'_, IndexBuilder>> {
         match self.builder.try_lock() {
             Ok(builder) => Ok(builder),
             Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
@@ -163,7 +163,7 @@ unsafe fn on_builder<A>(
     call: &str,
     builder: *mut rowfeed_index_builder,
     arguments: impl FnOnce() -> Result<A>,
-    work: impl FnOnce(&mut Builder, A) -> Result<()>,
+    work: impl FnOnce(&mut IndexBuilder, A) -> Result<()>,
 ) -> rowfeed_status {
     guard(|| {
         let handle = handle::get(builder, "builder")?;
@@ -226,7 +226,7 @@ pub unsafe extern "C" fn rowfeed_index_builder_new(
     options: *const rowfeed_index_builder_options,
     builder: *mut *mut rowfeed_index_builder,
 ) -> rowfeed_status {
-    let make = |spec, work_dir, options| Builder::new(spec, dim, work_dir, options);
+    let make = |spec, work_dir, options| IndexBuilder::new(spec, dim, work_dir, options);
     new_builder(("make an index builder", options), (work_dir, builder), || self::spec(spec), make)
 }
 
@@ -242,7 +242,7 @@ pub unsafe extern "C" fn rowfeed_index_builder_open(
     builder: *mut *mut rowfeed_index_builder,
 ) -> rowfeed_status {
     let call = ("open an index builder", options);
-    new_builder(call, (work_dir, builder), || ptr::path(path), Builder::open)
+    new_builder(call, (work_dir, builder), || ptr::path(path), IndexBuilder::open)
 }
 
 /// Frees the handle. The work folder stays.
@@ -275,7 +275,7 @@ pub unsafe extern "C" fn rowfeed_index_builder_add(
 ) -> rowfeed_status {
     let arguments = || Ok((handle::get(rows, "rows")?, array::optional_on_host(ids, "ids")?));
     on_builder("add a table to an index", builder, arguments, |builder, (rows, ids)| {
-        builder.add(&Source::Table(rows.0.clone()), ids.as_ref().map(HostCopy::array))
+        builder.add(&AddSource::Table(rows.0.clone()), ids.as_ref().map(HostCopy::array))
     })
 }
 
@@ -313,14 +313,14 @@ pub unsafe extern "C" fn rowfeed_index_builder_add_blocks(
     };
     on_builder("add blocks to an index", builder, arguments, |builder, arguments| {
         let (count, read_block, ids, fingerprint) = arguments;
-        let read = &|block: Block| {
+        let read = &|block: BlockRequest| {
             let (start, stop) = (block.range.start as i64, block.range.end as i64);
             let mut block = handle::Tagged::new(rowfeed_index_block(block));
             let lent = handle::Tagged::handle(&raw mut block);
             let status = float_mode::with_callers(|| read_block(context, start, stop, lent));
             (block.value.0, status == 0)
         };
-        let source = Source::Callback { count, read, fingerprint };
+        let source = AddSource::Callback { count, read, fingerprint };
         builder.add(&source, ids.as_ref().map(HostCopy::array))
     })
 }
@@ -355,7 +355,7 @@ pub unsafe extern "C" fn rowfeed_index_builder_write(
     builder: *mut rowfeed_index_builder,
     path: *const c_char,
 ) -> rowfeed_status {
-    on_builder("write an index", builder, || ptr::path(path), Builder::write)
+    on_builder("write an index", builder, || ptr::path(path), IndexBuilder::write)
 }
 
 /// The number of rows that rowfeed_index_builder_write would write.

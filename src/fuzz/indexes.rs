@@ -9,7 +9,7 @@ use crate::array::{Array, ArrayMut};
 use crate::comm::Alone;
 use crate::distance::Metric;
 use crate::error::Result;
-use crate::index::{Effort, Index, Spec, build};
+use crate::index::{Index, SearchParameters, Spec, build};
 use crate::table::Tensor;
 
 const SPECS: [&str; 5] =
@@ -28,14 +28,14 @@ fn build(spec: &str, metric: Metric, path: &Path, work_dir: Option<&Path>) -> Re
 fn search(path: &Path) -> Result<()> {
     let index = Index::open(path)?;
     let (dim, mut distances, mut ids) = (index.model.dim, [0f32; 3], [0i64; 3]);
-    let efforts = [None, Some(5)].map(|nprobe| Effort { nprobe, ef_search: None });
-    efforts.into_iter().try_for_each(|effort| {
+    let settings = [None, Some(5)].map(|nprobe| SearchParameters { nprobe, ef_search: None });
+    settings.into_iter().try_for_each(|parameters| {
         let distances = ArrayMut::from_slice("distances", &mut distances, &[3]);
         let ids = ArrayMut::from_slice("ids", &mut ids, &[3]);
         index.search(
             &Array::from_slice("query", &vec![1f32; dim], &[dim]),
             3,
-            effort,
+            parameters,
             distances,
             ids,
         )

@@ -8,5 +8,5 @@ mod search;
 mod sort;
 mod spec;
 
-pub(crate) use search::{Effort, Index, MAX_K};
+pub(crate) use search::{Index, MAX_K, SearchParameters};
 pub(crate) use spec::Spec;

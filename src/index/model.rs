@@ -1,7 +1,7 @@
 //! A trained index without its rows, as plain data.
 
 use super::Spec;
-use super::hnsw::{Graph, Points};
+use super::hnsw::{Hnsw, Points};
 use super::spec::{Encoding, IvfSpec, Opq};
 use crate::distance::Metric;
 use crate::simd::InstructionSet;
@@ -27,16 +27,16 @@ pub(crate) struct Ivf {
     /// Finds the lists. Only a file of Faiss's has another than the index's own.
     pub(crate) coarse_metric: Metric,
     /// Over the centroids.
-    pub(crate) graph: Option<Graph>,
-    pub(crate) codec: Codec,
-    /// Whether a code stands for the row less its centroid. Never so for [`Codec::Flat`].
+    pub(crate) graph: Option<Hnsw>,
+    pub(crate) fine_quantizer: FineQuantizer,
+    /// Whether a code stands for the row less its centroid. Never so for [`FineQuantizer::Flat`].
     pub(crate) residual: bool,
     /// The lists that a search visits unless told otherwise.
     pub(crate) nprobe: usize,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Codec {
+pub(crate) enum FineQuantizer {
     /// The values themselves.
     Flat,
     /// A byte for each column, which decodes as `low + span * (code + 0.5) / 255`.
@@ -44,12 +44,12 @@ pub(crate) enum Codec {
         low: Vec<f32>,
         span: Vec<f32>,
     },
-    Pq(Pq),
+    Pq(ProductQuantizer),
 }
 
 /// A product quantiser. Part `m` of a code is its `bits` bits from bit `m * bits`, low bits first.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Pq {
+pub(crate) struct ProductQuantizer {
     pub(crate) parts: usize,
     pub(crate) bits: usize,
     /// `[parts][2^bits][inner_dim / parts]`.
@@ -66,16 +66,18 @@ impl Model {
     /// of the product quantiser, or 1.
     pub(crate) fn spec(&self) -> Spec {
         let Some(ivf) = &self.ivf else { return Spec::Flat };
-        let (encoding, parts) = match ivf.codec {
-            Codec::Flat => (Encoding::Flat, 1),
-            Codec::Sq8 { .. } => (Encoding::Sq8, 1),
-            Codec::Pq(Pq { parts, bits, .. }) => (Encoding::Pq { parts, bits }, parts),
+        let (encoding, parts) = match ivf.fine_quantizer {
+            FineQuantizer::Flat => (Encoding::Flat, 1),
+            FineQuantizer::Sq8 { .. } => (Encoding::Sq8, 1),
+            FineQuantizer::Pq(ProductQuantizer { parts, bits, .. }) => {
+                (Encoding::Pq { parts, bits }, parts)
+            }
         };
         let dim = Some(ivf.inner_dim).filter(|&inner| inner != self.dim);
         Spec::Ivf(IvfSpec {
             opq: ivf.rotation.as_ref().map(|_| Opq { parts, dim }),
             lists: ivf.lists(),
-            links: ivf.graph.as_ref().map(Graph::links_per_level),
+            links: ivf.graph.as_ref().map(Hnsw::links_per_level),
             encoding,
         })
     }
@@ -104,10 +106,10 @@ impl Ivf {
     }
 
     pub(crate) fn code_size(&self) -> usize {
-        match &self.codec {
-            Codec::Flat => self.inner_dim * size_of::<f32>(),
-            Codec::Sq8 { .. } => self.inner_dim,
-            Codec::Pq(pq) => (pq.parts * pq.bits).div_ceil(8),
+        match &self.fine_quantizer {
+            FineQuantizer::Flat => self.inner_dim * size_of::<f32>(),
+            FineQuantizer::Sq8 { .. } => self.inner_dim,
+            FineQuantizer::Pq(pq) => (pq.parts * pq.bits).div_ceil(8),
         }
     }
 }

@@ -54,7 +54,7 @@ pub(crate) enum Encoding {
 
 /// A wrapper in which Faiss keeps the rows' ids. It changes how a file is laid out, and no result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum IdMap {
+pub(crate) enum FaissIdMap {
     /// `IDMap`.
     Plain,
     /// `IDMap2`, with which Faiss also finds a row by its id.
@@ -63,14 +63,14 @@ pub(crate) enum IdMap {
 
 impl Spec {
     /// Spaces and letter case do not matter.
-    pub(crate) fn parse(text: &str) -> Result<(Self, Option<IdMap>)> {
+    pub(crate) fn parse(text: &str) -> Result<(Self, Option<FaissIdMap>)> {
         ensure!(
             text.len() <= MAX_SPEC_BYTES,
             InvalidArgument,
             "spec is {} bytes long, but the limit is {MAX_SPEC_BYTES}",
             text.len()
         );
-        let mut parts = Part::split(text);
+        let mut parts = SpecPart::split(text);
         let named = parts.iter().position(|part| part.id_map().is_some());
         let id_map = named.and_then(|at| parts.remove(at).id_map());
         let spec = match &parts[..] {
@@ -121,7 +121,7 @@ impl IvfSpec {
         self.opq.and_then(|opq| opq.dim).unwrap_or(dim)
     }
 
-    fn from_parts(opq: Option<Opq>, parts: &[Part]) -> Result<Self> {
+    fn from_parts(opq: Option<Opq>, parts: &[SpecPart]) -> Result<Self> {
         let missing = |what| error!(InvalidArgument, "it lacks {what}; {GRAMMAR}");
         let (lists, links) = parts.first().ok_or_else(|| missing("IVFn"))?.ivf()?;
         let encoding = parts.get(1).ok_or_else(|| missing("an encoding after IVFn"))?.encoding()?;
@@ -133,13 +133,13 @@ impl IvfSpec {
 }
 
 /// What stands between two commas.
-struct Part<'a> {
+struct SpecPart<'a> {
     written: &'a str,
     /// In upper case, without spaces.
     plain: String,
 }
 
-impl<'a> Part<'a> {
+impl<'a> SpecPart<'a> {
     fn new(written: &'a str) -> Self {
         let plain = written.split_whitespace().collect::<String>().to_ascii_uppercase();
         Self { written: written.trim(), plain }
@@ -155,10 +155,10 @@ impl<'a> Part<'a> {
         text.split(is_separator).map(Self::new).collect()
     }
 
-    fn id_map(&self) -> Option<IdMap> {
+    fn id_map(&self) -> Option<FaissIdMap> {
         match self.plain.as_str() {
-            "IDMAP" => Some(IdMap::Plain),
-            "IDMAP2" => Some(IdMap::Reversible),
+            "IDMAP" => Some(FaissIdMap::Plain),
+            "IDMAP2" => Some(FaissIdMap::Reversible),
             _ => None,
         }
     }

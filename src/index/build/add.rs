@@ -3,23 +3,23 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::context::Job;
-use super::encode::Encoder;
+use super::context::BuildContext;
+use super::encode::BlockEncoder;
 use super::fingerprint::Fingerprint;
-use super::input::{self, Floats};
-use super::manifest::Manifest;
-use super::record::Key;
-use super::sorted_run::{self, MAX_ROWS, Summary};
-use super::source::{self, Source};
+use super::input::{self, FloatRows};
+use super::manifest::StageManifest;
+use super::record::RecordKey;
+use super::sorted_run::{self, MAX_ROWS, RunHeader};
+use super::source::{self, AddSource};
 use super::spot_check::{self, SpotCheck};
-use super::stage::Stage;
+use super::stage::BuildStage;
 use crate::array::Array;
 use crate::error::{Result, ensure, error};
 use crate::host::{interrupt, memory, parallel};
 use crate::index::model::Model;
 
 /// A block without ids, and one with them, if there is any.
-type Seen = [Option<usize>; 2];
+type IdPresence = [Option<usize>; 2];
 
 /// The blocks of an add.
 #[derive(Clone, Copy)]
@@ -32,9 +32,9 @@ pub(super) struct Add {
     pub(super) count: usize,
     /// Whether its ids are the user's, and not row numbers.
     pub(super) has_given_ids: bool,
-    pub(super) key: Key,
+    pub(super) key: RecordKey,
     /// Of its spot checks. Unlike `key`, it is the same once the starting file holds the add.
-    pub(super) rows_key: Key,
+    pub(super) rows_key: RecordKey,
 }
 
 impl Add {
@@ -46,40 +46,42 @@ impl Add {
         block * self.block_rows..self.count.min((block + 1) * self.block_rows)
     }
 
-    pub(super) fn block(&self, block: usize) -> (String, Key) {
+    pub(super) fn block(&self, block: usize) -> (String, RecordKey) {
         (format!("add-{}-block-{block:06}", self.number), self.key.with(block))
     }
 
-    /// Collective. Completes an add that has no count yet, and the model's key. `surveyed` is the
+    /// Collective. Completes an add that has no count yet, and the model's key. `checked` is the
     /// fingerprint of a table that has been checked. The build's first `held` adds are in the file
     /// that it starts from, and are only compared. `ensure_free` fails if one of some ids is in use.
     pub(super) fn run(
         mut self,
-        job: &Job,
+        context: &BuildContext,
         model: &Model,
-        (source, surveyed): (&Source, Option<Fingerprint>),
+        (source, checked): (&AddSource, Option<Fingerprint>),
         ids: Option<&Array>,
         (held, ensure_free): (usize, &dyn Fn(Range<usize>) -> Result<()>),
     ) -> Result<Self> {
-        let comm = job.comm;
+        let comm = context.comm;
         self.count = source.count();
-        let table = if let Source::Table(rows) = source { Some(rows) } else { None };
-        let (ids, encoder) = comm.agree(
-            self.check(ids)
-                .and_then(|ids| Ok((ids, Encoder::new(job.set, model, job.gpus(table)?)?))),
-        )?;
+        let table = if let AddSource::Table(rows) = source { Some(rows) } else { None };
+        let (ids, encoder) = comm.agree(self.check(ids).and_then(|ids| {
+            Ok((ids, BlockEncoder::new(context.set, model, context.gpus(table)?)?))
+        }))?;
         comm.ensure_same(&[("having a table", &table.is_some()), ("having ids", &ids.is_some())])?;
-        let rows = match (source, surveyed) {
-            (Source::Table(_), Some(surveyed)) => format!("{surveyed:?}"),
-            (Source::Table(rows), None) => format!("{:?}", input::survey(job, rows, model.dim)?),
-            (Source::Callback { fingerprint: Some(text), .. }, _) => format!("{text:?}"),
-            (Source::Callback { .. }, _) => "none".into(),
+        let rows = match (source, checked) {
+            (AddSource::Table(_), Some(checked)) => format!("{checked:?}"),
+            (AddSource::Table(rows), None) => {
+                format!("{:?}", input::check_table(context, rows, model.dim)?)
+            }
+            (AddSource::Callback { fingerprint: Some(text), .. }, _) => format!("{text:?}"),
+            (AddSource::Callback { .. }, _) => "none".into(),
         };
-        let of_ids = |ids| Fingerprint::of_bytes(job, "ids", bytemuck::cast_slice::<i64, u8>(ids));
+        let of_ids =
+            |ids| Fingerprint::of_bytes(context, "ids", bytemuck::cast_slice::<i64, u8>(ids));
         let of_ids = ids.as_deref().map(of_ids).transpose()?;
         let of_ids = of_ids.map_or("none".into(), |fingerprint| format!("{fingerprint:?}"));
         let name = format!("add-{}", self.number);
-        let manifest = Manifest::new(
+        let manifest = StageManifest::new(
             comm,
             &[
                 (&format!("the number of rows in add {}", self.number + 1), &self.count),
@@ -91,25 +93,25 @@ impl Add {
         self.rows_key = manifest.key(self.key);
         self.key = manifest.key(self.key.with(self.first));
         if self.number < held {
-            return self.compare(job, model, source, (&name, &manifest), held);
+            return self.compare(context, model, source, (&name, &manifest), held);
         }
         // An add that has not finished a block has nothing to lose.
-        let binding = comm.rank() == 0 && job.folder.has_any(&format!("{name}-"));
-        comm.agree(job.folder.pin(&name, &manifest, binding))?;
+        let binding = comm.rank() == 0 && context.folder.has_any(&format!("{name}-"));
+        comm.agree(context.folder.save_manifest(&name, &manifest, binding))?;
 
-        let (missing, mut seen) = self.missing(job)?;
+        let (missing, mut seen) = self.missing(context)?;
         let finished = (0..self.blocks()).filter(|block| missing.binary_search(block).is_err());
-        self.spot_check(job, source, model.dim, finished, self.blocks() - missing.len())?;
+        self.spot_check(context, source, model.dim, finished, self.blocks() - missing.len())?;
         let ensure_free = || ensure_free(self.first..self.first + self.count);
         let [without_ids, _] = seen;
         comm.agree(without_ids.map_or(Ok(()), |_| ensure_free()))?;
         let mut done = self.count - missing.iter().map(|&b| self.range(b).len()).sum::<usize>();
-        job.in_step(Stage::Add, &mut done, self.count, |pulse| {
+        context.with_heartbeats(BuildStage::Add, &mut done, self.count, |heartbeat| {
             for &block in missing.iter().skip(comm.rank()).step_by(comm.size()) {
                 interrupt::check()?;
                 let range = self.range(block);
                 let (rows, own_ids) =
-                    source::read(job.set, source, range.clone(), range.len(), model.dim)?;
+                    source::read(context.set, source, range.clone(), range.len(), model.dim)?;
                 ensure!(
                     own_ids.is_none() || ids.is_none(),
                     InvalidArgument,
@@ -123,9 +125,9 @@ impl Add {
                 if table.is_none() {
                     let key = self.rows_key.with(block);
                     let name = spot_check::name(self.number, block);
-                    let values = Floats::of(rows.clone(), None)?;
+                    let values = FloatRows::of(rows.clone(), None)?;
                     SpotCheck::save(
-                        &job.folder,
+                        &context.folder,
                         (&name, key),
                         values.values(),
                         own_ids.as_deref(),
@@ -135,13 +137,13 @@ impl Add {
                 rows.ensure_unchanged()?;
                 let encoded = encoder.encode(rows.clone())?;
                 let (name, key) = self.block(block);
-                let place = job.folder.place(&name, key);
+                let place = context.folder.place(&name, key);
                 let writer =
                     sorted_run::write_block(&place, &encoded, ids, self.first + range.start)?;
                 // Flat codes are the table's own bytes, and have only now been read.
                 rows.ensure_unchanged()?;
                 writer.commit()?;
-                pulse(range.len())?;
+                heartbeat(range.len())?;
             }
             Ok(())
         })?;
@@ -154,13 +156,13 @@ impl Add {
     /// the first and the last among them. Returns whether there was anything to compare.
     fn spot_check(
         &self,
-        job: &Job,
-        source: &Source,
+        context: &BuildContext,
+        source: &AddSource,
         dim: usize,
         finished: impl Iterator<Item = usize>,
         count: usize,
     ) -> Result<bool> {
-        let Source::Callback { .. } = source else { return Ok(false) };
+        let AddSource::Callback { .. } = source else { return Ok(false) };
         let step = count.div_ceil(spot_check::BLOCKS - 1);
         let chosen = finished.enumerate().filter(|(i, _)| i % step == 0 || i + 1 == count);
         let mut compared = false;
@@ -169,34 +171,36 @@ impl Add {
             let range = whole.start..whole.end.min(whole.start + spot_check::ROWS);
             let name = spot_check::name(self.number, block);
             let key = self.rows_key.with(block);
-            let Some(saved) = SpotCheck::load(&job.folder, (&name, key), range.len(), dim)? else {
+            let Some(saved) = SpotCheck::load(&context.folder, (&name, key), range.len(), dim)?
+            else {
                 return Ok(());
             };
-            let (rows, ids) = source::read(job.set, source, range, whole.len(), dim)?;
-            let rows = Floats::of(rows, None)?;
+            let (rows, ids) = source::read(context.set, source, range, whole.len(), dim)?;
+            let rows = FloatRows::of(rows, None)?;
             compared = true;
-            saved.compare(&job.folder, whole.start, (rows.values(), ids.as_deref()), dim)
+            saved.compare(&context.folder, whole.start, (rows.values(), ids.as_deref()), dim)
         };
-        let outcome = chosen.filter(|_| job.comm.rank() == 0).try_for_each(compare);
-        Ok(job.comm.share(outcome.map(|()| compared))?[0])
+        let outcome = chosen.filter(|_| context.comm.rank() == 0).try_for_each(compare);
+        Ok(context.comm.share(outcome.map(|()| compared))?[0])
     }
 
     /// Collective. Fails unless this is the add that the starting file holds.
     fn compare(
         self,
-        job: &Job,
+        context: &BuildContext,
         model: &Model,
-        source: &Source,
-        (name, manifest): (&str, &Manifest),
+        source: &AddSource,
+        (name, manifest): (&str, &StageManifest),
         held: usize,
     ) -> Result<Self> {
-        let is_there = job.comm.agree(job.folder.compare(name, manifest))?;
-        let compared = self.spot_check(job, source, model.dim, 0..self.blocks(), self.blocks())?;
+        let is_there = context.comm.agree(context.folder.compare(name, manifest))?;
+        let compared =
+            self.spot_check(context, source, model.dim, 0..self.blocks(), self.blocks())?;
         let check = || {
             // With nothing to compare and nothing to resume, this may well be the next job's add.
-            let unknown = matches!(source, Source::Callback { fingerprint: None, .. })
+            let unknown = matches!(source, AddSource::Callback { fingerprint: None, .. })
                 && !compared
-                && job.folder.manifest(&format!("add-{held}"))?.is_none();
+                && context.folder.manifest(&format!("add-{held}"))?.is_none();
             ensure!(
                 is_there && !unknown,
                 InvalidArgument,
@@ -206,11 +210,11 @@ impl Add {
             );
             Ok(self)
         };
-        job.comm.agree(check())
+        context.comm.agree(check())
     }
 
     /// Fails once one block has ids and another has none.
-    fn note(&self, seen: &mut Seen, block: usize, has_ids: bool) -> Result<()> {
+    fn note(&self, seen: &mut IdPresence, block: usize, has_ids: bool) -> Result<()> {
         seen[usize::from(has_ids)].get_or_insert(block);
         let [Some(without), Some(with)] = seen.map(|block| block.map(|block| self.range(block)))
         else {
@@ -223,8 +227,8 @@ impl Add {
         ))
     }
 
-    fn join(&self, each: impl IntoIterator<Item = Seen>) -> Result<Seen> {
-        let mut all = Seen::default();
+    fn join(&self, each: impl IntoIterator<Item = IdPresence>) -> Result<IdPresence> {
+        let mut all = IdPresence::default();
         for (block, has_ids) in
             each.into_iter().flat_map(|seen| seen.into_iter().zip([false, true]))
         {
@@ -244,13 +248,13 @@ impl Add {
     }
 
     /// Collective. The blocks that are absent or damaged. Ranks share the reading of the others.
-    fn missing(&self, job: &Job) -> Result<(Vec<usize>, Seen)> {
-        let (own, folder) = (job.part(self.blocks()), &job.folder);
+    fn missing(&self, context: &BuildContext) -> Result<(Vec<usize>, IdPresence)> {
+        let (own, folder) = (context.part(self.blocks()), &context.folder);
         let local = || {
             let mut found = memory::zeroed::<[bool; 2]>(own.len(), "a list of blocks")?;
             parallel::for_each(own.clone().zip(&mut found), |(block, found)| {
                 let (name, key) = self.block(block);
-                if let Some(summary) = folder.load(&name, key, Summary::of)? {
+                if let Some(summary) = folder.load(&name, key, RunHeader::of)? {
                     found[usize::from(summary.given_ids != 0)] = true;
                 }
                 Ok(())
@@ -260,8 +264,8 @@ impl Add {
             let seen = [those([true, false]).next(), those([false, true]).next()];
             Ok((memory::collect(those([false, false]), "a list of blocks")?, seen))
         };
-        let (missing, seen): (Vec<_>, Vec<_>) = job.comm.share(local())?.into_iter().unzip();
+        let (missing, seen): (Vec<_>, Vec<_>) = context.comm.share(local())?.into_iter().unzip();
         let missing = memory::collect(missing.into_iter().flatten(), "a list of blocks");
-        Ok((job.comm.agree(missing)?, self.join(seen)?))
+        Ok((context.comm.agree(missing)?, self.join(seen)?))
     }
 }

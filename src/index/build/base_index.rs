@@ -6,22 +6,22 @@
 use std::path::Path;
 
 use super::fingerprint::Fingerprint;
-use super::record::Key;
-use super::work_folder::Folder;
+use super::record::RecordKey;
+use super::work_folder::WorkFolder;
 use crate::error::Result;
 use crate::host::mapped_file::{Identity, MappedFile};
-use crate::index::faiss::{self, List, Lists};
+use crate::index::faiss::{self, InvertedList, InvertedLists};
 use crate::index::model::Model;
 
 /// Its rows stay in the file, which stays mapped even if the new index takes its name.
-pub(super) struct Start {
+pub(super) struct BaseIndex {
     file: MappedFile,
-    pub(super) lists: Lists,
+    pub(super) lists: InvertedLists,
     /// How many of the build's own adds it holds.
     pub(super) adds: usize,
 }
 
-impl Start {
+impl BaseIndex {
     pub(super) fn open(path: &Path) -> Result<(Model, Self)> {
         let (file, model, lists) = faiss::open(path)?;
         Ok((model, Self { file, lists, adds: 0 }))
@@ -48,14 +48,14 @@ impl Start {
         self.file.bytes()
     }
 
-    pub(super) fn list(&self, list: usize) -> List<'_> {
+    pub(super) fn list(&self, list: usize) -> InvertedList<'_> {
         self.lists.get(self.bytes(), list)
     }
 }
 
 pub(super) struct Receipt {
     /// Of the build's settings.
-    pub(super) key: Key,
+    pub(super) key: RecordKey,
     pub(super) adds: usize,
 }
 
@@ -64,13 +64,17 @@ impl Receipt {
         format!("receipt-{file:?}")
     }
 
-    pub(super) fn save(&self, folder: &Folder, file: Fingerprint) -> Result<()> {
+    pub(super) fn save(&self, folder: &WorkFolder, file: Fingerprint) -> Result<()> {
         let adds = (self.adds as u64).to_le_bytes();
         folder.save(&Self::name(file), self.key, &|out| out.write_all(&adds))
     }
 
     /// The adds in that file, if the build with this `key` has written it.
-    pub(super) fn load(folder: &Folder, key: Key, file: Fingerprint) -> Result<Option<usize>> {
+    pub(super) fn load(
+        folder: &WorkFolder,
+        key: RecordKey,
+        file: Fingerprint,
+    ) -> Result<Option<usize>> {
         folder.load(&Self::name(file), key, |adds| adds.try_into().ok().map(usize::from_le_bytes))
     }
 }

@@ -1,11 +1,11 @@
 use std::path::{Path, PathBuf};
 
-use super::base_index::Start;
-use super::context::Job;
+use super::base_index::BaseIndex;
+use super::context::BuildContext;
 use super::options::Options;
-use super::source::Source;
-use super::state::State;
-use super::work_folder::Folder;
+use super::source::AddSource;
+use super::state::BuildState;
+use super::work_folder::WorkFolder;
 use super::{input, output_path};
 use crate::array::Array;
 use crate::cluster;
@@ -14,10 +14,10 @@ use crate::table::Tensor;
 
 /// Every method is collective, and holds the folder's lock while it runs. One that fails can be
 /// called again.
-pub(crate) struct Builder {
+pub(crate) struct IndexBuilder {
     options: Options,
     work_dir: PathBuf,
-    state: State,
+    state: BuildState,
 }
 
 /// The same place after a change of the current directory.
@@ -26,11 +26,11 @@ fn absolute(path: &Path, name: &str) -> Result<PathBuf> {
     std::path::absolute(path).map_err(|cause| Error::io(path.display(), cause))
 }
 
-impl Builder {
+impl IndexBuilder {
     pub(crate) fn new(spec: &str, dim: i64, work_dir: &Path, options: Options) -> Result<Self> {
         let dim = usize::try_from(dim)
             .map_err(|_| error!(InvalidArgument, "dim is {dim}, but must be positive"));
-        let state = State::new(spec, dim, &options)?;
+        let state = BuildState::new(spec, dim, &options)?;
         let work_dir = options.comm.agree(absolute(work_dir, "work_dir"))?;
         Self { options, work_dir, state }.compared()
     }
@@ -38,37 +38,41 @@ impl Builder {
     /// Goes on from an index file, whose metric and training it keeps.
     pub(crate) fn open(path: &Path, work_dir: &Path, options: Options) -> Result<Self> {
         let comm = &*options.comm;
-        let (model, start) = comm.agree(options.check().and_then(|()| Start::open(path)))?;
+        let (model, base) = comm.agree(options.check().and_then(|()| BaseIndex::open(path)))?;
         let work_dir = comm.agree(absolute(work_dir, "work_dir"))?;
-        let job = options.job(Folder::within(&work_dir, comm)?)?;
-        comm.agree(job.folder.restrict_to_readers_of(path))?;
-        let state = State::open(&job, model, start)?;
-        drop(job);
+        let context = options.context(WorkFolder::within(&work_dir, comm)?)?;
+        comm.agree(context.folder.restrict_to_readers_of(path))?;
+        let state = BuildState::open(&context, model, base)?;
+        drop(context);
         Self { options, work_dir, state }.compared()
     }
 
     /// Refuses a folder of another build now, before the caller has worked on its rows.
     fn compared(self) -> Result<Self> {
-        let folder = Folder::within(&self.work_dir, &*self.options.comm)?;
+        let folder = WorkFolder::within(&self.work_dir, &*self.options.comm)?;
         self.options.comm.agree(self.state.compare(&folder))?;
         Ok(self)
     }
 
-    fn call<T>(&mut self, work: impl FnOnce(&mut State, &Job, &Options) -> Result<T>) -> Result<T> {
-        let job = self.options.job(Folder::within(&self.work_dir, &*self.options.comm)?)?;
-        work(&mut self.state, &job, &self.options)
+    fn call<T>(
+        &mut self,
+        work: impl FnOnce(&mut BuildState, &BuildContext, &Options) -> Result<T>,
+    ) -> Result<T> {
+        let context =
+            self.options.context(WorkFolder::within(&self.work_dir, &*self.options.comm)?)?;
+        work(&mut self.state, &context, &self.options)
     }
 
     pub(crate) fn train(&mut self, rows: &Tensor) -> Result<()> {
-        self.call(|state, job, options| state.train(job, options, rows).map(drop))
+        self.call(|state, context, options| state.train(context, options, rows).map(drop))
     }
 
-    pub(crate) fn add(&mut self, source: &Source, ids: Option<&Array>) -> Result<()> {
-        self.call(|state, job, options| state.add(job, options, (source, None), ids))
+    pub(crate) fn add(&mut self, source: &AddSource, ids: Option<&Array>) -> Result<()> {
+        self.call(|state, context, options| state.add(context, options, (source, None), ids))
     }
 
     pub(crate) fn write(&mut self, path: &Path) -> Result<()> {
-        self.call(|state, job, _| state.write(job, path))
+        self.call(|state, context, _| state.write(context, path))
     }
 
     /// The rows that [`Self::write`] would write. Not collective.
@@ -86,7 +90,8 @@ pub(crate) fn build(
     options: &Options,
 ) -> Result<()> {
     let comm = &*options.comm;
-    let mut state = State::new(spec, cluster::input::columns(rows.dtype(), rows.shape()), options)?;
+    let mut state =
+        BuildState::new(spec, cluster::input::columns(rows.dtype(), rows.shape()), options)?;
     let check = || {
         state.ensure_enough(&rows)?;
         ids.map(|ids| input::ids(ids, 0, rows.len())).transpose()?;
@@ -99,11 +104,11 @@ pub(crate) fn build(
     let (path, work_dir) = comm.agree(check())?;
     comm.ensure_same(&[("having a work_dir", &work_dir.is_some())])?;
     // The index may be meant to go in the work folder, which may be new.
-    let folder = work_dir.map(|folder| Folder::within(&folder, comm)).transpose()?;
+    let folder = work_dir.map(|folder| WorkFolder::within(&folder, comm)).transpose()?;
     comm.agree(if comm.rank() == 0 { output_path::ensure_writable(&path) } else { Ok(()) })?;
-    let job = &options.job(folder.map_or_else(|| Folder::beside(&path, comm), Ok)?)?;
-    comm.agree(job.folder.restrict_to_readers_of(&path))?;
-    let surveyed = state.train(job, options, &rows)?;
-    state.add(job, options, (&Source::Table(rows), Some(surveyed)), ids)?;
-    state.write(job, &path)
+    let context = &options.context(folder.map_or_else(|| WorkFolder::beside(&path, comm), Ok)?)?;
+    comm.agree(context.folder.restrict_to_readers_of(&path))?;
+    let checked = state.train(context, options, &rows)?;
+    state.add(context, options, (&AddSource::Table(rows), Some(checked)), ids)?;
+    state.write(context, &path)
 }

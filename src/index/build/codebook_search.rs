@@ -9,19 +9,19 @@ use crate::simd::{InstructionSet, Line};
 const BATCH: usize = 384;
 
 /// Either kind gives the canonical labels.
-pub(super) enum Finder<'a> {
+pub(super) enum CodebookSearch<'a> {
     Narrow(Box<LowDimSearch>),
     Wide(TileSearch<'a>),
 }
 
 /// One thread's working memory.
-pub(super) struct Room {
+pub(super) struct CodebookScratch {
     distances: [f32; BATCH],
     parts: Vec<f32>,
     scratch: TileScratch,
 }
 
-impl Room {
+impl CodebookScratch {
     /// For parts of `dim` columns.
     pub(super) fn new(dim: usize) -> Result<Self> {
         let parts = memory::zeroed(BATCH * dim, "a block of rows")?;
@@ -29,7 +29,7 @@ impl Room {
     }
 }
 
-impl<'a> Finder<'a> {
+impl<'a> CodebookSearch<'a> {
     pub(super) fn new(set: InstructionSet, codebook: &'a [f32], dim: usize) -> Result<Self> {
         match LowDimSearch::suits(codebook.len() / dim, dim) {
             true => LowDimSearch::new(set, codebook, dim).map(|narrow| Self::Narrow(narrow.into())),
@@ -42,21 +42,21 @@ impl<'a> Finder<'a> {
         &self,
         (rows, stride): (&[f32], usize),
         bounds: &mut [Line],
-        room: &mut Room,
+        scratch: &mut CodebookScratch,
         labels: &mut [u32],
     ) {
         let mut bounds = bounds.chunks_mut(BATCH);
         for range in parallel::ranges(labels.len(), BATCH) {
             let (rows, len) = (&rows[range.start * stride..], range.len());
-            let (labels, distances) = (&mut labels[range], &mut room.distances[..len]);
+            let (labels, distances) = (&mut labels[range], &mut scratch.distances[..len]);
             match self {
                 Self::Narrow(narrow) => {
                     narrow.find(rows, stride, bounds.next().unwrap_or_default(), labels, distances);
                 }
                 Self::Wide(nearest) => {
-                    let parts = &mut room.parts[..len * nearest.dim()];
+                    let parts = &mut scratch.parts[..len * nearest.dim()];
                     copy_parts(rows, stride, nearest.dim(), parts);
-                    nearest.find(parts, &mut room.scratch, labels, distances);
+                    nearest.find(parts, &mut scratch.scratch, labels, distances);
                 }
             }
         }

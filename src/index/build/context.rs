@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::record::{Contents, Key};
-use super::stage::{Progress, Stage};
-use super::work_folder::Folder;
+use super::record::{RecordKey, WriteContents};
+use super::stage::{BuildProgress, BuildStage};
+use super::work_folder::WorkFolder;
 use crate::cluster;
 use crate::comm::Communicator;
 use crate::error::{Result, ensure, error};
@@ -12,18 +12,18 @@ use crate::simd::InstructionSet;
 use crate::table::Tensor;
 
 /// Tells the other ranks how much more this one has done, and fails if any has failed.
-pub(super) type Pulse<'a> = &'a mut dyn FnMut(usize) -> Result<()>;
+pub(super) type Heartbeat<'a> = &'a mut dyn FnMut(usize) -> Result<()>;
 
-pub(super) struct Job<'a> {
+pub(super) struct BuildContext<'a> {
     pub(super) comm: &'a dyn Communicator,
     pub(super) set: InstructionSet,
     /// As the user gave them.
     pub(super) devices: &'a [i32],
-    pub(super) progress: &'a Progress,
-    pub(super) folder: Folder,
+    pub(super) progress: &'a BuildProgress,
+    pub(super) folder: WorkFolder,
 }
 
-impl Job<'_> {
+impl BuildContext<'_> {
     /// This rank's part of `0..len`.
     pub(super) fn part(&self, len: usize) -> Range<usize> {
         let edge = |rank: usize| (len as u128 * rank as u128 / self.comm.size() as u128) as usize;
@@ -39,34 +39,34 @@ impl Job<'_> {
         Ok(gpus.iter().map(|gpu| gpu.ordinal).collect())
     }
 
-    fn tell(&self, stage: Stage, done: usize, total: usize) -> Result<()> {
+    fn report(&self, stage: BuildStage, done: usize, total: usize) -> Result<()> {
         let go_on = (self.progress)(stage, done, total);
         ensure!(go_on, Cancelled, "the progress callback cancelled the index build");
         Ok(())
     }
 
     /// Collective. Saves a stage's state and only then reports it, so cancelling loses nothing.
-    pub(super) fn advance(
+    pub(super) fn save_checkpoint(
         &self,
-        stage: Stage,
-        key: Key,
+        stage: BuildStage,
+        key: RecordKey,
         [done, total]: [usize; 2],
         tables: &[&[f32]],
     ) -> Result<()> {
-        let contents: Contents = &|out| {
+        let contents: WriteContents = &|out| {
             out.write_all(&(done as u64).to_le_bytes())?;
             tables.iter().try_for_each(|table| out.write_all(bytemuck::cast_slice(table)))
         };
         self.comm.agree(self.folder.save(stage.file(), key, contents))?;
-        self.comm.agree(self.tell(stage, done, total))
+        self.comm.agree(self.report(stage, done, total))
     }
 
-    /// Collective. Undoes [`Self::advance`]: fills `tables`, which hold zeros, and returns how much
+    /// Collective. Undoes [`Self::save_checkpoint`]: fills `tables`, which hold zeros, and returns how much
     /// of `total` was done.
-    pub(super) fn resume(
+    pub(super) fn load_checkpoint(
         &self,
-        stage: Stage,
-        key: Key,
+        stage: BuildStage,
+        key: RecordKey,
         total: usize,
         tables: &mut [&mut [f32]],
     ) -> Result<usize> {
@@ -95,12 +95,12 @@ impl Job<'_> {
     ///
     /// Ranks meet at each pulse, and one that has finished goes on meeting until all have. So no
     /// collective waits for long, and a failure stops all ranks soon. `done` grows by every pulse.
-    pub(super) fn in_step(
+    pub(super) fn with_heartbeats(
         &self,
-        stage: Stage,
+        stage: BuildStage,
         done: &mut usize,
         total: usize,
-        work: impl FnOnce(Pulse) -> Result<()>,
+        work: impl FnOnce(Heartbeat) -> Result<()>,
     ) -> Result<()> {
         let mut over = false;
         let mut meet = |failed: bool, working: bool, amount: usize| -> Result<bool> {
@@ -111,7 +111,7 @@ impl Job<'_> {
                 over = sums[0] > 0 || sums[1] == 0;
                 *done += sums[2] as usize;
                 if !over && sums[2] > 0 {
-                    self.tell(stage, *done, total)?;
+                    self.report(stage, *done, total)?;
                 }
             }
             Ok(!over)

@@ -1,12 +1,12 @@
 //! Gives rows their lists and their codes.
 
-use super::codebook_search::{Finder, Room};
-use super::input::Floats;
+use super::codebook_search::{CodebookScratch, CodebookSearch};
+use super::input::FloatRows;
 use crate::cluster;
 use crate::distance::Linear;
 use crate::error::Result;
 use crate::host::{memory, parallel};
-use crate::index::model::{Codec, Ivf, Model, Pq};
+use crate::index::model::{FineQuantizer, Ivf, Model, ProductQuantizer};
 use crate::simd::InstructionSet;
 use crate::table::Tensor;
 
@@ -30,7 +30,7 @@ pub(super) fn assign(
     set: InstructionSet,
     ivf: &Ivf,
     gpus: &[i32],
-    rows: &Floats,
+    rows: &FloatRows,
 ) -> Result<Vec<u32>> {
     let Some(graph) = ivf.graph.as_ref().filter(|_| ivf.lists() > MANY_LISTS) else {
         return cluster::label(rows.tensor(), &ivf.centroids, ivf.coarse_metric, gpus);
@@ -45,20 +45,20 @@ pub(super) fn subtract(row: &[f32], centroid: &[f32], out: &mut [f32]) {
 }
 
 /// A block of rows, ready to be written.
-pub(super) struct Encoded {
+pub(super) struct EncodedBlock {
     pub(super) lists: Vec<u32>,
-    rows: Floats,
+    rows: FloatRows,
     /// Unless the rows are their own codes.
     codes: Option<Vec<u8>>,
 }
 
-impl Encoded {
+impl EncodedBlock {
     pub(super) fn codes(&self) -> &[u8] {
         self.codes.as_deref().unwrap_or_else(|| bytemuck::cast_slice(self.rows.values()))
     }
 
     /// Fills `out` with what the code of `row` stands for.
-    pub(super) fn decode_pq(&self, ivf: &Ivf, pq: &Pq, row: usize, out: &mut [f32]) {
+    pub(super) fn decode_pq(&self, ivf: &Ivf, pq: &ProductQuantizer, row: usize, out: &mut [f32]) {
         let code = &self.codes()[row * ivf.code_size()..];
         let sub = ivf.inner_dim / pq.parts;
         for (part, out) in out.chunks_mut(sub).enumerate() {
@@ -72,77 +72,83 @@ impl Encoded {
     }
 }
 
-pub(super) struct Encoder<'a> {
+pub(super) struct BlockEncoder<'a> {
     set: InstructionSet,
     model: &'a Model,
     gpus: Vec<i32>,
     rotation: Option<Linear>,
     /// One for each part of a product quantiser.
-    finders: Vec<Finder<'a>>,
+    searches: Vec<CodebookSearch<'a>>,
 }
 
-impl<'a> Encoder<'a> {
+impl<'a> BlockEncoder<'a> {
     pub(super) fn new(set: InstructionSet, model: &'a Model, gpus: Vec<i32>) -> Result<Self> {
-        let mut encoder = Self { set, model, gpus, rotation: None, finders: Vec::new() };
+        let mut encoder = Self { set, model, gpus, rotation: None, searches: Vec::new() };
         let Some(ivf) = &model.ivf else { return Ok(encoder) };
         encoder.rotation = rotation(set, ivf, model.dim)?;
-        if let Codec::Pq(pq) = &ivf.codec {
+        if let FineQuantizer::Pq(pq) = &ivf.fine_quantizer {
             let sub = ivf.inner_dim / pq.parts;
-            let finders = pq.codebooks.chunks(sub << pq.bits).map(|one| Finder::new(set, one, sub));
-            encoder.finders = finders.collect::<Result<_>>()?;
+            let searches =
+                pq.codebooks.chunks(sub << pq.bits).map(|one| CodebookSearch::new(set, one, sub));
+            encoder.searches = searches.collect::<Result<_>>()?;
         }
         Ok(encoder)
     }
 
     /// `rows` have been checked.
-    pub(super) fn encode(&self, rows: Tensor) -> Result<Encoded> {
+    pub(super) fn encode(&self, rows: Tensor) -> Result<EncodedBlock> {
         let len = rows.len();
-        let rows = Floats::of(rows, self.rotation.as_ref())?;
+        let rows = FloatRows::of(rows, self.rotation.as_ref())?;
         let Some(ivf) = &self.model.ivf else {
-            return Ok(Encoded { lists: memory::zeroed(len, "labels")?, rows, codes: None });
+            return Ok(EncodedBlock { lists: memory::zeroed(len, "labels")?, rows, codes: None });
         };
         let lists = assign(self.set, ivf, &self.gpus, &rows)?;
-        let codes = (ivf.codec != Codec::Flat).then(|| self.quantise(ivf, rows.values(), &lists));
-        Ok(Encoded { codes: codes.transpose()?, lists, rows })
+        let codes = (ivf.fine_quantizer != FineQuantizer::Flat)
+            .then(|| self.quantise(ivf, rows.values(), &lists));
+        Ok(EncodedBlock { codes: codes.transpose()?, lists, rows })
     }
 
     fn quantise(&self, ivf: &Ivf, rows: &[f32], lists: &[u32]) -> Result<Vec<u8>> {
         let (dim, size) = (ivf.inner_dim, ivf.code_size());
         let (step, sub) =
-            ((TASK_VALUES / dim).next_multiple_of(48).max(48), dim / self.finders.len().max(1));
+            ((TASK_VALUES / dim).next_multiple_of(48).max(48), dim / self.searches.len().max(1));
         let mut codes = memory::zeroed(lists.len() * size, "a block's codes")?;
         let start = || {
             let residuals = memory::zeroed(step * dim, "a block of rows")?;
-            Ok((residuals, memory::zeroed(step, "labels")?, Room::new(sub)?))
+            Ok((residuals, memory::zeroed(step, "labels")?, CodebookScratch::new(sub)?))
         };
         let tasks =
             rows.chunks(step * dim).zip(lists.chunks(step)).zip(codes.chunks_mut(step * size));
-        parallel::fold(tasks, start, |(residuals, labels, room), ((mut rows, lists), codes)| {
-            if ivf.residual {
-                for ((row, &list), out) in
-                    rows.chunks(dim).zip(lists).zip(residuals.chunks_mut(dim))
-                {
-                    subtract(row, ivf.centroid(list as usize), out);
+        parallel::fold(
+            tasks,
+            start,
+            |(residuals, labels, scratch), ((mut rows, lists), codes)| {
+                if ivf.residual {
+                    for ((row, &list), out) in
+                        rows.chunks(dim).zip(lists).zip(residuals.chunks_mut(dim))
+                    {
+                        subtract(row, ivf.centroid(list as usize), out);
+                    }
+                    rows = &residuals[..rows.len()];
                 }
-                rows = &residuals[..rows.len()];
-            }
-            match &ivf.codec {
-                Codec::Flat => unreachable!("its codes are the rows"),
-                Codec::Sq8 { low, span } => {
-                    let each = rows.chunks(dim).zip(codes.chunks_mut(dim));
-                    each.for_each(|(row, code)| to_bytes(row, low, span, code));
-                }
-                Codec::Pq(pq) => {
-                    let labels = &mut labels[..lists.len()];
-                    for (part, finder) in self.finders.iter().enumerate() {
-                        finder.find((&rows[part * sub..], dim), &mut [], room, labels);
-                        let each = labels.iter().zip(codes.chunks_mut(size));
-                        each.for_each(|(&label, code)| put_bits(label, part, pq.bits, code));
+                match &ivf.fine_quantizer {
+                    FineQuantizer::Flat => unreachable!("its codes are the rows"),
+                    FineQuantizer::Sq8 { low, span } => {
+                        let each = rows.chunks(dim).zip(codes.chunks_mut(dim));
+                        each.for_each(|(row, code)| to_bytes(row, low, span, code));
+                    }
+                    FineQuantizer::Pq(pq) => {
+                        let labels = &mut labels[..lists.len()];
+                        for (part, search) in self.searches.iter().enumerate() {
+                            search.find((&rows[part * sub..], dim), &mut [], scratch, labels);
+                            let each = labels.iter().zip(codes.chunks_mut(size));
+                            each.for_each(|(&label, code)| put_bits(label, part, pq.bits, code));
+                        }
                     }
                 }
-            }
-            Ok(())
-        })?;
+                Ok(())
+            },
+        )?;
         Ok(codes)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Debug};
 
-use super::context::Job;
+use super::context::BuildContext;
 use crate::error::Result;
 use crate::host::parallel;
 use crate::random::mix;
@@ -22,39 +22,39 @@ impl Fingerprint {
 
     /// Collective. `read` gives the checksum of each piece that falls to this rank.
     pub(super) fn of<S: Send>(
-        job: &Job,
+        context: &BuildContext,
         pieces: usize,
         start: impl Fn() -> Result<S> + Sync,
         read: impl Fn(&mut S, usize) -> Result<u32> + Sync,
     ) -> Result<Self> {
-        let add = |(sum, room): &mut (u64, S), piece: usize| {
-            *sum = sum.wrapping_add(Self::part(piece, read(room, piece)?));
+        let add = |(sum, scratch): &mut (u64, S), piece: usize| {
+            *sum = sum.wrapping_add(Self::part(piece, read(scratch, piece)?));
             Ok(())
         };
-        let sums = parallel::fold(job.part(pieces), || Ok((0, start()?)), add);
+        let sums = parallel::fold(context.part(pieces), || Ok((0, start()?)), add);
         let own = sums.map(|sums| sums.iter().map(|sum| sum.0).fold(0, u64::wrapping_add));
-        Ok(Self(job.comm.share(own)?.into_iter().fold(0, u64::wrapping_add)))
+        Ok(Self(context.comm.share(own)?.into_iter().fold(0, u64::wrapping_add)))
     }
 
     /// Collective. Every rank has the same `bytes`.
-    pub(super) fn of_bytes(job: &Job, name: &str, bytes: &[u8]) -> Result<Self> {
+    pub(super) fn of_bytes(context: &BuildContext, name: &str, bytes: &[u8]) -> Result<Self> {
         let piece = |number| bytes.chunks(4 * PIECE).nth(number).unwrap_or_default();
-        let probe = job.comm.checksum(piece(0));
-        job.comm.ensure_same(&[(&format!("the checksum of the start of {name}"), &probe)])?;
+        let probe = context.comm.checksum(piece(0));
+        context.comm.ensure_same(&[(&format!("the checksum of the start of {name}"), &probe)])?;
         let pieces = bytes.len().div_ceil(4 * PIECE);
-        Self::of(job, pieces, || Ok(()), |(), number| Ok(crc32fast::hash(piece(number))))
+        Self::of(context, pieces, || Ok(()), |(), number| Ok(crc32fast::hash(piece(number))))
     }
 }
 
 /// Takes [`Fingerprint::of_bytes`] of bytes as they pass.
 #[derive(Default)]
-pub(super) struct Passing {
+pub(super) struct StreamingFingerprint {
     whole: u64,
     len: usize,
     piece: crc32fast::Hasher,
 }
 
-impl Passing {
+impl StreamingFingerprint {
     pub(super) fn update(&mut self, mut bytes: &[u8]) {
         while !bytes.is_empty() {
             if self.len.is_multiple_of(4 * PIECE) {

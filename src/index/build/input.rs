@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::context::Job;
+use super::context::BuildContext;
 use super::fingerprint::{Fingerprint, PIECE};
 use crate::array::Array;
 use crate::cluster::input::{columns, floats};
@@ -43,24 +43,29 @@ fn check(set: InstructionSet, values: &[f32], first: usize, dim: usize) -> Resul
 }
 
 /// Collective. Checks every value of a table that all ranks have, and returns its fingerprint.
-pub(super) fn survey(job: &Job, rows: &Tensor, dim: usize) -> Result<Fingerprint> {
-    let (set, len, step) = (job.set, rows.len(), PIECE.div_ceil(dim));
+pub(super) fn check_table(
+    context: &BuildContext,
+    rows: &Tensor,
+    dim: usize,
+) -> Result<Fingerprint> {
+    let (set, len, step) = (context.set, rows.len(), PIECE.div_ceil(dim));
     let probe = || {
         rows.ensure_unchanged()?;
         let count = len.min(PROBES);
         let mut values = memory::zeroed(count * dim, "some rows")?;
         read(rows, (0..count).map(|i| i * (len - 1) / (count - 1).max(1)), &mut values)?;
-        Ok(job.comm.checksum(bytemuck::cast_slice(&values)))
+        Ok(context.comm.checksum(bytemuck::cast_slice(&values)))
     };
     let probe =
-        job.comm.agree(ensure_shape(rows.dtype(), rows.shape(), dim).and_then(|()| probe()))?;
-    job.comm
+        context.comm.agree(ensure_shape(rows.dtype(), rows.shape(), dim).and_then(|()| probe()))?;
+    context
+        .comm
         .ensure_same(&[("the number of rows", &len), ("the checksum of a few", &probe)])
         .map_err(|error| error.about("every rank passes all the rows"))?;
-    let room = || memory::zeroed::<f32>(step * dim, "a block of rows");
-    Fingerprint::of(job, len.div_ceil(step), room, |room, piece| {
+    let scratch = || memory::zeroed::<f32>(step * dim, "a block of rows");
+    Fingerprint::of(context, len.div_ceil(step), scratch, |scratch, piece| {
         let range = piece * step..len.min((piece + 1) * step);
-        let values = &mut room[..range.len() * dim];
+        let values = &mut scratch[..range.len() * dim];
         read(rows, range.clone(), values)?;
         check(set, values, range.start, dim)?;
         Ok(crc32fast::hash(bytemuck::cast_slice(values)))
@@ -68,11 +73,16 @@ pub(super) fn survey(job: &Job, rows: &Tensor, dim: usize) -> Result<Fingerprint
 }
 
 /// A checked copy of a callback's rows, of which the first has the number `first`.
-pub(super) fn block(set: InstructionSet, rows: &Array, first: usize, dim: usize) -> Result<Floats> {
+pub(super) fn block(
+    set: InstructionSet,
+    rows: &Array,
+    first: usize,
+    dim: usize,
+) -> Result<FloatRows> {
     ensure_shape(rows.dtype(), rows.shape(), dim)?;
     let values = floats(set, rows)?;
     check(set, &values, first, dim)?;
-    Floats::new(values, dim)
+    FloatRows::new(values, dim)
 }
 
 /// The ids of `count` rows, of which the first has the number `first`.
@@ -122,22 +132,22 @@ pub(super) fn gather(
     let dim = rows.shape()[1];
     let (step, width) =
         rotation.map_or((PIECE.div_ceil(dim), dim), |r| (r.task_rows(), r.outputs()));
-    let room = || memory::zeroed(rotation.map_or(0, |_| step * dim), "a block of rows");
+    let scratch = || memory::zeroed(rotation.map_or(0, |_| step * dim), "a block of rows");
     let tasks = parallel::ranges(out.len() / width, step).zip(out.chunks_mut(step * width));
-    let fill = |room: &mut Vec<f32>, (range, out): (Range<usize>, &mut [f32])| {
+    let fill = |scratch: &mut Vec<f32>, (range, out): (Range<usize>, &mut [f32])| {
         let Some(rotation) = rotation else { return read(rows, range.map(&pick), out) };
-        let room = &mut room[..range.len() * dim];
-        read(rows, range.map(&pick), room)?;
-        rotation.apply_here(room, out);
+        let scratch = &mut scratch[..range.len() * dim];
+        read(rows, range.map(&pick), scratch)?;
+        rotation.apply_here(scratch, out);
         Ok(())
     };
-    rows.while_unchanged(|| parallel::fold(tasks, room, fill)).map(drop)
+    rows.while_unchanged(|| parallel::fold(tasks, scratch, fill)).map(drop)
 }
 
 /// A table of `f32` that lies in one aligned piece of host memory.
-pub(super) struct Floats(Tensor);
+pub(super) struct FloatRows(Tensor);
 
-impl Floats {
+impl FloatRows {
     pub(super) fn new(values: Vec<f32>, dim: usize) -> Result<Self> {
         Ok(Self(Tensor::from_vec(values, dim)?))
     }

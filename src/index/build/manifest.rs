@@ -1,14 +1,14 @@
 use std::fmt::Debug;
 
-use super::record::Key;
+use super::record::RecordKey;
 use crate::comm::Communicator;
 use crate::error::Result;
 
 /// The name and value of each thing that decides a stage's result.
 #[derive(Clone, Default)]
-pub(super) struct Manifest(pub(super) Vec<(String, String)>);
+pub(super) struct StageManifest(pub(super) Vec<(String, String)>);
 
-impl Manifest {
+impl StageManifest {
     /// Collective. Folders hold this text, so it must not change.
     pub(super) fn new(comm: &dyn Communicator, settings: &[(&str, &dyn Debug)]) -> Result<Self> {
         comm.ensure_same(settings)?;
@@ -16,7 +16,7 @@ impl Manifest {
         Ok(Self(each.collect()))
     }
 
-    pub(super) fn key(&self, before: Key) -> Key {
+    pub(super) fn key(&self, before: RecordKey) -> RecordKey {
         self.0.iter().fold(before, |key, (name, value)| key.with(format_args!("{name}={value};")))
     }
 

@@ -32,7 +32,7 @@ mod train;
 mod used_ids;
 mod work_folder;
 
-pub(crate) use self::builder::{Builder, build};
+pub(crate) use self::builder::{IndexBuilder, build};
 pub(crate) use self::options::Options;
-pub(crate) use self::source::{Block, Source};
-pub(crate) use self::stage::Stage;
+pub(crate) use self::source::{AddSource, BlockRequest};
+pub(crate) use self::stage::BuildStage;

@@ -1,36 +1,45 @@
 //! A model as an index file without rows, which is how the work folder holds one.
 
-use super::context::Job;
-use super::record::{self, Contents, Key};
+use super::context::BuildContext;
+use super::record::{self, RecordKey, WriteContents};
 use crate::error::{Error, Kind, Result};
 use crate::host::memory;
 use crate::index::faiss;
 use crate::index::model::{Ivf, Model};
 
-fn as_file<T>(model: &Model, with: impl FnOnce(Contents) -> Result<T>) -> Result<T> {
+fn as_file<T>(model: &Model, with: impl FnOnce(WriteContents) -> Result<T>) -> Result<T> {
     let lengths = memory::zeroed(model.ivf.as_ref().map_or(1, Ivf::lists), "the lists' lengths")?;
     with(&|out| faiss::write_head(out, model, &lengths, None))
 }
 
 /// With a key that stands for it.
-pub(super) fn keyed(model: Model) -> Result<(Model, Key)> {
-    let key = Key::default().with(as_file(&model, record::checksum)?);
+pub(super) fn keyed(model: Model) -> Result<(Model, RecordKey)> {
+    let key = RecordKey::default().with(as_file(&model, record::checksum)?);
     Ok((model, key))
 }
 
 /// Collective.
-pub(super) fn save(job: &Job, name: &str, key: Key, model: &Model) -> Result<()> {
-    job.comm.agree(as_file(model, |contents| job.folder.save(name, key, contents)))
+pub(super) fn save(
+    context: &BuildContext,
+    name: &str,
+    key: RecordKey,
+    model: &Model,
+) -> Result<()> {
+    context.comm.agree(as_file(model, |contents| context.folder.save(name, key, contents)))
 }
 
 /// Collective. The saved model, if every rank finds it.
-pub(super) fn load(job: &Job, name: &str, key: Option<Key>) -> Result<Option<Model>> {
+pub(super) fn load(
+    context: &BuildContext,
+    name: &str,
+    key: Option<RecordKey>,
+) -> Result<Option<Model>> {
     let read = |bytes: &[u8]| match faiss::read(bytes) {
         Err(Error { kind: Kind::BadFormat, .. }) => None,
         other => Some(other.map(|(model, _)| model)),
     };
-    let load = |key| job.folder.load(name, key, read)?.transpose();
-    let model = job.comm.agree(key.map_or(Ok(None), load))?;
-    let everywhere = !job.comm.share(Ok(model.is_some()))?.contains(&false);
+    let load = |key| context.folder.load(name, key, read)?.transpose();
+    let model = context.comm.agree(key.map_or(Ok(None), load))?;
+    let everywhere = !context.comm.share(Ok(model.is_some()))?.contains(&false);
     Ok(model.filter(|_| everywhere))
 }

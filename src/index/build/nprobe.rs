@@ -9,15 +9,15 @@
 
 use std::collections::HashSet;
 
-use super::context::Job;
-use super::encode::{self, Encoder};
-use super::input::{self, Floats};
-use super::stage::Stage;
+use super::context::BuildContext;
+use super::encode::{self, BlockEncoder};
+use super::input::{self, FloatRows};
+use super::stage::BuildStage;
 use crate::distance::{self, Linear};
 use crate::error::Result;
 use crate::host::{memory, parallel};
-use crate::index::hnsw::Cost;
-use crate::index::model::{Codec, Ivf, Model};
+use crate::index::hnsw::OrderedCost;
+use crate::index::model::{FineQuantizer, Ivf, Model};
 use crate::index::search::{self, Queries};
 use crate::random::Permutation;
 use crate::table::Tensor;
@@ -33,11 +33,11 @@ const BLOCK_VALUES: usize = 1 << 22;
 const BLOCK_ROWS_PER_CANDIDATE: usize = 320;
 
 /// For each query, its best rows so far, best first: their costs, and their places in the sample.
-type Nearest = Vec<Vec<(f32, usize)>>;
+type Candidates = Vec<Vec<(f32, usize)>>;
 
 /// A sample of the training rows, as the lists see them.
-struct Sample<'a> {
-    job: &'a Job<'a>,
+struct NprobeSample<'a> {
+    context: &'a BuildContext<'a>,
     rows: &'a Tensor,
     picks: Vec<usize>,
     rotation: Option<Linear>,
@@ -47,60 +47,63 @@ struct Sample<'a> {
 
 /// Collective. `rows` are those that `ivf` was trained on, of which it saw `sample_size` at most.
 pub(super) fn choose(
-    job: &Job,
+    context: &BuildContext,
     (model, ivf): (&Model, &Ivf),
     rows: &Tensor,
     sample_size: usize,
     seed: u64,
 ) -> Result<usize> {
-    let stream = Stage::Centroids.stream(seed);
+    let stream = BuildStage::Centroids.stream(seed);
     let prepare = || {
         let picks = input::sample(stream.branch(0), rows.len(), sample_size)?;
         let shuffle = Permutation::new(stream.branch(2), picks.len());
-        let asking = Vec::from_iter((0..QUERIES.min(picks.len())).map(|i| shuffle.at(i)));
-        let rotation = encode::rotation(job.set, ivf, model.dim)?;
-        let candidates = if let Codec::Pq(_) = ivf.codec { PQ_CANDIDATES } else { NEIGHBOURS };
-        let sample = Sample { job, rows, picks, rotation, candidates };
-        let queries = sample.read(asking.len(), |i| asking[i])?;
-        Ok((sample, asking, queries))
+        let query_places = Vec::from_iter((0..QUERIES.min(picks.len())).map(|i| shuffle.at(i)));
+        let rotation = encode::rotation(context.set, ivf, model.dim)?;
+        let candidates =
+            if let FineQuantizer::Pq(_) = ivf.fine_quantizer { PQ_CANDIDATES } else { NEIGHBOURS };
+        let sample = NprobeSample { context, rows, picks, rotation, candidates };
+        let queries = sample.read(query_places.len(), |i| query_places[i])?;
+        Ok((sample, query_places, queries))
     };
-    let (sample, asking, queries) = job.comm.agree(prepare())?;
+    let (sample, query_places, queries) = context.comm.agree(prepare())?;
     let queries = Queries {
-        set: job.set,
+        set: context.set,
         metric: model.metric,
         dim: ivf.inner_dim,
         values: queries.values(),
     };
 
-    let mut nearest = job.comm.agree(sample.search_queries(queries, &asking))?;
-    for theirs in job.comm.share(sample.search_own_part(queries))? {
+    let mut nearest = context.comm.agree(sample.search_queries(queries, &query_places))?;
+    for theirs in context.comm.share(sample.search_own_part(queries))? {
         nearest
             .iter_mut()
             .zip(theirs)
             .for_each(|(best, more)| keep_best(best, more, sample.candidates));
     }
     let wanted = sample.lists_of_neighbours((model, ivf), queries, nearest);
-    job.comm.agree(wanted.and_then(|wanted| search::least_nprobe(ivf, queries, &wanted, RECALL)))
+    context
+        .comm
+        .agree(wanted.and_then(|wanted| search::least_nprobe(ivf, queries, &wanted, RECALL)))
 }
 
-impl Sample<'_> {
+impl NprobeSample<'_> {
     /// `count` rows, of which row `i` is the one at `place(i)` in the sample.
-    fn read(&self, count: usize, place: impl Fn(usize) -> usize + Sync) -> Result<Floats> {
+    fn read(&self, count: usize, place: impl Fn(usize) -> usize + Sync) -> Result<FloatRows> {
         let picks = &self.picks;
         let pick = |i| picks[place(i)];
-        Floats::picked(self.rows, count, pick, self.rotation.as_ref())
+        FloatRows::picked(self.rows, count, pick, self.rotation.as_ref())
     }
 
-    /// Searches the queries themselves, of which query `i` is the row at `asking[i]`.
-    fn search_queries(&self, queries: Queries, asking: &[usize]) -> Result<Nearest> {
+    /// Searches the queries themselves, of which query `i` is the row at `query_places[i]`.
+    fn search_queries(&self, queries: Queries, query_places: &[usize]) -> Result<Candidates> {
         let rows = Vec::from_iter(queries.values.chunks(queries.dim).map(bytes));
-        let found = search::exact_neighbours(queries.values, queries, asking.len())?;
-        let mut nearest: Nearest = vec![Vec::new(); asking.len()];
+        let found = search::exact_neighbours(queries.values, queries, query_places.len())?;
+        let mut nearest: Candidates = vec![Vec::new(); query_places.len()];
         for ((best, found), own) in nearest.iter_mut().zip(found).zip(&rows) {
             let others = found.filter(|&(_, row)| rows[row as usize] != *own);
             keep_best(
                 best,
-                others.map(|(cost, row)| (cost, asking[row as usize])),
+                others.map(|(cost, row)| (cost, query_places[row as usize])),
                 self.candidates,
             );
         }
@@ -108,11 +111,11 @@ impl Sample<'_> {
     }
 
     /// Searches this rank's part of the sample, without the queries and their copies.
-    fn search_own_part(&self, queries: Queries) -> Result<Nearest> {
+    fn search_own_part(&self, queries: Queries) -> Result<Candidates> {
         let dim = queries.dim;
         let asked = HashSet::<_>::from_iter(queries.values.chunks(dim).map(bytes));
-        let mut nearest: Nearest = vec![Vec::new(); queries.values.len() / dim];
-        let part = self.job.part(self.picks.len());
+        let mut nearest: Candidates = vec![Vec::new(); queries.values.len() / dim];
+        let part = self.context.part(self.picks.len());
         let step = (BLOCK_VALUES / dim).max(BLOCK_ROWS_PER_CANDIDATE * self.candidates);
         for block in parallel::ranges(part.len(), step) {
             let first = part.start + block.start;
@@ -139,21 +142,21 @@ impl Sample<'_> {
         &self,
         (model, ivf): (&Model, &Ivf),
         queries: Queries,
-        nearest: Nearest,
+        nearest: Candidates,
     ) -> Result<Vec<Vec<u32>>> {
-        let set = self.job.set;
+        let set = self.context.set;
         let places = nearest.iter().flatten().map(|&(_, place)| place);
         let mut places = memory::collect(places, "the candidates")?;
         places.sort_unstable();
         places.dedup();
         let picks = &self.picks;
-        let rows = Floats::picked(self.rows, places.len(), |i| picks[places[i]], None)?;
-        let encoded = Encoder::new(set, model, Vec::new())?.encode(rows.tensor())?;
+        let rows = FloatRows::picked(self.rows, places.len(), |i| picks[places[i]], None)?;
+        let encoded = BlockEncoder::new(set, model, Vec::new())?.encode(rows.tensor())?;
         let position = |place| places.partition_point(|&other| other < place);
         let mut decoded = memory::zeroed(ivf.inner_dim, "a row")?;
         let mut lists = Vec::new();
         for (query, mut best) in queries.values.chunks(queries.dim).zip(nearest) {
-            if let Codec::Pq(pq) = &ivf.codec {
+            if let FineQuantizer::Pq(pq) = &ivf.fine_quantizer {
                 for (cost, place) in &mut best {
                     encoded.decode_pq(ivf, pq, position(*place), &mut decoded);
                     *cost = distance::cost_of(set, queries.metric, query, &decoded);
@@ -178,6 +181,6 @@ fn keep_best(
     count: usize,
 ) {
     best.extend(more);
-    best.sort_unstable_by_key(|&(cost, place)| (Cost::new(cost), place));
+    best.sort_unstable_by_key(|&(cost, place)| (OrderedCost::new(cost), place));
     best.truncate(count);
 }

@@ -7,12 +7,12 @@
 //! search does.
 
 use super::codebook_search;
-use super::context::Job;
+use super::context::BuildContext;
 use super::input;
 use super::polar::orthonormalise;
-use super::record::Key;
-use super::stage::Stage;
-use super::subspace_kmeans::{ENTRIES, Part};
+use super::record::RecordKey;
+use super::stage::BuildStage;
+use super::subspace_kmeans::{ENTRIES, SubspaceKMeans};
 use crate::distance::{self, Linear};
 use crate::error::Result;
 use crate::host::{interrupt, memory, parallel};
@@ -25,13 +25,13 @@ const ITERATIONS: usize = 50;
 /// The rows that are rotated together.
 const BLOCK: usize = 384;
 /// The parts that share one reading of the sample, which is too large for the caches.
-const TOGETHER: usize = 8;
+const PARTS_PER_PASS: usize = 8;
 /// How strongly a rotation is drawn to the one before. That decides only the directions in which
 /// the sample hardly varies, and keeps the rank full.
 const INERTIA: f64 = 1e-5;
 
 /// Centred, and scaled so that no magnitude is far from 1.
-struct Sample {
+struct OpqSample {
     set: InstructionSet,
     dim: usize,
     len: usize,
@@ -42,17 +42,22 @@ struct Sample {
 
 /// Collective. The matrix, `[inner][dim]`, for a quantiser of `parts` parts.
 pub(super) fn train(
-    job: &Job,
+    context: &BuildContext,
     rows: &Tensor,
     [parts, inner]: [usize; 2],
     seed: u64,
-    key: Key,
+    key: RecordKey,
 ) -> Result<Vec<f32>> {
-    let (comm, set, dim, sub) = (job.comm, job.set, rows.shape()[1], inner / parts);
-    let stream = Stage::Rotation.stream(seed);
+    let (comm, set, dim, sub) = (context.comm, context.set, rows.shape()[1], inner / parts);
+    let stream = BuildStage::Rotation.stream(seed);
     let zeros = |len| comm.agree(memory::zeroed::<f32>(len, "the rotation"));
     let (mut matrix, mut codebooks) = (zeros(inner * dim)?, zeros(inner * ENTRIES)?);
-    let done = job.resume(Stage::Rotation, key, ITERATIONS, &mut [&mut matrix, &mut codebooks])?;
+    let done = context.load_checkpoint(
+        BuildStage::Rotation,
+        key,
+        ITERATIONS,
+        &mut [&mut matrix, &mut codebooks],
+    )?;
     if done == ITERATIONS {
         return Ok(matrix);
     }
@@ -62,8 +67,8 @@ pub(super) fn train(
         }
         comm.agree(orthonormalise(set, &mut matrix, [inner, dim]))?;
     }
-    let sample = comm.agree(Sample::new(set, rows, stream.branch(1)))?;
-    let own = job.part(parts);
+    let sample = comm.agree(OpqSample::new(set, rows, stream.branch(1)))?;
+    let own = context.part(parts);
     let (first, width) = (own.start * sub, own.len() * sub);
     let (mut rotated, mut cross) = (zeros(sample.len * width)?, zeros(inner * dim)?);
     let mut labels = comm.agree(memory::zeroed(own.len() * sample.len, "the rotation"))?;
@@ -76,7 +81,7 @@ pub(super) fn train(
             sample.rotate(&Linear::new(set, [width, dim], factor)?, sub, &mut rotated)?;
             let codebooks = &mut codebooks[first * ENTRIES..][..width * ENTRIES];
             let outputs = codebooks.chunks_mut(ENTRIES * sub).zip(labels.chunks_mut(sample.len));
-            let start = || Part::new(sample.len, sub);
+            let start = || SubspaceKMeans::new(sample.len, sub);
             parallel::fold(
                 own.clone().zip(outputs),
                 start,
@@ -103,12 +108,17 @@ pub(super) fn train(
             matrix.iter_mut().zip(&cross).for_each(|(value, cross)| *value += weight * cross);
             comm.agree(orthonormalise(set, &mut matrix, [inner, dim]))?;
         }
-        job.advance(Stage::Rotation, key, [iteration + 1, ITERATIONS], &[&matrix, &codebooks])?;
+        context.save_checkpoint(
+            BuildStage::Rotation,
+            key,
+            [iteration + 1, ITERATIONS],
+            &[&matrix, &codebooks],
+        )?;
     }
     Ok(matrix)
 }
 
-impl Sample {
+impl OpqSample {
     fn new(set: InstructionSet, table: &Tensor, stream: KeyedRng) -> Result<Self> {
         let (dim, picks) = (table.shape()[1], input::sample(stream, table.len(), SAMPLE)?);
         let len = picks.len();
@@ -170,11 +180,12 @@ impl Sample {
             memory::zeroed::<[f32; LANES]>(dim.div_ceil(LANES) * width, "the rotation")?;
         let tasks =
             self.panels.chunks(len).zip(products.chunks_mut(width)).flat_map(|(panel, out)| {
-                let inputs =
-                    labels.chunks(TOGETHER * len).zip(codebooks.chunks(TOGETHER * sub * ENTRIES));
-                inputs.zip(out.chunks_mut(TOGETHER * sub)).map(move |task| (panel, task))
+                let inputs = labels
+                    .chunks(PARTS_PER_PASS * len)
+                    .zip(codebooks.chunks(PARTS_PER_PASS * sub * ENTRIES));
+                inputs.zip(out.chunks_mut(PARTS_PER_PASS * sub)).map(move |task| (panel, task))
             });
-        let start = || memory::zeroed::<Line>(TOGETHER * ENTRIES, "the rotation");
+        let start = || memory::zeroed::<Line>(PARTS_PER_PASS * ENTRIES, "the rotation");
         parallel::fold(
             memory::collect(tasks, "the rotation")?.into_iter(),
             start,

@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
-use super::context::Job;
-use super::stage::Progress;
-use super::work_folder::Folder;
+use super::context::BuildContext;
+use super::stage::BuildProgress;
+use super::work_folder::WorkFolder;
 use crate::cluster;
 use crate::comm::Communicator;
 use crate::distance::Metric;
@@ -19,7 +19,7 @@ pub(crate) struct Options {
     /// GPU ordinals, or -1 for the CPU, or none for where the rows are.
     pub(crate) devices: Vec<i32>,
     pub(crate) comm: Arc<dyn Communicator>,
-    pub(crate) progress: Box<Progress>,
+    pub(crate) progress: Box<BuildProgress>,
 }
 
 impl Options {
@@ -34,9 +34,9 @@ impl Options {
     }
 
     /// Collective.
-    pub(super) fn job(&self, folder: Folder) -> Result<Job<'_>> {
+    pub(super) fn context(&self, folder: WorkFolder) -> Result<BuildContext<'_>> {
         let (comm, progress) = (&*self.comm, &*self.progress);
         let set = comm.agree(InstructionSet::chosen())?;
-        Ok(Job { comm, set, devices: &self.devices, progress, folder })
+        Ok(BuildContext { comm, set, devices: &self.devices, progress, folder })
     }
 }

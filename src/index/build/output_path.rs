@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::work_folder::Folder;
+use super::work_folder::WorkFolder;
 use crate::comm::Alone;
 use crate::error::{Error, Result, ensure};
 use crate::formats;
@@ -14,12 +14,12 @@ use crate::host::mapped_file::{Identity, MappedFile};
 use crate::index::faiss;
 
 /// While it lives, no other build writes to its path. Rank 0 alone has one.
-pub(super) struct Target {
+pub(super) struct OutputPath {
     path: PathBuf,
     /// The file that this builder last read or wrote there, if any.
     pub(super) known: Option<Identity>,
     /// The index's hidden folder, whose lock stands for the index, unless the job holds it anyway.
-    _lock: Option<Folder>,
+    _lock: Option<WorkFolder>,
 }
 
 /// The absolute path at which a write lands, after any links.
@@ -29,12 +29,12 @@ pub(super) fn destination(path: &Path) -> Result<PathBuf> {
         .map_err(|cause| Error::io(format_args!("cannot write {}", path.display()), cause))
 }
 
-impl Target {
+impl OutputPath {
     /// `path` is a [`destination`], and `folder` is the job's.
-    pub(super) fn claim(path: &Path, known: Option<Identity>, folder: &Folder) -> Result<Self> {
+    pub(super) fn claim(path: &Path, known: Option<Identity>, folder: &WorkFolder) -> Result<Self> {
         // Taking the lock would make any folder that is missing.
         ensure_writable(path)?;
-        let lock = folder.is_lasting().then(|| Folder::beside(path, &Alone)).transpose()?;
+        let lock = folder.is_persistent().then(|| WorkFolder::beside(path, &Alone)).transpose()?;
         let target = Self { path: path.into(), known, _lock: lock };
         target.ensure_current()?;
         Ok(target)

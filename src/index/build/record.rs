@@ -22,9 +22,9 @@ pub(super) const HEAD: usize = MAGIC.len() + 2 * size_of::<u32>();
 pub(super) const TAIL: usize = size_of::<u32>();
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Key(u32);
+pub(crate) struct RecordKey(u32);
 
-impl Key {
+impl RecordKey {
     /// The key of what is made from this and from `more`.
     pub(super) fn with(self, more: impl std::fmt::Debug) -> Self {
         let mut hasher = Hasher::new_with_initial(self.0);
@@ -38,7 +38,7 @@ impl Key {
 }
 
 /// The key and the contents of a sound file.
-pub(crate) fn parse(file: &[u8]) -> Result<(Key, &[u8])> {
+pub(crate) fn parse(file: &[u8]) -> Result<(RecordKey, &[u8])> {
     let damaged = |how| error!(BadFormat, "it is damaged: {how}");
     let (framed, checksum) = file.split_last_chunk::<TAIL>().ok_or(damaged("it is cut short"))?;
     let rest = framed.strip_prefix(MAGIC).ok_or(damaged("it does not start as it should"))?;
@@ -52,16 +52,16 @@ pub(crate) fn parse(file: &[u8]) -> Result<(Key, &[u8])> {
         InvalidArgument,
         "it has version {version}, but this rowfeed reads {VERSION}; upgrade it"
     );
-    Ok((Key(key), contents))
+    Ok((RecordKey(key), contents))
 }
 
 /// Writes some bytes, and the same ones each time that it is called.
-pub(super) type Contents<'a> = &'a dyn Fn(&mut dyn Write) -> io::Result<()>;
+pub(super) type WriteContents<'a> = &'a dyn Fn(&mut dyn Write) -> io::Result<()>;
 
 /// Hands what is written to a function.
-struct Sink<F>(F);
+struct ChunkWriter<F>(F);
 
-impl<F: FnMut(&[u8]) -> Result<()>> Write for Sink<F> {
+impl<F: FnMut(&[u8]) -> Result<()>> Write for ChunkWriter<F> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let piece = &bytes[..bytes.len().min(PIECE)];
         let interrupted = if piece.len() == PIECE { interrupt::check() } else { Ok(()) };
@@ -74,23 +74,26 @@ impl<F: FnMut(&[u8]) -> Result<()>> Write for Sink<F> {
 }
 
 /// Calls `take` with each piece of `contents`.
-pub(super) fn pour(contents: Contents, take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-    contents(&mut Sink(take))
+pub(super) fn for_each_chunk(
+    contents: WriteContents,
+    take: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    contents(&mut ChunkWriter(take))
         .map_err(|cause| cause.downcast().unwrap_or_else(|cause| Error::io("cannot write", cause)))
 }
 
-pub(super) fn length(contents: Contents) -> Result<usize> {
+pub(super) fn length(contents: WriteContents) -> Result<usize> {
     let mut length = 0;
-    pour(contents, |bytes| {
+    for_each_chunk(contents, |bytes| {
         length += bytes.len();
         Ok(())
     })?;
     Ok(length)
 }
 
-pub(super) fn checksum(contents: Contents) -> Result<u32> {
+pub(super) fn checksum(contents: WriteContents) -> Result<u32> {
     let mut hasher = Hasher::new();
-    pour(contents, |bytes| {
+    for_each_chunk(contents, |bytes| {
         hasher.update(bytes);
         Ok(())
     })?;
@@ -98,22 +101,25 @@ pub(super) fn checksum(contents: Contents) -> Result<u32> {
 }
 
 /// Where a file is, and what it must be.
-pub(super) struct Place {
+pub(super) struct RecordFile {
     pub(super) path: PathBuf,
-    pub(super) key: Key,
+    pub(super) key: RecordKey,
     /// One that no later run will look at need not be.
     pub(super) durable: bool,
 }
 
 /// A file that is being written.
-pub(super) struct Writer {
+pub(super) struct RecordWriter {
     file: AtomicFile,
     checksum: Hasher,
 }
 
-impl Writer {
+impl RecordWriter {
     /// For contents of `length` bytes.
-    pub(super) fn create(Place { path, key, durable }: &Place, length: usize) -> Result<Self> {
+    pub(super) fn create(
+        RecordFile { path, key, durable }: &RecordFile,
+        length: usize,
+    ) -> Result<Self> {
         let mut file = AtomicFile::create(path, (HEAD + length + TAIL) as u64)?;
         file.set_durable(*durable);
         let mut writer = Self { file, checksum: Hasher::new() };

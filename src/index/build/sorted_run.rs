@@ -1,6 +1,6 @@
 //! Files of encoded rows that are sorted by list: blocks, and what the merge makes of many.
 //!
-//! Within the frame of `record` come a [`Summary`]; a `u64` for each list that has rows, ascending,
+//! Within the frame of `record` come a [`RunHeader`]; a `u64` for each list that has rows, ascending,
 //! with its length above [`LIST_BITS`] bits for its number; and then for each such list its codes
 //! and its ids, as in a Faiss file. So a merge reads each file from front to back.
 
@@ -12,8 +12,8 @@ use std::path::{Path, PathBuf};
 use bytemuck::{Pod, Zeroable};
 use crc32fast::Hasher;
 
-use super::encode::Encoded;
-use super::record::{self, Place, Writer};
+use super::encode::EncodedBlock;
+use super::record::{self, RecordFile, RecordWriter};
 use crate::error::{Error, Result, error};
 use crate::host::{descriptor, memory};
 use crate::index::faiss::ID_SIZE;
@@ -28,7 +28,7 @@ const BUFFER: usize = 64 << 10;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Summary {
+pub(super) struct RunHeader {
     pub(super) rows: usize,
     /// The lists that have any.
     pub(super) lists: usize,
@@ -36,7 +36,7 @@ pub(super) struct Summary {
     pub(super) given_ids: usize,
 }
 
-impl Summary {
+impl RunHeader {
     /// From the contents of a file.
     pub(super) fn of(contents: &[u8]) -> Option<Self> {
         contents.get(..size_of::<Self>()).map(bytemuck::pod_read_unaligned)
@@ -51,12 +51,12 @@ impl Summary {
     /// Starts a file with the number and the length of each list that has rows.
     pub(super) fn create(
         &self,
-        place: &Place,
+        place: &RecordFile,
         code_size: usize,
         lengths: impl Iterator<Item = (usize, usize)>,
-    ) -> Result<Writer> {
+    ) -> Result<RecordWriter> {
         let sizes = self.sizes(code_size).expect("the rows are within the limit");
-        let mut writer = Writer::create(place, sizes.iter().sum())?;
+        let mut writer = RecordWriter::create(place, sizes.iter().sum())?;
         writer.write(bytemuck::bytes_of(self))?;
         let words = lengths.map(|(list, length)| length << LIST_BITS | list);
         let words = memory::collect(words, "the lists' lengths")?;
@@ -67,11 +67,11 @@ impl Summary {
 
 /// Writes a block, all but its commit. `ids` are the user's, or else numbers from `first_id` on.
 pub(super) fn write_block(
-    place: &Place,
-    block: &Encoded,
+    place: &RecordFile,
+    block: &EncodedBlock,
     ids: Option<&[i64]>,
     first_id: usize,
-) -> Result<Writer> {
+) -> Result<RecordWriter> {
     let (rows, codes) = (block.lists.len(), block.codes());
     let mut order = memory::zeroed(rows, "a block's order")?;
     for (row, (slot, &list)) in order.iter_mut().zip(&block.lists).enumerate() {
@@ -79,7 +79,7 @@ pub(super) fn write_block(
     }
     order.sort_unstable();
     let lists = || order.chunk_by(|a, b| a >> 32 == b >> 32);
-    let summary = Summary { rows, lists: lists().count(), given_ids: ids.is_some().into() };
+    let summary = RunHeader { rows, lists: lists().count(), given_ids: ids.is_some().into() };
     let (size, row_of) = (codes.len() / rows, |slot: &u64| *slot as u32 as usize);
     let lengths = lists().map(|members| ((members[0] >> 32) as usize, members.len()));
     let mut writer = summary.create(place, size, lengths)?;
@@ -109,9 +109,9 @@ pub(super) fn write_block(
 
 /// Calls `visit` with each id in the `contents` of a file, unless they do not fit together.
 pub(super) fn each_id(contents: &[u8], code_size: usize, mut visit: impl FnMut(i64)) -> Option<()> {
-    let [head, _] = Summary::of(contents)?.sizes(code_size)?;
+    let [head, _] = RunHeader::of(contents)?.sizes(code_size)?;
     let (head, mut body) = contents.split_at_checked(head)?;
-    for word in head[size_of::<Summary>()..].as_chunks().0 {
+    for word in head[size_of::<RunHeader>()..].as_chunks().0 {
         let length = usize::from_le_bytes(*word) >> LIST_BITS;
         body.split_off(..length * code_size)?;
         let ids = body.split_off(..length * ID_SIZE)?;
@@ -121,14 +121,14 @@ pub(super) fn each_id(contents: &[u8], code_size: usize, mut visit: impl FnMut(i
 }
 
 /// Part of a file, which is read once, in order.
-struct Window {
+struct BufferedRange {
     unread: Range<usize>,
     buffer: Vec<u8>,
     used: usize,
     checksum: Hasher,
 }
 
-impl Window {
+impl BufferedRange {
     fn new(unread: Range<usize>) -> Result<Self> {
         let buffer = memory::with_capacity(unread.len().min(BUFFER), "a buffer")?;
         Ok(Self { unread, buffer, used: 0, checksum: Hasher::new() })
@@ -149,14 +149,14 @@ impl Window {
 }
 
 /// Streams a file. Nothing that it gives is to be trusted before [`Self::finish`] has passed.
-pub(super) struct Reader {
+pub(super) struct RunReader {
     path: PathBuf,
     file: File,
-    pub(super) summary: Summary,
+    pub(super) summary: RunHeader,
     /// The checksum of what comes before the lengths, and the one that the file ends with.
     checksums: (Hasher, u32),
-    lengths: Window,
-    body: Window,
+    lengths: BufferedRange,
+    body: BufferedRange,
     /// The lists that may still come, and the rows that must.
     lists: Range<usize>,
     rows: usize,
@@ -173,13 +173,13 @@ fn damaged(path: &Path) -> Error {
     error!(BadFormat, "{path} has been damaged or replaced; run the build again to remake it")
 }
 
-impl Reader {
+impl RunReader {
     pub(super) fn open(
-        Place { path, key, .. }: &Place,
+        RecordFile { path, key, .. }: &RecordFile,
         lists: usize,
         code_size: usize,
     ) -> Result<Self> {
-        const START: usize = record::HEAD + size_of::<Summary>();
+        const START: usize = record::HEAD + size_of::<RunHeader>();
         let failed = |cause| unreadable(path, cause);
         let file = descriptor::open(|| File::open(path)).map_err(failed)?;
         let end = (file.metadata().map_err(failed)?.len() as usize).saturating_sub(record::TAIL);
@@ -190,7 +190,7 @@ impl Reader {
         file.read_exact_at(&mut start, 0).map_err(failed)?;
         file.read_exact_at(&mut tail, end as u64).map_err(failed)?;
         let (head, summary) = start.split_at(record::HEAD);
-        let summary: Summary = bytemuck::pod_read_unaligned(summary);
+        let summary: RunHeader = bytemuck::pod_read_unaligned(summary);
         let fits = |&[lengths, body]: &[usize; 2]| {
             head == key.head() && lengths.checked_add(body) == Some(end - record::HEAD)
         };
@@ -202,8 +202,8 @@ impl Reader {
             file,
             summary,
             checksums: (checksum, u32::from_le_bytes(tail)),
-            lengths: Window::new(START..end - body)?,
-            body: Window::new(end - body..end)?,
+            lengths: BufferedRange::new(START..end - body)?,
+            body: BufferedRange::new(end - body..end)?,
             lists: 0..lists,
             rows: summary.rows,
         })

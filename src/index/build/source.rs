@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use super::input::{self, Floats};
+use super::input::{self, FloatRows};
 use crate::array::Array;
 use crate::error::{Result, ensure, error};
 use crate::host::memory;
@@ -8,17 +8,17 @@ use crate::simd::InstructionSet;
 use crate::table::Tensor;
 
 /// A callback's answer for some rows.
-pub(crate) struct Block {
+pub(crate) struct BlockRequest {
     set: InstructionSet,
     dim: usize,
     pub(crate) range: Range<usize>,
     /// The rows of the whole block. A callback may give them all when it is asked for the first few.
     whole: usize,
     /// What the latest [`Self::fill`] came to.
-    answer: Option<Result<(Floats, Option<Vec<i64>>)>>,
+    answer: Option<Result<(FloatRows, Option<Vec<i64>>)>>,
 }
 
-impl Block {
+impl BlockRequest {
     /// Takes checked copies.
     pub(crate) fn fill(&mut self, given: Result<(&Array, Option<&Array>)>) -> Result<()> {
         let (first, count) = (self.range.start, self.range.len());
@@ -37,18 +37,18 @@ impl Block {
     }
 }
 
-pub(crate) enum Source<'a> {
+pub(crate) enum AddSource<'a> {
     Table(Tensor),
     Callback {
         count: usize,
         /// Fills the block, and returns it with whether that has succeeded.
-        read: &'a dyn Fn(Block) -> (Block, bool),
+        read: &'a dyn Fn(BlockRequest) -> (BlockRequest, bool),
         /// The user's word for what the rows are made from, since we look at only a few.
         fingerprint: Option<&'a str>,
     },
 }
 
-impl Source<'_> {
+impl AddSource<'_> {
     pub(super) fn count(&self) -> usize {
         match self {
             Self::Table(rows) => rows.len(),
@@ -57,20 +57,20 @@ impl Source<'_> {
     }
 }
 
-/// Checked rows, and the ids that a callback gave with them. `whole` is as in [`Block`].
+/// Checked rows, and the ids that a callback gave with them. `whole` is as in [`BlockRequest`].
 pub(super) fn read(
     set: InstructionSet,
-    source: &Source,
+    source: &AddSource,
     range: Range<usize>,
     whole: usize,
     dim: usize,
 ) -> Result<(Tensor, Option<Vec<i64>>)> {
     let read = match source {
-        Source::Table(rows) => return Ok((input::slice(rows, range)?, None)),
-        Source::Callback { read, .. } => read,
+        AddSource::Table(rows) => return Ok((input::slice(rows, range)?, None)),
+        AddSource::Callback { read, .. } => read,
     };
     let about = format!("read_block({}, {})", range.start, range.end);
-    let (block, succeeded) = read(Block { set, dim, range, whole, answer: None });
+    let (block, succeeded) = read(BlockRequest { set, dim, range, whole, answer: None });
     let answer = match block.answer {
         Some(answer) if succeeded || answer.is_err() => answer,
         _ => Err(error!(Cancelled, "it {}", if succeeded { "gave no rows" } else { "failed" })),

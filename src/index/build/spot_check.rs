@@ -3,8 +3,8 @@
 //! The first rows of each block are saved beside it. A rerun asks for some of them again. A model
 //! need not give the same bits twice, so rows that differ only by rounding pass.
 
-use super::record::{Key, Writer};
-use super::work_folder::Folder;
+use super::record::{RecordKey, RecordWriter};
+use super::work_folder::WorkFolder;
 use crate::error::{Result, ensure};
 use crate::host::memory;
 
@@ -48,8 +48,8 @@ fn tolerance(block: &[f32], dim: usize) -> f64 {
 
 impl SpotCheck {
     pub(super) fn save(
-        folder: &Folder,
-        (name, key): (&str, Key),
+        folder: &WorkFolder,
+        (name, key): (&str, RecordKey),
         block: &[f32],
         ids: Option<&[i64]>,
         dim: usize,
@@ -60,15 +60,15 @@ impl SpotCheck {
         let ids = bytemuck::cast_slice(ids.map_or(&[][..], |ids| &ids[..count]));
         let parts: [&[u8]; 3] = [&tolerance, values, ids];
         let length = parts.iter().map(|part| part.len()).sum();
-        let mut writer = Writer::create(&folder.place(name, key), length)?;
+        let mut writer = RecordWriter::create(&folder.place(name, key), length)?;
         parts.into_iter().try_for_each(|part| writer.write(part))?;
         writer.commit()
     }
 
     /// That of `count` rows, unless it is absent or damaged.
     pub(super) fn load(
-        folder: &Folder,
-        (name, key): (&str, Key),
+        folder: &WorkFolder,
+        (name, key): (&str, RecordKey),
         count: usize,
         dim: usize,
     ) -> Result<Option<Self>> {
@@ -85,7 +85,7 @@ impl SpotCheck {
     /// Compares it with the rows from number `first` on that the callback gives now.
     pub(super) fn compare(
         &self,
-        folder: &Folder,
+        folder: &WorkFolder,
         first: usize,
         (values, ids): (&[f32], Option<&[i64]>),
         dim: usize,
@@ -98,19 +98,19 @@ impl SpotCheck {
                 "the work folder {} is of another build: read_block now gives other rows. Row {} \
                  has moved by {moved:.2e}, and rounding explains {:.2e}; use another folder, or \
                  delete it. If the rows are meant to be random, delete only its files {PREFIX}-*",
-                folder.shown(),
+                folder.display_name(),
                 first + i,
                 self.tolerance
             );
-            let shown = |id: Option<&i64>| id.map_or("none".into(), i64::to_string);
-            let old_id = shown(self.ids.get(i));
-            let new_id = shown(ids.map(|ids| &ids[i]));
+            let display_name = |id: Option<&i64>| id.map_or("none".into(), i64::to_string);
+            let old_id = display_name(self.ids.get(i));
+            let new_id = display_name(ids.map(|ids| &ids[i]));
             ensure!(
                 old_id == new_id,
                 InvalidArgument,
                 "the work folder {} is of another build: the id that read_block gives for row {} \
                  was {old_id} and is now {new_id}; use another folder, or delete it",
-                folder.shown(),
+                folder.display_name(),
                 first + i
             );
         }

@@ -3,7 +3,7 @@ use std::ffi::CStr;
 use crate::random::{KeyedRng, Purpose};
 
 #[derive(Clone, Copy)]
-pub(crate) enum Stage {
+pub(crate) enum BuildStage {
     Rotation,
     Centroids,
     Codebooks,
@@ -11,7 +11,7 @@ pub(crate) enum Stage {
     Write,
 }
 
-impl Stage {
+impl BuildStage {
     /// Also that of its checkpoint.
     pub(crate) fn name(self) -> &'static CStr {
         match self {
@@ -34,4 +34,4 @@ impl Stage {
 }
 
 /// Hears how much of a stage is done, and of how much. Returns whether to go on.
-pub(crate) type Progress = dyn Fn(Stage, usize, usize) -> bool + Send;
+pub(crate) type BuildProgress = dyn Fn(BuildStage, usize, usize) -> bool + Send;

@@ -5,18 +5,18 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use super::add::Add;
-use super::base_index::{Receipt, Start};
-use super::context::Job;
+use super::base_index::{BaseIndex, Receipt};
+use super::context::BuildContext;
 use super::fingerprint::Fingerprint;
-use super::manifest::Manifest;
+use super::manifest::StageManifest;
 use super::model_file::{self, keyed};
 use super::options::Options;
-use super::output_path::{self, Target};
-use super::record::Key;
-use super::source::Source;
-use super::train::{self, ROWS_PER_CENTROID, Trainer};
-use super::used_ids::{Found, UsedIds};
-use super::work_folder::Folder;
+use super::output_path::{self, OutputPath};
+use super::record::RecordKey;
+use super::source::AddSource;
+use super::train::{self, IvfTrainer, ROWS_PER_CENTROID};
+use super::used_ids::{IdScan, UsedIds};
+use super::work_folder::WorkFolder;
 use super::{input, merge, nprobe};
 use crate::array::Array;
 use crate::comm::Communicator;
@@ -24,7 +24,7 @@ use crate::distance::Metric;
 use crate::error::{Result, ensure, error};
 use crate::host::mapped_file::Identity;
 use crate::index::model::Model;
-use crate::index::spec::{IdMap, Spec};
+use crate::index::spec::{FaissIdMap, Spec};
 use crate::table::Tensor;
 
 /// By default a block has at most so many rows, and so many values.
@@ -36,17 +36,17 @@ const MODEL: &str = "model";
 /// Apart from the model, since the keys of blocks must not depend on it.
 const NPROBE: &str = "nprobe";
 
-pub(super) struct State {
+pub(super) struct BuildState {
     spec: Spec,
-    id_map: Option<IdMap>,
+    id_map: Option<FaissIdMap>,
     dim: usize,
-    settings: Manifest,
+    settings: StageManifest,
     /// With a key that stands for it.
-    model: Option<(Model, Key)>,
-    start: Option<Start>,
-    /// Those that `start` holds included.
+    model: Option<(Model, RecordKey)>,
+    base: Option<BaseIndex>,
+    /// Those that `base` holds included.
     adds: Vec<Add>,
-    found_ids: Cell<Option<Found>>,
+    found_ids: Cell<Option<IdScan>>,
     /// The index files that this builder has read or written, as they were then. For rank 0.
     known_files: HashMap<PathBuf, Identity>,
 }
@@ -58,25 +58,25 @@ fn settings(
     dim: usize,
     metric: Metric,
     origin: std::result::Result<u64, Fingerprint>,
-) -> Result<Manifest> {
-    let (seed, start) = match origin {
+) -> Result<StageManifest> {
+    let (seed, base) = match origin {
         Ok(seed) => (seed.to_string(), "none".into()),
         Err(fingerprint) => ("none".into(), format!("{fingerprint:?}")),
     };
     let metric = if metric == Metric::L2 { "l2" } else { "ip" };
-    Manifest::new(
+    StageManifest::new(
         comm,
         &[
             ("spec", &format_args!("{spec}")),
             ("dim", &dim),
             ("metric", &format_args!("{metric}")),
             ("seed", &format_args!("{seed}")),
-            ("the fingerprint of the index that it starts from", &format_args!("{start}")),
+            ("the fingerprint of the index that it starts from", &format_args!("{base}")),
         ],
     )
 }
 
-impl State {
+impl BuildState {
     pub(super) fn new(spec: &str, dim: Result<usize>, options: &Options) -> Result<Self> {
         let Options { metric, seed, ref comm, .. } = *options;
         let checked = options.check().and(dim).and_then(|dim| {
@@ -94,7 +94,7 @@ impl State {
             dim,
             settings,
             model,
-            start: None,
+            base: None,
             adds: Vec::new(),
             found_ids: Cell::default(),
             known_files: HashMap::new(),
@@ -102,51 +102,52 @@ impl State {
     }
 
     /// Collective. Goes on from a file, which this very build may have written.
-    pub(super) fn open(job: &Job, model: Model, mut start: Start) -> Result<Self> {
-        let (comm, spec, dim) = (job.comm, model.spec(), model.dim);
-        let fingerprint = Fingerprint::of_bytes(job, "the index file", start.bytes())?;
+    pub(super) fn open(context: &BuildContext, model: Model, mut base: BaseIndex) -> Result<Self> {
+        let (comm, spec, dim) = (context.comm, model.spec(), model.dim);
+        let fingerprint = Fingerprint::of_bytes(context, "the index file", base.bytes())?;
         let mut settings = settings(comm, spec, dim, model.metric, Err(fingerprint))?;
-        let earlier = job.folder.manifest(SETTINGS).and_then(|saved| {
+        let earlier = context.folder.manifest(SETTINGS).and_then(|saved| {
             let Some(saved) = saved else { return Ok(None) };
-            let adds = Receipt::load(&job.folder, saved.key(Key::default()), fingerprint)?;
+            let adds =
+                Receipt::load(&context.folder, saved.key(RecordKey::default()), fingerprint)?;
             Ok(adds.map(|adds| (saved, adds)))
         });
         if let Some(earlier) = comm.agree(earlier)? {
-            (settings, start.adds) = earlier;
+            (settings, base.adds) = earlier;
         }
-        comm.ensure_same(&[("the number of adds in the index file", &start.adds)])?;
+        comm.ensure_same(&[("the number of adds in the index file", &base.adds)])?;
         Ok(Self {
             spec,
-            id_map: start.lists.id_map_kind(),
+            id_map: base.lists.id_map_kind(),
             dim,
             settings,
             model: Some(comm.agree(keyed(model))?),
             adds: Vec::new(),
             found_ids: Cell::default(),
-            known_files: HashMap::from([(start.path().into(), start.identity())]),
-            start: Some(start),
+            known_files: HashMap::from([(base.path().into(), base.identity())]),
+            base: Some(base),
         })
     }
 
     /// Fails if the folder is of another build.
-    pub(super) fn compare(&self, folder: &Folder) -> Result<bool> {
+    pub(super) fn compare(&self, folder: &WorkFolder) -> Result<bool> {
         folder.compare(SETTINGS, &self.settings)
     }
 
     /// How many adds the starting file holds, and those that have come since.
     fn held_and_new(&self) -> (usize, &[Add]) {
-        let held = self.start.as_ref().map_or(0, |start| start.adds);
+        let held = self.base.as_ref().map_or(0, |base| base.adds);
         (held, self.adds.get(held..).unwrap_or_default())
     }
 
     pub(super) fn count(&self) -> usize {
-        let start = self.start.as_ref().map_or(0, |start| start.lists.rows());
-        self.held_and_new().1.last().map_or(start, |add| add.first + add.count)
+        let base = self.base.as_ref().map_or(0, |base| base.lists.rows());
+        self.held_and_new().1.last().map_or(base, |add| add.first + add.count)
     }
 
     pub(super) fn ensure_enough(&self, rows: &Tensor) -> Result<()> {
         ensure!(
-            self.start.is_none(),
+            self.base.is_none(),
             InvalidArgument,
             "the builder starts from an index file, which is trained already; leave out train"
         );
@@ -161,38 +162,39 @@ impl State {
     /// Returns the fingerprint of the rows, which it has checked.
     pub(super) fn train(
         &mut self,
-        job: &Job,
+        context: &BuildContext,
         options: &Options,
         rows: &Tensor,
     ) -> Result<Fingerprint> {
-        let (comm, folder, Options { metric, seed, .. }) = (job.comm, &job.folder, options);
-        let gpus = comm.agree(self.ensure_enough(rows).and_then(|()| job.gpus(Some(rows))))?;
-        let fingerprint = input::survey(job, rows, self.dim)?;
+        let (comm, folder, Options { metric, seed, .. }) = (context.comm, &context.folder, options);
+        let gpus = comm.agree(self.ensure_enough(rows).and_then(|()| context.gpus(Some(rows))))?;
+        let fingerprint = input::check_table(context, rows, self.dim)?;
         let Spec::Ivf(spec) = self.spec else { return Ok(fingerprint) };
-        let training = Manifest::new(
+        let training = StageManifest::new(
             comm,
             &[
                 ("the number of training rows", &rows.len()),
                 ("the fingerprint of the training rows", &fingerprint),
             ],
         )?;
-        let pinned = folder.pin(SETTINGS, &self.settings, true);
-        comm.agree(pinned.and_then(|()| folder.pin(TRAINING, &training, true)))?;
+        let pinned = folder.save_manifest(SETTINGS, &self.settings, true);
+        comm.agree(pinned.and_then(|()| folder.save_manifest(TRAINING, &training, true)))?;
         let key = self.key(&training);
-        let saved = model_file::load(job, MODEL, Some(key))?;
+        let saved = model_file::load(context, MODEL, Some(key))?;
         let is_saved = saved.is_some();
         let model = match saved {
             Some(model) => model,
             None => {
                 let ivf =
-                    Trainer { job, spec, metric: *metric, seed: *seed, rows, gpus, key }.train()?;
+                    IvfTrainer { context, spec, metric: *metric, seed: *seed, rows, gpus, key }
+                        .train()?;
                 Model { metric: *metric, dim: self.dim, ivf: Some(ivf) }
             }
         };
-        let nprobe = match (load_nprobe(job, key)?, &model.ivf) {
+        let nprobe = match (load_nprobe(context, key)?, &model.ivf) {
             (None, Some(ivf)) => {
                 let sample_size = ROWS_PER_CENTROID * spec.lists;
-                let nprobe = nprobe::choose(job, (&model, ivf), rows, sample_size, *seed)?;
+                let nprobe = nprobe::choose(context, (&model, ivf), rows, sample_size, *seed)?;
                 comm.agree(folder.save(NPROBE, key, &|out| out.write_all(&nprobe.to_le_bytes())))?;
                 Some(nprobe)
             }
@@ -200,15 +202,20 @@ impl State {
         };
         // Last, so that whoever finds the model finds its nprobe too.
         if !is_saved {
-            model_file::save(job, MODEL, key, &model)?;
+            model_file::save(context, MODEL, key, &model)?;
         }
-        self.set_model(job, model, nprobe)?;
+        self.set_model(context, model, nprobe)?;
         Ok(fingerprint)
     }
 
     /// Collective.
-    fn set_model(&mut self, job: &Job, model: Model, nprobe: Option<usize>) -> Result<()> {
-        let (mut model, key) = job.comm.agree(keyed(model))?;
+    fn set_model(
+        &mut self,
+        context: &BuildContext,
+        model: Model,
+        nprobe: Option<usize>,
+    ) -> Result<()> {
+        let (mut model, key) = context.comm.agree(keyed(model))?;
         if let (Some(ivf), Some(nprobe)) = (&mut model.ivf, nprobe) {
             ivf.set_nprobe(nprobe);
         }
@@ -217,13 +224,15 @@ impl State {
     }
 
     /// Collective. Takes over what another job has trained in the folder, if any has.
-    fn load_training(&mut self, job: &Job) -> Result<()> {
-        let Some(training) = job.comm.agree(job.folder.manifest(TRAINING))? else { return Ok(()) };
+    fn load_training(&mut self, context: &BuildContext) -> Result<()> {
+        let Some(training) = context.comm.agree(context.folder.manifest(TRAINING))? else {
+            return Ok(());
+        };
         let key = self.key(&training);
-        let nprobe = load_nprobe(job, key)?;
+        let nprobe = load_nprobe(context, key)?;
         // Builds that chose no nprobe have left no such file.
-        let has_file = job.comm.share(Ok(job.folder.file(NPROBE).exists()))?[0];
-        let model = model_file::load(job, MODEL, Some(key))?;
+        let has_file = context.comm.share(Ok(context.folder.file(NPROBE).exists()))?[0];
+        let model = model_file::load(context, MODEL, Some(key))?;
         let model = model.filter(|_| nprobe.is_some() || !has_file).ok_or_else(|| {
             error!(
                 InvalidArgument,
@@ -231,28 +240,28 @@ impl State {
                  rows before add"
             )
         })?;
-        self.set_model(job, model, nprobe)
+        self.set_model(context, model, nprobe)
     }
 
     /// Of all that is trained.
-    fn key(&self, training: &Manifest) -> Key {
-        training.key(self.settings.key(Key::default()))
+    fn key(&self, training: &StageManifest) -> RecordKey {
+        training.key(self.settings.key(RecordKey::default()))
     }
 
     pub(super) fn add(
         &mut self,
-        job: &Job,
+        context: &BuildContext,
         options: &Options,
-        source: (&Source, Option<Fingerprint>),
+        source: (&AddSource, Option<Fingerprint>),
         ids: Option<&Array>,
     ) -> Result<()> {
         if self.model.is_none() {
-            self.load_training(job)?;
+            self.load_training(context)?;
         }
         let (model, key) = self.model.as_ref().ok_or_else(|| {
             error!(InvalidArgument, "the index is not trained; call train before add")
         })?;
-        job.comm.agree(job.folder.pin(SETTINGS, &self.settings, true))?;
+        context.comm.agree(context.folder.save_manifest(SETTINGS, &self.settings, true))?;
         let block_rows = match options.block_rows {
             0 => USUAL_BLOCK[0].min(USUAL_BLOCK[1] / self.dim.next_power_of_two()),
             rows => rows as usize,
@@ -268,23 +277,23 @@ impl State {
         };
         let (held, adds) = self.held_and_new();
         let used = UsedIds {
-            start: self.start.as_ref(),
+            base: self.base.as_ref(),
             adds,
             code_size: model.code_size(),
             found: &self.found_ids,
         };
         let add = add.run(
-            job,
+            context,
             model,
             source,
             ids,
-            (held, &|wanted| used.ensure_free(&job.folder, wanted)),
+            (held, &|wanted| used.ensure_free(&context.folder, wanted)),
         )?;
         self.adds.push(add);
         Ok(())
     }
 
-    pub(super) fn write(&mut self, job: &Job, path: &Path) -> Result<()> {
+    pub(super) fn write(&mut self, context: &BuildContext, path: &Path) -> Result<()> {
         let (model, _) = self.model.as_ref().ok_or_else(|| {
             error!(
                 InvalidArgument,
@@ -295,17 +304,18 @@ impl State {
         let claim = || {
             output_path::ensure_no_rows_at(path)?;
             let path = output_path::destination(path)?;
-            job.folder.restrict_to_readers_of(&path)?;
-            Target::claim(&path, self.known_files.get(&path).copied(), &job.folder)
+            context.folder.restrict_to_readers_of(&path)?;
+            OutputPath::claim(&path, self.known_files.get(&path).copied(), &context.folder)
         };
-        let mut target = job.comm.agree((job.comm.rank() == 0).then(claim).transpose())?;
-        let start = self.start.as_ref();
+        let mut target = context.comm.agree((context.comm.rank() == 0).then(claim).transpose())?;
+        let base = self.base.as_ref();
         let (held, new) = self.held_and_new();
-        let in_place = start.zip(target.as_ref()).is_some_and(|(a, b)| a.path() == b.path());
-        let receipt = Receipt { key: self.settings.key(Key::default()), adds: held + new.len() };
+        let in_place = base.zip(target.as_ref()).is_some_and(|(a, b)| a.path() == b.path());
+        let receipt =
+            Receipt { key: self.settings.key(RecordKey::default()), adds: held + new.len() };
         let receipt = in_place.then_some(receipt);
         let written =
-            merge::write(job, (model, self.id_map), start, new, (target.as_mut(), receipt));
+            merge::write(context, (model, self.id_map), base, new, (target.as_mut(), receipt));
         if let Some(target) = target {
             self.known_files.extend(target.known.map(|known| (target.path().into(), known)));
         }
@@ -314,7 +324,7 @@ impl State {
 }
 
 /// Collective. What rank 0 finds.
-fn load_nprobe(job: &Job, key: Key) -> Result<Option<usize>> {
+fn load_nprobe(context: &BuildContext, key: RecordKey) -> Result<Option<usize>> {
     let read = |contents: &[u8]| contents.try_into().ok().map(usize::from_le_bytes);
-    Ok(job.comm.share(job.folder.load(NPROBE, key, read))?[0])
+    Ok(context.comm.share(context.folder.load(NPROBE, key, read))?[0])
 }

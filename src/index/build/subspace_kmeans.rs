@@ -1,6 +1,6 @@
 //! The short k-means runs between two rotations, each on one thread and with plain sums.
 
-use super::codebook_search::{Finder, Room};
+use super::codebook_search::{CodebookScratch, CodebookSearch};
 use crate::distance::{self, CentroidGroups, LowDimSearch, Metric};
 use crate::error::Result;
 use crate::host::{interrupt, memory};
@@ -12,20 +12,25 @@ pub(super) const ENTRIES: usize = 256;
 const REFINEMENTS: [usize; 2] = [40, 4];
 
 /// One part of each row of the rotated sample.
-pub(super) struct Part {
+pub(super) struct SubspaceKMeans {
     pub(super) values: Vec<f32>,
     pub(super) labels: Vec<u32>,
     /// Empty unless the part is narrow.
     bounds: Vec<Line>,
-    room: Room,
+    scratch: CodebookScratch,
 }
 
-impl Part {
+impl SubspaceKMeans {
     pub(super) fn new(len: usize, sub: usize) -> Result<Self> {
         let values = memory::zeroed(len * sub, "the rotation's sample")?;
         let bounds =
             memory::zeroed(if LowDimSearch::suits(ENTRIES, sub) { len } else { 0 }, "bounds")?;
-        Ok(Self { values, labels: memory::zeroed(len, "labels")?, bounds, room: Room::new(sub)? })
+        Ok(Self {
+            values,
+            labels: memory::zeroed(len, "labels")?,
+            bounds,
+            scratch: CodebookScratch::new(sub)?,
+        })
     }
 
     /// Lloyd's algorithm, from random rows if it is the `first` time.
@@ -36,7 +41,7 @@ impl Part {
         first: bool,
         stream: KeyedRng,
     ) -> Result<()> {
-        let (Self { values, labels, bounds, room }, sub) = (self, codebook.len() / ENTRIES);
+        let (Self { values, labels, bounds, scratch }, sub) = (self, codebook.len() / ENTRIES);
         let mut sums = memory::zeroed(codebook.len(), "the rotation")?;
         let mut counts = [0u32; ENTRIES];
         let (mut groups, mut previous) = (None, Vec::new());
@@ -44,8 +49,8 @@ impl Part {
         for round in usize::from(!first)..=REFINEMENTS[usize::from(!first)] {
             interrupt::check()?;
             if round > 0 {
-                let finder = if bounds.is_empty() {
-                    Finder::new(set, codebook, sub)?
+                let search = if bounds.is_empty() {
+                    CodebookSearch::new(set, codebook, sub)?
                 } else {
                     let (groups, drifts) = match &groups {
                         Some(groups) => {
@@ -58,9 +63,11 @@ impl Part {
                         ),
                     };
                     previous = codebook.to_vec();
-                    Finder::Narrow(LowDimSearch::grouped(set, codebook, groups, &drifts)?.into())
+                    CodebookSearch::Narrow(
+                        LowDimSearch::grouped(set, codebook, groups, &drifts)?.into(),
+                    )
                 };
-                finder.find((values, sub), bounds, room, labels);
+                search.find((values, sub), bounds, scratch, labels);
                 distance::sum_by_label(set, values, labels, &mut sums, &mut counts);
             }
             let shuffle = Permutation::new(stream.branch(round), labels.len());

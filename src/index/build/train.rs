@@ -1,18 +1,18 @@
 //! Trains an index, stage by stage, with Faiss's sample sizes and iteration counts.
 
-use super::context::Job;
+use super::context::BuildContext;
 use super::encode::{self, MANY_LISTS};
-use super::input::{self, Floats};
-use super::record::Key;
-use super::stage::Stage;
+use super::input::{self, FloatRows};
+use super::record::RecordKey;
+use super::stage::BuildStage;
 use super::{codebook_search, model_file, opq, subspace_kmeans};
 use crate::cluster::{self, IterationStats, KMeans};
 use crate::comm::Alone;
 use crate::distance::{Linear, Metric};
 use crate::error::{Error, Kind, Result, ensure};
 use crate::host::{interrupt, memory, parallel};
-use crate::index::hnsw::Graph;
-use crate::index::model::{Codec, Ivf, Model, Pq};
+use crate::index::hnsw::Hnsw;
+use crate::index::model::{FineQuantizer, Ivf, Model, ProductQuantizer};
 use crate::index::spec::{Encoding, IvfSpec, Spec};
 use crate::table::Tensor;
 
@@ -44,45 +44,45 @@ pub(super) fn ensure_enough(spec: IvfSpec, len: usize) -> Result<()> {
 }
 
 /// Every method is collective.
-pub(super) struct Trainer<'a> {
-    pub(super) job: &'a Job<'a>,
+pub(super) struct IvfTrainer<'a> {
+    pub(super) context: &'a BuildContext<'a>,
     pub(super) spec: IvfSpec,
     pub(super) metric: Metric,
     pub(super) seed: u64,
     /// Checked, and the same on every rank.
     pub(super) rows: &'a Tensor,
     pub(super) gpus: Vec<i32>,
-    pub(super) key: Key,
+    pub(super) key: RecordKey,
 }
 
-impl Trainer<'_> {
+impl IvfTrainer<'_> {
     pub(super) fn train(&self) -> Result<Ivf> {
-        let Self { job, spec, rows, .. } = *self;
+        let Self { context, spec, rows, .. } = *self;
         let (dim, inner_dim) = (rows.shape()[1], spec.inner_dim(rows.shape()[1]));
-        let rotate = |parts| opq::train(job, rows, [parts, inner_dim], self.seed, self.key);
+        let rotate = |parts| opq::train(context, rows, [parts, inner_dim], self.seed, self.key);
         let mut ivf = Ivf {
             rotation: spec.opq.map(|opq| rotate(opq.parts)).transpose()?,
             inner_dim,
             centroids: Vec::new(),
             coarse_metric: self.metric,
             graph: None,
-            codec: Codec::Flat,
+            fine_quantizer: FineQuantizer::Flat,
             residual: spec.encoding != Encoding::Flat,
             nprobe: 1,
         };
-        let rotation = job.comm.agree(encode::rotation(job.set, &ivf, dim))?;
+        let rotation = context.comm.agree(encode::rotation(context.set, &ivf, dim))?;
         ivf.centroids = self.centroids(rotation.as_ref())?;
         if let Some(links) = spec.links {
             ivf.graph = self.graph(&mut ivf, links)?;
         }
         let residuals = |most| self.residuals(&ivf, rotation.as_ref(), most);
-        ivf.codec = match spec.encoding {
-            Encoding::Flat => Codec::Flat,
-            Encoding::Sq8 => job.comm.agree(ranges(&residuals(SQ8_SAMPLE)?, inner_dim))?,
+        ivf.fine_quantizer = match spec.encoding {
+            Encoding::Flat => FineQuantizer::Flat,
+            Encoding::Sq8 => context.comm.agree(ranges(&residuals(SQ8_SAMPLE)?, inner_dim))?,
             Encoding::Pq { parts, bits } => {
                 let sample = || residuals(ROWS_PER_CENTROID << bits);
                 let codebooks = self.codebooks(sample, inner_dim, parts, bits)?;
-                Codec::Pq(Pq { parts, bits, codebooks })
+                FineQuantizer::Pq(ProductQuantizer { parts, bits, codebooks })
             }
         };
         Ok(ivf)
@@ -91,42 +91,43 @@ impl Trainer<'_> {
     /// This rank's part of a sample of at most `most` rows, its place in the sample, and their sum.
     fn sample(
         &self,
-        stage: Stage,
+        stage: BuildStage,
         most: usize,
         rotation: Option<&Linear>,
-    ) -> Result<(Floats, usize, usize)> {
+    ) -> Result<(FloatRows, usize, usize)> {
         let picks = input::sample(stage.stream(self.seed).branch(0), self.rows.len(), most)?;
-        let part = self.job.part(picks.len());
+        let part = self.context.part(picks.len());
         let pick = |i| picks[part.start + i];
-        let own = Floats::picked(self.rows, part.len(), pick, rotation)?;
+        let own = FloatRows::picked(self.rows, part.len(), pick, rotation)?;
         Ok((own, part.start, picks.len()))
     }
 
     fn centroids(&self, rotation: Option<&Linear>) -> Result<Vec<f32>> {
-        let (job, lists, stage) = (self.job, self.spec.lists, Stage::Centroids);
+        let (context, lists, stage) = (self.context, self.spec.lists, BuildStage::Centroids);
         // Rows that need no rotation are sampled by k-means, in place.
-        let rows = job.comm.agree(match rotation {
+        let rows = context.comm.agree(match rotation {
             Some(_) => {
                 self.sample(stage, ROWS_PER_CENTROID * lists, rotation).map(|s| s.0.tensor())
             }
-            None => input::slice(self.rows, job.part(self.rows.len())),
+            None => input::slice(self.rows, context.part(self.rows.len())),
         })?;
-        let (path, hierarchical) = (job.folder.file(stage.file()), lists > MANY_LISTS);
+        let (path, hierarchical) = (context.folder.file(stage.file()), lists > MANY_LISTS);
         let options = cluster::Options {
             iterations: LIST_ITERATIONS as i64,
             seed: stage.stream(self.seed).at(1),
             spherical: self.metric == Metric::InnerProduct,
             max_rows_per_centroid: ROWS_PER_CENTROID as i64,
-            devices: job.devices,
-            checkpoint: job.folder.is_lasting().then_some(&path),
+            devices: context.devices,
+            checkpoint: context.folder.is_persistent().then_some(&path),
             hierarchical,
             ..cluster::Options::DEFAULT
         };
         let devices = if self.gpus.is_empty() { options.devices } else { &self.gpus };
         let options = &cluster::Options { devices, ..options };
         let total = if hierarchical { cluster::hierarchical_steps(lists) } else { LIST_ITERATIONS };
-        let progress = &mut |step: &IterationStats| (job.progress)(stage, step.number + 1, total);
-        let mut fit = || KMeans::fit(rows.clone(), lists as i64, options, job.comm, progress);
+        let progress =
+            &mut |step: &IterationStats| (context.progress)(stage, step.number + 1, total);
+        let mut fit = || KMeans::fit(rows.clone(), lists as i64, options, context.comm, progress);
         match fit() {
             // Like any other checkpoint that is damaged, it is made again.
             Err(Error { kind: Kind::BadFormat, .. }) => {
@@ -139,17 +140,25 @@ impl Trainer<'_> {
     }
 
     /// Its checkpoint is a model of nothing but the centroids, which it borrows from `ivf`.
-    fn graph(&self, ivf: &mut Ivf, links: usize) -> Result<Option<Graph>> {
-        let Self { job, metric, key, .. } = *self;
-        if let Some(saved) = model_file::load(job, GRAPH, Some(key))?.and_then(|model| model.ivf) {
+    fn graph(&self, ivf: &mut Ivf, links: usize) -> Result<Option<Hnsw>> {
+        let Self { context, metric, key, .. } = *self;
+        if let Some(saved) =
+            model_file::load(context, GRAPH, Some(key))?.and_then(|model| model.ivf)
+        {
             return Ok(saved.graph);
         }
-        let graph = Some(job.comm.agree(Graph::build(ivf.points(job.set), links))?);
+        let graph = Some(context.comm.agree(Hnsw::build(ivf.points(context.set), links))?);
         let (dim, centroids) = (ivf.inner_dim, std::mem::take(&mut ivf.centroids));
-        let bare =
-            Ivf { rotation: None, centroids, graph, codec: Codec::Flat, residual: false, ..*ivf };
+        let bare = Ivf {
+            rotation: None,
+            centroids,
+            graph,
+            fine_quantizer: FineQuantizer::Flat,
+            residual: false,
+            ..*ivf
+        };
         let model = Model { metric, dim, ivf: Some(bare) };
-        model_file::save(job, GRAPH, key, &model)?;
+        model_file::save(context, GRAPH, key, &model)?;
         let bare = model.ivf.expect("it was just set");
         ivf.centroids = bare.centroids;
         Ok(bare.graph)
@@ -157,10 +166,10 @@ impl Trainer<'_> {
 
     /// A sample of at most `most` rows, each less its centroid.
     fn residuals(&self, ivf: &Ivf, rotation: Option<&Linear>, most: usize) -> Result<Vec<f32>> {
-        let (job, dim) = (self.job, ivf.inner_dim);
+        let (context, dim) = (self.context, ivf.inner_dim);
         let local = || {
-            let (own, first, len) = self.sample(Stage::Codebooks, most, rotation)?;
-            let labels = encode::assign(job.set, ivf, &self.gpus, &own)?;
+            let (own, first, len) = self.sample(BuildStage::Codebooks, most, rotation)?;
+            let labels = encode::assign(context.set, ivf, &self.gpus, &own)?;
             let mut all = memory::zeroed(len * dim, "the residuals' sample")?;
             let each = all[first * dim..].chunks_mut(dim).zip(own.values().chunks(dim).zip(labels));
             for (out, (row, list)) in each {
@@ -169,8 +178,8 @@ impl Trainer<'_> {
             }
             Ok(all)
         };
-        let mut all = job.comm.agree(local())?;
-        job.comm.merge(&mut all)?;
+        let mut all = context.comm.agree(local())?;
+        context.comm.merge(&mut all)?;
         Ok(all)
     }
 
@@ -182,10 +191,10 @@ impl Trainer<'_> {
         parts: usize,
         bits: usize,
     ) -> Result<Vec<f32>> {
-        let (job, stage, sub) = (self.job, Stage::Codebooks, dim / parts);
+        let (context, stage, sub) = (self.context, BuildStage::Codebooks, dim / parts);
         let (gpus, stream, size) = (&self.gpus, stage.stream(self.seed).branch(1), sub << bits);
-        let mut codebooks = job.comm.agree(memory::zeroed(parts * size, "the codebooks"))?;
-        let mut done = job.resume(stage, self.key, parts, &mut [&mut codebooks])?;
+        let mut codebooks = context.comm.agree(memory::zeroed(parts * size, "the codebooks"))?;
+        let mut done = context.load_checkpoint(stage, self.key, parts, &mut [&mut codebooks])?;
         let residuals = if done < parts { sample()? } else { Vec::new() };
         let fit = |(part, codebook): (usize, &mut [f32])| {
             let mut values = memory::zeroed(residuals.len() / parts, "the residuals' sample")?;
@@ -196,31 +205,31 @@ impl Trainer<'_> {
                 devices: gpus,
                 ..cluster::Options::DEFAULT
             };
-            let rows = Floats::new(values, sub)?.tensor();
+            let rows = FloatRows::new(values, sub)?.tensor();
             let fitted = KMeans::fit(rows, 1 << bits, options, &Alone, &mut |_| true)?;
             codebook.copy_from_slice(&fitted.centroids);
             Ok(())
         };
-        let threads = job.comm.share(parallel::threads())?.into_iter().fold(1, usize::max);
-        let batch = job.comm.size() * if bits <= SHORT_BITS { 4 * threads } else { 1 };
+        let threads = context.comm.share(parallel::threads())?.into_iter().fold(1, usize::max);
+        let batch = context.comm.size() * if bits <= SHORT_BITS { 4 * threads } else { 1 };
         while done < parts {
             let end = parts.min(done + batch);
-            let (new, own) = (&mut codebooks[done * size..end * size], job.part(end - done));
+            let (new, own) = (&mut codebooks[done * size..end * size], context.part(end - done));
             let mut tasks = (done..end).zip(new.chunks_mut(size)).take(own.end).skip(own.start);
-            job.comm.agree(match bits <= SHORT_BITS && gpus.is_empty() {
+            context.comm.agree(match bits <= SHORT_BITS && gpus.is_empty() {
                 true => parallel::for_each(tasks, fit),
                 false => tasks.try_for_each(fit),
             })?;
-            job.comm.merge(new)?;
+            context.comm.merge(new)?;
             done = end;
-            job.advance(stage, self.key, [done, parts], &[&codebooks])?;
+            context.save_checkpoint(stage, self.key, [done, parts], &[&codebooks])?;
         }
         Ok(codebooks)
     }
 }
 
 /// From each column's least value to its greatest.
-fn ranges(residuals: &[f32], dim: usize) -> Result<Codec> {
+fn ranges(residuals: &[f32], dim: usize) -> Result<FineQuantizer> {
     let (mut low, mut high) = (residuals[..dim].to_vec(), residuals[..dim].to_vec());
     for row in residuals.chunks(dim) {
         interrupt::check()?;
@@ -230,5 +239,8 @@ fn ranges(residuals: &[f32], dim: usize) -> Result<Codec> {
             *high = if value > *high { value } else { *high };
         }
     }
-    Ok(Codec::Sq8 { span: high.iter().zip(&low).map(|(high, low)| high - low).collect(), low })
+    Ok(FineQuantizer::Sq8 {
+        span: high.iter().zip(&low).map(|(high, low)| high - low).collect(),
+        low,
+    })
 }

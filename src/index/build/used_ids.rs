@@ -5,18 +5,18 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::add::Add;
-use super::base_index::Start;
+use super::base_index::BaseIndex;
 use super::sorted_run;
-use super::work_folder::Folder;
+use super::work_folder::WorkFolder;
 use crate::error::{Result, ensure};
 use crate::host::{interrupt, parallel};
 
 /// Ids that are read between looks for an interrupt.
-const STRETCH: usize = 1 << 20;
+const INTERRUPT_INTERVAL: usize = 1 << 20;
 
 /// What has been found, so that each id is usually read once however many adds follow.
 #[derive(Clone, Copy)]
-pub(super) struct Found {
+pub(super) struct IdScan {
     /// How many of the adds have been read.
     adds: usize,
     /// The least id that is not behind the numbering, or `i64::MAX`.
@@ -24,7 +24,7 @@ pub(super) struct Found {
     largest: i64,
 }
 
-impl Found {
+impl IdScan {
     fn note(&mut self, id: i64, first: i64) {
         self.largest = self.largest.max(id);
         if id >= first {
@@ -35,20 +35,20 @@ impl Found {
 
 /// The rows that an index has so far.
 pub(super) struct UsedIds<'a> {
-    pub(super) start: Option<&'a Start>,
-    /// Those that `start` does not hold.
+    pub(super) base: Option<&'a BaseIndex>,
+    /// Those that `base` does not hold.
     pub(super) adds: &'a [Add],
     pub(super) code_size: usize,
-    pub(super) found: &'a Cell<Option<Found>>,
+    pub(super) found: &'a Cell<Option<IdScan>>,
 }
 
 impl UsedIds<'_> {
     /// Not collective.
-    pub(super) fn ensure_free(&self, folder: &Folder, wanted: Range<usize>) -> Result<()> {
+    pub(super) fn ensure_free(&self, folder: &WorkFolder, wanted: Range<usize>) -> Result<()> {
         let first = wanted.start as i64;
         let mut found = match self.found.get().filter(|found| found.next >= first) {
             Some(found) => found,
-            None => self.read_start(first)?,
+            None => self.read_base(first)?,
         };
         for add in self.adds[found.adds..].iter().filter(|add| add.has_given_ids) {
             for block in 0..add.blocks() {
@@ -74,14 +74,14 @@ impl UsedIds<'_> {
         Ok(())
     }
 
-    fn read_start(&self, first: i64) -> Result<Found> {
-        let mut found = Found { adds: 0, next: i64::MAX, largest: -1 };
-        let Some(start) = self.start.filter(|start| start.lists.has_ids()) else {
+    fn read_base(&self, first: i64) -> Result<IdScan> {
+        let mut found = IdScan { adds: 0, next: i64::MAX, largest: -1 };
+        let Some(base) = self.base.filter(|base| base.lists.has_ids()) else {
             return Ok(found);
         };
-        start.ensure_unchanged()?;
-        for list in (0..start.lists.len()).map(|list| start.list(list)) {
-            for rows in parallel::ranges(list.len, STRETCH) {
+        base.ensure_unchanged()?;
+        for list in (0..base.lists.len()).map(|list| base.list(list)) {
+            for rows in parallel::ranges(list.len, INTERRUPT_INTERVAL) {
                 interrupt::check()?;
                 rows.for_each(|row| found.note(list.id(row), first));
             }

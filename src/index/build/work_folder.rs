@@ -14,8 +14,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use super::manifest::Manifest;
-use super::record::{self, Contents, Key, Place, Writer};
+use super::manifest::StageManifest;
+use super::record::{self, RecordFile, RecordKey, RecordWriter, WriteContents};
 use crate::comm::Communicator;
 use crate::error::{Error, Kind, Result, ensure, error};
 use crate::host::access::Access;
@@ -27,45 +27,45 @@ use crate::host::mapped_file::MappedFile;
 use crate::host::shared::random_token;
 
 /// Our files keep to a folder of this name, so that none of the user's can be taken for one.
-const OURS: &str = "index-build";
+const FOLDER_NAME: &str = "index-build";
 const LOCK: &str = "lock";
 /// A symbolic link to the temporary name of the index that is being written.
 const WRITING: &str = "writing";
 /// How the names of the merge's own files start.
 pub(super) const MERGED: &str = "merged";
 
-pub(super) struct Folder {
+pub(super) struct WorkFolder {
     path: PathBuf,
     /// If not, it holds only the blocks of one call, and goes when that ends.
-    lasting: bool,
+    persistent: bool,
     /// Whether this is rank 0, which holds the lock and writes all but the blocks.
-    keeper: bool,
+    is_owner: bool,
     hold: Option<Hold>,
 }
 
-impl Folder {
+impl WorkFolder {
     /// Collective, like [`Self::beside`].
     pub(super) fn within(work_dir: &Path, comm: &dyn Communicator) -> Result<Self> {
-        Self::enter(work_dir.join(OURS), true, comm)
+        Self::enter(work_dir.join(FOLDER_NAME), true, comm)
     }
 
     /// A temporary one. Its name follows from the index's, so a rerun clears what a kill has left.
     pub(super) fn beside(index: &Path, comm: &dyn Communicator) -> Result<Self> {
         let name = crc32fast::hash(index.file_name().unwrap_or_default().as_bytes());
-        Self::enter(index.with_file_name(format!(".rowfeed-{OURS}-{name:08x}")), false, comm)
+        Self::enter(index.with_file_name(format!(".rowfeed-{FOLDER_NAME}-{name:08x}")), false, comm)
     }
 
-    fn enter(path: PathBuf, lasting: bool, comm: &dyn Communicator) -> Result<Self> {
-        let mut folder = Self { path, lasting, keeper: false, hold: None };
+    fn enter(path: PathBuf, persistent: bool, comm: &dyn Communicator) -> Result<Self> {
+        let mut folder = Self { path, persistent, is_owner: false, hold: None };
         let token = if comm.rank() == 0 { folder.take(comm.size() > 1) } else { Ok(0) };
         let token = comm.share(token)?[0].to_le_bytes();
         let read_token = || descriptor::open(|| fs::read(folder.file(LOCK)));
-        let shared = folder.keeper || read_token().is_ok_and(|read| read == token);
+        let shared = folder.is_owner || read_token().is_ok_and(|read| read == token);
         comm.agree(shared.then_some(()).ok_or_else(|| {
             error!(
                 InvalidArgument,
                 "{} is not the folder that rank 0 sees; all ranks must share it",
-                folder.shown()
+                folder.display_name()
             )
         }))?;
         Ok(folder)
@@ -73,21 +73,21 @@ impl Folder {
 
     /// Returns a token, which is in the lock file if `others` are to look for it.
     fn take(&mut self, others: bool) -> Result<u128> {
-        let shown = self.shown();
-        let failed = |cause| Error::io(format_args!("cannot use the folder {shown}"), cause);
+        let display_name = self.display_name();
+        let failed = |cause| Error::io(format_args!("cannot use the folder {display_name}"), cause);
         let lock = descriptor::open(|| self.lock()).map_err(failed)?;
-        let lock = lock.ok_or_else(|| match self.lasting {
+        let lock = lock.ok_or_else(|| match self.persistent {
             true => error!(
                 Io,
-                "another job is using {shown}; wait for it to end, or use another folder"
+                "another job is using {display_name}; wait for it to end, or use another folder"
             ),
             false => error!(
                 Io,
-                "another job is using {shown} to write the same index; wait for it to end"
+                "another job is using {display_name} to write the same index; wait for it to end"
             ),
         })?;
-        self.keeper = true;
-        self.sweep().map_err(failed)?;
+        self.is_owner = true;
+        self.clean_up().map_err(failed)?;
         let token = random_token().map_err(failed)?;
         if others {
             lock.write_all_at(&token.to_le_bytes(), 0).map_err(failed)?;
@@ -98,13 +98,13 @@ impl Folder {
     /// The lock file, or nothing if another job has it.
     fn lock(&mut self) -> io::Result<Option<File>> {
         // Everything in a temporary folder gets deleted.
-        if !self.lasting && self.path.is_symlink() {
+        if !self.persistent && self.path.is_symlink() {
             return Err(ErrorKind::NotADirectory.into());
         }
         let new: Vec<_> = self.path.ancestors().take_while(|folder| !folder.exists()).collect();
         self.path.parent().map(fs::create_dir_all).transpose()?;
         DirBuilder::new().recursive(true).mode(0o700).create(&self.path)?;
-        for parent in new.iter().filter(|_| self.lasting).filter_map(|folder| folder.parent()) {
+        for parent in new.iter().filter(|_| self.persistent).filter_map(|folder| folder.parent()) {
             File::open(parent)?.sync_all()?;
         }
         let path = self.file(LOCK);
@@ -122,7 +122,7 @@ impl Folder {
             {
                 fallback!(
                     "cannot lock {} ({cause}), so two jobs there could repeat each other's work",
-                    self.shown()
+                    self.display_name()
                 );
             }
             Err(cause) => return Err(cause),
@@ -133,7 +133,7 @@ impl Folder {
     }
 
     /// Deletes what no later call has a use for, and what a killed job has left half done.
-    fn sweep(&self) -> io::Result<()> {
+    fn clean_up(&self) -> io::Result<()> {
         if let Ok(unfinished) = fs::read_link(self.file(WRITING))
             && atomic_file::is_temporary(&unfinished)
         {
@@ -143,7 +143,7 @@ impl Folder {
         for entry in descriptor::open(|| fs::read_dir(&self.path))? {
             let path = entry?.path();
             let name = path.file_name().unwrap_or_default().to_string_lossy();
-            let spent = name == WRITING || name.starts_with(MERGED) || !self.lasting;
+            let spent = name == WRITING || name.starts_with(MERGED) || !self.persistent;
             if name != LOCK && (spent || atomic_file::is_temporary(&path)) {
                 fs::remove_file(path)?;
             }
@@ -160,35 +160,40 @@ impl Folder {
             let is_ours = metadata.uid() == rustix::process::geteuid().as_raw();
             let is_open = metadata.mode() & 0o077 != 0;
             let is_private = fs::metadata(index).is_ok_and(|file| file.mode() & 0o044 != 0o044);
-            match self.keeper && is_ours && is_open && is_private {
+            match self.is_owner && is_ours && is_open && is_private {
                 true => Access::of(index)?.map_or(Ok(()), |access| access.give_to(&folder)),
                 false => Ok(()),
             }
         };
-        restrict()
-            .map_err(|cause| Error::io(format_args!("cannot make {} private", self.shown()), cause))
+        restrict().map_err(|cause| {
+            Error::io(format_args!("cannot make {} private", self.display_name()), cause)
+        })
     }
 
-    /// Notes the temporary name of `file`, for [`Self::sweep`]. Some file systems have no links.
-    pub(super) fn watch(&self, file: &AtomicFile) {
+    /// Notes the temporary name of `file`, for [`Self::clean_up`]. Some file systems have no links.
+    pub(super) fn note_temporary(&self, file: &AtomicFile) {
         std::os::unix::fs::symlink(file.temporary(), self.file(WRITING)).ok();
     }
 
     /// As the user knows it.
-    pub(super) fn shown(&self) -> String {
-        self.path.parent().filter(|_| self.lasting).unwrap_or(&self.path).display().to_string()
+    pub(super) fn display_name(&self) -> String {
+        self.path.parent().filter(|_| self.persistent).unwrap_or(&self.path).display().to_string()
     }
 
     pub(super) fn file(&self, name: &str) -> PathBuf {
         self.path.join(name)
     }
 
-    pub(super) fn place(&self, name: &str, key: Key) -> Place {
-        Place { path: self.file(name), key, durable: self.lasting && !name.starts_with(MERGED) }
+    pub(super) fn place(&self, name: &str, key: RecordKey) -> RecordFile {
+        RecordFile {
+            path: self.file(name),
+            key,
+            durable: self.persistent && !name.starts_with(MERGED),
+        }
     }
 
-    pub(super) fn is_lasting(&self) -> bool {
-        self.lasting
+    pub(super) fn is_persistent(&self) -> bool {
+        self.persistent
     }
 
     /// Whether the name of any file starts so.
@@ -199,7 +204,7 @@ impl Folder {
     }
 
     /// What `read` makes of the file of that name, if there is one.
-    fn open<T>(&self, name: &str, read: impl FnOnce(Key, &[u8]) -> T) -> Result<Option<T>> {
+    fn open<T>(&self, name: &str, read: impl FnOnce(RecordKey, &[u8]) -> T) -> Result<Option<T>> {
         let path = self.file(name);
         let file = match MappedFile::open(&path) {
             Err(Error { kind: Kind::NotFound, .. }) => return Ok(None),
@@ -214,7 +219,7 @@ impl Folder {
     pub(super) fn load<T>(
         &self,
         name: &str,
-        key: Key,
+        key: RecordKey,
         read: impl FnOnce(&[u8]) -> Option<T>,
     ) -> Result<Option<T>> {
         match self.open(name, |its, contents| (its == key).then(|| read(contents))?) {
@@ -224,17 +229,17 @@ impl Folder {
     }
 
     /// Writes a checkpoint, on rank 0 alone.
-    pub(super) fn save(&self, name: &str, key: Key, contents: Contents) -> Result<()> {
-        if !(self.keeper && self.lasting) {
+    pub(super) fn save(&self, name: &str, key: RecordKey, contents: WriteContents) -> Result<()> {
+        if !(self.is_owner && self.persistent) {
             return Ok(());
         }
-        let mut writer = Writer::create(&self.place(name, key), record::length(contents)?)?;
-        record::pour(contents, |bytes| writer.write(bytes))?;
+        let mut writer = RecordWriter::create(&self.place(name, key), record::length(contents)?)?;
+        record::for_each_chunk(contents, |bytes| writer.write(bytes))?;
         writer.commit()
     }
 
-    pub(super) fn manifest(&self, name: &str) -> Result<Option<Manifest>> {
-        let read = |_, contents: &[u8]| postcard::from_bytes(contents).map(Manifest).ok();
+    pub(super) fn manifest(&self, name: &str) -> Result<Option<StageManifest>> {
+        let read = |_, contents: &[u8]| postcard::from_bytes(contents).map(StageManifest).ok();
         let how = match self.open(name, read) {
             Ok(Some(None)) => format!("{}: it cannot be read", self.file(name).display()),
             Err(Error { kind: Kind::BadFormat, message }) => message,
@@ -244,34 +249,39 @@ impl Folder {
     }
 
     /// Whether the manifest is there. Fails if another is there in its place.
-    pub(super) fn compare(&self, name: &str, manifest: &Manifest) -> Result<bool> {
+    pub(super) fn compare(&self, name: &str, manifest: &StageManifest) -> Result<bool> {
         let Some(saved) = self.manifest(name)? else { return Ok(false) };
         let differences = manifest.differences(&saved);
         ensure!(
             differences.is_empty(),
             InvalidArgument,
             "the work folder {} is of another build: {}; use another folder, or delete it",
-            self.shown(),
+            self.display_name(),
             differences.join(", ")
         );
         Ok(true)
     }
 
     /// Writes a manifest, on rank 0 alone. While it is `binding`, one that is there must match.
-    pub(super) fn pin(&self, name: &str, manifest: &Manifest, binding: bool) -> Result<()> {
-        if !self.keeper || binding && self.compare(name, manifest)? {
+    pub(super) fn save_manifest(
+        &self,
+        name: &str,
+        manifest: &StageManifest,
+        binding: bool,
+    ) -> Result<()> {
+        if !self.is_owner || binding && self.compare(name, manifest)? {
             return Ok(());
         }
         let bytes = postcard::to_allocvec(&manifest.0)
             .map_err(|cause| error!(Internal, "cannot encode a manifest: {cause}"))?;
-        self.save(name, Key::default(), &|out| out.write_all(&bytes))
+        self.save(name, RecordKey::default(), &|out| out.write_all(&bytes))
     }
 }
 
-impl Drop for Folder {
+impl Drop for WorkFolder {
     /// What cannot be deleted now is tried again by the next call, which reports it.
     fn drop(&mut self) {
-        if self.keeper && self.sweep().is_ok() && !self.lasting {
+        if self.is_owner && self.clean_up().is_ok() && !self.persistent {
             fs::remove_file(self.file(LOCK)).ok();
             self.hold = None;
             fs::remove_dir(&self.path).ok();

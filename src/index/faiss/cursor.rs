@@ -8,12 +8,12 @@ use crate::host::{interrupt, memory};
 /// The bytes that are copied between looks for an interrupt.
 const PIECE: usize = 1 << 24;
 
-pub(super) struct Cursor<'a> {
+pub(super) struct FieldReader<'a> {
     bytes: &'a [u8],
     pub(super) at: usize,
 }
 
-impl<'a> Cursor<'a> {
+impl<'a> FieldReader<'a> {
     pub(super) fn new(bytes: &'a [u8]) -> Self {
         Self { bytes, at: 0 }
     }

@@ -1,14 +1,14 @@
 //! Where an index file keeps its rows.
 
-use super::cursor::{Cursor, same};
-use super::format::{ARRAY_LISTS, EVERY_LENGTH, ID_SIZE, SPARSE_LENGTHS, Tag};
+use super::cursor::{FieldReader, same};
+use super::format::{ARRAY_LISTS, EVERY_LENGTH, Fourcc, ID_SIZE, SPARSE_LENGTHS};
 use crate::error::{Result, ensure, error};
 use crate::host::memory;
-use crate::index::spec::IdMap;
+use crate::index::spec::FaissIdMap;
 
 /// The places of the lists in a file. `Flat` has one list.
 #[derive(Debug)]
-pub(crate) struct Lists {
+pub(crate) struct InvertedLists {
     /// The offset of the first list.
     start: usize,
     code_size: usize,
@@ -17,7 +17,7 @@ pub(crate) struct Lists {
     /// Whether each list's ids follow its codes. In `Flat` they are the row numbers.
     inverted: bool,
     /// The kind of id map, and the offset of its ids. The lists' own ids are then places in it.
-    id_map: Option<(IdMap, usize)>,
+    id_map: Option<(FaissIdMap, usize)>,
     pub(crate) direct_map: DirectMap,
 }
 
@@ -31,7 +31,7 @@ pub(crate) enum DirectMap {
 
 /// One list, in place. No part is aligned.
 #[derive(Clone, Copy)]
-pub(crate) struct List<'a> {
+pub(crate) struct InvertedList<'a> {
     pub(crate) len: usize,
     pub(crate) codes: &'a [u8],
     /// Empty if the stored ids are the row numbers.
@@ -44,7 +44,7 @@ fn id_at(ids: &[u8], place: usize) -> Option<i64> {
     ids.as_chunks().0.get(place).map(|id| i64::from_le_bytes(*id))
 }
 
-impl<'a> List<'a> {
+impl<'a> InvertedList<'a> {
     /// Rows of `dim` columns that go by their numbers.
     pub(crate) fn of_rows(values: &'a [f32], dim: usize) -> Self {
         Self { len: values.len() / dim, codes: bytemuck::cast_slice(values), ids: &[], id_map: &[] }
@@ -71,7 +71,7 @@ impl<'a> List<'a> {
     }
 }
 
-impl Lists {
+impl InvertedLists {
     pub(super) fn flat(start: usize, code_size: usize, rows: usize) -> Self {
         let before = vec![0, rows];
         Self {
@@ -85,7 +85,7 @@ impl Lists {
     }
 
     /// Reads the ids with which an id map ends.
-    pub(super) fn read_id_map(&mut self, cursor: &mut Cursor, kind: IdMap) -> Result<()> {
+    pub(super) fn read_id_map(&mut self, cursor: &mut FieldReader, kind: FaissIdMap) -> Result<()> {
         cursor.expect(self.rows(), "the number of ids")?;
         self.id_map = Some((kind, cursor.at));
         cursor.take(self.rows(), ID_SIZE, "the ids").map(drop)
@@ -93,7 +93,7 @@ impl Lists {
 
     /// Reads the block of an index with `lists` lists and `rows` rows.
     pub(super) fn read(
-        cursor: &mut Cursor,
+        cursor: &mut FieldReader,
         lists: usize,
         code_size: usize,
         rows: usize,
@@ -145,7 +145,7 @@ impl Lists {
         self.inverted || self.id_map.is_some()
     }
 
-    pub(crate) fn id_map_kind(&self) -> Option<IdMap> {
+    pub(crate) fn id_map_kind(&self) -> Option<FaissIdMap> {
         self.id_map.map(|(kind, _)| kind)
     }
 
@@ -155,19 +155,19 @@ impl Lists {
     }
 
     /// `file` is what was read.
-    pub(crate) fn get<'a>(&self, file: &'a [u8], list: usize) -> List<'a> {
+    pub(crate) fn get<'a>(&self, file: &'a [u8], list: usize) -> InvertedList<'a> {
         let (before, len) = (self.before[list], self.before[list + 1] - self.before[list]);
         let start = self.start + before * (self.code_size + ID_SIZE);
         let (codes, rest) = file[start..].split_at(len * self.code_size);
         let ids = if self.inverted { &rest[..len * ID_SIZE] } else { &[] };
-        List { len, codes, ids, id_map: self.id_map(file) }
+        InvertedList { len, codes, ids, id_map: self.id_map(file) }
     }
 }
 
 /// Each list's length, and a zero. The file held as many centroids, which justifies the memory.
-fn lengths(cursor: &mut Cursor, lists: usize) -> Result<Vec<usize>> {
+fn lengths(cursor: &mut FieldReader, lists: usize) -> Result<Vec<usize>> {
     let mut lengths = memory::zeroed(lists + 1, "the lists' lengths")?;
-    let tag: Tag = cursor.get("the layout of the lists' lengths")?;
+    let tag: Fourcc = cursor.get("the layout of the lists' lengths")?;
     let stored: Vec<usize> = cursor.vec("the lists' lengths")?;
     if tag == EVERY_LENGTH {
         same(stored.len(), lists, "the number of lengths")?;

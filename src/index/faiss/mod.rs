@@ -8,7 +8,7 @@ mod read;
 mod write;
 
 pub(crate) use format::ID_SIZE;
-pub(crate) use lists::{DirectMap, List, Lists};
+pub(crate) use lists::{DirectMap, InvertedList, InvertedLists};
 pub(crate) use read::{is_index, open, read};
 pub(crate) use write::{write_back, write_direct_map_head, write_front, write_head};
 

@@ -2,23 +2,23 @@
 
 use std::path::Path;
 
-use super::cursor::{Cursor, copied, same};
+use super::cursor::{FieldReader, copied, same};
 use super::format::{
-    FLAT_IP, FLAT_L2, HNSW_FLAT, ID_MAP, ID_MAP_2, ID_SIZE, IVF_FLAT, IVF_PQ, IVF_SQ,
-    LINEAR_TRANSFORM, PRE_TRANSFORM, RANDOM_ROTATION, Tag,
+    FLAT_IP, FLAT_L2, Fourcc, HNSW_FLAT, ID_MAP, ID_MAP_2, ID_SIZE, IVF_FLAT, IVF_PQ, IVF_SQ,
+    LINEAR_TRANSFORM, PRE_TRANSFORM, RANDOM_ROTATION,
 };
-use super::lists::{DirectMap, Lists};
+use super::lists::{DirectMap, InvertedLists};
 use crate::distance::Metric;
 use crate::error::{Error, Result, ensure, error};
 use crate::formats;
 use crate::host::interrupt;
 use crate::host::mapped_file::MappedFile;
-use crate::index::hnsw::Graph;
-use crate::index::model::{Codec, Ivf, Model, Pq};
-use crate::index::spec::{BITS, IdMap, MAX_DIM, MAX_LISTS};
+use crate::index::hnsw::Hnsw;
+use crate::index::model::{FineQuantizer, Ivf, Model, ProductQuantizer};
+use crate::index::spec::{BITS, FaissIdMap, MAX_DIM, MAX_LISTS};
 
 /// The kinds of record that a file may be.
-const KINDS: [Tag; 8] =
+const KINDS: [Fourcc; 8] =
     [FLAT_L2, FLAT_IP, IVF_FLAT, IVF_PQ, IVF_SQ, PRE_TRANSFORM, ID_MAP, ID_MAP_2];
 
 /// Whether the file starts as an index of a kind that we read.
@@ -26,7 +26,7 @@ pub(crate) fn is_index(file: &[u8]) -> bool {
     file.first_chunk().is_some_and(|tag| KINDS.contains(tag))
 }
 
-pub(crate) fn open(path: &Path) -> Result<(MappedFile, Model, Lists)> {
+pub(crate) fn open(path: &Path) -> Result<(MappedFile, Model, InvertedLists)> {
     let file = MappedFile::open(path)?;
     let (model, lists) = read(file.bytes()).map_err(|error| {
         let error = formats::git_lfs_pointer(file.bytes(), path).unwrap_or(error);
@@ -36,57 +36,69 @@ pub(crate) fn open(path: &Path) -> Result<(MappedFile, Model, Lists)> {
 }
 
 /// Bytes after the index are ignored, as Faiss ignores them.
-pub(crate) fn read(file: &[u8]) -> Result<(Model, Lists)> {
-    let cursor = &mut Cursor::new(file);
-    let header = Header::read(cursor, &KINDS, "it")?;
+pub(crate) fn read(file: &[u8]) -> Result<(Model, InvertedLists)> {
+    let cursor = &mut FieldReader::new(file);
+    let header = IndexHeader::read(cursor, &KINDS, "it")?;
     let (ivf, lists) = record(cursor, header, &KINDS)?;
     Ok((Model { metric: header.metric, dim: header.dim, ivf }, lists))
 }
 
 /// A record, after its header. `kinds` are those that may still come, so nesting has an end.
-fn record(cursor: &mut Cursor, header: Header, kinds: &[Tag]) -> Result<(Option<Ivf>, Lists)> {
+fn record(
+    cursor: &mut FieldReader,
+    header: IndexHeader,
+    kinds: &[Fourcc],
+) -> Result<(Option<Ivf>, InvertedLists)> {
     let without =
-        |spent: &[Tag]| Vec::from_iter(kinds.iter().copied().filter(|tag| !spent.contains(tag)));
+        |spent: &[Fourcc]| Vec::from_iter(kinds.iter().copied().filter(|tag| !spent.contains(tag)));
     match header.tag {
         FLAT_L2 | FLAT_IP => {
             let len = flat(cursor, header, "the rows")?.len();
-            Ok((None, Lists::flat(cursor.at - len, header.dim * size_of::<f32>(), header.rows)))
+            Ok((
+                None,
+                InvertedLists::flat(cursor.at - len, header.dim * size_of::<f32>(), header.rows),
+            ))
         }
         ID_MAP | ID_MAP_2 => {
             let kinds = &without(&[ID_MAP, ID_MAP_2]);
             let inner = header.inner(cursor, kinds, "the index inside its IDMap")?;
             let (ivf, mut lists) = record(cursor, inner, kinds)?;
-            let kind = if header.tag == ID_MAP { IdMap::Plain } else { IdMap::Reversible };
+            let kind =
+                if header.tag == ID_MAP { FaissIdMap::Plain } else { FaissIdMap::Reversible };
             lists.read_id_map(cursor, kind)?;
             Ok((ivf, lists))
         }
         PRE_TRANSFORM => {
             let (rotation, dim) = rotation(cursor, header)?;
             let kinds = &without(&[PRE_TRANSFORM, FLAT_L2, FLAT_IP]);
-            let inner =
-                Header { dim, ..header }.inner(cursor, kinds, "the index after its rotation")?;
+            let inner = IndexHeader { dim, ..header }.inner(
+                cursor,
+                kinds,
+                "the index after its rotation",
+            )?;
             let (ivf, lists) = record(cursor, inner, kinds)?;
             Ok((ivf.map(|ivf| Ivf { rotation: Some(rotation), ..ivf }), lists))
         }
         _ => {
             let (ivf, direct_map) = ivf(cursor, header)?;
-            let lists = Lists::read(cursor, ivf.lists(), ivf.code_size(), header.rows, direct_map)?;
+            let lists =
+                InvertedLists::read(cursor, ivf.lists(), ivf.code_size(), header.rows, direct_map)?;
             Ok((Some(ivf), lists))
         }
     }
 }
 
 #[derive(Clone, Copy)]
-struct Header {
-    tag: Tag,
+struct IndexHeader {
+    tag: Fourcc,
     dim: usize,
     rows: usize,
     metric: Metric,
 }
 
-impl Header {
+impl IndexHeader {
     /// The header of `record`, which must be one of `kinds`.
-    fn read(cursor: &mut Cursor, kinds: &[Tag], record: &str) -> Result<Self> {
+    fn read(cursor: &mut FieldReader, kinds: &[Fourcc], record: &str) -> Result<Self> {
         let tag = cursor.get("the tag of an index")?;
         if !kinds.contains(&tag) {
             return Err(unsupported(tag, record));
@@ -111,7 +123,7 @@ impl Header {
 
     /// The header of a record inside this one, which must have its dimension and metric.
     /// Its rows may be more, since Faiss lets them be added to it directly.
-    fn inner(self, cursor: &mut Cursor, kinds: &[Tag], record: &str) -> Result<Self> {
+    fn inner(self, cursor: &mut FieldReader, kinds: &[Fourcc], record: &str) -> Result<Self> {
         let inner = Self::read(cursor, kinds, record)?;
         same(inner.dim, self.dim, &format!("the dimension of {record}"))?;
         ensure!(
@@ -123,14 +135,14 @@ impl Header {
     }
 }
 
-fn dimension(cursor: &mut Cursor) -> Result<usize> {
+fn dimension(cursor: &mut FieldReader) -> Result<usize> {
     let dim: i32 = cursor.get("a dimension")?;
     usize::try_from(dim).ok().filter(|dim| (1..=MAX_DIM).contains(dim)).ok_or_else(|| {
         error!(BadFormat, "it has a dimension of {dim}, but that must be from 1 to {MAX_DIM}")
     })
 }
 
-fn unsupported(tag: Tag, record: &str) -> Error {
+fn unsupported(tag: Fourcc, record: &str) -> Error {
     let kind = match &tag {
         b"IxF2" | b"IxFI" => "IndexFlat",
         b"IxFl" => "IndexFlat with neither L2 nor inner product",
@@ -162,7 +174,7 @@ fn unsupported(tag: Tag, record: &str) -> Error {
 }
 
 /// The values of a flat record, after its header.
-fn flat<'a>(cursor: &mut Cursor<'a>, header: Header, what: &str) -> Result<&'a [u8]> {
+fn flat<'a>(cursor: &mut FieldReader<'a>, header: IndexHeader, what: &str) -> Result<&'a [u8]> {
     let count = header.rows.saturating_mul(header.dim);
     cursor.expect(count, &format!("the number of values in {what}"))?;
     cursor.take(count, size_of::<f32>(), what)
@@ -180,9 +192,9 @@ fn trained(bytes: &[u8], count: usize, what: &str) -> Result<Vec<f32>> {
 }
 
 /// The matrix of a chain of transforms, and the columns that come out.
-fn rotation(cursor: &mut Cursor, header: Header) -> Result<(Vec<f32>, usize)> {
+fn rotation(cursor: &mut FieldReader, header: IndexHeader) -> Result<(Vec<f32>, usize)> {
     let transforms: i32 = cursor.get("the number of transforms")?;
-    let tag: Tag = cursor.get("the tag of a transform")?;
+    let tag: Fourcc = cursor.get("the tag of a transform")?;
     ensure!(
         transforms == 1 && matches!(tag, LINEAR_TRANSFORM | RANDOM_ROTATION),
         BadFormat,
@@ -202,7 +214,7 @@ fn rotation(cursor: &mut Cursor, header: Header) -> Result<(Vec<f32>, usize)> {
 }
 
 /// An IVF record, from after its header up to its lists.
-fn ivf(cursor: &mut Cursor, header: Header) -> Result<(Ivf, DirectMap)> {
+fn ivf(cursor: &mut FieldReader, header: IndexHeader) -> Result<(Ivf, DirectMap)> {
     let [lists, nprobe]: [usize; 2] = cursor.get("the number of lists")?;
     ensure!(
         (1..=MAX_LISTS).contains(&lists),
@@ -211,7 +223,7 @@ fn ivf(cursor: &mut Cursor, header: Header) -> Result<(Ivf, DirectMap)> {
     );
     let (dim, record) = (header.dim, "its coarse quantizer");
     let kinds = [FLAT_L2, FLAT_IP, HNSW_FLAT];
-    let mut coarse = Header::read(cursor, &kinds, record)?;
+    let mut coarse = IndexHeader::read(cursor, &kinds, record)?;
     same(coarse.dim, dim, "the dimension of its coarse quantizer")?;
     same(coarse.rows, lists, "the number of rows in its coarse quantizer")?;
     let graph = (coarse.tag == HNSW_FLAT).then(|| graph(cursor, lists)).transpose()?;
@@ -220,10 +232,10 @@ fn ivf(cursor: &mut Cursor, header: Header) -> Result<(Ivf, DirectMap)> {
     }
     let centroids = trained(flat(cursor, coarse, "the centroids")?, lists * dim, "the centroids")?;
     let direct_map = skip_direct_map(cursor)?;
-    let (codec, residual) = match header.tag {
+    let (fine_quantizer, residual) = match header.tag {
         IVF_PQ => pq(cursor, dim)?,
         IVF_SQ => sq8(cursor, dim)?,
-        _ => (Codec::Flat, false),
+        _ => (FineQuantizer::Flat, false),
     };
     let coarse_metric = coarse.metric;
     let ivf = Ivf {
@@ -232,21 +244,21 @@ fn ivf(cursor: &mut Cursor, header: Header) -> Result<(Ivf, DirectMap)> {
         centroids,
         coarse_metric,
         graph,
-        codec,
+        fine_quantizer,
         residual,
         nprobe,
     };
     Ok((ivf, direct_map))
 }
 
-fn graph(cursor: &mut Cursor, nodes: usize) -> Result<Graph> {
+fn graph(cursor: &mut FieldReader, nodes: usize) -> Result<Hnsw> {
     let probabilities = cursor.vec("the graph's probabilities")?;
     let slots_below = cursor.vec("the graph's slots per level")?;
     let levels = cursor.vec("the graph's levels")?;
     same(levels.len(), nodes, "the number of nodes in the graph")?;
     let (offsets, links) = (cursor.vec("the graph's offsets")?, cursor.vec("the graph's links")?);
     let [entry, top, ef_construction, ef_search, _]: [u32; 5] = cursor.get("the graph's entry")?;
-    let graph = Graph {
+    let graph = Hnsw {
         probabilities,
         slots_below,
         levels,
@@ -262,7 +274,7 @@ fn graph(cursor: &mut Cursor, nodes: usize) -> Result<Graph> {
 }
 
 /// The table from ids to places. A search has no use for it, and a build makes it anew.
-fn skip_direct_map(cursor: &mut Cursor) -> Result<DirectMap> {
+fn skip_direct_map(cursor: &mut FieldReader) -> Result<DirectMap> {
     let code: u8 = cursor.get("the kind of direct map")?;
     let kinds = [DirectMap::None, DirectMap::Array, DirectMap::Hashtable];
     let &kind = kinds.get(usize::from(code)).ok_or_else(|| {
@@ -275,7 +287,7 @@ fn skip_direct_map(cursor: &mut Cursor) -> Result<DirectMap> {
     Ok(kind)
 }
 
-fn pq(cursor: &mut Cursor, dim: usize) -> Result<(Codec, bool)> {
+fn pq(cursor: &mut FieldReader, dim: usize) -> Result<(FineQuantizer, bool)> {
     let residual = cursor.flag("the flag that codes are of residuals")?;
     let code_size = cursor.get("the code size")?;
     cursor.expect(dim, "the product quantizer's dimension")?;
@@ -291,10 +303,10 @@ fn pq(cursor: &mut Cursor, dim: usize) -> Result<(Codec, bool)> {
     same(code_size, (parts * bits).div_ceil(8), "the code size")?;
     let codebooks = cursor.skip_vec(size_of::<f32>(), "the codebooks")?;
     let codebooks = trained(codebooks, dim << bits, "the codebooks")?;
-    Ok((Codec::Pq(Pq { parts, bits, codebooks }), residual))
+    Ok((FineQuantizer::Pq(ProductQuantizer { parts, bits, codebooks }), residual))
 }
 
-fn sq8(cursor: &mut Cursor, dim: usize) -> Result<(Codec, bool)> {
+fn sq8(cursor: &mut FieldReader, dim: usize) -> Result<(FineQuantizer, bool)> {
     // The other two say how the ranges were trained.
     let [kind, _, _]: [i32; 3] = cursor.get("the kind of scalar quantizer")?;
     ensure!(
@@ -308,5 +320,5 @@ fn sq8(cursor: &mut Cursor, dim: usize) -> Result<(Codec, bool)> {
     let mut low = trained(ranges, 2 * dim, "the scalar quantizer's ranges")?;
     let span = low.split_off(dim);
     cursor.expect(dim, "the code size")?;
-    Ok((Codec::Sq8 { low, span }, cursor.flag("the flag that codes are of residuals")?))
+    Ok((FineQuantizer::Sq8 { low, span }, cursor.flag("the flag that codes are of residuals")?))
 }

@@ -5,14 +5,14 @@ use std::io::{Result, Write};
 use bytemuck::Pod;
 
 use super::format::{
-    ARRAY_LISTS, EVERY_LENGTH, FLAT_IP, FLAT_L2, HNSW_FLAT, ID_MAP, ID_MAP_2, IVF_FLAT, IVF_PQ,
-    IVF_SQ, LINEAR_TRANSFORM, PRE_TRANSFORM, SPARSE_LENGTHS, Tag,
+    ARRAY_LISTS, EVERY_LENGTH, FLAT_IP, FLAT_L2, Fourcc, HNSW_FLAT, ID_MAP, ID_MAP_2, IVF_FLAT,
+    IVF_PQ, IVF_SQ, LINEAR_TRANSFORM, PRE_TRANSFORM, SPARSE_LENGTHS,
 };
 use super::lists::DirectMap;
 use crate::distance::Metric;
-use crate::index::hnsw::Graph;
-use crate::index::model::{Codec, Ivf, Model};
-use crate::index::spec::IdMap;
+use crate::index::hnsw::Hnsw;
+use crate::index::model::{FineQuantizer, Ivf, Model};
+use crate::index::spec::FaissIdMap;
 
 /// Writes the head of a file that has no direct map, and whose lists have these `lengths`. `Flat`
 /// has one list. What must follow is, list by list, all of its codes and then, unless it is `Flat`,
@@ -23,7 +23,7 @@ pub(crate) fn write_head(
     out: &mut dyn Write,
     model: &Model,
     lengths: &[usize],
-    id_map: Option<IdMap>,
+    id_map: Option<FaissIdMap>,
 ) -> Result<()> {
     write_front(out, model, lengths.iter().sum(), id_map)?;
     if model.ivf.is_some() {
@@ -37,13 +37,13 @@ pub(crate) fn write_front(
     out: &mut dyn Write,
     model: &Model,
     rows: usize,
-    id_map: Option<IdMap>,
+    id_map: Option<FaissIdMap>,
 ) -> Result<()> {
     let count = rows as u64;
-    let mut writer = Writer { out, metric: model.metric };
+    let mut writer = FieldWriter { out, metric: model.metric };
     match id_map {
-        Some(IdMap::Plain) => writer.header(ID_MAP, model.dim, count)?,
-        Some(IdMap::Reversible) => writer.header(ID_MAP_2, model.dim, count)?,
+        Some(FaissIdMap::Plain) => writer.header(ID_MAP, model.dim, count)?,
+        Some(FaissIdMap::Reversible) => writer.header(ID_MAP_2, model.dim, count)?,
         None => {}
     }
     let Some(ivf) = &model.ivf else { return writer.flat(model.dim, count) };
@@ -51,14 +51,14 @@ pub(crate) fn write_front(
         writer.header(PRE_TRANSFORM, model.dim, count)?;
         writer.rotation(rotation, model.dim, ivf.inner_dim)?;
     }
-    let tag = match ivf.codec {
-        Codec::Flat => IVF_FLAT,
-        Codec::Sq8 { .. } => IVF_SQ,
-        Codec::Pq(_) => IVF_PQ,
+    let tag = match ivf.fine_quantizer {
+        FineQuantizer::Flat => IVF_FLAT,
+        FineQuantizer::Sq8 { .. } => IVF_SQ,
+        FineQuantizer::Pq(_) => IVF_PQ,
     };
     writer.header(tag, ivf.inner_dim, count)?;
     writer.values(&[ivf.lists(), ivf.nprobe])?;
-    Writer { metric: ivf.coarse_metric, ..writer }.quantizer(ivf)
+    FieldWriter { metric: ivf.coarse_metric, ..writer }.quantizer(ivf)
 }
 
 /// An array's `rows` places must follow, or as many pairs of an id and a place for a hash table.
@@ -80,17 +80,17 @@ pub(crate) fn write_direct_map_head(
 pub(crate) fn write_back(out: &mut dyn Write, model: &Model, lengths: &[usize]) -> Result<()> {
     let Some(ivf) = &model.ivf else { return Ok(()) };
     assert_eq!(lengths.len(), ivf.lists());
-    let mut writer = Writer { out, metric: model.metric };
-    writer.codec(ivf)?;
+    let mut writer = FieldWriter { out, metric: model.metric };
+    writer.fine_quantizer(ivf)?;
     writer.lengths(lengths, ivf.code_size())
 }
 
-struct Writer<'a> {
+struct FieldWriter<'a> {
     out: &'a mut dyn Write,
     metric: Metric,
 }
 
-impl Writer<'_> {
+impl FieldWriter<'_> {
     fn put<T: Pod>(&mut self, value: T) -> Result<()> {
         self.out.write_all(bytemuck::bytes_of(&value))
     }
@@ -108,7 +108,7 @@ impl Writer<'_> {
         self.values(values)
     }
 
-    fn header(&mut self, tag: Tag, dim: usize, count: u64) -> Result<()> {
+    fn header(&mut self, tag: Fourcc, dim: usize, count: u64) -> Result<()> {
         self.put(tag)?;
         self.put(dim as i32)?;
         // Faiss no longer reads the last two, but still writes this.
@@ -133,7 +133,7 @@ impl Writer<'_> {
         self.put(u8::from(true))
     }
 
-    fn graph(&mut self, graph: &Graph) -> Result<()> {
+    fn graph(&mut self, graph: &Hnsw) -> Result<()> {
         self.vec(&graph.probabilities)?;
         self.vec(&graph.slots_below)?;
         self.vec(&graph.levels)?;
@@ -152,12 +152,12 @@ impl Writer<'_> {
         self.values(&ivf.centroids)
     }
 
-    fn codec(&mut self, ivf: &Ivf) -> Result<()> {
+    fn fine_quantizer(&mut self, ivf: &Ivf) -> Result<()> {
         let dim = ivf.inner_dim;
         let residual = u8::from(ivf.residual);
-        match &ivf.codec {
-            Codec::Flat => Ok(()),
-            Codec::Sq8 { low, span } => {
+        match &ivf.fine_quantizer {
+            FineQuantizer::Flat => Ok(()),
+            FineQuantizer::Sq8 { low, span } => {
                 // Eight bits, and ranges from the least to the greatest value, with no margin.
                 self.put([0u32; 3])?;
                 self.values(&[dim, dim, 2 * dim])?;
@@ -166,7 +166,7 @@ impl Writer<'_> {
                 self.size(dim)?;
                 self.put(residual)
             }
-            Codec::Pq(pq) => {
+            FineQuantizer::Pq(pq) => {
                 self.put(residual)?;
                 self.values(&[ivf.code_size(), dim, pq.parts, pq.bits])?;
                 self.vec(&pq.codebooks)

@@ -5,8 +5,8 @@
 
 use std::collections::HashSet;
 
-use super::graph::{Graph, Hit, NO_LINK, Points};
-use super::search::Walker;
+use super::graph::{Hnsw, NO_LINK, NodeCost, Points};
+use super::search::HnswSearcher;
 use crate::cluster;
 use crate::error::{Result, error};
 use crate::host::{interrupt, memory, parallel};
@@ -27,10 +27,10 @@ const TASK: usize = 16;
 struct Edge {
     from: u32,
     level: u32,
-    to: Hit,
+    to: NodeCost,
 }
 
-impl Graph {
+impl Hnsw {
     /// A graph over at least one point, with `2 * links` slots on level 0 and `links` above.
     ///
     /// A point that repeats an earlier one is left without links. No row goes to its list, and a walk
@@ -46,7 +46,7 @@ impl Graph {
             let mut edges = graph.choose_neighbours(points, &order[done..end])?;
             graph.add(points, &edges)?;
             for Edge { from, to, .. } in &mut edges {
-                (*from, *to) = (to.node(), Hit::new(to.cost(), *from));
+                (*from, *to) = (to.node(), NodeCost::new(to.cost(), *from));
             }
             edges.sort_unstable();
             graph.add(points, &edges)?;
@@ -90,23 +90,25 @@ impl Graph {
 
     /// The edges from each new node, row by row. The rows are in no fixed order.
     fn choose_neighbours(&self, points: Points, batch: &[u32]) -> Result<Vec<Edge>> {
-        let start = || Ok((Walker::new(points.len())?, Vec::new(), Vec::new()));
-        let states = parallel::fold(batch.chunks(TASK), start, |(walker, kept, edges), nodes| {
-            for &from in nodes {
-                let (point, levels) = (points.get(from), self.levels[from as usize]);
-                let mut start = walker.descend(self, points, point, levels as usize - 1)?;
-                for level in (0..levels as usize).rev() {
-                    let found =
-                        walker.explore(self, points, point, start, level, EF_CONSTRUCTION)?;
-                    start = found[0];
-                    select(points, found, self.slots(from, level).len(), kept);
-                    let chosen = found.iter().filter(|hit| kept.contains(&hit.node()));
-                    memory::reserve(edges, kept.len(), "the graph's links")?;
-                    edges.extend(chosen.map(|&to| Edge { from, level: level as u32, to }));
+        let start = || Ok((HnswSearcher::new(points.len())?, Vec::new(), Vec::new()));
+        let states =
+            parallel::fold(batch.chunks(TASK), start, |(searcher, kept, edges), nodes| {
+                for &from in nodes {
+                    let (point, levels) = (points.get(from), self.levels[from as usize]);
+                    let mut start = searcher.descend(self, points, point, levels as usize - 1)?;
+                    for level in (0..levels as usize).rev() {
+                        let found =
+                            searcher.explore(self, points, point, start, level, EF_CONSTRUCTION)?;
+                        start = found[0];
+                        select(points, found, self.slots(from, level).len(), kept);
+                        let chosen =
+                            found.iter().filter(|candidate| kept.contains(&candidate.node()));
+                        memory::reserve(edges, kept.len(), "the graph's links")?;
+                        edges.extend(chosen.map(|&to| Edge { from, level: level as u32, to }));
+                    }
                 }
-            }
-            Ok(())
-        })?;
+                Ok(())
+            })?;
         memory::collect(states.into_iter().flat_map(|state| state.2), "the graph's links")
     }
 
@@ -126,25 +128,28 @@ impl Graph {
             }
         }
         let start = || Ok((Vec::new(), Vec::new(), Vec::new()));
-        let thinned = parallel::fold(crowded.chunks(TASK), start, |(costs, hits, rows), task| {
-            for edges in task {
-                let (from, level) = (edges[0].from, edges[0].level as usize);
-                let slots = self.slots(from, level);
-                let mut row = memory::with_capacity(slots.len(), "the graph's links")?;
-                row.extend(self.neighbours(from, level));
-                costs.resize(row.len(), 0.0);
-                points.costs(points.get(from), &row, costs);
-                hits.clear();
-                hits.extend(costs.iter().zip(&row).map(|(&cost, &node)| Hit::new(cost, node)));
-                hits.extend(edges.iter().map(|edge| edge.to));
-                hits.sort_unstable();
-                select(points, hits, slots.len(), &mut row);
-                row.resize(slots.len(), NO_LINK);
-                memory::reserve(rows, 1, "the graph's links")?;
-                rows.push((slots, row));
-            }
-            Ok(())
-        })?;
+        let thinned =
+            parallel::fold(crowded.chunks(TASK), start, |(costs, candidates, rows), task| {
+                for edges in task {
+                    let (from, level) = (edges[0].from, edges[0].level as usize);
+                    let slots = self.slots(from, level);
+                    let mut row = memory::with_capacity(slots.len(), "the graph's links")?;
+                    row.extend(self.neighbours(from, level));
+                    costs.resize(row.len(), 0.0);
+                    points.costs(points.get(from), &row, costs);
+                    candidates.clear();
+                    candidates.extend(
+                        costs.iter().zip(&row).map(|(&cost, &node)| NodeCost::new(cost, node)),
+                    );
+                    candidates.extend(edges.iter().map(|edge| edge.to));
+                    candidates.sort_unstable();
+                    select(points, candidates, slots.len(), &mut row);
+                    row.resize(slots.len(), NO_LINK);
+                    memory::reserve(rows, 1, "the graph's links")?;
+                    rows.push((slots, row));
+                }
+                Ok(())
+            })?;
         for (slots, row) in thinned.into_iter().flat_map(|state| state.2) {
             self.links[slots].copy_from_slice(&row);
         }
@@ -155,15 +160,16 @@ impl Graph {
     /// each such node a link from a near one that can be reached.
     fn connect(&mut self, points: Points, nodes: &[u32]) -> Result<()> {
         let mut reached: Vec<bool> = memory::zeroed(points.len(), "the graph's nodes")?;
-        let mut walker = Walker::new(points.len())?;
+        let mut searcher = HnswSearcher::new(points.len())?;
         self.mark_from(self.entry, &mut reached)?;
         for &node in nodes {
             if reached[node as usize] {
                 continue;
             }
             interrupt::check()?;
-            let found = walker.search(self, points, points.get(node), EF_CONSTRUCTION)?.iter();
-            let near = found.map(|hit| hit.node()).filter(|&near| reached[near as usize]);
+            let found = searcher.search(self, points, points.get(node), EF_CONSTRUCTION)?.iter();
+            let near =
+                found.map(|candidate| candidate.node()).filter(|&near| reached[near as usize]);
             let is_full = |&near: &u32| self.links[self.slots(near, 0).end - 1] != NO_LINK;
             let from = near.min_by_key(is_full).unwrap_or(self.entry);
             // A displaced link is kept as a way through the node. If that displaces one of the
@@ -219,17 +225,17 @@ fn hash(node: u32) -> u64 {
 
 /// Keeps all `candidates` if they fit in `room`. Otherwise it goes through them, best first, and
 /// drops each that a kept one is nearer to than their owner: a walk gets there by that.
-fn select(points: Points, candidates: &[Hit], room: usize, kept: &mut Vec<u32>) {
+fn select(points: Points, candidates: &[NodeCost], room: usize, kept: &mut Vec<u32>) {
     kept.clear();
-    for hit in candidates {
-        let point = points.get(hit.node());
+    for candidate in candidates {
+        let point = points.get(candidate.node());
         let covers = |some: &[u32]| {
             let costs = &mut [0.0; 4][..some.len()];
             points.costs(point, some, costs);
-            costs.iter().any(|&cost| cost < hit.cost())
+            costs.iter().any(|&cost| cost < candidate.cost())
         };
         if candidates.len() <= room || kept.len() < room && !kept.chunks(4).any(covers) {
-            kept.push(hit.node());
+            kept.push(candidate.node());
         }
     }
 }

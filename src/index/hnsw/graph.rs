@@ -33,9 +33,9 @@ impl<'a> Points<'a> {
 
 /// A cost as an integer with the same order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Cost(u32);
+pub(crate) struct OrderedCost(u32);
 
-impl Cost {
+impl OrderedCost {
     pub(crate) fn new(cost: f32) -> Self {
         let bits = cost.to_bits();
         Self(bits ^ ((bits as i32 >> 31) as u32 | 1 << 31))
@@ -48,11 +48,11 @@ impl Cost {
 
 /// A node and its cost, which order as the pair (cost, node).
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Hit(u64);
+pub(crate) struct NodeCost(u64);
 
-impl Hit {
+impl NodeCost {
     pub(super) fn new(cost: f32, node: u32) -> Self {
-        Self(u64::from(Cost::new(cost).0) << 32 | u64::from(node))
+        Self(u64::from(OrderedCost::new(cost).0) << 32 | u64::from(node))
     }
 
     pub(crate) fn node(self) -> u32 {
@@ -60,12 +60,12 @@ impl Hit {
     }
 
     pub(crate) fn cost(self) -> f32 {
-        Cost((self.0 >> 32) as u32).get()
+        OrderedCost((self.0 >> 32) as u32).get()
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Graph {
+pub(crate) struct Hnsw {
     /// That a new node's top level is each level. Only Faiss uses them, to add nodes.
     pub(crate) probabilities: Vec<f64>,
     /// How many of a node's slots come before each level's: `0, 2m, 3m, 4m...`.
@@ -82,7 +82,7 @@ pub(crate) struct Graph {
     pub(crate) ef_search: u32,
 }
 
-impl Graph {
+impl Hnsw {
     /// The `m` of `HNSWm`.
     pub(crate) fn links_per_level(&self) -> usize {
         self.slots_below[1] as usize / 2

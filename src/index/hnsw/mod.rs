@@ -9,5 +9,5 @@ mod search;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use graph::{Cost, Graph, Points};
-pub(crate) use search::Walker;
+pub(crate) use graph::{Hnsw, OrderedCost, Points};
+pub(crate) use search::HnswSearcher;

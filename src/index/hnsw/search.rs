@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::graph::{Graph, Hit, Points};
+use super::graph::{Hnsw, NodeCost, Points};
 use crate::error::{Result, error};
 use crate::host::{interrupt, memory, parallel};
 use crate::simd::copy::prefetch;
@@ -13,32 +13,32 @@ const PURPOSE: &str = "a search of the graph";
 const STEPS_PER_CHECK: usize = 1 << 10;
 
 /// One thread's working memory.
-pub(crate) struct Walker {
+pub(crate) struct HnswSearcher {
     /// A bit for each node, set for those in `seen`.
-    marks: Vec<u64>,
+    visited: Vec<u64>,
     seen: Vec<u32>,
     costs: Vec<f32>,
     /// Found, but their links not yet followed.
-    open: BinaryHeap<Reverse<Hit>>,
-    best: Vec<Hit>,
+    open: BinaryHeap<Reverse<NodeCost>>,
+    best: Vec<NodeCost>,
 }
 
-impl Walker {
+impl HnswSearcher {
     /// For graphs of up to `nodes` nodes.
     pub(crate) fn new(nodes: usize) -> Result<Self> {
-        let marks = memory::zeroed(nodes.div_ceil(64), PURPOSE)?;
+        let visited = memory::zeroed(nodes.div_ceil(64), PURPOSE)?;
         let (seen, costs, open, best) = Default::default();
-        Ok(Self { marks, seen, costs, open, best })
+        Ok(Self { visited, seen, costs, open, best })
     }
 
     /// The best nodes that it finds, best first: at least one, and at most `ef`.
     pub(crate) fn search(
         &mut self,
-        graph: &Graph,
+        graph: &Hnsw,
         points: Points,
         query: &[f32],
         ef: usize,
-    ) -> Result<&[Hit]> {
+    ) -> Result<&[NodeCost]> {
         let start = self.descend(graph, points, query, 0)?;
         self.explore(graph, points, query, start, 0, ef)
     }
@@ -46,19 +46,21 @@ impl Walker {
     /// Where to start on `level`.
     pub(super) fn descend(
         &mut self,
-        graph: &Graph,
+        graph: &Hnsw,
         points: Points,
         query: &[f32],
         level: usize,
-    ) -> Result<Hit> {
+    ) -> Result<NodeCost> {
         let mut cost = [0.0];
         points.costs(query, &[graph.entry], &mut cost);
-        let mut best = Hit::new(cost[0], graph.entry);
+        let mut best = NodeCost::new(cost[0], graph.entry);
         // A node that has lost once cannot win on a lower level, so the marks stay.
         self.restart(best);
         for level in (level + 1..=graph.top_level()).rev() {
-            while let Some(better) =
-                self.step(graph, points, query, best, level)?.min().filter(|hit| *hit < best)
+            while let Some(better) = self
+                .step(graph, points, query, best, level)?
+                .min()
+                .filter(|candidate| *candidate < best)
             {
                 best = better;
             }
@@ -69,13 +71,13 @@ impl Walker {
     /// The best `ef` nodes that can be found on `level` from `start`, best first.
     pub(super) fn explore(
         &mut self,
-        graph: &Graph,
+        graph: &Hnsw,
         points: Points,
         query: &[f32],
-        start: Hit,
+        start: NodeCost,
         level: usize,
         ef: usize,
-    ) -> Result<&[Hit]> {
+    ) -> Result<&[NodeCost]> {
         self.restart(start);
         self.best.clear();
         memory::reserve(&mut self.best, ef.min(points.len()), PURPOSE)?;
@@ -94,16 +96,17 @@ impl Walker {
             }
             open.try_reserve(graph.slots(from.node(), level).len())
                 .map_err(|_| error!(OutOfMemory, "cannot allocate the nodes of {PURPOSE}"))?;
-            for hit in self.step(graph, points, query, from, level)? {
+            for candidate in self.step(graph, points, query, from, level)? {
                 if best.len() < ef {
-                    best.push(hit);
-                } else if let Some(mut worst) = best.peek_mut().filter(|worst| hit < **worst) {
-                    *worst = hit;
+                    best.push(candidate);
+                } else if let Some(mut worst) = best.peek_mut().filter(|worst| candidate < **worst)
+                {
+                    *worst = candidate;
                 } else {
                     continue;
                 }
-                prefetch((&raw const graph.offsets[hit.node() as usize]).cast());
-                open.push(Reverse(hit));
+                prefetch((&raw const graph.offsets[candidate.node() as usize]).cast());
+                open.push(Reverse(candidate));
             }
         }
         open.clear();
@@ -112,21 +115,21 @@ impl Walker {
         Ok(&self.best)
     }
 
-    fn restart(&mut self, start: Hit) {
-        self.seen.drain(..).for_each(|node| self.marks[node as usize / 64] = 0);
+    fn restart(&mut self, start: NodeCost) {
+        self.seen.drain(..).for_each(|node| self.visited[node as usize / 64] = 0);
         self.seen.push(start.node());
-        self.marks[start.node() as usize / 64] = 1 << (start.node() % 64);
+        self.visited[start.node() as usize / 64] = 1 << (start.node() % 64);
     }
 
     /// Those neighbours of `from` that have not been seen.
     fn step(
         &mut self,
-        graph: &Graph,
+        graph: &Hnsw,
         points: Points,
         query: &[f32],
-        from: Hit,
+        from: NodeCost,
         level: usize,
-    ) -> Result<impl Iterator<Item = Hit>> {
+    ) -> Result<impl Iterator<Item = NodeCost>> {
         let first = self.seen.len();
         let slots = graph.slots(from.node(), level).len();
         memory::reserve(&mut self.seen, slots, PURPOSE)?;
@@ -134,7 +137,7 @@ impl Walker {
         let mut end = first;
         // Without a branch, which would be mispredicted half of the time.
         for node in graph.neighbours(from.node(), level) {
-            let (word, bit) = (&mut self.marks[node as usize / 64], 1 << (node % 64));
+            let (word, bit) = (&mut self.visited[node as usize / 64], 1 << (node % 64));
             self.seen[end] = node;
             end += usize::from(*word & bit == 0);
             *word |= bit;
@@ -142,11 +145,15 @@ impl Walker {
         self.seen.truncate(end);
         self.costs.resize(end - first, 0.0);
         points.costs(query, &self.seen[first..], &mut self.costs);
-        Ok(self.costs.iter().zip(&self.seen[first..]).map(|(&cost, &node)| Hit::new(cost, node)))
+        Ok(self
+            .costs
+            .iter()
+            .zip(&self.seen[first..])
+            .map(|(&cost, &node)| NodeCost::new(cost, node)))
     }
 }
 
-impl Graph {
+impl Hnsw {
     /// Labels each of `rows` with the best node that a search of width `ef` finds. Parallel.
     pub(crate) fn assign(
         &self,
@@ -157,12 +164,12 @@ impl Graph {
     ) -> Result<()> {
         const ROWS_PER_TASK: usize = 64;
         let tasks = rows.chunks(ROWS_PER_TASK * points.dim).zip(labels.chunks_mut(ROWS_PER_TASK));
-        let label = |walker: &mut Walker, (rows, labels): (&[f32], &mut [u32])| {
+        let label = |searcher: &mut HnswSearcher, (rows, labels): (&[f32], &mut [u32])| {
             for (row, label) in rows.chunks(points.dim).zip(labels) {
-                *label = walker.search(self, points, row, ef)?[0].node();
+                *label = searcher.search(self, points, row, ef)?[0].node();
             }
             Ok(())
         };
-        parallel::fold(tasks, || Walker::new(points.len()), label).map(drop)
+        parallel::fold(tasks, || HnswSearcher::new(points.len()), label).map(drop)
     }
 }

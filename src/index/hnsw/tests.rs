@@ -1,4 +1,4 @@
-use super::graph::Hit;
+use super::graph::NodeCost;
 use super::*;
 use crate::distance::{self, Metric};
 use crate::random::mix;
@@ -18,12 +18,12 @@ fn points(metric: Metric, values: &[f32]) -> Points<'_> {
 fn the_graph_is_the_same_on_any_threads_and_instructions() {
     let values = values(2500, 1);
     let points = points(Metric::L2, &values);
-    let graph = Graph::build(points, 4).unwrap();
+    let graph = Hnsw::build(points, 4).unwrap();
     for set in InstructionSet::available() {
         // A thread of the library's own keeps its tasks to itself.
         let alone = || {
             crate::host::thread::enlist();
-            Graph::build(Points { set, ..points }, 4).unwrap()
+            Hnsw::build(Points { set, ..points }, 4).unwrap()
         };
         assert!(std::thread::scope(|scope| scope.spawn(alone).join().unwrap()) == graph, "{set:?}");
     }
@@ -34,7 +34,7 @@ fn rows_are_assigned_almost_as_a_plain_loop_assigns_them() {
     let (centroids, rows) = (values(3000, 2), values(300, 3));
     for metric in [Metric::L2, Metric::InnerProduct] {
         let (points, mut labels) = (points(metric, &centroids), [0; 300]);
-        Graph::build(points, 8).unwrap().assign(points, &rows, 48, &mut labels).unwrap();
+        Hnsw::build(points, 8).unwrap().assign(points, &rows, 48, &mut labels).unwrap();
         let is_best = |(row, label): &(&[f32], u32)| {
             let cost = |node| distance::cost_of(points.set, metric, row, points.get(node));
             (0..3000).all(|node| cost(*label) <= cost(node))
@@ -54,11 +54,12 @@ fn every_distinct_point_can_be_found_from_the_entry_even_among_copies_and_short_
     for (values, distinct) in cases {
         for (metric, links) in [(Metric::L2, 2), (Metric::L2, 32), (Metric::InnerProduct, 3)] {
             let points = points(metric, &values);
-            let (graph, nodes) = (Graph::build(points, links).unwrap(), points.len());
+            let (graph, nodes) = (Hnsw::build(points, links).unwrap(), points.len());
             graph.check().unwrap();
-            let (mut walker, entry) = (Walker::new(nodes).unwrap(), Hit::new(0.0, graph.entry));
+            let (mut searcher, entry) =
+                (HnswSearcher::new(nodes).unwrap(), NodeCost::new(0.0, graph.entry));
             let found =
-                walker.explore(&graph, points, points.get(0), entry, 0, nodes).unwrap().len();
+                searcher.explore(&graph, points, points.get(0), entry, 0, nodes).unwrap().len();
             assert_eq!(found, distinct, "{metric:?}, {links} links");
         }
     }

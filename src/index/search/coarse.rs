@@ -1,12 +1,12 @@
 use super::flat;
-use super::queries::{Queries, Widths};
-use super::tasks::Visit;
-use super::top_k::Best;
+use super::queries::{CheckedParameters, Queries};
+use super::tasks::ListVisit;
+use super::top_k::TopK;
 use crate::distance::{self, Metric};
 use crate::error::Result;
 use crate::host::{memory, parallel};
-use crate::index::faiss::List;
-use crate::index::hnsw::Walker;
+use crate::index::faiss::InvertedList;
+use crate::index::hnsw::HnswSearcher;
 use crate::index::model::Ivf;
 
 const QUERIES_PER_TASK: usize = 16;
@@ -28,14 +28,22 @@ pub(super) fn rotate(queries: Queries, matrix: &[f32]) -> Result<Vec<f32>> {
 }
 
 /// The lists that each query visits, best first. A query's visits are together.
-pub(super) fn probe(ivf: &Ivf, queries: Queries, widths: Widths) -> Result<Vec<Visit>> {
-    let Widths { nprobe, ef, .. } = widths;
+pub(super) fn probe(
+    ivf: &Ivf,
+    queries: Queries,
+    checked: CheckedParameters,
+) -> Result<Vec<ListVisit>> {
+    let CheckedParameters { nprobe, ef, .. } = checked;
     let queries = Queries { metric: ivf.coarse_metric, ..queries };
     // A walk as wide as the graph would only be a slow way to try every centroid.
     let Some(graph) = ivf.graph.as_ref().filter(|_| ef < ivf.lists()) else {
-        let best = flat::exhaust(&List::of_rows(&ivf.centroids, ivf.inner_dim), queries, nprobe)?;
-        let visits = |(best, query): (&Best, u32)| {
-            best.take().map(move |(cost, list)| Visit { query, list: list as u32, cost })
+        let best = flat::search_all(
+            &InvertedList::of_rows(&ivf.centroids, ivf.inner_dim),
+            queries,
+            nprobe,
+        )?;
+        let visits = |(best, query): (&TopK, u32)| {
+            best.take().map(move |(cost, list)| ListVisit { query, list: list as u32, cost })
         };
         let mut all = memory::with_capacity(queries.len() * nprobe, "the lists to visit")?;
         all.extend(best.iter().zip(0..).flat_map(visits));
@@ -43,12 +51,12 @@ pub(super) fn probe(ivf: &Ivf, queries: Queries, widths: Widths) -> Result<Vec<V
     };
     let points = ivf.points(queries.set);
     let tasks = parallel::ranges(queries.len(), (QUERIES_PER_TASK * 16).div_ceil(ef.max(16)));
-    let start = || Ok((Walker::new(ivf.lists())?, Vec::new()));
-    let states = parallel::fold(tasks, start, |(walker, visits), task| {
+    let start = || Ok((HnswSearcher::new(ivf.lists())?, Vec::new()));
+    let states = parallel::fold(tasks, start, |(searcher, visits), task| {
         for query in task.start as u32..task.end as u32 {
-            let hits = walker.search(graph, points, queries.get(query), ef)?.iter().take(nprobe);
+            let hits = searcher.search(graph, points, queries.get(query), ef)?.iter().take(nprobe);
             memory::reserve(visits, hits.len(), "the lists to visit")?;
-            visits.extend(hits.map(|hit| Visit { query, list: hit.node(), cost: hit.cost() }));
+            visits.extend(hits.map(|hit| ListVisit { query, list: hit.node(), cost: hit.cost() }));
         }
         Ok(())
     })?;

@@ -1,10 +1,10 @@
 //! Scans rows as `f32`, list by list: a block is read or decoded once for all who visit it.
 
-use super::list_rows::Source;
+use super::list_rows::ListRows;
 use super::queries::Queries;
 use super::shortlist;
-use super::tasks::{self, Visit};
-use super::top_k::Best;
+use super::tasks::{self, ListVisit};
+use super::top_k::TopK;
 use crate::distance;
 use crate::error::Result;
 use crate::host::{memory, parallel};
@@ -19,23 +19,23 @@ const ROWS_IN_PLACE: usize = 1024;
 const VALUES_PER_TASK: [usize; 2] = [1 << 15, 1 << 19];
 
 /// Each query's best `k` rows of a source with one list.
-pub(super) fn exhaust(source: &impl Source, queries: Queries, k: usize) -> Result<Vec<Best>> {
-    if shortlist::suits(source.len(0), queries, k) {
-        return shortlist::exhaust(source, queries, k);
+pub(super) fn search_all(source: &impl ListRows, queries: Queries, k: usize) -> Result<Vec<TopK>> {
+    if shortlist::is_worthwhile(source.len(0), queries, k) {
+        return shortlist::search_all(source, queries, k);
     }
-    let visit = |query| Visit { query: query as u32, list: 0, cost: 0.0 };
+    let visit = |query| ListVisit { query: query as u32, list: 0, cost: 0.0 };
     scan(source, queries, memory::collect((0..queries.len()).map(visit), "the queries")?, k)
 }
 
 /// Each query's best `k` rows of the lists that it visits.
 pub(super) fn scan(
-    source: &impl Source,
+    source: &impl ListRows,
     queries: Queries,
-    mut visits: Vec<Visit>,
+    mut visits: Vec<ListVisit>,
     k: usize,
-) -> Result<Vec<Best>> {
+) -> Result<Vec<TopK>> {
     let Queries { set, metric, dim, .. } = queries;
-    let best = Best::many(queries.len(), k, source.total())?;
+    let best = TopK::many(queries.len(), k, source.total())?;
     visits.sort_unstable_by_key(|visit| u64::from(visit.list) << 32 | u64::from(visit.query));
     let lists = visits.chunk_by(|a, b| a.list == b.list);
     let scans = lists.flat_map(|visits| visits.chunks(QUERIES_PER_SCAN));
@@ -44,17 +44,17 @@ pub(super) fn scan(
     let start = || {
         let lines: Vec<Line> = memory::zeroed((block * dim).div_ceil(LANES), "a block of rows")?;
         let most = block.max(ROWS_IN_PLACE);
-        let room = memory::with_capacity(source.room(most), "a block of rows")?;
-        Ok((lines, memory::zeroed(most, "a block of rows")?, room))
+        let buffer = memory::with_capacity(source.buffer_len(most), "a block of rows")?;
+        Ok((lines, memory::zeroed(most, "a block of rows")?, buffer))
     };
-    let len = |visits: &&[Visit]| source.len(visits[0].list as usize);
+    let len = |visits: &&[ListVisit]| source.len(visits[0].list as usize);
     let [least, most] = VALUES_PER_TASK.map(|values| values.div_ceil(dim.max(64)));
-    tasks::spread(&scans, len, least..=most, start, |state, visits, rows| {
-        let ((lines, costs, room), list) = (state, visits[0].list as usize);
+    tasks::run_scans(&scans, len, least..=most, start, |state, visits, rows| {
+        let ((lines, costs, buffer), list) = (state, visits[0].list as usize);
         let alone = visits.len() == 1;
         for part in parallel::ranges(rows.len(), if alone { ROWS_IN_PLACE } else { block }) {
             let (first, costs) = (rows.start + part.start, &mut costs[..part.len()]);
-            let stored = source.rows(list, first..first + part.len(), room)?;
+            let stored = source.rows(list, first..first + part.len(), buffer)?;
             let offer = |query: u32, costs: &[f32]| {
                 best[query as usize].offer(costs, |row| source.id(list, first + row));
             };

@@ -4,38 +4,38 @@ use std::ops::Range;
 
 use crate::distance::StoredRows;
 use crate::error::Result;
-use crate::index::faiss::{List, Lists};
-use crate::index::model::{Codec, Ivf};
+use crate::index::faiss::{InvertedList, InvertedLists};
+use crate::index::model::{FineQuantizer, Ivf};
 
 /// Lists of rows that can be turned into `f32`.
-pub(super) trait Source: Sync {
+pub(super) trait ListRows: Sync {
     fn len(&self, list: usize) -> usize;
     /// The rows of all lists.
     fn total(&self) -> usize {
         self.len(0)
     }
-    /// The values of `room` that `count` rows need.
-    fn room(&self, _count: usize) -> usize {
+    /// The values of `buffer` that `count` rows need.
+    fn buffer_len(&self, _count: usize) -> usize {
         0
     }
     fn id(&self, list: usize, row: usize) -> i64;
-    /// Some rows of a list, which may use `room`.
+    /// Some rows of a list, which may use `buffer`.
     fn rows<'a>(
         &'a self,
         list: usize,
         rows: Range<usize>,
-        room: &'a mut Vec<f32>,
+        buffer: &'a mut Vec<f32>,
     ) -> Result<StoredRows<'a>>;
 }
 
 /// One list of `f32` rows.
-impl Source for List<'_> {
+impl ListRows for InvertedList<'_> {
     fn len(&self, _: usize) -> usize {
         self.len
     }
 
     fn id(&self, _: usize, row: usize) -> i64 {
-        List::id(self, row)
+        InvertedList::id(self, row)
     }
 
     fn rows(&self, _: usize, rows: Range<usize>, _: &mut Vec<f32>) -> Result<StoredRows<'_>> {
@@ -47,33 +47,35 @@ impl Source for List<'_> {
 #[derive(Clone, Copy)]
 pub(super) struct IvfLists<'a> {
     pub(super) ivf: &'a Ivf,
-    pub(super) lists: &'a Lists,
+    pub(super) lists: &'a InvertedLists,
     pub(super) file: &'a [u8],
 }
 
 impl<'a> IvfLists<'a> {
-    pub(super) fn list(&self, list: usize) -> List<'a> {
+    pub(super) fn list(&self, list: usize) -> InvertedList<'a> {
         self.lists.get(self.file, list)
     }
 }
 
 /// Lists whose codes are the rows themselves, or a byte for each column.
-pub(super) struct Stored<'a> {
+pub(super) struct IvfRows<'a> {
     index: IvfLists<'a>,
     /// For SQ8, what code 0 stands for in each column, and what each further code adds.
     steps: Option<[Vec<f32>; 2]>,
 }
 
-impl<'a> Stored<'a> {
+impl<'a> IvfRows<'a> {
     pub(super) fn new(index: IvfLists<'a>) -> Self {
-        let Codec::Sq8 { low, span } = &index.ivf.codec else { return Self { index, steps: None } };
+        let FineQuantizer::Sq8 { low, span } = &index.ivf.fine_quantizer else {
+            return Self { index, steps: None };
+        };
         let step: Vec<_> = span.iter().map(|span| span / 255.0).collect();
         let start = low.iter().zip(&step).map(|(low, step)| low + 0.5 * step).collect();
         Self { index, steps: Some([start, step]) }
     }
 }
 
-impl Source for Stored<'_> {
+impl ListRows for IvfRows<'_> {
     fn len(&self, list: usize) -> usize {
         self.index.list(list).len
     }
@@ -82,7 +84,7 @@ impl Source for Stored<'_> {
         self.index.lists.rows()
     }
 
-    fn room(&self, _: usize) -> usize {
+    fn buffer_len(&self, _: usize) -> usize {
         self.index.ivf.inner_dim
     }
 
@@ -94,17 +96,17 @@ impl Source for Stored<'_> {
         &'a self,
         list: usize,
         rows: Range<usize>,
-        room: &'a mut Vec<f32>,
+        buffer: &'a mut Vec<f32>,
     ) -> Result<StoredRows<'a>> {
         let codes = self.index.list(list).codes_from(rows.start);
         let Some([start, step]) = &self.steps else { return Ok(StoredRows::Floats(codes)) };
         if !self.index.ivf.residual {
             return Ok(StoredRows::Bytes { codes, start, step });
         }
-        room.clear();
-        room.extend(
+        buffer.clear();
+        buffer.extend(
             start.iter().zip(self.index.ivf.centroid(list)).map(|(start, centre)| start + centre),
         );
-        Ok(StoredRows::Bytes { codes, start: room, step })
+        Ok(StoredRows::Bytes { codes, start: buffer, step })
     }
 }

@@ -17,15 +17,15 @@ mod tuning;
 
 use std::path::Path;
 
-use list_rows::{IvfLists, Stored};
-use queries::{ENTRIES_PER_BATCH, Widths};
-pub(crate) use queries::{Effort, MAX_K, Queries};
-use tasks::Visit;
-use top_k::Best;
+use list_rows::{IvfLists, IvfRows};
+use queries::{CheckedParameters, ENTRIES_PER_BATCH};
+pub(crate) use queries::{MAX_K, Queries, SearchParameters};
+use tasks::ListVisit;
+use top_k::TopK;
 pub(super) use tuning::{exact_neighbours, least_nprobe};
 
-use super::faiss::{self, Lists};
-use super::model::{Codec, Ivf, Model};
+use super::faiss::{self, InvertedLists};
+use super::model::{FineQuantizer, Ivf, Model};
 use crate::array::{Array, ArrayMut};
 use crate::cluster::input;
 use crate::distance::{self, Metric};
@@ -39,15 +39,17 @@ const MAX_BATCH: usize = 1 << 13;
 pub(crate) struct Index {
     file: MappedFile,
     pub(crate) model: Model,
-    pub(crate) lists: Lists,
-    pq: Option<pq::Scanner>,
+    pub(crate) lists: InvertedLists,
+    pq: Option<pq::PqScanner>,
 }
 
 impl Index {
     pub(crate) fn open(path: &Path) -> Result<Self> {
         let (file, model, lists) = faiss::open(path)?;
         let pq = match &model.ivf {
-            Some(Ivf { codec: Codec::Pq(pq), .. }) => Some(pq::Scanner::new(pq, &lists)?),
+            Some(Ivf { fine_quantizer: FineQuantizer::Pq(pq), .. }) => {
+                Some(pq::PqScanner::new(pq, &lists)?)
+            }
             _ => None,
         };
         Ok(Self { file, model, lists, pq })
@@ -76,23 +78,27 @@ impl Index {
     }
 
     /// The file's own `nprobe` and `ef_search`, or 0 for one that has no meaning for its kind.
-    pub(crate) fn default_effort(&self) -> [usize; 2] {
+    pub(crate) fn default_parameters(&self) -> [usize; 2] {
         self.model.ivf.as_ref().map_or([0, 0], |ivf| {
             let ef = ivf.graph.as_ref().map(|graph| (graph.ef_search as usize).clamp(1, MAX_K));
             [ivf.nprobe.clamp(1, MAX_K), ef.unwrap_or(0)]
         })
     }
 
-    fn widths(&self, k: i64, effort: Effort) -> Result<Widths> {
+    fn check_parameters(&self, k: i64, parameters: SearchParameters) -> Result<CheckedParameters> {
         let checked = |name, value: i64| {
             let fits = (1..=MAX_K as i64).contains(&value);
             ensure!(fits, InvalidArgument, "{name} is {value}, but must be from 1 to {MAX_K}");
             Ok(value as usize)
         };
-        let [nprobe, ef] = self.default_effort();
-        let nprobe = effort.nprobe.map_or(Ok(nprobe), |nprobe| checked("nprobe", nprobe))?;
-        let ef = effort.ef_search.map_or(Ok(ef), |ef| checked("ef_search", ef))?;
-        Ok(Widths { k: checked("k", k)?, nprobe: nprobe.min(self.lists.len()), ef: ef.max(nprobe) })
+        let [nprobe, ef] = self.default_parameters();
+        let nprobe = parameters.nprobe.map_or(Ok(nprobe), |nprobe| checked("nprobe", nprobe))?;
+        let ef = parameters.ef_search.map_or(Ok(ef), |ef| checked("ef_search", ef))?;
+        Ok(CheckedParameters {
+            k: checked("k", k)?,
+            nprobe: nprobe.min(self.lists.len()),
+            ef: ef.max(nprobe),
+        })
     }
 
     /// The queries as checked `f32`.
@@ -111,17 +117,18 @@ impl Index {
         &self,
         queries: &Array,
         k: i64,
-        effort: Effort,
+        parameters: SearchParameters,
         distances: ArrayMut,
         ids: ArrayMut,
     ) -> Result<()> {
-        let (widths, values) = (self.widths(k, effort)?, self.read_queries(queries)?);
-        let (k, metric) = (widths.k, self.model.metric);
+        let (checked, values) =
+            (self.check_parameters(k, parameters)?, self.read_queries(queries)?);
+        let (k, metric) = (checked.k, self.model.metric);
         let shape = [&queries.shape()[..queries.shape().len() - 1], &[k]].concat();
         let distances = distances.into_slice::<f32>(&shape)?;
         let mut outputs = distances.chunks_mut(k).zip(ids.into_slice::<i64>(&shape)?.chunks_mut(k));
-        for queries in self.batches(&values, widths)? {
-            let tasks = self.find(queries, widths)?.into_iter().zip(&mut outputs);
+        for queries in self.batches(&values, checked)? {
+            let tasks = self.find(queries, checked)?.into_iter().zip(&mut outputs);
             let mut tasks = memory::collect(tasks, "the queries' results")?;
             parallel::for_each(tasks.chunks_mut((1 << 12) / k + 1), |tasks| {
                 for (best, (distances, ids)) in tasks {
@@ -143,19 +150,19 @@ impl Index {
     fn batches<'a>(
         &self,
         values: &'a [f32],
-        widths: Widths,
+        checked: CheckedParameters,
     ) -> Result<impl Iterator<Item = Queries<'a>> + use<'a>> {
         let (set, Model { metric, dim, .. }) = (InstructionSet::chosen()?, &self.model);
         let (metric, dim) = (*metric, *dim);
         let widest = self.model.ivf.as_ref().map_or(dim, |ivf| ivf.inner_dim.max(dim));
-        let entries = widths.k + widths.nprobe + widest / simd::LANES;
+        let entries = checked.k + checked.nprobe + widest / simd::LANES;
         let batch = (ENTRIES_PER_BATCH / entries).clamp(1, MAX_BATCH);
         Ok(values.chunks(batch * dim).map(move |values| Queries { set, metric, dim, values }))
     }
 
-    fn find(&self, queries: Queries, widths: Widths) -> Result<Vec<Best>> {
+    fn find(&self, queries: Queries, checked: CheckedParameters) -> Result<Vec<TopK>> {
         self.file.ensure_unchanged()?;
-        let best = self.scan(queries, widths)?;
+        let best = self.scan(queries, checked)?;
         // A lone query is over too soon for a second look to be worth its time.
         if queries.len() > 1 || self.model.ivf.is_none() {
             self.file.ensure_unchanged()?;
@@ -163,9 +170,9 @@ impl Index {
         Ok(best)
     }
 
-    fn scan(&self, queries: Queries, widths: Widths) -> Result<Vec<Best>> {
+    fn scan(&self, queries: Queries, checked: CheckedParameters) -> Result<Vec<TopK>> {
         let Some(ivf) = &self.model.ivf else {
-            return flat::exhaust(&self.lists.get(self.file.bytes(), 0), queries, widths.k);
+            return flat::search_all(&self.lists.get(self.file.bytes(), 0), queries, checked.k);
         };
         let rotated = match &ivf.rotation {
             Some(matrix) => Some(coarse::rotate(queries, matrix)?),
@@ -173,9 +180,9 @@ impl Index {
         };
         let values = rotated.as_deref().unwrap_or(queries.values);
         let queries = Queries { dim: ivf.inner_dim, values, ..queries };
-        let mut visits = coarse::probe(ivf, queries, widths)?;
+        let mut visits = coarse::probe(ivf, queries, checked)?;
         if ivf.coarse_metric != queries.metric {
-            for Visit { query, list, cost } in &mut visits {
+            for ListVisit { query, list, cost } in &mut visits {
                 let centroid = ivf.centroid(*list as usize);
                 *cost =
                     distance::cost_of(queries.set, queries.metric, queries.get(*query), centroid);
@@ -183,8 +190,8 @@ impl Index {
         }
         let lists = IvfLists { ivf, lists: &self.lists, file: self.file.bytes() };
         match &self.pq {
-            Some(pq) => pq.scan(lists, queries, &visits, widths.k),
-            None => flat::scan(&Stored::new(lists), queries, visits, widths.k),
+            Some(pq) => pq.scan(lists, queries, &visits, checked.k),
+            None => flat::scan(&IvfRows::new(lists), queries, visits, checked.k),
         }
     }
 }

@@ -16,42 +16,42 @@ use once_cell::race::OnceBox;
 
 use super::list_rows::IvfLists;
 use super::queries::Queries;
-use super::tasks::{self, Visit};
-use super::top_k::Best;
+use super::tasks::{self, ListVisit};
+use super::top_k::TopK;
 use crate::distance::{self, Metric, PqTerm};
 use crate::error::Result;
 use crate::host::log::fallback;
 use crate::host::{interrupt, memory};
-use crate::index::faiss::Lists;
-use crate::index::model::Pq;
+use crate::index::faiss::InvertedLists;
+use crate::index::model::ProductQuantizer;
 use crate::simd::InstructionSet;
 
 const ROWS_PER_BLOCK: usize = 1 << 12;
 /// Past this, second terms are worked out on every visit, to the same result.
-const MAX_KEPT_BYTES: usize = 1 << 30;
+const MAX_CACHED_BYTES: usize = 1 << 30;
 const LOOKUPS_PER_TASK: [usize; 2] = [1 << 16, 1 << 20];
 
-pub(super) struct Scanner {
+pub(super) struct PqScanner {
     parts: usize,
     bits: usize,
     /// The codebooks as `[column][codeword]`.
     columns: Vec<f32>,
     /// The second terms of each block of each list.
-    kept: Vec<OnceBox<Vec<f32>>>,
-    kept_bytes: AtomicUsize,
+    cached_terms: Vec<OnceBox<Vec<f32>>>,
+    cached_bytes: AtomicUsize,
 }
 
 /// One thread's working memory.
-struct Scratch {
+struct PqScratch {
     /// Whose `table` is.
     query: Option<u32>,
     table: Vec<f32>,
     costs: Vec<f32>,
 }
 
-impl Scanner {
-    pub(super) fn new(pq: &Pq, lists: &Lists) -> Result<Self> {
-        let Pq { parts, bits, ref codebooks } = *pq;
+impl PqScanner {
+    pub(super) fn new(pq: &ProductQuantizer, lists: &InvertedLists) -> Result<Self> {
+        let ProductQuantizer { parts, bits, ref codebooks } = *pq;
         let (words, width) = (1 << bits, (codebooks.len() >> bits) / parts);
         let mut columns = memory::zeroed(codebooks.len(), "the codebooks")?;
         for (at, &value) in codebooks.iter().enumerate() {
@@ -60,8 +60,8 @@ impl Scanner {
             columns[(part * width + column) * words + word] = value;
         }
         let blocks = lists.len() + lists.rows() / ROWS_PER_BLOCK;
-        let kept = memory::collect((0..blocks).map(|_| OnceBox::new()), "the lists")?;
-        Ok(Self { parts, bits, columns, kept, kept_bytes: 0.into() })
+        let cached_terms = memory::collect((0..blocks).map(|_| OnceBox::new()), "the lists")?;
+        Ok(Self { parts, bits, columns, cached_terms, cached_bytes: 0.into() })
     }
 
     /// Each query's best `k` rows of the lists that it visits. A query's visits are together.
@@ -69,11 +69,11 @@ impl Scanner {
         &self,
         index: IvfLists,
         queries: Queries,
-        visits: &[Visit],
+        visits: &[ListVisit],
         k: usize,
-    ) -> Result<Vec<Best>> {
+    ) -> Result<Vec<TopK>> {
         let set = queries.set;
-        let best = Best::many(queries.len(), k, index.lists.rows())?;
+        let best = TopK::many(queries.len(), k, index.lists.rows())?;
         let (term, has_second) = match queries.metric {
             Metric::L2 if index.ivf.residual => (PqTerm::Product(-2.0), true),
             Metric::L2 => (PqTerm::SquaredDifference, false),
@@ -81,16 +81,16 @@ impl Scanner {
         };
         let start = || {
             let costs = memory::with_capacity(ROWS_PER_BLOCK, "a block of rows")?;
-            Ok(Scratch { query: None, table: self.table()?, costs })
+            Ok(PqScratch { query: None, table: self.table()?, costs })
         };
         // Making a table takes as long as scanning this many rows. Visits count as longer by their
         // share of that, so that tasks are even however short the lists.
         let table_rows = self.columns.len() / (8 * self.parts);
         let padding = table_rows * queries.len() / visits.len().max(1);
-        let len = |visit: &Visit| index.list(visit.list as usize).len + padding;
+        let len = |visit: &ListVisit| index.list(visit.list as usize).len + padding;
         let [least, most] = LOOKUPS_PER_TASK.map(|n| n.div_ceil(self.parts).max(4 * table_rows));
-        tasks::spread(visits, len, least..=most, start, |scratch, visit, rows| {
-            let Scratch { query, table, costs } = scratch;
+        tasks::run_scans(visits, len, least..=most, start, |scratch, visit, rows| {
+            let PqScratch { query, table, costs } = scratch;
             let (number, list) = (visit.list as usize, index.list(visit.list as usize));
             let mut rows = rows.start..rows.end.min(list.len);
             if !rows.is_empty() && query.replace(visit.query) != Some(visit.query) {
@@ -128,7 +128,8 @@ impl Scanner {
         block: usize,
     ) -> Result<Cow<'_, [f32]>> {
         // A list has at most one block more than the rows before the next one account for.
-        let slot = &self.kept[list + index.lists.rows_before(list) / ROWS_PER_BLOCK + block];
+        let slot =
+            &self.cached_terms[list + index.lists.rows_before(list) / ROWS_PER_BLOCK + block];
         if let Some(terms) = slot.get() {
             return Ok(Cow::Borrowed(terms));
         }
@@ -142,11 +143,11 @@ impl Scanner {
         );
         let mut terms = memory::zeroed(ROWS_PER_BLOCK.min(rows.len - first), "the rows' terms")?;
         distance::add_pq_entries(set, &table, self.bits, rows.codes_from(first), &mut terms);
-        Ok(match self.kept_bytes.fetch_add(size_of_val(&terms[..]), Relaxed) {
-            ..MAX_KEPT_BYTES => Cow::Borrowed(slot.get_or_init(|| Box::new(terms))),
+        Ok(match self.cached_bytes.fetch_add(size_of_val(&terms[..]), Relaxed) {
+            ..MAX_CACHED_BYTES => Cow::Borrowed(slot.get_or_init(|| Box::new(terms))),
             _ => {
                 fallback!(
-                    "a search has kept {MAX_KEPT_BYTES} bytes of terms for PQ codes, which is the \
+                    "a search has kept {MAX_CACHED_BYTES} bytes of terms for PQ codes, which is the \
                      limit; the other rows' terms are worked out on every visit"
                 );
                 Cow::Owned(terms)

@@ -8,14 +8,14 @@ pub(super) const ENTRIES_PER_BATCH: usize = 1 << 20;
 
 /// How hard to look. Nothing stands for the file's own setting.
 #[derive(Clone, Copy)]
-pub(crate) struct Effort {
+pub(crate) struct SearchParameters {
     pub(crate) nprobe: Option<i64>,
     pub(crate) ef_search: Option<i64>,
 }
 
 /// The checked numbers of one call.
 #[derive(Clone, Copy)]
-pub(super) struct Widths {
+pub(super) struct CheckedParameters {
     pub(super) k: usize,
     pub(super) nprobe: usize,
     /// At least `nprobe`.

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::flat;
-use super::list_rows::Source;
-use super::{Effort, Index};
+use super::list_rows::ListRows;
+use super::{Index, SearchParameters};
 use crate::array::Array;
 use crate::cluster::input;
 use crate::distance::StoredRows;
@@ -12,17 +12,17 @@ use crate::error::{Result, ensure, error};
 use crate::host::{interrupt, memory};
 use crate::table::Tensor;
 
-struct Originals<'a> {
+struct OriginalRows<'a> {
     rows: &'a Tensor,
     ids: Option<&'a [i64]>,
 }
 
-impl Source for Originals<'_> {
+impl ListRows for OriginalRows<'_> {
     fn len(&self, _: usize) -> usize {
         self.rows.len()
     }
 
-    fn room(&self, count: usize) -> usize {
+    fn buffer_len(&self, count: usize) -> usize {
         count.min(self.rows.len()) * self.rows.shape()[1]
     }
 
@@ -30,10 +30,10 @@ impl Source for Originals<'_> {
         &'a self,
         _: usize,
         rows: Range<usize>,
-        room: &'a mut Vec<f32>,
+        buffer: &'a mut Vec<f32>,
     ) -> Result<StoredRows<'a>> {
-        room.resize(rows.len() * self.rows.shape()[1], 0.0);
-        Ok(StoredRows::Floats(bytemuck::cast_slice(self.rows.block_f32(rows, room)?)))
+        buffer.resize(rows.len() * self.rows.shape()[1], 0.0);
+        Ok(StoredRows::Floats(bytemuck::cast_slice(self.rows.block_f32(rows, buffer)?)))
     }
 
     fn id(&self, _: usize, row: usize) -> i64 {
@@ -48,9 +48,10 @@ impl Index {
         (rows, ids): (&Tensor, Option<&Array>),
         queries: &Array,
         k: i64,
-        effort: Effort,
+        parameters: SearchParameters,
     ) -> Result<f64> {
-        let (widths, values) = (self.widths(k, effort)?, self.read_queries(queries)?);
+        let (checked, values) =
+            (self.check_parameters(k, parameters)?, self.read_queries(queries)?);
         let (shape, count) = ([self.lists.rows(), self.model.dim], self.lists.rows());
         input::columns(rows.dtype(), rows.shape())?;
         ensure!(
@@ -67,11 +68,12 @@ impl Index {
             );
         }
         let ids = ids.map(memory::ids).transpose()?;
-        let originals = Originals { rows, ids: ids.as_deref() };
+        let originals = OriginalRows { rows, ids: ids.as_deref() };
         let (mut hits, mut wanted) = (0usize, 0usize);
-        for queries in self.batches(&values, widths)? {
-            let exact = rows.while_unchanged(|| flat::exhaust(&originals, queries, widths.k))?;
-            for (exact, found) in exact.iter().zip(self.find(queries, widths)?) {
+        for queries in self.batches(&values, checked)? {
+            let exact =
+                rows.while_unchanged(|| flat::search_all(&originals, queries, checked.k))?;
+            for (exact, found) in exact.iter().zip(self.find(queries, checked)?) {
                 interrupt::check()?;
                 let mut found = memory::collect(found.take().map(|(_, id)| id), "the results")?;
                 found.sort_unstable();

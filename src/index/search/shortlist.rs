@@ -1,10 +1,10 @@
 //! Compares many queries with every row of a long list. A sieve rules out nearly all pairs, and
 //! the rest get their canonical costs, so the results are those of the plain scan.
 
-use super::list_rows::Source;
+use super::list_rows::ListRows;
 use super::queries::Queries;
 use super::tasks;
-use super::top_k::Best;
+use super::top_k::TopK;
 use crate::distance::{self, MAX_COLUMNS, PairScratch, PairShortlist, TILE_ROWS};
 use crate::error::Result;
 use crate::host::{memory, parallel};
@@ -20,14 +20,14 @@ const VALUES_PER_BLOCK: usize = 1 << 15;
 const MAX_TILES_PER_BLOCK: usize = 16;
 const BLOCKS_PER_TASK: usize = 16;
 
-pub(super) fn suits(rows: usize, queries: Queries, k: usize) -> bool {
+pub(super) fn is_worthwhile(rows: usize, queries: Queries, k: usize) -> bool {
     queries.len() >= MIN_QUERIES && rows / k >= MIN_ROWS_PER_RESULT && queries.dim <= MAX_COLUMNS
 }
 
 /// Each query's best `k` rows of a source with one list.
-pub(super) fn exhaust(source: &impl Source, queries: Queries, k: usize) -> Result<Vec<Best>> {
+pub(super) fn search_all(source: &impl ListRows, queries: Queries, k: usize) -> Result<Vec<TopK>> {
     let Queries { set, metric, dim, values } = queries;
-    let best = Best::many(queries.len(), k, source.total())?;
+    let best = TopK::many(queries.len(), k, source.total())?;
     let scans = (values.chunks(QUERIES_PER_SCAN * dim).zip(best.chunks(QUERIES_PER_SCAN)))
         .map(|(values, best)| {
             Ok((Queries { values, ..queries }, PairShortlist::new(set, metric, values, dim)?, best))
@@ -36,18 +36,22 @@ pub(super) fn exhaust(source: &impl Source, queries: Queries, k: usize) -> Resul
     let block = (VALUES_PER_BLOCK / dim / TILE_ROWS).clamp(1, MAX_TILES_PER_BLOCK) * TILE_ROWS;
     let start = || {
         let decoded: Vec<f32> = memory::zeroed(block * dim, "a block of rows")?;
-        let room = memory::with_capacity(source.room(block), "a block of rows")?;
+        let buffer = memory::with_capacity(source.buffer_len(block), "a block of rows")?;
         let pairs = memory::with_capacity(block * QUERIES_PER_SCAN, "a block's candidates")?;
-        Ok((decoded, PairScratch::new(block, dim)?, room, Vec::new(), pairs))
+        Ok((decoded, PairScratch::new(block, dim)?, buffer, Vec::new(), pairs))
     };
     let (len, sizes) = (|_: &_| source.len(0), block..=block * BLOCKS_PER_TASK);
-    tasks::spread(&scans, len, sizes, start, |state, scan, rows| {
-        let ((decoded, codes, room, limits, pairs), (queries, sieve, best)) = (state, scan);
+    tasks::run_scans(&scans, len, sizes, start, |state, scan, rows| {
+        let ((decoded, codes, buffer, limits, pairs), (queries, sieve, best)) = (state, scan);
         for part in parallel::ranges(rows.len(), block) {
             let (first, decoded) = (rows.start + part.start, &mut decoded[..part.len() * dim]);
-            distance::decode_stored(set, source.rows(0, first..first + part.len(), room)?, decoded);
+            distance::decode_stored(
+                set,
+                source.rows(0, first..first + part.len(), buffer)?,
+                decoded,
+            );
             limits.clear();
-            limits.extend(best.iter().map(Best::limit));
+            limits.extend(best.iter().map(TopK::limit));
             sieve.shortlist(decoded, limits, codes, pairs);
             for &[row, query] in &*pairs {
                 let values = &decoded[row as usize * dim..][..dim];

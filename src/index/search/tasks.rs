@@ -12,7 +12,7 @@ const WANTED_TASKS: usize = 16;
 
 /// A query's visit to a list.
 #[derive(Clone, Copy)]
-pub(super) struct Visit {
+pub(super) struct ListVisit {
     pub(super) query: u32,
     pub(super) list: u32,
     /// That of the list's centroid.
@@ -21,7 +21,7 @@ pub(super) struct Visit {
 
 /// Runs `work` on the rows of every scan, in tasks of a size in `rows_per_task`. A task may hold
 /// many short scans, or a part of a long one. `start` makes each thread's state.
-pub(super) fn spread<T: Sync, S: Send>(
+pub(super) fn run_scans<T: Sync, S: Send>(
     scans: &[T],
     len: impl Fn(&T) -> usize,
     rows_per_task: RangeInclusive<usize>,

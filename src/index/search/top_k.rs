@@ -8,16 +8,16 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use crate::error::{Result, error};
 use crate::host::fork::lock;
 use crate::host::memory;
-use crate::index::hnsw::Cost;
+use crate::index::hnsw::OrderedCost;
 
-pub(super) struct Best {
+pub(super) struct TopK {
     k: usize,
     /// The bits of a cost above which a row has no chance. It spares most offers the lock.
     limit: AtomicU32,
-    heap: Mutex<BinaryHeap<(Cost, i64)>>,
+    heap: Mutex<BinaryHeap<(OrderedCost, i64)>>,
 }
 
-impl Best {
+impl TopK {
     /// One for each of `queries`, which are offered at most `rows` rows. No offer allocates.
     pub(super) fn many(queries: usize, k: usize, rows: usize) -> Result<Vec<Self>> {
         let mut all = memory::with_capacity(queries, "the queries' results")?;
@@ -52,7 +52,7 @@ impl Best {
             let heap = locked.get_or_insert_with(|| lock(&self.heap));
             for (row, &cost) in (group * GROUP..).zip(costs) {
                 if cost <= limit {
-                    let entry = (Cost::new(cost), id(row));
+                    let entry = (OrderedCost::new(cost), id(row));
                     if heap.len() < self.k {
                         heap.push(entry);
                     } else if let Some(mut worst) = heap.peek_mut().filter(|worst| entry < **worst)

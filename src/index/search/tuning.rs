@@ -2,9 +2,9 @@
 
 use super::coarse::probe;
 use super::flat;
-use super::queries::{ENTRIES_PER_BATCH, MAX_K, Queries, Widths};
+use super::queries::{CheckedParameters, ENTRIES_PER_BATCH, MAX_K, Queries};
 use crate::error::Result;
-use crate::index::faiss::List;
+use crate::index::faiss::InvertedList;
 use crate::index::model::Ivf;
 
 /// The lists that the first try visits.
@@ -16,7 +16,7 @@ pub(crate) fn exact_neighbours(
     queries: Queries,
     k: usize,
 ) -> Result<impl Iterator<Item = impl Iterator<Item = (f32, i64)> + use<>> + use<>> {
-    let best = flat::exhaust(&List::of_rows(rows, queries.dim), queries, k)?;
+    let best = flat::search_all(&InvertedList::of_rows(rows, queries.dim), queries, k)?;
     Ok(best.into_iter().map(|best| best.take()))
 }
 
@@ -53,7 +53,8 @@ fn ranks(ivf: &Ivf, queries: Queries, wanted: &[Vec<u32>], nprobe: usize) -> Res
     let batch = ENTRIES_PER_BATCH.div_ceil(nprobe);
     let mut ranks = Vec::new();
     for (values, wanted) in queries.values.chunks(batch * queries.dim).zip(wanted.chunks(batch)) {
-        let visits = probe(ivf, Queries { values, ..queries }, Widths { k: 1, nprobe, ef })?;
+        let visits =
+            probe(ivf, Queries { values, ..queries }, CheckedParameters { k: 1, nprobe, ef })?;
         for visits in visits.chunk_by(|a, b| a.query == b.query) {
             let rank = |list: &u32| visits.iter().position(|visit| visit.list == *list);
             ranks.extend(wanted[visits[0].query as usize].iter().filter_map(rank));
