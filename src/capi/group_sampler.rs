@@ -166,12 +166,9 @@ pub unsafe extern "C" fn rowfeed_group_sampler_slice(
     padding: *const rowfeed_array,
 ) -> rowfeed_status {
     guard(|| {
-        let given =
-            [(indices, "indices"), (padding, "padding")].into_iter().find(|out| !out.0.is_null());
-        let count = given.map_or(Ok(0), |(out, name)| array::input(out, name)?.vector_len())?;
         let indices = array::optional_output(indices, "indices")?;
         let padding = array::optional_output(padding, "padding")?;
-        handle::get(sampler, "sampler")?.0.slice(epoch, position, count, indices, padding)
+        handle::get(sampler, "sampler")?.0.slice(epoch, position, indices, padding)
     })
 }
 
@@ -205,8 +202,8 @@ pub unsafe extern "C" fn rowfeed_group_sampler_restore(
 ) -> rowfeed_status {
     guard(|| {
         let state = ptr::list(state.cast(), size, "state")?;
-        let place = handle::get(sampler, "sampler")?.0.restore(state)?;
-        ptr::put(epoch, "epoch", place.0)?;
-        ptr::put(position, "position", place.1)
+        let (saved_epoch, saved_position) = handle::get(sampler, "sampler")?.0.restore(state)?;
+        ptr::put(epoch, "epoch", saved_epoch)?;
+        ptr::put(position, "position", saved_position)
     })
 }

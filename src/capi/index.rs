@@ -88,7 +88,8 @@ impl Options for rowfeed_index_search_options {
 }
 
 unsafe fn parameters(options: *const rowfeed_index_search_options) -> Result<SearchParameters> {
-    let (options, given) = (sized::read(options)?, |value| (value != 0).then_some(value));
+    let options = sized::read(options)?;
+    let given = |value| (value != 0).then_some(value);
     Ok(SearchParameters { nprobe: given(options.nprobe), ef_search: given(options.ef_search) })
 }
 
@@ -112,7 +113,7 @@ pub unsafe extern "C" fn rowfeed_index_open(
 ) -> rowfeed_status {
     handle::new(index, "index", || {
         let index = Index::open(ptr::path(path)?)?;
-        let spec = lasting(index.model.spec().to_string());
+        let spec = lasting(index.info().spec.to_string());
         Ok(rowfeed_index { index, spec })
     })
 }
@@ -131,21 +132,21 @@ pub unsafe extern "C" fn rowfeed_index_get_info(
 ) -> rowfeed_status {
     guard(|| {
         let rowfeed_index { index, spec } = handle::get(index, "index")?;
-        let (model, [nprobe, ef_search]) = (&index.model, index.default_parameters());
+        let found = index.info();
         let value = rowfeed_index_info {
             struct_size: 0,
             spec: spec.as_ptr(),
-            metric: match model.metric {
+            metric: match found.metric {
                 Metric::L2 => ROWFEED_METRIC_L2,
                 Metric::InnerProduct => ROWFEED_METRIC_INNER_PRODUCT,
             },
-            dim: model.dim as i64,
-            count: index.lists.rows() as i64,
-            lists: model.ivf.as_ref().map_or(0, |ivf| ivf.lists() as i64),
-            code_bytes: model.code_size() as i64,
-            nprobe: nprobe as i64,
-            ef_search: ef_search as i64,
-            file_id: index.file_id(),
+            dim: found.dim as i64,
+            count: found.count as i64,
+            lists: found.lists as i64,
+            code_bytes: found.code_bytes as i64,
+            nprobe: found.nprobe as i64,
+            ef_search: found.ef_search as i64,
+            file_id: found.file_id,
         };
         sized::write(info, "info", value)
     })
@@ -187,13 +188,15 @@ pub unsafe extern "C" fn rowfeed_index_search(
 ) -> rowfeed_status {
     let stream = Stream::from_raw(stream);
     guard(|| {
-        let (index, parameters) = (&handle::get(index, "index")?.index, parameters(options)?);
+        let index = &handle::get(index, "index")?.index;
+        let parameters = parameters(options)?;
         array::ensure_apart(&[(distances, "distances"), (ids, "ids")], &[(queries, "queries")])?;
         let queries = array::any_input(queries, "queries")?.to_host(stream)?;
         let mut distances = array::any_output(distances, "distances")?.draft(stream)?;
         let mut ids = array::any_output(ids, "ids")?.draft(stream)?;
         index.search(queries.array(), k, parameters, distances.array(), ids.array())?;
-        distances.deliver().and_then(|()| ids.deliver())
+        distances.deliver()?;
+        ids.deliver()
     })
 }
 
@@ -213,11 +216,13 @@ pub unsafe extern "C" fn rowfeed_index_recall(
     recall: *mut f64,
 ) -> rowfeed_status {
     guard(|| {
-        let (index, parameters) = (&handle::get(index, "index")?.index, parameters(options)?);
+        let index = &handle::get(index, "index")?.index;
+        let parameters = parameters(options)?;
         ptr::put(recall, "recall", 0.0)?;
         let ids = array::optional_on_host(ids, "ids")?;
-        let rows = (&handle::get(rows, "rows")?.0, ids.as_ref().map(HostCopy::array));
+        let ids = ids.as_ref().map(HostCopy::array);
+        let rows = &handle::get(rows, "rows")?.0;
         let queries = array::any_input(queries, "queries")?.settled_on_host()?;
-        ptr::put(recall, "recall", index.recall(rows, queries.array(), k, parameters)?)
+        ptr::put(recall, "recall", index.recall(rows, ids, queries.array(), k, parameters)?)
     })
 }

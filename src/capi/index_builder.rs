@@ -18,7 +18,7 @@ use crate::comm::Communicator;
 use crate::cuda::array::HostCopy;
 use crate::error::{Result, error};
 use crate::host::float_mode;
-use crate::index::build::{self, AddSource, BlockRequest, BuildStage, IndexBuilder};
+use crate::index::build::{self, BlockRequest, BuildStage, IndexBuilder};
 
 /// Trains and fills an index in Faiss's format, and keeps its progress in a work folder.
 ///
@@ -102,9 +102,12 @@ unsafe fn with_options<A, T>(
 ) -> Result<T> {
     let given = sized::read(options)?;
     let comm = comm::or_alone(given.comm)?;
-    let (report, context) = (given.progress, given.progress_context.expose_provenance());
+    let report = given.progress;
+    let context = given.progress_context.expose_provenance();
     let progress = move |stage: BuildStage, done: usize, total: usize| {
-        let (stage, done, total) = (stage.name().as_ptr(), done as i64, total as i64);
+        let stage = stage.name().as_ptr();
+        let done = done as i64;
+        let total = total as i64;
         let struct_size = size_of::<rowfeed_index_progress>();
         let progress = rowfeed_index_progress { struct_size, stage, done, total };
         let context = std::ptr::with_exposed_provenance_mut(context);
@@ -127,8 +130,10 @@ unsafe fn with_options<A, T>(
 
 /// The whole body of an export that makes a builder.
 unsafe fn new_builder<'a, A>(
-    (call, options): (&str, *const rowfeed_index_builder_options),
-    (work_dir, out): (*const c_char, *mut *mut rowfeed_index_builder),
+    call: &str,
+    options: *const rowfeed_index_builder_options,
+    work_dir: *const c_char,
+    out: *mut *mut rowfeed_index_builder,
     arguments: impl FnOnce() -> Result<A>,
     make: impl FnOnce(A, &'a Path, build::Options) -> Result<IndexBuilder>,
 ) -> rowfeed_status {
@@ -201,14 +206,15 @@ pub unsafe extern "C" fn rowfeed_index_build(
     options: *const rowfeed_index_builder_options,
 ) -> rowfeed_status {
     let arguments = || {
-        let work_dir = (!work_dir.is_null()).then(|| ptr::path(work_dir)).transpose()?;
-        let (rows, ids) =
-            (handle::get(rows, "rows")?.0.clone(), array::optional_on_host(ids, "ids")?);
-        Ok((rows, ids, self::spec(spec)?, (ptr::path(path)?, work_dir)))
+        let work_dir = if work_dir.is_null() { None } else { Some(ptr::path(work_dir)?) };
+        let rows = handle::get(rows, "rows")?.0.clone();
+        let ids = array::optional_on_host(ids, "ids")?;
+        Ok((rows, ids, self::spec(spec)?, ptr::path(path)?, work_dir))
     };
     guard(|| {
-        with_options("build an index", options, arguments, |(rows, ids, spec, paths), options| {
-            build::build(rows, ids.as_ref().map(HostCopy::array), spec, paths, &options)
+        with_options("build an index", options, arguments, |arguments, options| {
+            let (rows, ids, spec, path, work_dir) = arguments;
+            build::build(rows, ids.as_ref().map(HostCopy::array), spec, path, work_dir, &options)
         })
     })
 }
@@ -227,7 +233,7 @@ pub unsafe extern "C" fn rowfeed_index_builder_new(
     builder: *mut *mut rowfeed_index_builder,
 ) -> rowfeed_status {
     let make = |spec, work_dir, options| IndexBuilder::new(spec, dim, work_dir, options);
-    new_builder(("make an index builder", options), (work_dir, builder), || self::spec(spec), make)
+    new_builder("make an index builder", options, work_dir, builder, || self::spec(spec), make)
 }
 
 /// Makes a builder that adds to the trained index in the file at `path`, which may have rows.
@@ -241,8 +247,8 @@ pub unsafe extern "C" fn rowfeed_index_builder_open(
     options: *const rowfeed_index_builder_options,
     builder: *mut *mut rowfeed_index_builder,
 ) -> rowfeed_status {
-    let call = ("open an index builder", options);
-    new_builder(call, (work_dir, builder), || ptr::path(path), IndexBuilder::open)
+    let path = || ptr::path(path);
+    new_builder("open an index builder", options, work_dir, builder, path, IndexBuilder::open)
 }
 
 /// Frees the handle. The work folder stays.
@@ -275,7 +281,7 @@ pub unsafe extern "C" fn rowfeed_index_builder_add(
 ) -> rowfeed_status {
     let arguments = || Ok((handle::get(rows, "rows")?, array::optional_on_host(ids, "ids")?));
     on_builder("add a table to an index", builder, arguments, |builder, (rows, ids)| {
-        builder.add(&AddSource::Table(rows.0.clone()), ids.as_ref().map(HostCopy::array))
+        builder.add(rows.0.clone(), ids.as_ref().map(HostCopy::array))
     })
 }
 
@@ -314,14 +320,14 @@ pub unsafe extern "C" fn rowfeed_index_builder_add_blocks(
     on_builder("add blocks to an index", builder, arguments, |builder, arguments| {
         let (count, read_block, ids, fingerprint) = arguments;
         let read = &|block: BlockRequest| {
-            let (start, stop) = (block.range.start as i64, block.range.end as i64);
+            let start = block.range.start as i64;
+            let stop = block.range.end as i64;
             let mut block = handle::Tagged::new(rowfeed_index_block(block));
             let lent = handle::Tagged::handle(&raw mut block);
             let status = float_mode::with_callers(|| read_block(context, start, stop, lent));
             (block.value.0, status == 0)
         };
-        let source = AddSource::Callback { count, read, fingerprint };
-        builder.add(&source, ids.as_ref().map(HostCopy::array))
+        builder.add_blocks(count, read, ids.as_ref().map(HostCopy::array), fingerprint)
     })
 }
 
@@ -341,7 +347,7 @@ pub unsafe extern "C" fn rowfeed_index_block_set(
         let given = rows.and_then(|rows| Ok((rows, array::optional_on_host(ids, "ids")?)));
         let arrays =
             given.as_ref().map(|(rows, ids)| (rows.array(), ids.as_ref().map(HostCopy::array)));
-        block.fill(arrays.map_err(Clone::clone))
+        block.set(arrays.map_err(Clone::clone))
     })
 }
 

@@ -117,10 +117,9 @@ pub unsafe extern "C" fn rowfeed_sequence_sampler_next(
     starts: *const rowfeed_array,
 ) -> rowfeed_status {
     guard(|| {
-        let shape = array::input(indices, "indices")?.shape().to_vec();
         let indices = array::output(indices, "indices")?;
         let starts = array::optional_output(starts, "starts")?;
-        handle::get(sampler, "sampler")?.0.next(indices, starts, &shape)
+        handle::get(sampler, "sampler")?.0.next(indices, starts)
     })
 }
 

@@ -22,12 +22,12 @@ fn build(spec: &str, metric: Metric, path: &Path, work_dir: Option<&Path>) -> Re
     let (comm, progress) = (Arc::new(Alone), Box::new(|_, _, _| true));
     let options =
         build::Options { metric, seed: 1, block_rows: 8, devices: vec![], comm, progress };
-    build::build(rows, None, spec, (path, work_dir), &options)
+    build::build(rows, None, spec, path, work_dir, &options)
 }
 
 fn search(path: &Path) -> Result<()> {
     let index = Index::open(path)?;
-    let (dim, mut distances, mut ids) = (index.model.dim, [0f32; 3], [0i64; 3]);
+    let (dim, mut distances, mut ids) = (index.info().dim, [0f32; 3], [0i64; 3]);
     let settings = [None, Some(5)].map(|nprobe| SearchParameters { nprobe, ef_search: None });
     settings.into_iter().try_for_each(|parameters| {
         let distances = ArrayMut::from_slice("distances", &mut distances, &[3]);

@@ -25,14 +25,12 @@ fn sampler_states() {
             let grouped = group.restore(state).map(|(epoch, position)| {
                 let left = batch.len().min(group.length() - position as usize);
                 let out = ArrayMut::from_slice("out", &mut batch[..left], &[left]);
-                group.slice(epoch, position, left, Some(out), None).unwrap();
+                group.slice(epoch, position, Some(out), None).unwrap();
             });
             // A far step is replayed, which takes time in proportion.
             let played = sequence.restore(state).map(|()| {
                 if sequence.step() < 1000 {
-                    sequence
-                        .next(ArrayMut::from_slice("out", &mut batch, &[2]), None, &[2])
-                        .unwrap();
+                    sequence.next(ArrayMut::from_slice("out", &mut batch, &[2]), None).unwrap();
                 }
             });
             assert!(batch.iter().all(|index| (0..SAMPLES as i64).contains(index)));

@@ -1,4 +1,15 @@
-//! Nearest-neighbour indexes in Faiss's file format.
+//! Nearest-neighbour indexes in Faiss's file format: building them, and searching them.
+//!
+//! An IVF index clusters its rows into inverted lists, and stores each row as a code in the list of
+//! its nearest centroid. A search scans only the lists that are nearest to the query.
+//!
+//! - `spec`: parses factory strings such as `IVF1024,PQ32`.
+//! - `model`: a trained index without its rows.
+//! - `faiss`: reads and writes the file format.
+//! - `hnsw`: a graph over the centroids, which finds a row's nearest lists.
+//! - `search`: searches a mapped file, and measures its recall.
+//! - `build`: trains and fills an index, on many ranks, and resumes after a kill.
+//! - `sort`: a sort that can be interrupted.
 
 pub(crate) mod build;
 mod faiss;

@@ -1,4 +1,7 @@
-//! A trained index without its rows, as plain data.
+//! A trained index without its rows, as plain data: the rotation, the centroids, their graph and
+//! the quantiser.
+//!
+//! A build trains a [`Model`], `faiss` writes and reads it, and a search uses it.
 
 use super::Spec;
 use super::hnsw::{Hnsw, Points};
@@ -11,7 +14,7 @@ pub(crate) struct Model {
     pub(crate) metric: Metric,
     /// The columns of a row or a query.
     pub(crate) dim: usize,
-    /// Nothing for `Flat`.
+    /// `None` for `Flat`.
     pub(crate) ivf: Option<Ivf>,
 }
 
@@ -35,6 +38,7 @@ pub(crate) struct Ivf {
     pub(crate) nprobe: usize,
 }
 
+/// How a row in a list is encoded.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum FineQuantizer {
     /// The values themselves.

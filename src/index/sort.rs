@@ -1,4 +1,7 @@
 //! A sort that can be interrupted, for the random keys of samples and of a graph's nodes.
+//!
+//! The keys are spread evenly, so one pass puts the values into buckets of about equal size. The
+//! buckets are then sorted in parallel, with a check for an interrupt between them.
 
 use bytemuck::Zeroable;
 

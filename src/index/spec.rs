@@ -1,5 +1,8 @@
-//! Factory strings: `Flat`, and `[OPQm[_d],]IVFn[_HNSWm],{Flat|SQ8|PQm[xb][np]}`, in each of the
-//! spellings that Faiss takes.
+//! Parses and prints Faiss's factory strings: `Flat`, and
+//! `[OPQm[_d],]IVFn[_HNSWm],{Flat|SQ8|PQm[xb][np]}`.
+//!
+//! The text is cut at its commas, and each part is read in any spelling that Faiss takes. Printing
+//! gives one canonical spelling, which work folders store and compare.
 
 use std::fmt::{self, Display};
 use std::ops::RangeInclusive;

@@ -1,4 +1,7 @@
-//! Encodes the blocks of one add that the work folder lacks, on all ranks.
+//! Adds rows: encodes the blocks of one add that the work folder lacks.
+//!
+//! The rows are cut into blocks of `block_rows`. Ranks take the missing blocks in turn, and save
+//! each as a sorted run. A manifest of the rows and ids keeps a rerun from mixing in other ones.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -17,14 +20,15 @@ use crate::array::Array;
 use crate::error::{Result, ensure, error};
 use crate::host::{interrupt, memory, parallel};
 use crate::index::model::Model;
+use crate::table::Tensor;
 
 /// A block without ids, and one with them, if there is any.
 type IdPresence = [Option<usize>; 2];
 
-/// The blocks of an add.
+/// One call that adds rows, and the blocks into which it cuts them.
 #[derive(Clone, Copy)]
-pub(super) struct Add {
-    /// Among the builder's adds.
+pub(super) struct AddCall {
+    /// Its number among the builder's adds.
     pub(super) number: usize,
     /// The rows in the index before it.
     pub(super) first: usize,
@@ -33,11 +37,11 @@ pub(super) struct Add {
     /// Whether its ids are the user's, and not row numbers.
     pub(super) has_given_ids: bool,
     pub(super) key: RecordKey,
-    /// Of its spot checks. Unlike `key`, it is the same once the starting file holds the add.
+    /// The key of its spot checks. Unlike `key`, it is the same once the base index holds the add.
     pub(super) rows_key: RecordKey,
 }
 
-impl Add {
+impl AddCall {
     pub(super) fn blocks(&self) -> usize {
         self.count.div_ceil(self.block_rows)
     }
@@ -50,61 +54,45 @@ impl Add {
         (format!("add-{}-block-{block:06}", self.number), self.key.with(block))
     }
 
-    /// Collective. Completes an add that has no count yet, and the model's key. `checked` is the
-    /// fingerprint of a table that has been checked. The build's first `held` adds are in the file
-    /// that it starts from, and are only compared. `ensure_free` fails if one of some ids is in use.
+    /// Collective. Encodes the blocks that the work folder lacks, and returns the finished add.
+    ///
+    /// `self` comes without a count, and with the model's key. The build's first `held` adds are in the
+    /// base index, and are only compared. `ensure_free` fails if an id in a range is in use.
     pub(super) fn run(
         mut self,
         context: &BuildContext,
         model: &Model,
-        (source, checked): (&AddSource, Option<Fingerprint>),
+        source: &AddSource,
         ids: Option<&Array>,
-        (held, ensure_free): (usize, &dyn Fn(Range<usize>) -> Result<()>),
+        held: usize,
+        ensure_free: &dyn Fn(Range<usize>) -> Result<()>,
     ) -> Result<Self> {
         let comm = context.comm;
         self.count = source.count();
-        let table = if let AddSource::Table(rows) = source { Some(rows) } else { None };
-        let (ids, encoder) = comm.agree(self.check(ids).and_then(|ids| {
-            Ok((ids, BlockEncoder::new(context.set, model, context.gpus(table)?)?))
-        }))?;
-        comm.ensure_same(&[("having a table", &table.is_some()), ("having ids", &ids.is_some())])?;
-        let rows = match (source, checked) {
-            (AddSource::Table(_), Some(checked)) => format!("{checked:?}"),
-            (AddSource::Table(rows), None) => {
-                format!("{:?}", input::check_table(context, rows, model.dim)?)
-            }
-            (AddSource::Callback { fingerprint: Some(text), .. }, _) => format!("{text:?}"),
-            (AddSource::Callback { .. }, _) => "none".into(),
+        let table = if let AddSource::Table { rows, .. } = source { Some(&**rows) } else { None };
+        let prepare = || {
+            let ids = self.check(ids)?;
+            let encoder = BlockEncoder::new(context.set, model, context.gpus(table)?)?;
+            Ok((ids, encoder))
         };
-        let of_ids =
-            |ids| Fingerprint::of_bytes(context, "ids", bytemuck::cast_slice::<i64, u8>(ids));
-        let of_ids = ids.as_deref().map(of_ids).transpose()?;
-        let of_ids = of_ids.map_or("none".into(), |fingerprint| format!("{fingerprint:?}"));
-        let name = format!("add-{}", self.number);
-        let manifest = StageManifest::new(
-            comm,
-            &[
-                (&format!("the number of rows in add {}", self.number + 1), &self.count),
-                ("the fingerprint of the added rows", &format_args!("{rows}")),
-                ("the fingerprint of their ids", &format_args!("{of_ids}")),
-                ("block_rows", &self.block_rows),
-            ],
-        )?;
+        let (ids, encoder) = comm.agree(prepare())?;
+        comm.ensure_same(&[("having a table", &table.is_some()), ("having ids", &ids.is_some())])?;
+        let manifest = self.manifest(context, source, ids.as_deref(), model.dim)?;
         self.rows_key = manifest.key(self.key);
         self.key = manifest.key(self.key.with(self.first));
         if self.number < held {
-            return self.compare(context, model, source, (&name, &manifest), held);
+            return self.compare(context, model, source, &manifest, held);
         }
         // An add that has not finished a block has nothing to lose.
-        let binding = comm.rank() == 0 && context.folder.has_any(&format!("{name}-"));
-        comm.agree(context.folder.save_manifest(&name, &manifest, binding))?;
+        let binding = comm.rank() == 0 && context.folder.has_any(&format!("{}-", self.name()));
+        comm.agree(context.folder.save_manifest(&self.name(), &manifest, binding))?;
 
         let (missing, mut seen) = self.missing(context)?;
         let finished = (0..self.blocks()).filter(|block| missing.binary_search(block).is_err());
         self.spot_check(context, source, model.dim, finished, self.blocks() - missing.len())?;
         let ensure_free = || ensure_free(self.first..self.first + self.count);
         let [without_ids, _] = seen;
-        comm.agree(without_ids.map_or(Ok(()), |_| ensure_free()))?;
+        comm.agree(if without_ids.is_some() { ensure_free() } else { Ok(()) })?;
         let mut done = self.count - missing.iter().map(|&b| self.range(b).len()).sum::<usize>();
         context.with_heartbeats(BuildStage::Add, &mut done, self.count, |heartbeat| {
             for &block in missing.iter().skip(comm.rank()).step_by(comm.size()) {
@@ -123,26 +111,12 @@ impl Add {
                     ensure_free()?;
                 }
                 if table.is_none() {
-                    let key = self.rows_key.with(block);
                     let name = spot_check::name(self.number, block);
+                    let file = context.folder.record_file(&name, self.rows_key.with(block));
                     let values = FloatRows::of(rows.clone(), None)?;
-                    SpotCheck::save(
-                        &context.folder,
-                        (&name, key),
-                        values.values(),
-                        own_ids.as_deref(),
-                        model.dim,
-                    )?;
+                    SpotCheck::save(&file, values.values(), own_ids.as_deref(), model.dim)?;
                 }
-                rows.ensure_unchanged()?;
-                let encoded = encoder.encode(rows.clone())?;
-                let (name, key) = self.block(block);
-                let place = context.folder.place(&name, key);
-                let writer =
-                    sorted_run::write_block(&place, &encoded, ids, self.first + range.start)?;
-                // Flat codes are the table's own bytes, and have only now been read.
-                rows.ensure_unchanged()?;
-                writer.commit()?;
+                self.write_block(context, &encoder, block, rows, ids)?;
                 heartbeat(range.len())?;
             }
             Ok(())
@@ -150,6 +124,64 @@ impl Add {
         let [_, with_ids] = self.join(comm.share(Ok(seen))?)?;
         self.has_given_ids = with_ids.is_some();
         Ok(self)
+    }
+
+    /// The name of its manifest, with which the names of its blocks start.
+    fn name(&self) -> String {
+        format!("add-{}", self.number)
+    }
+
+    /// Collective. Names what is added. On the way it checks a table that has not been checked yet.
+    fn manifest(
+        &self,
+        context: &BuildContext,
+        source: &AddSource,
+        ids: Option<&[i64]>,
+        dim: usize,
+    ) -> Result<StageManifest> {
+        let of_rows = match source {
+            AddSource::Table { checked: Some(fingerprint), .. } => format!("{fingerprint:?}"),
+            AddSource::Table { rows, .. } => {
+                format!("{:?}", input::check_table(context, rows, dim)?)
+            }
+            AddSource::Callback { fingerprint: Some(text), .. } => format!("{text:?}"),
+            AddSource::Callback { .. } => "none".into(),
+        };
+        let of_ids = match ids {
+            Some(ids) => {
+                format!("{:?}", Fingerprint::of_bytes(context, "ids", bytemuck::cast_slice(ids))?)
+            }
+            None => "none".into(),
+        };
+        StageManifest::new(
+            context.comm,
+            &[
+                (&format!("the number of rows in add {}", self.number + 1), &self.count),
+                ("the fingerprint of the added rows", &format_args!("{of_rows}")),
+                ("the fingerprint of their ids", &format_args!("{of_ids}")),
+                ("block_rows", &self.block_rows),
+            ],
+        )
+    }
+
+    /// Encodes the `rows` of a block, and saves them in the work folder.
+    fn write_block(
+        &self,
+        context: &BuildContext,
+        encoder: &BlockEncoder,
+        block: usize,
+        rows: Tensor,
+        ids: Option<&[i64]>,
+    ) -> Result<()> {
+        rows.ensure_unchanged()?;
+        let encoded = encoder.encode(rows.clone())?;
+        let (name, key) = self.block(block);
+        let file = context.folder.record_file(&name, key);
+        let writer =
+            sorted_run::write_block(&file, &encoded, ids, self.first + self.range(block).start)?;
+        // Flat codes are the table's own bytes, and have only now been read.
+        rows.ensure_unchanged()?;
+        writer.commit()
     }
 
     /// Collective. Asks a callback again for the first rows of some of its `count` finished blocks,
@@ -171,29 +203,29 @@ impl Add {
             let range = whole.start..whole.end.min(whole.start + spot_check::ROWS);
             let name = spot_check::name(self.number, block);
             let key = self.rows_key.with(block);
-            let Some(saved) = SpotCheck::load(&context.folder, (&name, key), range.len(), dim)?
+            let Some(saved) = SpotCheck::load(&context.folder, &name, key, range.len(), dim)?
             else {
                 return Ok(());
             };
             let (rows, ids) = source::read(context.set, source, range, whole.len(), dim)?;
             let rows = FloatRows::of(rows, None)?;
             compared = true;
-            saved.compare(&context.folder, whole.start, (rows.values(), ids.as_deref()), dim)
+            saved.compare(&context.folder, whole.start, rows.values(), ids.as_deref(), dim)
         };
         let outcome = chosen.filter(|_| context.comm.rank() == 0).try_for_each(compare);
         Ok(context.comm.share(outcome.map(|()| compared))?[0])
     }
 
-    /// Collective. Fails unless this is the add that the starting file holds.
+    /// Collective. Fails unless this is the add that the base index holds.
     fn compare(
         self,
         context: &BuildContext,
         model: &Model,
         source: &AddSource,
-        (name, manifest): (&str, &StageManifest),
+        manifest: &StageManifest,
         held: usize,
     ) -> Result<Self> {
-        let is_there = context.comm.agree(context.folder.compare(name, manifest))?;
+        let is_there = context.comm.agree(context.folder.compare(&self.name(), manifest))?;
         let compared =
             self.spot_check(context, source, model.dim, 0..self.blocks(), self.blocks())?;
         let check = || {
@@ -232,7 +264,9 @@ impl Add {
         for (block, has_ids) in
             each.into_iter().flat_map(|seen| seen.into_iter().zip([false, true]))
         {
-            block.map(|block| self.note(&mut all, block, has_ids)).transpose()?;
+            if let Some(block) = block {
+                self.note(&mut all, block, has_ids)?;
+            }
         }
         Ok(all)
     }
@@ -249,13 +283,14 @@ impl Add {
 
     /// Collective. The blocks that are absent or damaged. Ranks share the reading of the others.
     fn missing(&self, context: &BuildContext) -> Result<(Vec<usize>, IdPresence)> {
-        let (own, folder) = (context.part(self.blocks()), &context.folder);
+        let own = context.part(self.blocks());
+        let folder = &context.folder;
         let local = || {
             let mut found = memory::zeroed::<[bool; 2]>(own.len(), "a list of blocks")?;
             parallel::for_each(own.clone().zip(&mut found), |(block, found)| {
                 let (name, key) = self.block(block);
-                if let Some(summary) = folder.load(&name, key, RunHeader::of)? {
-                    found[usize::from(summary.given_ids != 0)] = true;
+                if let Some(header) = folder.load(&name, key, RunHeader::of)? {
+                    found[usize::from(header.given_ids != 0)] = true;
                 }
                 Ok(())
             })?;

@@ -1,4 +1,4 @@
-//! An index file that a build goes on from.
+//! The existing index file that a build extends.
 //!
 //! A build may replace that very file. It first leaves a *receipt* in the work folder, which names
 //! the new file's fingerprint and counts the adds in it, so that a rerun makes none of them twice.

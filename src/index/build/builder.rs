@@ -1,9 +1,15 @@
+//! The calls that build an index: [`IndexBuilder`] takes the steps one by one, and [`build`] takes
+//! them all.
+//!
+//! Each call locks the work folder, hands the work to [`BuildState`], and releases the folder when
+//! it returns.
+
 use std::path::{Path, PathBuf};
 
 use super::base_index::BaseIndex;
 use super::context::BuildContext;
 use super::options::Options;
-use super::source::AddSource;
+use super::source::{AddSource, ReadBlock};
 use super::state::BuildState;
 use super::work_folder::WorkFolder;
 use super::{input, output_path};
@@ -67,8 +73,22 @@ impl IndexBuilder {
         self.call(|state, context, options| state.train(context, options, rows).map(drop))
     }
 
-    pub(crate) fn add(&mut self, source: &AddSource, ids: Option<&Array>) -> Result<()> {
-        self.call(|state, context, options| state.add(context, options, (source, None), ids))
+    pub(crate) fn add(&mut self, rows: Tensor, ids: Option<&Array>) -> Result<()> {
+        let source = AddSource::Table { rows, checked: None };
+        self.call(|state, context, options| state.add(context, options, &source, ids))
+    }
+
+    /// Adds `count` rows, which `read` makes a block at a time. A rerun with another `fingerprint` is
+    /// refused.
+    pub(crate) fn add_blocks(
+        &mut self,
+        count: usize,
+        read: ReadBlock,
+        ids: Option<&Array>,
+        fingerprint: Option<&str>,
+    ) -> Result<()> {
+        let source = AddSource::Callback { count, read, fingerprint };
+        self.call(|state, context, options| state.add(context, options, &source, ids))
     }
 
     pub(crate) fn write(&mut self, path: &Path) -> Result<()> {
@@ -86,7 +106,8 @@ pub(crate) fn build(
     rows: Tensor,
     ids: Option<&Array>,
     spec: &str,
-    (path, work_dir): (&Path, Option<&Path>),
+    path: &Path,
+    work_dir: Option<&Path>,
     options: &Options,
 ) -> Result<()> {
     let comm = &*options.comm;
@@ -94,21 +115,26 @@ pub(crate) fn build(
         BuildState::new(spec, cluster::input::columns(rows.dtype(), rows.shape()), options)?;
     let check = || {
         state.ensure_enough(&rows)?;
-        ids.map(|ids| input::ids(ids, 0, rows.len())).transpose()?;
+        if let Some(ids) = ids {
+            input::ids(ids, 0, rows.len())?;
+        }
         output_path::ensure_no_rows_at(path)?;
-        Ok((
-            output_path::destination(path)?,
-            work_dir.map(|folder| absolute(folder, "work_dir")).transpose()?,
-        ))
+        let path = output_path::destination(path)?;
+        let work_dir = work_dir.map(|folder| absolute(folder, "work_dir")).transpose()?;
+        Ok((path, work_dir))
     };
     let (path, work_dir) = comm.agree(check())?;
     comm.ensure_same(&[("having a work_dir", &work_dir.is_some())])?;
     // The index may be meant to go in the work folder, which may be new.
     let folder = work_dir.map(|folder| WorkFolder::within(&folder, comm)).transpose()?;
     comm.agree(if comm.rank() == 0 { output_path::ensure_writable(&path) } else { Ok(()) })?;
-    let context = &options.context(folder.map_or_else(|| WorkFolder::beside(&path, comm), Ok)?)?;
+    let folder = match folder {
+        Some(folder) => folder,
+        None => WorkFolder::beside(&path, comm)?,
+    };
+    let context = &options.context(folder)?;
     comm.agree(context.folder.restrict_to_readers_of(&path))?;
     let checked = state.train(context, options, &rows)?;
-    state.add(context, options, (&AddSource::Table(rows), Some(checked)), ids)?;
+    state.add(context, options, &AddSource::Table { rows, checked: Some(checked) }, ids)?;
     state.write(context, &path)
 }

@@ -1,4 +1,7 @@
-//! Finds the nearest entries of one codebook for parts of rows.
+//! Finds the nearest entry of one PQ codebook for a sub-vector, or part, of each row.
+//!
+//! Parts of a few columns have a kernel that reads them in place. Wider ones are copied together
+//! for the general search.
 
 use crate::distance::{LowDimSearch, Metric, TileScratch, TileSearch};
 use crate::error::Result;
@@ -40,15 +43,18 @@ impl<'a> CodebookSearch<'a> {
     /// Part `i` starts at `rows[i * stride]`. `bounds` are as for [`LowDimSearch::find`].
     pub(super) fn find(
         &self,
-        (rows, stride): (&[f32], usize),
+        rows: &[f32],
+        stride: usize,
         bounds: &mut [Line],
         scratch: &mut CodebookScratch,
         labels: &mut [u32],
     ) {
         let mut bounds = bounds.chunks_mut(BATCH);
         for range in parallel::ranges(labels.len(), BATCH) {
-            let (rows, len) = (&rows[range.start * stride..], range.len());
-            let (labels, distances) = (&mut labels[range], &mut scratch.distances[..len]);
+            let rows = &rows[range.start * stride..];
+            let len = range.len();
+            let labels = &mut labels[range];
+            let distances = &mut scratch.distances[..len];
             match self {
                 Self::Narrow(narrow) => {
                     narrow.find(rows, stride, bounds.next().unwrap_or_default(), labels, distances);

@@ -1,4 +1,8 @@
-//! What every stage of one call works with: the ranks, the devices, the folder and the progress.
+//! What every stage of one call works with: the ranks, the devices, the work folder and the
+//! progress callback.
+//!
+//! It also has the two collective patterns that stages share: saving and loading a checkpoint, and
+//! heartbeats during work that ranks do at their own pace.
 
 use std::ops::Range;
 
@@ -50,7 +54,8 @@ impl BuildContext<'_> {
         &self,
         stage: BuildStage,
         key: RecordKey,
-        [done, total]: [usize; 2],
+        done: usize,
+        total: usize,
         tables: &[&[f32]],
     ) -> Result<()> {
         let contents: WriteContents = &|out| {
@@ -93,8 +98,8 @@ impl BuildContext<'_> {
 
     /// Collective. Runs `work`, which is this rank's alone, and may be far longer than another's.
     ///
-    /// Ranks meet at each pulse, and one that has finished goes on meeting until all have. So no
-    /// collective waits for long, and a failure stops all ranks soon. `done` grows by every pulse.
+    /// Ranks meet at each heartbeat, and one that has finished goes on meeting until all have. So no
+    /// collective waits for long, and a failure stops all ranks soon. `done` grows by every heartbeat.
     pub(super) fn with_heartbeats(
         &self,
         stage: BuildStage,
@@ -106,11 +111,13 @@ impl BuildContext<'_> {
         let mut meet = |failed: bool, working: bool, amount: usize| -> Result<bool> {
             if !over {
                 let mut sums = [failed.into(), working.into(), amount as i64];
+                // If the collective itself fails, no rank meets again.
                 over = true;
                 self.comm.sum(&mut sums)?;
-                over = sums[0] > 0 || sums[1] == 0;
-                *done += sums[2] as usize;
-                if !over && sums[2] > 0 {
+                let [ranks_failed, ranks_working, newly_done] = sums;
+                over = ranks_failed > 0 || ranks_working == 0;
+                *done += newly_done as usize;
+                if !over && newly_done > 0 {
                     self.report(stage, *done, total)?;
                 }
             }

@@ -1,4 +1,7 @@
-//! Gives rows their lists and their codes.
+//! Gives each row its list and its code.
+//!
+//! A row is rotated, and goes to the list of its nearest centroid. What is left after subtracting
+//! that centroid, the residual, is then quantised. `Flat` codes are the rotated rows themselves.
 
 use super::codebook_search::{CodebookScratch, CodebookSearch};
 use super::input::FloatRows;
@@ -103,15 +106,18 @@ impl<'a> BlockEncoder<'a> {
             return Ok(EncodedBlock { lists: memory::zeroed(len, "labels")?, rows, codes: None });
         };
         let lists = assign(self.set, ivf, &self.gpus, &rows)?;
-        let codes = (ivf.fine_quantizer != FineQuantizer::Flat)
-            .then(|| self.quantise(ivf, rows.values(), &lists));
-        Ok(EncodedBlock { codes: codes.transpose()?, lists, rows })
+        let codes = match ivf.fine_quantizer {
+            FineQuantizer::Flat => None,
+            _ => Some(self.quantise(ivf, rows.values(), &lists)?),
+        };
+        Ok(EncodedBlock { codes, lists, rows })
     }
 
     fn quantise(&self, ivf: &Ivf, rows: &[f32], lists: &[u32]) -> Result<Vec<u8>> {
-        let (dim, size) = (ivf.inner_dim, ivf.code_size());
-        let (step, sub) =
-            ((TASK_VALUES / dim).next_multiple_of(48).max(48), dim / self.searches.len().max(1));
+        let dim = ivf.inner_dim;
+        let size = ivf.code_size();
+        let step = (TASK_VALUES / dim).next_multiple_of(48).max(48);
+        let sub = dim / self.searches.len().max(1);
         let mut codes = memory::zeroed(lists.len() * size, "a block's codes")?;
         let start = || {
             let residuals = memory::zeroed(step * dim, "a block of rows")?;
@@ -140,7 +146,7 @@ impl<'a> BlockEncoder<'a> {
                     FineQuantizer::Pq(pq) => {
                         let labels = &mut labels[..lists.len()];
                         for (part, search) in self.searches.iter().enumerate() {
-                            search.find((&rows[part * sub..], dim), &mut [], scratch, labels);
+                            search.find(&rows[part * sub..], dim, &mut [], scratch, labels);
                             let each = labels.iter().zip(codes.chunks_mut(size));
                             each.for_each(|(&label, code)| put_bits(label, part, pq.bits, code));
                         }
@@ -162,7 +168,8 @@ fn to_bytes(row: &[f32], low: &[f32], span: &[f32], code: &mut [u8]) {
 
 /// Sets part `part` of a code in which it is still zero.
 fn put_bits(label: u32, part: usize, bits: usize, code: &mut [u8]) {
-    let (first, last) = (part * bits / 8, ((part + 1) * bits - 1) / 8);
+    let first = part * bits / 8;
+    let last = ((part + 1) * bits - 1) / 8;
     let shifted = (label & ((1 << bits) - 1)) << (part * bits % 8);
     code[first..=last].iter_mut().zip(shifted.to_le_bytes()).for_each(|(to, byte)| *to |= byte);
 }

@@ -1,4 +1,7 @@
-//! Tells one input from another, at a cost that ranks and threads share.
+//! A checksum that tells one input from another, at a cost that ranks and threads share.
+//!
+//! The input is cut into pieces. Each piece's CRC-32 is mixed with its number, and the results are
+//! added up.
 
 use std::fmt::{self, Debug};
 
@@ -58,11 +61,13 @@ impl StreamingFingerprint {
     pub(super) fn update(&mut self, mut bytes: &[u8]) {
         while !bytes.is_empty() {
             if self.len.is_multiple_of(4 * PIECE) {
-                (self.whole, self.piece) = (self.fingerprint().0, crc32fast::Hasher::new());
+                self.whole = self.fingerprint().0;
+                self.piece = crc32fast::Hasher::new();
             }
             let (now, later) = bytes.split_at(bytes.len().min(4 * PIECE - self.len % (4 * PIECE)));
             self.piece.update(now);
-            (self.len, bytes) = (self.len + now.len(), later);
+            self.len = self.len + now.len();
+            bytes = later;
         }
     }
 

@@ -17,7 +17,7 @@ use crate::index::spec::FaissIdMap;
 pub(super) enum ListChunk<'a> {
     Codes(&'a [u8]),
     EndOfCodes,
-    /// Of rows of the starting file. In an inverted list they are as stored, before any id map.
+    /// Of rows of the base index. In an inverted list they are as stored, before any id map.
     OldIds(&'a [i64]),
     NewIds(&'a [i64]),
 }
@@ -29,7 +29,7 @@ pub(super) enum MergePass {
     ReadIds,
 }
 
-/// Hands every piece of the lists to a function. It may be called several times.
+/// Hands every chunk of the lists to a function. It may be called several times.
 pub(super) type Merge<'a> =
     &'a mut dyn FnMut(MergePass, &mut dyn FnMut(ListChunk) -> Result<()>) -> Result<()>;
 
@@ -81,7 +81,9 @@ impl IndexWriter<'_> {
         } else {
             self.write_flat(merge, write)?;
         }
-        self.base.map(BaseIndex::ensure_unchanged).transpose()?;
+        if let Some(base) = self.base {
+            base.ensure_unchanged()?;
+        }
         if let Some(receipt) = receipt {
             receipt.save(folder, fingerprint.fingerprint())?;
         }
@@ -109,13 +111,13 @@ impl IndexWriter<'_> {
     fn write_flat(&self, merge: Merge, write: Write) -> Result<()> {
         let with_ids = self.id_map.is_some();
         let count = self.rows().to_le_bytes();
-        merge(MergePass::Copy, &mut |piece| match piece {
+        merge(MergePass::Copy, &mut |chunk| match chunk {
             ListChunk::Codes(codes) => write(codes),
             _ if !with_ids => Ok(()),
             ListChunk::EndOfCodes => write(&count),
             ListChunk::OldIds(ids) | ListChunk::NewIds(ids) => write(bytemuck::cast_slice(ids)),
         })?;
-        // A list without rows has no pieces.
+        // A list without rows has no chunks.
         if with_ids && self.rows() == 0 { write(&count) } else { Ok(()) }
     }
 
@@ -125,7 +127,7 @@ impl IndexWriter<'_> {
             &|out| faiss::write_back(out, self.model, self.lengths),
             &mut *write,
         )?;
-        self.merge_as_stored(merge, MergePass::Copy, |piece| match piece {
+        self.merge_as_stored(merge, MergePass::Copy, |chunk| match chunk {
             ListChunk::Codes(codes) => write(codes),
             ListChunk::EndOfCodes => Ok(()),
             ListChunk::OldIds(ids) | ListChunk::NewIds(ids) => write(bytemuck::cast_slice(ids)),
@@ -135,13 +137,13 @@ impl IndexWriter<'_> {
         }
         write(&self.rows().to_le_bytes())?;
         write(self.base.map_or(&[], BaseIndex::id_map))?;
-        merge(MergePass::ReadIds, &mut |piece| match piece {
+        merge(MergePass::ReadIds, &mut |chunk| match chunk {
             ListChunk::NewIds(ids) => write(bytemuck::cast_slice(ids)),
             _ => Ok(()),
         })
     }
 
-    /// The pieces with the ids that inverted lists store. Under an id map those are places in that
+    /// The chunks with the ids that inverted lists store. Under an id map those are places in that
     /// map, which new rows take in the order of the file.
     fn merge_as_stored(
         &self,
@@ -151,7 +153,7 @@ impl IndexWriter<'_> {
     ) -> Result<()> {
         let mut unused = self.base.map_or(0, |base| base.lists.rows() as i64)..;
         let mut numbers = Vec::new();
-        merge(pass, &mut |piece| match piece {
+        merge(pass, &mut |chunk| match chunk {
             ListChunk::NewIds(ids) if self.id_map.is_some() => {
                 numbers.clear();
                 numbers.extend(unused.by_ref().take(ids.len()));
@@ -169,7 +171,7 @@ impl IndexWriter<'_> {
     ) -> Result<()> {
         let lists = (0i64..).zip(self.lengths);
         let mut places = lists.flat_map(|(list, &len)| (list << 32..).take(len));
-        self.merge_as_stored(merge, MergePass::ReadIds, |piece| match piece {
+        self.merge_as_stored(merge, MergePass::ReadIds, |chunk| match chunk {
             ListChunk::OldIds(ids) | ListChunk::NewIds(ids) => {
                 ids.iter().zip(&mut places).try_for_each(|(&id, place)| visit(id, place))
             }
@@ -177,7 +179,7 @@ impl IndexWriter<'_> {
         })
     }
 
-    /// A map of the starting file's kind. An array holds only the ids from 0 to the number of
+    /// A map of the base index's kind. An array holds only the ids from 0 to the number of
     /// rows, so with others it becomes a hash table.
     fn places(&self, merge: Merge) -> Result<NewDirectMap> {
         match self.base.map_or(DirectMap::None, |base| base.lists.direct_map) {

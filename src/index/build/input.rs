@@ -1,4 +1,7 @@
 //! Checks, samples and converts the rows and ids that callers give.
+//!
+//! A table is read a block at a time, as `f32`. Its checks and its fingerprint see only those
+//! values, so they do not depend on how the table is stored.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -19,7 +22,7 @@ use crate::table::Tensor;
 /// Within this, no rotated row or residual of any dimension passes `distance::value_limit`.
 const MAX_VALUE: f32 = (1u64 << 44) as f32;
 /// The rows, from the first to the last, by which ranks spot-check that they have the same table.
-const PROBES: usize = 64;
+const COMPARED_ROWS: usize = 64;
 
 pub(super) fn ensure_shape(dtype: DType, shape: &[usize], dim: usize) -> Result<()> {
     let columns = columns(dtype, shape)?;
@@ -48,25 +51,28 @@ pub(super) fn check_table(
     rows: &Tensor,
     dim: usize,
 ) -> Result<Fingerprint> {
-    let (set, len, step) = (context.set, rows.len(), PIECE.div_ceil(dim));
-    let probe = || {
+    let set = context.set;
+    let len = rows.len();
+    let step = PIECE.div_ceil(dim);
+    let checksum = || {
         rows.ensure_unchanged()?;
-        let count = len.min(PROBES);
+        let count = len.min(COMPARED_ROWS);
         let mut values = memory::zeroed(count * dim, "some rows")?;
-        read(rows, (0..count).map(|i| i * (len - 1) / (count - 1).max(1)), &mut values)?;
+        let spread = (0..count).map(|i| i * (len - 1) / (count - 1).max(1));
+        read(rows, spread, &mut values)?;
         Ok(context.comm.checksum(bytemuck::cast_slice(&values)))
     };
-    let probe =
-        context.comm.agree(ensure_shape(rows.dtype(), rows.shape(), dim).and_then(|()| probe()))?;
+    let checksum = context
+        .comm
+        .agree(ensure_shape(rows.dtype(), rows.shape(), dim).and_then(|()| checksum()))?;
     context
         .comm
-        .ensure_same(&[("the number of rows", &len), ("the checksum of a few", &probe)])
+        .ensure_same(&[("the number of rows", &len), ("the checksum of a few", &checksum)])
         .map_err(|error| error.about("every rank passes all the rows"))?;
     let scratch = || memory::zeroed::<f32>(step * dim, "a block of rows");
     Fingerprint::of(context, len.div_ceil(step), scratch, |scratch, piece| {
         let range = piece * step..len.min((piece + 1) * step);
-        let values = &mut scratch[..range.len() * dim];
-        read(rows, range.clone(), values)?;
+        let values = rows.block_f32(range.clone(), scratch)?;
         check(set, values, range.start, dim)?;
         Ok(crc32fast::hash(bytemuck::cast_slice(values)))
     })
@@ -130,8 +136,10 @@ pub(super) fn gather(
     out: &mut [f32],
 ) -> Result<()> {
     let dim = rows.shape()[1];
-    let (step, width) =
-        rotation.map_or((PIECE.div_ceil(dim), dim), |r| (r.task_rows(), r.outputs()));
+    let (step, width) = match rotation {
+        Some(rotation) => (rotation.task_rows(), rotation.outputs()),
+        None => (PIECE.div_ceil(dim), dim),
+    };
     let scratch = || memory::zeroed(rotation.map_or(0, |_| step * dim), "a block of rows");
     let tasks = parallel::ranges(out.len() / width, step).zip(out.chunks_mut(step * width));
     let fill = |scratch: &mut Vec<f32>, (range, out): (Range<usize>, &mut [f32])| {

@@ -1,3 +1,8 @@
+//! A manifest names the settings and inputs of a stage, as pairs of texts.
+//!
+//! It gives the key of the stage's results. The work folder also stores it, so that when a rerun
+//! differs, the error can say what was and what is.
+
 use std::fmt::Debug;
 
 use super::record::RecordKey;

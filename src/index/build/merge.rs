@@ -7,7 +7,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::add::Add;
+use super::add::AddCall;
 use super::base_index::{BaseIndex, Receipt};
 use super::context::{BuildContext, Heartbeat};
 use super::index_writer::{IndexWriter, ListChunk, MergePass};
@@ -23,17 +23,17 @@ use crate::index::model::{Ivf, Model};
 use crate::index::spec::FaissIdMap;
 
 const FAN_IN: usize = 128;
-/// The bytes that are copied from one pulse to the next.
+/// The bytes that are copied from one heartbeat to the next.
 const HEARTBEAT_BYTES: usize = 64 << 20;
-/// The ids in a piece.
-const PIECE_IDS: usize = 1 << 12;
+/// The ids in a chunk.
+const IDS_PER_CHUNK: usize = 1 << 12;
 
 /// The files that are left after `level` rounds of merging, which are the blocks at first.
 #[derive(Clone, Copy)]
 struct MergeLevel<'a> {
     context: &'a BuildContext<'a>,
     model: &'a Model,
-    adds: &'a [Add],
+    adds: &'a [AddCall],
     level: usize,
     files: usize,
 }
@@ -41,17 +41,20 @@ struct MergeLevel<'a> {
 /// Collective. `base` is the index that the adds go after. Rank 0 has the `target`.
 pub(super) fn write(
     context: &BuildContext,
-    (model, id_map): (&Model, Option<FaissIdMap>),
+    model: &Model,
+    id_map: Option<FaissIdMap>,
     base: Option<&BaseIndex>,
-    adds: &[Add],
-    (target, receipt): (Option<&mut OutputPath>, Option<Receipt>),
+    adds: &[AddCall],
+    target: Option<&mut OutputPath>,
+    receipt: Option<Receipt>,
 ) -> Result<()> {
-    let files = adds.iter().map(Add::blocks).sum();
+    let files = adds.iter().map(AddCall::blocks).sum();
     let mut level = MergeLevel { context, model, adds, level: 0, files };
     let rounds = std::iter::successors(Some(files), |files| Some(files.div_ceil(FAN_IN)));
     let rounds = rounds.take_while(|&files| files > FAN_IN).count();
     let added: usize = adds.iter().map(|add| add.count).sum();
-    let (mut done, total) = (0, added * (rounds + 1) + base.map_or(0, |base| base.lists.rows()));
+    let mut done = 0;
+    let total = added * (rounds + 1) + base.map_or(0, |base| base.lists.rows());
     for _ in 0..rounds {
         let next =
             MergeLevel { level: level.level + 1, files: level.files.div_ceil(FAN_IN), ..level };
@@ -67,17 +70,18 @@ pub(super) fn write(
 }
 
 impl MergeLevel<'_> {
-    fn place(&self, mut file: usize) -> RecordFile {
+    fn record_file(&self, mut file: usize) -> RecordFile {
         let name = format!("{MERGED}-{}-{file}", self.level);
         let mut key = RecordKey::default().with(format_args!("{name}"));
         for add in self.adds {
             if self.level == 0 && file < add.blocks() {
                 let (name, key) = add.block(file);
-                return self.context.folder.place(&name, key);
+                return self.context.folder.record_file(&name, key);
             }
-            (file, key) = (file.saturating_sub(add.blocks()), key.with(add.key));
+            file = file.saturating_sub(add.blocks());
+            key = key.with(add.key);
         }
-        self.context.folder.place(&name, key)
+        self.context.folder.record_file(&name, key)
     }
 
     fn lists(&self) -> usize {
@@ -86,7 +90,8 @@ impl MergeLevel<'_> {
 
     /// The files that merge into file `group` of the next level.
     fn open(&self, group: usize) -> Result<Vec<RunReader>> {
-        let open = |file| RunReader::open(&self.place(file), self.lists(), self.model.code_size());
+        let open =
+            |file| RunReader::open(&self.record_file(file), self.lists(), self.model.code_size());
         (group * FAN_IN..self.files.min((group + 1) * FAN_IN)).map(open).collect()
     }
 
@@ -99,7 +104,7 @@ impl MergeLevel<'_> {
         }
         for mut reader in self.open(group)? {
             interrupt::check()?;
-            given_ids |= reader.summary.given_ids;
+            given_ids |= reader.header.given_ids;
             while let Some((list, length)) = reader.next_list()? {
                 lengths[list] += length;
             }
@@ -109,10 +114,10 @@ impl MergeLevel<'_> {
     }
 
     fn combine(&self, group: usize, next: &Self, heartbeat: Heartbeat) -> Result<()> {
-        let (summary, lengths) = self.count(group, None)?;
+        let (header, lengths) = self.count(group, None)?;
         let filled = lengths.iter().copied().enumerate().filter(|list| list.1 > 0);
-        let mut writer = summary.create(&next.place(group), self.model.code_size(), filled)?;
-        self.merge(group, None, &lengths, heartbeat, |piece| match piece {
+        let mut writer = header.create(&next.record_file(group), self.model.code_size(), filled)?;
+        self.merge(group, None, &lengths, heartbeat, |chunk| match chunk {
             ListChunk::Codes(codes) => writer.write(codes),
             ListChunk::OldIds(ids) | ListChunk::NewIds(ids) => {
                 writer.write(bytemuck::cast_slice(ids))
@@ -122,7 +127,7 @@ impl MergeLevel<'_> {
         writer.commit()?;
         // Blocks stay, and whatever else cannot be deleted now goes when the call ends.
         for file in (group * FAN_IN..self.files).take(if self.level > 0 { FAN_IN } else { 0 }) {
-            std::fs::remove_file(self.place(file).path).ok();
+            std::fs::remove_file(self.record_file(file).path).ok();
         }
         Ok(())
     }
@@ -135,9 +140,9 @@ impl MergeLevel<'_> {
         receipt: Option<Receipt>,
         heartbeat: Heartbeat,
     ) -> Result<()> {
-        let (summary, lengths) = self.count(0, base)?;
+        let (header, lengths) = self.count(0, base)?;
         // `Flat` has no other place for ids.
-        let needs_map = self.model.ivf.is_none() && summary.given_ids != 0;
+        let needs_map = self.model.ivf.is_none() && header.given_ids != 0;
         let id_map = id_map.or(needs_map.then_some(FaissIdMap::Plain));
         let merge = &mut |pass, take: &mut dyn FnMut(ListChunk) -> Result<()>| {
             let heartbeat = &mut |rows| heartbeat(if pass == MergePass::Copy { rows } else { 0 });
@@ -156,10 +161,11 @@ impl MergeLevel<'_> {
         heartbeat: Heartbeat,
         mut take: impl FnMut(ListChunk) -> Result<()>,
     ) -> Result<()> {
-        let (code_size, mut unreported) = (self.model.code_size(), 0);
+        let code_size = self.model.code_size();
+        let mut unreported = 0;
         let row_size = code_size + ID_SIZE;
-        let mut take = |piece: ListChunk| {
-            unreported += match piece {
+        let mut take = |chunk: ListChunk| {
+            unreported += match chunk {
                 ListChunk::Codes(codes) => codes.len(),
                 ListChunk::EndOfCodes => 0,
                 ListChunk::OldIds(ids) | ListChunk::NewIds(ids) => size_of_val(ids),
@@ -168,17 +174,22 @@ impl MergeLevel<'_> {
                 interrupt::check()?;
                 heartbeat(unreported / row_size)?;
                 unreported %= row_size;
-                base.map(BaseIndex::ensure_unchanged).transpose()?;
+                if let Some(base) = base {
+                    base.ensure_unchanged()?;
+                }
             }
-            take(piece)
+            take(chunk)
         };
-        base.map(BaseIndex::ensure_unchanged).transpose()?;
+        if let Some(base) = base {
+            base.ensure_unchanged()?;
+        }
         let old_id =
             if self.model.ivf.is_some() { InvertedList::stored_id } else { InvertedList::id };
-        let mut ids = memory::zeroed(PIECE_IDS, "a buffer")?;
+        let mut ids = memory::zeroed(IDS_PER_CHUNK, "a buffer")?;
         let mut readers = self.open(group)?;
         // For each reader, its next list, the reader's own number, and the list's length there.
-        let (mut waiting, mut current) = (BinaryHeap::new(), Vec::new());
+        let mut waiting = BinaryHeap::new();
+        let mut current = Vec::new();
         let entry = |reader: &mut RunReader, number| {
             Ok(reader.next_list()?.map(|(list, length)| Reverse((list, number, length))))
         };
@@ -200,14 +211,14 @@ impl MergeLevel<'_> {
                 readers[number].copy(length * code_size, |codes| take(ListChunk::Codes(codes)))?;
             }
             take(ListChunk::EndOfCodes)?;
-            for rows in parallel::ranges(old.map_or(0, |old| old.len), PIECE_IDS) {
+            for rows in parallel::ranges(old.map_or(0, |old| old.len), IDS_PER_CHUNK) {
                 let ids = &mut ids[..rows.len()];
                 let old_ids = old.iter().flat_map(|old| rows.clone().map(|row| old_id(old, row)));
                 ids.iter_mut().zip(old_ids).for_each(|(slot, id)| *slot = id);
                 take(ListChunk::OldIds(ids))?;
             }
             for &(number, length) in &current {
-                for rows in parallel::ranges(length, PIECE_IDS) {
+                for rows in parallel::ranges(length, IDS_PER_CHUNK) {
                     readers[number].read_ids(&mut ids[..rows.len()])?;
                     take(ListChunk::NewIds(&ids[..rows.len()]))?;
                 }

@@ -12,7 +12,7 @@ fn as_file<T>(model: &Model, with: impl FnOnce(WriteContents) -> Result<T>) -> R
     with(&|out| faiss::write_head(out, model, &lengths, None))
 }
 
-/// With a key that stands for it.
+/// The model, with a key that stands for it.
 pub(super) fn keyed(model: Model) -> Result<(Model, RecordKey)> {
     let key = RecordKey::default().with(as_file(&model, record::checksum)?);
     Ok((model, key))
@@ -29,17 +29,13 @@ pub(super) fn save(
 }
 
 /// Collective. The saved model, if every rank finds it.
-pub(super) fn load(
-    context: &BuildContext,
-    name: &str,
-    key: Option<RecordKey>,
-) -> Result<Option<Model>> {
+pub(super) fn load(context: &BuildContext, name: &str, key: RecordKey) -> Result<Option<Model>> {
     let read = |bytes: &[u8]| match faiss::read(bytes) {
         Err(Error { kind: Kind::BadFormat, .. }) => None,
         other => Some(other.map(|(model, _)| model)),
     };
-    let load = |key| context.folder.load(name, key, read)?.transpose();
-    let model = context.comm.agree(key.map_or(Ok(None), load))?;
+    let loaded = context.folder.load(name, key, read).and_then(Option::transpose);
+    let model = context.comm.agree(loaded)?;
     let everywhere = !context.comm.share(Ok(model.is_some()))?.contains(&false);
     Ok(model.filter(|_| everywhere))
 }

@@ -2,7 +2,8 @@
 //!
 //! Some training rows stand for queries. Their neighbours among the other rows of the sample are
 //! what a visit to all lists would find. The choice is the least number of lists that holds most of
-//! those. A row's copies do not count as its neighbours, since a new query has none. It costs about as much as one iteration of k-means with 256 centroids.
+//! those. A row's copies do not count as its neighbours, since a new query has none.
+//! The choice costs about as much as one iteration of k-means with 256 centroids.
 //!
 //! PQ codes change which rows are nearest. Encoding the whole sample would take too long, so only
 //! each query's nearest candidates are encoded, and ranked again as a search would rank them.
@@ -48,7 +49,8 @@ struct NprobeSample<'a> {
 /// Collective. `rows` are those that `ivf` was trained on, of which it saw `sample_size` at most.
 pub(super) fn choose(
     context: &BuildContext,
-    (model, ivf): (&Model, &Ivf),
+    model: &Model,
+    ivf: &Ivf,
     rows: &Tensor,
     sample_size: usize,
     seed: u64,
@@ -80,7 +82,7 @@ pub(super) fn choose(
             .zip(theirs)
             .for_each(|(best, more)| keep_best(best, more, sample.candidates));
     }
-    let wanted = sample.lists_of_neighbours((model, ivf), queries, nearest);
+    let wanted = sample.lists_of_neighbours(model, ivf, queries, nearest);
     context
         .comm
         .agree(wanted.and_then(|wanted| search::least_nprobe(ivf, queries, &wanted, RECALL)))
@@ -140,7 +142,8 @@ impl NprobeSample<'_> {
     /// For each query, the lists of the candidates that a search of all lists would rank best.
     fn lists_of_neighbours(
         &self,
-        (model, ivf): (&Model, &Ivf),
+        model: &Model,
+        ivf: &Ivf,
         queries: Queries,
         nearest: Candidates,
     ) -> Result<Vec<Vec<u32>>> {

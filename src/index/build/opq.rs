@@ -44,14 +44,19 @@ struct OpqSample {
 pub(super) fn train(
     context: &BuildContext,
     rows: &Tensor,
-    [parts, inner]: [usize; 2],
+    parts: usize,
+    inner: usize,
     seed: u64,
     key: RecordKey,
 ) -> Result<Vec<f32>> {
-    let (comm, set, dim, sub) = (context.comm, context.set, rows.shape()[1], inner / parts);
+    let comm = context.comm;
+    let set = context.set;
+    let dim = rows.shape()[1];
+    let sub = inner / parts;
     let stream = BuildStage::Rotation.stream(seed);
     let zeros = |len| comm.agree(memory::zeroed::<f32>(len, "the rotation"));
-    let (mut matrix, mut codebooks) = (zeros(inner * dim)?, zeros(inner * ENTRIES)?);
+    let mut matrix = zeros(inner * dim)?;
+    let mut codebooks = zeros(inner * ENTRIES)?;
     let done = context.load_checkpoint(
         BuildStage::Rotation,
         key,
@@ -69,8 +74,10 @@ pub(super) fn train(
     }
     let sample = comm.agree(OpqSample::new(set, rows, stream.branch(1)))?;
     let own = context.part(parts);
-    let (first, width) = (own.start * sub, own.len() * sub);
-    let (mut rotated, mut cross) = (zeros(sample.len * width)?, zeros(inner * dim)?);
+    let first = own.start * sub;
+    let width = own.len() * sub;
+    let mut rotated = zeros(sample.len * width)?;
+    let mut cross = zeros(inner * dim)?;
     let mut labels = comm.agree(memory::zeroed(own.len() * sample.len, "the rotation"))?;
     for iteration in done..ITERATIONS {
         cross.fill(0.0);
@@ -111,7 +118,8 @@ pub(super) fn train(
         context.save_checkpoint(
             BuildStage::Rotation,
             key,
-            [iteration + 1, ITERATIONS],
+            iteration + 1,
+            ITERATIONS,
             &[&matrix, &codebooks],
         )?;
     }
@@ -120,7 +128,8 @@ pub(super) fn train(
 
 impl OpqSample {
     fn new(set: InstructionSet, table: &Tensor, stream: KeyedRng) -> Result<Self> {
-        let (dim, picks) = (table.shape()[1], input::sample(stream, table.len(), SAMPLE)?);
+        let dim = table.shape()[1];
+        let picks = input::sample(stream, table.len(), SAMPLE)?;
         let len = picks.len();
         let mut rows = memory::zeroed(len * dim, "the rotation's sample")?;
         input::gather(table, |i| picks[i], None, &mut rows)?;
@@ -174,7 +183,8 @@ impl OpqSample {
     /// row. Adding up the rows of each entry first makes that `sub` times cheaper than a product.
     fn correlate(&self, labels: &[u8], codebooks: &[f32], cross: &mut [f32]) -> Result<()> {
         let Self { set, dim, len, .. } = *self;
-        let (parts, width) = (labels.len() / len, codebooks.len() / ENTRIES);
+        let parts = labels.len() / len;
+        let width = codebooks.len() / ENTRIES;
         let sub = width / parts;
         let mut products =
             memory::zeroed::<[f32; LANES]>(dim.div_ceil(LANES) * width, "the rotation")?;

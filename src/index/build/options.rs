@@ -1,3 +1,6 @@
+//! What the caller chooses for a build, and the checks of it. Each call makes its [`BuildContext`]
+//! from these options.
+
 use std::sync::Arc;
 
 use super::context::BuildContext;
@@ -35,7 +38,8 @@ impl Options {
 
     /// Collective.
     pub(super) fn context(&self, folder: WorkFolder) -> Result<BuildContext<'_>> {
-        let (comm, progress) = (&*self.comm, &*self.progress);
+        let comm = &*self.comm;
+        let progress = &*self.progress;
         let set = comm.agree(InstructionSet::chosen())?;
         Ok(BuildContext { comm, set, devices: &self.devices, progress, folder })
     }

@@ -1,4 +1,7 @@
-//! The path that an index is written to, and what a write there must not lose.
+//! Guards the path that an index is written to.
+//!
+//! A write is refused if it would lose something: a file of rows, another build's write, or a
+//! change that was made since this builder read the index.
 
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -34,7 +37,8 @@ impl OutputPath {
     pub(super) fn claim(path: &Path, known: Option<Identity>, folder: &WorkFolder) -> Result<Self> {
         // Taking the lock would make any folder that is missing.
         ensure_writable(path)?;
-        let lock = folder.is_persistent().then(|| WorkFolder::beside(path, &Alone)).transpose()?;
+        let lock =
+            if folder.is_persistent() { Some(WorkFolder::beside(path, &Alone)?) } else { None };
         let target = Self { path: path.into(), known, _lock: lock };
         target.ensure_current()?;
         Ok(target)

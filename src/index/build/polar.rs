@@ -11,7 +11,8 @@ use crate::simd::InstructionSet;
 
 /// The first steps have `s` over 1, and make a small singular value 2.4 times as large, not 1.5.
 /// The largest then swing between 0.35 and 1, so the last steps must be plain.
-const ACCELERATED: (usize, f32) = (10, 1.6);
+const SCALED_STEPS: usize = 10;
+const SCALE: f32 = 1.6;
 const MOST_STEPS: usize = 100;
 /// One step from within this of 1 leaves only rounding errors.
 const TOLERANCE: f32 = 1e-4;
@@ -37,8 +38,8 @@ pub(super) fn orthonormalise(
         ensure!(step < MOST_STEPS, Internal, "the rotation does not converge; try another seed");
         let at = |row: usize, column: usize| matrix[row * columns + column];
         Linear::new(set, [rows, columns], at)?.apply(matrix, &mut gram)?;
-        let s = if step < ACCELERATED.0 { ACCELERATED.1 } else { 1.0 };
-        let mut settled = step >= ACCELERATED.0;
+        let s = if step < SCALED_STEPS { SCALE } else { 1.0 };
+        let mut settled = step >= SCALED_STEPS;
         for (i, row) in gram.chunks_mut(rows).enumerate() {
             // The squares of a row of `X Xᵀ - I` add up to at least a `rows`-th of the worst.
             let mut error = 0.0;

@@ -22,7 +22,7 @@ pub(super) const HEAD: usize = MAGIC.len() + 2 * size_of::<u32>();
 pub(super) const TAIL: usize = size_of::<u32>();
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct RecordKey(u32);
+pub(super) struct RecordKey(u32);
 
 impl RecordKey {
     /// The key of what is made from this and from `more`.
@@ -38,7 +38,7 @@ impl RecordKey {
 }
 
 /// The key and the contents of a sound file.
-pub(crate) fn parse(file: &[u8]) -> Result<(RecordKey, &[u8])> {
+pub(super) fn parse(file: &[u8]) -> Result<(RecordKey, &[u8])> {
     let damaged = |how| error!(BadFormat, "it is damaged: {how}");
     let (framed, checksum) = file.split_last_chunk::<TAIL>().ok_or(damaged("it is cut short"))?;
     let rest = framed.strip_prefix(MAGIC).ok_or(damaged("it does not start as it should"))?;

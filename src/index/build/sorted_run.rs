@@ -42,7 +42,7 @@ impl RunHeader {
         contents.get(..size_of::<Self>()).map(bytemuck::pod_read_unaligned)
     }
 
-    /// The bytes of the summary and the lengths, and those of the rows.
+    /// The bytes of the header and the lengths, and those of the rows.
     fn sizes(&self, code_size: usize) -> Option<[usize; 2]> {
         let lengths = self.lists.checked_mul(size_of::<u64>())?.checked_add(size_of::<Self>())?;
         Some([lengths, self.rows.checked_mul(code_size + ID_SIZE)?])
@@ -51,12 +51,12 @@ impl RunHeader {
     /// Starts a file with the number and the length of each list that has rows.
     pub(super) fn create(
         &self,
-        place: &RecordFile,
+        record_file: &RecordFile,
         code_size: usize,
         lengths: impl Iterator<Item = (usize, usize)>,
     ) -> Result<RecordWriter> {
         let sizes = self.sizes(code_size).expect("the rows are within the limit");
-        let mut writer = RecordWriter::create(place, sizes.iter().sum())?;
+        let mut writer = RecordWriter::create(record_file, sizes.iter().sum())?;
         writer.write(bytemuck::bytes_of(self))?;
         let words = lengths.map(|(list, length)| length << LIST_BITS | list);
         let words = memory::collect(words, "the lists' lengths")?;
@@ -67,22 +67,24 @@ impl RunHeader {
 
 /// Writes a block, all but its commit. `ids` are the user's, or else numbers from `first_id` on.
 pub(super) fn write_block(
-    place: &RecordFile,
+    record_file: &RecordFile,
     block: &EncodedBlock,
     ids: Option<&[i64]>,
     first_id: usize,
 ) -> Result<RecordWriter> {
-    let (rows, codes) = (block.lists.len(), block.codes());
+    let rows = block.lists.len();
+    let codes = block.codes();
     let mut order = memory::zeroed(rows, "a block's order")?;
     for (row, (slot, &list)) in order.iter_mut().zip(&block.lists).enumerate() {
         *slot = u64::from(list) << 32 | row as u64;
     }
     order.sort_unstable();
     let lists = || order.chunk_by(|a, b| a >> 32 == b >> 32);
-    let summary = RunHeader { rows, lists: lists().count(), given_ids: ids.is_some().into() };
-    let (size, row_of) = (codes.len() / rows, |slot: &u64| *slot as u32 as usize);
+    let header = RunHeader { rows, lists: lists().count(), given_ids: ids.is_some().into() };
+    let size = codes.len() / rows;
+    let row_of = |slot: &u64| *slot as u32 as usize;
     let lengths = lists().map(|members| ((members[0] >> 32) as usize, members.len()));
-    let mut writer = summary.create(place, size, lengths)?;
+    let mut writer = header.create(record_file, size, lengths)?;
     // The checksum is far faster on long pieces.
     let mut piece = memory::with_capacity(BUFFER + size, "a buffer")?;
     let mut put = |bytes: &[u8]| {
@@ -140,7 +142,8 @@ impl BufferedRange {
             self.buffer.resize(self.unread.len().min(BUFFER), 0);
             file.read_exact_at(&mut self.buffer, self.unread.start as u64)?;
             self.checksum.update(&self.buffer);
-            (self.unread.start, self.used) = (self.unread.start + self.buffer.len(), 0);
+            self.unread.start = self.unread.start + self.buffer.len();
+            self.used = 0;
         }
         let len = most.min(self.buffer.len() - self.used);
         self.used += len;
@@ -152,9 +155,11 @@ impl BufferedRange {
 pub(super) struct RunReader {
     path: PathBuf,
     file: File,
-    pub(super) summary: RunHeader,
-    /// The checksum of what comes before the lengths, and the one that the file ends with.
-    checksums: (Hasher, u32),
+    pub(super) header: RunHeader,
+    /// Of what comes before the lengths.
+    head_checksum: Hasher,
+    /// The checksum that the file ends with.
+    expected_checksum: u32,
     lengths: BufferedRange,
     body: BufferedRange,
     /// The lists that may still come, and the rows that must.
@@ -186,26 +191,28 @@ impl RunReader {
         if end < START {
             return Err(damaged(path));
         }
-        let (mut start, mut tail) = ([0; START], [0; record::TAIL]);
+        let mut start = [0; START];
+        let mut tail = [0; record::TAIL];
         file.read_exact_at(&mut start, 0).map_err(failed)?;
         file.read_exact_at(&mut tail, end as u64).map_err(failed)?;
-        let (head, summary) = start.split_at(record::HEAD);
-        let summary: RunHeader = bytemuck::pod_read_unaligned(summary);
+        let (head, header) = start.split_at(record::HEAD);
+        let header: RunHeader = bytemuck::pod_read_unaligned(header);
         let fits = |&[lengths, body]: &[usize; 2]| {
             head == key.head() && lengths.checked_add(body) == Some(end - record::HEAD)
         };
-        let [_, body] = summary.sizes(code_size).filter(fits).ok_or_else(|| damaged(path))?;
+        let [_, body] = header.sizes(code_size).filter(fits).ok_or_else(|| damaged(path))?;
         let mut checksum = Hasher::new();
         checksum.update(&start);
         Ok(Self {
             path: path.into(),
             file,
-            summary,
-            checksums: (checksum, u32::from_le_bytes(tail)),
+            header,
+            head_checksum: checksum,
+            expected_checksum: u32::from_le_bytes(tail),
             lengths: BufferedRange::new(START..end - body)?,
             body: BufferedRange::new(end - body..end)?,
             lists: 0..lists,
-            rows: summary.rows,
+            rows: header.rows,
         })
     }
 
@@ -216,11 +223,13 @@ impl RunReader {
         let Some(word) = word.map(usize::from_le_bytes) else {
             return if self.rows == 0 { Ok(None) } else { Err(damaged(&self.path)) };
         };
-        let (list, length) = (word % MAX_LISTS, word >> LIST_BITS);
+        let list = word % MAX_LISTS;
+        let length = word >> LIST_BITS;
         if !self.lists.contains(&list) || !(1..=self.rows).contains(&length) {
             return Err(damaged(&self.path));
         }
-        (self.lists.start, self.rows) = (list + 1, self.rows - length);
+        self.lists.start = list + 1;
+        self.rows = self.rows - length;
         Ok(Some((list, length)))
     }
 
@@ -253,9 +262,13 @@ impl RunReader {
 
     /// Checks the file, once all of it has been read.
     pub(super) fn finish(self) -> Result<()> {
-        let (mut checksum, expected) = self.checksums;
+        let mut checksum = self.head_checksum;
         checksum.combine(&self.lengths.checksum);
         checksum.combine(&self.body.checksum);
-        if checksum.finalize() == expected { Ok(()) } else { Err(damaged(&self.path)) }
+        if checksum.finalize() == self.expected_checksum {
+            Ok(())
+        } else {
+            Err(damaged(&self.path))
+        }
     }
 }

@@ -1,5 +1,10 @@
+//! Where the rows of an add come from: a table, or a callback that makes a block at a time.
+//!
+//! Either way, [`read`] gives a block as a table of checked rows.
+
 use std::ops::Range;
 
+use super::fingerprint::Fingerprint;
 use super::input::{self, FloatRows};
 use crate::array::Array;
 use crate::error::{Result, ensure, error};
@@ -7,42 +12,54 @@ use crate::host::memory;
 use crate::simd::InstructionSet;
 use crate::table::Tensor;
 
-/// A callback's answer for some rows.
+/// Asks a callback for a range of rows, and keeps its answer.
 pub(crate) struct BlockRequest {
     set: InstructionSet,
     dim: usize,
     pub(crate) range: Range<usize>,
     /// The rows of the whole block. A callback may give them all when it is asked for the first few.
     whole: usize,
-    /// What the latest [`Self::fill`] came to.
+    /// What the latest [`Self::set`] came to.
     answer: Option<Result<(FloatRows, Option<Vec<i64>>)>>,
 }
 
 impl BlockRequest {
-    /// Takes checked copies.
-    pub(crate) fn fill(&mut self, given: Result<(&Array, Option<&Array>)>) -> Result<()> {
-        let (first, count) = (self.range.start, self.range.len());
+    /// Takes checked copies of the rows and their ids. An error is kept too, and the add fails with it.
+    pub(crate) fn set(&mut self, given: Result<(&Array, Option<&Array>)>) -> Result<()> {
+        let first = self.range.start;
+        let count = self.range.len();
         let answer = given.and_then(|(rows, ids)| {
-            let (values, len) = (input::block(self.set, rows, first, self.dim)?, rows.shape()[0]);
+            let values = input::block(self.set, rows, first, self.dim)?;
+            let len = rows.shape()[0];
             ensure!(
                 len == count || len == self.whole,
                 InvalidArgument,
                 "it gave {len} rows, but must give {count}"
             );
-            let ids =
-                ids.map(|ids| memory::collect(input::ids(ids, first, len)?.iter().copied(), "ids"));
-            Ok((values, ids.transpose()?))
+            let ids = match ids {
+                Some(ids) => {
+                    Some(memory::collect(input::ids(ids, first, len)?.iter().copied(), "ids")?)
+                }
+                None => None,
+            };
+            Ok((values, ids))
         });
         self.answer.insert(answer).as_ref().map(drop).map_err(Clone::clone)
     }
 }
 
-pub(crate) enum AddSource<'a> {
-    Table(Tensor),
+/// Calls [`BlockRequest::set`], and returns the request with whether the callback has succeeded.
+pub(crate) type ReadBlock<'a> = &'a dyn Fn(BlockRequest) -> (BlockRequest, bool);
+
+pub(super) enum AddSource<'a> {
+    Table {
+        rows: Tensor,
+        /// The fingerprint of the rows, if this call has checked them already.
+        checked: Option<Fingerprint>,
+    },
     Callback {
         count: usize,
-        /// Fills the block, and returns it with whether that has succeeded.
-        read: &'a dyn Fn(BlockRequest) -> (BlockRequest, bool),
+        read: ReadBlock<'a>,
         /// The user's word for what the rows are made from, since we look at only a few.
         fingerprint: Option<&'a str>,
     },
@@ -51,7 +68,7 @@ pub(crate) enum AddSource<'a> {
 impl AddSource<'_> {
     pub(super) fn count(&self) -> usize {
         match self {
-            Self::Table(rows) => rows.len(),
+            Self::Table { rows, .. } => rows.len(),
             Self::Callback { count, .. } => *count,
         }
     }
@@ -66,7 +83,7 @@ pub(super) fn read(
     dim: usize,
 ) -> Result<(Tensor, Option<Vec<i64>>)> {
     let read = match source {
-        AddSource::Table(rows) => return Ok((input::slice(rows, range)?, None)),
+        AddSource::Table { rows, .. } => return Ok((input::slice(rows, range)?, None)),
         AddSource::Callback { read, .. } => read,
     };
     let about = format!("read_block({}, {})", range.start, range.end);

@@ -3,7 +3,7 @@
 //! The first rows of each block are saved beside it. A rerun asks for some of them again. A model
 //! need not give the same bits twice, so rows that differ only by rounding pass.
 
-use super::record::{RecordKey, RecordWriter};
+use super::record::{RecordFile, RecordKey, RecordWriter};
 use super::work_folder::WorkFolder;
 use crate::error::{Result, ensure};
 use crate::host::memory;
@@ -48,8 +48,7 @@ fn tolerance(block: &[f32], dim: usize) -> f64 {
 
 impl SpotCheck {
     pub(super) fn save(
-        folder: &WorkFolder,
-        (name, key): (&str, RecordKey),
+        file: &RecordFile,
         block: &[f32],
         ids: Option<&[i64]>,
         dim: usize,
@@ -60,7 +59,7 @@ impl SpotCheck {
         let ids = bytemuck::cast_slice(ids.map_or(&[][..], |ids| &ids[..count]));
         let parts: [&[u8]; 3] = [&tolerance, values, ids];
         let length = parts.iter().map(|part| part.len()).sum();
-        let mut writer = RecordWriter::create(&folder.place(name, key), length)?;
+        let mut writer = RecordWriter::create(file, length)?;
         parts.into_iter().try_for_each(|part| writer.write(part))?;
         writer.commit()
     }
@@ -68,7 +67,8 @@ impl SpotCheck {
     /// That of `count` rows, unless it is absent or damaged.
     pub(super) fn load(
         folder: &WorkFolder,
-        (name, key): (&str, RecordKey),
+        name: &str,
+        key: RecordKey,
         count: usize,
         dim: usize,
     ) -> Result<Option<Self>> {
@@ -87,7 +87,8 @@ impl SpotCheck {
         &self,
         folder: &WorkFolder,
         first: usize,
-        (values, ids): (&[f32], Option<&[i64]>),
+        values: &[f32],
+        ids: Option<&[i64]>,
         dim: usize,
     ) -> Result<()> {
         for (i, (then, now)) in self.values.chunks(dim).zip(values.chunks(dim)).enumerate() {
@@ -102,9 +103,9 @@ impl SpotCheck {
                 first + i,
                 self.tolerance
             );
-            let display_name = |id: Option<&i64>| id.map_or("none".into(), i64::to_string);
-            let old_id = display_name(self.ids.get(i));
-            let new_id = display_name(ids.map(|ids| &ids[i]));
+            let text = |id: Option<&i64>| id.map_or("none".into(), i64::to_string);
+            let old_id = text(self.ids.get(i));
+            let new_id = text(ids.map(|ids| &ids[i]));
             ensure!(
                 old_id == new_id,
                 InvalidArgument,

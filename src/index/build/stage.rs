@@ -1,3 +1,6 @@
+//! The stages of a build. A stage's name is what the progress callback hears and what its
+//! checkpoint is called, and its number keys its random choices.
+
 use std::ffi::CStr;
 
 use crate::random::{KeyedRng, Purpose};

@@ -1,10 +1,13 @@
-//! What a builder's own calls have done so far, and the step that each call takes from there.
+//! What a builder's own calls have done so far, and the steps of `train`, `add` and `write`.
+//!
+//! The state is never read from the work folder as a whole. A rerun rebuilds it by making the same
+//! calls. Each compares its inputs with the saved manifest, and loads the results that are there.
 
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use super::add::Add;
+use super::add::AddCall;
 use super::base_index::{BaseIndex, Receipt};
 use super::context::BuildContext;
 use super::fingerprint::Fingerprint;
@@ -28,7 +31,8 @@ use crate::index::spec::{FaissIdMap, Spec};
 use crate::table::Tensor;
 
 /// By default a block has at most so many rows, and so many values.
-const USUAL_BLOCK: [usize; 2] = [1 << 16, 1 << 23];
+const DEFAULT_BLOCK_ROWS: usize = 1 << 16;
+const DEFAULT_BLOCK_VALUES: usize = 1 << 23;
 
 const SETTINGS: &str = "settings";
 const TRAINING: &str = "training";
@@ -41,27 +45,33 @@ pub(super) struct BuildState {
     id_map: Option<FaissIdMap>,
     dim: usize,
     settings: StageManifest,
-    /// With a key that stands for it.
+    /// The trained model, with a key that stands for it.
     model: Option<(Model, RecordKey)>,
     base: Option<BaseIndex>,
-    /// Those that `base` holds included.
-    adds: Vec<Add>,
+    /// The adds so far, with those that `base` already holds.
+    adds: Vec<AddCall>,
     found_ids: Cell<Option<IdScan>>,
     /// The index files that this builder has read or written, as they were then. For rank 0.
     known_files: HashMap<PathBuf, Identity>,
 }
 
-/// `origin` is the seed, or else the fingerprint of the file that the build starts from.
+/// Where a build's model comes from.
+enum ModelOrigin {
+    Training { seed: u64 },
+    BaseIndex(Fingerprint),
+}
+
+/// Collective. The manifest of all that decides a build before any rows are seen.
 fn settings(
     comm: &dyn Communicator,
     spec: Spec,
     dim: usize,
     metric: Metric,
-    origin: std::result::Result<u64, Fingerprint>,
+    origin: ModelOrigin,
 ) -> Result<StageManifest> {
     let (seed, base) = match origin {
-        Ok(seed) => (seed.to_string(), "none".into()),
-        Err(fingerprint) => ("none".into(), format!("{fingerprint:?}")),
+        ModelOrigin::Training { seed } => (seed.to_string(), "none".into()),
+        ModelOrigin::BaseIndex(fingerprint) => ("none".into(), format!("{fingerprint:?}")),
     };
     let metric = if metric == Metric::L2 { "l2" } else { "ip" };
     StageManifest::new(
@@ -82,12 +92,15 @@ impl BuildState {
         let checked = options.check().and(dim).and_then(|dim| {
             let (spec, id_map) = Spec::parse(spec)?;
             let spec = spec.fitted(dim)?;
-            let model = (spec == Spec::Flat).then(|| keyed(Model { metric, dim, ivf: None }));
-            Ok((spec, id_map, dim, model.transpose()?))
+            let model = match spec {
+                Spec::Flat => Some(keyed(Model { metric, dim, ivf: None })?),
+                Spec::Ivf(_) => None,
+            };
+            Ok((spec, id_map, dim, model))
         });
         let (spec, id_map, dim, model) = comm.agree(checked)?;
         comm.ensure_same(&[("the spec's IDMap", &id_map)])?;
-        let settings = settings(&**comm, spec, dim, metric, Ok(seed))?;
+        let settings = settings(&**comm, spec, dim, metric, ModelOrigin::Training { seed })?;
         Ok(Self {
             spec,
             id_map,
@@ -103,9 +116,12 @@ impl BuildState {
 
     /// Collective. Goes on from a file, which this very build may have written.
     pub(super) fn open(context: &BuildContext, model: Model, mut base: BaseIndex) -> Result<Self> {
-        let (comm, spec, dim) = (context.comm, model.spec(), model.dim);
+        let comm = context.comm;
+        let spec = model.spec();
+        let dim = model.dim;
         let fingerprint = Fingerprint::of_bytes(context, "the index file", base.bytes())?;
-        let mut settings = settings(comm, spec, dim, model.metric, Err(fingerprint))?;
+        let mut settings =
+            settings(comm, spec, dim, model.metric, ModelOrigin::BaseIndex(fingerprint))?;
         let earlier = context.folder.manifest(SETTINGS).and_then(|saved| {
             let Some(saved) = saved else { return Ok(None) };
             let adds =
@@ -134,8 +150,8 @@ impl BuildState {
         folder.compare(SETTINGS, &self.settings)
     }
 
-    /// How many adds the starting file holds, and those that have come since.
-    fn held_and_new(&self) -> (usize, &[Add]) {
+    /// How many adds the base index holds, and those that have come since.
+    fn held_and_new(&self) -> (usize, &[AddCall]) {
         let held = self.base.as_ref().map_or(0, |base| base.adds);
         (held, self.adds.get(held..).unwrap_or_default())
     }
@@ -166,7 +182,9 @@ impl BuildState {
         options: &Options,
         rows: &Tensor,
     ) -> Result<Fingerprint> {
-        let (comm, folder, Options { metric, seed, .. }) = (context.comm, &context.folder, options);
+        let comm = context.comm;
+        let folder = &context.folder;
+        let Options { metric, seed, .. } = options;
         let gpus = comm.agree(self.ensure_enough(rows).and_then(|()| context.gpus(Some(rows))))?;
         let fingerprint = input::check_table(context, rows, self.dim)?;
         let Spec::Ivf(spec) = self.spec else { return Ok(fingerprint) };
@@ -177,10 +195,10 @@ impl BuildState {
                 ("the fingerprint of the training rows", &fingerprint),
             ],
         )?;
-        let pinned = folder.save_manifest(SETTINGS, &self.settings, true);
-        comm.agree(pinned.and_then(|()| folder.save_manifest(TRAINING, &training, true)))?;
+        let saved_settings = folder.save_manifest(SETTINGS, &self.settings, true);
+        comm.agree(saved_settings.and_then(|()| folder.save_manifest(TRAINING, &training, true)))?;
         let key = self.key(&training);
-        let saved = model_file::load(context, MODEL, Some(key))?;
+        let saved = model_file::load(context, MODEL, key)?;
         let is_saved = saved.is_some();
         let model = match saved {
             Some(model) => model,
@@ -194,7 +212,7 @@ impl BuildState {
         let nprobe = match (load_nprobe(context, key)?, &model.ivf) {
             (None, Some(ivf)) => {
                 let sample_size = ROWS_PER_CENTROID * spec.lists;
-                let nprobe = nprobe::choose(context, (&model, ivf), rows, sample_size, *seed)?;
+                let nprobe = nprobe::choose(context, &model, ivf, rows, sample_size, *seed)?;
                 comm.agree(folder.save(NPROBE, key, &|out| out.write_all(&nprobe.to_le_bytes())))?;
                 Some(nprobe)
             }
@@ -232,7 +250,7 @@ impl BuildState {
         let nprobe = load_nprobe(context, key)?;
         // Builds that chose no nprobe have left no such file.
         let has_file = context.comm.share(Ok(context.folder.file(NPROBE).exists()))?[0];
-        let model = model_file::load(context, MODEL, Some(key))?;
+        let model = model_file::load(context, MODEL, key)?;
         let model = model.filter(|_| nprobe.is_some() || !has_file).ok_or_else(|| {
             error!(
                 InvalidArgument,
@@ -243,7 +261,7 @@ impl BuildState {
         self.set_model(context, model, nprobe)
     }
 
-    /// Of all that is trained.
+    /// The key of all that is trained.
     fn key(&self, training: &StageManifest) -> RecordKey {
         training.key(self.settings.key(RecordKey::default()))
     }
@@ -252,7 +270,7 @@ impl BuildState {
         &mut self,
         context: &BuildContext,
         options: &Options,
-        source: (&AddSource, Option<Fingerprint>),
+        source: &AddSource,
         ids: Option<&Array>,
     ) -> Result<()> {
         if self.model.is_none() {
@@ -263,10 +281,10 @@ impl BuildState {
         })?;
         context.comm.agree(context.folder.save_manifest(SETTINGS, &self.settings, true))?;
         let block_rows = match options.block_rows {
-            0 => USUAL_BLOCK[0].min(USUAL_BLOCK[1] / self.dim.next_power_of_two()),
+            0 => DEFAULT_BLOCK_ROWS.min(DEFAULT_BLOCK_VALUES / self.dim.next_power_of_two()),
             rows => rows as usize,
         };
-        let add = Add {
+        let add = AddCall {
             number: self.adds.len(),
             first: self.count(),
             block_rows,
@@ -282,13 +300,8 @@ impl BuildState {
             code_size: model.code_size(),
             found: &self.found_ids,
         };
-        let add = add.run(
-            context,
-            model,
-            source,
-            ids,
-            (held, &|wanted| used.ensure_free(&context.folder, wanted)),
-        )?;
+        let ensure_free = |wanted| used.ensure_free(&context.folder, wanted);
+        let add = add.run(context, model, source, ids, held, &ensure_free)?;
         self.adds.push(add);
         Ok(())
     }
@@ -307,7 +320,8 @@ impl BuildState {
             context.folder.restrict_to_readers_of(&path)?;
             OutputPath::claim(&path, self.known_files.get(&path).copied(), &context.folder)
         };
-        let mut target = context.comm.agree((context.comm.rank() == 0).then(claim).transpose())?;
+        let claimed = if context.comm.rank() == 0 { claim().map(Some) } else { Ok(None) };
+        let mut target = context.comm.agree(claimed)?;
         let base = self.base.as_ref();
         let (held, new) = self.held_and_new();
         let in_place = base.zip(target.as_ref()).is_some_and(|(a, b)| a.path() == b.path());
@@ -315,7 +329,7 @@ impl BuildState {
             Receipt { key: self.settings.key(RecordKey::default()), adds: held + new.len() };
         let receipt = in_place.then_some(receipt);
         let written =
-            merge::write(context, (model, self.id_map), base, new, (target.as_mut(), receipt));
+            merge::write(context, model, self.id_map, base, new, target.as_mut(), receipt);
         if let Some(target) = target {
             self.known_files.extend(target.known.map(|known| (target.path().into(), known)));
         }

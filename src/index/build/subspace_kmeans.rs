@@ -1,4 +1,7 @@
-//! The short k-means runs between two rotations, each on one thread and with plain sums.
+//! The short k-means with which OPQ refines one codebook between two rotations.
+//!
+//! It is Lloyd's algorithm on one thread, with plain `f32` sums in a fixed order. An index's bytes
+//! depend on that order, so it cannot be replaced by `cluster`'s k-means.
 
 use super::codebook_search::{CodebookScratch, CodebookSearch};
 use crate::distance::{self, CentroidGroups, LowDimSearch, Metric};
@@ -9,7 +12,8 @@ use crate::simd::{InstructionSet, LANES, Line};
 
 pub(super) const ENTRIES: usize = 256;
 /// The k-means iterations for the first rotation, and for each later one.
-const REFINEMENTS: [usize; 2] = [40, 4];
+const FIRST_ITERATIONS: usize = 40;
+const LATER_ITERATIONS: usize = 4;
 
 /// One part of each row of the rotated sample.
 pub(super) struct SubspaceKMeans {
@@ -41,12 +45,15 @@ impl SubspaceKMeans {
         first: bool,
         stream: KeyedRng,
     ) -> Result<()> {
-        let (Self { values, labels, bounds, scratch }, sub) = (self, codebook.len() / ENTRIES);
+        let Self { values, labels, bounds, scratch } = self;
+        let sub = codebook.len() / ENTRIES;
         let mut sums = memory::zeroed(codebook.len(), "the rotation")?;
         let mut counts = [0u32; ENTRIES];
-        let (mut groups, mut previous) = (None, Vec::new());
+        let mut groups = None;
+        let mut previous = Vec::new();
         // Round 0 finds every entry unused.
-        for round in usize::from(!first)..=REFINEMENTS[usize::from(!first)] {
+        let rounds = if first { 0..=FIRST_ITERATIONS } else { 1..=LATER_ITERATIONS };
+        for round in rounds {
             interrupt::check()?;
             if round > 0 {
                 let search = if bounds.is_empty() {
@@ -67,7 +74,7 @@ impl SubspaceKMeans {
                         LowDimSearch::grouped(set, codebook, groups, &drifts)?.into(),
                     )
                 };
-                search.find((values, sub), bounds, scratch, labels);
+                search.find(values, sub, bounds, scratch, labels);
                 distance::sum_by_label(set, values, labels, &mut sums, &mut counts);
             }
             let shuffle = Permutation::new(stream.branch(round), labels.len());

@@ -1,4 +1,7 @@
 //! Trains an index, stage by stage, with Faiss's sample sizes and iteration counts.
+//!
+//! The rotation comes first, then the centroids of the rotated rows, then their graph, and last the
+//! quantiser of the residuals. Each stage resumes from its own checkpoint.
 
 use super::context::BuildContext;
 use super::encode::{self, MANY_LISTS};
@@ -58,8 +61,9 @@ pub(super) struct IvfTrainer<'a> {
 impl IvfTrainer<'_> {
     pub(super) fn train(&self) -> Result<Ivf> {
         let Self { context, spec, rows, .. } = *self;
-        let (dim, inner_dim) = (rows.shape()[1], spec.inner_dim(rows.shape()[1]));
-        let rotate = |parts| opq::train(context, rows, [parts, inner_dim], self.seed, self.key);
+        let dim = rows.shape()[1];
+        let inner_dim = spec.inner_dim(rows.shape()[1]);
+        let rotate = |parts| opq::train(context, rows, parts, inner_dim, self.seed, self.key);
         let mut ivf = Ivf {
             rotation: spec.opq.map(|opq| rotate(opq.parts)).transpose()?,
             inner_dim,
@@ -103,7 +107,9 @@ impl IvfTrainer<'_> {
     }
 
     fn centroids(&self, rotation: Option<&Linear>) -> Result<Vec<f32>> {
-        let (context, lists, stage) = (self.context, self.spec.lists, BuildStage::Centroids);
+        let context = self.context;
+        let lists = self.spec.lists;
+        let stage = BuildStage::Centroids;
         // Rows that need no rotation are sampled by k-means, in place.
         let rows = context.comm.agree(match rotation {
             Some(_) => {
@@ -111,7 +117,8 @@ impl IvfTrainer<'_> {
             }
             None => input::slice(self.rows, context.part(self.rows.len())),
         })?;
-        let (path, hierarchical) = (context.folder.file(stage.file()), lists > MANY_LISTS);
+        let path = context.folder.file(stage.file());
+        let hierarchical = lists > MANY_LISTS;
         let options = cluster::Options {
             iterations: LIST_ITERATIONS as i64,
             seed: stage.stream(self.seed).at(1),
@@ -142,13 +149,12 @@ impl IvfTrainer<'_> {
     /// Its checkpoint is a model of nothing but the centroids, which it borrows from `ivf`.
     fn graph(&self, ivf: &mut Ivf, links: usize) -> Result<Option<Hnsw>> {
         let Self { context, metric, key, .. } = *self;
-        if let Some(saved) =
-            model_file::load(context, GRAPH, Some(key))?.and_then(|model| model.ivf)
-        {
+        if let Some(saved) = model_file::load(context, GRAPH, key)?.and_then(|model| model.ivf) {
             return Ok(saved.graph);
         }
         let graph = Some(context.comm.agree(Hnsw::build(ivf.points(context.set), links))?);
-        let (dim, centroids) = (ivf.inner_dim, std::mem::take(&mut ivf.centroids));
+        let dim = ivf.inner_dim;
+        let centroids = std::mem::take(&mut ivf.centroids);
         let bare = Ivf {
             rotation: None,
             centroids,
@@ -166,7 +172,8 @@ impl IvfTrainer<'_> {
 
     /// A sample of at most `most` rows, each less its centroid.
     fn residuals(&self, ivf: &Ivf, rotation: Option<&Linear>, most: usize) -> Result<Vec<f32>> {
-        let (context, dim) = (self.context, ivf.inner_dim);
+        let context = self.context;
+        let dim = ivf.inner_dim;
         let local = || {
             let (own, first, len) = self.sample(BuildStage::Codebooks, most, rotation)?;
             let labels = encode::assign(context.set, ivf, &self.gpus, &own)?;
@@ -191,8 +198,12 @@ impl IvfTrainer<'_> {
         parts: usize,
         bits: usize,
     ) -> Result<Vec<f32>> {
-        let (context, stage, sub) = (self.context, BuildStage::Codebooks, dim / parts);
-        let (gpus, stream, size) = (&self.gpus, stage.stream(self.seed).branch(1), sub << bits);
+        let context = self.context;
+        let stage = BuildStage::Codebooks;
+        let sub = dim / parts;
+        let gpus = &self.gpus;
+        let stream = stage.stream(self.seed).branch(1);
+        let size = sub << bits;
         let mut codebooks = context.comm.agree(memory::zeroed(parts * size, "the codebooks"))?;
         let mut done = context.load_checkpoint(stage, self.key, parts, &mut [&mut codebooks])?;
         let residuals = if done < parts { sample()? } else { Vec::new() };
@@ -214,7 +225,8 @@ impl IvfTrainer<'_> {
         let batch = context.comm.size() * if bits <= SHORT_BITS { 4 * threads } else { 1 };
         while done < parts {
             let end = parts.min(done + batch);
-            let (new, own) = (&mut codebooks[done * size..end * size], context.part(end - done));
+            let new = &mut codebooks[done * size..end * size];
+            let own = context.part(end - done);
             let mut tasks = (done..end).zip(new.chunks_mut(size)).take(own.end).skip(own.start);
             context.comm.agree(match bits <= SHORT_BITS && gpus.is_empty() {
                 true => parallel::for_each(tasks, fit),
@@ -222,7 +234,7 @@ impl IvfTrainer<'_> {
             })?;
             context.comm.merge(new)?;
             done = end;
-            context.save_checkpoint(stage, self.key, [done, parts], &[&codebooks])?;
+            context.save_checkpoint(stage, self.key, done, parts, &[&codebooks])?;
         }
         Ok(codebooks)
     }
@@ -230,7 +242,8 @@ impl IvfTrainer<'_> {
 
 /// From each column's least value to its greatest.
 fn ranges(residuals: &[f32], dim: usize) -> Result<FineQuantizer> {
-    let (mut low, mut high) = (residuals[..dim].to_vec(), residuals[..dim].to_vec());
+    let mut low = residuals[..dim].to_vec();
+    let mut high = residuals[..dim].to_vec();
     for row in residuals.chunks(dim) {
         interrupt::check()?;
         // `min` and `max` may return either zero.

@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use super::add::Add;
+use super::add::AddCall;
 use super::base_index::BaseIndex;
 use super::sorted_run;
 use super::work_folder::WorkFolder;
@@ -37,7 +37,7 @@ impl IdScan {
 pub(super) struct UsedIds<'a> {
     pub(super) base: Option<&'a BaseIndex>,
     /// Those that `base` does not hold.
-    pub(super) adds: &'a [Add],
+    pub(super) adds: &'a [AddCall],
     pub(super) code_size: usize,
     pub(super) found: &'a Cell<Option<IdScan>>,
 }

@@ -61,13 +61,16 @@ impl WorkFolder {
         let token = comm.share(token)?[0].to_le_bytes();
         let read_token = || descriptor::open(|| fs::read(folder.file(LOCK)));
         let shared = folder.is_owner || read_token().is_ok_and(|read| read == token);
-        comm.agree(shared.then_some(()).ok_or_else(|| {
-            error!(
+        let ensure_shared = || {
+            ensure!(
+                shared,
                 InvalidArgument,
                 "{} is not the folder that rank 0 sees; all ranks must share it",
                 folder.display_name()
-            )
-        }))?;
+            );
+            Ok(())
+        };
+        comm.agree(ensure_shared())?;
         Ok(folder)
     }
 
@@ -102,7 +105,9 @@ impl WorkFolder {
             return Err(ErrorKind::NotADirectory.into());
         }
         let new: Vec<_> = self.path.ancestors().take_while(|folder| !folder.exists()).collect();
-        self.path.parent().map(fs::create_dir_all).transpose()?;
+        if let Some(parent) = self.path.parent() {
+            fs::create_dir_all(parent)?;
+        }
         DirBuilder::new().recursive(true).mode(0o700).create(&self.path)?;
         for parent in new.iter().filter(|_| self.persistent).filter_map(|folder| folder.parent()) {
             File::open(parent)?.sync_all()?;
@@ -160,10 +165,15 @@ impl WorkFolder {
             let is_ours = metadata.uid() == rustix::process::geteuid().as_raw();
             let is_open = metadata.mode() & 0o077 != 0;
             let is_private = fs::metadata(index).is_ok_and(|file| file.mode() & 0o044 != 0o044);
-            match self.is_owner && is_ours && is_open && is_private {
-                true => Access::of(index)?.map_or(Ok(()), |access| access.give_to(&folder)),
-                false => Ok(()),
+            if self.is_owner
+                && is_ours
+                && is_open
+                && is_private
+                && let Some(access) = Access::of(index)?
+            {
+                access.give_to(&folder)?;
             }
+            Ok(())
         };
         restrict().map_err(|cause| {
             Error::io(format_args!("cannot make {} private", self.display_name()), cause)
@@ -175,7 +185,7 @@ impl WorkFolder {
         std::os::unix::fs::symlink(file.temporary(), self.file(WRITING)).ok();
     }
 
-    /// As the user knows it.
+    /// Its path as the user knows it.
     pub(super) fn display_name(&self) -> String {
         self.path.parent().filter(|_| self.persistent).unwrap_or(&self.path).display().to_string()
     }
@@ -184,7 +194,7 @@ impl WorkFolder {
         self.path.join(name)
     }
 
-    pub(super) fn place(&self, name: &str, key: RecordKey) -> RecordFile {
+    pub(super) fn record_file(&self, name: &str, key: RecordKey) -> RecordFile {
         RecordFile {
             path: self.file(name),
             key,
@@ -233,7 +243,8 @@ impl WorkFolder {
         if !(self.is_owner && self.persistent) {
             return Ok(());
         }
-        let mut writer = RecordWriter::create(&self.place(name, key), record::length(contents)?)?;
+        let mut writer =
+            RecordWriter::create(&self.record_file(name, key), record::length(contents)?)?;
         record::for_each_chunk(contents, |bytes| writer.write(bytes))?;
         writer.commit()
     }

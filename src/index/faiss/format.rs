@@ -1,3 +1,6 @@
+//! The constants of Faiss's format: the four-byte tag, or fourcc, of each kind of record that we
+//! read or write, and the size of an id.
+
 pub(super) type Fourcc = [u8; 4];
 
 pub(super) const FLAT_L2: Fourcc = *b"IxF2";

@@ -1,4 +1,8 @@
-//! Where an index file keeps its rows.
+//! Finds the rows in an index file.
+//!
+//! The file holds the length of each list, and then each list's codes followed by its ids.
+//! [`InvertedLists`] keeps the running sum of the lengths, and lends a list as slices of the mapped
+//! file.
 
 use super::cursor::{FieldReader, same};
 use super::format::{ARRAY_LISTS, EVERY_LENGTH, Fourcc, ID_SIZE, SPARSE_LENGTHS};
@@ -156,7 +160,8 @@ impl InvertedLists {
 
     /// `file` is what was read.
     pub(crate) fn get<'a>(&self, file: &'a [u8], list: usize) -> InvertedList<'a> {
-        let (before, len) = (self.before[list], self.before[list + 1] - self.before[list]);
+        let before = self.before[list];
+        let len = self.before[list + 1] - self.before[list];
         let start = self.start + before * (self.code_size + ID_SIZE);
         let (codes, rest) = file[start..].split_at(len * self.code_size);
         let ids = if self.inverted { &rest[..len * ID_SIZE] } else { &[] };
@@ -189,7 +194,8 @@ fn lengths(cursor: &mut FieldReader, lists: usize) -> Result<Vec<usize>> {
             BadFormat,
             "it gives a length for list {list}, which is out of order or not among its {lists}"
         );
-        (lengths[list], next) = (length, list + 1);
+        lengths[list] = length;
+        next = list + 1;
     }
     Ok(lengths)
 }

@@ -1,5 +1,12 @@
-//! Faiss's index files: nested records that open with a tag. Numbers are little-endian and packed,
-//! so arrays are misaligned. A `vec` is a `u64` count of elements, then the elements.
+//! Reads and writes Faiss's index files.
+//!
+//! A file is nested records, each of which opens with a four-byte tag. Numbers are little-endian
+//! and packed, so arrays are misaligned. A `vec` is a `u64` count of elements, then the elements.
+//!
+//! - `format`: the tags.
+//! - `cursor`: reads one field at a time, with bounds checks.
+//! - `lists`: finds the inverted lists, which stay in the mapped file.
+//! - `read` and `write`: all that comes before the lists.
 
 mod cursor;
 mod format;

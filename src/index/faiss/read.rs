@@ -221,12 +221,13 @@ fn ivf(cursor: &mut FieldReader, header: IndexHeader) -> Result<(Ivf, DirectMap)
         BadFormat,
         "it has {lists} lists, but must have from 1 to {MAX_LISTS}"
     );
-    let (dim, record) = (header.dim, "its coarse quantizer");
+    let dim = header.dim;
+    let record = "its coarse quantizer";
     let kinds = [FLAT_L2, FLAT_IP, HNSW_FLAT];
     let mut coarse = IndexHeader::read(cursor, &kinds, record)?;
     same(coarse.dim, dim, "the dimension of its coarse quantizer")?;
     same(coarse.rows, lists, "the number of rows in its coarse quantizer")?;
-    let graph = (coarse.tag == HNSW_FLAT).then(|| graph(cursor, lists)).transpose()?;
+    let graph = if coarse.tag == HNSW_FLAT { Some(graph(cursor, lists)?) } else { None };
     if graph.is_some() {
         coarse = coarse.inner(cursor, &kinds[..2], "the storage of its graph")?;
     }
@@ -256,7 +257,8 @@ fn graph(cursor: &mut FieldReader, nodes: usize) -> Result<Hnsw> {
     let slots_below = cursor.vec("the graph's slots per level")?;
     let levels = cursor.vec("the graph's levels")?;
     same(levels.len(), nodes, "the number of nodes in the graph")?;
-    let (offsets, links) = (cursor.vec("the graph's offsets")?, cursor.vec("the graph's links")?);
+    let offsets = cursor.vec("the graph's offsets")?;
+    let links = cursor.vec("the graph's links")?;
     let [entry, top, ef_construction, ef_search, _]: [u32; 5] = cursor.get("the graph's entry")?;
     let graph = Hnsw {
         probabilities,

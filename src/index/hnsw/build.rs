@@ -75,7 +75,8 @@ impl Hnsw {
             offsets[node + 1] = offsets[node] + slots_below[levels[node] as usize] as usize;
         }
         let links = memory::filled(NO_LINK, offsets[nodes], "the graph's links")?;
-        let (ef_construction, ef_search) = (EF_CONSTRUCTION as u32, EF_SEARCH as u32);
+        let ef_construction = EF_CONSTRUCTION as u32;
+        let ef_search = EF_SEARCH as u32;
         Ok(Self {
             probabilities,
             slots_below,
@@ -94,7 +95,8 @@ impl Hnsw {
         let states =
             parallel::fold(batch.chunks(TASK), start, |(searcher, kept, edges), nodes| {
                 for &from in nodes {
-                    let (point, levels) = (points.get(from), self.levels[from as usize]);
+                    let point = points.get(from);
+                    let levels = self.levels[from as usize];
                     let mut start = searcher.descend(self, points, point, levels as usize - 1)?;
                     for level in (0..levels as usize).rev() {
                         let found =
@@ -131,7 +133,8 @@ impl Hnsw {
         let thinned =
             parallel::fold(crowded.chunks(TASK), start, |(costs, candidates, rows), task| {
                 for edges in task {
-                    let (from, level) = (edges[0].from, edges[0].level as usize);
+                    let from = edges[0].from;
+                    let level = edges[0].level as usize;
                     let slots = self.slots(from, level);
                     let mut row = memory::with_capacity(slots.len(), "the graph's links")?;
                     row.extend(self.neighbours(from, level));

@@ -1,3 +1,8 @@
+//! The layout of the graph, the points that its nodes stand for, and the order of their costs.
+//!
+//! All links are in one array. Each node has a fixed number of slots there for each level that it
+//! is on. Its links fill the first slots of a level, and [`NO_LINK`] the rest.
+
 use std::ops::Range;
 
 use crate::distance::{self, Metric};
@@ -103,7 +108,8 @@ impl Hnsw {
 
     /// Checks a graph from a file, so that no walk can leave it.
     pub(crate) fn check(&self) -> Result<()> {
-        let (nodes, below) = (self.levels.len(), &self.slots_below);
+        let nodes = self.levels.len();
+        let below = &self.slots_below;
         ensure!(
             below.len() >= 2 && below[0] == 0 && below.is_sorted_by(|a, b| a < b),
             BadFormat,

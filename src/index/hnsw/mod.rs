@@ -1,7 +1,12 @@
-//! A hierarchical navigable small-world graph over centroids, in the layout that Faiss stores.
+//! A hierarchical navigable small-world graph (HNSW; Malkov and Yashunin) over centroids, in the
+//! layout that Faiss stores.
 //!
-//! Every choice is made on canonical costs, with ties to the lowest node, so the graph and the
-//! results of a walk are the same on any number of threads and with any instruction set.
+//! Every choice is made on canonical costs, with ties to the lowest node. So the graph and the
+//! results of a search are the same on any number of threads and with any instruction set.
+//!
+//! - `graph`: the layout, and the checks of a graph from a file.
+//! - `search`: finds the nodes nearest to a query.
+//! - `build`: inserts the nodes, by searching the graph so far.
 
 mod build;
 mod graph;

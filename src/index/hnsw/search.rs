@@ -27,8 +27,13 @@ impl HnswSearcher {
     /// For graphs of up to `nodes` nodes.
     pub(crate) fn new(nodes: usize) -> Result<Self> {
         let visited = memory::zeroed(nodes.div_ceil(64), PURPOSE)?;
-        let (seen, costs, open, best) = Default::default();
-        Ok(Self { visited, seen, costs, open, best })
+        Ok(Self {
+            visited,
+            seen: Vec::new(),
+            costs: Vec::new(),
+            open: BinaryHeap::new(),
+            best: Vec::new(),
+        })
     }
 
     /// The best nodes that it finds, best first: at least one, and at most `ef`.
@@ -110,7 +115,8 @@ impl HnswSearcher {
             }
         }
         open.clear();
-        (self.open, self.best) = (open, best.into_vec());
+        self.open = open;
+        self.best = best.into_vec();
         self.best.sort_unstable();
         Ok(&self.best)
     }
@@ -137,7 +143,8 @@ impl HnswSearcher {
         let mut end = first;
         // Without a branch, which would be mispredicted half of the time.
         for node in graph.neighbours(from.node(), level) {
-            let (word, bit) = (&mut self.visited[node as usize / 64], 1 << (node % 64));
+            let word = &mut self.visited[node as usize / 64];
+            let bit = 1 << (node % 64);
             self.seen[end] = node;
             end += usize::from(*word & bit == 0);
             *word |= bit;

@@ -31,9 +31,11 @@ fn the_graph_is_the_same_on_any_threads_and_instructions() {
 
 #[test]
 fn rows_are_assigned_almost_as_a_plain_loop_assigns_them() {
-    let (centroids, rows) = (values(3000, 2), values(300, 3));
+    let centroids = values(3000, 2);
+    let rows = values(300, 3);
     for metric in [Metric::L2, Metric::InnerProduct] {
-        let (points, mut labels) = (points(metric, &centroids), [0; 300]);
+        let points = points(metric, &centroids);
+        let mut labels = [0; 300];
         Hnsw::build(points, 8).unwrap().assign(points, &rows, 48, &mut labels).unwrap();
         let is_best = |(row, label): &(&[f32], u32)| {
             let cost = |node| distance::cost_of(points.set, metric, row, points.get(node));
@@ -54,10 +56,11 @@ fn every_distinct_point_can_be_found_from_the_entry_even_among_copies_and_short_
     for (values, distinct) in cases {
         for (metric, links) in [(Metric::L2, 2), (Metric::L2, 32), (Metric::InnerProduct, 3)] {
             let points = points(metric, &values);
-            let (graph, nodes) = (Hnsw::build(points, links).unwrap(), points.len());
+            let graph = Hnsw::build(points, links).unwrap();
+            let nodes = points.len();
             graph.check().unwrap();
-            let (mut searcher, entry) =
-                (HnswSearcher::new(nodes).unwrap(), NodeCost::new(0.0, graph.entry));
+            let mut searcher = HnswSearcher::new(nodes).unwrap();
+            let entry = NodeCost::new(0.0, graph.entry);
             let found =
                 searcher.explore(&graph, points, points.get(0), entry, 0, nodes).unwrap().len();
             assert_eq!(found, distinct, "{metric:?}, {links} links");

@@ -1,3 +1,8 @@
+//! The first steps of an IVF search: rotates the queries, and finds the `nprobe` lists of each.
+//!
+//! Faiss calls this the coarse quantizer. It searches the graph if the index has one, and otherwise
+//! compares each query with every centroid.
+
 use super::flat;
 use super::queries::{CheckedParameters, Queries};
 use super::tasks::ListVisit;

@@ -1,4 +1,7 @@
-//! Scans rows as `f32`, list by list: a block is read or decoded once for all who visit it.
+//! Scans lists by computing the cost of every row in full, as for `Flat` and SQ8 codes.
+//!
+//! Visits are sorted by list, so that a block of rows is decoded once for all the queries that
+//! visit it.
 
 use super::list_rows::ListRows;
 use super::queries::Queries;
@@ -16,7 +19,17 @@ const QUERIES_PER_SCAN: usize = 64;
 const VALUES_PER_BLOCK: usize = 1 << 12;
 /// A list with one visitor needs no block, and is scored this many rows at a time.
 const ROWS_IN_PLACE: usize = 1024;
-const VALUES_PER_TASK: [usize; 2] = [1 << 15, 1 << 19];
+const MIN_VALUES_PER_TASK: usize = 1 << 15;
+const MAX_VALUES_PER_TASK: usize = 1 << 19;
+
+/// One thread's working memory.
+struct FlatScratch {
+    /// A decoded block, aligned for vector loads.
+    lines: Vec<Line>,
+    costs: Vec<f32>,
+    /// For [`ListRows::rows`].
+    buffer: Vec<f32>,
+}
 
 /// Each query's best `k` rows of a source with one list.
 pub(super) fn search_all(source: &impl ListRows, queries: Queries, k: usize) -> Result<Vec<TopK>> {
@@ -45,15 +58,18 @@ pub(super) fn scan(
         let lines: Vec<Line> = memory::zeroed((block * dim).div_ceil(LANES), "a block of rows")?;
         let most = block.max(ROWS_IN_PLACE);
         let buffer = memory::with_capacity(source.buffer_len(most), "a block of rows")?;
-        Ok((lines, memory::zeroed(most, "a block of rows")?, buffer))
+        Ok(FlatScratch { lines, costs: memory::zeroed(most, "a block of rows")?, buffer })
     };
     let len = |visits: &&[ListVisit]| source.len(visits[0].list as usize);
-    let [least, most] = VALUES_PER_TASK.map(|values| values.div_ceil(dim.max(64)));
+    let least = MIN_VALUES_PER_TASK.div_ceil(dim.max(64));
+    let most = MAX_VALUES_PER_TASK.div_ceil(dim.max(64));
     tasks::run_scans(&scans, len, least..=most, start, |state, visits, rows| {
-        let ((lines, costs, buffer), list) = (state, visits[0].list as usize);
+        let FlatScratch { lines, costs, buffer } = state;
+        let list = visits[0].list as usize;
         let alone = visits.len() == 1;
         for part in parallel::ranges(rows.len(), if alone { ROWS_IN_PLACE } else { block }) {
-            let (first, costs) = (rows.start + part.start, &mut costs[..part.len()]);
+            let first = rows.start + part.start;
+            let costs = &mut costs[..part.len()];
             let stored = source.rows(list, first..first + part.len(), buffer)?;
             let offer = |query: u32, costs: &[f32]| {
                 best[query as usize].offer(costs, |row| source.id(list, first + row));

@@ -1,4 +1,7 @@
-//! The lists of a file whose codes are the rows themselves, or a byte for each column.
+//! Gives the flat scan the rows of a list, in a form that it can turn into `f32`.
+//!
+//! The rows of `Flat` and SQ8 lists are lent from the mapped file. SQ8 codes come with the offset
+//! and the step that decode each column.
 
 use std::ops::Range;
 
@@ -14,7 +17,7 @@ pub(super) trait ListRows: Sync {
     fn total(&self) -> usize {
         self.len(0)
     }
-    /// The values of `buffer` that `count` rows need.
+    /// How many values [`Self::rows`] needs in its buffer for `count` rows.
     fn buffer_len(&self, _count: usize) -> usize {
         0
     }
@@ -60,8 +63,14 @@ impl<'a> IvfLists<'a> {
 /// Lists whose codes are the rows themselves, or a byte for each column.
 pub(super) struct IvfRows<'a> {
     index: IvfLists<'a>,
-    /// For SQ8, what code 0 stands for in each column, and what each further code adds.
-    steps: Option<[Vec<f32>; 2]>,
+    /// `None` unless the codes are SQ8.
+    steps: Option<Sq8Steps>,
+}
+
+/// For each column, what code 0 stands for, and what each further code adds.
+struct Sq8Steps {
+    start: Vec<f32>,
+    step: Vec<f32>,
 }
 
 impl<'a> IvfRows<'a> {
@@ -71,7 +80,7 @@ impl<'a> IvfRows<'a> {
         };
         let step: Vec<_> = span.iter().map(|span| span / 255.0).collect();
         let start = low.iter().zip(&step).map(|(low, step)| low + 0.5 * step).collect();
-        Self { index, steps: Some([start, step]) }
+        Self { index, steps: Some(Sq8Steps { start, step }) }
     }
 }
 
@@ -99,7 +108,9 @@ impl ListRows for IvfRows<'_> {
         buffer: &'a mut Vec<f32>,
     ) -> Result<StoredRows<'a>> {
         let codes = self.index.list(list).codes_from(rows.start);
-        let Some([start, step]) = &self.steps else { return Ok(StoredRows::Floats(codes)) };
+        let Some(Sq8Steps { start, step }) = &self.steps else {
+            return Ok(StoredRows::Floats(codes));
+        };
         if !self.index.ivf.residual {
             return Ok(StoredRows::Bytes { codes, start, step });
         }

@@ -1,8 +1,16 @@
 //! Searches an index file where it is mapped.
 //!
-//! A batch of queries is rotated, finds its lists, and scans them. Every cost has one order of
-//! operations and ties go to the lowest id, so results depend on neither threads, instruction sets
-//! nor the other queries of a call.
+//! A batch of queries is rotated, finds its nearest lists, and scans them. Every cost has one order
+//! of operations, and ties go to the lowest id. So results depend on neither threads, instruction
+//! sets nor the other queries of a call.
+//!
+//! - `queries`: a batch of queries, and the parameters of a search.
+//! - `coarse`: rotates the queries and chooses their lists.
+//! - `tasks` cuts the scans of those lists into parallel tasks, and `top_k` collects the results.
+//! - `flat` scans rows that `list_rows` gives as `f32`. `shortlist` is its path for many queries.
+//! - `pq` scans product-quantised codes.
+//! - `recall`: compares a search with an exact one.
+//! - `tuning`: finds the `nprobe` that reaches a recall, for builds.
 
 mod coarse;
 mod flat;
@@ -26,6 +34,7 @@ pub(super) use tuning::{exact_neighbours, least_nprobe};
 
 use super::faiss::{self, InvertedLists};
 use super::model::{FineQuantizer, Ivf, Model};
+use super::spec::Spec;
 use crate::array::{Array, ArrayMut};
 use crate::cluster::input;
 use crate::distance::{self, Metric};
@@ -36,10 +45,24 @@ use crate::random::mix;
 use crate::simd::{self, InstructionSet};
 
 const MAX_BATCH: usize = 1 << 13;
+/// What an index is. A number that has no meaning for its kind is 0.
+pub(crate) struct IndexInfo {
+    pub(crate) spec: Spec,
+    pub(crate) metric: Metric,
+    pub(crate) dim: usize,
+    pub(crate) count: usize,
+    pub(crate) lists: usize,
+    pub(crate) code_bytes: usize,
+    pub(crate) nprobe: usize,
+    pub(crate) ef_search: usize,
+    pub(crate) file_id: u64,
+}
+
+/// An index file, mapped for searching. Any number of threads may search it at once.
 pub(crate) struct Index {
     file: MappedFile,
-    pub(crate) model: Model,
-    pub(crate) lists: InvertedLists,
+    model: Model,
+    lists: InvertedLists,
     pq: Option<pq::PqScanner>,
 }
 
@@ -72,17 +95,34 @@ impl Index {
     }
 
     /// A number that stands for the file itself on this machine, and for the time of its last write.
-    pub(crate) fn file_id(&self) -> u64 {
+    fn file_id(&self) -> u64 {
         let identity = postcard::to_allocvec(&self.file.identity).unwrap_or_default();
         identity.into_iter().fold(0, |id, byte| mix(id ^ u64::from(byte)))
     }
 
-    /// The file's own `nprobe` and `ef_search`, or 0 for one that has no meaning for its kind.
-    pub(crate) fn default_parameters(&self) -> [usize; 2] {
-        self.model.ivf.as_ref().map_or([0, 0], |ivf| {
-            let ef = ivf.graph.as_ref().map(|graph| (graph.ef_search as usize).clamp(1, MAX_K));
-            [ivf.nprobe.clamp(1, MAX_K), ef.unwrap_or(0)]
-        })
+    /// The file's own, or 0 for `Flat`.
+    fn default_nprobe(&self) -> usize {
+        self.model.ivf.as_ref().map_or(0, |ivf| ivf.nprobe.clamp(1, MAX_K))
+    }
+
+    /// The file's own, or 0 if it has no graph.
+    fn default_ef_search(&self) -> usize {
+        let graph = self.model.ivf.as_ref().and_then(|ivf| ivf.graph.as_ref());
+        graph.map_or(0, |graph| (graph.ef_search as usize).clamp(1, MAX_K))
+    }
+
+    pub(crate) fn info(&self) -> IndexInfo {
+        IndexInfo {
+            spec: self.model.spec(),
+            metric: self.model.metric,
+            dim: self.model.dim,
+            count: self.lists.rows(),
+            lists: self.model.ivf.as_ref().map_or(0, Ivf::lists),
+            code_bytes: self.model.code_size(),
+            nprobe: self.default_nprobe(),
+            ef_search: self.default_ef_search(),
+            file_id: self.file_id(),
+        }
     }
 
     fn check_parameters(&self, k: i64, parameters: SearchParameters) -> Result<CheckedParameters> {
@@ -91,9 +131,14 @@ impl Index {
             ensure!(fits, InvalidArgument, "{name} is {value}, but must be from 1 to {MAX_K}");
             Ok(value as usize)
         };
-        let [nprobe, ef] = self.default_parameters();
-        let nprobe = parameters.nprobe.map_or(Ok(nprobe), |nprobe| checked("nprobe", nprobe))?;
-        let ef = parameters.ef_search.map_or(Ok(ef), |ef| checked("ef_search", ef))?;
+        let nprobe = match parameters.nprobe {
+            Some(nprobe) => checked("nprobe", nprobe)?,
+            None => self.default_nprobe(),
+        };
+        let ef = match parameters.ef_search {
+            Some(ef) => checked("ef_search", ef)?,
+            None => self.default_ef_search(),
+        };
         Ok(CheckedParameters {
             k: checked("k", k)?,
             nprobe: nprobe.min(self.lists.len()),
@@ -103,7 +148,8 @@ impl Index {
 
     /// The queries as checked `f32`.
     fn read_queries(&self, queries: &Array) -> Result<Vec<f32>> {
-        let (dim, shape) = (self.model.dim, queries.shape());
+        let dim = self.model.dim;
+        let shape = queries.shape();
         ensure!(
             shape.len() <= 2 && shape.last() == Some(&dim),
             InvalidArgument,
@@ -121,9 +167,10 @@ impl Index {
         distances: ArrayMut,
         ids: ArrayMut,
     ) -> Result<()> {
-        let (checked, values) =
-            (self.check_parameters(k, parameters)?, self.read_queries(queries)?);
-        let (k, metric) = (checked.k, self.model.metric);
+        let checked = self.check_parameters(k, parameters)?;
+        let values = self.read_queries(queries)?;
+        let k = checked.k;
+        let metric = self.model.metric;
         let shape = [&queries.shape()[..queries.shape().len() - 1], &[k]].concat();
         let distances = distances.into_slice::<f32>(&shape)?;
         let mut outputs = distances.chunks_mut(k).zip(ids.into_slice::<i64>(&shape)?.chunks_mut(k));
@@ -138,7 +185,8 @@ impl Index {
                     {
                         // A quantised row's terms can round to a sum just under 0.
                         let cost = if metric == Metric::L2 { cost.max(0.0) } else { cost };
-                        (*distance, *slot) = (metric.orient(cost), id);
+                        *distance = metric.orient(cost);
+                        *slot = id;
                     }
                 }
                 Ok(())
@@ -152,8 +200,8 @@ impl Index {
         values: &'a [f32],
         checked: CheckedParameters,
     ) -> Result<impl Iterator<Item = Queries<'a>> + use<'a>> {
-        let (set, Model { metric, dim, .. }) = (InstructionSet::chosen()?, &self.model);
-        let (metric, dim) = (*metric, *dim);
+        let set = InstructionSet::chosen()?;
+        let Model { metric, dim, .. } = self.model;
         let widest = self.model.ivf.as_ref().map_or(dim, |ivf| ivf.inner_dim.max(dim));
         let entries = checked.k + checked.nprobe + widest / simd::LANES;
         let batch = (ENTRIES_PER_BATCH / entries).clamp(1, MAX_BATCH);

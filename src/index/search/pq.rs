@@ -52,11 +52,14 @@ struct PqScratch {
 impl PqScanner {
     pub(super) fn new(pq: &ProductQuantizer, lists: &InvertedLists) -> Result<Self> {
         let ProductQuantizer { parts, bits, ref codebooks } = *pq;
-        let (words, width) = (1 << bits, (codebooks.len() >> bits) / parts);
+        let words = 1 << bits;
+        let width = (codebooks.len() >> bits) / parts;
         let mut columns = memory::zeroed(codebooks.len(), "the codebooks")?;
         for (at, &value) in codebooks.iter().enumerate() {
             interrupt::check_at(at)?;
-            let (part, word, column) = (at / width / words, at / width % words, at % width);
+            let part = at / width / words;
+            let word = at / width % words;
+            let column = at % width;
             columns[(part * width + column) * words + word] = value;
         }
         let blocks = lists.len() + lists.rows() / ROWS_PER_BLOCK;
@@ -91,7 +94,8 @@ impl PqScanner {
         let [least, most] = LOOKUPS_PER_TASK.map(|n| n.div_ceil(self.parts).max(4 * table_rows));
         tasks::run_scans(visits, len, least..=most, start, |scratch, visit, rows| {
             let PqScratch { query, table, costs } = scratch;
-            let (number, list) = (visit.list as usize, index.list(visit.list as usize));
+            let number = visit.list as usize;
+            let list = index.list(visit.list as usize);
             let mut rows = rows.start..rows.end.min(list.len);
             if !rows.is_empty() && query.replace(visit.query) != Some(visit.query) {
                 distance::fill_pq_table(set, term, queries.get(visit.query), &self.columns, table);
@@ -133,7 +137,9 @@ impl PqScanner {
         if let Some(terms) = slot.get() {
             return Ok(Cow::Borrowed(terms));
         }
-        let (mut table, rows, first) = (self.table()?, index.list(list), block * ROWS_PER_BLOCK);
+        let mut table = self.table()?;
+        let rows = index.list(list);
+        let first = block * ROWS_PER_BLOCK;
         distance::fill_pq_table(
             set,
             PqTerm::Growth,

@@ -1,3 +1,6 @@
+//! What every step of a search is given: a batch of queries as `f32`, and how many results and
+//! lists the caller wants.
+
 use crate::distance::Metric;
 use crate::simd::InstructionSet;
 
@@ -6,7 +9,7 @@ pub(crate) const MAX_K: usize = 1 << 20;
 /// Bounds the working memory: a batch has about this many results, visits and lines of queries.
 pub(super) const ENTRIES_PER_BATCH: usize = 1 << 20;
 
-/// How hard to look. Nothing stands for the file's own setting.
+/// How hard to look. `None` stands for the file's own setting.
 #[derive(Clone, Copy)]
 pub(crate) struct SearchParameters {
     pub(crate) nprobe: Option<i64>,

@@ -45,14 +45,16 @@ impl Index {
     /// The share of the queries' `k` exact neighbours among `rows` that a search finds.
     pub(crate) fn recall(
         &self,
-        (rows, ids): (&Tensor, Option<&Array>),
+        rows: &Tensor,
+        ids: Option<&Array>,
         queries: &Array,
         k: i64,
         parameters: SearchParameters,
     ) -> Result<f64> {
-        let (checked, values) =
-            (self.check_parameters(k, parameters)?, self.read_queries(queries)?);
-        let (shape, count) = ([self.lists.rows(), self.model.dim], self.lists.rows());
+        let checked = self.check_parameters(k, parameters)?;
+        let values = self.read_queries(queries)?;
+        let shape = [self.lists.rows(), self.model.dim];
+        let count = self.lists.rows();
         input::columns(rows.dtype(), rows.shape())?;
         ensure!(
             rows.shape() == shape,
@@ -60,7 +62,8 @@ impl Index {
             "rows has shape {:?}, but the index was built from rows of shape {shape:?}",
             rows.shape()
         );
-        if let Some(len) = ids.map(Array::vector_len).transpose()? {
+        if let Some(ids) = ids {
+            let len = ids.vector_len()?;
             ensure!(
                 len == count,
                 InvalidArgument,
@@ -69,7 +72,8 @@ impl Index {
         }
         let ids = ids.map(memory::ids).transpose()?;
         let originals = OriginalRows { rows, ids: ids.as_deref() };
-        let (mut hits, mut wanted) = (0usize, 0usize);
+        let mut hits = 0usize;
+        let mut wanted = 0usize;
         for queries in self.batches(&values, checked)? {
             let exact =
                 rows.while_unchanged(|| flat::search_all(&originals, queries, checked.k))?;

@@ -1,5 +1,7 @@
-//! Compares many queries with every row of a long list. A sieve rules out nearly all pairs, and
-//! the rest get their canonical costs, so the results are those of the plain scan.
+//! Compares many queries with every row of one long list.
+//!
+//! An 8-bit shortlist rules out nearly all pairs of a row and a query. The rest get their canonical
+//! costs, so the results are exactly those of the flat scan.
 
 use super::list_rows::ListRows;
 use super::queries::Queries;
@@ -13,7 +15,7 @@ use crate::simd::LANES;
 /// They share the work of preparing a block.
 const QUERIES_PER_SCAN: usize = 512;
 const MIN_QUERIES: usize = 2 * LANES;
-/// With fewer rows for each result, too many pairs get through the sieve.
+/// With fewer rows for each result, too many pairs get onto the shortlist.
 const MIN_ROWS_PER_RESULT: usize = 256;
 /// So that a block stays in the second-level cache.
 const VALUES_PER_BLOCK: usize = 1 << 15;
@@ -40,11 +42,14 @@ pub(super) fn search_all(source: &impl ListRows, queries: Queries, k: usize) -> 
         let pairs = memory::with_capacity(block * QUERIES_PER_SCAN, "a block's candidates")?;
         Ok((decoded, PairScratch::new(block, dim)?, buffer, Vec::new(), pairs))
     };
-    let (len, sizes) = (|_: &_| source.len(0), block..=block * BLOCKS_PER_TASK);
+    let len = |_: &_| source.len(0);
+    let sizes = block..=block * BLOCKS_PER_TASK;
     tasks::run_scans(&scans, len, sizes, start, |state, scan, rows| {
-        let ((decoded, codes, buffer, limits, pairs), (queries, sieve, best)) = (state, scan);
+        let (decoded, codes, buffer, limits, pairs) = state;
+        let (queries, sieve, best) = scan;
         for part in parallel::ranges(rows.len(), block) {
-            let (first, decoded) = (rows.start + part.start, &mut decoded[..part.len() * dim]);
+            let first = rows.start + part.start;
+            let decoded = &mut decoded[..part.len() * dim];
             distance::decode_stored(
                 set,
                 source.rows(0, first..first + part.len(), buffer)?,

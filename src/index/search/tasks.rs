@@ -1,4 +1,7 @@
-//! Cuts the scans of lists, of any lengths, into even tasks.
+//! Cuts the scans of lists, of any lengths, into even tasks for the thread pool.
+//!
+//! The rows of all scans are numbered end to end, and each task takes an equal range of those
+//! numbers.
 
 use std::ops::{Range, RangeInclusive};
 
@@ -38,11 +41,13 @@ pub(super) fn run_scans<T: Sync, S: Send>(
         let first = before.partition_point(|&rows| rows <= task.start) - 1;
         let touched = (first..scans.len()).take_while(|&scan| before[scan] < task.end);
         touched.filter(|&scan| before[scan] < before[scan + 1]).try_for_each(|scan| {
-            let (start, end) = (task.start.max(before[scan]), task.end.min(before[scan + 1]));
+            let start = task.start.max(before[scan]);
+            let end = task.end.min(before[scan + 1]);
             work(state, &scans[scan], start - before[scan]..end - before[scan])
         })
     };
-    let (rows, (least, most)) = (before[scans.len()], rows_per_task.into_inner());
+    let rows = before[scans.len()];
+    let (least, most) = rows_per_task.into_inner();
     let size =
         if rows < MIN_TASKS * least { most } else { (rows / WANTED_TASKS).clamp(least, most) };
     parallel::fold(parallel::ranges(rows, size), start, run).map(drop)

@@ -1,5 +1,8 @@
-//! The best rows for one query, which any thread may add to. What is left in the end does not
-//! depend on the order in which they were offered.
+//! Collects the best `k` rows for one query, from any number of threads.
+//!
+//! The rows are in a heap behind a lock. The cost of the worst of them is also in an atomic, so
+//! most rows are turned away without the lock. The result does not depend on the order of the
+//! offers.
 
 use std::collections::BinaryHeap;
 use std::sync::Mutex;

@@ -1,4 +1,7 @@
 //! What a build needs from the search to choose its default `nprobe`.
+//!
+//! Given the lists that hold each query's true neighbours, it doubles `nprobe` until the queries
+//! visit enough of them, and reads the least sufficient `nprobe` from the order of the visits.
 
 use super::coarse::probe;
 use super::flat;

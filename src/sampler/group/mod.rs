@@ -83,12 +83,26 @@ impl GroupSampler {
         indices: Option<ArrayMut>,
         padding: Option<ArrayMut>,
     ) -> Result<()> {
-        self.slice(epoch, 0, self.length(), indices, padding)
+        self.write(epoch, 0, self.length(), indices, padding)
     }
 
-    /// Writes `count` of this rank's samples from `position` on, and which of them are repeats that
-    /// only fill a batch.
+    /// Fills `indices` with this rank's samples from `position` on, and `padding` with which of them
+    /// are repeats that only fill a batch.
     pub(crate) fn slice(
+        &self,
+        epoch: u64,
+        position: i64,
+        indices: Option<ArrayMut>,
+        padding: Option<ArrayMut>,
+    ) -> Result<()> {
+        let count = match indices.as_ref().or(padding.as_ref()) {
+            Some(output) => output.vector_len()?,
+            None => 0,
+        };
+        self.write(epoch, position, count, indices, padding)
+    }
+
+    fn write(
         &self,
         epoch: u64,
         position: i64,

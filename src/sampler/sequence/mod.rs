@@ -131,14 +131,9 @@ impl SequenceSampler {
 
     /// Takes one step per batch of `indices`, which has one axis for a single batch and two for
     /// several. After a failure none has been taken.
-    pub(crate) fn next(
-        &self,
-        indices: ArrayMut,
-        starts: Option<ArrayMut>,
-        shape: &[usize],
-    ) -> Result<()> {
+    pub(crate) fn next(&self, indices: ArrayMut, starts: Option<ArrayMut>) -> Result<()> {
         let BatchLayout { batch_size, global_batch, .. } = self.input.options.layout;
-        let shape = match *shape {
+        let shape = match *indices.shape() {
             [steps, _] => &[steps, batch_size][..],
             _ => &[batch_size],
         };

@@ -48,7 +48,7 @@ struct SequenceCase {
 }
 
 fn recorded() -> Recorded {
-    serde_json::from_str(include_str!("../../tests/data/samplers.json")).unwrap()
+    serde_json::from_str(include_str!("../../../tests/data/samplers.json")).unwrap()
 }
 
 fn vector(flags: &[i64]) -> Array<'_> {
@@ -82,9 +82,7 @@ fn next_batches(sampler: &SequenceSampler, steps: usize, batch_size: usize) -> V
     let mut indices = vec![-1i64; steps * batch_size];
     let mut starts = vec![2; steps * batch_size];
     let marks = ArrayMut::from_bytes(&mut starts, DType::Bool, &shape).unwrap();
-    sampler
-        .next(ArrayMut::from_slice("indices", &mut indices, &shape), Some(marks), &shape)
-        .unwrap();
+    sampler.next(ArrayMut::from_slice("indices", &mut indices, &shape), Some(marks)).unwrap();
     marked_batches(&indices, &starts, batch_size)
 }
 
@@ -142,9 +140,7 @@ fn sequences_are_the_recorded_ones() {
             let sampler = SequenceSampler::new(&flags, options, cuts, false).unwrap();
             let shape = [expected.len(), layout.batch_size];
             let mut batches = vec![-1i64; shape[0] * shape[1]];
-            sampler
-                .next(ArrayMut::from_slice("indices", &mut batches, &shape), None, &shape)
-                .unwrap();
+            sampler.next(ArrayMut::from_slice("indices", &mut batches, &shape), None).unwrap();
             assert_eq!(batches, expected.concat());
             assert_eq!(sampler.step(), expected.len() as u64);
         }
@@ -193,12 +189,12 @@ fn sorting_splitting_and_a_long_run_of_batches_can_be_interrupted() {
     let sampler = SequenceSampler::new(&vector(&[0, 0, 0, 1]), options, cuts, false).unwrap();
     let shape = [300_000, 1];
     let mut batches = vec![-1i64; shape[0]];
-    let mut next = || sampler.next(ArrayMut::from_slice("out", &mut batches, &shape), None, &shape);
+    let mut next = || sampler.next(ArrayMut::from_slice("out", &mut batches, &shape), None);
     assert!(interrupted(&mut next).is_err());
     assert_eq!(sampler.step(), 0);
     next().unwrap();
     sampler.seek(299_999).unwrap();
     let mut last = [-1i64];
-    sampler.next(ArrayMut::from_slice("out", &mut last, &[1]), None, &[1]).unwrap();
+    sampler.next(ArrayMut::from_slice("out", &mut last, &[1]), None).unwrap();
     assert_eq!(last, batches[299_999..]);
 }
