@@ -18,6 +18,8 @@ mod model;
 mod search;
 mod sort;
 mod spec;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use search::{Index, MAX_K, SearchParameters};
 pub(crate) use spec::Spec;

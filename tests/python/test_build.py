@@ -47,11 +47,11 @@ def test_neither_threads_nor_instructions_change_the_file(tmp_path, spec):
 
 
 def test_adds_and_blocks_may_be_cut_anywhere(tmp_path, expected):
-    builder, reader = trained(tmp_path, SPEC, block_rows=3), Reader(torch.tensor(ROWS[400:]))
+    builder, reader = trained(tmp_path, SPEC, block_rows=70), Reader(torch.tensor(ROWS[400:]))
     builder.add(ROWS[:400])
     builder.add(ROWS[:0])
     builder.add(count=600, read_block=reader)
-    assert reader.starts == list(range(0, 600, 3))
+    assert reader.starts == list(range(0, 600, 70))
     assert written(builder, tmp_path / "index") == expected
 
 

@@ -1,7 +1,6 @@
-"""The work folder: going on, refusing another build, damage, and two jobs."""
+"""The work folder: callbacks, signals and two jobs. src/index/tests has its other tests."""
 
 import os
-import shutil
 import signal
 import time
 from pathlib import Path
@@ -15,7 +14,6 @@ from builds import Reader, built, clustered, load, written
 from processes import in_child, start_python
 
 ROWS, SPEC = clustered(600, 8), "OPQ2,IVF6_HNSW4,PQ4x4"
-STAGES = ["rotation", "centroids", "codebooks", "add", "write"]
 
 
 @pytest.fixture(scope="module")
@@ -23,28 +21,11 @@ def expected(tmp_path_factory):
     return built(tmp_path_factory.mktemp("expected"), ROWS, SPEC)
 
 
-def run(folder, reader=None, *, spec=SPEC, rows=ROWS, count=600, add=None, **options):
-    builder = rowfeed.IndexBuilder(spec, rows.shape[1], folder, **{"block_rows": 200, **options})
-    builder.train(rows)
-    builder.add(count, reader or Reader(ROWS), **(add or {}))
+def run(folder, reader=None, *, spec=SPEC, add=None, **options):
+    builder = rowfeed.IndexBuilder(spec, 8, folder, **{"block_rows": 200, **options})
+    builder.train(ROWS)
+    builder.add(600, reader or Reader(ROWS), **(add or {}))
     return written(builder, folder / "index")
-
-
-def test_a_build_that_is_cancelled_at_every_step_repeats_none(tmp_path, expected):
-    heard, reader = [], Reader(ROWS)
-
-    def cancel(progress):
-        heard.append(progress)
-        return progress.stage == "write"
-
-    for _ in range(70):
-        try:
-            assert run(tmp_path, reader, progress=cancel) == expected
-            break
-        except RuntimeError as error:
-            assert "cancelled" in str(error)
-    assert len(set(heard)) == len(heard) > 55
-    assert (heard[-1].stage, reader.starts) == ("write", [0, 200, 400])
 
 
 def test_a_cancelled_write_leaves_the_old_index(tmp_path):
@@ -77,40 +58,14 @@ def test_ctrl_c_stops_a_build_and_leaves_nothing(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    run(folder := tmp_path_factory.mktemp("finished"))
-    return folder
-
-
-def files(folder):
-    return {path.name: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 NUDGED = ROWS.copy()
 NUDGED[599, 7] = np.nextafter(NUDGED[599, 7], np.float32(99))
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"spec": "IVF6,Flat"}, f"spec was {SPEC} and is now IVF6,Flat"),
-        ({"metric": "ip", "seed": 5}, "metric was l2 and is now ip, seed was 1234 and is now 5"),
-        ({"rows": ROWS[:, :4]}, "dim was 8 and is now 4"),
-        ({"rows": ROWS[:500]}, "the number of training rows was 600 and is now 500"),
-        ({"rows": NUDGED}, "the fingerprint of the training rows was"),
-        ({"rows": ROWS[::-1]}, "the fingerprint of the training rows was"),
-        ({"count": 400}, "the number of rows in add 1 was 600 and is now 400"),
-        ({"block_rows": 100}, "block_rows was 200 and is now 100"),
-        ({"add": {"ids": range(600)}}, "the fingerprint of their ids was none"),
-        ({"add": {"fingerprint": "v2"}}, 'the added rows was none and is now "v2"'),
-    ],
-)
-def test_another_build_is_refused_with_what_differs(finished, change, message):
-    before = files(finished)
-    with pytest.raises(ValueError, match=message):
-        run(finished, **change)
-    assert files(finished) == before
+def test_another_fingerprint_is_refused(tmp_path):
+    run(tmp_path, spec="Flat")
+    with pytest.raises(ValueError, match='the added rows was none and is now "v2"'):
+        run(tmp_path, spec="Flat", add={"fingerprint": "v2"})
 
 
 def test_another_table_or_starting_index_is_refused(tmp_path):
@@ -181,27 +136,6 @@ def interrupted(folder, rows, **options):
         run(folder, Reader(rows, fail_at=400), spec="Flat", **options)
 
 
-@pytest.mark.parametrize(
-    ("then", "now"),
-    [
-        (ROWS, -ROWS),
-        (ROWS, ROWS * 1.2),
-        (ROWS, np.delete(ROWS, 100, axis=0)),
-        (ROWS + 1e5, ROWS[::-1] + 1e5),
-        (ROWS * 1e-30, ROWS[::-1] * 1e-30),
-        (ROWS * 0, ROWS),
-    ],
-    ids=["another model", "scaled", "a row dropped", "far off", "tiny", "zeros"],
-)
-@pytest.mark.parametrize("add", [{}, {"fingerprint": "stale"}])
-def test_a_rerun_notices_other_rows_from_a_callback(tmp_path, then, now, add):
-    interrupted(tmp_path, then, add=add)
-    before = files(tmp_path)
-    with pytest.raises(ValueError, match=r"read_block now gives other rows. Row \d+ has moved"):
-        run(tmp_path, Reader(now), spec="Flat", add=add)
-    assert files(tmp_path) == before
-
-
 @pytest.mark.parametrize("rows", [ROWS, np.ones_like(ROWS) / 3], ids=["varied", "all alike"])
 def test_it_allows_for_a_models_rounding(tmp_path, rows):
     layers = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(0)) / 3
@@ -224,60 +158,6 @@ def test_it_asks_for_few_rows_and_takes_a_whole_block_too(tmp_path):
     expected = run(tmp_path, reader := Reader(ROWS), spec="Flat", block_rows=10)
     assert (reader.checked, reader.starts[0]) == ([0, 60, 120, 180, 240, 300, 360, 390], 400)
     assert run(tmp_path, lambda a, _: ROWS[a : a + 10], spec="Flat", block_rows=10) == expected
-
-
-def test_a_finished_graph_is_not_built_again(tmp_path, finished, expected):
-    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
-    flip(tmp_path / "index-build/model")
-    with pytest.raises(ValueError, match="unfinished or damaged; call train"):
-        rowfeed.IndexBuilder(SPEC, 8, tmp_path).add(ROWS)
-    before = (tmp_path / "index-build/graph").stat().st_ino
-    assert run(tmp_path) == expected
-    assert (tmp_path / "index-build/graph").stat().st_ino == before
-
-
-def flip(path, at=None):
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2 if at is None else at] ^= 0x10
-    path.write_bytes(data)
-
-
-@pytest.mark.parametrize("damage", [flip, lambda path: path.write_bytes(b""), Path.unlink])
-def test_damaged_checkpoints_are_made_again(tmp_path, finished, expected, damage):
-    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
-    for name in [*STAGES[:3], "graph", "model", "add-0-block-000001"]:
-        damage(tmp_path / "index-build" / name)
-    heard, reader = [], Reader(ROWS)
-    assert run(tmp_path, reader, progress=heard.append) == expected
-    assert ({progress.stage for progress in heard}, reader.starts) == (set(STAGES), [200])
-
-
-@pytest.mark.parametrize("name", ["settings", "training", "add-0"])
-def test_a_damaged_manifest_costs_no_work_and_lets_no_other_rows_in(tmp_path, finished, name):
-    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
-    flip(path := tmp_path / "index-build" / name)
-    with pytest.raises(OSError, match=f"{name}: it is damaged.*delete that file"):
-        run(tmp_path)
-    path.unlink()
-    assert run(tmp_path, Reader(ROWS, fail_at=0)) == (finished / "index").read_bytes()
-    for manifest in ("settings", "training", "centroids", "add-0"):
-        (tmp_path / "index-build" / manifest).unlink(missing_ok=True)
-    other = run(tmp_path, Reader(ROWS[::-1]), rows=ROWS[::-1])
-    assert other == built(tmp_path, ROWS[::-1], SPEC)
-
-
-def test_the_merge_notices_damage_to_any_byte_of_a_block(tmp_path):
-    builder = rowfeed.IndexBuilder("IVF3,SQ8", 8, tmp_path)
-    builder.train(ROWS)
-    builder.add(ROWS[:5])
-    expected = written(builder, tmp_path / "index")
-    sound = (block := tmp_path / "index-build" / "add-0-block-000000").read_bytes()
-    for at in range(len(sound)):
-        block.write_bytes(sound)
-        flip(block, at)
-        with pytest.raises(OSError, match="damaged or replaced; run the build again"):
-            builder.write(tmp_path / "index")
-    assert (tmp_path / "index").read_bytes() == expected
 
 
 def test_a_second_job_is_refused_while_the_first_goes_on(tmp_path, expected):
@@ -318,18 +198,6 @@ def fixture_build(folder, reader):
 SQUARES = (np.arange(900) ** 2 % 251).reshape(300, 3).astype(np.uint8)
 
 
-@pytest.mark.parametrize("lost", [[], ["model"]])
-def test_a_version_1_folder_goes_on_and_results_have_not_changed(tmp_path, lost):
-    ours = tmp_path / "old" / "index-build"
-    shutil.copytree(Path(__file__).parents[1] / "data" / "index-build-v1", ours)
-    for name in lost:
-        (ours / name).unlink()
-    before, reader = files(ours), Reader(SQUARES)
-    assert fixture_build(ours.parent, reader) == fixture_build(tmp_path, Reader(SQUARES))
-    assert reader.starts == [200]
-    assert before.items() < files(ours).items()
-
-
 def test_an_index_file_of_the_first_release_opens_and_is_what_a_build_still_writes(tmp_path):
     path = Path(__file__).parents[1] / "data/first.index"
     now = load(fixture_build(tmp_path, Reader(SQUARES)))
@@ -338,11 +206,3 @@ def test_an_index_file_of_the_first_release_opens_and_is_what_a_build_still_writ
     theirs, queries = faiss.read_index(str(path)), SQUARES[:20].astype(np.float32)
     found = rowfeed.Index.open(path).search(queries, 3)[0]
     np.testing.assert_allclose(found, theirs.search(queries, 3)[0], rtol=1e-3, atol=0.1)
-
-
-def test_a_job_that_only_adds_goes_on_in_a_version_1_folder(tmp_path):
-    data = Path(__file__).parents[1] / "data"
-    shutil.copytree(data / "index-build-v1", tmp_path / "index-build")
-    builder = rowfeed.IndexBuilder("OPQ1_2,IVF3_HNSW2,PQ2x2", 3, tmp_path, block_rows=100)
-    builder.add(300, Reader(SQUARES, fail_at=0), fingerprint="squares")
-    assert written(builder, tmp_path / "index") == (data / "first.index").read_bytes()

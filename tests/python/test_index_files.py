@@ -1,7 +1,5 @@
 """Opening index files: the variants that Faiss writes, other kinds, and damaged files."""
 
-import struct
-
 import faiss
 import numpy as np
 import pytest
@@ -155,33 +153,6 @@ def test_other_things_are_named(tmp_path):
         rowfeed.Index(tmp_path / "a")
 
 
-@pytest.mark.parametrize(
-    ("anchor", "offset", "value", "message"),
-    [
-        (b"IwPQ", 4, ("i", -8), "it has a dimension of -8"),
-        (b"IwPQ", 4, ("i", 4), "the dimension of its coarse quantizer is 8, but .* makes it 4"),
-        (b"IwPQ", 8, ("q", 599), "the number of rows is 599, but .* makes it 600"),
-        (b"IwPQ", 32, ("B", 2), "is trained is 2, but must be 0 or 1"),
-        (b"IxF2", 33, ("i", 0), "the storage of its graph has another metric"),
-        (b"IwPQ", 33, ("i", 2), "metric 2, but only L2 and inner product"),
-        (b"IwPQ", 37, ("q", 2**40), "it has 1099511627776 lists"),
-        (b"IHNf", 37, ("q", 2**60), "bytes are needed for the graph's probabilities"),
-        (b"IxF2", -24, ("i", 7), "links to node 7"),
-        (b"IxF2", -20, ("i", -1), "its graph is entered at node -1"),
-        (b"IxF2", -16, ("i", 20), "the graph's top level is 20"),
-        (b"IxF2", 49, ("f", np.nan), "value 1 of the centroids is NaN"),
-        (b"ilar", 12, ("q", 3), "the lists' code size is 3"),
-        (b"full", 12, ("q", -1), "the number of rows is 600"),
-    ],
-)
-def test_a_defect_is_named(anchor, offset, value, message, tmp_path):
-    data = bytearray(faiss.serialize_index(filled("IVF7_HNSW2,PQ2x4np", ROWS)))
-    struct.pack_into("<" + value[0], data, data.index(anchor) + offset, value[1])
-    (tmp_path / "bad").write_bytes(data)
-    with pytest.raises(ValueError, match=message):
-        rowfeed.Index.open(tmp_path / "bad")
-
-
 def test_every_cut_and_every_changed_byte_is_an_error_or_searchable_in_little_memory(tmp_path):
     for spec in ["IDMap,Flat", "IDMap,IVF3,SQ8", "OPQ2_2,IVF5_HNSW2,PQ2x2np"]:
         theirs = untrained(spec, 3)
@@ -213,13 +184,6 @@ def test_every_cut_and_every_changed_byte_is_an_error_or_searchable_in_little_me
             print(opens(data))
     """
     assert run_python(program, tmp_path, env={"ROWFEED_THREADS": "1"}).split() == ["True"] * 3
-
-
-def test_a_factory_string_may_have_spaces_and_any_letter_case(tmp_path):
-    rowfeed.build_index(ROWS, "OPQ2_4,IVF7_HNSW4,PQ2x4", tmp_path / "plain")
-    rowfeed.build_index(ROWS, " opq2_4, Ivf 7_hnsw4 ,pq2X4NP\n", tmp_path / "messy")
-    assert (tmp_path / "messy").read_bytes() == (tmp_path / "plain").read_bytes()
-    assert rowfeed.Index.open(tmp_path / "messy").spec == "OPQ2_4,IVF7_HNSW4,PQ2x4"
 
 
 @pytest.mark.parametrize("metric", ["l2", "ip"])

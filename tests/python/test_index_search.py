@@ -113,30 +113,6 @@ def test_no_byte_depends_on_threads_instructions_or_the_other_queries(tmp_path):
     assert [len(text.splitlines()) for text in printed] == [8]
 
 
-def awkward_rows(kind, count, dim, rng):
-    rows = rng.standard_normal((count, dim), "f4")
-    return {
-        "ties": np.round(rows / 2),
-        "near ties": 1 + rows * 1e-6,
-        "far clusters": rows + 3000 * rng.integers(2, size=(count, 1)),
-        "any scale": rows * 10 ** rng.uniform(-25, 15, (count, 1)),
-        "underflow": rows * 1e-22,
-    }[kind].astype("f4")
-
-
-@pytest.mark.parametrize("metric", ["l2", "ip"])
-@pytest.mark.parametrize("kind", ["ties", "near ties", "far clusters", "any scale", "underflow"])
-def test_the_sieve_of_a_flat_batch_drops_no_row_that_a_lone_query_finds(kind, metric, tmp_path):
-    rng = np.random.default_rng(0)
-    for dim, count in [(3, 531), (37, 70)]:
-        rows, queries = awkward_rows(kind, 2003, dim, rng), awkward_rows(kind, count, dim, rng)
-        rows[[5, 900, 1500, 1700, 2002], 1] = [np.nan, 1e19, -3e38, np.inf, 2e19]
-        index = rowfeed.Index.open(saved(filled("Flat", rows, metric), tmp_path, str(dim)))
-        alone = zip(*(index.search(query, 7) for query in queries), strict=True)
-        for found, expected in zip(index.search(queries, 7), alone, strict=True):
-            assert found.tobytes() == np.stack(expected).tobytes()
-
-
 def test_the_defaults_are_the_files_and_a_wider_walk_finds_better_lists(tmp_path):
     theirs = filled("IVF600_HNSW2,Flat", ROWS, nprobe=2)
     faiss.downcast_index(theirs.quantizer).hnsw.efSearch = 3
@@ -182,12 +158,6 @@ def test_queries_come_in_any_form_and_results_follow_them(path):
 def test_bad_arguments_are_named(path, queries, k, options, message):
     with pytest.raises(rowfeed.Error, match=message):
         rowfeed.Index.open(path).search(queries, k, **options)
-
-
-def test_rows_that_are_not_numbers_are_never_found(tmp_path):
-    rows = np.array([[np.nan, 0], [1, 1], [np.inf, 0], [0, 2]], "f4")
-    distances, ids = rowfeed.Index.open(saved(filled("Flat", rows), tmp_path)).search([0, 0], 3)
-    assert (ids.tolist(), distances.tolist()) == ([1, 3, -1], [2, 4, np.finfo("f4").max])
 
 
 def test_threads_workers_and_copies_share_an_index(path, tmp_path):

@@ -12,14 +12,6 @@ def take(batches, steps):
     return list(itertools.islice(batches, steps))
 
 
-
-
-
-
-
-
-
-
 @pytest.mark.parametrize("threads", [1, 3])
 def test_arrays_and_iterators_agree_on_a_long_epoch(threads):
     rowfeed.set_threads(threads)
@@ -31,10 +23,6 @@ def test_arrays_and_iterators_agree_on_a_long_epoch(threads):
     assert list(itertools.chain(*ranks[1].batches(marked=True))) == pairs
     ranks[1].set_epoch(0)
     assert list(ranks[1]) == ranks[1].indices().tolist()
-
-
-
-
 
 
 def test_the_default_order_is_the_elastic_one():
@@ -64,14 +52,6 @@ def test_a_quadrillion_samples_take_no_memory():
     """
     expected = [227073702171702, 693342506332375, 358887632493176, 212796435141973]
     assert run_python(code).split() == list(map(str, expected))
-
-
-
-
-
-
-
-
 
 
 def test_too_few_groups_are_split_on_request():

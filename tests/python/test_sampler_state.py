@@ -80,8 +80,6 @@ def test_a_sequence_resumes_and_seeks_at_any_step(order):
         assert take(sampler.batches(marked=True)) == expected[step : step + 20]
 
 
-
-
 @both
 def test_elastic_state_resumes_on_any_rank_of_any_world(make):
     expected = take(make("elastic", batch_size=6, world_size=1, rank=0).batches(), 10)
@@ -113,10 +111,6 @@ def test_a_mismatch_is_named_and_changes_nothing(make, order, change, message):
         other.load_state_dict(make(order).state_dict(step=3))
     assert isinstance(raised.value, rowfeed.Error)
     assert take(other) == take(untouched)
-
-
-
-
 
 
 @both

@@ -102,8 +102,6 @@ def test_bad_arguments(make, arguments, kind, message):
     assert isinstance(raised.value, rowfeed.Error)
 
 
-
-
 def test_an_epoch_too_large_to_address_or_to_allocate():
     with pytest.raises(ValueError, match=f"batch_size {2**59} .* cannot be addressed"):
         rowfeed.GroupSampler(FLAGS, 2**59)

@@ -69,7 +69,7 @@ impl AddCall {
     ) -> Result<Self> {
         let comm = context.comm;
         self.count = source.count();
-        let table = if let AddSource::Table { rows, .. } = source { Some(&**rows) } else { None };
+        let table = if let AddSource::Table { rows, .. } = source { Some(rows) } else { None };
         let prepare = || {
             let ids = self.check(ids)?;
             let encoder = BlockEncoder::new(context.set, model, context.gpus(table)?)?;
