@@ -6,13 +6,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// The products that may use another.
-const SIDEWAYS: [(&str, &str); 2] = [("index", "cluster"), ("partitioned", "store")];
+const SIDEWAYS: [(&str, &str); 1] = [("index", "cluster")];
 
 /// The modules of the table, from the top, each with whether it is a product.
 fn layers() -> Vec<(String, bool)> {
     let manual = fs::read_to_string("docs/architecture.md").unwrap();
     let section = manual.split("\n## ").find(|section| section.starts_with("Layers")).unwrap();
-    let (mut modules, mut product) = (Vec::new(), false);
+    let mut modules = Vec::new();
+    let mut product = false;
     for row in section.lines().filter(|line| line.starts_with('|')) {
         let cells = Vec::from_iter(row.split('|').map(str::trim));
         product = cells[1] == "Products" || (product && cells[1].is_empty());
@@ -32,7 +33,8 @@ fn sources(path: &Path) -> Vec<PathBuf> {
 fn imports_point_down() {
     let layers = layers();
     let place = |name: &str| layers.iter().position(|layer| layer.0 == name);
-    let (mut seen, mut faults) = (0, Vec::new());
+    let mut seen = 0;
+    let mut faults = Vec::new();
     for file in sources(Path::new("src")) {
         let steps = Vec::from_iter(file.iter().skip(1).map(|step| step.to_str().unwrap()));
         let module = steps[0].trim_end_matches(".rs");
@@ -50,7 +52,9 @@ fn imports_point_down() {
                 true if layers[from].1 => from == to || SIDEWAYS.contains(&(module, used)),
                 _ => from <= to,
             });
-            faults.extend((!allowed).then(|| format!("{} uses crate::{used}", file.display())));
+            if !allowed {
+                faults.push(format!("{} uses crate::{used}", file.display()));
+            }
             seen += 1;
         }
     }

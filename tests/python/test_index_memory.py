@@ -69,3 +69,38 @@ def test_a_fit_without_room_for_its_bounds_says_so_once():
     """
     unlimited, limited = run_python(program).split("with a budget:")
     assert (unlimited.count("distance bounds"), limited.count("distance bounds")) == (0, 1)
+
+
+@pytest.mark.parametrize("kind", ["compressed", "column-major", "big-endian"])
+def test_a_build_and_recall_hold_no_converted_copy_of_the_table(tmp_path, kind):
+    plain = np.random.default_rng(0).random((500_000, 64), "float32")
+    ids = None
+    if kind == "compressed":
+        ids = np.arange(len(plain))[::-1] * 3
+        store = rowfeed.FeatureStore(plain, ids=ids, storage="int8")
+        store.save(path := tmp_path / "rows.safetensors")
+        plain = store[ids]
+    else:
+        stored = np.asfortranarray(plain) if kind == "column-major" else plain.astype(">f4")
+        np.save(path := tmp_path / "rows.npy", stored)
+    program = """
+        import resource
+        status = open("/proc/self/status").read()
+        used = int(status.split("VmData:")[1].split()[0]) << 10
+        shared = lambda: int(open("/proc/self/status").read().split("RssShmem:")[1].split()[0])
+        # The limit counts private memory. A copy in shared memory is looked for after each block.
+        resource.setrlimit(resource.RLIMIT_DATA, [used + int(sys.argv[3])] * 2)
+        seen = []
+        options = {"block_rows": 4096, "progress": lambda _: seen.append(shared() << 10)}
+        rowfeed.build_index(sys.argv[1], "IVF8,SQ8", sys.argv[2], **options)
+        recall = rowfeed.Index.open(sys.argv[2]).recall(sys.argv[1], np.full((2, 64), 0.4))
+        print(max(seen), recall)
+    """
+    spare = plain.nbytes * 3 // 4
+    printed = run_python(program, path, tmp_path / "index", spare, env={"ROWFEED_THREADS": "2"})
+    shared, recall = printed.split()
+    assert int(shared) < plain.nbytes // 2
+    rowfeed.build_index(plain, "IVF8,SQ8", tmp_path / "plain", ids=ids)
+    assert (tmp_path / "index").read_bytes() == (tmp_path / "plain").read_bytes()
+    index = rowfeed.Index.open(tmp_path / "plain")
+    assert float(recall) == index.recall(plain, np.full((2, 64), 0.4), ids=ids) > 0

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::comm::threads;
+use crate::table::{Storage, Store, StoreOptions};
 
 const SPEC: &str = "IVF10_HNSW4,PQ4x4";
 
@@ -40,4 +41,44 @@ fn a_factory_string_may_have_spaces_and_any_letter_case() {
     let messy = built(&rows, " Ivf 7_hnsw4 ,pq2X4NP\n", &options(0));
     assert!(messy == built(&rows, "IVF7_HNSW4,PQ2x4", &options(0)));
     assert_eq!(open(&messy).unwrap().info().spec.to_string(), "IVF7_HNSW4,PQ2x4");
+}
+
+/// Checks that `rows` give the file and the recall of `plain`, which has the same values.
+fn assert_indexed_like(rows: &Tensor, plain: &Matrix) {
+    assert!(rows.in_place(0..rows.len()).is_none());
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("index");
+    let queries = Matrix::uniform(40, plain.dim, 9);
+    for spec in ["Flat", "IVF5,SQ8", "OPQ1_2,IVF3,PQ2x2"] {
+        build::build(rows.clone(), None, spec, &path, None, &options(70)).unwrap();
+        assert!(fs::read(&path).unwrap() == built(plain, spec, &options(0)), "{spec}");
+        let index = Index::open(&path).unwrap();
+        let recall =
+            |rows| index.recall(rows, None, &queries.array("queries"), 3, DEFAULTS).unwrap();
+        assert_eq!(recall(rows), recall(&plain.tensor()), "{spec}");
+    }
+}
+
+#[test]
+fn a_compressed_table_is_indexed_as_its_decoded_rows() {
+    let mut plain = Matrix::uniform(260, 4, 3);
+    let compressed = StoreOptions { storage: Some(Storage::Int8), ..StoreOptions::default() };
+    let rows = Store::new(&plain.tensor(), &compressed).unwrap().tensor();
+    rows.read_f32(&Vec::from_iter(0..260), &mut plain.values).unwrap();
+    assert_indexed_like(&rows, &plain);
+}
+
+#[test]
+fn a_column_major_big_endian_file_is_indexed_as_its_rows() {
+    let plain = Matrix::uniform(260, 4, 4);
+    let header = "{'descr': '>f4', 'fortran_order': True, 'shape': (260, 4), }";
+    let mut file = b"\x93NUMPY\x01\x00\x76\x00".to_vec();
+    file.extend(format!("{header:117}\n").bytes());
+    for column in 0..4 {
+        file.extend(plain.values.chunks(4).flat_map(|row| row[column].to_be_bytes()));
+    }
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("rows.npy");
+    fs::write(&path, file).unwrap();
+    assert_indexed_like(&Tensor::open(&path, None).unwrap(), &plain);
 }
