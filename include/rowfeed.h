@@ -1353,8 +1353,9 @@ rowfeed_status rowfeed_tensor_borrow(const struct rowfeed_array *rows,
 
 /**
  * Maps a .npy, .npz, .safetensors, .fvecs, .bvecs, .ivecs, .fbin, .f16bin, .ibin, .u8bin or .i8bin
- * file. If it is later rewritten or cut short, each call that reads it fails. An array that is
- * compressed, big-endian or in Fortran order is converted into shared memory instead.
+ * file. If it is later rewritten or cut short, each call that reads it fails. A compressed array
+ * of a .npz file is inflated into shared memory instead. One that is big-endian or in Fortran order
+ * is copied there by the first gather or export, but not by k-means or an index build.
  *
  * `path` may also be a folder of shards, or have a `*` in its last part. The shards are joined by
  * name, with part2 before part10. Backups and drafts are passed over.
@@ -1483,8 +1484,9 @@ rowfeed_status rowfeed_store_options_init(struct rowfeed_store_options *options,
                                           size_t struct_size);
 
 /**
- * Makes a store over the rows of `tensor`, without a copy unless it compresses them. Shards on GPUs
- * also get a copy on the host, so that a lookup into host memory never needs CUDA.
+ * Makes a store over the rows of `tensor`, without a copy unless it compresses them, or they are
+ * a compressed store's. Shards on GPUs also get a copy on the host, so that a lookup into host
+ * memory never needs CUDA.
  */
 rowfeed_status rowfeed_store_new(const struct rowfeed_tensor *tensor,
                                  const struct rowfeed_store_options *options,
@@ -1527,8 +1529,8 @@ rowfeed_status rowfeed_store_get_layout(const struct rowfeed_store *store,
 rowfeed_status rowfeed_store_get_storage(const struct rowfeed_store *store, int64_t *storage);
 
 /**
- * Makes a new handle to the store's table, in which rows go by number. That of compressed rows is
- * a decoded copy.
+ * Makes a new handle to the store's table, in which rows go by number. Nothing is copied:
+ * compressed rows stay so, and are decoded as they are read.
  */
 rowfeed_status rowfeed_store_get_tensor(const struct rowfeed_store *store,
                                         struct rowfeed_tensor **tensor);
