@@ -112,11 +112,16 @@ fn convert_rows(
 ) {
     let values = out.len() / rows.len();
     let ahead = PREFETCHED_BYTES.div_ceil(values * dtype.size());
+    let ask_for = |&row: &usize| {
+        let lines = shards.row(row).chunks(CACHE_LINE).take(PREFETCHED_BYTES / CACHE_LINE);
+        lines.for_each(|line| prefetch(line.as_ptr()));
+    };
+    // The processor sees consecutive rows coming by itself.
+    let scattered = if rows[0] + rows.len() - 1 == rows[rows.len() - 1] { &[] } else { rows };
+    scattered.iter().take(ahead).for_each(ask_for);
     for (i, (&row, out)) in rows.iter().zip(out.chunks_exact_mut(values)).enumerate() {
-        // The processor sees consecutive rows coming by itself.
-        if let Some(&later) = rows.get(i + ahead).filter(|&&later| later != row + ahead) {
-            let lines = shards.row(later).chunks(CACHE_LINE).take(PREFETCHED_BYTES / CACHE_LINE);
-            lines.for_each(|line| prefetch(line.as_ptr()));
+        if let Some(later) = scattered.get(i + ahead) {
+            ask_for(later);
         }
         simd::to_f32(set, dtype, shards.row(row), out);
     }

@@ -10,12 +10,13 @@
 //! | `launch`, `arguments` | Which kernel runs, and what it is passed |
 //! | `reports`, `in_flight` | What kernels report back, and when they are over |
 //! | `runs` | A gather from rows that belong to no table |
-//! | `transfer` | Shards that are made on a GPU, or read from one by the host |
+//! | `transfer`, `reach` | Shards that are made on a GPU, or read from one by the host |
 
 mod arguments;
 mod gather;
 mod in_flight;
 mod launch;
+mod reach;
 mod reports;
 pub(super) mod runs;
 mod segments;

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::arguments::{Segment, Tier};
-use super::transfer::reader_of;
+use super::reach::reader_of;
 use crate::cuda::block::Block;
 use crate::cuda::pins::{self, Pins};
 use crate::cuda::{Context, DeviceMemory, PinnedMemory};

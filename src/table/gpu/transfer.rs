@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 use super::arguments::{GatherArguments, IdArguments, Segment, TableArguments, Tier};
 use super::launch::{self, staged_rows};
+use super::reach::{ensure_alive, reader_of};
 use crate::cuda::array::DeviceArray;
 use crate::cuda::block::Block;
-use crate::cuda::{Context, Gpu, Stream, device};
-use crate::error::{Result, ensure, error};
+use crate::cuda::{Context, Gpu, Stream};
+use crate::error::Result;
 use crate::host::log::fallback;
 use crate::host::shared::SharedMemory;
 use crate::host::{interrupt, memory, parallel};
@@ -22,35 +23,6 @@ use crate::table::shards::{Shards, row_bytes};
 
 /// Rows that a lookup into host memory sorts by their shard at a time.
 const ROWS_AT_ONCE: usize = 1 << 18;
-
-fn ensure_alive(block: &Block) -> Result<()> {
-    ensure!(
-        block.is_alive(),
-        StaleHandle,
-        "the tensor's GPU rows are gone: their exporter has ended, or freed them before the import"
-    );
-    Ok(())
-}
-
-/// A GPU that can read the block, by preference its own, and the block's address there.
-pub(super) fn reader_of(block: &Block) -> Result<(&'static Gpu, u64)> {
-    ensure_alive(block)?;
-    let candidates =
-        device::with_uuid(block.uuid)?.map_or(0..device::count()?, |home| home..home + 1);
-    for ordinal in candidates {
-        let gpu = Gpu::get(ordinal)?;
-        if let Some(address) = block.address(&gpu.enter()?)? {
-            return Ok((gpu, address));
-        }
-    }
-    ensure_alive(block)?;
-    let uuid = u128::from_be_bytes(block.uuid);
-    let cause = block.refusal().map_or(String::new(), |cause| format!(" ({cause})"));
-    Err(error!(
-        Device,
-        "no GPU here can read the tensor's rows on GPU {uuid:032x}{cause}; is it visible, or a peer?"
-    ))
-}
 
 /// Fills `out` with the numbered rows of a shard that is in `block`, counted from its first.
 fn download(shard: &Shard, block: &Block, rows: &[i64], out: &mut [u8]) -> Result<()> {
