@@ -5,10 +5,10 @@ use std::ffi::c_void;
 use super::guard::guard;
 use super::status::rowfeed_status;
 use super::{handle, ptr};
-use crate::cuda::{self, Gpu, Marker, Stream};
+use crate::cuda::{self, Gpu, RecordedEvent, Stream};
 
 /// A point in a stream. It tells when the arrays of the calls before it may be freed.
-pub struct rowfeed_event(Marker);
+pub struct rowfeed_event(RecordedEvent);
 
 /// Marks the end of the work that is queued on a GPU's stream so far. While the stream is being
 /// captured nothing is queued, and `*event` is set to NULL.
@@ -20,7 +20,7 @@ pub unsafe extern "C" fn rowfeed_event_record(
 ) -> rowfeed_status {
     guard(|| {
         ptr::put(event, "event", std::ptr::null_mut())?;
-        if let Some(recorded) = Marker::record(device, Stream::from_raw(stream))? {
+        if let Some(recorded) = RecordedEvent::record(device, Stream::from_raw(stream))? {
             ptr::put(event, "event", handle::give(rowfeed_event(recorded)))?;
         }
         Ok(())

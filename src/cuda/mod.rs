@@ -15,9 +15,9 @@
 //! - `stream`, `memory`, `kernel`: streams and events; allocations and copies; launches.
 //! - `pool`: working memory that is used again once its queued work is done.
 //! - `gpu`: a primary context with its kernels and pools. This is what other modules hold.
-//! - `marker`: recorded events that callers poll.
-//! - `pins`: page-locks host memory, so that kernels read it in place.
-//! - `block`: GPU memory that holds rows and can pass to another process.
+//! - `recorded_event`: events that callers poll.
+//! - `pinning`: page-locks host memory, so that kernels read it in place.
+//! - `ipc`: GPU memory that holds rows and can pass to another process.
 //! - `array`: callers' arrays that may be on a GPU.
 //!
 //! Locks are `parking_lot`'s where they are reached only once this process has started the driver.
@@ -25,22 +25,22 @@
 //! forked that late is refused the driver. What such a child does use has `std`'s locks.
 
 pub(crate) mod array;
-pub(crate) mod block;
 mod context;
 pub(crate) mod device;
 mod driver;
 pub(crate) mod entry_points;
 mod gpu;
+pub(crate) mod ipc;
 mod kernel;
-mod marker;
 mod memory;
-pub(crate) mod pins;
+pub(crate) mod pinning;
 mod pool;
+mod recorded_event;
 mod stream;
 
 pub(crate) use device::peer_groups;
 pub(crate) use gpu::{Context, Gpu};
 pub(crate) use kernel::Kernel;
-pub(crate) use marker::Marker;
 pub(crate) use memory::{DeviceMemory, PinnedMemory};
+pub(crate) use recorded_event::RecordedEvent;
 pub(crate) use stream::{Event, OwnStream, Stream};

@@ -9,7 +9,7 @@ use std::{ptr, slice};
 
 use super::extent::{Conversion, Extent};
 use crate::array::Array;
-use crate::cuda::block::Block;
+use crate::cuda::ipc::IpcAllocation;
 use crate::error::{Result, ensure};
 use crate::host::mapped_file::MappedFile;
 use crate::host::shared::SharedMemory;
@@ -23,7 +23,7 @@ pub(crate) enum Place {
     Shared(Arc<SharedMemory>),
     File(Arc<MappedFile>),
     Borrowed(Lender),
-    Gpu(Arc<Block>),
+    Gpu(Arc<IpcAllocation>),
 }
 
 impl Place {
@@ -161,7 +161,7 @@ impl Shard {
         Some(file)
     }
 
-    pub(super) fn gpu_block(&self) -> Option<&Arc<Block>> {
+    pub(super) fn gpu_block(&self) -> Option<&Arc<IpcAllocation>> {
         let Place::Gpu(block) = &self.place else { return None };
         Some(block)
     }

@@ -12,7 +12,7 @@ use super::reports::{BadId, IdBatch};
 use super::view::GpuView;
 use crate::array::Position;
 use crate::cuda::array::{DeviceArray, Input, refuse_capture};
-use crate::cuda::{Context, Gpu, Stream, block};
+use crate::cuda::{Context, Gpu, Stream, ipc};
 use crate::error::{Error, Result, ensure, error};
 use crate::host::{memory, parallel};
 use crate::table::Table;
@@ -207,7 +207,7 @@ impl Table {
         let context = Gpu::get(ordinal)?.enter()?;
         refuse_capture(&context, stream, "a check")?;
         context.wait(stream)?;
-        block::reclaim();
+        ipc::reclaim();
         match self.gpu_views.take_bad_id_on(ordinal, stream) {
             Some(bad) => Err(self.explain(&bad)),
             None => Ok(()),

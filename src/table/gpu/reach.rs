@@ -2,11 +2,11 @@
 //!
 //! Imported memory goes with its exporter, and its own GPU may be hidden from this process.
 
-use crate::cuda::block::Block;
+use crate::cuda::ipc::IpcAllocation;
 use crate::cuda::{Gpu, device};
 use crate::error::{Result, ensure, error};
 
-pub(super) fn ensure_alive(block: &Block) -> Result<()> {
+pub(super) fn ensure_alive(block: &IpcAllocation) -> Result<()> {
     ensure!(
         block.is_alive(),
         StaleHandle,
@@ -16,7 +16,7 @@ pub(super) fn ensure_alive(block: &Block) -> Result<()> {
 }
 
 /// A GPU that can read the block, by preference its own, and the block's address there.
-pub(super) fn reader_of(block: &Block) -> Result<(&'static Gpu, u64)> {
+pub(super) fn reader_of(block: &IpcAllocation) -> Result<(&'static Gpu, u64)> {
     ensure_alive(block)?;
     let candidates =
         device::with_uuid(block.uuid)?.map_or(0..device::count()?, |home| home..home + 1);

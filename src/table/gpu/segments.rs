@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use super::arguments::{Segment, Tier};
 use super::reach::reader_of;
-use crate::cuda::block::Block;
-use crate::cuda::pins::{self, Pins};
+use crate::cuda::ipc::IpcAllocation;
+use crate::cuda::pinning::{self, PinnedChunks};
 use crate::cuda::{Context, DeviceMemory, PinnedMemory};
 use crate::error::{Kind, Result};
 use crate::table::placement::{HotRows, Placement};
@@ -18,10 +18,10 @@ use crate::table::shards::Shards;
 /// All that the addresses in a view point into.
 #[derive(Default)]
 pub(super) struct Backing {
-    pins: Vec<Pins>,
+    pins: Vec<PinnedChunks>,
     /// Copies of the rows that cross from one pinned chunk into the next.
     straddling_rows: Vec<PinnedMemory>,
-    blocks: Vec<Arc<Block>>,
+    blocks: Vec<Arc<IpcAllocation>>,
     uploads: Vec<DeviceMemory>,
     /// Whether any is in memory that the caller has pinned.
     pub(super) borrows_host_rows: bool,
@@ -137,7 +137,9 @@ impl Backing {
         let (offset, stride) = shard.position();
         let bytes = shard.row(0).len();
         let wanted = offset..offset + (shard.rows() - 1) * stride as usize + bytes;
-        let Some(pins) = Pins::new(context, owner, shard.place().bytes(), wanted, writable)? else {
+        let Some(pins) =
+            PinnedChunks::new(context, owner, shard.place().bytes(), wanted, writable)?
+        else {
             return Ok(None);
         };
         let mut segments = Vec::new();
@@ -174,6 +176,6 @@ fn pinned_by_caller(context: &Context, shard: &Shard, first: usize) -> Result<Op
     }
     let span = shard.span();
     let offset = shard.row(0).as_ptr() as u64 - span.start as u64;
-    let start = pins::pinned_by_caller(context, span)?;
+    let start = pinning::pinned_by_caller(context, span)?;
     Ok(start.map(|start| Segment::new(first, start + offset, shard.position().1, Tier::Pinned)))
 }

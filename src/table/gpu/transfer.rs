@@ -10,7 +10,7 @@ use super::arguments::{GatherArguments, IdArguments, Segment, TableArguments, Ti
 use super::launch::{self, staged_rows};
 use super::reach::{ensure_alive, reader_of};
 use crate::cuda::array::DeviceArray;
-use crate::cuda::block::Block;
+use crate::cuda::ipc::IpcAllocation;
 use crate::cuda::{Context, Gpu, Stream};
 use crate::error::Result;
 use crate::host::log::fallback;
@@ -25,7 +25,7 @@ use crate::table::shards::{Shards, row_bytes};
 const ROWS_AT_ONCE: usize = 1 << 18;
 
 /// Fills `out` with the numbered rows of a shard that is in `block`, counted from its first.
-fn download(shard: &Shard, block: &Block, rows: &[i64], out: &mut [u8]) -> Result<()> {
+fn download(shard: &Shard, block: &IpcAllocation, rows: &[i64], out: &mut [u8]) -> Result<()> {
     let (gpu, address) = reader_of(block)?;
     let context = gpu.enter()?;
     let stream = context.new_stream()?;
@@ -90,7 +90,7 @@ impl Table {
 
 impl Shards {
     /// The GPU memory of each shard that has any.
-    pub(super) fn gpu_blocks(&self) -> impl Iterator<Item = &Arc<Block>> {
+    pub(super) fn gpu_blocks(&self) -> impl Iterator<Item = &Arc<IpcAllocation>> {
         self.list().iter().filter_map(Shard::gpu_block)
     }
 
@@ -140,7 +140,8 @@ impl Shards {
             let on_host = Self::copy_of(rows.download(Stream::LEGACY)?.array())?;
             return on_host.select_on_gpu(None, rows.gpu.ordinal, on_host.len(), &|row| row);
         };
-        let block = Block::borrow(rows.gpu, span.start, (span.end - span.start) as usize, lender);
+        let block =
+            IpcAllocation::borrow(rows.gpu, span.start, (span.end - span.start) as usize, lender);
         let place = Place::Gpu(Arc::new(block));
         let offset = (first - span.start) as usize;
         let shard = Shard::within(place, offset, rows.shape()[0], bytes, stride)?;
@@ -177,7 +178,7 @@ impl Shards {
     ) -> Result<Shard> {
         let bytes = codec.map_or(self.row_bytes(), Codec::row_bytes);
         let stream = context.new_stream()?;
-        let (block, address) = Block::new(context, count * bytes)?;
+        let (block, address) = IpcAllocation::new(context, count * bytes)?;
         let step = staged_rows(bytes);
         let mut buffer = memory::zeroed(step.min(count) * bytes, "rows for a GPU")?;
         for piece in parallel::ranges(count, step) {
@@ -213,14 +214,20 @@ impl Shards {
     }
 
     /// A copy of the shard whose first row is `first`, and whose `block` was lent at `address`.
-    fn own_copy(&self, shard: &Shard, first: usize, block: &Block, address: u64) -> Result<Shard> {
+    fn own_copy(
+        &self,
+        shard: &Shard,
+        first: usize,
+        block: &IpcAllocation,
+        address: u64,
+    ) -> Result<Shard> {
         let (gpu, _) = reader_of(block)?;
         let context = gpu.enter()?;
         let bytes = self.row_bytes();
         if shard.position() != (0, bytes as isize) {
             return self.upload(None, &context, shard.rows(), &|i| first + i);
         }
-        let (copy, copy_address) = Block::new(&context, shard.rows() * bytes)?;
+        let (copy, copy_address) = IpcAllocation::new(&context, shard.rows() * bytes)?;
         let stream = context.new_stream()?;
         context.copy(copy_address, address, copy.len, stream.get())?;
         context.wait(stream.get())?;

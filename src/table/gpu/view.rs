@@ -12,7 +12,7 @@ use super::in_flight::InFlight;
 use super::launch;
 use super::reports::{BadId, KernelReports};
 use super::segments::Backing;
-use crate::cuda::{Context, DeviceMemory, Gpu, Stream, block};
+use crate::cuda::{Context, DeviceMemory, Gpu, Stream, ipc};
 use crate::error::Result;
 use crate::host::log::fallback;
 use crate::table::codec::Codec;
@@ -195,7 +195,7 @@ impl GpuView {
         capturing: bool,
     ) -> Result<()> {
         if !capturing {
-            block::reclaim();
+            ipc::reclaim();
         }
         let sorts = self.sorts(job.ids.count);
         let bytes = launch::sort_bytes(job.ids.count);
@@ -232,6 +232,6 @@ impl Drop for GpuView {
                 self.gpu.ordinal
             );
         }
-        block::reclaim();
+        ipc::reclaim();
     }
 }

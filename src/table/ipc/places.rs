@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cuda::block::{Block, Ticket};
+use crate::cuda::ipc::{IpcAllocation, IpcMemHandle};
 use crate::error::{Error, Result, ensure, error};
 use crate::host::descriptor;
 use crate::host::lease::Lease;
@@ -73,7 +73,7 @@ impl PlaceRecord {
             Place::Gpu(block) => {
                 let ticket = match block.export()? {
                     None => None,
-                    Some(Ticket { cuda, lease }) => Some(TicketRecord {
+                    Some(IpcMemHandle { cuda, lease }) => Some(TicketRecord {
                         cuda: bytemuck::cast(*cuda),
                         lease: (fd(&lease.0)?, lease.0.token()),
                     }),
@@ -139,12 +139,12 @@ impl PlaceRecord {
                 // A store can do without its GPU memory, so that is no error yet.
                 let ticket =
                     ticket.as_ref().and_then(|&TicketRecord { cuda, lease: (fd, token) }| {
-                        Some(Ticket {
+                        Some(IpcMemHandle {
                             cuda: bytemuck::cast(cuda),
                             lease: Lease(shared(fd, token).ok()??),
                         })
                     });
-                Ok(Place::Gpu(Arc::new(Block::import(ticket, *uuid, *len)?)))
+                Ok(Place::Gpu(Arc::new(IpcAllocation::import(ticket, *uuid, *len)?)))
             }
             Self::File { fd, path, identity } => {
                 let path = Path::new(OsStr::from_bytes(path));

@@ -24,7 +24,7 @@ use crate::host::{self, limits};
 const DEFAULT_CHUNK: usize = 1 << 30;
 const PAGE: usize = 4096;
 
-/// How many [`Pins`] have the chunk at each address. Lock it only with a context current.
+/// How many [`PinnedChunks`] have the chunk at each address. Lock it only with a context current.
 static REFERENCE_COUNTS: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
 
 /// The size of a chunk. It is read once, so that all users of a mapping agree on the edges.
@@ -43,14 +43,14 @@ fn chunk_size() -> Result<usize> {
 }
 
 /// Pinned chunks of one mapping. Wait for the kernels that read them before dropping this.
-pub(crate) struct Pins {
+pub(crate) struct PinnedChunks {
     primary: &'static PrimaryContext,
     /// Host addresses, ascending and adjacent, each with its address on this GPU.
     chunks: Vec<(Range<usize>, u64)>,
     mapping: Arc<dyn Send + Sync>,
 }
 
-impl Pins {
+impl PinnedChunks {
     /// Pins the chunks of `whole`, which `owner` keeps mapped, that cover the `wanted` offsets.
     /// Gives `None`, with nothing left pinned, if the driver or the machine refuses.
     pub(crate) fn new(
@@ -96,7 +96,7 @@ impl Pins {
     }
 }
 
-impl Drop for Pins {
+impl Drop for PinnedChunks {
     fn drop(&mut self) {
         let Ok(context) = self.primary.push() else {
             // Memory that is still registered must never be mapped again as something else.

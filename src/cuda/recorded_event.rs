@@ -1,6 +1,6 @@
 //! Recorded events, by which a binding learns when a call's arrays may be freed.
 //!
-//! A binding records one after every gather. So the CUDA event of a dropped marker is kept with its
+//! A binding records one after every gather. So the CUDA event of a dropped one is kept with its
 //! [`Gpu`] for the next one, and recording allocates nothing.
 
 use super::driver::Driver;
@@ -11,12 +11,12 @@ use crate::error::Result;
 const MAX_SPARE_EVENTS: usize = 64;
 
 /// An event that has been recorded.
-pub(crate) struct Marker {
+pub(crate) struct RecordedEvent {
     gpu: &'static Gpu,
     event: Option<Event>,
 }
 
-impl Marker {
+impl RecordedEvent {
     /// The end of the work so far on a GPU's stream, or `None` while that is being captured.
     pub(crate) fn record(ordinal: i32, stream: Stream) -> Result<Option<Self>> {
         Self::record_in(&Gpu::get(ordinal)?.enter()?, stream)
@@ -46,7 +46,7 @@ impl Marker {
     }
 }
 
-impl Drop for Marker {
+impl Drop for RecordedEvent {
     fn drop(&mut self) {
         let event = self.event.take().expect("held until the drop");
         // A forked child must not take the parent's lock.
@@ -66,7 +66,7 @@ impl Gpu {
         if stream == earlier || context.is_capturing(stream)? {
             return Ok(());
         }
-        if let Some(end) = Marker::record_in(&context, earlier)? {
+        if let Some(end) = RecordedEvent::record_in(&context, earlier)? {
             context.order_after(end.event(), stream)?;
         }
         Ok(())

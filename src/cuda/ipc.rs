@@ -23,18 +23,18 @@ use crate::error::{Error, Kind, Result};
 use crate::host::fork::ProcessLocal;
 use crate::host::lease::{Hold, Lease};
 
-/// Exporting a block of any other size would expose its neighbours too.
+/// Exporting an allocation of any other size would expose its neighbours too.
 const IPC_GRANULE: usize = 2 << 20;
 
-/// What another process needs to open a block.
-pub(crate) struct Ticket {
+/// What another process needs to open an allocation.
+pub(crate) struct IpcMemHandle {
     pub(crate) cuda: [u8; 64],
     pub(crate) lease: Lease,
 }
 
 struct OwnAllocation {
     /// Before `memory`, so that the lease falls before the memory goes.
-    export: OnceBox<(Ticket, Hold)>,
+    export: OnceBox<(IpcMemHandle, Hold)>,
     memory: DeviceMemory,
 }
 
@@ -67,8 +67,8 @@ impl ExportRegistry {
     /// result without the lock, since freeing waits for the GPU.
     fn withdraw(&mut self, token: u128) -> Option<(Arc<OwnAllocation>, Hold)> {
         let unused = self.all.get(&token).filter(|own| Arc::strong_count(own) == 1)?;
-        let (ticket, _) = unused.export.get()?;
-        let Some(hold) = ticket.lease.withdraw() else {
+        let (handle, _) = unused.export.get()?;
+        let Some(hold) = handle.lease.withdraw() else {
             self.waiting.insert(token);
             ANY_WAITING.store(true, Ordering::Relaxed);
             return None;
@@ -77,7 +77,7 @@ impl ExportRegistry {
     }
 }
 
-/// What one process has of another's block.
+/// What one process has of another's allocation.
 #[derive(Default)]
 struct ImportedMappings {
     addresses: Vec<(&'static PrimaryContext, u64)>,
@@ -105,23 +105,23 @@ enum Ownership {
         _lender: Arc<dyn Send + Sync>,
     },
     Imported {
-        ticket: Ticket,
+        handle: IpcMemHandle,
         opened: ProcessLocal<Mutex<ImportedMappings>>,
     },
     /// Its exporter had freed it, or died, before the import.
     Gone,
 }
 
-/// Whoever queues work on a block waits for that work before dropping the block.
-pub(crate) struct Block {
+/// Whoever queues work on an allocation waits for that work before dropping the allocation.
+pub(crate) struct IpcAllocation {
     ownership: Ownership,
     /// Of the GPU that holds it.
     pub(crate) uuid: [u8; 16],
     pub(crate) len: usize,
 }
 
-impl Block {
-    /// A new block, and its address on the current GPU.
+impl IpcAllocation {
+    /// A new allocation, and its address on the current GPU.
     pub(crate) fn new(context: &Context, len: usize) -> Result<(Self, u64)> {
         reclaim();
         let memory = context.allocate(len.max(1).next_multiple_of(IPC_GRANULE), "rows")?;
@@ -143,47 +143,47 @@ impl Block {
         }
     }
 
-    /// Takes a lease on an exported block, without calling CUDA.
-    pub(crate) fn import(ticket: Option<Ticket>, uuid: [u8; 16], len: usize) -> Result<Self> {
-        let Some(ticket) = ticket else {
+    /// Takes a lease on an exported allocation, without calling CUDA.
+    pub(crate) fn import(handle: Option<IpcMemHandle>, uuid: [u8; 16], len: usize) -> Result<Self> {
+        let Some(handle) = handle else {
             return Ok(Self { ownership: Ownership::Gone, uuid, len });
         };
         // CUDA refuses to open a handle in the process that made it.
-        if let Some(own) = EXPORTED.lock().all.get(&ticket.lease.0.token()) {
+        if let Some(own) = EXPORTED.lock().all.get(&handle.lease.0.token()) {
             return Ok(Self {
                 ownership: Ownership::Own(own.clone()),
                 uuid,
                 len: len.min(own.memory.len),
             });
         }
-        let Some(hold) = ticket.lease.take()? else { return Self::import(None, uuid, len) };
+        let Some(hold) = handle.lease.take()? else { return Self::import(None, uuid, len) };
         let opened = ProcessLocal::<Mutex<ImportedMappings>>::new();
         opened.lock().hold = Some(hold);
-        Ok(Self { ownership: Ownership::Imported { ticket, opened }, uuid, len })
+        Ok(Self { ownership: Ownership::Imported { handle, opened }, uuid, len })
     }
 
-    /// The ticket to pass on, which for an imported block is the original one. `None` for a block
-    /// that is gone, or is borrowed and so may lie inside a larger one.
-    pub(crate) fn export(&self) -> Result<Option<&Ticket>> {
+    /// The handle to pass on, which for an imported allocation is the original one. `None` for
+    /// one that is gone, or is borrowed and so may lie inside a larger one.
+    pub(crate) fn export(&self) -> Result<Option<&IpcMemHandle>> {
         let own = match &self.ownership {
             Ownership::Own(own) => own,
-            Ownership::Imported { ticket, .. } => return Ok(Some(ticket)),
+            Ownership::Imported { handle, .. } => return Ok(Some(handle)),
             Ownership::Borrowed { .. } | Ownership::Gone => return Ok(None),
         };
         let mut exported = EXPORTED.lock();
-        let (ticket, _) = own.export.get_or_try_init(|| {
+        let (handle, _) = own.export.get_or_try_init(|| {
             let context = own.memory.primary.push()?;
-            let mut handle = CUipcMemHandle { reserved: [0; 64] };
+            let mut raw = CUipcMemHandle { reserved: [0; 64] };
             // SAFETY: the output is a live local.
-            unsafe { cuda!(context.driver, cuIpcGetMemHandle(&mut handle, own.memory.address))? };
+            unsafe { cuda!(context.driver, cuIpcGetMemHandle(&mut raw, own.memory.address))? };
             let (lease, hold) = Lease::offer()?;
             exported.all.insert(lease.0.token(), own.clone());
-            Result::Ok(Box::new((Ticket { cuda: bytemuck::cast(handle.reserved), lease }, hold)))
+            Result::Ok(Box::new((IpcMemHandle { cuda: bytemuck::cast(raw.reserved), lease }, hold)))
         })?;
-        Ok(Some(ticket))
+        Ok(Some(handle))
     }
 
-    /// The addresses of a block that is the caller's.
+    /// The addresses of an allocation that is the caller's.
     pub(crate) fn lent_span(&self) -> Option<std::ops::Range<u64>> {
         let Ownership::Borrowed { address, .. } = self.ownership else { return None };
         Some(address..address + self.len as u64)
@@ -192,7 +192,7 @@ impl Block {
     /// False once its exporter is known to have died.
     pub(crate) fn is_alive(&self) -> bool {
         match &self.ownership {
-            Ownership::Imported { ticket, .. } => ticket.lease.stands(),
+            Ownership::Imported { handle, .. } => handle.lease.stands(),
             ownership => !matches!(ownership, Ownership::Gone),
         }
     }
@@ -203,7 +203,7 @@ impl Block {
         opened.lock().refusal.clone()
     }
 
-    /// Where the current GPU's kernels can read the block, if they can.
+    /// Where the current GPU's kernels can read the allocation, if they can.
     pub(crate) fn address(&self, context: &Context) -> Result<Option<u64>> {
         match &self.ownership {
             Ownership::Own(own) => {
@@ -216,30 +216,30 @@ impl Block {
                 }
                 context.pointer_attribute(CU_POINTER_ATTRIBUTE_DEVICE_POINTER, address)
             }
-            Ownership::Imported { ticket, opened } => opened.lock().address(context, ticket),
+            Ownership::Imported { handle, opened } => opened.lock().address(context, handle),
             Ownership::Gone => Ok(None),
         }
     }
 }
 
 impl ImportedMappings {
-    fn address(&mut self, context: &Context, ticket: &Ticket) -> Result<Option<u64>> {
+    fn address(&mut self, context: &Context, handle: &IpcMemHandle) -> Result<Option<u64>> {
         if self.hold.is_none() {
             // A forked child needs a lease of its own.
-            self.hold = ticket.lease.take()?;
+            self.hold = handle.lease.take()?;
         }
-        if self.hold.is_none() || !ticket.lease.stands() {
+        if self.hold.is_none() || !handle.lease.stands() {
             return Ok(None);
         }
         let open = self.addresses.iter().find(|(gpu, _)| gpu.ordinal == context.ordinal);
         if let Some(&(_, address)) = open {
             return Ok(Some(address));
         }
-        let handle = CUipcMemHandle { reserved: bytemuck::cast(ticket.cuda) };
+        let raw = CUipcMemHandle { reserved: bytemuck::cast(handle.cuda) };
         let flags = CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         let mut address = 0;
         // SAFETY: the output is a live local.
-        match unsafe { cuda!(context.driver, cuIpcOpenMemHandle_v2(&mut address, handle, flags)) } {
+        match unsafe { cuda!(context.driver, cuIpcOpenMemHandle_v2(&mut address, raw, flags)) } {
             Ok(()) => self.addresses.push((context.primary, address)),
             // Drivers differ in what they answer for a GPU that is hidden or is no peer.
             Err(error) if error.kind == Kind::Device => {
@@ -252,10 +252,10 @@ impl ImportedMappings {
     }
 }
 
-impl Drop for Block {
+impl Drop for IpcAllocation {
     fn drop(&mut self) {
         if let Ownership::Own(own) = std::mem::replace(&mut self.ownership, Ownership::Gone) {
-            let token = own.export.get().map(|(ticket, _)| ticket.lease.0.token());
+            let token = own.export.get().map(|(handle, _)| handle.lease.0.token());
             drop(own);
             if let Some(token) = token {
                 let mut exported = EXPORTED.lock();
