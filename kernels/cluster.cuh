@@ -48,7 +48,7 @@ __device__ T total(T value) {
 
 // Calls `visit` with each number under `count` that falls to this team.
 template <class Visit>
-__device__ void deal_to_teams(u64 count, Visit visit) {
+__device__ void for_each_in_team(u64 count, Visit visit) {
   const u64 teams = static_cast<u64>(gridDim.x) * kTeams;
   for (u64 i = static_cast<u64>(blockIdx.x) * kTeams + team(); i < count; i += teams) visit(i);
 }
@@ -76,7 +76,7 @@ struct Row {
 };
 
 // Row i is at base + i * stride, or with picks at base + picks[i] * stride.
-struct Rows {
+struct RowsArgs {
   const char* base;
   i64 stride;
   const i64* picks;
@@ -93,7 +93,7 @@ struct Rows {
 };
 
 // Limb i counts units of 2^(low + i * bits).
-struct Grid {
+struct FixedPointArgs {
   i64 low;
   i64 bits;
   i64 limbs;

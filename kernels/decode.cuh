@@ -8,7 +8,7 @@ using u16 = unsigned short;
 enum Storage : u32 { kPlain, kStoredF16, kStoredBf16, kStoredInt8 };
 enum Decoded : u32 { kF32, kF64, kF16, kBf16 };
 
-struct Codec {
+struct Decoding {
   u64 storage;
   u64 dtype;
   u64 values;     // in a row
@@ -52,7 +52,7 @@ __device__ inline float decode(uint2 loaded, u32 storage, int i) {
 // One value at a time, from rows at any alignment.
 struct DecodeOne {
   using Loaded = uint2;
-  const Codec codec;
+  const Decoding codec;
 
   __device__ u64 units() const { return codec.values; }
   __device__ u64 out_row_bytes() const { return codec.row_bytes; }

@@ -17,9 +17,9 @@ struct Fault {
   i64 id;
 };
 
-struct Gather {
-  Table table;
-  Ids ids;
+struct GatherArguments {
+  TableArguments table;
+  IdArguments ids;
   u64 out;
   u64 tile;          // ids that a warp takes at once, at most kWarp
   const u32* order;  // the positions in the order to visit them, if any
@@ -27,7 +27,7 @@ struct Gather {
   u64 first_position;
   Fault* fault;  // unless the ids are known to be good
   u64* hits;     // for each tier, if wanted
-  Codec codec;
+  Decoding codec;
 };
 
 // Moves rows as they are. The movers in decode.cuh have the same members.
@@ -46,33 +46,33 @@ struct Copy {
 };
 
 template <class Mover>
-__device__ void gather(const Gather& job, const Mover mover) {
+__device__ void gather(const GatherArguments& args, const Mover mover) {
   const u32 lane = threadIdx.x % kWarp;
   const u64 warps = static_cast<u64>(gridDim.x) * (blockDim.x / kWarp);
   const u64 warp = static_cast<u64>(blockIdx.x) * (blockDim.x / kWarp) + threadIdx.x / kWarp;
-  const u64 row_bytes = job.table.row_bytes, units = mover.units();
+  const u64 row_bytes = args.table.row_bytes, units = mover.units();
   const u32 wrap = min(max(units, 1ULL), kWarp + 1ULL);
   const u32 rows_a_step = kWarp / wrap, units_a_step = kWarp % wrap;
   u64 hits = 0;  // lane t counts tier t
 
-  for (u64 first = warp * job.tile; first < job.ids.count; first += warps * job.tile) {
-    const u32 rows = min(job.tile, job.ids.count - first);
+  for (u64 first = warp * args.tile; first < args.ids.count; first += warps * args.tile) {
+    const u32 rows = min(args.tile, args.ids.count - first);
     Location source = {0, kTiers};
     u64 target = 0;
     if (lane < rows) {
       const u64 position =
-          job.order ? min(u64{job.order[first + lane]}, job.ids.count - 1) : first + lane;
-      const i64 id = job.ids[position];
-      const u64 row = job.ids.overflows(id) ? ~0ULL : row_of(job.table, id);
-      target = job.out + position * mover.out_row_bytes();
-      if (row < job.table.rows) {
-        source = locate(job.table, row);
-        if (source.tier == kStaged) source.address = job.staging + position * row_bytes;
-      } else if (job.fault && atomicCAS(&job.fault->state, 0, 1) == 0) {
-        job.fault->position = job.first_position + position;
-        job.fault->id = id;
+          args.order ? min(u64{args.order[first + lane]}, args.ids.count - 1) : first + lane;
+      const i64 id = args.ids[position];
+      const u64 row = args.ids.overflows(id) ? ~0ULL : row_of(args.table, id);
+      target = args.out + position * mover.out_row_bytes();
+      if (row < args.table.rows) {
+        source = locate(args.table, row);
+        if (source.tier == kStaged) source.address = args.staging + position * row_bytes;
+      } else if (args.fault && atomicCAS(&args.fault->state, 0, 1) == 0) {
+        args.fault->position = args.first_position + position;
+        args.fault->id = id;
         __threadfence_system();
-        atomicExch(&job.fault->state, 2);
+        atomicExch(&args.fault->state, 2);
       }
     }
     for (u32 tier = 0; tier < kTiers; ++tier) {
@@ -102,19 +102,23 @@ __device__ void gather(const Gather& job, const Mover mover) {
       }
     }
   }
-  if (job.hits && hits) atomicAdd(job.hits + lane, hits);
+  if (args.hits && hits) atomicAdd(args.hits + lane, hits);
 }
 
 template <class Unit>
-__device__ void copy(const Gather& job) {
-  gather(job, Copy<Unit>{job.table.row_bytes});
+__device__ void copy(const GatherArguments& args) {
+  gather(args, Copy<Unit>{args.table.row_bytes});
 }
 
 // One for each alignment that all the addresses and the row size may have in common.
-extern "C" __global__ void gather_1(const Gather job) { copy<u8>(job); }
-extern "C" __global__ void gather_2(const Gather job) { copy<u16>(job); }
-extern "C" __global__ void gather_4(const Gather job) { copy<u32>(job); }
-extern "C" __global__ void gather_8(const Gather job) { copy<uint2>(job); }
-extern "C" __global__ void gather_16(const Gather job) { copy<uint4>(job); }
-extern "C" __global__ void decode_1(const Gather job) { gather(job, DecodeOne{job.codec}); }
-extern "C" __global__ void decode_4(const Gather job) { gather(job, DecodeFour{{job.codec}}); }
+extern "C" __global__ void gather_1(const GatherArguments args) { copy<u8>(args); }
+extern "C" __global__ void gather_2(const GatherArguments args) { copy<u16>(args); }
+extern "C" __global__ void gather_4(const GatherArguments args) { copy<u32>(args); }
+extern "C" __global__ void gather_8(const GatherArguments args) { copy<uint2>(args); }
+extern "C" __global__ void gather_16(const GatherArguments args) { copy<uint4>(args); }
+extern "C" __global__ void decode_1(const GatherArguments args) {
+  gather(args, DecodeOne{args.codec});
+}
+extern "C" __global__ void decode_4(const GatherArguments args) {
+  gather(args, DecodeFour{{args.codec}});
+}

@@ -13,7 +13,7 @@ constexpr u32 kGroup = 8;
 constexpr u32 kDepth = 8;  // columns in shared memory at a time: one float4 for each thread
 constexpr u32 kUnlabelled = 0xffffffff;
 
-struct Centroids {
+struct CentroidsArgs {
   const float* values;  // [k][dim]
   const float* centre;  // [dim]; zeros for the inner product
   float* factors;       // [tiles][steps * kDepth][kTile]; zero where there is no value
@@ -28,19 +28,19 @@ struct Centroids {
   __device__ u64 steps() const { return (dim + kDepth - 1) / kDepth; }
 };
 
-struct Nearest {
-  Rows rows;
-  Centroids centroids;
+struct NearestArgs {
+  RowsArgs rows;
+  CentroidsArgs centroids;
   float* panels;  // [blocks][steps * kDepth][kTile]; zero where there is no value
   u32* labels;    // those of the last pass, then the new ones
   float* distances;
   u64* sums;  // for each centroid [columns.limbs][dim], then [weight.limbs]; or null
-  Grid columns;
-  Grid weight;
+  FixedPointArgs columns;
+  FixedPointArgs weight;
 };
 
 // Writes `factor` times the centred row down a column of a tile, and returns its squared norm.
-__device__ float transpose(const Centroids& centroids, Row row, float factor, float* out) {
+__device__ float transpose(const CentroidsArgs& centroids, Row row, float factor, float* out) {
   float sum = 0;
 #pragma unroll 2
   for (u64 j = lane(); j < centroids.dim; j += kLanes) {
@@ -51,19 +51,19 @@ __device__ float transpose(const Centroids& centroids, Row row, float factor, fl
   return total(sum);
 }
 
-extern "C" __global__ void nearest_pack(const Centroids job) {
-  deal_to_teams(static_cast<u64>(job.tiles()) * kTile, [&](u64 label) {
+extern "C" __global__ void nearest_pack(const CentroidsArgs args) {
+  for_each_in_team(static_cast<u64>(args.tiles()) * kTile, [&](u64 label) {
     // A group is four places in each half of the tile, so that a team's loads meet no bank twice.
     const u64 tile = label / kTile;
     const u32 place = label % kTile / kGroup * 4 + label % 4 + (label & 4 ? kTile / 2 : 0);
     float bias = infinity();
-    if (label < job.k) {
-      float* out = job.factors + tile * job.steps() * kDepth * kTile + place;
-      const Row centroid = {job.values + label * job.dim, kF32};
-      const float norm = transpose(job, centroid, job.inner_product ? -1.0f : -2.0f, out);
-      bias = job.inner_product ? -job.e * sqrtf(norm + job.tiny) : (1.0f - job.e) * norm;
+    if (label < args.k) {
+      float* out = args.factors + tile * args.steps() * kDepth * kTile + place;
+      const Row centroid = {args.values + label * args.dim, kF32};
+      const float norm = transpose(args, centroid, args.inner_product ? -1.0f : -2.0f, out);
+      bias = args.inner_product ? -args.e * sqrtf(norm + args.tiny) : (1.0f - args.e) * norm;
     }
-    if (lane() == 0) job.biases[tile * kTile + place] = bias;
+    if (lane() == 0) args.biases[tile * kTile + place] = bias;
   });
 }
 
@@ -86,12 +86,12 @@ struct Eight {
 };
 
 // Fills the block's panel, and the terms of this team's rows, which are `first` and the next 7.
-__device__ void prepare(const Nearest& job, u64 first, float* panel, Shared& shared) {
-  const Centroids& centroids = job.centroids;
+__device__ void prepare(const NearestArgs& args, u64 first, float* panel, Shared& shared) {
+  const CentroidsArgs& centroids = args.centroids;
 #pragma unroll 1
   for (u32 i = 0; i < kGroup; ++i) {
     const u32 place = team() * kGroup + i;
-    const Row row = job.rows[min(first + i, job.rows.count - 1)];
+    const Row row = args.rows[min(first + i, args.rows.count - 1)];
     const float norm = transpose(centroids, row, 1.0f, panel + place);
     shared.least[i][threadIdx.x] = shared.second[i][threadIdx.x] = infinity();
     shared.leader[i][threadIdx.x] = 0;
@@ -105,7 +105,7 @@ __device__ void prepare(const Nearest& job, u64 first, float* panel, Shared& sha
 }
 
 // Runs all centroids past the panel. Each step's operands are fetched during the step before.
-__device__ void screen(const Centroids& centroids, const float* panel, Shared& shared) {
+__device__ void shortlist(const CentroidsArgs& centroids, const float* panel, Shared& shared) {
   const u32 tiles = centroids.tiles(), steps = centroids.steps();
   const float4* rows = reinterpret_cast<const float4*>(panel) + threadIdx.x;
   const float4* factors = reinterpret_cast<const float4*>(centroids.factors) + threadIdx.x;
@@ -173,7 +173,7 @@ struct Best {
 };
 
 // Gives the group that starts at `first` its canonical costs. Past the end, the last repeats.
-__device__ void challenge(const Centroids& centroids, Row row, u64 first, Best& best) {
+__device__ void rescore_group(const CentroidsArgs& centroids, Row row, u64 first, Best& best) {
   if (first >= centroids.k) return;
   const u32 last = min(centroids.k - first, static_cast<u64>(kGroup)) - 1;
   const bool ip = centroids.inner_product;
@@ -197,7 +197,8 @@ __device__ void challenge(const Centroids& centroids, Row row, u64 first, Best& 
 }
 
 // The nearest centroid of the team's row `i`. A row that has become NaN gets label 0.
-__device__ Best settle(const Centroids& centroids, Row row, u32 i, const Shared& shared) {
+__device__ Best nearest_in_shortlist(const CentroidsArgs& centroids, Row row, u32 i,
+                                     const Shared& shared) {
   const float least = shared.least[i][threadIdx.x], second = shared.second[i][threadIdx.x];
   const float offset = shared.offsets[team() * kGroup + i];
   const u32 leader = shared.leader[i][threadIdx.x];
@@ -214,7 +215,7 @@ __device__ Best settle(const Centroids& centroids, Row row, u32 i, const Shared&
     // A lane names only its best group. If another is close too, all of its groups are tried.
 #pragma unroll 1
     for (u32 tile = named;;) {
-      challenge(centroids, row, static_cast<u64>(tile) * kTile + turn * kGroup, best);
+      rescore_group(centroids, row, static_cast<u64>(tile) * kTile + turn * kGroup, best);
       tile = tile + 1 == centroids.tiles() ? 0 : tile + 1;
       if (tile == named || !(runner_up <= best.cost - offset)) break;
     }
@@ -222,39 +223,40 @@ __device__ Best settle(const Centroids& centroids, Row row, u32 i, const Shared&
 }
 
 // Sums are exact, so moving a row gives the bits of adding all up afresh.
-__device__ void move(const Nearest& job, Row row, float weight, u32 from, u32 to) {
-  const u64 dim = job.rows.dim, width = job.columns.limbs * dim + job.weight.limbs;
+__device__ void move(const NearestArgs& args, Row row, float weight, u32 from, u32 to) {
+  const u64 dim = args.rows.dim, width = args.columns.limbs * dim + args.weight.limbs;
   const auto transfer = [&](u64 limb, u64 count) {
-    add_to_limb(job.sums + to * width + limb, count);
-    if (from != kUnlabelled) add_to_limb(job.sums + from * width + limb, 0 - count);
+    add_to_limb(args.sums + to * width + limb, count);
+    if (from != kUnlabelled) add_to_limb(args.sums + from * width + limb, 0 - count);
   };
 #pragma unroll 1
   for (u64 j = lane(); j < dim; j += kLanes) {
-    job.columns.split(row[j] * weight, [&](u64 limb, u64 n) { transfer(limb * dim + j, n); });
+    args.columns.split(row[j] * weight, [&](u64 limb, u64 n) { transfer(limb * dim + j, n); });
   }
   if (lane() == 0) {
-    job.weight.split(weight, [&](u64 limb, u64 n) { transfer(job.columns.limbs * dim + limb, n); });
+    args.weight.split(weight,
+                      [&](u64 limb, u64 n) { transfer(args.columns.limbs * dim + limb, n); });
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 2) nearest(const Nearest job) {
+extern "C" __global__ void __launch_bounds__(kThreads, 2) nearest(const NearestArgs args) {
   __shared__ Shared shared;
-  float* panel = job.panels + blockIdx.x * job.centroids.steps() * kDepth * kTile;
+  float* panel = args.panels + blockIdx.x * args.centroids.steps() * kDepth * kTile;
   const u64 stride = static_cast<u64>(gridDim.x) * kTile;
-  for (u64 start = static_cast<u64>(blockIdx.x) * kTile; start < job.rows.count; start += stride) {
+  for (u64 start = static_cast<u64>(blockIdx.x) * kTile; start < args.rows.count; start += stride) {
     const u64 first = start + team() * kGroup;
-    prepare(job, first, panel, shared);
+    prepare(args, first, panel, shared);
     __syncthreads();
-    screen(job.centroids, panel, shared);
+    shortlist(args.centroids, panel, shared);
 #pragma unroll 1
-    for (u64 i = first; i < min(first + kGroup, job.rows.count); ++i) {
-      const Row row = job.rows[i];
-      const u32 old = from_lane(lane() == 0 ? job.labels[i] : 0, 0);
-      const Best best = settle(job.centroids, row, i - first, shared);
-      if (job.sums && best.label != old) move(job, row, job.rows.weight(i), old, best.label);
+    for (u64 i = first; i < min(first + kGroup, args.rows.count); ++i) {
+      const Row row = args.rows[i];
+      const u32 old = from_lane(lane() == 0 ? args.labels[i] : 0, 0);
+      const Best best = nearest_in_shortlist(args.centroids, row, i - first, shared);
+      if (args.sums && best.label != old) move(args, row, args.rows.weight(i), old, best.label);
       if (lane() == 0) {
-        job.labels[i] = best.label;
-        job.distances[i] = job.centroids.inner_product ? 0.0f - best.cost : best.cost;
+        args.labels[i] = best.label;
+        args.distances[i] = args.centroids.inner_product ? 0.0f - best.cost : best.cost;
       }
     }
     __syncthreads();

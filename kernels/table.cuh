@@ -17,7 +17,7 @@ struct Segment {
   u64 tier;
 };
 
-struct Table {
+struct TableArguments {
   u64 rows;
   u64 row_bytes;
   const Segment* segments;
@@ -33,7 +33,7 @@ struct Table {
   u64 hot_part_count;
 };
 
-struct Ids {
+struct IdArguments {
   const char* first;
   i64 stride;
   u64 width;
@@ -69,7 +69,7 @@ __device__ inline u64 sparse_row(const i64* slots, u64 length, i64 id) {
 }
 
 // At least table.rows for a bad id.
-__device__ inline u64 row_of(const Table& table, i64 id) {
+__device__ inline u64 row_of(const TableArguments& table, i64 id) {
   if (table.map_kind == kRowNumbers) return id;
   const i64* words = static_cast<const i64*>(table.map);
   if (table.map_kind == kSparse) return sparse_row(words, table.map_length, id);
@@ -82,7 +82,7 @@ struct Location {
   u32 tier;
 };
 
-__device__ inline Location locate(const Table& table, u64 row) {
+__device__ inline Location locate(const TableArguments& table, u64 row) {
   const u64 rank = table.hot_ranks ? table.hot_ranks[row] : row;
   if (rank < table.hot_rows) {
     const u32 parts = table.hot_part_count;

@@ -3,30 +3,30 @@
 #include "cluster.cuh"
 
 // Each field only grows, and starts at zero.
-struct Findings {
+struct CheckResult {
   u64 refused;  // the complement of the first row with a value over the limit
   u64 largest;  // the bits of the largest magnitude of weight times value
   u64 depth;    // each of those is a multiple of 2^(128 - depth)
 };
 
-struct Survey {
-  Rows rows;
+struct CheckArgs {
+  RowsArgs rows;
   u64 first;  // the number of row 0
   u64 limit;  // the bits of a float
-  Findings* findings;
+  CheckResult* result;
 };
 
-extern "C" __global__ void tally_survey(const Survey job) {
+extern "C" __global__ void tally_check(const CheckArgs args) {
   u64 refused = 0;
   u32 largest = 0, depth = 0;
-  deal_to_teams(job.rows.count, [&](u64 i) {
-    const Row row = job.rows[i];
-    const float weight = job.rows.weight(i);
+  for_each_in_team(args.rows.count, [&](u64 i) {
+    const Row row = args.rows[i];
+    const float weight = args.rows.weight(i);
 #pragma unroll 2
-    for (u64 j = lane(); j < job.rows.dim; j += kLanes) {
+    for (u64 j = lane(); j < args.rows.dim; j += kLanes) {
       const float value = row[j];
-      if ((__float_as_uint(value) & 0x7fffffff) > job.limit)
-        refused = max(refused, ~(job.first + i));
+      if ((__float_as_uint(value) & 0x7fffffff) > args.limit)
+        refused = max(refused, ~(args.first + i));
       const u32 bits = __float_as_uint(value * weight) & 0x7fffffff;
       largest = max(largest, bits);
       // Bit 0 of the significand is worth 2^(exponent - 150), and __ffs counts from 1.
@@ -37,18 +37,18 @@ extern "C" __global__ void tally_survey(const Survey job) {
     value = fold(value, [](u64 a, u64 b) { return max(a, b); });
     if (lane() == 0 && value > *static_cast<volatile u64*>(field)) atomicMax(field, value);
   };
-  report(&job.findings->refused, refused);
-  report(&job.findings->largest, largest);
-  report(&job.findings->depth, depth);
+  report(&args.result->refused, refused);
+  report(&args.result->largest, largest);
+  report(&args.result->depth, depth);
 }
 
-struct Gaps {
-  Rows rows;
+struct MinDistancesArgs {
+  RowsArgs rows;
   const float* centroids;
   u64 count;          // of centroids
   const u32* labels;  // the one centroid to measure each row from, or null for the nearest
   u64 spherical;      // whether a row stands for its direction
-  float* gaps;
+  float* distances;
 };
 
 // What src/distance/norm.rs multiplies the row by: infinity for zeros.
@@ -63,52 +63,52 @@ __device__ double inverse_length(Row row, u64 dim) {
   return 1.0 / sqrt(sum);
 }
 
-extern "C" __global__ void tally_gaps(const Gaps job) {
-  deal_to_teams(job.rows.count, [&](u64 i) {
-    const Row row = job.rows[i];
-    const u64 dim = job.rows.dim, first = job.labels ? job.labels[i] : 0;
-    const double scale = job.spherical ? inverse_length(row, dim) : 1.0;
-    float gap = infinity();
+extern "C" __global__ void tally_min_distances(const MinDistancesArgs args) {
+  for_each_in_team(args.rows.count, [&](u64 i) {
+    const Row row = args.rows[i];
+    const u64 dim = args.rows.dim, first = args.labels ? args.labels[i] : 0;
+    const double scale = args.spherical ? inverse_length(row, dim) : 1.0;
+    float nearest = infinity();
 #pragma unroll 1
-    for (u64 label = first; label < (job.labels ? first + 1 : job.count); ++label) {
+    for (u64 label = first; label < (args.labels ? first + 1 : args.count); ++label) {
       float sum = 0;
 #pragma unroll 2
       for (u64 j = lane(); j < dim; j += kLanes) {
         float value = row[j];
-        if (job.spherical) value = scale == infinity() ? j == 0 : __double2float_rn(value * scale);
-        const float difference = value - job.centroids[label * dim + j];
+        if (args.spherical) value = scale == infinity() ? j == 0 : __double2float_rn(value * scale);
+        const float difference = value - args.centroids[label * dim + j];
         sum = fmaf(difference, difference, sum);
       }
-      gap = fminf(gap, total(sum));
+      nearest = fminf(nearest, total(sum));
     }
-    if (lane() == 0) job.gaps[i] = gap;
+    if (lane() == 0) args.distances[i] = nearest;
   });
 }
 
-struct Objective {
-  Rows rows;
+struct ObjectiveArgs {
+  RowsArgs rows;
   const float* distances;
-  Grid grid;
+  FixedPointArgs grid;
   u64* limbs;
 };
 
 // Adds weight times distance. A team takes kLanes rows at a time, and a block adds up its own.
-extern "C" __global__ void tally_objective(const Objective job) {
+extern "C" __global__ void tally_objective(const ObjectiveArgs args) {
   // Limbs of one bit would span the 554 binary places of a product of two floats.
   __shared__ u64 limbs[576];
-  for (u32 limb = threadIdx.x; limb < job.grid.limbs; limb += kThreads) limbs[limb] = 0;
+  for (u32 limb = threadIdx.x; limb < args.grid.limbs; limb += kThreads) limbs[limb] = 0;
   __syncthreads();
-  deal_to_teams((job.rows.count + kLanes - 1) / kLanes, [&](u64 batch) {
+  for_each_in_team((args.rows.count + kLanes - 1) / kLanes, [&](u64 batch) {
     const u64 i = batch * kLanes + lane();
-    const bool real = i < job.rows.count;
-    const double term = real ? static_cast<double>(job.rows.weight(i)) * job.distances[i] : 0.0;
-    job.grid.split(term, [&](u64 limb, u64 count) {
+    const bool real = i < args.rows.count;
+    const double term = real ? static_cast<double>(args.rows.weight(i)) * args.distances[i] : 0.0;
+    args.grid.split(term, [&](u64 limb, u64 count) {
       count = total(count);
       if (lane() == 0) add_to_limb(limbs + limb, count);
     });
   });
   __syncthreads();
-  for (u32 limb = threadIdx.x; limb < job.grid.limbs; limb += kThreads) {
-    add_to_limb(job.limbs + limb, limbs[limb]);
+  for (u32 limb = threadIdx.x; limb < args.grid.limbs; limb += kThreads) {
+    add_to_limb(args.limbs + limb, limbs[limb]);
   }
 }

@@ -1,6 +1,5 @@
 //! The arguments of the kernels in `kernels/nearest.cu` and `kernels/tally.cu`, which say what the
-//! fields mean. No struct has padding. The structs there are `Rows`, `Grid`, `Centroids`, `Nearest`,
-//! `Findings`, `Survey`, `Gaps` and `Objective`, in the order that they have here.
+//! fields mean. No struct has padding. Each has the same name there.
 
 use std::ffi::CStr;
 
@@ -35,8 +34,8 @@ impl ClusterKernel {
         let (ptx, name): (_, &CStr) = match self {
             Self::Pack => (NEAREST, c"nearest_pack"),
             Self::Nearest => (NEAREST, c"nearest"),
-            Self::Check => (TALLY, c"tally_survey"),
-            Self::MinDistances => (TALLY, c"tally_gaps"),
+            Self::Check => (TALLY, c"tally_check"),
+            Self::MinDistances => (TALLY, c"tally_min_distances"),
             Self::Objective => (TALLY, c"tally_objective"),
         };
         Kernel { ptx, name, threads: THREADS }
