@@ -49,21 +49,11 @@ impl dyn Communicator + '_ {
         }
     }
 
-    /// Opens a call of the interface: claims the communicator, agrees on the call's `arguments`, and
-    /// checks that all ranks are making the same call. A failure here stands in for any such call.
+    /// Opens a call of the interface: claims the communicator, agrees on the call's `arguments`,
+    /// and checks that all ranks are making the same call. A failure here stands in for any call.
     pub(crate) fn begin<T>(&self, call: &str, arguments: Result<T>) -> Result<(Claim<'_>, T)> {
-        let claim = self.claim()?;
-        if self.monitor().is_some_and(Monitor::expects_exchanges) {
-            let (arguments, _) = self.begin_with_notes(call, arguments, |_, _, _| ())?;
-            return Ok((claim, arguments));
-        }
-        let tag = i64::from(crc32fast::hash(call.as_bytes()) as u16);
-        let mut totals = [i64::from(arguments.is_err()), tag, tag * tag];
-        self.sum(&mut totals)?;
-        let [failures, tags, squares] = totals.map(i128::from);
-        // Tags that differ have a variance, which every rank sees alike.
-        let same_call = tags * tags == squares * self.size() as i128;
-        Ok((claim, self.conclude(call, arguments, failures != 0, same_call)?))
+        let claim = self.claim_and_open(call, arguments.as_ref().err())?;
+        Ok((claim, arguments?))
     }
 
     /// [`Self::begin`], for a caller that has claimed the communicator. It calls `write` with each
@@ -74,41 +64,75 @@ impl dyn Communicator + '_ {
         arguments: Result<T>,
         mut write: impl FnMut(&T, usize, &mut [u8]),
     ) -> Result<(T, Notes)> {
+        let notes =
+            self.open_with_all_to_all(call, arguments.as_ref().err(), &mut |rank, note| {
+                if let Ok(arguments) = &arguments {
+                    write(arguments, rank, note);
+                }
+            })?;
+        Ok((arguments?, notes))
+    }
+
+    // The rest is not generic, so that the library has one copy of it.
+
+    fn claim_and_open(&self, call: &str, failure: Option<&Error>) -> Result<Claim<'_>> {
+        let claim = self.claim()?;
+        if self.monitor().is_some_and(Monitor::expects_exchanges) {
+            self.open_with_all_to_all(call, failure, &mut |_, _| ())?;
+        } else {
+            self.open_with_sum(call, failure)?;
+        }
+        Ok(claim)
+    }
+
+    fn open_with_sum(&self, call: &str, failure: Option<&Error>) -> Result<()> {
+        let tag = i64::from(crc32fast::hash(call.as_bytes()) as u16);
+        let mut totals = [i64::from(failure.is_some()), tag, tag * tag];
+        self.sum(&mut totals)?;
+        let [failures, tags, squares] = totals.map(i128::from);
+        // Tags that differ have a variance, which every rank sees alike.
+        let same_call = tags * tags == squares * self.size() as i128;
+        self.conclude(call, failure, failures != 0, same_call)
+    }
+
+    fn open_with_all_to_all(
+        &self,
+        call: &str,
+        failure: Option<&Error>,
+        write: &mut dyn FnMut(usize, &mut [u8]),
+    ) -> Result<Notes> {
         let ranks = self.size();
         let message_bytes = size_of::<CallHeader>() + SHORTEST_NOTE + NOTES_BYTES / ranks / 8 * 8;
-        let header = CallHeader {
-            call: crc32fast::hash(call.as_bytes()),
-            failed: arguments.is_err().into(),
-        };
+        let header =
+            CallHeader { call: crc32fast::hash(call.as_bytes()), failed: failure.is_some().into() };
         let mut mine = vec![0; ranks * message_bytes];
         for (rank, message) in mine.chunks_exact_mut(message_bytes).enumerate() {
             let (start, note) = message.split_at_mut(size_of::<CallHeader>());
             start.copy_from_slice(bytemuck::bytes_of(&header));
-            if let Ok(arguments) = &arguments {
-                write(arguments, rank, note);
-            }
+            write(rank, note);
         }
         let mut notes = Notes { messages: vec![0; mine.len()], message_bytes };
         let counts = vec![message_bytes; ranks];
         self.all_to_all(&mine, &counts, &mut notes.messages, &counts)?;
         let any_failed = notes.headers().any(|theirs| theirs.failed != 0);
         let same_call = notes.headers().all(|theirs| theirs.call == header.call);
-        Ok((self.conclude(call, arguments, any_failed, same_call)?, notes))
+        self.conclude(call, failure, any_failed, same_call)?;
+        Ok(notes)
     }
 
-    /// The arguments, or on every rank the reason why the call cannot go on.
-    fn conclude<T>(
+    /// Gives every rank the reason why the call cannot go on, if there is one.
+    fn conclude(
         &self,
         call: &str,
-        arguments: Result<T>,
+        failure: Option<&Error>,
         any_failed: bool,
         same_call: bool,
-    ) -> Result<T> {
+    ) -> Result<()> {
         if any_failed {
-            self.share(arguments.as_ref().map(drop).map_err(Error::clone))?;
+            self.share_failure(failure)?;
         } else if !same_call {
             self.ensure_same(&[("the call", &format_args!("{call}"))])?;
         }
-        arguments
+        Ok(())
     }
 }

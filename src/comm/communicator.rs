@@ -101,12 +101,24 @@ impl dyn Communicator + '_ {
 
     /// This rank's value if every rank has one. Otherwise, on all, the lowest failing rank's error.
     pub(crate) fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
-        let mut failures = [i64::from(outcome.is_err())];
-        self.sum(&mut failures)?;
-        if failures != [0] {
-            self.share(outcome.as_ref().map(drop).map_err(Error::clone))?;
-        }
+        self.fail_together(outcome.as_ref().err())?;
         outcome
+    }
+
+    /// The part of [`Self::agree`] that is not generic, so that the library has one copy of it.
+    fn fail_together(&self, failure: Option<&Error>) -> Result<()> {
+        let mut failures = [i64::from(failure.is_some())];
+        self.sum(&mut failures)?;
+        if failures == [0] { Ok(()) } else { self.share_failure(failure) }
+    }
+
+    /// The lowest failing rank's error, once all ranks know that one of them has failed.
+    pub(super) fn share_failure(&self, failure: Option<&Error>) -> Result<()> {
+        let mine = match failure {
+            Some(error) => Err(error.clone()),
+            None => Ok(()),
+        };
+        self.share(mine).map(drop)
     }
 
     /// Every rank's value, in rank order, or the error that [`Self::agree`] would give.
@@ -114,21 +126,25 @@ impl dyn Communicator + '_ {
         if self.size() == 1 {
             return Ok(vec![mine?]);
         }
-        let garbled = |cause| error!(Internal, "a message between ranks is garbled: {cause}");
-        let mut mine = postcard::to_allocvec(&mine).map_err(garbled)?;
+        let mine = postcard::to_allocvec(&mine).map_err(garbled)?;
+        let all = self.all_gather_padded(mine)?;
+        let mut values = Vec::with_capacity(self.size());
+        for (rank, bytes) in all.chunks(all.len() / self.size()).enumerate() {
+            let theirs: Result<T> = postcard::from_bytes(bytes).map_err(garbled)?;
+            values.push(theirs.map_err(|error| error.about(format_args!("rank {rank}")))?);
+        }
+        Ok(values)
+    }
+
+    /// Every rank's bytes in rank order, each padded with zeros to the length of the longest.
+    fn all_gather_padded(&self, mut mine: Vec<u8>) -> Result<Vec<u8>> {
+        let my_length = (mine.len() as u64).to_ne_bytes();
         let mut lengths = vec![0u64; self.size()];
-        self.all_gather(
-            &(mine.len() as u64).to_ne_bytes(),
-            bytemuck::cast_slice_mut(&mut lengths),
-        )?;
+        self.all_gather(&my_length, bytemuck::cast_slice_mut(&mut lengths))?;
         mine.resize(lengths.into_iter().fold(0, u64::max) as usize, 0);
         let mut all = vec![0; mine.len() * self.size()];
         self.all_gather(&mine, &mut all)?;
-        let decode = |(rank, bytes)| {
-            let theirs: Result<T> = postcard::from_bytes(bytes).map_err(garbled)?;
-            theirs.map_err(|error| error.about(format_args!("rank {rank}")))
-        };
-        all.chunks(mine.len()).enumerate().map(decode).collect()
+        Ok(all)
     }
 
     /// Fails unless every rank names the same settings with the same values.
@@ -170,6 +186,10 @@ impl dyn Communicator + '_ {
         }
         Ok(())
     }
+}
+
+fn garbled(cause: postcard::Error) -> Error {
+    error!(Internal, "a message between ranks is garbled: {cause}")
 }
 
 /// Where each rank's part lies in a buffer of [`Communicator::all_to_all`].

@@ -28,27 +28,33 @@ fn open_path_only(path: &Path) -> io::Result<OwnedFd> {
 ///
 /// Moving a descriptor afterwards would be too late for a thread that prints meanwhile.
 pub(crate) fn open<T>(make: impl FnOnce() -> T) -> T {
-    /// Gives the numbers back under the lock, so that nobody takes a closing one for a stream.
-    struct StandInGuard(Option<Arc<Mutex<Vec<OwnedFd>>>>);
-
-    impl Drop for StandInGuard {
-        fn drop(&mut self) {
-            let _lock = STAND_INS.lock();
-            self.0.take();
-        }
-    }
-
-    let mut current = STAND_INS.lock();
-    let stand_ins = current.upgrade().unwrap_or_default();
-    *current = Arc::downgrade(&stand_ins);
-    while let Ok(file) = open_path_only(Path::new("/"))
-        && file.as_raw_fd() <= libc::STDERR_FILENO
-    {
-        lock(&stand_ins).push(file);
-    }
-    drop(current);
-    let _guard = StandInGuard(Some(stand_ins));
+    let _guard = StandInGuard::new();
     make()
+}
+
+/// While one lives, each standard stream that is closed has a stand-in under its number.
+struct StandInGuard(Option<Arc<Mutex<Vec<OwnedFd>>>>);
+
+impl StandInGuard {
+    fn new() -> Self {
+        let mut current = STAND_INS.lock();
+        let stand_ins = current.upgrade().unwrap_or_default();
+        *current = Arc::downgrade(&stand_ins);
+        while let Ok(file) = open_path_only(Path::new("/"))
+            && file.as_raw_fd() <= libc::STDERR_FILENO
+        {
+            lock(&stand_ins).push(file);
+        }
+        Self(Some(stand_ins))
+    }
+}
+
+impl Drop for StandInGuard {
+    fn drop(&mut self) {
+        // The numbers go back under the lock, so that nobody takes a closing one for a stream.
+        let _lock = STAND_INS.lock();
+        self.0.take();
+    }
 }
 
 /// Tells a descriptor of ours from another that has the same number, after the program closed ours.
