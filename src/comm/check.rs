@@ -88,7 +88,7 @@ fn check_all_to_all(comm: &dyn Communicator, bytes: usize) -> Result<()> {
     comm.sum(&mut gpus)?;
     // On the host; then, if any rank can, on the GPUs, and with ranks of both kinds.
     let passes = if gpus == [0] { 1 } else { 3 };
-    for on_gpu in [false, true, rank % 2 == 0].into_iter().take(passes) {
+    for on_gpu in [false, true, rank.is_multiple_of(2)].into_iter().take(passes) {
         let buffers = match comm.gpu() {
             Some(gpu) if on_gpu => GpuBuffers::new(gpu, &send, receive.len()).map(Some),
             _ => Ok(None),

@@ -83,8 +83,8 @@ impl Mapping {
             Advice::HugePages => mm::Advice::LinuxHugepage,
             Advice::HideFromChildren => mm::Advice::LinuxDontFork,
             Advice::ShowToChildren => mm::Advice::LinuxDoFork,
-            // SAFETY: as below.
             Advice::HugePagesNow => {
+                // SAFETY: as below.
                 return unsafe { libc::madvise(start, range.len(), MADV_COLLAPSE) } == 0;
             }
         };
