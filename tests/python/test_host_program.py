@@ -156,10 +156,11 @@ def test_a_fallback_is_logged_once_and_never_printed(tmp_path):
             logging.basicConfig(stream=sys.stdout, format="%(name)s %(levelname)s %(message)s")
         np.save("fortran.npy", np.asfortranarray(rows[:10]))
         for _ in range(3):
-            rowfeed.UnifiedTensor("fortran.npy")
+            rowfeed.UnifiedTensor("fortran.npy")[[0]]
     """
     (line,) = run_python(WORK + code, tmp_path, "listen").splitlines()
-    assert line.startswith("rowfeed WARNING fortran.npy is ") and "copied to memory" in line
+    assert line.startswith("rowfeed WARNING ") and "fortran.npy is " in line
+    assert "copied to memory" in line
     assert run_python(WORK + code, tmp_path, "ignore") == ""
 
 
