@@ -21,7 +21,7 @@ CPP_FORMATTED := $(CPP_SOURCES) $(TORCH_SOURCES) $(TEST_HEADERS) $(filter-out %/
 MPI_INCLUDES := -isystem .venv/include -DOMPI_SKIP_MPICXX
 MPI_LINK := -L.venv/lib -lmpi -Wl,-rpath,'$$ORIGIN/../../.venv/lib'
 
-.PHONY: library header python demo check test test-rust test-cpp test-python format bench FORCE
+.PHONY: library header proto test-proto python demo check test test-rust test-cpp test-python format bench FORCE
 .PHONY: lint lint-rust lint-python lint-cpp
 .PHONY: sanitized test-misuse test-races fuzz soak
 .PHONY: test-mpi test-nccl simulator kernels test-gpu gpu-bundle rehearse-gpu-bundle
@@ -50,6 +50,13 @@ install: $(if $(shell command -v cargo),$(LIBRARY))
 
 header:
 	ROWFEED_WRITE_HEADER=1 cargo test -p rowfeed --test header $(INSPECTING) header_is_current
+
+proto:
+	ROWFEED_WRITE_PROTO=1 cargo test -p proto-check
+
+test-proto:
+	cargo clippy --locked -p proto-check --all-targets -- -D warnings
+	cargo test --locked -p proto-check
 
 .venv/.dev: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -83,7 +90,8 @@ check:
 
 # The longest come first. The last two build from the library's files, so they run alone.
 test:
-	$(MAKE) $(TOGETHER) test-rust test-python test-misuse test-gpu lint test-cpp test-nccl test-mpi
+	$(MAKE) $(TOGETHER) test-rust test-python test-misuse test-gpu lint test-cpp test-nccl test-mpi \
+		test-proto
 	$(MAKE) --assume-old=python test-install test-packaging
 
 # The tests in tests/ only inspect the library, so for them it is compiled without optimising.

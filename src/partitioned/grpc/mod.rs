@@ -11,7 +11,7 @@ mod tls;
 
 #[allow(unreachable_pub, missing_docs, clippy::all)]
 mod proto {
-    tonic::include_proto!("rowfeed.v1");
+    include!("../../../proto/rows.rs");
 }
 
 use std::collections::HashMap;
