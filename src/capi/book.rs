@@ -15,10 +15,7 @@ pub unsafe extern "C" fn rowfeed_book_new(
     owners: *const rowfeed_array,
     book: *mut *mut rowfeed_book,
 ) -> rowfeed_status {
-    handle::new(book, "book", || {
-        Book::from_owners(array::any_input(owners, "book")?.settled_on_host()?.array())
-            .map(rowfeed_book)
-    })
+    handle::new(book, "book", || Book::new(&array::any_input(owners, "book")?).map(rowfeed_book))
 }
 
 /// Makes a book in which partition p owns the ids from `bounds[p]` up to, but without,
@@ -30,7 +27,7 @@ pub unsafe extern "C" fn rowfeed_book_new_ranges(
     book: *mut *mut rowfeed_book,
 ) -> rowfeed_status {
     handle::new(book, "book", || {
-        Book::from_bounds(ptr::list(bounds, count, "bounds")?).map(rowfeed_book)
+        Book::new_ranges(ptr::list(bounds, count, "bounds")?).map(rowfeed_book)
     })
 }
 

@@ -1,6 +1,9 @@
 //! One-sided lookups in a partitioned store.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::os::fd::BorrowedFd;
+
+use rustix::io::fcntl_getfd;
 
 use super::array::{self, rowfeed_array};
 use super::guard::guard;
@@ -8,11 +11,18 @@ use super::partitioned::{rowfeed_partitioned, seconds, text};
 use super::status::rowfeed_status;
 use super::{handle, ptr};
 use crate::cuda::Stream;
-use crate::error::ensure;
+use crate::error::{Result, ensure};
 use crate::partitioned::Fetch;
 
 /// A lookup whose remote rows arrive in the background. It belongs to the process that started it.
 pub struct rowfeed_fetch(pub(super) Fetch);
+
+/// The caller keeps the descriptor open for as long as the result is used.
+unsafe fn open_descriptor(descriptor: c_int) -> Result<BorrowedFd<'static>> {
+    let open = descriptor >= 0 && fcntl_getfd(BorrowedFd::borrow_raw(descriptor)).is_ok();
+    ensure!(open, InvalidArgument, "descriptor is {descriptor}, which is not open");
+    Ok(BorrowedFd::borrow_raw(descriptor))
+}
 
 /// Starts a lookup of `ids` in `table`, in which other ranks take no part but through their servers.
 ///
@@ -30,11 +40,11 @@ pub unsafe extern "C" fn rowfeed_fetch_new(
     fetch: *mut *mut rowfeed_fetch,
 ) -> rowfeed_status {
     handle::new(fetch, "fetch", || {
-        let (parts, table) = (&handle::get(parts, "parts")?.parts, text(table, "table")?);
-        let (ids, timeout) = (array::any_input(ids, "ids")?, seconds(timeout, "timeout")?);
-        parts
-            .fetch(table, ids.to_host(Stream::from_raw(stream))?.array(), timeout)
-            .map(rowfeed_fetch)
+        let parts = &handle::get(parts, "parts")?.parts;
+        let table = text(table, "table")?;
+        let ids = array::any_input(ids, "ids")?;
+        let timeout = seconds(timeout, "timeout")?;
+        Fetch::new(parts, table, &ids, timeout, Stream::from_raw(stream)).map(rowfeed_fetch)
     })
 }
 
@@ -68,9 +78,8 @@ pub unsafe extern "C" fn rowfeed_fetch_read(
     stream: *mut c_void,
 ) -> rowfeed_status {
     guard(|| {
-        handle::get(fetch, "fetch")?
-            .0
-            .read(array::any_output(out, "out")?, Stream::from_raw(stream))
+        let fetch = &handle::get(fetch, "fetch")?.0;
+        fetch.read(array::any_output(out, "out")?, Stream::from_raw(stream))
     })
 }
 
@@ -102,10 +111,7 @@ pub unsafe extern "C" fn rowfeed_fetch_notify(
     descriptor: c_int,
 ) -> rowfeed_status {
     guard(|| {
-        let open = libc::fcntl(descriptor, libc::F_GETFD) != -1;
-        ensure!(open, InvalidArgument, "descriptor is {descriptor}, which is not open");
-        // An eventfd refuses the write only if it is already readable.
-        let signal = move || _ = libc::eventfd_write(descriptor, 1);
-        handle::get(fetch, "fetch")?.0.notify(Box::new(signal))
+        let eventfd = open_descriptor(descriptor)?;
+        handle::get(fetch, "fetch")?.0.notify(eventfd)
     })
 }

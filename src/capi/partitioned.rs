@@ -1,9 +1,8 @@
 //! The partitioned store.
 
 use std::ffi::{CString, c_char, c_void};
-use std::ptr::null;
+use std::ptr::{null, null_mut};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::array::{self, rowfeed_array};
@@ -16,8 +15,9 @@ use super::status::{self, rowfeed_status};
 use super::store::rowfeed_store;
 use super::tensor::{rowfeed_layout, write_layout};
 use super::{handle, ptr};
-use crate::error::{Error, Kind, Result, ensure, error};
-use crate::partitioned::{self, Lookup, Part, Partitioned, Table, folders};
+use crate::comm::Communicator;
+use crate::error::{Result, ensure, error};
+use crate::partitioned::{self, Lookup, Partitioned, Table};
 
 /// One rank's view of named tables whose rows are spread over the ranks of a job.
 ///
@@ -36,9 +36,9 @@ impl rowfeed_partitioned {
         let text = |text: &str| {
             CString::new(text).map_err(|_| error!(BadFormat, "{text:?} has a NUL character in it"))
         };
-        let names = parts.tables().iter().map(|table| text(table.name()));
+        let names = parts.tables().iter().map(|table| text(&table.name));
         let owned = names.collect::<Result<Vec<_>>>()?;
-        let address = parts.member().address.as_deref().map(text).transpose()?;
+        let address = parts.info().address.as_deref().map(text).transpose()?;
         let names = owned.iter().map(|name| name.as_ptr()).collect();
         Ok(Self { parts: Arc::new(parts), names, _names: owned, address })
     }
@@ -108,7 +108,8 @@ pub(super) unsafe fn text<'a>(text: *const c_char, name: &str) -> Result<&'a str
 /// Entry `i` of a list of `count` pointers, none of which may be NULL.
 pub(super) unsafe fn item<T>(
     list: *const *const T,
-    (i, count): (usize, usize),
+    count: usize,
+    i: usize,
     name: &str,
 ) -> Result<*const T> {
     let item = ptr::list(list, count, name)?[i];
@@ -122,34 +123,39 @@ pub(super) fn seconds(value: f64, name: &str) -> Result<Duration> {
 }
 
 unsafe fn table<'a>(parts: *const rowfeed_partitioned, name: *const c_char) -> Result<&'a Table> {
-    let parts = &handle::get(parts, "parts")?.parts;
-    Ok(&parts.tables()[parts.position(text(name, "table")?)?])
+    handle::get(parts, "parts")?.parts.table(text(name, "table")?)
 }
 
-/// The whole body of an export that connects. Any error of this rank's reaches the others.
-unsafe fn connect(
+unsafe fn read_options<'a>(
+    options: *const rowfeed_partitioned_options,
+) -> Result<partitioned::Options<'a>> {
+    let options = sized::read(options)?;
+    let partition = options.partition;
+    ensure!(
+        partition >= -1,
+        InvalidArgument,
+        "partition is {partition}, but partitions start at 0"
+    );
+    Ok(partitioned::Options {
+        partition: usize::try_from(partition).ok(),
+        listen: ptr::optional_text(options.listen, "listen")?,
+        map_same_host: options.map_same_host != 0,
+        encrypt: options.encrypt != 0,
+    })
+}
+
+/// The whole body of an export that connects. `make` gets any error in the options or in `out`, so
+/// that it reaches the other ranks.
+unsafe fn connect<'a>(
     comm: *const rowfeed_comm,
     options: *const rowfeed_partitioned_options,
     out: *mut *mut rowfeed_partitioned,
-    tables: impl FnOnce(usize) -> Result<Vec<Part>>,
+    make: impl FnOnce(&Arc<dyn Communicator>, Result<partitioned::Options<'a>>) -> Result<Partitioned>,
 ) -> rowfeed_status {
     guard(|| {
         let comm = comm::or_alone(comm)?;
-        let arguments = ptr::put(out, "parts", std::ptr::null_mut()).and_then(|()| {
-            let options = sized::read(options)?;
-            let partition = match options.partition {
-                -1 => comm.rank(),
-                given => usize::try_from(given).map_err(|_| {
-                    error!(InvalidArgument, "partition is {given}, but partitions start at 0")
-                })?,
-            };
-            let listen = ptr::optional_text(options.listen, "listen")?;
-            let map_same_host = options.map_same_host != 0;
-            let encrypt = options.encrypt != 0;
-            let options = partitioned::Options { partition, listen, map_same_host, encrypt };
-            Ok((tables(partition)?, options))
-        });
-        let parts = rowfeed_partitioned::new(Partitioned::connect(&comm, arguments)?)?;
+        let options = ptr::put(out, "parts", null_mut()).and_then(|()| read_options(options));
+        let parts = rowfeed_partitioned::new(make(&comm, options)?)?;
         ptr::put(out, "parts", handle::give(parts))
     })
 }
@@ -178,15 +184,16 @@ pub unsafe extern "C" fn rowfeed_partitioned_new(
     options: *const rowfeed_partitioned_options,
     parts: *mut *mut rowfeed_partitioned,
 ) -> rowfeed_status {
-    let part = |i| {
-        Ok(Part {
-            name: text(item(tables, (i, count), "tables")?, "a table's name")?.into(),
-            store: handle::get(item(stores, (i, count), "stores")?, "store")?.0.clone(),
-            book: handle::get(item(books, (i, count), "books")?, "book")?.0.clone(),
-            split: None,
-        })
+    let table = |i| {
+        let name = text(item(tables, count, i, "tables")?, "a table's name")?;
+        let store = &handle::get(item(stores, count, i, "stores")?, "store")?.0;
+        let book = &handle::get(item(books, count, i, "books")?, "book")?.0;
+        Ok(Table::new(name, store.clone(), book.clone()))
     };
-    connect(comm, options, parts, |_| (0..count).map(part).collect())
+    connect(comm, options, parts, |comm, options| {
+        let tables = (0..count).map(table).collect::<Result<_>>();
+        Partitioned::new(comm, options.and_then(|options| Ok((tables?, options))))
+    })
 }
 
 /// Collective. rowfeed_partitioned_new over what rowfeed_partitioned_split wrote to `path`. Each
@@ -199,7 +206,9 @@ pub unsafe extern "C" fn rowfeed_partitioned_open(
     options: *const rowfeed_partitioned_options,
     parts: *mut *mut rowfeed_partitioned,
 ) -> rowfeed_status {
-    connect(comm, options, parts, |partition| folders::load(ptr::path(path)?, partition))
+    connect(comm, options, parts, |comm, options| {
+        Partitioned::open(comm, options.and_then(|options| Ok((ptr::path(path)?, options))))
+    })
 }
 
 /// Refuses new lookups, lets fetches in progress to and from this process end for at most `timeout`
@@ -235,12 +244,12 @@ pub unsafe extern "C" fn rowfeed_partitioned_get_info(
             tables: names.as_ptr(),
             table_count: names.len(),
             address: address.as_ref().map_or(null(), |address| address.as_ptr()),
-            rank: parts.member().rank as i32,
-            partition: parts.member().partition as i32,
-            local_rows: counters.local_rows.load(Ordering::Relaxed),
-            mapped_rows: counters.mapped_rows.load(Ordering::Relaxed),
-            remote_rows: counters.remote_rows.load(Ordering::Relaxed),
-            served_rows: counters.served_rows.load(Ordering::Relaxed),
+            rank: parts.info().rank as i32,
+            partition: parts.info().partition as i32,
+            local_rows: counters.local.get(),
+            mapped_rows: counters.mapped.get(),
+            remote_rows: counters.remote.get(),
+            served_rows: counters.served.get(),
         };
         sized::write(info, "info", value)
     })
@@ -255,7 +264,7 @@ pub unsafe extern "C" fn rowfeed_partitioned_get_layout(
 ) -> rowfeed_status {
     guard(|| {
         let table = self::table(parts, table)?;
-        write_layout(table.store().dtype(), table.shape(), layout)
+        write_layout(table.store.dtype(), &table.shape, layout)
     })
 }
 
@@ -266,7 +275,7 @@ pub unsafe extern "C" fn rowfeed_partitioned_get_store(
     table: *const c_char,
     store: *mut *mut rowfeed_store,
 ) -> rowfeed_status {
-    handle::new(store, "store", || Ok(rowfeed_store(self::table(parts, table)?.store().clone())))
+    handle::new(store, "store", || Ok(rowfeed_store(self::table(parts, table)?.store.clone())))
 }
 
 /// Collective. For each i below `count`, fills `outs[i]` with the rows of `ids[i]` in `tables[i]`,
@@ -288,9 +297,9 @@ pub unsafe extern "C" fn rowfeed_partitioned_exchange(
 ) -> rowfeed_status {
     let lookup = |i| {
         Ok(Lookup {
-            name: text(item(tables, (i, count), "tables")?, "a table's name")?,
-            ids: array::any_input(item(ids, (i, count), "ids")?, "ids")?,
-            out: array::any_output(item(outs, (i, count), "outs")?, "out")?,
+            name: text(item(tables, count, i, "tables")?, "a table's name")?,
+            ids: array::any_input(item(ids, count, i, "ids")?, "ids")?,
+            out: array::any_output(item(outs, count, i, "outs")?, "out")?,
         })
     };
     let lookups = || {
@@ -314,9 +323,7 @@ pub unsafe extern "C" fn rowfeed_partitioned_decline_exchange(
 ) -> rowfeed_status {
     guard(|| {
         let message = ptr::optional_text(message, "message").ok().flatten();
-        let message = message.unwrap_or("it declined the exchange").into();
-        let cause = Error { kind: status::kind(status).unwrap_or(Kind::Cancelled), message };
-        handle::get(parts, "parts")?.parts.exchange(Err(cause), std::ptr::null_mut())
+        handle::get(parts, "parts")?.parts.decline_exchange(status::kind(status), message)
     })
 }
 

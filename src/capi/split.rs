@@ -76,15 +76,18 @@ pub unsafe extern "C" fn rowfeed_partitioned_split(
         })?;
         let storages = ptr::list(storage, if storage.is_null() { 0 } else { count }, "storage")?;
         let whole = |i| {
-            let hotness = item(hotness, (i, count), "hotness").unwrap_or(std::ptr::null());
-            let ids = item(ids, (i, count), "ids").unwrap_or(std::ptr::null());
+            let hotness = item(hotness, count, i, "hotness").unwrap_or(std::ptr::null());
+            let ids = item(ids, count, i, "ids").unwrap_or(std::ptr::null());
             Ok(Whole {
-                name: text(item(tables, (i, count), "tables")?, "a table's name")?,
-                rows: &handle::get(item(rows, (i, count), "rows")?, "rows")?.0,
+                name: text(item(tables, count, i, "tables")?, "a table's name")?,
+                rows: &handle::get(item(rows, count, i, "rows")?, "rows")?.0,
                 ids: array::optional_input(ids, "ids")?,
-                book: &handle::get(item(books, (i, count), "books")?, "book")?.0,
+                book: &handle::get(item(books, count, i, "books")?, "book")?.0,
                 hotness: array::optional_input(hotness, "hotness")?,
-                storage: storages.get(i).map_or(Ok(None), |&code| read_storage(code))?,
+                storage: match storages.get(i) {
+                    Some(&code) => read_storage(code)?,
+                    None => None,
+                },
             })
         };
         let tables = (0..count).map(whole).collect::<Result<Vec<_>>>()?;

@@ -9,8 +9,8 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::extension::{extension, has_table_extension};
 use super::names::{self, Counted, Draft};
-use super::{extension, has_table_extension};
 use crate::error::{Error, Result, ensure, error};
 use crate::host::descriptor;
 use crate::table::{Form, MAX_SHARDS, Tensor};
@@ -54,8 +54,8 @@ pub(super) fn shards(path: &Path) -> Result<Option<Vec<PathBuf>>> {
     let shown = path.display();
     let failed = |cause| Error::io(format_args!("cannot list {shown}"), cause);
     // A pattern such as *.bak asks for what would otherwise be passed over.
-    let wants_drafts = Draft::parse(OsStr::from_bytes(pattern).as_ref()).is_some();
-    let mut drafts = Vec::new();
+    let wants_temporaries = Draft::parse(OsStr::from_bytes(pattern).as_ref()).is_some();
+    let mut temporaries = Vec::new();
     let mut paths = Vec::new();
     let mut counted = Vec::new();
     for entry in descriptor::open(|| fs::read_dir(Path::new(".").join(folder))).map_err(failed)? {
@@ -63,9 +63,9 @@ pub(super) fn shards(path: &Path) -> Result<Option<Vec<PathBuf>>> {
         if is_note(&name) {
             continue;
         }
-        if let Some(draft) = Draft::parse(name.as_ref()).filter(|_| !wants_drafts) {
-            if matches(pattern, draft.finished.as_os_str().as_bytes()) {
-                drafts.push((folder.join(name), draft));
+        if let Some(temporary) = Draft::parse(name.as_ref()).filter(|_| !wants_temporaries) {
+            if matches(pattern, temporary.finished.as_os_str().as_bytes()) {
+                temporaries.push((folder.join(name), temporary));
             }
             continue;
         }
@@ -85,7 +85,7 @@ pub(super) fn shards(path: &Path) -> Result<Option<Vec<PathBuf>>> {
     names::sort(&mut paths);
     ensure_distinct(&paths)?;
     ensure_no_stray_version(&paths)?;
-    ensure_finished(&drafts, &paths)?;
+    ensure_finished(&temporaries, &paths)?;
     ensure_complete(&counted).map_err(|error| error.about(shown))?;
     Ok(Some(paths))
 }
@@ -122,8 +122,8 @@ fn ensure_no_stray_version(paths: &[PathBuf]) -> Result<()> {
         let extends_a_name = names::split_after_table_name(&stem).is_some_and(|(name, _)| {
             sizes.contains_key(&names::stem(OsStr::from_bytes(&name).as_ref()))
         });
-        let strays =
-            names::ends(&stem).any(|end| sizes.get(end).is_some_and(|&size| size > size_of(path)));
+        let strays = names::stem_parts(&stem)
+            .any(|end| sizes.get(end).is_some_and(|&size| size > size_of(path)));
         if extends_a_name || strays {
             return Err(another_version(path));
         }
@@ -139,12 +139,12 @@ fn another_version(path: &Path) -> Error {
     )
 }
 
-/// Fails if a draft shows that a shard is missing: it is being downloaded, or its place is empty
+/// Fails if a temporary file shows that a shard is missing: it is being downloaded, or its place is empty
 /// and later shards would take its row numbers. `paths` are sorted.
-fn ensure_finished(drafts: &[(PathBuf, Draft)], paths: &[PathBuf]) -> Result<()> {
+fn ensure_finished(temporaries: &[(PathBuf, Draft)], paths: &[PathBuf]) -> Result<()> {
     let stems = HashSet::<_>::from_iter(paths.iter().map(|path| names::stem(path)));
     let lasts = HashMap::<_, _>::from_iter(paths.iter().map(|path| (names::family(path), path)));
-    for (path, Draft { finished, download }) in drafts {
+    for (path, Draft { finished, download }) in temporaries {
         let is_there = stems.contains(&names::stem(finished)) && *download != Some("aria2");
         let last = lasts.get(&names::family(finished));
         let leaves_a_gap =
@@ -166,10 +166,11 @@ fn ensure_distinct(paths: &[PathBuf]) -> Result<()> {
     let mut seen = BTreeMap::new();
     for (key, path) in names::identities(paths).zip(paths) {
         if let Some(other) = seen.insert(key, path) {
-            let [one, other] = [other, path].map(|path| path.display());
             return Err(error!(
                 InvalidArgument,
-                "{one} and {other} look like one shard twice; {PICK}"
+                "{} and {} look like one shard twice; {PICK}",
+                other.display(),
+                path.display()
             ));
         }
     }

@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::extension;
+use super::extension::extension;
 use crate::error::{Error, error};
 
 const UNTRUSTED: &str = "which is never loaded, since that can run code; if you trust it,";

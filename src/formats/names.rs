@@ -7,10 +7,10 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::has_table_extension;
+use super::extension::has_table_extension;
 
 /// What editors and people add to the name of a backup or a draft.
-const DRAFT_WORDS: [&str; 9] =
+const TEMPORARY_WORDS: [&str; 9] =
     ["backup", "bak", "lock", "old", "orig", "save", "swp", "temp", "tmp"];
 /// What downloaders add until they have finished. aria2's file lies beside the unfinished one.
 const DOWNLOAD_WORDS: [&str; 6] =
@@ -102,12 +102,14 @@ impl Draft {
         let added = added.to_ascii_lowercase();
         let words = Vec::from_iter(added.split(|byte| !byte.is_ascii_alphanumeric()));
         let download = DOWNLOAD_WORDS.into_iter().find(|word| words.contains(&word.as_bytes()));
-        let is_draft_word = |word: &&[u8]| {
-            DRAFT_WORDS.iter().any(|known| known.as_bytes() == trim_end(word, u8::is_ascii_digit))
+        let is_temporary_word = |word: &&[u8]| {
+            TEMPORARY_WORDS
+                .iter()
+                .any(|known| known.as_bytes() == trim_end(word, u8::is_ascii_digit))
         };
         let by_an_editor = bytes.ends_with(b"~") || bytes.ends_with(b"#");
         let finished = OsStr::from_bytes(finished.strip_prefix(b"#").unwrap_or(&finished)).into();
-        (by_an_editor || download.is_some() || words.iter().any(is_draft_word))
+        (by_an_editor || download.is_some() || words.iter().any(is_temporary_word))
             .then_some(Self { finished, download })
     }
 }
@@ -120,7 +122,7 @@ pub(super) fn split_after_table_name(name: &[u8]) -> Option<(Vec<u8>, &[u8])> {
 }
 
 /// The parts of a stem before and after each separator, such as `part1` of `part1_v2`.
-pub(super) fn ends(stem: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub(super) fn stem_parts(stem: &[u8]) -> impl Iterator<Item = &[u8]> {
     let cuts = (0..stem.len()).filter(|&at| SEPARATORS.contains(&stem[at]));
     cuts.flat_map(|at| [&stem[..at], &stem[at + 1..]])
 }

@@ -1,4 +1,7 @@
 //! NumPy's .npy files, versions 1 to 3.
+//!
+//! A file is a magic number, a version, a header and the values. The header is a Python dict with
+//! the dtype, the order and the shape, which is parsed as a literal and never run.
 
 use std::path::Path;
 
@@ -34,9 +37,6 @@ const TYPES: [(DType, &str); 14] = [
 /// NumPy starts the data at a multiple of this.
 const ALIGNMENT: usize = 64;
 
-/// The file, and the member of it if it is an archive.
-pub(super) type Origin<'a> = (&'a Path, Option<&'a str>);
-
 /// Where the header's text starts, and where the data does.
 fn offsets(bytes: &[u8]) -> Option<(usize, usize)> {
     let (len, start) = match bytes.strip_prefix(MAGIC)?.first()? {
@@ -58,12 +58,19 @@ fn fields(text: &[u8]) -> Option<(String, bool, Vec<usize>)> {
     };
     let shape = field("shape").and_then(|shape| shape.as_tuple().or(shape.as_list()))?;
     let shape = shape.iter().map(|length| length.as_integer()?.try_into().ok());
-    let (descr, order) = (field("descr")?.as_string()?, field("fortran_order")?.as_boolean()?);
-    Some((descr.clone(), order, shape.collect::<Option<_>>()?))
+    let descr = field("descr")?.as_string()?;
+    let fortran_order = field("fortran_order")?.as_boolean()?;
+    Some((descr.clone(), fortran_order, shape.collect::<Option<_>>()?))
 }
 
-/// `bytes` start a file of `len` bytes, and need not go on past its header.
-pub(super) fn layout(bytes: &[u8], len: usize, (path, member): Origin) -> Result<Extent> {
+/// `bytes` start a file of `len` bytes, and need not go on past its header. `path`, and the `member`
+/// of it if it is an archive, are for messages.
+pub(super) fn extent(
+    bytes: &[u8],
+    len: usize,
+    path: &Path,
+    member: Option<&str>,
+) -> Result<Extent> {
     let size = bytes.len();
     let cut = || error!(BadFormat, "it is truncated: its {size} bytes hold no whole .npy header");
     let (start, offset) = offsets(bytes).ok_or_else(cut)?;

@@ -1,4 +1,7 @@
 //! NumPy's .npz files: zip archives of .npy files.
+//!
+//! A member that is stored is an extent of the archive, and is read in place. Of one that is
+//! deflated, only the header is inflated here.
 
 use std::io::{self, Read};
 use std::ops::Range;
@@ -8,7 +11,9 @@ use flate2::CrcReader;
 use flate2::bufread::DeflateDecoder;
 use rawzip::{CompressionMethod, ZipArchive, ZipFileHeaderRecord};
 
-use super::{Layout, bytes_within, ensure_directory_fits, foreign, not_named, npy};
+use super::contents::bytes_within;
+use super::directory::{ensure_directory_fits, not_named};
+use super::{foreign, npy};
 use crate::error::{Error, Result, ensure, error};
 use crate::host::interrupt;
 use crate::table::Extent;
@@ -28,7 +33,7 @@ fn damaged(cause: impl std::fmt::Display) -> Error {
 }
 
 /// A compressed member.
-pub(super) struct Deflated {
+pub(crate) struct Deflated {
     range: Range<usize>,
     checksum: u32,
     /// Once inflated.
@@ -66,9 +71,10 @@ fn array_name<'a>(member: &ZipFileHeaderRecord<'a>) -> Option<&'a str> {
 
 /// How many arrays an archive of NumPy's or of PyTorch's holds, or 0 if it is none.
 pub(super) fn count(bytes: &[u8]) -> usize {
-    let Some(Ok(archive)) = is_likely(bytes).then(|| ZipArchive::from_slice(bytes)) else {
+    if !is_likely(bytes) {
         return 0;
-    };
+    }
+    let Ok(archive) = ZipArchive::from_slice(bytes) else { return 0 };
     let is_array = |member: &ZipFileHeaderRecord| {
         let steps = Vec::from_iter(member.file_path().as_bytes().split(|&byte| byte == b'/'));
         array_name(member).is_some() || matches!(steps[..], [_, b"data", _])
@@ -76,10 +82,17 @@ pub(super) fn count(bytes: &[u8]) -> usize {
     archive.entries().map_while(std::result::Result::ok).filter(is_array).count()
 }
 
-pub(super) fn layout(bytes: &[u8], path: &Path, name: Option<&str>) -> Result<Layout> {
+/// The extent of the array called `name`, or of the only one, and its member if that is compressed.
+pub(super) fn extent(
+    bytes: &[u8],
+    path: &Path,
+    name: Option<&str>,
+) -> Result<(Extent, Option<Deflated>)> {
     let archive = ZipArchive::from_slice(bytes).map_err(damaged)?;
     ensure_directory_fits(archive.eocd_offset().saturating_sub(archive.directory_offset()))?;
-    let (mut names, mut chosen, mut is_pytorch) = (Vec::new(), None, false);
+    let mut names = Vec::new();
+    let mut chosen = None;
+    let mut is_pytorch = false;
     for member in archive.entries() {
         let member = member.map_err(damaged)?;
         is_pytorch |= member.file_path().as_bytes().ends_with(b"/data.pkl");
@@ -103,26 +116,28 @@ pub(super) fn layout(bytes: &[u8], path: &Path, name: Option<&str>) -> Result<La
     let (name, member) = chosen.ok_or_else(|| not_named(names, name))?;
     let entry = archive.get_entry(member.wayfinder()).map_err(damaged)?;
     let start = entry.compressed_data_range().0 as usize;
-    let layout = member_layout(&member, entry.data(), start, (path, Some(name)));
-    layout.map_err(|error| error.about(format_args!("array {name:?}")))
+    member_extent(&member, entry.data(), start, path, name)
+        .map_err(|error| error.about(format_args!("array {name:?}")))
 }
 
 /// `data` is the member as it is stored, `start` bytes into the file.
-fn member_layout(
+fn member_extent(
     member: &ZipFileHeaderRecord,
     data: &[u8],
     start: usize,
-    origin: npy::Origin,
-) -> Result<Layout> {
+    path: &Path,
+    name: &str,
+) -> Result<(Extent, Option<Deflated>)> {
     ensure!(!member.flags().is_encrypted(), BadFormat, "it is encrypted; unpack the archive");
     match member.compression_method() {
         CompressionMethod::STORE => {
-            let extent = npy::layout(data, data.len(), origin)?;
+            let extent = npy::extent(data, data.len(), path, Some(name))?;
             bytes_within(&extent, data.len())?;
-            Ok(Extent { offset: start + extent.offset, ..extent }.into())
+            Ok((Extent { offset: start + extent.offset, ..extent }, None))
         }
         CompressionMethod::DEFLATE => {
-            let (len, stored) = (member.uncompressed_size_hint(), data.len() as u64);
+            let len = member.uncompressed_size_hint();
+            let stored = data.len() as u64;
             ensure!(
                 len <= stored.saturating_mul(MAX_RATIO),
                 BadFormat,
@@ -133,10 +148,7 @@ fn member_layout(
             stream.read_to_end(&mut head).map_err(damaged)?;
             let range = start..start + data.len();
             let deflated = Deflated { range, checksum: member.crc32(), len: len as usize };
-            Ok(Layout {
-                extent: npy::layout(&head, len as usize, origin)?,
-                deflated: Some(deflated),
-            })
+            Ok((npy::extent(&head, len as usize, path, Some(name))?, Some(deflated)))
         }
         method => Err(error!(
             BadFormat,

@@ -10,7 +10,8 @@ use safetensors::tensor::Dtype;
 use safetensors::{SafeTensorError, SafeTensors};
 use serde_json::json;
 
-use super::{Contents, ensure_directory_fits, map, not_named};
+use super::contents::{Contents, map};
+use super::directory::{ensure_directory_fits, not_named};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::host::mapped_file::MappedFile;
@@ -54,7 +55,10 @@ pub(super) fn is_likely(bytes: &[u8]) -> bool {
 }
 
 fn ensure_header_fits(bytes: &[u8]) -> Result<()> {
-    bytes.first_chunk().map_or(Ok(()), |&len| ensure_directory_fits(u64::from_le_bytes(len)))
+    match bytes.first_chunk() {
+        Some(&len) => ensure_directory_fits(u64::from_le_bytes(len)),
+        None => Ok(()),
+    }
 }
 
 pub(super) fn is_valid(bytes: &[u8]) -> bool {
@@ -63,6 +67,7 @@ pub(super) fn is_valid(bytes: &[u8]) -> bool {
         && SafeTensors::read_metadata(bytes).is_ok()
 }
 
+/// The tensor called `name`. Without a name, a store's rows, or the file's only tensor.
 pub(super) fn read(file: &Arc<MappedFile>, name: Option<&str>) -> Result<Contents> {
     ensure_header_fits(file.bytes())?;
     let size = file.bytes().len();
@@ -94,15 +99,16 @@ pub(super) fn read(file: &Arc<MappedFile>, name: Option<&str>) -> Result<Content
         ensure!(
             version == VERSION || version == COMPRESSED_VERSION,
             BadFormat,
-            "it is a store of version {version:?}, but this rowfeed reads up to {COMPRESSED_VERSION}; upgrade it"
+            "it is a store of version {version:?}, but this rowfeed reads up to \
+             {COMPRESSED_VERSION}; upgrade it"
         );
     }
     let name = name.or(version.map(|_| ROWS)).or(only.as_deref());
-    let rows = name
-        .map(tensor)
-        .transpose()?
-        .flatten()
-        .ok_or_else(|| not_named(metadata.offset_keys(), name))?;
+    let found = match name {
+        Some(name) => tensor(name)?,
+        None => None,
+    };
+    let rows = found.ok_or_else(|| not_named(metadata.offset_keys(), name))?;
     let Some(version) = version.filter(|_| name == Some(ROWS)) else {
         return Ok(Contents { rows, ids: None });
     };
@@ -117,7 +123,10 @@ pub(super) fn read(file: &Arc<MappedFile>, name: Option<&str>) -> Result<Content
 
 /// How many tensors a valid file has, and whether a store saved it.
 pub(super) fn count(bytes: &[u8]) -> Option<(usize, bool)> {
-    let (_, metadata) = is_valid(bytes).then(|| SafeTensors::read_metadata(bytes))?.ok()?;
+    if !is_valid(bytes) {
+        return None;
+    }
+    let (_, metadata) = SafeTensors::read_metadata(bytes).ok()?;
     let is_store = metadata.metadata().as_ref().is_some_and(|all| all.contains_key(VERSION_KEY));
     Some((metadata.tensors().len(), is_store))
 }

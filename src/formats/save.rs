@@ -1,8 +1,12 @@
 //! Writes a table to a file, in the format that the name says, without losing anything.
+//!
+//! A format that cannot hold the ids or the codec is refused, and so is replacing a file that holds
+//! other arrays. The rows are written a block at a time.
 
 use std::path::Path;
 
-use super::{extension, has_table_extension, npy, npz, safetensors};
+use super::extension::{extension, has_table_extension};
+use super::{npy, npz, safetensors};
 use crate::error::{Result, ensure};
 use crate::host::atomic_file::AtomicFile;
 use crate::host::mapped_file::MappedFile;

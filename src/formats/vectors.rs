@@ -28,22 +28,29 @@ pub(super) fn has(extension: &str) -> bool {
 }
 
 /// `None` if the extension is not one of these formats.
-pub(super) fn layout(bytes: &[u8], extension: &str) -> Option<Result<Extent>> {
-    FORMATS.iter().find(|format| format.0 == extension).map(|(_, read, dtype)| read(bytes, *dtype))
+pub(super) fn extent(bytes: &[u8], extension: &str) -> Option<Result<Extent>> {
+    FORMATS
+        .iter()
+        .find(|format| format.0 == extension)
+        .map(|(_, parse, dtype)| parse(bytes, *dtype))
 }
 
 /// The error for a file that would open under the extension of one of these formats.
 pub(super) fn misnamed(bytes: &[u8]) -> Option<Error> {
-    let fitting = Vec::from_iter(FORMATS.iter().filter_map(|&(extension, read, dtype)| {
-        let shape = read(bytes, dtype).ok().map(|layout| layout.shape)?;
+    let fitting = Vec::from_iter(FORMATS.iter().filter_map(|&(extension, parse, dtype)| {
+        let shape = parse(bytes, dtype).ok().map(|extent| extent.shape)?;
         (!shape.contains(&0)).then(|| format!(".{extension} for {shape:?} {dtype}"))
     }));
-    let choice = (!fitting.is_empty()).then(|| fitting.join(", or "))?;
+    if fitting.is_empty() {
+        return None;
+    }
+    let choice = fitting.join(", or ");
     Some(error!(BadFormat, "only an extension can say what its values are; rename it to {choice}"))
 }
 
 fn word(bytes: &[u8], offset: usize) -> Result<usize> {
-    let (word, size) = (bytes.get(offset..).and_then(<[u8]>::first_chunk), bytes.len());
+    let size = bytes.len();
+    let word = bytes.get(offset..).and_then(<[u8]>::first_chunk);
     word.map(|&word| u32::from_le_bytes(word) as usize)
         .ok_or_else(|| error!(BadFormat, "it is truncated: its {size} bytes end inside the header"))
 }
@@ -52,7 +59,8 @@ fn vecs(bytes: &[u8], dtype: DType) -> Result<Extent> {
     if bytes.is_empty() {
         return Ok(Extent::row_major(dtype, vec![0, 0], 0));
     }
-    let (dim, size) = (word(bytes, 0)?, bytes.len());
+    let dim = word(bytes, 0)?;
+    let size = bytes.len();
     let stride = 4 + dim * dtype.size();
     let rows = size / stride;
     ensure!(
@@ -68,7 +76,9 @@ fn vecs(bytes: &[u8], dtype: DType) -> Result<Extent> {
 }
 
 fn bin(bytes: &[u8], dtype: DType) -> Result<Extent> {
-    let (rows, dim, size) = (word(bytes, 0)?, word(bytes, 4)?, bytes.len());
+    let rows = word(bytes, 0)?;
+    let dim = word(bytes, 4)?;
+    let size = bytes.len();
     let expected = 8 + rows as u128 * (dim * dtype.size()) as u128;
     let fault = if (size as u128) < expected { "truncated" } else { "too long" };
     ensure!(

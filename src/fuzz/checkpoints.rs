@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::{Folder, run, with_checksum};
+use super::{TempFolder, run, with_checksum};
 use crate::array::Array;
 use crate::cluster::{KMeans, Options};
 use crate::comm::Alone;
@@ -12,7 +12,7 @@ use crate::table::Tensor;
 fn checkpoints() {
     let values = Vec::from_iter((0..48).map(|i| (i * i % 37) as f32));
     let rows = Tensor::copy(&Array::from_slice("rows", &values, &[24, 2])).unwrap();
-    let folder = Folder::new();
+    let folder = TempFolder::new();
     let path = folder.put("checkpoint", &[]);
     let fit = |hierarchical, mut steps: usize| {
         let checkpoint = Some(path.as_path());

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Folder, run, with_checksum};
+use super::{TempFolder, run, with_checksum};
 use crate::array::{Array, ArrayMut};
 use crate::comm::Alone;
 use crate::distance::Metric;
@@ -53,7 +53,7 @@ fn factory_strings() {
 
 #[test]
 fn index_files() {
-    let folder = Folder::new();
+    let folder = TempFolder::new();
     let path = folder.put("index", &[]);
     let metrics = [Metric::L2, Metric::InnerProduct].into_iter().cycle();
     let seeds = SPECS.iter().zip(metrics).map(|(spec, metric)| {
@@ -65,9 +65,9 @@ fn index_files() {
 
 #[test]
 fn work_folders() {
-    let folder = Folder::new();
-    let (path, ours) = (folder.put("index", &[]), folder.0.path().join("index-build"));
-    let finish = || build(SPECS[3], Metric::L2, &path, Some(folder.0.path()));
+    let folder = TempFolder::new();
+    let (path, ours) = (folder.put("index", &[]), folder.path().join("index-build"));
+    let finish = || build(SPECS[3], Metric::L2, &path, Some(folder.path()));
     finish().unwrap();
     let mut names = Vec::from_iter(fs::read_dir(&ours).unwrap().map(|entry| entry.unwrap().path()));
     names.retain(|name| !name.ends_with("lock"));

@@ -1,7 +1,8 @@
 //! Fuzz targets: one test for each parser, with `fuzz` in its name.
 //!
 //! `cargo test` gives each a few thousand seeded mutations. Under `make fuzz`, libFuzzer drives the
-//! same targets, guided by coverage.
+//! same targets, guided by coverage. `seeded` and `guided` are those two drivers, and the other files
+//! are targets. This file also has a few helpers that any unit test may use.
 
 mod checkpoints;
 #[cfg(fuzzing)]
@@ -45,20 +46,32 @@ fn with_checksum(bytes: &[u8]) -> Vec<u8> {
     [covered, &crc32fast::hash(covered).to_le_bytes()].concat()
 }
 
-fn fixture(name: &str) -> Vec<u8> {
+/// Panics unless `outcome` is an error of that kind, whose message has all of `causes` in it.
+#[track_caller]
+pub(crate) fn assert_fails<T>(outcome: Result<T>, kind: Kind, causes: &[&str]) {
+    let Err(error) = outcome else { panic!("it succeeded, but must fail with {causes:?}") };
+    assert_eq!(error.kind, kind, "{error}");
+    assert!(causes.iter().all(|cause| error.message.contains(cause)), "{error}");
+}
+
+pub(crate) fn fixture(name: &str) -> Vec<u8> {
     fs::read(Path::new("tests/data").join(name)).unwrap()
 }
 
 /// A folder in memory if there is room for one: a disk would set the pace.
-struct Folder(tempfile::TempDir);
+pub(crate) struct TempFolder(tempfile::TempDir);
 
-impl Folder {
-    fn new() -> Self {
+impl TempFolder {
+    pub(crate) fn new() -> Self {
         Self(tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap())
     }
 
-    fn put(&self, name: &str, bytes: &[u8]) -> PathBuf {
-        let path = self.0.path().join(name);
+    pub(crate) fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    pub(crate) fn put(&self, name: &str, bytes: &[u8]) -> PathBuf {
+        let path = self.path().join(name);
         let file = File::create(&path).unwrap();
         file.write_all_at(bytes, 0).unwrap();
         // Opening a file of this instant would wait for the clock's next tick.
@@ -71,21 +84,22 @@ impl Folder {
 /// so that a bad offset would be followed.
 pub(crate) fn read_rows_by(
     store: &Store,
-    gather: impl Fn(&Array, ArrayMut) -> Result<()>,
+    gather: impl Fn(Array, ArrayMut) -> Result<()>,
 ) -> Result<()> {
     let shape = [&[1], &store.shape()[1..]].concat();
-    let (bytes, last) = (byte_size(store.dtype(), &shape)?, store.shape()[0] as i64 - 1);
+    let bytes = byte_size(store.dtype(), &shape)?;
+    let last = store.len() as i64 - 1;
     if bytes > 1 << 20 {
         return Ok(());
     }
     let mut out = vec![0u8; bytes];
     let outcomes = [0, 1, 2, 7, last / 2, last].map(|id| {
         let out = ArrayMut::from_bytes(&mut out, store.dtype(), &shape)?;
-        gather(&Array::from_slice("ids", &[id], &[1]), out)
+        gather(Array::from_slice("ids", &[id], &[1]), out)
     });
     outcomes.into_iter().filter(|row| !matches!(row, Err(e) if e.kind == Kind::BadId)).collect()
 }
 
 fn read_rows(store: &Store) -> Result<()> {
-    read_rows_by(store, |ids, out| store.gather_to_host(ids, out))
+    read_rows_by(store, |ids, out| store.gather_to_host(&ids, out))
 }

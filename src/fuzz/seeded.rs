@@ -38,7 +38,8 @@ fn mutate(input: &mut Vec<u8>, random: &mut Mt64) {
 }
 
 pub(super) fn drive(seeds: &[Vec<u8>], accepts: &mut dyn FnMut(&[u8]) -> bool) {
-    let (mut random, mut accepted) = (Mt64::new(1), 0);
+    let mut random = Mt64::new(1);
+    let mut accepted = 0;
     for (i, seed) in seeds.iter().cycle().take(INPUTS).enumerate() {
         let mut input = seed.clone();
         (0..=i / seeds.len() % 3).for_each(|_| mutate(&mut input, &mut random));

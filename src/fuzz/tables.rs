@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::{Folder, fixture, read_rows, run};
+use super::{TempFolder, fixture, read_rows, run};
 use crate::partitioned::folders;
 use crate::table::{Store, StoreOptions};
 
@@ -26,7 +26,7 @@ fn tables() {
         let extension = EXTENSIONS.iter().position(|extension| name.ends_with(extension));
         [vec![extension.unwrap_or(EXTENSIONS.len()) as u8], fixture(name)].concat()
     };
-    let folder = Folder::new();
+    let folder = TempFolder::new();
     run(&SEEDS.map(seed), |input| {
         let (&extension, file) = input.split_first().unwrap_or((&0, &[]));
         let name = format!("table.{}", EXTENSIONS.get(extension as usize).unwrap_or(&"bin"));
@@ -36,13 +36,14 @@ fn tables() {
 
 #[test]
 fn manifests() {
-    let folder = Folder::new();
-    fs::create_dir(folder.0.path().join("part-0")).unwrap();
+    let folder = TempFolder::new();
+    fs::create_dir(folder.path().join("part-0")).unwrap();
     for name in ["book-0", "table-0", "table-1"].map(|name| format!("part-0/{name}.safetensors")) {
         folder.put(&name, &fixture(&format!("partitions-v1/{name}")));
     }
     run(&[fixture("partitions-v1/part-0/manifest.json")], |input| {
         folder.put("part-0/manifest.json", input);
-        folders::load(folder.0.path(), 0)?.iter().try_for_each(|part| read_rows(&part.store))
+        let loaded = folders::load(folder.path(), 0)?;
+        loaded.tables.iter().try_for_each(|table| read_rows(&table.store))
     });
 }

@@ -1,7 +1,11 @@
-//! The one gather that puts a lookup's rows in order and decodes them, on the host or on a GPU.
+//! The last step of a lookup: one gather that puts its rows in order and decodes them.
+//!
+//! On the host it reads each row straight from its store or its reply. A GPU's gather reads runs of
+//! rows that lie end to end, so there each store first copies its rows into such a run.
 
-use super::Partitioned;
+use super::catalog::Catalog;
 use super::plan::{Plan, Source};
+use crate::comm;
 use crate::cuda::array::{Output, refuse_capture};
 use crate::cuda::{Context, Gpu, Stream};
 use crate::error::Result;
@@ -11,41 +15,41 @@ use crate::table::{Form, GpuRun, MergeSource, Store, gather_runs, split_slot};
 /// An output that fits its lookup.
 pub(super) enum Target<'a> {
     Host(&'a mut [u8]),
+    /// With its address there.
     Gpu(&'static Gpu, u64),
 }
 
 impl Plan {
+    /// Checks that `out` can take the result.
     pub(super) fn target<'a>(
         &self,
-        parts: &Partitioned,
+        catalog: &Catalog,
         out: Output<'a>,
         stream: Stream,
     ) -> Result<Target<'a>> {
-        let table = &parts.tables[self.table];
+        let table = &catalog.tables[self.table];
         let span = match &out {
             Output::Host(out) => out.span().start as u64..out.span().end as u64,
             Output::Device(out) => out.span(),
         };
-        parts.borrowed.ensure_apart(span, &parts.tables)?;
+        catalog.borrowed.ensure_apart(span, &catalog.tables)?;
         let checked = match out {
             Output::Host(out) => table.store.host_target(&self.shape, out).map(Target::Host),
             Output::Device(out) => {
                 refuse_capture(&out.gpu.enter()?, stream, "a partitioned lookup")?;
-                table
-                    .store
-                    .gpu_target(&self.shape, &out)
-                    .map(|address| Target::Gpu(out.gpu, address))
+                let address = table.store.gpu_target(&self.shape, &out);
+                address.map(|address| Target::Gpu(out.gpu, address))
             }
         };
         checked.map_err(|error| error.about(format_args!("table '{}'", table.name)))
     }
 
     /// For each source its store, or `None` for the reply to the next request.
-    fn stores<'a>(&self, parts: &'a Partitioned) -> impl Iterator<Item = Option<&'a Store>> {
+    fn stores<'a>(&self, catalog: &'a Catalog) -> impl Iterator<Item = Option<&'a Store>> {
         self.sources.iter().map(|source| match *source {
-            Source::Local => Some(&parts.tables[self.table].store),
+            Source::Local => Some(&catalog.tables[self.table].store),
             Source::Mapped { peer } => {
-                let stores = parts.peers[peer].mapped.as_ref().expect("the plan found it mapped");
+                let stores = catalog.peers[peer].mapped.as_ref().expect("the plan found it mapped");
                 Some(&stores[self.table])
             }
             Source::Remote => None,
@@ -55,97 +59,100 @@ impl Plan {
     /// Fills the target, given the reply to each request.
     pub(super) fn assemble(
         &self,
-        parts: &Partitioned,
+        catalog: &Catalog,
         replies: &[&[u8]],
         target: &mut Target,
         stream: Stream,
     ) -> Result<()> {
         let (gpu, out) = match target {
-            Target::Host(out) => return self.assemble_on_host(parts, replies, out),
+            Target::Host(out) => return self.assemble_on_host(catalog, replies, out),
             Target::Gpu(gpu, out) => (gpu, *out),
         };
         let context = gpu.enter()?;
         let mut pinned = context.staging(replies.iter().map(|rows| rows.len()).sum(), stream)?;
-        let (mut addresses, mut at) = (Vec::new(), 0);
+        let mut addresses = Vec::new();
+        let mut at = 0;
         for rows in replies {
             pinned.bytes_mut()[at..][..rows.len()].copy_from_slice(rows);
             addresses.push(pinned.address + at as u64);
             at += rows.len();
         }
-        self.assemble_on_gpu(parts, &context, &addresses, out, stream)
+        self.assemble_on_gpu(catalog, &context, &addresses, out, stream)
     }
 
-    fn assemble_on_host(
-        &self,
-        parts: &Partitioned,
-        replies: &[&[u8]],
-        out: &mut [u8],
-    ) -> Result<()> {
+    fn assemble_on_host(&self, catalog: &Catalog, replies: &[&[u8]], out: &mut [u8]) -> Result<()> {
         let mut replies = replies.iter();
-        let sources = Vec::from_iter(self.stores(parts).map(|store| match store {
+        let sources = Vec::from_iter(self.stores(catalog).map(|store| match store {
             Some(store) => MergeSource::Table(store),
             None => MergeSource::Packed(replies.next().expect("each request has a reply")),
         }));
-        parts.tables[self.table].store.merge(&sources, &self.slots, out)
+        catalog.tables[self.table].store.merge(&sources, &self.slots, out)
     }
 
     /// Queues the gather to `out`, given where this GPU can read the reply to each request.
-    ///
-    /// Each store first gathers its share into scratch memory, from whichever tiers it has.
     pub(super) fn assemble_on_gpu(
         &self,
-        parts: &Partitioned,
+        catalog: &Catalog,
         context: &Context,
         replies: &[u64],
         out: u64,
         stream: Stream,
     ) -> Result<()> {
-        let table = &parts.tables[self.table];
-        let (stores, bytes) = (Vec::from_iter(self.stores(parts)), table.row_bytes());
-        let gather = |store: &Store, rows: &[i64], to| {
-            store.read_to_gpu(context, rows, Form::Stored, to, stream)
-        };
-        match stores.as_slice() {
-            _ if bytes == 0 => return Ok(()),
-            [Some(local)] => {
-                return local.read_to_gpu(context, &self.slots, Form::Decoded, out, stream);
-            }
-            _ => {}
+        let table = &catalog.tables[self.table];
+        let row_bytes = table.stored_row_bytes();
+        if row_bytes == 0 {
+            return Ok(());
         }
-        let mut counts = vec![0; stores.len()];
-        self.slots.iter().for_each(|&slot| counts[split_slot(slot as usize).0] += 1);
-        let held = stores.iter().zip(&counts).filter_map(|(store, count)| store.and(Some(count)));
-        let scratch = context.scratch(held.sum::<usize>() * bytes, stream)?;
+        let stores = Vec::from_iter(self.stores(catalog));
+        if let [Some(local)] = stores[..] {
+            return local.read_to_gpu(context, &self.slots, Form::Decoded, out, stream);
+        }
 
-        let (mut replies, mut free) = (replies.iter().zip(&self.requests), scratch.address);
-        let runs = Vec::from_iter(stores.iter().zip(counts).map(|(store, rows)| match store {
-            Some(_) => {
-                free += (rows * bytes) as u64;
-                GpuRun { address: free - (rows * bytes) as u64, rows }
-            }
-            None => {
+        // Each source is one run: a reply where it lies, and a store's rows in scratch memory.
+        let mut counts = vec![0; stores.len()];
+        for &slot in &self.slots {
+            let (source, _) = split_slot(slot as usize);
+            counts[source] += 1;
+        }
+        let in_stores =
+            stores.iter().zip(&counts).filter_map(|(store, count)| store.and(Some(count)));
+        let scratch = context.scratch(in_stores.sum::<usize>() * row_bytes, stream)?;
+        let mut free = scratch.address;
+        let mut replies = replies.iter().zip(&self.requests);
+        let mut runs = Vec::new();
+        for (store, rows) in stores.iter().zip(counts) {
+            if store.is_some() {
+                runs.push(GpuRun { address: free, rows });
+                free += (rows * row_bytes) as u64;
+            } else {
                 let (&address, request) = replies.next().expect("each request has a reply");
-                GpuRun { address, rows: request.ids.len() }
+                runs.push(GpuRun { address, rows: request.ids.len() });
             }
-        }));
-        // Number the rows through the runs. A store's share is listed under those numbers.
-        let firsts = super::starts(runs.iter().map(|run| run.rows));
-        let mut shares = memory::zeroed(runs.iter().map(|run| run.rows).sum(), "row numbers")?;
-        let (mut numbers, mut next) =
-            (memory::zeroed(self.slots.len(), "row numbers")?, firsts.clone());
+        }
+
+        // Number the rows through the runs. `store_rows` lists a store's rows under those numbers.
+        let lengths = Vec::from_iter(runs.iter().map(|run| run.rows));
+        let firsts = Vec::from_iter(comm::parts(&lengths).map(|run| run.start));
+        let mut next = firsts.clone();
+        let mut store_rows = memory::zeroed(lengths.iter().sum(), "row numbers")?;
+        let mut numbers = memory::zeroed(self.slots.len(), "row numbers")?;
         for (number, &slot) in numbers.iter_mut().zip(&self.slots) {
             let (source, row) = split_slot(slot as usize);
             if stores[source].is_some() {
-                (*number, shares[next[source]]) = (next[source] as i64, row as i64);
+                *number = next[source] as i64;
+                store_rows[next[source]] = row as i64;
                 next[source] += 1;
             } else {
                 *number = (firsts[source] + row) as i64;
             }
         }
+
         for ((store, run), first) in stores.iter().zip(&runs).zip(firsts) {
-            store
-                .map_or(Ok(()), |store| gather(store, &shares[first..][..run.rows], run.address))?;
+            if let Some(store) = store {
+                let rows = &store_rows[first..][..run.rows];
+                store.read_to_gpu(context, rows, Form::Stored, run.address, stream)?;
+            }
         }
-        gather_runs(context, &runs, bytes, table.store.codec(), &numbers, out, stream)
+        gather_runs(context, &runs, row_bytes, table.store.codec(), &numbers, out, stream)
     }
 }

@@ -1,8 +1,10 @@
 //! The caller's memory that a store's tables read, over which no output may lie.
+//!
+//! The addresses are indexed once, so a lookup's check costs the same for any number of tables.
 
 use std::ops::Range;
 
-use super::Table;
+use super::table::Table;
 use crate::error::{Result, error};
 use crate::table::SpanIndex;
 

@@ -1,34 +1,36 @@
-//! How ranks find each other: they compare schemas, share a token and keys, and map their neighbours.
+//! Makes a partitioned store together with the other ranks.
+//!
+//! Each rank checks its own tables and binds its listener. All then share a [`Greeting`],
+//! from which each checks that the ranks agree, and learns the job's token and public keys. Ranks
+//! on one host then share IPC handles, and map each other's stores. A rank that fails at any step
+//! says so in the next collective, so all ranks fail together.
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::book::MAX_PARTITIONS;
-use super::borrowed::Borrowed;
+use super::catalog::{Catalog, Member, Peer};
 use super::credentials::{self, Credentials, Keys, PrivateKey, PublicKey};
 use super::exchange::Group;
-use super::grpc::{self, Listener, Network};
-use super::{Book, Member, Partitioned, Peer, Table, listed};
+use super::folders;
+use super::grpc::{self, Listener};
+use super::store::Partitioned;
+use super::table::{Table, ensure_distinct, listed};
 use crate::comm::Communicator;
 use crate::error::{Error, Kind, Result, ensure, error};
 use crate::host::descriptor;
 use crate::host::log::fallback;
 use crate::table::Store;
 
-/// A table as a caller gives it.
-pub(crate) struct Part {
-    pub(crate) name: String,
-    pub(crate) store: Store,
-    pub(crate) book: Book,
-    /// Identifies the split that the table was loaded from, if it was.
-    pub(crate) split: Option<String>,
-}
-
+#[derive(Clone, Copy)]
 pub(crate) struct Options<'a> {
-    pub(crate) partition: usize,
+    /// The partition that this rank holds. `None` is the one that is numbered as the rank is.
+    pub(crate) partition: Option<usize>,
+    /// Where to answer fetches.
     pub(crate) listen: Option<&'a str>,
     pub(crate) map_same_host: bool,
     pub(crate) encrypt: bool,
@@ -37,31 +39,35 @@ pub(crate) struct Options<'a> {
 /// What each rank tells all others.
 #[derive(Serialize, Deserialize)]
 struct Greeting {
-    member: Member,
+    info: Member,
     /// The kernel's boot id, which the containers of one machine share.
     host: Option<String>,
+    /// Whether the rank listens on a loopback address.
     loopback: bool,
-    maps: bool,
+    map_same_host: bool,
     /// Each table's name, and a description of its rows.
     schema: Vec<(String, String)>,
+    /// Identifies the split that the tables were loaded from, if they were.
     split: Option<String>,
     /// `None` if the rank does not encrypt.
     key: Option<PublicKey>,
-    /// Rank 0's become the job's.
+    /// Rank 0's token and job id become those of all ranks.
     token: u128,
     job: u64,
 }
 
 impl Greeting {
     fn can_map(&self, other: &Self) -> bool {
-        let neighbours = self.host.is_some() && self.host == other.host;
-        neighbours && self.maps && other.maps && self.member.partition != other.member.partition
+        let same_host = self.host.is_some() && self.host == other.host;
+        let both_allow = self.map_same_host && other.map_same_host;
+        same_host && both_allow && self.info.partition != other.info.partition
     }
 
     /// The rank as `other` sees it. Its loopback address leads elsewhere on another host.
     fn seen_by(&self, other: &Self) -> Member {
         let reachable = !self.loopback || self.host == other.host;
-        Member { address: self.member.address.clone().filter(|_| reachable), ..self.member }
+        let address = if reachable { self.info.address.clone() } else { None };
+        Member { address, ..self.info }
     }
 }
 
@@ -70,117 +76,108 @@ struct Prepared {
     tables: Vec<Table>,
     listener: Option<Listener>,
     private_key: Option<PrivateKey>,
-    greeting: Greeting,
+    message: Greeting,
+}
+
+impl Prepared {
+    fn new(rank: usize, mut tables: Vec<Table>, options: Options) -> Result<Self> {
+        let partition = options.partition.unwrap_or(rank);
+        ensure!(
+            partition < MAX_PARTITIONS,
+            InvalidArgument,
+            "partition is {partition}, but partitions are numbered below {MAX_PARTITIONS}"
+        );
+        tables.sort_by(|a, b| a.name.cmp(&b.name));
+        ensure_distinct(tables.iter().map(|table| table.name.as_str()))?;
+        for table in &tables {
+            table.ensure_global_ids(partition)?;
+        }
+        let listener = options.listen.map(Listener::bind).transpose()?;
+        let (address, loopback) = match &listener {
+            Some(listener) => listener.address().map(|(text, loopback)| (Some(text), loopback))?,
+            None => (None, false),
+        };
+        let private_key =
+            if options.encrypt { Some(credentials::new_private_key()?) } else { None };
+        let schema = tables.iter().map(|table| (table.name.clone(), table.describe_rows()));
+        let message = Greeting {
+            info: Member { rank, partition, address },
+            host: descriptor::open(|| fs::read_to_string("/proc/sys/kernel/random/boot_id")).ok(),
+            loopback,
+            map_same_host: options.map_same_host,
+            schema: schema.collect(),
+            split: None,
+            key: private_key.as_ref().map(grpc::public_key),
+            token: credentials::random()?,
+            job: credentials::random()? as u64,
+        };
+        Ok(Self { tables, listener, private_key, message })
+    }
 }
 
 impl Partitioned {
     /// Collective. A rank whose arguments could not be read joins with that error.
-    pub(crate) fn connect(
+    pub(crate) fn new(
         comm: &Arc<dyn Communicator>,
-        arguments: Result<(Vec<Part>, Options)>,
+        arguments: Result<(Vec<Table>, Options)>,
     ) -> Result<Self> {
-        let prepared = arguments.and_then(|(parts, options)| prepare(comm.rank(), parts, &options));
-        let (_turn, prepared) = comm.begin("connect", prepared)?;
-        let Prepared { tables, listener, private_key, greeting } = prepared;
-        let all = comm.share(Ok(greeting))?;
-        compare_splits(&all)?;
-        compare_schemas(&all)?;
-        let public = public_keys(&all)?;
-        let keys = private_key.map(|private| Keys { private, public });
-        let mine = &all[comm.rank()];
+        let setup =
+            arguments.and_then(|(tables, options)| Prepared::new(comm.rank(), tables, options));
+        connect(comm, setup)
+    }
 
-        let mappers = all.iter().any(|other| other.can_map(mine));
-        let exported = tables.iter().filter(|_| mappers).map(|table| table.store.export());
-        let handles = comm.share(exported.collect::<Result<Vec<_>>>())?;
-
-        let joined = choose_peers(&all, mine, &handles).and_then(|peers| {
-            let parts = Self {
-                borrowed: Borrowed::of(&tables),
-                tables: tables.into(),
-                me: mine.member.clone(),
-                peers,
-                credentials: Credentials::new(all[0].token, keys),
-                group: Some(Group::new(comm.clone(), all[0].job)?),
-                network: Network::new(),
-                counters: Arc::default(),
-                closed: false.into(),
-            };
-            listener.map(|listener| parts.network.serve(listener, &parts)).transpose()?;
-            Ok(parts)
+    /// Collective. [`Self::new`] over this rank's folder of what [`folders::split`] wrote to a path.
+    pub(crate) fn open(
+        comm: &Arc<dyn Communicator>,
+        arguments: Result<(&Path, Options)>,
+    ) -> Result<Self> {
+        let setup = arguments.and_then(|(path, options)| {
+            let folder = folders::load(path, options.partition.unwrap_or(comm.rank()))?;
+            let mut setup = Prepared::new(comm.rank(), folder.tables, options)?;
+            setup.message.split = Some(folder.split);
+            Ok(setup)
         });
-        // No rank may go on, and perhaps free its stores, before all have mapped them.
-        comm.agree(joined).inspect(|_| comm.expect_exchanges())
+        connect(comm, setup)
     }
 }
 
-fn prepare(rank: usize, mut parts: Vec<Part>, options: &Options) -> Result<Prepared> {
-    let partition = options.partition;
-    ensure!(
-        partition < MAX_PARTITIONS,
-        InvalidArgument,
-        "partition is {partition}, but partitions are numbered below {MAX_PARTITIONS}"
-    );
-    let split = parts.iter().find_map(|part| part.split.clone());
-    parts.sort_by(|a, b| a.name.cmp(&b.name));
-    ensure_distinct(parts.iter().map(|part| part.name.as_str()))?;
-    let tables = Vec::from_iter(parts.into_iter().map(|p| Table::new(p.name, p.store, p.book)));
-    tables.iter().try_for_each(|table| ensure_global_ids(table, partition))?;
-    let describe = |table: &Table| {
-        let (dtype, shape, codec) = (table.store.dtype(), &table.shape[1..], table.store.codec());
-        let storage = codec.map(|codec| format!(" with storage {}", codec.storage().name()));
-        (
-            table.name.clone(),
-            format!("{dtype} rows of shape {shape:?}{}", storage.unwrap_or_default()),
-        )
+fn connect(comm: &Arc<dyn Communicator>, setup: Result<Prepared>) -> Result<Partitioned> {
+    let (_turn, setup) = comm.begin("connect", setup)?;
+    let Prepared { tables, listener, private_key, message } = setup;
+    let all = comm.share(Ok(message))?;
+    compare_splits(&all)?;
+    compare_schemas(&all)?;
+    let public = public_keys(&all)?;
+    let keys = private_key.map(|private| Keys { private, public });
+    let mine = &all[comm.rank()];
+
+    let exported = match all.iter().any(|other| other.can_map(mine)) {
+        true => tables.iter().map(|table| table.store.export()).collect(),
+        false => Ok(Vec::new()),
     };
-    let listener = options.listen.map(Listener::bind).transpose()?;
-    let (address, loopback) = listener.as_ref().map(Listener::address).transpose()?.unzip();
-    let private_key = options.encrypt.then(credentials::new_private_key).transpose()?;
-    let greeting = Greeting {
-        member: Member { rank, partition, address },
-        host: descriptor::open(|| fs::read_to_string("/proc/sys/kernel/random/boot_id")).ok(),
-        loopback: loopback.unwrap_or(false),
-        maps: options.map_same_host,
-        schema: tables.iter().map(describe).collect(),
-        split,
-        key: private_key.as_ref().map(grpc::public_key),
-        token: credentials::random()?,
-        job: credentials::random()? as u64,
-    };
-    Ok(Prepared { tables, listener, private_key, greeting })
-}
+    let handles = comm.share(exported)?;
 
-/// Fails unless there is a table, and each has a name of its own.
-pub(super) fn ensure_distinct<'a>(names: impl Iterator<Item = &'a str>) -> Result<()> {
-    let mut names = Vec::from_iter(names);
-    names.sort_unstable();
-    ensure!(!names.is_empty(), InvalidArgument, "there are no tables; pass at least one");
-    match names.windows(2).find(|pair| pair[0] == pair[1]) {
-        None => Ok(()),
-        Some(pair) => Err(error!(InvalidArgument, "two tables are named '{}'", pair[0])),
-    }
-}
-
-/// A partition's rows without their ids would pass for the rows of ids 0, 1, 2 and so on.
-fn ensure_global_ids(Table { name, store, book, .. }: &Table, partition: usize) -> Result<()> {
-    let rows = store.len();
-    if store.has_ids() {
-        return Ok(());
-    }
-    match book.next_id_of(partition, rows)? {
-        None => Ok(()),
-        Some(id) => Err(error!(
-            InvalidArgument,
-            "table '{name}': partition {partition} owns id {id}, but its store has {rows} rows and \
-             no id map; give the store ids or id2index, so that it is looked up by global id"
-        )),
-    }
+    let joined = choose_peers(&all, mine, &handles).and_then(|peers| {
+        let catalog = Catalog::new(tables, mine.info.clone(), peers);
+        let credentials = Credentials::new(all[0].token, keys);
+        let exchanger = Group::new(comm.clone(), all[0].job)?;
+        let parts = Partitioned::from_catalog(catalog, credentials, Some(exchanger));
+        if let Some(listener) = listener {
+            parts.network.serve(listener, &parts.catalog, &parts.credentials)?;
+        }
+        Ok(parts)
+    });
+    // No rank may go on, and perhaps free its stores, before all have mapped them.
+    let parts = comm.agree(joined)?;
+    comm.expect_exchanges();
+    Ok(parts)
 }
 
 /// Every rank's, or none. A rank that did not encrypt would give away the others' token and rows.
 fn public_keys(all: &[Greeting]) -> Result<Vec<PublicKey>> {
-    let first = |encrypts| all.iter().position(|other| other.key.is_some() == encrypts);
-    match first(true).zip(first(false)) {
+    let with_key = all.iter().position(|other| other.key.is_some());
+    let without_key = all.iter().position(|other| other.key.is_none());
+    match with_key.zip(without_key) {
         None => Ok(all.iter().filter_map(|other| other.key.clone()).collect()),
         Some((on, off)) => Err(error!(
             InvalidArgument,
@@ -190,7 +187,7 @@ fn public_keys(all: &[Greeting]) -> Result<Vec<PublicKey>> {
 }
 
 fn compare_splits(all: &[Greeting]) -> Result<()> {
-    let mut loaded = all.iter().filter_map(|one| Some((one.member.rank, one.split.as_ref()?)));
+    let mut loaded = all.iter().filter_map(|one| Some((one.info.rank, one.split.as_ref()?)));
     let Some((first, expected)) = loaded.next() else { return Ok(()) };
     match loaded.find(|&(_, found)| found != expected) {
         None => Ok(()),
@@ -205,8 +202,8 @@ fn compare_splits(all: &[Greeting]) -> Result<()> {
 fn compare_schemas(all: &[Greeting]) -> Result<()> {
     let first = &all[0].schema;
     for (rank, Greeting { schema, .. }) in all.iter().enumerate() {
-        let [expected, found] =
-            [first, schema].map(|schema| schema.iter().map(|table| table.0.as_str()));
+        let expected = first.iter().map(|(name, _)| name.as_str());
+        let found = schema.iter().map(|(name, _)| name.as_str());
         ensure!(
             expected.clone().eq(found.clone()),
             InvalidArgument,
@@ -225,35 +222,38 @@ fn compare_schemas(all: &[Greeting]) -> Result<()> {
     Ok(())
 }
 
-/// One holder of each other partition: one that can be mapped, or else one that listens.
+/// One peer for each other partition. `handles` has each rank's IPC handles, one for each table.
 fn choose_peers(all: &[Greeting], mine: &Greeting, handles: &[Vec<Vec<u8>>]) -> Result<Vec<Peer>> {
-    let mut holders = BTreeMap::<usize, Vec<&Greeting>>::new();
-    for other in all.iter().filter(|other| other.member.partition != mine.member.partition) {
-        holders.entry(other.member.partition).or_default().push(other);
+    let mut replicas = BTreeMap::<usize, Vec<&Greeting>>::new();
+    for other in all.iter().filter(|other| other.info.partition != mine.info.partition) {
+        replicas.entry(other.info.partition).or_default().push(other);
     }
-    let choose = |mut holders: Vec<&Greeting>| {
-        // The callers, which are the ranks that hold another partition, take the holders in turn.
-        let below = holders.iter().filter(|holder| holder.member.rank < mine.member.rank).count();
-        let turn = (mine.member.rank - below) % holders.len();
-        holders.rotate_left(turn);
-        for holder in holders.iter().filter(|holder| mine.can_map(holder)) {
-            let import = |handle: &Vec<u8>| Store::import(handle, &[]);
-            match handles[holder.member.rank].iter().map(import).collect() {
-                Ok(stores) => {
-                    return Ok(Peer { member: holder.seen_by(mine), mapped: Some(stores) });
-                }
-                // It runs as another user, or in another container.
-                Err(Error { kind: Kind::StaleHandle, message }) => fallback!(
-                    "rank {} is on this host, but its rows cannot be mapped, so they come over the \
-                     network: {message}",
-                    holder.member.rank
-                ),
-                Err(error) => return Err(error),
-            }
+    replicas.into_values().map(|replicas| choose_peer(replicas, mine, handles)).collect()
+}
+
+/// Of the ranks that hold one partition, one that can be mapped, or else one that listens.
+fn choose_peer(
+    mut replicas: Vec<&Greeting>,
+    mine: &Greeting,
+    handles: &[Vec<Vec<u8>>],
+) -> Result<Peer> {
+    // The ranks that hold other partitions take the replicas round robin, to share the load.
+    let below = replicas.iter().filter(|replica| replica.info.rank < mine.info.rank).count();
+    let first = (mine.info.rank - below) % replicas.len();
+    replicas.rotate_left(first);
+    for replica in replicas.iter().filter(|replica| mine.can_map(replica)) {
+        let rank = replica.info.rank;
+        match handles[rank].iter().map(|handle| Store::import(handle, &[])).collect() {
+            Ok(stores) => return Ok(Peer { info: replica.seen_by(mine), mapped: Some(stores) }),
+            // It runs as another user, or in another container.
+            Err(Error { kind: Kind::StaleHandle, message }) => fallback!(
+                "rank {rank} is on this host, but its rows cannot be mapped, so they come over the \
+                 network: {message}"
+            ),
+            Err(error) => return Err(error),
         }
-        let members = holders.iter().map(|holder| holder.seen_by(mine));
-        let member = members.min_by_key(|member| member.address.is_none());
-        Ok(Peer { member: member.expect("a listed partition has a holder"), mapped: None })
-    };
-    holders.into_values().map(choose).collect()
+    }
+    let seen = replicas.iter().map(|replica| replica.seen_by(mine));
+    let info = seen.min_by_key(|info| info.address.is_none()).expect("a listed partition is held");
+    Ok(Peer { info, mapped: None })
 }

@@ -1,4 +1,6 @@
-//! The secrets with which a process fetches and serves. No message or handle ever holds them.
+//! The secrets with which a process fetches and serves: the job's token, and the keys for TLS.
+//!
+//! No message or handle ever holds them. A worker gets them through shared memory.
 
 use once_cell::race::OnceBox;
 use serde::{Deserialize, Serialize};
@@ -60,8 +62,8 @@ impl Credentials {
     }
 
     pub(super) fn from_shared(shared: &Tensor) -> Result<Self> {
-        let parsed =
-            shared.in_place(0..shared.len()).and_then(|bytes| postcard::from_bytes(bytes).ok());
+        let bytes = shared.in_place(0..shared.len());
+        let parsed = bytes.and_then(|bytes| postcard::from_bytes(bytes).ok());
         parsed.ok_or_else(|| error!(BadFormat, "the handle is damaged: it names no credentials"))
     }
 }

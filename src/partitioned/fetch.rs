@@ -1,199 +1,207 @@
-//! The one-sided lookup.
+//! The one-sided lookup: one call to each peer that has remote rows, answered in the background.
 //!
 //! Replies land in buffers of the fetch's own, and the caller's thread gathers the result from
 //! them. So no background thread ever holds the caller's memory, and cancelling needs no wait.
 
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Partitioned;
-use super::credentials::Credentials;
+use super::call::Call;
 use super::grpc::Task;
 use super::plan::Plan;
-use super::watched::Watched;
-use crate::array::Array;
+use super::store::Partitioned;
+use super::waitable::Watched;
 use crate::cuda::Stream;
-use crate::cuda::array::Output;
+use crate::cuda::array::{Input, Output};
 use crate::error::{Error, Result, ensure, error};
 use crate::host::fork::Process;
 use crate::host::scratch::Scratch;
 
-type Signal = Box<dyn FnOnce() + Send>;
-
-#[derive(Default)]
 struct State {
     /// The reply to each of the plan's requests.
     replies: Vec<Option<Arc<Scratch>>>,
+    /// How many of those have yet to come.
     awaited: usize,
     failure: Option<Error>,
-    signal: Option<Signal>,
+    on_done: Option<Box<dyn FnOnce() + Send>>,
 }
 
 impl State {
-    fn finished(&self) -> bool {
+    fn new(requests: usize) -> Self {
+        Self { replies: vec![None; requests], awaited: requests, failure: None, on_done: None }
+    }
+
+    fn is_done(&self) -> bool {
         self.awaited == 0 || self.failure.is_some()
     }
 }
 
-type Progress = Watched<State>;
-
-impl Progress {
-    /// Records one reply, or a failure. Does nothing once the fetch is over.
-    fn record(&self, outcome: Result<(usize, Scratch)>) {
-        let mut state = self.lock();
-        if state.finished() {
-            return;
+/// Records the reply to one request, or a failure. Does nothing once the fetch is done.
+fn record(shared: &Watched<State>, outcome: Result<(usize, Scratch)>) {
+    let mut state = shared.lock();
+    if state.is_done() {
+        return;
+    }
+    match outcome {
+        Ok((request, rows)) => {
+            state.replies[request] = Some(Arc::new(rows));
+            state.awaited -= 1;
         }
-        match outcome {
-            Ok((request, rows)) => {
-                state.replies[request] = Some(Arc::new(rows));
-                state.awaited -= 1;
-            }
-            Err(error) => state.failure = Some(error),
+        Err(error) => state.failure = Some(error),
+    }
+    if state.is_done() {
+        // Under the lock, so that it cannot run after a cancel has returned.
+        if let Some(on_done) = state.on_done.take() {
+            on_done();
         }
-        if state.finished() {
-            // Under the lock, so that no signal comes after a cancel has returned.
-            state.signal.take().into_iter().for_each(|signal| signal());
-            drop(state);
-            self.announce();
-        }
+        drop(state);
+        shared.notify_all();
     }
 }
 
-/// What to ask of one peer.
-#[cfg_attr(not(feature = "grpc"), expect(dead_code))]
-pub(super) struct Call<'a> {
-    pub(super) rank: usize,
-    pub(super) address: &'a str,
-    pub(super) credentials: &'a Credentials,
-    pub(super) table: usize,
-    pub(super) row_bytes: usize,
-    pub(super) ids: &'a [i64],
-    pub(super) timeout: Duration,
-}
-
 /// Where one reply goes. If it is dropped unused the fetch fails, so no waiter is left behind.
-#[cfg_attr(not(feature = "grpc"), expect(dead_code))]
-pub(super) struct Delivery {
-    progress: Option<Arc<Progress>>,
+struct Delivery {
+    state: Option<Arc<Watched<State>>>,
     request: usize,
 }
 
 impl Delivery {
-    #[cfg(feature = "grpc")]
-    pub(super) fn deliver(mut self, rows: Result<Scratch>) {
-        if let Some(progress) = self.progress.take() {
-            progress.record(rows.map(|rows| (self.request, rows)));
+    fn send(mut self, rows: Result<Scratch>) {
+        if let Some(state) = self.state.take() {
+            record(&state, rows.map(|rows| (self.request, rows)));
         }
     }
 }
 
 impl Drop for Delivery {
     fn drop(&mut self) {
-        if let Some(progress) = &self.progress {
-            progress.record(Err(error!(Cancelled, "the store was closed during the fetch")));
+        if let Some(state) = &self.state {
+            record(state, Err(error!(Cancelled, "the store was closed during the fetch")));
         }
     }
 }
 
 pub(crate) struct Fetch {
     plan: Plan,
-    progress: Arc<Progress>,
-    tasks: Vec<Task>,
+    state: Arc<Watched<State>>,
+    calls: Vec<Task>,
     process: Process,
     parts: Arc<Partitioned>,
 }
 
-impl Partitioned {
+impl Fetch {
     /// Sends the requests of a lookup, which fails if they are not all answered within `timeout`.
-    pub(crate) fn fetch(
-        self: &Arc<Self>,
-        name: &str,
-        ids: &Array,
+    /// Ids on a GPU are first copied to the host, in the order of `stream`.
+    pub(crate) fn new(
+        parts: &Arc<Partitioned>,
+        table: &str,
+        ids: &Input,
         timeout: Duration,
-    ) -> Result<Fetch> {
-        self.ensure_open()?;
-        let plan = self.plan(self.position(name)?, ids)?;
-        let awaited = plan.requests.len();
-        let state = State { replies: vec![None; awaited], awaited, ..State::default() };
-        let progress = Arc::<Progress>::default();
-        *progress.lock() = state;
-        let (parts, process) = (self.clone(), Process::current());
-        let mut fetch = Fetch { plan, progress, tasks: Vec::new(), process, parts };
-        let Fetch { plan, progress, tasks, .. } = &mut fetch;
-        for (number, request) in plan.requests.iter().enumerate() {
-            let (member, ids) =
-                (&self.peers[request.peer].member, &plan.wanted[request.ids.clone()]);
-            let address = member.address.as_deref().ok_or_else(|| {
-                error!(
-                    InvalidArgument,
-                    "table '{name}': id {} is on rank {}, which is not mapped and listens on no \
-                     address that this host can reach; give it one with listen, or use exchange",
-                    ids[0],
-                    member.rank
-                )
-            })?;
-            let call = Call {
-                rank: member.rank,
-                address,
-                credentials: &self.credentials,
-                table: plan.table,
-                row_bytes: self.tables[plan.table].row_bytes(),
-                ids,
-                timeout,
-            };
-            let delivery = Delivery { progress: Some(progress.clone()), request: number };
-            tasks.push(self.network.call(&call, delivery)?);
+        stream: Stream,
+    ) -> Result<Self> {
+        let ids = ids.to_host(stream)?;
+        parts.ensure_open()?;
+        let plan = Plan::new(&parts.catalog, table, ids.array())?;
+        let mut fetch = Self {
+            state: Arc::new(Watched::new(State::new(plan.requests.len()))),
+            plan,
+            calls: Vec::new(),
+            process: Process::current(),
+            parts: parts.clone(),
+        };
+        // If one call cannot start, dropping the fetch cancels the earlier ones.
+        for request in 0..fetch.plan.requests.len() {
+            let call = fetch.start_call(request, timeout)?;
+            fetch.calls.push(call);
         }
         Ok(fetch)
     }
-}
 
-impl Fetch {
-    fn progress(&self) -> Result<&Progress> {
+    /// Sends the plan's request with that number.
+    fn start_call(&self, request: usize, timeout: Duration) -> Result<Task> {
+        let catalog = &self.parts.catalog;
+        let table = &catalog.tables[self.plan.table];
+        let peer = &catalog.peers[self.plan.requests[request].peer].info;
+        let ids = self.plan.ids_of(&self.plan.requests[request]);
+        let address = peer.address.as_deref().ok_or_else(|| {
+            error!(
+                InvalidArgument,
+                "table '{}': id {} is on rank {}, which is not mapped and listens on no address \
+                 that this host can reach; give it one with listen, or use exchange",
+                table.name,
+                ids[0],
+                peer.rank
+            )
+        })?;
+        let call = Call {
+            rank: peer.rank,
+            address,
+            credentials: &self.parts.credentials,
+            table: self.plan.table,
+            row_bytes: table.stored_row_bytes(),
+            ids,
+            timeout,
+        };
+        let sender = Delivery { state: Some(self.state.clone()), request };
+        self.parts.network.call(&call, move |rows| sender.send(rows))
+    }
+
+    fn state(&self) -> Result<&Watched<State>> {
         ensure!(
             self.process == Process::current(),
             InvalidArgument,
             "a fetch belongs to the process that started it; start another in this forked child"
         );
-        Ok(&self.progress)
+        Ok(&self.state)
     }
 
-    /// Whether the fetch is over, well or badly, after at most `patience`.
-    pub(crate) fn wait(&self, patience: Duration) -> Result<bool> {
-        let can_end = || self.tasks.first().map_or(Ok(()), Task::ensure_running);
-        Ok(self.progress()?.wait(patience, State::finished, can_end)?.finished())
+    /// Whether the fetch has succeeded, failed or been cancelled, after at most `timeout`.
+    pub(crate) fn wait(&self, timeout: Duration) -> Result<bool> {
+        // All calls run on one runtime, so the first speaks for them all.
+        let ensure_running = || match self.calls.first() {
+            Some(call) => call.ensure_running(),
+            None => Ok(()),
+        };
+        Ok(self.state()?.wait(timeout, State::is_done, ensure_running)?.is_done())
     }
 
     /// Fails if [`Self::read`] would refuse `out`.
     pub(crate) fn check_output(&self, out: Output, stream: Stream) -> Result<()> {
-        self.plan.target(&self.parts, out, stream).map(drop)
+        self.plan.target(&self.parts.catalog, out, stream).map(drop)
     }
 
     /// Waits for the replies, and gathers the result.
     pub(crate) fn read(&self, out: Output, stream: Stream) -> Result<()> {
-        let mut target = self.plan.target(&self.parts, out, stream)?;
+        let mut target = self.plan.target(&self.parts.catalog, out, stream)?;
         self.wait(Duration::MAX)?;
-        let replies = match &*self.progress.lock() {
+        let replies = match &*self.state.lock() {
             State { failure: Some(error), .. } => return Err(error.clone()),
             State { replies, .. } => replies.clone(),
         };
         let replies = Vec::from_iter(replies.iter().flatten().map(|rows| &rows[..]));
-        self.plan.assemble(&self.parts, &replies, &mut target, stream)
+        self.plan.assemble(&self.parts.catalog, &replies, &mut target, stream)
     }
 
     pub(crate) fn cancel(&self) -> Result<()> {
-        self.progress()?.record(Err(error!(Cancelled, "the fetch was cancelled")));
-        self.tasks.iter().for_each(Task::abort);
+        record(self.state()?, Err(error!(Cancelled, "the fetch was cancelled")));
+        self.calls.iter().for_each(Task::abort);
         Ok(())
     }
 
-    /// Has `signal`, which must not block, run once the fetch is over. It replaces an earlier one.
-    pub(crate) fn notify(&self, signal: Signal) -> Result<()> {
-        let mut state = self.progress()?.lock();
-        match state.finished() {
-            true => signal(),
-            false => state.signal = Some(signal),
+    /// Adds 1 to `eventfd` once the fetch is done. See [`Self::on_done`].
+    pub(crate) fn notify(&self, eventfd: BorrowedFd<'static>) -> Result<()> {
+        // An eventfd refuses the write only if it is already readable.
+        self.on_done(move || _ = rustix::io::write(eventfd, &1u64.to_ne_bytes()))
+    }
+
+    /// Runs `callback`, which must not block, once the fetch is done. It replaces an earlier one.
+    pub(super) fn on_done(&self, callback: impl FnOnce() + Send + 'static) -> Result<()> {
+        let mut state = self.state()?.lock();
+        if state.is_done() {
+            callback();
+        } else {
+            state.on_done = Some(Box::new(callback));
         }
         Ok(())
     }
@@ -203,7 +211,8 @@ impl Drop for Fetch {
     fn drop(&mut self) {
         if self.cancel().is_err() {
             // In a forked child these belong to threads that are not there.
-            std::mem::forget((self.progress.clone(), std::mem::take(&mut self.tasks)));
+            std::mem::forget(self.state.clone());
+            std::mem::forget(std::mem::take(&mut self.calls));
         }
     }
 }

@@ -1,11 +1,13 @@
-//! Tells one thread which of many fetches are over, without a look at the others.
+//! Tells one thread which of many fetches are done, without a look at the others.
+//!
+//! Each fetch that is added pushes a tag of the caller's choice onto the queue when it is done.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::fetch::Fetch;
-use super::watched::Watched;
+use super::waitable::Watched;
 use crate::error::{Result, ensure};
 use crate::host::fork::Process;
 
@@ -16,7 +18,7 @@ pub(crate) struct FetchQueue {
 
 impl FetchQueue {
     pub(crate) fn new() -> Self {
-        Self { tags: Arc::default(), process: Process::current() }
+        Self { tags: Arc::new(Watched::new(VecDeque::new())), process: Process::current() }
     }
 
     fn tags(&self) -> Result<&Arc<Watched<VecDeque<u64>>>> {
@@ -29,17 +31,17 @@ impl FetchQueue {
         Ok(&self.tags)
     }
 
-    /// Has `tag` join the queue once the fetch is over.
+    /// Has `tag` join the queue once the fetch is done.
     pub(crate) fn add(&self, fetch: &Fetch, tag: u64) -> Result<()> {
         let tags = self.tags()?.clone();
-        fetch.notify(Box::new(move || {
+        fetch.on_done(move || {
             tags.lock().push_back(tag);
-            tags.announce();
-        }))
+            tags.notify_all();
+        })
     }
 
-    /// The oldest tag, if there is one within `patience`.
-    pub(crate) fn take(&self, patience: Duration) -> Result<Option<u64>> {
-        Ok(self.tags()?.wait(patience, |tags| !tags.is_empty(), || Ok(()))?.pop_front())
+    /// The oldest tag, if there is one within `timeout`.
+    pub(crate) fn take(&self, timeout: Duration) -> Result<Option<u64>> {
+        Ok(self.tags()?.wait(timeout, |tags| !tags.is_empty(), || Ok(()))?.pop_front())
     }
 }

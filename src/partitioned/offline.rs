@@ -1,11 +1,13 @@
 //! What stands in for gRPC in a build without it: there is no server, and no peer can be called.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::Partitioned;
-use super::credentials::{PrivateKey, PublicKey};
-use super::fetch::Delivery;
+use super::call::Call;
+use super::catalog::Catalog;
+use super::credentials::{Credentials, PrivateKey, PublicKey};
 use crate::error::{Error, Result, error};
+use crate::host::scratch::Scratch;
 
 fn unavailable(what: &str) -> Error {
     error!(InvalidArgument, "cannot {what}: this rowfeed was built without its grpc feature")
@@ -46,11 +48,16 @@ impl Network {
         Self
     }
 
-    pub(super) fn serve(&self, listener: Listener, _: &Partitioned) -> Result<()> {
+    pub(super) fn serve(
+        &self,
+        listener: Listener,
+        _: &Arc<Catalog>,
+        _: &Credentials,
+    ) -> Result<()> {
         match listener {}
     }
 
-    pub(super) fn call(&self, call: &super::fetch::Call, _: Delivery) -> Result<Task> {
+    pub(super) fn call(&self, call: &Call, _: impl FnOnce(Result<Scratch>)) -> Result<Task> {
         Err(unavailable(&format!("fetch from rank {}", call.rank)))
     }
 

@@ -1,24 +1,27 @@
-//! Where each row of a lookup comes from.
+//! The first step of a lookup: decides where each row comes from.
+//!
+//! The local store is asked first. The ids that it lacks are grouped by the peer that the book
+//! names. A mapped peer's store is then asked at once, and for any other peer the distinct ids
+//! become one request. Each id ends up with a slot, which names a source and a row of that source.
+//!
+//! The loops look for an interrupt at `i + 1`, so that a short lookup never pays for a look.
 
 use std::ops::Range;
 
-use super::{Partitioned, Peer, Table, count};
+use super::catalog::Catalog;
+use super::table::Table;
 use crate::array::{Array, Position};
+use crate::comm;
 use crate::error::{Error, Result, ensure, error};
 use crate::host::{interrupt, memory};
 use crate::simd::copy::prefetch;
 use crate::table::ROW_BITS;
 
-/// Looks for an interrupt at some of the turns of a loop over ids.
-#[inline]
-pub(super) fn check_now_and_then(turn: usize) -> Result<()> {
-    if turn % (1 << 16) == 0xffff { interrupt::check() } else { Ok(()) }
-}
-
-/// Ids to ask one peer for.
+/// Ids to ask one peer for, over the network.
 pub(super) struct Request {
+    /// The peer's position in the catalog.
     pub(super) peer: usize,
-    /// A range of [`Plan::wanted`], in which no id comes twice.
+    /// A range of the plan's remote ids, in which no id comes twice.
     pub(super) ids: Range<usize>,
 }
 
@@ -32,6 +35,7 @@ pub(super) enum Source {
 }
 
 pub(super) struct Plan {
+    /// The table's position in the catalog.
     pub(super) table: usize,
     /// The shape of the result.
     pub(super) shape: Vec<usize>,
@@ -39,126 +43,141 @@ pub(super) struct Plan {
     pub(super) slots: Vec<i64>,
     pub(super) sources: Vec<Source>,
     pub(super) requests: Vec<Request>,
-    pub(super) wanted: Vec<i64>,
+    remote_ids: Vec<i64>,
 }
 
-impl Partitioned {
+impl Plan {
     /// Checks every id as far as this process can, and decides where its row will come from.
-    pub(super) fn plan(&self, table: usize, ids: &Array) -> Result<Plan> {
-        let name = &self.tables[table].name;
-        self.route(table, ids).map_err(|error| error.about(format_args!("table '{name}'")))
+    pub(super) fn new(catalog: &Catalog, name: &str, ids: &Array) -> Result<Self> {
+        let position = catalog.position(name)?;
+        Self::route(catalog, position, ids)
+            .map_err(|error| error.about(format_args!("table '{name}'")))
     }
 
-    fn route(&self, position: usize, ids: &Array) -> Result<Plan> {
-        let table = &self.tables[position];
-        let shape = [ids.shape(), &table.shape[1..]].concat();
-        let batch = ids.shape();
+    pub(super) fn ids_of(&self, request: &Request) -> &[i64] {
+        &self.remote_ids[request.ids.clone()]
+    }
+
+    fn route(catalog: &Catalog, position: usize, ids: &Array) -> Result<Self> {
+        let table = &catalog.tables[position];
+        let ids_shape = ids.shape();
         let ids = memory::ids(ids)?;
         let most = u32::MAX as usize;
         ensure!(ids.len() < most, InvalidArgument, "one lookup takes fewer than {most} ids");
         // A local row's number is its slot, since the local store is source 0.
         let mut slots = table.store.find_rows(&ids)?;
-        let absent = Absent::sort(self, table, &ids, batch, &slots)?;
-        count(&self.counters.local_rows, ids.len() - absent.ids.len());
+        let misses = Absent::new(catalog, table, &ids, ids_shape, &slots)?;
+        catalog.counters.local.add(ids.len() - misses.ids.len());
 
-        let (mut sources, mut requests) = (vec![Source::Local], Vec::new());
-        let (mut wanted, mut asked) = (memory::zeroed(absent.ids.len(), "ids")?, 0);
-        for (peer, group) in absent.groups() {
-            let (ids, places) = (&absent.ids[group.clone()], &absent.places[group]);
+        let mut sources = vec![Source::Local];
+        let mut requests = Vec::new();
+        let mut remote_ids = memory::zeroed(misses.ids.len(), "ids")?;
+        let mut remote_count = 0;
+        for (peer, group) in misses.groups() {
+            let ids = &misses.ids[group.clone()];
+            let indices = &misses.indices[group];
             let source = (sources.len() as i64) << ROW_BITS;
-            let mut place = |i: usize, row: i64| slots[places[i] as usize] = source | row;
-            if let Some(stores) = &self.peers[peer].mapped {
+            let mut set_slot = |i: usize, row: i64| slots[indices[i] as usize] = source | row;
+            if let Some(stores) = &catalog.peers[peer].mapped {
                 for (i, row) in stores[position].find_rows(ids)?.into_iter().enumerate() {
-                    check_now_and_then(i)?;
+                    interrupt::check_at(i + 1)?;
                     if row < 0 {
-                        let member = &self.peers[peer].member;
-                        let place = Position::new(places[i] as usize, batch);
-                        return Err(not_held(place, ids[i], member.partition, member.rank));
+                        let info = &catalog.peers[peer].info;
+                        let index = Position::new(indices[i] as usize, ids_shape);
+                        return Err(not_held(index, ids[i], info.partition, info.rank));
                     }
-                    place(i, row);
+                    set_slot(i, row);
                 }
-                count(&self.counters.mapped_rows, ids.len());
+                catalog.counters.mapped.add(ids.len());
                 sources.push(Source::Mapped { peer });
             } else {
-                let distinct = deduplicate(ids, &mut wanted[asked..], place)?;
-                requests.push(Request { peer, ids: asked..asked + distinct });
-                asked += distinct;
+                let distinct = deduplicate(ids, &mut remote_ids[remote_count..], set_slot)?;
+                requests.push(Request { peer, ids: remote_count..remote_count + distinct });
+                remote_count += distinct;
                 sources.push(Source::Remote);
             }
         }
-        wanted.truncate(asked);
-        count(&self.counters.remote_rows, asked);
-        Ok(Plan { table: position, shape, slots, sources, requests, wanted })
-    }
-
-    /// Why no peer can give the row of `ids[place]`, which this rank does not hold.
-    fn no_owner(&self, table: &Table, place: Position, id: i64, owner: i64) -> Error {
-        let (covered, me) = (table.shape[0], &self.me);
-        let reason = match usize::try_from(owner) {
-            Ok(owner) if owner == me.partition => return not_held(place, id, owner, me.rank),
-            Ok(owner) => {
-                format!("which the book gives to partition {owner}, but no rank holds that")
-            }
-            Err(_) if (id as usize) < covered => "to which the book gives no owner".into(),
-            Err(_) => format!("but the book covers only the {covered} ids from 0"),
-        };
-        error!(BadId, "ids[{place}] is {id}, {reason}")
+        remote_ids.truncate(remote_count);
+        catalog.counters.remote.add(remote_count);
+        let shape = [ids_shape, &table.shape[1..]].concat();
+        Ok(Self { table: position, shape, slots, sources, requests, remote_ids })
     }
 }
 
-fn not_held(place: Position, id: i64, partition: usize, rank: usize) -> Error {
+/// Why no peer can give the row of `ids[index]`, which this rank does not hold.
+fn no_owner(catalog: &Catalog, table: &Table, index: Position, id: i64, owner: i64) -> Error {
+    let covered = table.shape[0];
+    let me = &catalog.me;
+    let reason = match usize::try_from(owner) {
+        Ok(owner) if owner == me.partition => return not_held(index, id, owner, me.rank),
+        Ok(owner) => format!("which the book gives to partition {owner}, but no rank holds that"),
+        Err(_) if (id as usize) < covered => "to which the book gives no owner".into(),
+        Err(_) => format!("but the book covers only the {covered} ids from 0"),
+    };
+    error!(BadId, "ids[{index}] is {id}, {reason}")
+}
+
+fn not_held(index: Position, id: i64, partition: usize, rank: usize) -> Error {
     error!(
         BadId,
-        "ids[{place}] is {id}, which the book gives to partition {partition}, but rank {rank}'s \
+        "ids[{index}] is {id}, which the book gives to partition {partition}, but rank {rank}'s \
          store does not hold it"
     )
 }
 
-/// The ids that the local store lacks, sorted by the peer to ask.
+/// The ids that the local store lacks, grouped by the peer to ask.
 struct Absent {
     ids: Vec<i64>,
     /// Where each stands in the lookup.
-    places: Vec<u32>,
+    indices: Vec<u32>,
     /// Where each peer's ids end.
     ends: Vec<usize>,
 }
 
 impl Absent {
-    fn sort(
-        parts: &Partitioned,
+    /// A counting sort of the ids whose local row is negative.
+    fn new(
+        catalog: &Catalog,
         table: &Table,
         ids: &[i64],
-        batch: &[usize],
-        rows: &[i64],
+        ids_shape: &[usize],
+        local_rows: &[i64],
     ) -> Result<Self> {
         // A branch on whether a row is local would be mispredicted half the time.
-        let mut places = memory::zeroed::<u32>(ids.len(), "ids")?;
-        let mut absent = memory::zeroed::<i64>(ids.len(), "ids")?;
+        let mut indices = memory::zeroed::<u32>(ids.len(), "ids")?;
+        let mut misses = memory::zeroed::<i64>(ids.len(), "ids")?;
         let mut total = 0;
-        for (place, (&id, &row)) in ids.iter().zip(rows).enumerate() {
-            check_now_and_then(place)?;
-            (places[total], absent[total]) = (place as u32, id);
+        for (i, (&id, &row)) in ids.iter().zip(local_rows).enumerate() {
+            interrupt::check_at(i + 1)?;
+            indices[total] = i as u32;
+            misses[total] = id;
             total += usize::from(row < 0);
         }
-        let mut peers = table.book.owners(&absent[..total])?;
-        let mut ends = vec![0; parts.peers.len()];
+
+        // Each entry of `peers` is first the id's partition, and then the peer that holds it.
+        let mut peers = table.book.owners(&misses[..total])?;
+        let mut counts = vec![0; catalog.peers.len()];
         for (i, entry) in peers.iter_mut().enumerate() {
-            check_now_and_then(i)?;
-            let peer = peer_of(&parts.peers, parts.me.partition, *entry).ok_or_else(|| {
-                let place = Position::new(places[i] as usize, batch);
-                parts.no_owner(table, place, absent[i], *entry)
+            interrupt::check_at(i + 1)?;
+            let peer = catalog.peer_of(*entry).ok_or_else(|| {
+                let index = Position::new(indices[i] as usize, ids_shape);
+                no_owner(catalog, table, index, misses[i], *entry)
             })?;
-            ends[peer] += 1;
+            counts[peer] += 1;
             *entry = peer as i64;
         }
-        // Each entry starts as where its group begins, and is advanced to where it ends.
-        ends.iter_mut().fold(0, |start, entry| start + std::mem::replace(entry, start));
-        let (ids, sorted) = (memory::zeroed(total, "ids")?, memory::zeroed(total, "ids")?);
-        let mut sorted = Self { ids, places: sorted, ends };
-        for (i, ((&peer, &id), &place)) in peers.iter().zip(&absent).zip(&places).enumerate() {
-            check_now_and_then(i)?;
+
+        // Each end starts where its group begins, and advances as the group fills.
+        let mut sorted = Self {
+            ids: memory::zeroed(total, "ids")?,
+            indices: memory::zeroed(total, "ids")?,
+            ends: comm::parts(&counts).map(|group| group.start).collect(),
+        };
+        for (i, ((&peer, &id), &index)) in peers.iter().zip(&misses).zip(&indices).enumerate() {
+            interrupt::check_at(i + 1)?;
             let next = &mut sorted.ends[peer as usize];
-            (sorted.ids[*next], sorted.places[*next]) = (id, place);
+            sorted.ids[*next] = id;
+            sorted.indices[*next] = index;
             *next += 1;
         }
         Ok(sorted)
@@ -172,17 +191,6 @@ impl Absent {
     }
 }
 
-#[inline]
-fn peer_of(peers: &[Peer], mine: usize, partition: i64) -> Option<usize> {
-    let partition = usize::try_from(partition).ok()?;
-    // Where it stands if the partitions have no gaps, as is usual.
-    let guess = partition - usize::from(partition > mine);
-    if peers.get(guess).is_some_and(|peer| peer.member.partition == partition) {
-        return Some(guess);
-    }
-    peers.binary_search_by_key(&partition, |peer| peer.member.partition).ok()
-}
-
 /// Writes the distinct `ids` to `distinct` and returns their number. Calls `found` with the
 /// position of each id and that of its copy in `distinct`.
 fn deduplicate(
@@ -191,21 +199,22 @@ fn deduplicate(
     mut found: impl FnMut(usize, i64),
 ) -> Result<usize> {
     const AHEAD: usize = 8;
-    // Each entry is a position in `distinct` plus one, or 0. At most a third are in use.
+    // A hash table with linear probing. Each entry is a position in `distinct` plus one, or 0.
+    // At most a third are in use.
     let size = (3 * ids.len()).next_power_of_two();
     let mut entries = memory::zeroed::<u32>(size, "ids")?;
-    let home = |id: i64| {
+    let bucket = |id: i64| {
         let mixed = (id as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        ((mixed ^ (mixed >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93) >> (64 - size.ilog2()))
-            as usize
+        let mixed = (mixed ^ (mixed >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93);
+        (mixed >> (64 - size.ilog2())) as usize
     };
     let mut total = 0;
     for (i, &id) in ids.iter().enumerate() {
-        check_now_and_then(i)?;
+        interrupt::check_at(i + 1)?;
         if let Some(&later) = ids.get(i + AHEAD) {
-            prefetch(entries.as_ptr().wrapping_add(home(later)).cast());
+            prefetch(entries.as_ptr().wrapping_add(bucket(later)).cast());
         }
-        let mut at = home(id);
+        let mut at = bucket(id);
         while entries[at] != 0 && distinct[entries[at] as usize - 1] != id {
             at = (at + 1) & (size - 1);
         }

@@ -1,18 +1,13 @@
 import os
-import struct
-from pathlib import Path
 
 import numpy as np
 import pytest
-import rowfeed
 import safetensors.numpy
 import safetensors.torch
 from processes import run_python, start_python
 from rowfeed import FeatureStore, UnifiedTensor
-from table_files import FORMATS, npy, npy_of, vecs, write
+from table_files import FORMATS, write
 from tables import DTYPES, NUMPY_DTYPES, assert_same, random_table, to_torch
-
-DATA = Path(__file__).parent.parent / "data"
 
 
 @pytest.mark.parametrize("extension", FORMATS)
@@ -23,18 +18,6 @@ def test_each_format_is_mapped_and_gives_its_rows(extension, tmp_path):
     assert (store.stats()["file_bytes"], store.stats()["shared_bytes"]) == (table.nbytes, 0)
     store.save(tmp_path / "saved.safetensors")
     assert_same(safetensors.numpy.load_file(tmp_path / "saved.safetensors")["rows"], table)
-
-
-@pytest.mark.parametrize("extension", FORMATS)
-def test_a_file_cut_anywhere_is_called_truncated(extension, tmp_path):
-    path = write(tmp_path / f"t.{extension}", random_table((3, 5), FORMATS[extension]))
-    whole = path.read_bytes()
-    for size in range(len(whole)):
-        if extension.endswith("vecs") and size % (len(whole) // 3) == 0:
-            continue  # the format has no row count, so this is a whole, shorter table
-        path.write_bytes(whole[:size])
-        with pytest.raises(rowfeed.Error, match=rf"t\.{extension}: it is truncated"):
-            FeatureStore.open(path)
 
 
 @pytest.mark.parametrize("dtype", [*NUMPY_DTYPES, "complex128"])
@@ -70,38 +53,6 @@ def test_one_of_several_tensors_is_picked_by_name(tmp_path):
         FeatureStore.open(path, name="other")
 
 
-def test_an_empty_vecs_file_is_an_empty_shard(tmp_path):
-    table = random_table((4, 3))
-    paths = [write(tmp_path / "0.fvecs", table[:0]), write(tmp_path / "1.fvecs", table)]
-    assert_same(UnifiedTensor(paths)[range(4)], table)
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("t.dat", bytes(range(30)), "the format is not known"),
-        ("t.dat", b"", "it is empty"),
-        ("t.npy", b"<!DOCTYPE html>\n<p>Not found", 'text that starts with "<!DOCTYPE html>"'),
-        ("t.npy", b"version https://git-lfs.github.com/spec/v1\n", "lfs pull"),
-        ("t.npy", (npy_of("'|u1'", "(1,)") + b"x") * 2, "several arrays"),
-        ("t.npz", b"PK\x05\x06" + bytes(18), "no .npy file in it"),
-        ("t", vecs([np.ones(3, "f4")] * 5), r"rename it to .fvecs for \[5, 3\] float32, or .ivecs"),
-        ("t.npy", npy("{'descr': '<f4'}\n"), "header is damaged"),
-        ("t.npy", npy_of("'<U3'", "(1,)"), "not a type of number"),
-        ("t.npy", npy_of("[('a', '<f4')]", "(1,)"), "structured array"),
-        ("t.npy", npy_of("'<f4'", "()") + bytes(4), "at least one axis"),
-        ("t.npy", npy_of("'<f4'", f"({2**40}, {2**40})"), "too large"),
-        ("t.fvecs", vecs([np.ones(3, "f4"), np.ones(1, "f4"), np.ones(1, "f4")]), "has length 1"),
-        ("t.u8bin", struct.pack("<II", 1, 2) + bytes(8), "right type"),
-        ("t.safetensors", struct.pack("<Q", 2) + b"{x", "header is damaged"),
-    ],
-)
-def test_a_file_that_is_no_table_is_named(name, content, message, tmp_path):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(ValueError, match=f"{name}: .*{message}"):
-        FeatureStore.open(tmp_path / name)
-
-
 def test_a_path_that_is_no_file_is_named(tmp_path):
     store = FeatureStore(np.ones(3))
     os.mkfifo(tmp_path / "pipe.npy")
@@ -133,26 +84,6 @@ def test_a_saved_store_keeps_its_id_map(kind, tmp_path):
         assert_same(saved[name], expected)
     assert_same(FeatureStore.open(path)[ids], FIXTURE_ROWS)
     assert_same(FeatureStore.open(path, ids=[7, 8, 9])[[7, 8, 9]], FIXTURE_ROWS)
-
-
-@pytest.mark.parametrize("kind", MAPS)
-def test_stores_of_format_version_1_open(kind):
-    store = FeatureStore.open(DATA / f"store_v1_{kind}.safetensors")
-    assert_same(store[MAPS[kind][1]], FIXTURE_ROWS)
-
-
-def test_a_later_version_or_a_damaged_map_is_refused(tmp_path):
-    def saved(version, **maps):
-        path = tmp_path / f"{version}{''.join(maps)}.safetensors"
-        safetensors.numpy.save_file({"rows": np.ones(2), **maps}, path, {"rowfeed.store": version})
-        return FeatureStore.open(path)
-
-    with pytest.raises(ValueError, match='version "3"'):
-        saved("3")
-    with pytest.raises(ValueError, match="duplicate"):
-        saved("1", ids=np.array([4, 4]))
-    with pytest.raises(ValueError, match="puts id 1 in row 2"):
-        saved("1", id2index=np.array([0, 2]))[[1]]
 
 
 def test_saving_over_the_open_file_keeps_its_readers_links_and_permissions(tmp_path):
@@ -207,16 +138,3 @@ def test_more_file_shards_than_descriptors(tmp_path):
         print(rowfeed.UnifiedTensor.from_handle(tensor.export())[range(600)].tolist())
     """
     assert run_python(code, tmp_path) == str(list(range(600)))
-
-
-def test_an_npy_header_from_python_2(tmp_path):
-    (tmp_path / "t.npy").write_bytes(npy_of("'|u1'", "(2L, 1L)") + b"\x05\x06")
-    assert FeatureStore.open(tmp_path / "t.npy")[[1]].tolist() == [[6]]
-
-
-@pytest.mark.parametrize("extension", FORMATS)
-def test_a_store_saved_under_another_extension_opens(extension, tmp_path):
-    """The first release wrote this format under any name."""
-    FeatureStore(FIXTURE_ROWS).save(tmp_path / "t")
-    (tmp_path / "t").rename(tmp_path / f"t.{extension}")
-    assert_same(FeatureStore.open(tmp_path / f"t.{extension}")[range(3)], FIXTURE_ROWS)

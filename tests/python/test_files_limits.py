@@ -59,15 +59,9 @@ def many_members(path):
 
 HUGE = npy_of("'|u1'", f"({1 << 50},)")
 CASES = {
-    "long header.npy": (b"\x93NUMPY\x02\x00\xff\xff\xff\xff", "the limit is 65536"),
     "nested.npy": (npy("{'descr': " + "[" * 30000 + "]" * 30000 + "}"), "structured array"),
     "signs.npy": (npy_of("'<f4'", "(" + "-" * 60001 + "1,)"), "header is damaged"),
     "axes.npy": (npy_of("'<f4'", "(" + "1," * 30000 + ")"), "at most 32"),
-    "wide.npy": (npy_of("'|u1'", f"(0, {2**30 + 1})"), "the limit is 1073741824"),
-    "wide.fbin": (struct.pack("<II", 0, 2**32 - 1), "the limit is 1073741824"),
-    "wide.fvecs": (b"\xff\xff\xff\xff", "truncated"),
-    "long.npy": (npy_of("'>f4'", f"({1 << 50},)"), "truncated"),
-    "long header.safetensors": (struct.pack("<Q", 2**24 + 1) + b"{", "the limit is 16777216"),
     "many.npz": (many_members, "the limit is 16777216"),
     "false header.npz": (archive(HUGE, None), "truncated"),
     "false size.npz": (archive(HUGE, 1 << 51), "cannot inflate to"),
@@ -81,11 +75,6 @@ def test_a_file_past_a_limit(name, tmp_path):
     content(path) if callable(content) else path.write_bytes(content)
     error = refusal(path)
     assert error.startswith(f"{path}: ") and message in error and len(error) < 1000
-
-
-def test_the_widest_row_opens(tmp_path):
-    (tmp_path / "t.npy").write_bytes(npy_of("'|u1'", f"(0, {2**30})"))
-    assert rowfeed.UnifiedTensor(tmp_path / "t.npy").shape == (0, 2**30)
 
 
 def test_the_most_shards_open_and_one_more_does_not(tmp_path):

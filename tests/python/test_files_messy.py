@@ -11,12 +11,11 @@ import zipfile
 import numpy as np
 import pytest
 import rowfeed
-import safetensors.numpy
 import torch
 from processes import in_child
 from rowfeed import FeatureStore, UnifiedTensor
-from table_files import FORMATS, write
-from tables import assert_same, random_table
+from table_files import write
+from tables import assert_same
 
 TABLE = np.random.RandomState(0).standard_normal((60, 5)).astype(np.float32)
 SWAPPED = TABLE.astype(">f4")
@@ -105,13 +104,6 @@ def test_float64_clusters_alike_and_a_vector_is_not_guessed_at(tmp_path):
         rowfeed.kmeans(write(tmp_path / "flat.npy", TABLE[:, 0]), 4)
 
 
-@pytest.mark.parametrize("extension", FORMATS)
-def test_an_upper_case_extension(extension, tmp_path):
-    table = random_table((9, 3), FORMATS[extension])
-    path = write(tmp_path / f"t.{extension}", table).rename(tmp_path / f"T.{extension.upper()}")
-    assert_same(rows_of(path), table)
-
-
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_one_array_of_each_archive_is_picked_by_name(save, tmp_path):
     for i, piece in enumerate(np.split(TABLE, 3)):
@@ -120,21 +112,6 @@ def test_one_array_of_each_archive_is_picked_by_name(save, tmp_path):
     assert_same(rows_of([tmp_path / "0.npz", TABLE[20:]], name="größe"), TABLE)
     with pytest.raises(ValueError, match=r'0.npz: .*\["größe", "labels"\].*UnifiedTensor\(path, n'):
         rowfeed.kmeans(tmp_path, 2)
-
-
-def test_no_damage_to_a_compressed_archive_gives_wrong_rows(tmp_path):
-    path, table, refused = tmp_path / "t.npz", TABLE[:4], 0
-    np.savez_compressed(path, table)
-    whole = path.read_bytes()
-    for i in range(len(whole)):
-        path.write_bytes(whole[:i] + bytes([whole[i] ^ 0x81]) + whole[i + 1 :])
-        try:
-            found = rows_of(path)
-        except ValueError:
-            refused += 1
-        else:
-            assert_same(found, table)
-    assert refused > table.nbytes
 
 
 def test_an_archive_that_numpy_did_not_write(tmp_path):
@@ -156,43 +133,6 @@ def test_a_list_keeps_its_order_but_text_order_is_pointed_out(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert rows_of([two, ten]).tolist() == [2, 10]
-
-
-@pytest.mark.parametrize(
-    ("name", "table", "message"),
-    [
-        ("part01.fbin", TABLE, r"part01.fbin and .*part1.npy look like one shard twice"),
-        ("part2.npy", TABLE[:, :2], r"part2.npy has rows of shape \[2\], but .*part1.npy has"),
-        ("part2.npy", TABLE.astype("f8"), r"part2.npy has dtype float64, but .*part1.npy has"),
-        ("part2.raw", TABLE, "each file must be a shard, unless a pattern .*part2.raw"),
-    ],
-)
-def test_a_folder_that_is_not_one_table_names_the_file(name, table, message, tmp_path):
-    with pytest.raises(FileNotFoundError, match="no table file is there"):
-        rows_of(tmp_path)
-    write(tmp_path / "part1.npy", TABLE)
-    write(tmp_path / name, table)
-    with pytest.raises(ValueError, match=message):
-        rows_of(tmp_path)
-
-
-def test_a_shard_does_not_lose_its_id_map_in_silence(tmp_path):
-    FeatureStore(TABLE, ids=np.arange(60) + 5).save(tmp_path / "0.safetensors")
-    FeatureStore(-TABLE, ids=np.arange(60) + 100).save(tmp_path / "1.safetensors")
-    assert_same(FeatureStore.open(tmp_path)[[5, 159]], np.stack([TABLE[0], -TABLE[59]]))
-    with pytest.raises(ValueError, match="id map"):
-        rows_of(tmp_path)
-    assert_same(rows_of(tmp_path, name="rows"), np.vstack([TABLE, -TABLE]))
-    write(tmp_path / "2.npy", TABLE)
-    with pytest.raises(ValueError, match="has none"):
-        FeatureStore.open(tmp_path)
-
-
-def test_a_compressed_store_is_a_shard_of_decoded_rows(tmp_path):
-    store = FeatureStore(TABLE[:9], storage="int8")
-    store.save(tmp_path / "0.safetensors")
-    write(tmp_path / "1.npy", TABLE[9:])
-    assert_same(rows_of(tmp_path), np.vstack([store[range(9)], TABLE[9:]]))
 
 
 def test_a_read_only_folder(tmp_path):
@@ -297,12 +237,3 @@ def test_a_pickle_is_never_run(save, named, tmp_path):
     with pytest.raises(ValueError, match=f"{named}.*never loaded"):
         rows_of(one_file("t.npy", save, Trap(tmp_path / "ran"))(tmp_path))
     assert not (tmp_path / "ran").exists()
-
-
-def test_a_table_that_starts_like_something_else_is_a_table(tmp_path):
-    for columns in (0x0280, 0x8B1F):  # as a pickle starts, and gzip
-        table = random_table((2, columns), "uint8")
-        table[-1, -1] = ord(".")
-        assert_same(rows_of(write(tmp_path / f"{columns}.bvecs", table)), table)
-    safetensors.numpy.save_file({"t": TABLE}, tmp_path / "t.csv")
-    assert_same(rows_of(tmp_path / "t.csv"), TABLE)

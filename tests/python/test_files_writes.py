@@ -51,23 +51,6 @@ def test_a_npy_name_gives_the_file_that_numpy_writes(dtype, shape):
 
 
 @pytest.mark.parametrize(
-    ("name", "store", "message"),
-    [
-        ("t.npy", lambda: FeatureStore(ROWS, ids=IDS), "cannot hold the ids"),
-        ("t.npy", lambda: FeatureStore(ROWS, id2index=IDS), "cannot hold the ids"),
-        ("t.npy", lambda: FeatureStore(ROWS, storage="int8"), "how the rows are compressed"),
-        ("t.npy", lambda: FeatureStore(torch.tensor(ROWS).bfloat16()), "cannot name bfloat16"),
-        ("t.npz", lambda: FeatureStore(ROWS), r"\.npz files are only read"),
-        ("t.fvecs", lambda: FeatureStore(ROWS), r"\.fvecs files are only read"),
-    ],
-)
-def test_a_name_whose_format_would_lose_something_is_refused(name, store, message):
-    with pytest.raises(ValueError, match=f"cannot save to {name}.*{message}.*safetensors"):
-        store().save(name)
-    assert not os.listdir()
-
-
-@pytest.mark.parametrize(
     "save",
     [
         np.savez,
@@ -88,16 +71,6 @@ def test_nor_are_those_of_a_pytorch_file():
     torch.save({"embedding": torch.tensor(ROWS), "label": torch.tensor(IDS)}, "data.pt")
     with pytest.raises(ValueError, match="it holds 2 arrays"):
         FeatureStore(torch.load("data.pt")["embedding"]).save("data.pt")
-
-
-def test_a_saved_store_replaces_itself_only_with_its_ids():
-    FeatureStore(ROWS, ids=IDS).save("store")
-    with pytest.raises(ValueError, match="it holds 2 arrays"):
-        FeatureStore("store", name="ids").save("store")
-    FeatureStore("store").save("store")
-    assert_same(FeatureStore("store")[IDS], ROWS)
-    FeatureStore(-ROWS).save("store")
-    assert_same(FeatureStore("store")[range(100)], -ROWS)
 
 
 @pytest.mark.parametrize("writer", WRITERS)

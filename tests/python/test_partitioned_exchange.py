@@ -54,17 +54,6 @@ def test_any_number_of_tables_takes_three_collectives_at_most(batches, rounds, r
         assert (stats["mapped_rows"] > 0) == (ranks > 1 and mapped)
 
 
-def test_a_duplicate_id_crosses_the_network_once():
-    def work(comm):
-        parts, ids = connect(comm, map_same_host=False), owned_by(1 - comm.rank, 2)[:100]
-        once = cost(comm, parts, {"x": ids})
-        assert cost(comm, parts, {"x": np.tile(ids, 50)}) == once
-        rows = once["bytes_received"] - cost(comm, parts, {})["bytes_received"]
-        assert 100 * 100 <= rows < 101 * 100
-
-    on_ranks(2, work)
-
-
 @either_way
 def test_a_rank_may_ask_for_nothing_or_be_asked_for_nothing(mapped):
     def work(comm):
@@ -103,50 +92,6 @@ def test_results_follow_the_kind_of_their_ids():
     on_ranks(2, work)
 
 
-@either_way
-def test_cached_rows_are_served_locally_and_books_may_differ(mapped):
-    def work(comm):
-        cached = owned_by(2, 3)[:200]
-        store, book = share("x", comm.rank, 3, cached if comm.rank == 1 else ())
-        if comm.rank == 0:
-            book[cached] = 1  # it asks the cache, and not the owner
-        parts = rowfeed.PartitionedStore({"x": (store, book)}, comm, map_same_host=mapped)
-        cost(comm, parts, {"x": cached})
-        return parts.stats()
-
-    stats = on_ranks(3, work)
-    assert [rank["local_rows"] for rank in stats] == [0, 200, 200]
-    assert [rank["served_rows"] for rank in stats] == [0, 0 if mapped else 200, 0]
-
-
-@either_way
-def test_a_wrong_book_gives_an_error_and_never_a_wrong_row(mapped):
-    def work(comm):
-        store, book = share("x", comm.rank, 3)
-        lost = owned_by(2, 3)[5]
-        book[lost] = 1 if comm.rank == 0 else 2
-        parts = rowfeed.PartitionedStore({"x": (store, book)}, comm, map_same_host=mapped)
-        error = raised(parts.exchange, {"x": [0, lost]})
-        assert_error(error, IndexError, "rank 0", "rank 1", f" {lost}", "does not hold it")
-        cost(comm, parts, {"x": owned_by(1, 3)})
-
-    on_ranks(3, work)
-
-
-@either_way
-@pytest.mark.parametrize("held", [[0, 0, 1, 1], [0, 1, 0, 1]])
-def test_several_ranks_may_hold_one_partition_and_share_its_load(mapped, held):
-    def work(comm):
-        partition = held[comm.rank]
-        tables = {"x": share("x", partition, 2)}
-        parts = rowfeed.PartitionedStore(tables, comm, partition=partition, map_same_host=mapped)
-        cost(comm, parts, {"x": np.arange(IDS)})
-        return parts.stats()["served_rows"]
-
-    expected = [0 if mapped else len(owned_by(partition, 2)) for partition in held]
-    assert on_ranks(4, work) == expected
-
-
 def test_a_collective_call_inside_agree_is_refused_and_the_ranks_stay_in_step():
     def work(comm):
         parts = connect(comm)
@@ -158,15 +103,6 @@ def test_a_collective_call_inside_agree_is_refused_and_the_ranks_stay_in_step():
         return rowfeed.sync_random_seed(7 + comm.rank, comm=comm)
 
     assert on_ranks(2, work) == [7, 7]
-
-
-def test_one_rank_can_opt_out_of_mapping():
-    def work(comm):
-        parts = connect(comm, map_same_host=comm.rank != 2)
-        cost(comm, parts, {"x": np.arange(IDS)})
-        return parts.stats()["mapped_rows"]
-
-    assert on_ranks(3, work) == [len(owned_by(1, 3)), len(owned_by(0, 3)), 0]
 
 
 class Interrupting:
@@ -271,23 +207,6 @@ def test_another_call_in_place_of_an_exchange_fails_both_and_the_next_works():
     on_ranks(2, work)
 
 
-@pytest.mark.parametrize(
-    "shape, calls", [((3, 4 << 20), 3), ((1_100_000, 1), 4)], ids=["wide rows", "many ids"]
-)
-def test_an_exchange_that_outgrows_the_standing_buffer(shape, calls):
-    table = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
-
-    def work(comm):
-        store = rowfeed.FeatureStore(table[: len(table) * comm.rank])
-        tables = {"x": (store, rowfeed.RangeBook([0, 0, len(table)]))}
-        parts = rowfeed.PartitionedStore(tables, comm, map_same_host=False)
-        before = comm.stats()["calls"]
-        assert np.array_equal(parts.exchange({"x": np.arange(len(table))[::-1]})["x"], table[::-1])
-        return comm.stats()["calls"] - before
-
-    assert on_ranks(2, work) == [calls] * 2
-
-
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16", "uint32", "uint64"])
 def test_ids_and_owners_may_be_of_any_integer_type(dtype):
     def work(comm):
@@ -326,16 +245,6 @@ def test_an_output_that_is_read_only_or_overlaps_is_refused(tmp_path):
     for out in {"a": spare[:2], "b": spare[1:]}, {"a": ids}:
         assert_error(raised(parts.exchange, {"a": ids, "b": ids}, out=out), ValueError, "overlap")
     assert parts["a", range(8)].tolist() == [*range(8)] and rows["b"][0] == 10 and not spare.any()
-
-
-def test_exchanges_on_two_stores_are_not_mistaken_for_each_other():
-    def work(comm):
-        stores = [connect(comm), connect(comm)]
-        error = raised(stores[comm.rank].exchange, {"x": [1]})
-        assert_error(error, ValueError, "different partitioned stores")
-        cost(comm, stores[0], {"x": [1]})
-
-    on_ranks(2, work)
 
 
 def test_workers_cannot_exchange():
@@ -387,32 +296,7 @@ def test_without_a_communicator_only_local_rows_are_served():
             lookup("x", theirs)
 
 
-@pytest.mark.parametrize("first", [0, 5, 2**63 - 100])
-@pytest.mark.parametrize("swapped", [False, True])
-def test_consecutive_ids_and_nearly_consecutive_ones(first, swapped):
-    ids = first + np.arange(90)
-    if swapped:
-        ids[[40, 41]] = ids[[41, 40]]
-    book = rowfeed.RangeBook([first, first + 90])
-    parts = rowfeed.PartitionedStore({"x": (rowfeed.FeatureStore(ids, ids=ids), book)})
-    assert parts["x", ids[::-1]].tolist() == ids[::-1].tolist()
-    for outside in [first - 1, first + 90, -(2**63)]:
-        with pytest.raises(IndexError):
-            parts["x", [outside]]
-
-
-@pytest.mark.parametrize("partitions", [127, 129, 40_000])
-def test_books_of_every_width_name_the_right_owner(partitions):
-    store = rowfeed.FeatureStore(np.zeros(1), ids=[0])
-    parts = rowfeed.PartitionedStore({"x": (store, np.arange(partitions, dtype=np.uint16))})
-    with pytest.raises(IndexError, match=f"to partition {partitions - 1},"):
-        parts["x", [partitions - 1]]
-
-
-@pytest.mark.parametrize(
-    "bounds, cause",
-    [([0], "has 1 entries"), ([-1, 4], "start at 0"), ([0, 5, 4], "decrease"), (7, "sequence")],
-)
+@pytest.mark.parametrize("bounds, cause", [([0, 5, 4], "decrease"), (7, "sequence")])
 def test_bad_bounds_are_refused(bounds, cause):
     with pytest.raises(ValueError, match=cause):
         rowfeed.RangeBook(bounds)

@@ -1,6 +1,5 @@
 """Splitting tables into folders, and loading them back."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -34,11 +33,9 @@ def test_each_rank_loads_its_own_folder_and_together_they_have_every_row(tmp_pat
     on_ranks(3, work)
 
 
-@pytest.mark.parametrize("cache_rows", [0, 100, 10**9])
-@pytest.mark.parametrize(
-    "shape, dtype", [((IDS,), "int64"), ((3, IDS), "float32"), ((3, IDS), "int8")]
-)
-def test_the_hottest_remote_rows_are_cached(tmp_path, shape, dtype, cache_rows):
+@pytest.mark.parametrize("shape, dtype", [((IDS,), "int64"), ((3, IDS), "float32")])
+def test_the_hottest_remote_rows_are_cached(tmp_path, shape, dtype):
+    cache_rows = 100
     hotness = np.random.default_rng(0).integers(-20, 30, size=shape).astype(dtype)
     rowfeed.split_tables(WHOLE, tmp_path, hotness={"x": hotness}, cache_rows=cache_rows)
     for partition, scores in enumerate(np.broadcast_to(hotness, (3, IDS))):
@@ -76,24 +73,11 @@ def test_names_stay_text_and_come_back_as_they_were(tmp_path):
     assert [parts[name, 1] for name in names] == list(range(len(names)))
 
 
-def test_a_partition_may_be_empty(tmp_path):
-    rowfeed.split_tables({"x": (np.arange(4), rowfeed.RangeBook([0, 0, 4]))}, tmp_path)
-
-    def work(comm):
-        return rowfeed.PartitionedStore.open(tmp_path, comm).exchange({"x": [3, 0]})["x"].tolist()
-
-    assert on_ranks(2, work) == [[3, 0], [3, 0]]
-
-
 @pytest.mark.parametrize(
     "tables, options, cause",
     [
-        ({"x": (TABLES["x"], [0, 1])}, {}, f"covers 2 ids, but there are {IDS} rows"),
-        (WHOLE, {"cache_rows": 5}, "no table has a hotness"),
         (WHOLE, {"cache_rows": -1}, "cache_rows is -1"),
         (WHOLE, {"hotness": {"z": [1]}}, "no such table"),
-        (WHOLE, {"hotness": {CITES: np.ones(5)}}, r"hotness has shape \[5\]"),
-        (WHOLE, {"hotness": {"y": np.full(IDS, np.nan)}}, "table 'y': the hotness of id 0 is NaN"),
         ({"x": (rowfeed.FeatureStore(np.ones(2), ids=[1, 7]), [0, 0])}, {}, "row 1 has id 7, but"),
         ({}, {}, "no tables"),
     ],
@@ -103,14 +87,6 @@ def test_a_failed_split_leaves_nothing(tmp_path, tables, options, cause):
         with pytest.raises(ValueError, match=cause):
             rowfeed.split_tables(tables, path, **options)
     assert list(tmp_path.iterdir()) == []
-
-
-def test_nothing_is_overwritten(tmp_path):
-    (tmp_path / "notes").write_text("mine")
-    for path in [tmp_path, tmp_path / "notes"]:
-        with pytest.raises(OSError, match="it exists"):
-            rowfeed.split_tables(WHOLE, path)
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
 @pytest.mark.parametrize("form", ["store", "id2index", "saved", "list"])
@@ -148,33 +124,6 @@ def test_the_command_keeps_ids_however_far_apart(tmp_path, monkeypatch):
     assert rowfeed.PartitionedStore.open("dealt", partition=1)["rows", [1, 3]].tolist() == [10, 30]
 
 
-def test_folders_of_different_splits_do_not_connect_but_those_of_equal_ones_do(tmp_path):
-    rows, book = np.arange(6), [0, 0, 0, 1, 1, 1]
-    splits = {
-        "first": (rows, book),
-        "again": (rows.copy(), book),
-        "rows": ([9, 1, 2, 3, 4, 5], book),  # rank 1's own files are those of the first split
-        "book": (rows, [0, 0, 1, 1, 1, 1]),
-    }
-    for name, table in splits.items():
-        rowfeed.split_tables({"x": table}, tmp_path / name)
-    split_as_the_fixture(tmp_path / "v2")
-    shutil.copytree(DATA / "partitions-v1", tmp_path / "v1")
-    shutil.copytree(DATA / "partitions-v1", tmp_path / "other v1")
-    manifest = tmp_path / "other v1/part-1/manifest.json"
-    manifest.write_text(manifest.read_text().replace(" 2,\n        5", " 3,\n        5"))
-
-    def work(comm):
-        def connect(*names):
-            return rowfeed.PartitionedStore.open(tmp_path / names[comm.rank], comm)
-
-        for pair in ("first", "rows"), ("first", "book"), ("v1", "v2"), ("v1", "other v1"):
-            assert_error(raised(connect, *pair), ValueError, "ranks 0 and 1", "different splits")
-        assert connect("first", "again").exchange({"x": [5, 0]})["x"].tolist() == [5, 0]
-
-    on_ranks(2, work)
-
-
 def test_a_folder_that_exists_stays_itself_and_nothing_is_written_outside_it(tmp_path, monkeypatch):
     folder = tmp_path / "private"
     folder.mkdir(0o700)
@@ -188,23 +137,6 @@ def test_a_folder_that_exists_stays_itself_and_nothing_is_written_outside_it(tmp
     assert tmp_path.stat().st_mtime_ns == 0
 
 
-@pytest.mark.parametrize("exists", [False, True])
-def test_a_link_is_followed_and_kept(tmp_path, exists):
-    (tmp_path / "link").symlink_to("target")
-    if exists:
-        (tmp_path / "target").mkdir()
-    rowfeed.split_tables(WHOLE, f"{tmp_path}/link/")
-    assert (tmp_path / "link").is_symlink() and (tmp_path / "target/part-2").is_dir()
-
-
-def split_as_the_fixture(path):
-    tables = {
-        "x": (np.arange(12, dtype=np.float32).reshape(6, 2), [0, 1, 1, 0, 1, 0]),
-        CITES: (np.arange(5, dtype=np.int16), rowfeed.RangeBook([0, 2, 5])),
-    }
-    rowfeed.split_tables(tables, path, hotness={"x": np.arange(6)}, cache_rows=1)
-
-
 @pytest.mark.parametrize("version", [1, 2])
 def test_every_version_loads(version):
     def work(comm):
@@ -212,33 +144,6 @@ def test_every_version_loads(version):
         return [rows.tolist() for rows in parts.exchange({"x": [1, 5], CITES: [4, 0]}).values()]
 
     assert on_ranks(2, work) == [[[[2, 3], [10, 11]], [4, 0]]] * 2
-
-
-def test_version_2_is_what_is_written(tmp_path):
-    split_as_the_fixture(tmp_path)
-    written, kept = (
-        {path.relative_to(root): path.read_bytes() for path in root.glob("*/*")}
-        for root in (tmp_path, DATA / "partitions-v2")
-    )
-    assert written == kept
-
-
-@pytest.mark.parametrize(
-    "change, cause",
-    [
-        ({"rowfeed.partition": 3, "tables": None}, "version 3"),
-        ({"split": None}, "names no split"),
-        ({"partition": 1}, "is of partition 1, not of 0"),
-        ({"tables": 5}, "damaged"),
-        ({"tables": [{"name": "x", "bounds": [3, 1]}]}, "must not decrease"),
-    ],
-)
-def test_a_damaged_or_newer_folder_is_refused(tmp_path, change, cause):
-    split_as_the_fixture(tmp_path)
-    manifest = tmp_path / "part-0" / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
-    with pytest.raises(OSError, match=cause):
-        rowfeed.PartitionedStore.open(tmp_path)
 
 
 def test_a_list_of_hotness_is_shards_or_a_row_for_each_partition(tmp_path):

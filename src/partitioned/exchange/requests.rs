@@ -1,18 +1,18 @@
-//! The first two all-to-alls of an exchange, which carry the sizes and the ids.
+//! The first two all-to-alls of an exchange, which carry the headers and the ids.
 //!
 //! A rank that is short of memory must still send and receive what the others expect. So it learns
 //! how much they ask of it, allocates, and says how that went, before anything large moves. What
-//! moves before then fits in the standing buffer, which it has had since it connected.
+//! moves before then fits in the reserved buffer, which it has had since it connected.
 
-use super::{Group, Outgoing, STATUS, WORD};
-use crate::comm::{Notes, SHORTEST_NOTE, parts};
+use super::messages::{Outgoing, STATUS, WORD, any_failed, share_failure};
+use crate::comm::{self, Communicator, Notes, SHORTEST_NOTE};
 use crate::error::{Result, error};
 use crate::host::scratch::Scratch;
 
 /// Address space, of which only what exchanges use becomes memory.
-pub(super) const STANDING_BYTES: usize = 8 << 20;
+pub(super) const RESERVED_BYTES: usize = 8 << 20;
 
-/// The start of the first message, from each rank to each. The request follows if it fits.
+/// The start of the first message, from each rank to each. The request follows inline if it fits.
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 struct Sizes {
@@ -25,7 +25,8 @@ struct Sizes {
     reply_bytes: u64,
 }
 
-const _: () = assert!(size_of::<Sizes>() == SHORTEST_NOTE);
+const HEADER_BYTES: usize = size_of::<Sizes>();
+const _: () = assert!(HEADER_BYTES == SHORTEST_NOTE);
 
 /// What the other ranks ask of this one, and room for the answers.
 pub(super) struct Incoming<'a> {
@@ -37,57 +38,58 @@ pub(super) struct Incoming<'a> {
     pub(super) outcome: Result<()>,
 }
 
-/// The memory behind an [`Incoming`].
+/// The memory behind [`Incoming`]: the reserved buffer, and more where that is too small.
 pub(super) struct Buffers<'a> {
-    standing: &'a mut [u8],
+    reserved: &'a mut [u8],
     requests: Option<Scratch>,
     replies: Option<Scratch>,
 }
 
 impl<'a> Buffers<'a> {
-    pub(super) fn new(standing: &'a mut [u8]) -> Self {
-        Self { standing, requests: None, replies: None }
+    pub(super) fn new(reserved: &'a mut [u8]) -> Self {
+        Self { reserved, requests: None, replies: None }
     }
 }
 
-/// What the first all-to-all brings.
+/// What the first all-to-all brings from each rank.
 pub(super) struct Heard {
-    sizes: Vec<Sizes>,
+    headers: Vec<Sizes>,
     notes: Notes,
 }
 
 fn longest(lengths: &[usize]) -> u32 {
-    lengths.iter().max().map_or(0, |&most| most.try_into().unwrap_or(u32::MAX))
+    let longest = lengths.iter().copied().max().unwrap_or(0);
+    longest.try_into().unwrap_or(u32::MAX)
 }
 
 impl Heard {
     /// Tells each rank what this one will ask of it, or that it has failed, and hears the same.
     pub(super) fn swap<'a>(
-        group: &Group,
+        comm: &dyn Communicator,
+        job: u64,
         outgoing: Result<Outgoing<'a>>,
     ) -> Result<(Outgoing<'a>, Self)> {
-        let mut sizes = Sizes { job: group.job, ..bytemuck::Zeroable::zeroed() };
+        let mut header = Sizes { job, ..bytemuck::Zeroable::zeroed() };
         if let Ok(outgoing) = &outgoing {
-            sizes.longest_request = longest(&outgoing.request_bytes);
-            sizes.longest_reply = longest(&outgoing.reply_bytes);
+            header.longest_request = longest(&outgoing.request_bytes);
+            header.longest_reply = longest(&outgoing.reply_bytes);
         }
         let mut at = 0;
         let write = |outgoing: &Outgoing, rank: usize, note: &mut [u8]| {
             let request = &outgoing.requests[at..][..outgoing.request_bytes[rank]];
             at += request.len();
-            sizes.request_bytes = request.len() as u64;
-            sizes.reply_bytes = outgoing.reply_bytes[rank] as u64;
-            let (head, room) = note.split_at_mut(size_of::<Sizes>());
-            head.copy_from_slice(bytemuck::bytes_of(&sizes));
-            if let Some(room) = room.get_mut(..request.len()) {
-                room.copy_from_slice(request);
+            header.request_bytes = request.len() as u64;
+            header.reply_bytes = outgoing.reply_bytes[rank] as u64;
+            note[..HEADER_BYTES].copy_from_slice(bytemuck::bytes_of(&header));
+            if let Some(inline) = note[HEADER_BYTES..].get_mut(..request.len()) {
+                inline.copy_from_slice(request);
             }
         };
-        let (outgoing, notes) = group.comm.begin_with_notes("exchange", outgoing, write)?;
-        let read = |note: &[u8]| bytemuck::pod_read_unaligned(&note[..size_of::<Sizes>()]);
-        let sizes: Vec<Sizes> = notes.iter().map(read).collect();
-        match sizes.iter().position(|theirs| theirs.job != sizes[0].job) {
-            None => Ok((outgoing, Self { sizes, notes })),
+        let (outgoing, notes) = comm.begin_with_notes("exchange", outgoing, write)?;
+        let read = |note: &[u8]| bytemuck::pod_read_unaligned(&note[..HEADER_BYTES]);
+        let headers: Vec<Sizes> = notes.iter().map(read).collect();
+        match headers.iter().position(|theirs| theirs.job != headers[0].job) {
+            None => Ok((outgoing, Self { headers, notes })),
             Some(rank) => Err(error!(
                 InvalidArgument,
                 "ranks 0 and {rank} are exchanging on different partitioned stores; all ranks must \
@@ -98,56 +100,59 @@ impl Heard {
 
     /// Whether any rank asks another for a row.
     pub(super) fn needs_network(&self) -> bool {
-        self.sizes.iter().any(|sizes| sizes.longest_request as usize > WORD)
+        self.headers.iter().any(|header| header.longest_request as usize > WORD)
     }
 
-    /// Each rank's sizes, and the room behind them.
-    fn with_rooms(&self) -> impl Iterator<Item = (&Sizes, &[u8])> {
-        self.sizes.iter().zip(self.notes.iter().map(|note| &note[size_of::<Sizes>()..]))
+    /// From each rank, the bytes behind its header, which start with its request if that fits.
+    fn inline_requests(&self) -> impl Iterator<Item = &[u8]> {
+        self.notes.iter().map(|note| &note[HEADER_BYTES..])
     }
 
     /// Gets the other ranks' requests, with a second all-to-all unless the exchange is small.
     pub(super) fn swap_ids<'a>(
         &self,
-        group: &Group,
+        comm: &dyn Communicator,
         outgoing: &mut Outgoing,
         buffers: &'a mut Buffers,
     ) -> Result<Incoming<'a>> {
-        let each = |field: fn(&Sizes) -> u64| self.sizes.iter().map(move |s| field(s) as usize);
-        let request_bytes = Vec::from_iter(each(|sizes| sizes.request_bytes));
-        let reply_bytes = Vec::from_iter(each(|sizes| sizes.reply_bytes));
+        let headers = || self.headers.iter();
+        let request_bytes = Vec::from_iter(headers().map(|header| header.request_bytes as usize));
+        let reply_bytes = Vec::from_iter(headers().map(|header| header.reply_bytes as usize));
         let request_total: usize = request_bytes.iter().sum();
         let reply_total: usize = reply_bytes.iter().sum();
         // No rank's totals pass these. All ranks find the same, and so take the same way.
-        let request_bound: usize = each(|sizes| sizes.longest_request.into()).sum();
-        let reply_bound: usize = each(|sizes| sizes.longest_reply.into()).sum();
-        let all_came = self.with_rooms().all(|(s, room)| s.longest_request as usize <= room.len());
+        let request_bound: usize = headers().map(|header| header.longest_request as usize).sum();
+        let reply_bound: usize = headers().map(|header| header.longest_reply as usize).sum();
+        let all_inline = headers()
+            .zip(self.inline_requests())
+            .all(|(header, inline)| header.longest_request as usize <= inline.len());
 
-        if all_came && request_bound + STATUS + reply_bound <= STANDING_BYTES {
-            let (requests, rest) =
-                buffers.standing.split_at_mut(request_total.next_multiple_of(STATUS));
-            for ((_, room), place) in self.with_rooms().zip(parts(&request_bytes)) {
-                requests[place.clone()].copy_from_slice(&room[..place.len()]);
+        let requests;
+        let replies;
+        if all_inline && request_bound + STATUS + reply_bound <= RESERVED_BYTES {
+            let rest;
+            (requests, rest) =
+                buffers.reserved.split_at_mut(request_total.next_multiple_of(STATUS));
+            for (inline, range) in self.inline_requests().zip(comm::parts(&request_bytes)) {
+                requests[range.clone()].copy_from_slice(&inline[..range.len()]);
             }
-            let replies = &mut rest[..reply_total];
-            return Ok(Incoming { requests, request_bytes, replies, reply_bytes, outcome: Ok(()) });
+            replies = &mut rest[..reply_total];
+        } else {
+            requests = match request_bound <= RESERVED_BYTES {
+                true => &mut buffers.reserved[..request_total],
+                false => buffers.requests.insert(comm.agree(Scratch::new(request_total))?),
+            };
+            let allocated = Scratch::new(reply_total)
+                .map_err(|error| error.about("the rows that the other ranks ask for"));
+            for request in comm::parts(&outgoing.request_bytes) {
+                outgoing.requests[request.start] = allocated.is_err().into();
+            }
+            comm.all_to_all(&outgoing.requests, &outgoing.request_bytes, requests, &request_bytes)?;
+            if any_failed(requests, &request_bytes) {
+                return Err(share_failure(comm, allocated));
+            }
+            replies = buffers.replies.insert(allocated?);
         }
-
-        let requests = match request_bound <= STANDING_BYTES {
-            true => &mut buffers.standing[..request_total],
-            false => buffers.requests.insert(group.comm.agree(Scratch::new(request_total))?),
-        };
-        let replies = Scratch::new(reply_total)
-            .map_err(|error| error.about("the rows that the other ranks ask for"));
-        for request in parts(&outgoing.request_bytes) {
-            outgoing.requests[request.start] = replies.is_err().into();
-        }
-        let Outgoing { requests: mine, request_bytes: counts, .. } = outgoing;
-        group.comm.all_to_all(mine, counts, requests, &request_bytes)?;
-        if parts(&request_bytes).any(|request| requests[request.start] != 0) {
-            return Err(group.failure(replies));
-        }
-        let replies = buffers.replies.insert(replies?);
         Ok(Incoming { requests, request_bytes, replies, reply_bytes, outcome: Ok(()) })
     }
 }

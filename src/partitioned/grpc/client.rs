@@ -1,5 +1,8 @@
 //! The connection to one peer.
 //!
+//! It opens at the first call, and again after it has failed. A call goes out as requests of at
+//! most [`MAX_IDS`] ids, one after another, whose replies are copied into one buffer.
+//!
 //! There are no heartbeats, which would take a slow rank for a dead one. A dead process resets
 //! its connections, and anything else that stays silent runs into the caller's deadline.
 
@@ -22,19 +25,19 @@ use tonic::codegen::{BoxFuture, Service};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::{Code, Status};
 
-use super::proto::FetchRequest;
-use super::proto::rows_client::RowsClient;
-use super::stream::{Stream, Tcp};
-use super::{
+use super::protocol::proto::FetchRequest;
+use super::protocol::proto::rows_client::RowsClient;
+use super::protocol::{
     CHUNK_BYTES, CONNECTION_WINDOW, FRAME_BYTES, MAX_IDS, MAX_STREAMS, STREAM_WINDOW, TOKEN_KEY,
-    tls,
 };
+use super::stream::{ByteStream, Tcp};
+use super::tls;
 use crate::error::{Error, Result, ensure, error};
 use crate::host::scratch::Scratch;
 use crate::host::sockets::{self, Listed};
 use crate::host::{descriptor, memory};
+use crate::partitioned::call::Call;
 use crate::partitioned::credentials::Credentials;
-use crate::partitioned::fetch::Call;
 use crate::simd::copy::{STREAM_BYTES, copy_past_cache};
 
 /// A [`Call`] that owns its ids and has room for its reply.
@@ -48,11 +51,17 @@ pub(super) struct Request {
 }
 
 impl Request {
-    pub(super) fn new(&Call { table, row_bytes, ids, timeout, .. }: &Call) -> Result<Self> {
-        let mut copy = memory::zeroed(ids.len(), "ids")?;
-        copy.copy_from_slice(ids);
-        let rows = Scratch::new(ids.len().saturating_mul(row_bytes))?;
-        Ok(Self { table: table as u32, ids: copy, row_bytes, rows, start: Instant::now(), timeout })
+    pub(super) fn new(call: &Call) -> Result<Self> {
+        let mut ids = memory::zeroed(call.ids.len(), "ids")?;
+        ids.copy_from_slice(call.ids);
+        Ok(Self {
+            table: call.table as u32,
+            ids,
+            row_bytes: call.row_bytes,
+            rows: Scratch::new(call.ids.len().saturating_mul(call.row_bytes))?,
+            start: Instant::now(),
+            timeout: call.timeout,
+        })
     }
 
     fn time_left(&self) -> Duration {
@@ -60,10 +69,11 @@ impl Request {
     }
 }
 
+/// An open HTTP/2 connection, as tonic sends through it.
 #[derive(Clone)]
 pub(super) struct Channel {
     sender: SendRequest<Body>,
-    /// A place for each request that the server has yet to answer, cancelled or not. Otherwise a
+    /// A permit for each request that the server has yet to answer, cancelled or not. Otherwise a
     /// stalled server would wake up to any number of cancelled ones, and end the connection as it
     /// does under attack.
     unanswered: Arc<Semaphore>,
@@ -102,27 +112,31 @@ impl Link {
         }
     }
 
-    pub(super) async fn fetch(&self, mut request: Request) -> Result<Scratch> {
-        let left = request.time_left();
-        let outcome =
-            tokio::time::timeout(left, self.ask(&mut request)).await.unwrap_or_else(|_| {
+    pub(super) async fn fetch(&self, mut call: Request) -> Result<Scratch> {
+        let outcome = tokio::time::timeout(call.time_left(), self.send(&mut call)).await;
+        let error = match outcome {
+            Ok(Ok(())) => return Ok(call.rows),
+            Ok(Err(error)) => error,
+            Err(_elapsed) => {
                 // After a cut link, the old connection may wait minutes before it tries again.
-                drop(self.channel.try_lock().map(|mut channel| channel.take()));
-                Err(error!(
+                if let Ok(mut channel) = self.channel.try_lock() {
+                    *channel = None;
+                }
+                error!(
                     Timeout,
                     "no full answer within {} s; the rank is stopped, slow or cut off",
-                    request.timeout.as_secs_f64()
-                ))
-            });
-        let named =
-            |error: Error| error.about(format_args!("rank {} at {}", self.rank, self.address));
-        outcome.map(|()| request.rows).map_err(named)
+                    call.timeout.as_secs_f64()
+                )
+            }
+        };
+        Err(error.about(format_args!("rank {} at {}", self.rank, self.address)))
     }
 
-    async fn ask(&self, request: &mut Request) -> Result<()> {
-        let time_left = request.time_left();
-        let row_bytes = request.row_bytes;
-        let mut rest = &mut request.rows[..];
+    /// Sends the call's requests, and fills its rows from their replies.
+    async fn send(&self, call: &mut Request) -> Result<()> {
+        let time_left = call.time_left();
+        let row_bytes = call.row_bytes;
+        let mut rest = &mut call.rows[..];
         let copy = match rest.len() >= STREAM_BYTES {
             true => copy_past_cache,
             false => |from: &[u8], to: &mut [u8]| to.copy_from_slice(from),
@@ -132,23 +146,23 @@ impl Link {
         let unanswered = channel.unanswered.clone();
         let client = RowsClient::with_origin(channel, origin)
             .max_decoding_message_size(CHUNK_BYTES.max(row_bytes) + 16);
-        for ids in request.ids.chunks(MAX_IDS) {
+        for ids in call.ids.chunks(MAX_IDS) {
             let mut missing = rest.split_off_mut(..ids.len() * row_bytes).expect("it has room");
-            let place = unanswered.clone().acquire_owned().await;
+            let permit = unanswered.clone().acquire_owned().await;
             let ids = memory::collect(ids.iter().copied(), "a request")?;
-            let mut call = tonic::Request::new(FetchRequest { table: request.table, ids });
-            call.metadata_mut().insert(TOKEN_KEY, self.token.clone());
+            let mut request = tonic::Request::new(FetchRequest { table: call.table, ids });
+            request.metadata_mut().insert(TOKEN_KEY, self.token.clone());
             let mut client = client.clone();
             // A task of its own, so that it outlives a cancel.
             let answer = tokio::spawn(async move {
-                let _place = place;
-                tokio::time::timeout(time_left, client.fetch(call)).await
+                let _permit = permit;
+                tokio::time::timeout(time_left, client.fetch(request)).await
             });
             let answer = answer.await.map_err(|_| error!(Cancelled, "the store was closed"))?;
             // The fetch's own deadline is no later than this one.
             let Ok(answer) = answer else { return std::future::pending().await };
-            let mut replies = answer.map_err(refused)?.into_inner();
-            while let Some(reply) = replies.message().await.map_err(refused)? {
+            let mut replies = answer.map_err(error_of)?.into_inner();
+            while let Some(reply) = replies.message().await.map_err(error_of)? {
                 let target = missing.split_off_mut(..reply.rows.len());
                 let target = target.ok_or_else(|| error!(Peer, "its reply is too long"))?;
                 copy(&reply.rows, target);
@@ -174,15 +188,15 @@ impl Link {
             .max_local_error_reset_streams(None)
             .handshake(TokioIo::new(stream))
             .await
-            .map_err(|cause| lost(&cause))?;
+            .map_err(|cause| peer_lost(&cause))?;
         // Its failure reaches each request on it.
         tokio::spawn(connection);
         let unanswered = Arc::new(Semaphore::new(MAX_STREAMS as usize));
         Ok(cached.insert(Channel { sender, unanswered }).clone())
     }
 
-    async fn open_stream(&self) -> Result<Box<dyn Stream>> {
-        let tcp = connect(&self.address).await.map_err(|cause| lost(&cause))?;
+    async fn open_stream(&self) -> Result<Box<dyn ByteStream>> {
+        let tcp = connect(&self.address).await.map_err(|cause| peer_lost(&cause))?;
         let Some(tls) = &self.tls else { return Ok(Box::new(tcp)) };
         let name = "rowfeed".try_into().expect("it is a valid name");
         match tls.connect(name, tcp.buffered()).await {
@@ -192,7 +206,7 @@ impl Link {
                 "what answers there does not have the rank's key; another job may have the address \
                  now ({cause})"
             )),
-            Err(cause) => Err(lost(&cause)),
+            Err(cause) => Err(peer_lost(&cause)),
         }
     }
 }
@@ -222,14 +236,15 @@ async fn connect(address: &str) -> io::Result<Tcp> {
     Err(failure)
 }
 
-fn lost(mut cause: &dyn std::error::Error) -> Error {
+fn peer_lost(mut cause: &dyn std::error::Error) -> Error {
     while let Some(deeper) = cause.source() {
         cause = deeper;
     }
     error!(Peer, "the rank has died, has closed its store or cannot be reached ({cause})")
 }
 
-fn refused(status: Status) -> Error {
+/// The error for a status of proto/rows.proto, or for a failure of the connection.
+fn error_of(status: Status) -> Error {
     let message = status.message();
     match status.code() {
         Code::NotFound => error!(BadId, "{message}"),
@@ -240,8 +255,8 @@ fn refused(status: Status) -> Error {
         }
         Code::InvalidArgument | Code::OutOfRange | Code::Aborted => error!(Peer, "{message}"),
         _ => match std::error::Error::source(&status) {
-            Some(cause) => lost(cause),
-            None => lost(&io::Error::other(message)),
+            Some(cause) => peer_lost(cause),
+            None => peer_lost(&io::Error::other(message)),
         },
     }
 }

@@ -2,17 +2,18 @@
 //!
 //! tonic runs straight on hyper's HTTP/2, without its own transport, because we must open every
 //! socket ourselves for a forked child to close it.
+//!
+//! `protocol` has the messages and limits. `stream` and `tls` carry the bytes of a connection, whose
+//! two ends are `client` and `server`. `runtime` has the threads that run both, and `wait_group`
+//! counts what they have in progress. This file starts and stops it all.
 
 mod client;
+mod protocol;
 mod runtime;
 mod server;
 mod stream;
 mod tls;
-
-#[allow(unreachable_pub, missing_docs, clippy::all)]
-mod proto {
-    include!("../../../proto/rows.rs");
-}
+mod wait_group;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -20,78 +21,69 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
-use self::client::Link;
+use self::client::{Link, Request};
 use self::runtime::Runtime;
 pub(super) use self::runtime::Task;
 pub(super) use self::server::Listener;
+use self::server::Load;
 pub(super) use self::tls::public_key;
-use super::Partitioned;
-use super::fetch::{Call, Delivery};
+use self::wait_group::Pending;
+use super::call::Call;
+use super::catalog::Catalog;
+use super::credentials::Credentials;
 use crate::error::{Result, ensure};
 use crate::host::fork::ProcessLocal;
-use crate::host::interrupt;
+use crate::host::scratch::Scratch;
 
-const TOKEN_KEY: &str = "rowfeed-token";
-/// The most ids in one request. A longer lookup takes several.
-const MAX_IDS: usize = 1 << 17;
-/// The rows in one message of a reply: they stay in cache from the gather to the socket.
-const CHUNK_BYTES: usize = 128 << 10;
-/// The largest HTTP/2 frame. With the default of 16 KiB, system calls cost more than the copying.
-const FRAME_BYTES: u32 = 1 << 20;
-/// Bytes that may be on their way on one stream, and on one connection. With more, the kernel's
-/// buffers fall out of cache.
-const STREAM_WINDOW: u32 = 1 << 20;
-const CONNECTION_WINDOW: u32 = 2 * MAX_STREAMS * STREAM_WINDOW;
-/// Requests in progress on one connection. A client queues the rest.
-const MAX_STREAMS: u32 = 32;
 /// How long a closing server waits for idle callers to take their last bytes and hang up.
 const LINGER: Duration = Duration::from_secs(2);
 
-/// Counts things in progress: each holds a clone.
-#[derive(Clone, Default)]
-struct Pending(Arc<()>);
-
-impl Pending {
-    fn any(&self) -> bool {
-        Arc::strong_count(&self.0) > 1
-    }
-
-    fn wait(&self, patience: Duration) -> Result<()> {
-        wait_while(patience, || self.any())
-    }
-}
-
-fn wait_while(patience: Duration, mut busy: impl FnMut() -> bool) -> Result<()> {
-    let start = Instant::now();
-    while busy() && start.elapsed() < patience {
-        std::thread::sleep(Duration::from_millis(1));
-        interrupt::check()?;
-    }
-    Ok(())
-}
-
+/// What a process has once it fetches or serves.
 struct Running {
     runtime: Runtime,
     /// By rank.
-    links: HashMap<usize, Arc<Link>>,
+    clients: HashMap<usize, Arc<Link>>,
     /// The server stops accepting, and asks its callers to hang up, when this is dropped.
     serving: watch::Sender<()>,
-    /// This process's own requests.
+    /// This process's own calls.
     calls: Pending,
-    server: Arc<server::Load>,
+    server: Arc<Load>,
 }
 
 impl Running {
     fn start() -> Result<Self> {
-        let runtime = Runtime::start()?;
-        let (links, serving, calls, server) = Default::default();
-        Ok(Self { runtime, links, serving, calls, server })
+        Ok(Self {
+            runtime: Runtime::start()?,
+            clients: HashMap::new(),
+            serving: watch::Sender::default(),
+            calls: Pending::default(),
+            server: Arc::default(),
+        })
+    }
+
+    /// Lets what is in progress end for at most `timeout`, and then stops the threads.
+    fn stop(self, timeout: Duration) -> Result<()> {
+        if self.runtime.handle().is_err() {
+            // Dropping any part of it would wake the runtime.
+            std::mem::forget(self);
+            return Ok(());
+        }
+        // The runtime is dropped last, also after an interrupt.
+        let Self { runtime: _runtime, clients, serving, calls, server } = self;
+        drop(clients);
+        let start = Instant::now();
+        let time_left = || timeout.saturating_sub(start.elapsed());
+        server.wait_until_idle(timeout / 2)?;
+        drop(serving);
+        calls.wait(time_left())?;
+        server.replies.wait(time_left())?;
+        server.connections.wait(time_left().min(LINGER))
     }
 }
 
 #[derive(Default)]
 struct State {
-    running: Option<Running>,
+    transport: Option<Running>,
     closed: bool,
 }
 
@@ -103,58 +95,55 @@ impl Network {
         Self(ProcessLocal::new())
     }
 
-    fn with<T>(&self, work: impl FnOnce(&mut Running) -> Result<T>) -> Result<T> {
+    fn with_transport<T>(&self, work: impl FnOnce(&mut Running) -> Result<T>) -> Result<T> {
         let mut state = self.0.lock();
         ensure!(!state.closed, InvalidArgument, "the partitioned store is closed");
-        match &mut state.running {
-            Some(running) => work(running),
+        match &mut state.transport {
+            Some(transport) => work(transport),
             none => work(none.insert(Running::start()?)),
         }
     }
 
-    pub(super) fn serve(&self, listener: Listener, parts: &Partitioned) -> Result<()> {
-        self.with(|running| {
-            let _entered = running.runtime.handle()?.enter();
-            listener.serve(parts, running.server.clone(), running.serving.subscribe())
+    /// Answers the callers of `listener` until the close.
+    pub(super) fn serve(
+        &self,
+        listener: Listener,
+        catalog: &Arc<Catalog>,
+        credentials: &Credentials,
+    ) -> Result<()> {
+        self.with_transport(|transport| {
+            let _entered = transport.runtime.handle()?.enter();
+            let activity = transport.server.clone();
+            listener.serve(catalog.clone(), credentials, activity, transport.serving.subscribe())
         })
     }
 
-    pub(super) fn call(&self, call: &Call, delivery: Delivery) -> Result<Task> {
-        let request = client::Request::new(call)?;
-        self.with(|running| {
-            let link = running
-                .links
-                .entry(call.rank)
-                .or_insert_with(|| Arc::new(Link::new(call.rank, call.address, call.credentials)));
-            let link = link.clone();
-            let pending = running.calls.clone();
-            running.runtime.spawn(async move {
-                delivery.deliver(link.fetch(request).await);
-                drop(pending);
+    /// Starts a call. A background thread gives its outcome to `on_reply`, or drops that unused if
+    /// the call is aborted or the network closes.
+    pub(super) fn call(
+        &self,
+        call: &Call,
+        on_reply: impl FnOnce(Result<Scratch>) + Send + 'static,
+    ) -> Result<Task> {
+        let owned = Request::new(call)?;
+        self.with_transport(|transport| {
+            let new_client = || Arc::new(Link::new(call.rank, call.address, call.credentials));
+            let client = transport.clients.entry(call.rank).or_insert_with(new_client).clone();
+            let in_progress = transport.calls.clone();
+            transport.runtime.spawn(async move {
+                on_reply(client.fetch(owned).await);
+                drop(in_progress);
             })
         })
     }
 
-    pub(super) fn close(&self, patience: Duration) -> Result<()> {
-        let closed = State { running: None, closed: true };
-        let State { running, .. } = std::mem::replace(&mut *self.0.lock(), closed);
-        let Some(running) = running else { return Ok(()) };
-        if running.runtime.handle().is_err() {
-            // Dropping any part of it would wake the runtime.
-            std::mem::forget(running);
-            return Ok(());
+    pub(super) fn close(&self, timeout: Duration) -> Result<()> {
+        let closed = State { transport: None, closed: true };
+        let before = std::mem::replace(&mut *self.0.lock(), closed);
+        match before.transport {
+            Some(transport) => transport.stop(timeout),
+            None => Ok(()),
         }
-        let Running { runtime, links, serving, calls, server } = running;
-        drop(links);
-        let start = Instant::now();
-        let left = || patience.saturating_sub(start.elapsed());
-        let drained = (server.await_lull(patience / 2))
-            .map(|()| drop(serving))
-            .and_then(|()| calls.wait(left()))
-            .and_then(|()| server.replies.wait(left()))
-            .and_then(|()| server.connections.wait(left().min(LINGER)));
-        drop(runtime);
-        drained
     }
 }
 

@@ -1,4 +1,7 @@
 //! The threads that run a store's server and connections, as guests in the program's process.
+//!
+//! They are a tokio runtime that takes none of the program's signals, and that is never touched
+//! again once the program has closed its descriptors.
 
 use std::io;
 use std::sync::Arc;
@@ -72,14 +75,14 @@ impl Drop for Runtime {
     }
 }
 
-/// One request in progress.
+/// One call in progress.
 pub(in crate::partitioned) struct Task {
     task: AbortHandle,
     sentinel: Sentinel,
 }
 
 impl Task {
-    /// Fails if the request can never end.
+    /// Fails if the call can never end.
     pub(in crate::partitioned) fn ensure_running(&self) -> Result<()> {
         self.sentinel.check()
     }

@@ -1,4 +1,8 @@
 //! Answers the fetches of other ranks and their workers.
+//!
+//! Each connection is a task. It checks the caller's key in the TLS handshake, and the job's token
+//! on every request. A request's ids are all looked up first, so that a bad one fails it before
+//! any row is sent. The rows are then read from the table a chunk at a time.
 
 use std::future::poll_fn;
 use std::hint::black_box;
@@ -22,14 +26,17 @@ use tonic::codegen::InterceptedService;
 use tonic::codegen::tokio_stream::{self, Stream};
 use tonic::{Request, Response, Status};
 
-use super::proto::rows_server::{Rows, RowsServer};
-use super::proto::{FetchReply, FetchRequest};
-use super::stream::{self, Tcp};
-use super::{CHUNK_BYTES, FRAME_BYTES, MAX_IDS, MAX_STREAMS, Pending, TOKEN_KEY, tls, wait_while};
+use super::protocol::proto::rows_server::{Rows, RowsServer};
+use super::protocol::proto::{FetchReply, FetchRequest};
+use super::protocol::{CHUNK_BYTES, FRAME_BYTES, MAX_IDS, MAX_STREAMS, TOKEN_KEY};
+use super::stream::{ByteStream, Tcp};
+use super::tls;
+use super::wait_group::{Pending, wait_while};
 use crate::error::{Error, Kind, Result, error};
 use crate::host::sockets::{self, Listed, Listing};
 use crate::host::{descriptor, memory, parallel};
-use crate::partitioned::{Counters, Partitioned, Table, count};
+use crate::partitioned::catalog::Catalog;
+use crate::partitioned::credentials::Credentials;
 use crate::table::Form;
 
 /// Protobuf lets a caller send ids unpacked, each with a byte before it.
@@ -37,9 +44,9 @@ const MAX_REQUEST_BYTES: usize = MAX_IDS * (1 + size_of::<i64>()) + 16;
 /// Later callers wait in the listener's backlog.
 const MAX_CONNECTIONS: usize = 16384;
 /// A connection that takes longer to show its key, or then its token, is dropped.
-const GRACE: Duration = Duration::from_secs(30);
+const AUTHENTICATION_TIMEOUT: Duration = Duration::from_secs(30);
 /// After this much silence a closing server takes its callers to have finished.
-const LULL: Duration = Duration::from_millis(500);
+const IDLE: Duration = Duration::from_millis(500);
 /// After this much silence the kernel checks that a caller's host is still there.
 const KEEPALIVE: Duration = Duration::from_secs(120);
 
@@ -54,14 +61,16 @@ pub(super) struct Load {
 impl Load {
     /// Waits until the callers have hung up or gone quiet. A fetch in progress may have requests
     /// still to send, which a server that has begun to stop would refuse.
-    pub(super) fn await_lull(&self, patience: Duration) -> Result<()> {
-        let (mut seen, mut since) = (0, Instant::now());
-        wait_while(patience, || {
+    pub(super) fn wait_until_idle(&self, timeout: Duration) -> Result<()> {
+        let mut seen = 0;
+        let mut idle_since = Instant::now();
+        wait_while(timeout, || {
             let requests = self.requests.load(Ordering::Relaxed);
-            if requests != seen || self.replies.any() {
-                (seen, since) = (requests, Instant::now());
+            if requests != seen || self.replies.is_busy() {
+                seen = requests;
+                idle_since = Instant::now();
             }
-            self.connections.any() && since.elapsed() < LULL
+            self.connections.is_busy() && idle_since.elapsed() < IDLE
         })
     }
 }
@@ -114,8 +123,9 @@ impl Listener {
     /// Serves on the current runtime until the sender of `open` is dropped.
     pub(super) fn serve(
         self,
-        parts: &Partitioned,
-        load: Arc<Load>,
+        catalog: Arc<Catalog>,
+        credentials: &Credentials,
+        activity: Arc<Load>,
         mut open: watch::Receiver<()>,
     ) -> Result<()> {
         let Self { socket, listing } = self;
@@ -123,30 +133,34 @@ impl Listener {
             .map_err(|cause| Error::io("cannot start the server", cause))?;
         let listener = Listed::new(listener, listing);
         let server = Arc::new(Server {
-            tables: parts.tables.clone(),
-            counters: parts.counters.clone(),
-            token: parts.credentials.token_text(),
-            tls: parts.credentials.keys.as_ref().map(tls::acceptor),
-            load,
+            catalog,
+            token: credentials.token_text(),
+            tls: credentials.keys.as_ref().map(tls::acceptor),
+            activity,
         });
-        let (room, for_callers) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), open.clone());
-        let accepting = async move {
-            while let Ok(place) = room.clone().acquire_owned().await {
-                match accept(&listener).await {
-                    Ok(stream) => {
-                        let held = (place, server.load.connections.clone());
-                        let conversation = converse(server.clone(), stream, for_callers.clone());
-                        tokio::spawn(async move { (conversation.await, drop(held)) });
-                    }
-                    // Most likely the process is out of descriptors, for now.
-                    Err(_) => sleep(Duration::from_millis(50)).await,
-                }
-            }
-        };
+        let accepting = accept_all(listener, server, open.clone());
         tokio::spawn(async move {
             tokio::select! { () = accepting => {}, _ = open.changed() => {} }
         });
         Ok(())
+    }
+}
+
+async fn accept_all(listener: Listed<TcpListener>, server: Arc<Server>, open: watch::Receiver<()>) {
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
+        let Ok(tcp) = accept(&listener).await else {
+            // Most likely the process is out of descriptors, for now.
+            sleep(Duration::from_millis(50)).await;
+            continue;
+        };
+        let in_progress = server.activity.connections.clone();
+        let connection = serve_connection(server.clone(), tcp, open.clone());
+        tokio::spawn(async move {
+            connection.await;
+            drop(in_progress);
+            drop(permit);
+        });
     }
 }
 
@@ -168,27 +182,27 @@ async fn accept(listener: &Listed<TcpListener>) -> io::Result<Tcp> {
 }
 
 /// Serves one connection. How it ends concerns only the caller.
-async fn converse(server: Arc<Server>, tcp: Tcp, mut open: watch::Receiver<()>) {
-    let stream: Box<dyn stream::Stream> = match &server.tls {
+async fn serve_connection(server: Arc<Server>, tcp: Tcp, mut open: watch::Receiver<()>) {
+    let stream: Box<dyn ByteStream> = match &server.tls {
         None => Box::new(tcp),
         Some(tls) => tokio::select! {
-            shaken = timeout(GRACE, tls.accept(tcp.buffered())) => match shaken {
+            handshake = timeout(AUTHENTICATION_TIMEOUT, tls.accept(tcp.buffered())) => match handshake {
                 Ok(Ok(stream)) => Box::new(stream),
                 _ => return,
             },
             _ = open.changed() => return,
         },
     };
-    let trusted = Arc::new(AtomicBool::new(false));
+    let authenticated = Arc::new(AtomicBool::new(false));
     let rows = RowsServer::from_arc(server.clone()).max_decoding_message_size(MAX_REQUEST_BYTES);
-    let shown = trusted.clone();
+    let accepted = authenticated.clone();
     // This runs on the headers, before any of the request is decoded.
     let guarded = InterceptedService::new(rows, move |request: Request<()>| {
         let token = request.metadata().get(TOKEN_KEY).map_or(&[][..], |token| token.as_bytes());
         if !same_in_constant_time(token, server.token.as_bytes()) {
             return Err(Status::unauthenticated("the caller does not have this job's token"));
         }
-        shown.store(true, Ordering::Relaxed);
+        accepted.store(true, Ordering::Relaxed);
         Ok(request)
     });
     let mut builder = Builder::new(TokioExecutor::new());
@@ -199,16 +213,16 @@ async fn converse(server: Arc<Server>, tcp: Tcp, mut open: watch::Receiver<()>) 
     let connection =
         builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(guarded));
     let mut connection = pin!(connection);
-    let stranger = async {
-        sleep(GRACE).await;
-        if trusted.load(Ordering::Relaxed) {
+    let unauthenticated_too_long = async {
+        sleep(AUTHENTICATION_TIMEOUT).await;
+        if authenticated.load(Ordering::Relaxed) {
             std::future::pending::<()>().await;
         }
     };
     tokio::select! {
         biased;
         _ = &mut connection => {}
-        () = stranger => {}
+        () = unauthenticated_too_long => {}
         _ = open.changed() => {
             connection.as_mut().graceful_shutdown();
             let _ = connection.await;
@@ -222,11 +236,10 @@ fn same_in_constant_time(a: &[u8], b: &[u8]) -> bool {
 }
 
 struct Server {
-    tables: Arc<[Table]>,
-    counters: Arc<Counters>,
+    catalog: Arc<Catalog>,
     token: String,
     tls: Option<TlsAcceptor>,
-    load: Arc<Load>,
+    activity: Arc<Load>,
 }
 
 /// The codes are those of proto/rows.proto.
@@ -247,22 +260,24 @@ impl Rows for Server {
         request: Request<FetchRequest>,
     ) -> tonic::Result<Response<Self::FetchStream>> {
         let FetchRequest { table: position, ids } = request.into_inner();
-        self.load.requests.fetch_add(1, Ordering::Relaxed);
+        self.activity.requests.fetch_add(1, Ordering::Relaxed);
         if ids.len() > MAX_IDS {
             let message = format!("the request has {} ids, but the limit is {MAX_IDS}", ids.len());
             return Err(Status::out_of_range(message));
         }
-        let table = self.tables.get(position as usize);
+        let table = self.catalog.tables.get(position as usize);
         let table =
             table.ok_or_else(|| Status::invalid_argument(format!("no table {position}")))?;
-        let (rows, bytes) = (table.rows_for_peer(&ids).map_err(status)?, table.row_bytes());
-        count(&self.counters.served_rows, rows.len());
-        let (store, pending) = (table.store.clone(), self.load.replies.clone());
-        // Each message is gathered when the connection has room for it.
-        let chunks = parallel::ranges(rows.len(), (CHUNK_BYTES / bytes.max(1)).max(1));
+        let rows = table.rows_for_peer(&ids).map_err(status)?;
+        self.catalog.counters.served.add(rows.len());
+        let row_bytes = table.stored_row_bytes();
+        let store = table.store.clone();
+        let in_progress = self.activity.replies.clone();
+        // Each message is read when the connection has room for it.
+        let chunks = parallel::ranges(rows.len(), (CHUNK_BYTES / row_bytes.max(1)).max(1));
         let replies = chunks.map(move |chunk| {
-            let _held = &pending;
-            let mut out = memory::zeroed(chunk.len() * bytes, "a reply").map_err(status)?;
+            let _held_by_the_stream = &in_progress;
+            let mut out = memory::zeroed(chunk.len() * row_bytes, "a reply").map_err(status)?;
             store.read(&rows[chunk], Form::Stored, &mut out).map_err(status)?;
             Ok(FetchReply { rows: out.into() })
         });

@@ -12,10 +12,11 @@ use crate::host::sockets::Listed;
 /// rustls reads 4 KiB at a time, and a system call for each would cost more than the decryption.
 const READ_AHEAD: usize = 128 << 10;
 
-pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+pub(super) trait ByteStream: AsyncRead + AsyncWrite + Send + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> ByteStream for T {}
 
+/// A TCP stream that fails, and does not touch its descriptor, once the program has closed that.
 pub(super) struct Tcp(pub(super) Listed<TcpStream>);
 
 impl Tcp {
@@ -29,16 +30,22 @@ impl Tcp {
     }
 }
 
-type Done<T> = Poll<io::Result<T>>;
-
 impl AsyncRead for Tcp {
-    fn poll_read(self: Pin<&mut Self>, context: &mut Context, to: &mut ReadBuf) -> Done<()> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        to: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
         self.stream()?.poll_read(context, to)
     }
 }
 
 impl AsyncWrite for Tcp {
-    fn poll_write(self: Pin<&mut Self>, context: &mut Context, from: &[u8]) -> Done<usize> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        from: &[u8],
+    ) -> Poll<io::Result<usize>> {
         self.stream()?.poll_write(context, from)
     }
 
@@ -46,7 +53,7 @@ impl AsyncWrite for Tcp {
         self: Pin<&mut Self>,
         context: &mut Context,
         from: &[IoSlice],
-    ) -> Done<usize> {
+    ) -> Poll<io::Result<usize>> {
         self.stream()?.poll_write_vectored(context, from)
     }
 
@@ -55,11 +62,11 @@ impl AsyncWrite for Tcp {
     }
 
     /// A TCP stream holds nothing back.
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Done<()> {
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context) -> Done<()> {
+    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
         self.stream()?.poll_shutdown(context)
     }
 }

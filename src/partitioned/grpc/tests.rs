@@ -1,37 +1,38 @@
 //! The server's guards, seen from a plain gRPC client.
 
-use std::sync::atomic::Ordering;
+use std::sync::Arc;
+use std::time::Duration;
 
 use hyper::http::Uri;
 use prost::Message;
 use tokio::runtime::Builder;
 use tonic::{Code, Streaming};
 
-use super::proto::rows_client::RowsClient;
-use super::proto::{FetchReply, FetchRequest};
-use super::*;
+use super::client::Link;
+use super::protocol::proto::rows_client::RowsClient;
+use super::protocol::proto::{FetchReply, FetchRequest};
+use super::protocol::{CHUNK_BYTES, MAX_IDS, MAX_STREAMS, STREAM_WINDOW, TOKEN_KEY};
 use crate::comm::{Alone, Communicator};
 use crate::error::error;
-use crate::partitioned::Options;
-use crate::partitioned::tests::{part, rows_of};
+use crate::partitioned::tests::{NETWORK, rows_of, table};
+use crate::partitioned::{Options, Partitioned};
 
 const WIDTH: usize = 4096;
 
 struct Caller {
-    link: Link,
+    client: Link,
     token: String,
     parts: Partitioned,
 }
 
 impl Caller {
     fn new() -> Self {
-        let listen = Some("127.0.0.1:0");
-        let options = Options { partition: 0, listen, map_same_host: false, encrypt: true };
-        let arguments = (vec![part("x", WIDTH, &[0, 1], &[0, 0])], options);
+        let options = Options { listen: Some("127.0.0.1:0"), ..NETWORK };
+        let arguments = (vec![table("x", WIDTH, &[0, 1], &[0, 0])], options);
         let comm: Arc<dyn Communicator> = Arc::new(Alone);
-        let parts = Partitioned::connect(&comm, Ok(arguments)).unwrap();
-        let link = Link::new(0, parts.me.address.as_ref().unwrap(), &parts.credentials);
-        Self { link, token: parts.credentials.token_text(), parts }
+        let parts = Partitioned::new(&comm, Ok(arguments)).unwrap();
+        let client = Link::new(0, parts.info().address.as_ref().unwrap(), &parts.credentials);
+        Self { client, token: parts.credentials.token_text(), parts }
     }
 
     async fn call(
@@ -52,12 +53,13 @@ impl Caller {
         if let Some(token) = token {
             request.metadata_mut().insert(TOKEN_KEY, token.parse().unwrap());
         }
-        let (channel, origin) = (self.link.channel().await.unwrap(), Uri::from_static("http://x"));
+        let channel = self.client.channel().await.unwrap();
+        let origin = Uri::from_static("http://x");
         Ok(RowsClient::with_origin(channel, origin).fetch(request).await?.into_inner())
     }
 
     fn served(&self) -> usize {
-        self.parts.counters.served_rows.load(Ordering::Relaxed) as usize
+        self.parts.counters().served.get() as usize
     }
 }
 
@@ -87,9 +89,9 @@ fn only_the_token_of_this_job_opens_the_server() {
 fn the_server_of_another_job_is_not_sent_the_token() {
     let other = Caller::new();
     with_caller(async |caller| {
-        let link =
-            Link::new(0, other.parts.me.address.as_ref().unwrap(), &caller.parts.credentials);
-        let refusal = link.channel().await.err().unwrap();
+        let client =
+            Link::new(0, other.parts.info().address.as_ref().unwrap(), &caller.parts.credentials);
+        let refusal = client.channel().await.err().unwrap();
         assert!(refusal.message.contains("does not have the rank's key"), "{refusal}");
     });
 }
@@ -128,16 +130,16 @@ fn a_connection_has_only_so_many_requests_in_progress() {
 
 #[test]
 fn fuzz_fetch_requests() {
-    let (caller, runtime) = (Caller::new(), Builder::new_current_thread().enable_all().build());
-    let runtime = runtime.unwrap();
+    let caller = Caller::new();
+    let runtime = Builder::new_current_thread().enable_all().build().unwrap();
     let seeds = [vec![], vec![1], vec![0, 1, 1, 0]].map(|ids| FetchRequest { table: 0, ids });
     crate::fuzz::run(&seeds.map(|request| request.encode_to_vec()), |input| {
         let request = FetchRequest::decode(input).map_err(|cause| error!(BadFormat, "{cause}"))?;
         let held = request.table == 0 && request.ids.iter().all(|id| (0..2).contains(id));
         let expected = held.then(|| rows_of(&request.ids, WIDTH));
         let rows = runtime.block_on(async {
-            let (mut replies, mut rows) =
-                (caller.send(Some(&caller.token), request).await?, vec![]);
+            let mut replies = caller.send(Some(&caller.token), request).await?;
+            let mut rows = Vec::new();
             while let Some(reply) = replies.message().await? {
                 rows.extend(reply.rows);
             }

@@ -1,13 +1,13 @@
-//! Which rows of a whole table each partition gets.
+//! Which rows of a whole table each partition gets: those that it owns, and the hottest of the rest.
+//!
+//! The rows are sorted by id once. Each partition then takes one pass over them with the book.
 
 use crate::array::Array;
 use crate::error::{Result, ensure, error};
 use crate::host::sort::{Keyed, hottest_first, lowest};
 use crate::host::{interrupt, memory, parallel};
-use crate::partitioned::Book;
-use crate::partitioned::plan::check_now_and_then;
-use crate::table::Storage;
-use crate::table::Tensor;
+use crate::partitioned::book::Book;
+use crate::table::{Storage, Tensor};
 
 /// Rows that are handled between two looks for an interrupt.
 const BLOCK: usize = 1 << 17;
@@ -54,7 +54,7 @@ impl<'a> ById<'a> {
         ensure!(count == rows, InvalidArgument, "there are {count} ids, but {rows} rows");
         let mut order = memory::with_capacity(rows, "ids")?;
         for (row, &id) in memory::ids(ids)?.iter().enumerate() {
-            check_now_and_then(row)?;
+            interrupt::check_at(row + 1)?;
             ensure!(
                 (0..covered as i64).contains(&id),
                 InvalidArgument,
@@ -81,16 +81,6 @@ impl<'a> ById<'a> {
         self.order.as_ref().map_or(position, |order| order[position].1) as i64
     }
 
-    /// The number of partitions that the book names.
-    pub(super) fn partitions(&self) -> Result<usize> {
-        if let Book::Ranges(bounds) = self.table.book {
-            return Ok(bounds.len() - 1);
-        }
-        let mut partitions = 0;
-        self.table.book.scan(0, |_, owner| partitions = partitions.max(owner + 1))?;
-        Ok(partitions)
-    }
-
     /// How much `partition` wants each id.
     fn scores(&self, hotness: &Array, partition: usize, partitions: usize) -> Result<Vec<f64>> {
         let ids = self.table.book.len();
@@ -112,7 +102,7 @@ impl<'a> ById<'a> {
     }
 
     /// The rows that `partition` owns, by ascending id, then those that it caches, hottest first.
-    pub(super) fn share(
+    pub(super) fn rows_of(
         &self,
         partition: usize,
         partitions: usize,
@@ -121,8 +111,8 @@ impl<'a> ById<'a> {
         let Whole { rows, book, hotness, .. } = self.table;
         let scores = hotness.as_ref().map(|hotness| self.scores(hotness, partition, partitions));
         let scores = scores.transpose()?;
-        let mut held = Vec::new();
-        let mut foreign = Vec::new();
+        let mut owned = Vec::new();
+        let mut others = Vec::new();
         for block in parallel::ranges(rows.len(), BLOCK) {
             interrupt::check()?;
             let ids = memory::collect(block.clone().map(|position| self.id(position)), "ids")?;
@@ -134,21 +124,21 @@ impl<'a> ById<'a> {
                     "the hotness of id {id} is NaN"
                 );
                 if owner == partition as i64 {
-                    memory::reserve(&mut held, 1, "ids")?;
-                    held.push(position);
+                    memory::reserve(&mut owned, 1, "ids")?;
+                    owned.push(position);
                 } else if let Some(score) = score.filter(|_| owner >= 0) {
-                    memory::reserve(&mut foreign, 1, "ids")?;
-                    foreign.push((hottest_first(score), position));
+                    memory::reserve(&mut others, 1, "ids")?;
+                    others.push((hottest_first(score), position));
                 }
             }
         }
-        let cached = lowest(foreign, cache_rows)?;
-        let count = held.len() + cached.len();
+        let cached = lowest(others, cache_rows)?;
+        let count = owned.len() + cached.len();
         let mut ids = memory::with_capacity(count, "ids")?;
         let mut rows = memory::with_capacity(count, "ids")?;
-        let positions = held.into_iter().chain(cached.into_iter().map(|(_, position)| position));
+        let positions = owned.into_iter().chain(cached.into_iter().map(|(_, position)| position));
         for position in positions {
-            check_now_and_then(ids.len())?;
+            interrupt::check_at(ids.len() + 1)?;
             ids.push(self.id(position));
             rows.push(self.row(position));
         }

@@ -1,7 +1,8 @@
-//! Where a split is written until it is complete.
+//! The temporary folder in which a split is written until it is complete.
 //!
-//! A folder that exists is never replaced: it may be private, a mount point or someone's working
-//! folder. The draft lies inside it, so nobody can read the draft who could not read the folder.
+//! A new target appears by one rename. A folder that exists is never replaced: it may be private, a
+//! mount point or someone's working folder. The staging folder then lies inside it, so nobody can
+//! read the one who could not read the other, and the partitions move up at the end.
 
 use std::fs::{self, File};
 use std::io;
@@ -27,7 +28,7 @@ fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
     descriptor::open(|| fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect())
 }
 
-/// Fails unless `target` is absent, or holds nothing but drafts, as a killed split leaves.
+/// Fails unless `target` is absent, or holds nothing but staging folders, as a killed split leaves.
 fn ensure_vacant(root: &Path, target: &Path) -> Result<()> {
     let vacant = match entries(target) {
         Ok(paths) => paths.iter().all(|path| atomic_file::is_temporary(path)),
@@ -79,7 +80,7 @@ impl<'a> Draft<'a> {
         sync(&self.target.join(".."))
     }
 
-    /// Moves all of the draft's folders, or none.
+    /// Moves all of the partitions' folders, or none.
     fn move_contents(&self) -> io::Result<()> {
         let mut folders = entries(&self.temporary)?;
         // Of two splits that end together, the second then fails at its first move.

@@ -1,0 +1,77 @@
+//! Tells a file's format, and has its parser find the rows.
+//!
+//! The first bytes decide where a format has any, so a wrong extension does no harm. The vector
+//! formats have none, and go by their extension.
+
+use std::path::Path;
+
+use super::extension::{extension, has_table_extension};
+use super::npz::Deflated;
+use super::{foreign, npy, npz, safetensors, vectors};
+use crate::error::{Result, ensure, error};
+use crate::table::Extent;
+
+/// Where a table lies in its file.
+pub(crate) enum Layout {
+    InPlace(Extent),
+    /// The extent is of what the member inflates to.
+    Deflated(Extent, Deflated),
+    /// The file may hold a store's ids and codec too, which `safetensors::read` finds.
+    Safetensors,
+}
+
+/// Where the table is in the `bytes` of the file at `path`. `name` picks one of several.
+pub(crate) fn detect(bytes: &[u8], path: &Path, name: Option<&str>) -> Result<Layout> {
+    let extension = extension(path);
+    let unnamed = |extent: Extent| {
+        ensure!(name.is_none(), InvalidArgument, "only .safetensors and .npz have named tensors");
+        Ok(Layout::InPlace(extent))
+    };
+    if bytes.starts_with(npy::MAGIC) {
+        return unnamed(npy::extent(bytes, bytes.len(), path, None)?);
+    }
+    // A vector file can start with anything, so one that is whole is believed.
+    let vectors_error = match vectors::extent(bytes, &extension) {
+        None => None,
+        Some(_) if safetensors::is_valid(bytes) => return Ok(Layout::Safetensors),
+        Some(Ok(extent)) => return unnamed(extent),
+        Some(Err(error)) => Some(error),
+    };
+    if npz::is_likely(bytes) {
+        return Ok(match npz::extent(bytes, path, name)? {
+            (extent, None) => Layout::InPlace(extent),
+            (extent, Some(member)) => Layout::Deflated(extent, member),
+        });
+    }
+    if safetensors::is_likely(bytes) && vectors_error.is_none() {
+        return Ok(Layout::Safetensors);
+    }
+
+    // It is no table. What is left is to find the most helpful error.
+    let size = bytes.len();
+    // The first few bytes of a table may pass for text.
+    if (size > 8 || !has_table_extension(path))
+        && let Some(error) = foreign::explain(bytes, path)
+    {
+        return Err(error);
+    }
+    if let Some(error) = vectors_error {
+        return Err(error);
+    }
+    match extension.as_str() {
+        // Its parser says what is wrong.
+        "safetensors" => Ok(Layout::Safetensors),
+        "npy" | "npz" => Err(error!(
+            BadFormat,
+            "it is truncated or no .{extension} file: its {size} bytes have no header"
+        )),
+        _ if size == 0 => Err(error!(BadFormat, "it is empty")),
+        _ => Err(vectors::misnamed(bytes).unwrap_or_else(|| {
+            error!(
+                BadFormat,
+                "the format is not known; use .npy, .npz, .safetensors, .fvecs, .bvecs, .ivecs, \
+                 .fbin, .f16bin, .ibin, .u8bin or .i8bin"
+            )
+        })),
+    }
+}

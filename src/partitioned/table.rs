@@ -1,0 +1,86 @@
+//! One named table of a partitioned store, as this process holds it: a local store with some of
+//! the rows, and the book that says where the others are.
+
+use super::book::Book;
+use crate::error::{Result, ensure, error};
+use crate::table::{Form, Store};
+
+pub(crate) struct Table {
+    pub(crate) name: String,
+    /// Of the whole table: the ids that the book covers, then the shape of a row.
+    pub(crate) shape: Vec<usize>,
+    pub(crate) store: Store,
+    pub(super) book: Book,
+}
+
+impl Table {
+    pub(crate) fn new(name: &str, store: Store, book: Book) -> Self {
+        let shape = [&[book.len()], &store.shape()[1..]].concat();
+        Self { name: name.into(), shape, store, book }
+    }
+
+    /// Rows cross between ranks as they are stored, so compressed ones stay compressed.
+    pub(super) fn stored_row_bytes(&self) -> usize {
+        self.store.row_bytes_as(Form::Stored)
+    }
+
+    /// The local row of each id that another rank asks for.
+    pub(super) fn rows_for_peer(&self, ids: &[i64]) -> Result<Vec<i64>> {
+        let rows = self.store.find_rows(ids)?;
+        match rows.iter().position(|&row| row < 0) {
+            None => Ok(rows),
+            Some(i) => Err(error!(
+                BadId,
+                "table '{}': the asking rank's book gives id {} to this rank's partition, but its \
+                 store does not hold it",
+                self.name,
+                ids[i]
+            )),
+        }
+    }
+
+    /// A partition's rows without their ids would pass for the rows of ids 0, 1, 2 and so on.
+    pub(super) fn ensure_global_ids(&self, partition: usize) -> Result<()> {
+        if self.store.has_ids() {
+            return Ok(());
+        }
+        let rows = self.store.len();
+        match self.book.next_id_of(partition, rows)? {
+            None => Ok(()),
+            Some(id) => Err(error!(
+                InvalidArgument,
+                "table '{}': partition {partition} owns id {id}, but its store has {rows} rows and \
+                 no id map; give the store ids or id2index, so that it is looked up by global id",
+                self.name
+            )),
+        }
+    }
+
+    /// What all ranks must agree on, in the words of a message.
+    pub(super) fn describe_rows(&self) -> String {
+        let rows = format!("{} rows of shape {:?}", self.store.dtype(), &self.shape[1..]);
+        match self.store.storage() {
+            None => rows,
+            Some(storage) => format!("{rows} with storage {}", storage.name()),
+        }
+    }
+}
+
+/// Fails unless there is a table, and each has a name of its own.
+pub(super) fn ensure_distinct<'a>(names: impl Iterator<Item = &'a str>) -> Result<()> {
+    let mut names = Vec::from_iter(names);
+    names.sort_unstable();
+    ensure!(!names.is_empty(), InvalidArgument, "there are no tables; pass at least one");
+    match names.windows(2).find(|pair| pair[0] == pair[1]) {
+        None => Ok(()),
+        Some(pair) => Err(error!(InvalidArgument, "two tables are named '{}'", pair[0])),
+    }
+}
+
+/// The names of tables, as a message lists them.
+pub(super) fn listed<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> String {
+    const SHOWN: usize = 20;
+    let more = if names.len() > SHOWN { ", ..." } else { "" };
+    let quoted = Vec::from_iter(names.take(SHOWN).map(|name| format!("'{name}'")));
+    format!("{}{more}", quoted.join(", "))
+}
