@@ -17,7 +17,7 @@ use super::tensor::{rowfeed_layout, write_layout};
 use super::{handle, ptr};
 use crate::comm::Communicator;
 use crate::error::{Result, ensure, error};
-use crate::partitioned::{self, Lookup, Partitioned, Table};
+use crate::partitioned::{self, ExchangeLookup, Partitioned, PartitionedTable};
 
 /// One rank's view of named tables whose rows are spread over the ranks of a job.
 ///
@@ -122,7 +122,10 @@ pub(super) fn seconds(value: f64, name: &str) -> Result<Duration> {
     Ok(Duration::try_from_secs_f64(value).unwrap_or(Duration::MAX))
 }
 
-unsafe fn table<'a>(parts: *const rowfeed_partitioned, name: *const c_char) -> Result<&'a Table> {
+unsafe fn table<'a>(
+    parts: *const rowfeed_partitioned,
+    name: *const c_char,
+) -> Result<&'a PartitionedTable> {
     handle::get(parts, "parts")?.parts.table(text(name, "table")?)
 }
 
@@ -188,7 +191,7 @@ pub unsafe extern "C" fn rowfeed_partitioned_new(
         let name = text(item(tables, count, i, "tables")?, "a table's name")?;
         let store = &handle::get(item(stores, count, i, "stores")?, "store")?.0;
         let book = &handle::get(item(books, count, i, "books")?, "book")?.0;
-        Ok(Table::new(name, store.clone(), book.clone()))
+        Ok(PartitionedTable::new(name, store.clone(), book.clone()))
     };
     connect(comm, options, parts, |comm, options| {
         let tables = (0..count).map(table).collect::<Result<_>>();
@@ -296,7 +299,7 @@ pub unsafe extern "C" fn rowfeed_partitioned_exchange(
     stream: *mut c_void,
 ) -> rowfeed_status {
     let lookup = |i| {
-        Ok(Lookup {
+        Ok(ExchangeLookup {
             name: text(item(tables, count, i, "tables")?, "a table's name")?,
             ids: array::any_input(item(ids, count, i, "ids")?, "ids")?,
             out: array::any_output(item(outs, count, i, "outs")?, "out")?,

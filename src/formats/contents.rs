@@ -7,7 +7,7 @@ use crate::host::mapped_file::MappedFile;
 use crate::table::{Extent, Place, StoredIds, Tensor, row_bytes};
 
 /// The table in a file, and the id map if a store saved it.
-pub(super) struct Contents {
+pub(super) struct FileContents {
     pub(super) rows: Tensor,
     pub(super) ids: Option<StoredIds>,
 }

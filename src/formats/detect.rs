@@ -6,26 +6,26 @@
 use std::path::Path;
 
 use super::extension::{extension, has_table_extension};
-use super::npz::Deflated;
+use super::npz::DeflatedMember;
 use super::{foreign, npy, npz, safetensors, vectors};
 use crate::error::{Result, ensure, error};
 use crate::table::Extent;
 
 /// Where a table lies in its file.
-pub(crate) enum Layout {
+pub(crate) enum FileLayout {
     InPlace(Extent),
     /// The extent is of what the member inflates to.
-    Deflated(Extent, Deflated),
+    Deflated(Extent, DeflatedMember),
     /// The file may hold a store's ids and codec too, which `safetensors::read` finds.
     Safetensors,
 }
 
 /// Where the table is in the `bytes` of the file at `path`. `name` picks one of several.
-pub(crate) fn detect(bytes: &[u8], path: &Path, name: Option<&str>) -> Result<Layout> {
+pub(crate) fn detect(bytes: &[u8], path: &Path, name: Option<&str>) -> Result<FileLayout> {
     let extension = extension(path);
     let unnamed = |extent: Extent| {
         ensure!(name.is_none(), InvalidArgument, "only .safetensors and .npz have named tensors");
-        Ok(Layout::InPlace(extent))
+        Ok(FileLayout::InPlace(extent))
     };
     if bytes.starts_with(npy::MAGIC) {
         return unnamed(npy::extent(bytes, bytes.len(), path, None)?);
@@ -33,18 +33,18 @@ pub(crate) fn detect(bytes: &[u8], path: &Path, name: Option<&str>) -> Result<La
     // A vector file can start with anything, so one that is whole is believed.
     let vectors_error = match vectors::extent(bytes, &extension) {
         None => None,
-        Some(_) if safetensors::is_valid(bytes) => return Ok(Layout::Safetensors),
+        Some(_) if safetensors::is_valid(bytes) => return Ok(FileLayout::Safetensors),
         Some(Ok(extent)) => return unnamed(extent),
         Some(Err(error)) => Some(error),
     };
     if npz::is_likely(bytes) {
         return Ok(match npz::extent(bytes, path, name)? {
-            (extent, None) => Layout::InPlace(extent),
-            (extent, Some(member)) => Layout::Deflated(extent, member),
+            (extent, None) => FileLayout::InPlace(extent),
+            (extent, Some(member)) => FileLayout::Deflated(extent, member),
         });
     }
     if safetensors::is_likely(bytes) && vectors_error.is_none() {
-        return Ok(Layout::Safetensors);
+        return Ok(FileLayout::Safetensors);
     }
 
     // It is no table. What is left is to find the most helpful error.
@@ -60,7 +60,7 @@ pub(crate) fn detect(bytes: &[u8], path: &Path, name: Option<&str>) -> Result<La
     }
     match extension.as_str() {
         // Its parser says what is wrong.
-        "safetensors" => Ok(Layout::Safetensors),
+        "safetensors" => Ok(FileLayout::Safetensors),
         "npy" | "npz" => Err(error!(
             BadFormat,
             "it is truncated or no .{extension} file: its {size} bytes have no header"

@@ -10,7 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::extension::{extension, has_table_extension};
-use super::names::{self, Counted, Draft};
+use super::names::{self, CountedName, TemporaryName};
 use crate::error::{Error, Result, ensure, error};
 use crate::host::descriptor;
 use crate::table::{Form, MAX_SHARDS, Tensor};
@@ -54,7 +54,7 @@ pub(super) fn shards(path: &Path) -> Result<Option<Vec<PathBuf>>> {
     let shown = path.display();
     let failed = |cause| Error::io(format_args!("cannot list {shown}"), cause);
     // A pattern such as *.bak asks for what would otherwise be passed over.
-    let wants_temporaries = Draft::parse(OsStr::from_bytes(pattern).as_ref()).is_some();
+    let wants_temporaries = TemporaryName::parse(OsStr::from_bytes(pattern).as_ref()).is_some();
     let mut temporaries = Vec::new();
     let mut paths = Vec::new();
     let mut counted = Vec::new();
@@ -63,14 +63,15 @@ pub(super) fn shards(path: &Path) -> Result<Option<Vec<PathBuf>>> {
         if is_note(&name) {
             continue;
         }
-        if let Some(temporary) = Draft::parse(name.as_ref()).filter(|_| !wants_temporaries) {
+        if let Some(temporary) = TemporaryName::parse(name.as_ref()).filter(|_| !wants_temporaries)
+        {
             if matches(pattern, temporary.finished.as_os_str().as_bytes()) {
                 temporaries.push((folder.join(name), temporary));
             }
             continue;
         }
         let picked = matches(pattern, name.as_bytes());
-        counted.extend(Counted::parse(name.as_ref()).map(|member| (member, picked)));
+        counted.extend(CountedName::parse(name.as_ref()).map(|member| (member, picked)));
         if picked {
             ensure!(
                 paths.len() < MAX_SHARDS,
@@ -141,10 +142,10 @@ fn another_version(path: &Path) -> Error {
 
 /// Fails if a temporary file shows that a shard is missing: it is being downloaded, or its place is empty
 /// and later shards would take its row numbers. `paths` are sorted.
-fn ensure_finished(temporaries: &[(PathBuf, Draft)], paths: &[PathBuf]) -> Result<()> {
+fn ensure_finished(temporaries: &[(PathBuf, TemporaryName)], paths: &[PathBuf]) -> Result<()> {
     let stems = HashSet::<_>::from_iter(paths.iter().map(|path| names::stem(path)));
     let lasts = HashMap::<_, _>::from_iter(paths.iter().map(|path| (names::family(path), path)));
-    for (path, Draft { finished, download }) in temporaries {
+    for (path, TemporaryName { finished, download }) in temporaries {
         let is_there = stems.contains(&names::stem(finished)) && *download != Some("aria2");
         let last = lasts.get(&names::family(finished));
         let leaves_a_gap =
@@ -178,7 +179,7 @@ fn ensure_distinct(paths: &[PathBuf]) -> Result<()> {
 }
 
 /// Fails if a counted set that the pattern has picked from is not in the folder as a whole.
-fn ensure_complete(members: &[(Counted, bool)]) -> Result<()> {
+fn ensure_complete(members: &[(CountedName, bool)]) -> Result<()> {
     let mut totals = BTreeMap::new();
     for (member, _) in members.iter().filter(|(_, picked)| *picked) {
         let total = *totals.entry(&member.prefix).or_insert(member.total);

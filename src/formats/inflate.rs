@@ -5,7 +5,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::npz::Deflated;
+use super::npz::DeflatedMember;
 use crate::error::Result;
 use crate::host::log::fallback;
 use crate::host::mapped_file::MappedFile;
@@ -17,7 +17,7 @@ use crate::table::{Extent, Place, Tensor};
 pub(super) struct DeflatedTable {
     pub(super) path: PathBuf,
     pub(super) file: Arc<MappedFile>,
-    pub(super) member: Deflated,
+    pub(super) member: DeflatedMember,
     pub(super) extent: Extent,
     /// Of all its rows.
     pub(super) bytes: usize,

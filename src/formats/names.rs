@@ -82,14 +82,14 @@ pub(super) fn identities(paths: &[PathBuf]) -> impl Iterator<Item = Vec<(usize, 
 }
 
 /// A name that is a backup's, a draft's or an unfinished download's, whatever else is in its folder.
-pub(super) struct Draft {
+pub(super) struct TemporaryName {
     /// The name of the real file.
     pub(super) finished: PathBuf,
     /// The word that says so, if it is a download.
     pub(super) download: Option<&'static str>,
 }
 
-impl Draft {
+impl TemporaryName {
     pub(super) fn parse(name: &Path) -> Option<Self> {
         let bytes = name.as_os_str().as_bytes();
         // `numpy.save("part1.tmp", ...)` writes part1.tmp.npy.
@@ -163,13 +163,13 @@ pub(super) fn original_of_version(stem: &[u8]) -> Option<&[u8]> {
 }
 
 /// A name such as `train-00001-of-00004`.
-pub(super) struct Counted {
+pub(super) struct CountedName {
     pub(super) prefix: Vec<u8>,
     pub(super) number: usize,
     pub(super) total: usize,
 }
 
-impl Counted {
+impl CountedName {
     pub(super) fn parse(name: &Path) -> Option<Self> {
         let stem = stem(name);
         let runs = Vec::from_iter(runs(&stem));

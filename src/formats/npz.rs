@@ -33,14 +33,14 @@ fn damaged(cause: impl std::fmt::Display) -> Error {
 }
 
 /// A compressed member.
-pub(crate) struct Deflated {
+pub(crate) struct DeflatedMember {
     range: Range<usize>,
     checksum: u32,
     /// Once inflated.
     pub(super) len: usize,
 }
 
-impl Deflated {
+impl DeflatedMember {
     /// Fills `out` with what follows the member's first `skip` bytes, and checks the whole member.
     pub(super) fn inflate(&self, file: &[u8], skip: usize, out: &mut [u8]) -> Result<()> {
         let mut stream = CrcReader::new(DeflateDecoder::new(&file[self.range.clone()]));
@@ -87,7 +87,7 @@ pub(super) fn extent(
     bytes: &[u8],
     path: &Path,
     name: Option<&str>,
-) -> Result<(Extent, Option<Deflated>)> {
+) -> Result<(Extent, Option<DeflatedMember>)> {
     let archive = ZipArchive::from_slice(bytes).map_err(damaged)?;
     ensure_directory_fits(archive.eocd_offset().saturating_sub(archive.directory_offset()))?;
     let mut names = Vec::new();
@@ -127,7 +127,7 @@ fn member_extent(
     start: usize,
     path: &Path,
     name: &str,
-) -> Result<(Extent, Option<Deflated>)> {
+) -> Result<(Extent, Option<DeflatedMember>)> {
     ensure!(!member.flags().is_encrypted(), BadFormat, "it is encrypted; unpack the archive");
     match member.compression_method() {
         CompressionMethod::STORE => {
@@ -147,7 +147,7 @@ fn member_extent(
             let mut stream = DeflateDecoder::new(data).take(npy::MAX_HEADER as u64);
             stream.read_to_end(&mut head).map_err(damaged)?;
             let range = start..start + data.len();
-            let deflated = Deflated { range, checksum: member.crc32(), len: len as usize };
+            let deflated = DeflatedMember { range, checksum: member.crc32(), len: len as usize };
             Ok((npy::extent(&head, len as usize, path, Some(name))?, Some(deflated)))
         }
         method => Err(error!(

@@ -6,8 +6,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::contents::{Contents, bytes_within, map};
-use super::detect::{Layout, detect};
+use super::contents::{FileContents, bytes_within, map};
+use super::detect::{FileLayout, detect};
 use super::extension::has_table_extension;
 use super::inflate::{self, DeflatedTable};
 use super::{folder, safetensors};
@@ -33,7 +33,7 @@ impl Store {
     pub(crate) fn open(path: &Path, name: Option<&str>, options: &StoreOptions) -> Result<Self> {
         let origin = path.display().to_string();
         let Some(paths) = folder::shards(path)? else {
-            let Contents { rows, ids } = open_one(path, name)?;
+            let FileContents { rows, ids } = open_one(path, name)?;
             if let (Some(saved), Some(wanted)) = (rows.storage(), options.storage) {
                 ensure!(
                     saved == wanted,
@@ -56,33 +56,39 @@ impl Store {
 
 /// Whether the file is a saved store with ids.
 fn has_ids(path: &Path) -> bool {
-    matches!(open_file(path, None), Ok(Opened::Mapped(Contents { ids: Some(_), .. })))
+    matches!(open_file(path, None), Ok(OpenedFile::Mapped(FileContents { ids: Some(_), .. })))
 }
 
-enum Opened {
-    Mapped(Contents),
+enum OpenedFile {
+    Mapped(FileContents),
     Deflated(DeflatedTable),
 }
 
-fn open_one(path: &Path, name: Option<&str>) -> Result<Contents> {
+fn open_one(path: &Path, name: Option<&str>) -> Result<FileContents> {
     match open_file(path, name)? {
-        Opened::Mapped(contents) => Ok(contents),
-        Opened::Deflated(table) => {
-            Ok(Contents { rows: inflate::all(&[table])?.remove(0), ids: None })
+        OpenedFile::Mapped(contents) => Ok(contents),
+        OpenedFile::Deflated(table) => {
+            Ok(FileContents { rows: inflate::all(&[table])?.remove(0), ids: None })
         }
     }
 }
 
-fn open_file(path: &Path, name: Option<&str>) -> Result<Opened> {
+fn open_file(path: &Path, name: Option<&str>) -> Result<OpenedFile> {
     let file = Arc::new(MappedFile::open(path)?);
     let read = || match detect(file.bytes(), path, name)? {
-        Layout::Safetensors => Ok(Opened::Mapped(safetensors::read(&file, name)?)),
-        Layout::InPlace(extent) => {
-            Ok(Opened::Mapped(Contents { rows: map(&file, &extent)?, ids: None }))
+        FileLayout::Safetensors => Ok(OpenedFile::Mapped(safetensors::read(&file, name)?)),
+        FileLayout::InPlace(extent) => {
+            Ok(OpenedFile::Mapped(FileContents { rows: map(&file, &extent)?, ids: None }))
         }
-        Layout::Deflated(extent, member) => {
+        FileLayout::Deflated(extent, member) => {
             let bytes = bytes_within(&extent, member.len)?;
-            Ok(Opened::Deflated(DeflatedTable { path: path.into(), file, member, extent, bytes }))
+            Ok(OpenedFile::Deflated(DeflatedTable {
+                path: path.into(),
+                file,
+                member,
+                extent,
+                bytes,
+            }))
         }
     };
     read().map_err(|error: Error| error.about(path.display()))
@@ -97,7 +103,7 @@ fn open_shards(paths: &[PathBuf], name: Option<&str>) -> Result<Tensor> {
         let explain =
             |error: Error| if has_table_extension(path) { error } else { error.about(stray) };
         match open_file(path, name).map_err(explain)? {
-            Opened::Mapped(contents) => {
+            OpenedFile::Mapped(contents) => {
                 ensure!(
                     name.is_some() || contents.ids.is_none(),
                     InvalidArgument,
@@ -107,7 +113,7 @@ fn open_shards(paths: &[PathBuf], name: Option<&str>) -> Result<Tensor> {
                 );
                 mapped.push(Some(contents.rows));
             }
-            Opened::Deflated(table) => {
+            OpenedFile::Deflated(table) => {
                 mapped.push(None);
                 deflated.push(table);
             }

@@ -10,7 +10,7 @@ use safetensors::tensor::Dtype;
 use safetensors::{SafeTensorError, SafeTensors};
 use serde_json::json;
 
-use super::contents::{Contents, map};
+use super::contents::{FileContents, map};
 use super::directory::{ensure_directory_fits, not_named};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
@@ -68,7 +68,7 @@ pub(super) fn is_valid(bytes: &[u8]) -> bool {
 }
 
 /// The tensor called `name`. Without a name, a store's rows, or the file's only tensor.
-pub(super) fn read(file: &Arc<MappedFile>, name: Option<&str>) -> Result<Contents> {
+pub(super) fn read(file: &Arc<MappedFile>, name: Option<&str>) -> Result<FileContents> {
     ensure_header_fits(file.bytes())?;
     let size = file.bytes().len();
     let (header, metadata) =
@@ -110,7 +110,7 @@ pub(super) fn read(file: &Arc<MappedFile>, name: Option<&str>) -> Result<Content
     };
     let rows = found.ok_or_else(|| not_named(metadata.offset_keys(), name))?;
     let Some(version) = version.filter(|_| name == Some(ROWS)) else {
-        return Ok(Contents { rows, ids: None });
+        return Ok(FileContents { rows, ids: None });
     };
     let rows = match version.as_str() {
         COMPRESSED_VERSION => rows.with_codec(entry(CODEC_KEY).map_or("", |text| text))?,
@@ -118,7 +118,7 @@ pub(super) fn read(file: &Arc<MappedFile>, name: Option<&str>) -> Result<Content
     };
     let id2index = tensor(ID2INDEX)?.map(StoredIds::Id2Index);
     let ids = tensor(IDS)?.map(StoredIds::Ids);
-    Ok(Contents { rows, ids: id2index.or(ids) })
+    Ok(FileContents { rows, ids: id2index.or(ids) })
 }
 
 /// How many tensors a valid file has, and whether a store saved it.

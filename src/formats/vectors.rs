@@ -10,9 +10,9 @@ use crate::table::Extent;
 /// Rows of a `vecs` file whose length is checked. Checking all would read the whole file.
 const CHECKED_ROWS: usize = 64;
 
-type Reader = fn(&[u8], DType) -> Result<Extent>;
+type VectorParser = fn(&[u8], DType) -> Result<Extent>;
 
-const FORMATS: [(&str, Reader, DType); 8] = [
+const FORMATS: [(&str, VectorParser, DType); 8] = [
     ("fvecs", vecs, DType::F32),
     ("bvecs", vecs, DType::U8),
     ("ivecs", vecs, DType::I32),

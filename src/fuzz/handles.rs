@@ -6,7 +6,7 @@ use super::{TempFolder, fixture, read_rows, run, with_checksum};
 use crate::array::Array;
 use crate::comm::threads;
 use crate::cuda::array::Input;
-use crate::partitioned::{self, Book, Partitioned, Table};
+use crate::partitioned::{self, Book, Partitioned, PartitionedTable};
 use crate::table::{Store, StoreOptions, Tensor, ipc};
 
 fn table(rows: usize) -> Tensor {
@@ -21,7 +21,8 @@ fn job() -> Vec<Partitioned> {
     threads::run(2, |comm| {
         let comm: Arc<dyn crate::comm::Communicator> = comm;
         let store = Store::new(&table(4), &StoreOptions::default()).unwrap();
-        let tables = books.clone().map(|(name, book)| Table::new(name, store.clone(), book));
+        let tables =
+            books.clone().map(|(name, book)| PartitionedTable::new(name, store.clone(), book));
         let options = partitioned::Options {
             partition: None,
             listen: None,

@@ -4,7 +4,7 @@
 //! rows that lie end to end, so there each store first copies its rows into such a run.
 
 use super::catalog::Catalog;
-use super::plan::{Plan, Source};
+use super::plan::{LookupPlan, RowSource};
 use crate::comm;
 use crate::cuda::array::{Output, refuse_capture};
 use crate::cuda::{Context, Gpu, Stream};
@@ -13,20 +13,20 @@ use crate::host::memory;
 use crate::table::{Form, GpuRun, MergeSource, Store, gather_runs, split_slot};
 
 /// An output that fits its lookup.
-pub(super) enum Target<'a> {
+pub(super) enum LookupTarget<'a> {
     Host(&'a mut [u8]),
     /// With its address there.
     Gpu(&'static Gpu, u64),
 }
 
-impl Plan {
+impl LookupPlan {
     /// Checks that `out` can take the result.
     pub(super) fn target<'a>(
         &self,
         catalog: &Catalog,
         out: Output<'a>,
         stream: Stream,
-    ) -> Result<Target<'a>> {
+    ) -> Result<LookupTarget<'a>> {
         let table = &catalog.tables[self.table];
         let span = match &out {
             Output::Host(out) => out.span().start as u64..out.span().end as u64,
@@ -34,11 +34,11 @@ impl Plan {
         };
         catalog.borrowed.ensure_apart(span, &catalog.tables)?;
         let checked = match out {
-            Output::Host(out) => table.store.host_target(&self.shape, out).map(Target::Host),
+            Output::Host(out) => table.store.host_target(&self.shape, out).map(LookupTarget::Host),
             Output::Device(out) => {
                 refuse_capture(&out.gpu.enter()?, stream, "a partitioned lookup")?;
                 let address = table.store.gpu_target(&self.shape, &out);
-                address.map(|address| Target::Gpu(out.gpu, address))
+                address.map(|address| LookupTarget::Gpu(out.gpu, address))
             }
         };
         checked.map_err(|error| error.about(format_args!("table '{}'", table.name)))
@@ -47,12 +47,12 @@ impl Plan {
     /// For each source its store, or `None` for the reply to the next request.
     fn stores<'a>(&self, catalog: &'a Catalog) -> impl Iterator<Item = Option<&'a Store>> {
         self.sources.iter().map(|source| match *source {
-            Source::Local => Some(&catalog.tables[self.table].store),
-            Source::Mapped { peer } => {
+            RowSource::Local => Some(&catalog.tables[self.table].store),
+            RowSource::Mapped { peer } => {
                 let stores = catalog.peers[peer].mapped.as_ref().expect("the plan found it mapped");
                 Some(&stores[self.table])
             }
-            Source::Remote => None,
+            RowSource::Remote => None,
         })
     }
 
@@ -61,12 +61,12 @@ impl Plan {
         &self,
         catalog: &Catalog,
         replies: &[&[u8]],
-        target: &mut Target,
+        target: &mut LookupTarget,
         stream: Stream,
     ) -> Result<()> {
         let (gpu, out) = match target {
-            Target::Host(out) => return self.assemble_on_host(catalog, replies, out),
-            Target::Gpu(gpu, out) => (gpu, *out),
+            LookupTarget::Host(out) => return self.assemble_on_host(catalog, replies, out),
+            LookupTarget::Gpu(gpu, out) => (gpu, *out),
         };
         let context = gpu.enter()?;
         let mut pinned = context.staging(replies.iter().map(|rows| rows.len()).sum(), stream)?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::credentials::Credentials;
 
 #[cfg_attr(not(feature = "grpc"), expect(dead_code))]
-pub(super) struct Call<'a> {
+pub(super) struct FetchCall<'a> {
     pub(super) rank: usize,
     pub(super) address: &'a str,
     pub(super) credentials: &'a Credentials,

@@ -7,14 +7,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
-use super::borrowed::Borrowed;
-use super::table::{Table, listed};
+use super::borrowed::BorrowedSpans;
+use super::table::{PartitionedTable, listed};
 use crate::error::{Result, error};
 use crate::table::Store;
 
 /// Who a rank is, and where it answers fetches. The order of the fields is a format.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Member {
+pub(crate) struct RankInfo {
     pub(crate) rank: usize,
     pub(crate) partition: usize,
     pub(crate) address: Option<String>,
@@ -22,7 +22,7 @@ pub(crate) struct Member {
 
 /// The rank that this one asks for another partition's rows.
 pub(super) struct Peer {
-    pub(super) info: Member,
+    pub(super) info: RankInfo,
     /// Its stores, in the order of the tables, if they are mapped into this process.
     pub(super) mapped: Option<Vec<Store>>,
 }
@@ -43,7 +43,7 @@ impl RowCounter {
 
 /// Rows that this process has looked up, by where they came from, and rows that it has served.
 #[derive(Default)]
-pub(crate) struct Counters {
+pub(crate) struct RowCounters {
     pub(crate) local: RowCounter,
     pub(crate) mapped: RowCounter,
     pub(crate) remote: RowCounter,
@@ -52,18 +52,18 @@ pub(crate) struct Counters {
 
 pub(super) struct Catalog {
     /// In the order of their names, which is the same on every rank.
-    pub(super) tables: Vec<Table>,
-    pub(super) borrowed: Borrowed,
-    pub(super) me: Member,
+    pub(super) tables: Vec<PartitionedTable>,
+    pub(super) borrowed: BorrowedSpans,
+    pub(super) me: RankInfo,
     /// In the order of their partitions; none has this rank's.
     pub(super) peers: Vec<Peer>,
-    pub(super) counters: Counters,
+    pub(super) counters: RowCounters,
 }
 
 impl Catalog {
-    pub(super) fn new(tables: Vec<Table>, me: Member, peers: Vec<Peer>) -> Self {
-        let borrowed = Borrowed::of(&tables);
-        Self { tables, borrowed, me, peers, counters: Counters::default() }
+    pub(super) fn new(tables: Vec<PartitionedTable>, me: RankInfo, peers: Vec<Peer>) -> Self {
+        let borrowed = BorrowedSpans::of(&tables);
+        Self { tables, borrowed, me, peers, counters: RowCounters::default() }
     }
 
     /// The position of the table with that name.

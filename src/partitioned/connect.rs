@@ -1,6 +1,6 @@
 //! Makes a partitioned store together with the other ranks.
 //!
-//! Each rank checks its own tables and binds its listener. All then share a [`Greeting`],
+//! Each rank checks its own tables and binds its listener. All then share a [`ConnectMessage`],
 //! from which each checks that the ranks agree, and learns the job's token and public keys. Ranks
 //! on one host then share IPC handles, and map each other's stores. A rank that fails at any step
 //! says so in the next collective, so all ranks fail together.
@@ -13,13 +13,13 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::book::MAX_PARTITIONS;
-use super::catalog::{Catalog, Member, Peer};
-use super::credentials::{self, Credentials, Keys, PrivateKey, PublicKey};
-use super::exchange::Group;
+use super::catalog::{Catalog, Peer, RankInfo};
+use super::credentials::{self, Credentials, PrivateKey, PublicKey, TlsKeys};
+use super::exchange::Exchanger;
 use super::folders;
-use super::grpc::{self, Listener};
+use super::grpc::{self, FetchListener};
 use super::store::Partitioned;
-use super::table::{Table, ensure_distinct, listed};
+use super::table::{PartitionedTable, ensure_distinct, listed};
 use crate::comm::Communicator;
 use crate::error::{Error, Kind, Result, ensure, error};
 use crate::host::descriptor;
@@ -38,8 +38,8 @@ pub(crate) struct Options<'a> {
 
 /// What each rank tells all others.
 #[derive(Serialize, Deserialize)]
-struct Greeting {
-    info: Member,
+struct ConnectMessage {
+    info: RankInfo,
     /// The kernel's boot id, which the containers of one machine share.
     host: Option<String>,
     /// Whether the rank listens on a loopback address.
@@ -56,7 +56,7 @@ struct Greeting {
     job: u64,
 }
 
-impl Greeting {
+impl ConnectMessage {
     fn can_map(&self, other: &Self) -> bool {
         let same_host = self.host.is_some() && self.host == other.host;
         let both_allow = self.map_same_host && other.map_same_host;
@@ -64,23 +64,23 @@ impl Greeting {
     }
 
     /// The rank as `other` sees it. Its loopback address leads elsewhere on another host.
-    fn seen_by(&self, other: &Self) -> Member {
+    fn seen_by(&self, other: &Self) -> RankInfo {
         let reachable = !self.loopback || self.host == other.host;
         let address = if reachable { self.info.address.clone() } else { None };
-        Member { address, ..self.info }
+        RankInfo { address, ..self.info }
     }
 }
 
 /// All that a rank can do before it hears from the others.
-struct Prepared {
-    tables: Vec<Table>,
-    listener: Option<Listener>,
+struct LocalSetup {
+    tables: Vec<PartitionedTable>,
+    listener: Option<FetchListener>,
     private_key: Option<PrivateKey>,
-    message: Greeting,
+    message: ConnectMessage,
 }
 
-impl Prepared {
-    fn new(rank: usize, mut tables: Vec<Table>, options: Options) -> Result<Self> {
+impl LocalSetup {
+    fn new(rank: usize, mut tables: Vec<PartitionedTable>, options: Options) -> Result<Self> {
         let partition = options.partition.unwrap_or(rank);
         ensure!(
             partition < MAX_PARTITIONS,
@@ -92,7 +92,7 @@ impl Prepared {
         for table in &tables {
             table.ensure_global_ids(partition)?;
         }
-        let listener = options.listen.map(Listener::bind).transpose()?;
+        let listener = options.listen.map(FetchListener::bind).transpose()?;
         let (address, loopback) = match &listener {
             Some(listener) => listener.address().map(|(text, loopback)| (Some(text), loopback))?,
             None => (None, false),
@@ -100,8 +100,8 @@ impl Prepared {
         let private_key =
             if options.encrypt { Some(credentials::new_private_key()?) } else { None };
         let schema = tables.iter().map(|table| (table.name.clone(), table.describe_rows()));
-        let message = Greeting {
-            info: Member { rank, partition, address },
+        let message = ConnectMessage {
+            info: RankInfo { rank, partition, address },
             host: descriptor::open(|| fs::read_to_string("/proc/sys/kernel/random/boot_id")).ok(),
             loopback,
             map_same_host: options.map_same_host,
@@ -119,10 +119,10 @@ impl Partitioned {
     /// Collective. A rank whose arguments could not be read joins with that error.
     pub(crate) fn new(
         comm: &Arc<dyn Communicator>,
-        arguments: Result<(Vec<Table>, Options)>,
+        arguments: Result<(Vec<PartitionedTable>, Options)>,
     ) -> Result<Self> {
         let setup =
-            arguments.and_then(|(tables, options)| Prepared::new(comm.rank(), tables, options));
+            arguments.and_then(|(tables, options)| LocalSetup::new(comm.rank(), tables, options));
         connect(comm, setup)
     }
 
@@ -133,7 +133,7 @@ impl Partitioned {
     ) -> Result<Self> {
         let setup = arguments.and_then(|(path, options)| {
             let folder = folders::load(path, options.partition.unwrap_or(comm.rank()))?;
-            let mut setup = Prepared::new(comm.rank(), folder.tables, options)?;
+            let mut setup = LocalSetup::new(comm.rank(), folder.tables, options)?;
             setup.message.split = Some(folder.split);
             Ok(setup)
         });
@@ -141,14 +141,14 @@ impl Partitioned {
     }
 }
 
-fn connect(comm: &Arc<dyn Communicator>, setup: Result<Prepared>) -> Result<Partitioned> {
+fn connect(comm: &Arc<dyn Communicator>, setup: Result<LocalSetup>) -> Result<Partitioned> {
     let (_turn, setup) = comm.begin("connect", setup)?;
-    let Prepared { tables, listener, private_key, message } = setup;
+    let LocalSetup { tables, listener, private_key, message } = setup;
     let all = comm.share(Ok(message))?;
     compare_splits(&all)?;
     compare_schemas(&all)?;
     let public = public_keys(&all)?;
-    let keys = private_key.map(|private| Keys { private, public });
+    let keys = private_key.map(|private| TlsKeys { private, public });
     let mine = &all[comm.rank()];
 
     let exported = match all.iter().any(|other| other.can_map(mine)) {
@@ -160,7 +160,7 @@ fn connect(comm: &Arc<dyn Communicator>, setup: Result<Prepared>) -> Result<Part
     let joined = choose_peers(&all, mine, &handles).and_then(|peers| {
         let catalog = Catalog::new(tables, mine.info.clone(), peers);
         let credentials = Credentials::new(all[0].token, keys);
-        let exchanger = Group::new(comm.clone(), all[0].job)?;
+        let exchanger = Exchanger::new(comm.clone(), all[0].job)?;
         let parts = Partitioned::from_catalog(catalog, credentials, Some(exchanger));
         if let Some(listener) = listener {
             parts.network.serve(listener, &parts.catalog, &parts.credentials)?;
@@ -174,7 +174,7 @@ fn connect(comm: &Arc<dyn Communicator>, setup: Result<Prepared>) -> Result<Part
 }
 
 /// Every rank's, or none. A rank that did not encrypt would give away the others' token and rows.
-fn public_keys(all: &[Greeting]) -> Result<Vec<PublicKey>> {
+fn public_keys(all: &[ConnectMessage]) -> Result<Vec<PublicKey>> {
     let with_key = all.iter().position(|other| other.key.is_some());
     let without_key = all.iter().position(|other| other.key.is_none());
     match with_key.zip(without_key) {
@@ -186,7 +186,7 @@ fn public_keys(all: &[Greeting]) -> Result<Vec<PublicKey>> {
     }
 }
 
-fn compare_splits(all: &[Greeting]) -> Result<()> {
+fn compare_splits(all: &[ConnectMessage]) -> Result<()> {
     let mut loaded = all.iter().filter_map(|one| Some((one.info.rank, one.split.as_ref()?)));
     let Some((first, expected)) = loaded.next() else { return Ok(()) };
     match loaded.find(|&(_, found)| found != expected) {
@@ -199,9 +199,9 @@ fn compare_splits(all: &[Greeting]) -> Result<()> {
     }
 }
 
-fn compare_schemas(all: &[Greeting]) -> Result<()> {
+fn compare_schemas(all: &[ConnectMessage]) -> Result<()> {
     let first = &all[0].schema;
-    for (rank, Greeting { schema, .. }) in all.iter().enumerate() {
+    for (rank, ConnectMessage { schema, .. }) in all.iter().enumerate() {
         let expected = first.iter().map(|(name, _)| name.as_str());
         let found = schema.iter().map(|(name, _)| name.as_str());
         ensure!(
@@ -223,8 +223,12 @@ fn compare_schemas(all: &[Greeting]) -> Result<()> {
 }
 
 /// One peer for each other partition. `handles` has each rank's IPC handles, one for each table.
-fn choose_peers(all: &[Greeting], mine: &Greeting, handles: &[Vec<Vec<u8>>]) -> Result<Vec<Peer>> {
-    let mut replicas = BTreeMap::<usize, Vec<&Greeting>>::new();
+fn choose_peers(
+    all: &[ConnectMessage],
+    mine: &ConnectMessage,
+    handles: &[Vec<Vec<u8>>],
+) -> Result<Vec<Peer>> {
+    let mut replicas = BTreeMap::<usize, Vec<&ConnectMessage>>::new();
     for other in all.iter().filter(|other| other.info.partition != mine.info.partition) {
         replicas.entry(other.info.partition).or_default().push(other);
     }
@@ -233,8 +237,8 @@ fn choose_peers(all: &[Greeting], mine: &Greeting, handles: &[Vec<Vec<u8>>]) -> 
 
 /// Of the ranks that hold one partition, one that can be mapped, or else one that listens.
 fn choose_peer(
-    mut replicas: Vec<&Greeting>,
-    mine: &Greeting,
+    mut replicas: Vec<&ConnectMessage>,
+    mine: &ConnectMessage,
     handles: &[Vec<Vec<u8>>],
 ) -> Result<Peer> {
     // The ranks that hold other partitions take the replicas round robin, to share the load.

@@ -16,7 +16,7 @@ pub(super) type PrivateKey = [u8; 32];
 pub(super) type PublicKey = Vec<u8>;
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Keys {
+pub(super) struct TlsKeys {
     /// That of the rank, which its workers use too.
     pub(super) private: PrivateKey,
     /// By rank.
@@ -28,7 +28,7 @@ pub(super) struct Credentials {
     /// The same on all ranks. No server answers without it.
     token: u128,
     /// `None` if the job does not encrypt.
-    pub(super) keys: Option<Keys>,
+    pub(super) keys: Option<TlsKeys>,
     #[serde(skip)]
     shared: OnceBox<Tensor>,
 }
@@ -42,7 +42,7 @@ pub(super) fn new_private_key() -> Result<PrivateKey> {
 }
 
 impl Credentials {
-    pub(super) fn new(token: u128, keys: Option<Keys>) -> Self {
+    pub(super) fn new(token: u128, keys: Option<TlsKeys>) -> Self {
         Self { token, keys, shared: OnceBox::new() }
     }
 

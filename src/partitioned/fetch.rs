@@ -7,18 +7,18 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::call::Call;
-use super::grpc::Task;
-use super::plan::Plan;
+use super::call::FetchCall;
+use super::grpc::CallHandle;
+use super::plan::LookupPlan;
 use super::store::Partitioned;
-use super::waitable::Watched;
+use super::waitable::Waitable;
 use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
 use crate::error::{Error, Result, ensure, error};
 use crate::host::fork::Process;
 use crate::host::scratch::Scratch;
 
-struct State {
+struct FetchState {
     /// The reply to each of the plan's requests.
     replies: Vec<Option<Arc<Scratch>>>,
     /// How many of those have yet to come.
@@ -27,7 +27,7 @@ struct State {
     on_done: Option<Box<dyn FnOnce() + Send>>,
 }
 
-impl State {
+impl FetchState {
     fn new(requests: usize) -> Self {
         Self { replies: vec![None; requests], awaited: requests, failure: None, on_done: None }
     }
@@ -38,7 +38,7 @@ impl State {
 }
 
 /// Records the reply to one request, or a failure. Does nothing once the fetch is done.
-fn record(shared: &Watched<State>, outcome: Result<(usize, Scratch)>) {
+fn record(shared: &Waitable<FetchState>, outcome: Result<(usize, Scratch)>) {
     let mut state = shared.lock();
     if state.is_done() {
         return;
@@ -61,12 +61,12 @@ fn record(shared: &Watched<State>, outcome: Result<(usize, Scratch)>) {
 }
 
 /// Where one reply goes. If it is dropped unused the fetch fails, so no waiter is left behind.
-struct Delivery {
-    state: Option<Arc<Watched<State>>>,
+struct ReplySender {
+    state: Option<Arc<Waitable<FetchState>>>,
     request: usize,
 }
 
-impl Delivery {
+impl ReplySender {
     fn send(mut self, rows: Result<Scratch>) {
         if let Some(state) = self.state.take() {
             record(&state, rows.map(|rows| (self.request, rows)));
@@ -74,7 +74,7 @@ impl Delivery {
     }
 }
 
-impl Drop for Delivery {
+impl Drop for ReplySender {
     fn drop(&mut self) {
         if let Some(state) = &self.state {
             record(state, Err(error!(Cancelled, "the store was closed during the fetch")));
@@ -83,9 +83,9 @@ impl Drop for Delivery {
 }
 
 pub(crate) struct Fetch {
-    plan: Plan,
-    state: Arc<Watched<State>>,
-    calls: Vec<Task>,
+    plan: LookupPlan,
+    state: Arc<Waitable<FetchState>>,
+    calls: Vec<CallHandle>,
     process: Process,
     parts: Arc<Partitioned>,
 }
@@ -102,9 +102,9 @@ impl Fetch {
     ) -> Result<Self> {
         let ids = ids.to_host(stream)?;
         parts.ensure_open()?;
-        let plan = Plan::new(&parts.catalog, table, ids.array())?;
+        let plan = LookupPlan::new(&parts.catalog, table, ids.array())?;
         let mut fetch = Self {
-            state: Arc::new(Watched::new(State::new(plan.requests.len()))),
+            state: Arc::new(Waitable::new(FetchState::new(plan.requests.len()))),
             plan,
             calls: Vec::new(),
             process: Process::current(),
@@ -119,7 +119,7 @@ impl Fetch {
     }
 
     /// Sends the plan's request with that number.
-    fn start_call(&self, request: usize, timeout: Duration) -> Result<Task> {
+    fn start_call(&self, request: usize, timeout: Duration) -> Result<CallHandle> {
         let catalog = &self.parts.catalog;
         let table = &catalog.tables[self.plan.table];
         let peer = &catalog.peers[self.plan.requests[request].peer].info;
@@ -134,7 +134,7 @@ impl Fetch {
                 peer.rank
             )
         })?;
-        let call = Call {
+        let call = FetchCall {
             rank: peer.rank,
             address,
             credentials: &self.parts.credentials,
@@ -143,11 +143,11 @@ impl Fetch {
             ids,
             timeout,
         };
-        let sender = Delivery { state: Some(self.state.clone()), request };
+        let sender = ReplySender { state: Some(self.state.clone()), request };
         self.parts.network.call(&call, move |rows| sender.send(rows))
     }
 
-    fn state(&self) -> Result<&Watched<State>> {
+    fn state(&self) -> Result<&Waitable<FetchState>> {
         ensure!(
             self.process == Process::current(),
             InvalidArgument,
@@ -163,7 +163,7 @@ impl Fetch {
             Some(call) => call.ensure_running(),
             None => Ok(()),
         };
-        Ok(self.state()?.wait(timeout, State::is_done, ensure_running)?.is_done())
+        Ok(self.state()?.wait(timeout, FetchState::is_done, ensure_running)?.is_done())
     }
 
     /// Fails if [`Self::read`] would refuse `out`.
@@ -176,8 +176,8 @@ impl Fetch {
         let mut target = self.plan.target(&self.parts.catalog, out, stream)?;
         self.wait(Duration::MAX)?;
         let replies = match &*self.state.lock() {
-            State { failure: Some(error), .. } => return Err(error.clone()),
-            State { replies, .. } => replies.clone(),
+            FetchState { failure: Some(error), .. } => return Err(error.clone()),
+            FetchState { replies, .. } => replies.clone(),
         };
         let replies = Vec::from_iter(replies.iter().flatten().map(|rows| &rows[..]));
         self.plan.assemble(&self.parts.catalog, &replies, &mut target, stream)
@@ -185,7 +185,7 @@ impl Fetch {
 
     pub(crate) fn cancel(&self) -> Result<()> {
         record(self.state()?, Err(error!(Cancelled, "the fetch was cancelled")));
-        self.calls.iter().for_each(Task::abort);
+        self.calls.iter().for_each(CallHandle::abort);
         Ok(())
     }
 

@@ -7,21 +7,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::fetch::Fetch;
-use super::waitable::Watched;
+use super::waitable::Waitable;
 use crate::error::{Result, ensure};
 use crate::host::fork::Process;
 
 pub(crate) struct FetchQueue {
-    tags: Arc<Watched<VecDeque<u64>>>,
+    tags: Arc<Waitable<VecDeque<u64>>>,
     process: Process,
 }
 
 impl FetchQueue {
     pub(crate) fn new() -> Self {
-        Self { tags: Arc::new(Watched::new(VecDeque::new())), process: Process::current() }
+        Self { tags: Arc::new(Waitable::new(VecDeque::new())), process: Process::current() }
     }
 
-    fn tags(&self) -> Result<&Arc<Watched<VecDeque<u64>>>> {
+    fn tags(&self) -> Result<&Arc<Waitable<VecDeque<u64>>>> {
         ensure!(
             self.process == Process::current(),
             InvalidArgument,

@@ -1,6 +1,6 @@
 //! The IPC handle of a partitioned store, from which a loader's worker fetches as its rank does.
 //!
-//! It has one [`Record`], and nested handles: for each table its store and its book of
+//! It has one [`PartitionedRecord`], and nested handles: for each table its store and its book of
 //! owners, if it has one, and then for each mapped peer its stores. Its own rows are the
 //! [`Credentials`].
 
@@ -9,22 +9,22 @@ use std::os::fd::RawFd;
 use serde::{Deserialize, Serialize};
 
 use super::book::Book;
-use super::catalog::{Catalog, Member, Peer};
+use super::catalog::{Catalog, Peer, RankInfo};
 use super::credentials::Credentials;
 use super::store::Partitioned;
-use super::table::Table;
+use super::table::PartitionedTable;
 use crate::error::{Result, ensure, error};
 use crate::table::ipc::{Exporter, Importer, SectionTag};
 use crate::table::{Form, HandleKind, Store, Tensor};
 
 /// The order of the fields is the format.
 #[derive(Serialize, Deserialize)]
-struct Record {
-    me: Member,
+struct PartitionedRecord {
+    me: RankInfo,
     /// Each table's name, and its bounds if its book is of ranges.
     tables: Vec<(String, Option<Vec<i64>>)>,
     /// Each peer, and whether it is mapped.
-    peers: Vec<(Member, bool)>,
+    peers: Vec<(RankInfo, bool)>,
 }
 
 impl Partitioned {
@@ -47,7 +47,7 @@ impl Partitioned {
             }
             peers.push((peer.info.clone(), peer.mapped.is_some()));
         }
-        let record = Record { me: self.catalog.me.clone(), tables, peers };
+        let record = PartitionedRecord { me: self.catalog.me.clone(), tables, peers };
         exporter.add_record(SectionTag::Partitions, &record);
         exporter.finish()
     }
@@ -55,7 +55,7 @@ impl Partitioned {
     pub(crate) fn import(handle: &[u8], descriptors: &[RawFd]) -> Result<Self> {
         let importer = Importer::new(handle, HandleKind::Partitioned, descriptors)?;
         let incomplete = || error!(BadFormat, "the handle is damaged: it lacks a section");
-        let record: Record =
+        let record: PartitionedRecord =
             importer.records(SectionTag::Partitions).next().ok_or_else(incomplete)??;
         let credentials = Credentials::from_shared(&importer.rows()?)?;
         let mut nested = importer.records::<Vec<u8>>(SectionTag::Nested);
@@ -68,9 +68,9 @@ impl Partitioned {
                 Some(bounds) => Book::new_ranges(&bounds)?,
                 None => Book::from_tensor(Tensor::import(&next_handle()?, descriptors)?)?,
             };
-            tables.push(Table::new(&name, store, book));
+            tables.push(PartitionedTable::new(&name, store, book));
         }
-        let mut import_mapped = |table: &Table| {
+        let mut import_mapped = |table: &PartitionedTable| {
             let store = Store::import(&next_handle()?, descriptors)?;
             let alike = store.row_bytes_as(Form::Stored) == table.stored_row_bytes();
             ensure!(alike, BadFormat, "the handle is damaged: its stores differ in width");

@@ -44,11 +44,11 @@ mod waitable;
 
 pub(crate) use self::book::Book;
 pub(crate) use self::connect::Options;
-pub(crate) use self::exchange::Lookup;
+pub(crate) use self::exchange::ExchangeLookup;
 pub(crate) use self::fetch::Fetch;
 pub(crate) use self::fetch_queue::FetchQueue;
 pub(crate) use self::store::Partitioned;
-pub(crate) use self::table::Table;
+pub(crate) use self::table::PartitionedTable;
 
 #[cfg(test)]
 mod tests;

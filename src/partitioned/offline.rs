@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::call::Call;
+use super::call::FetchCall;
 use super::catalog::Catalog;
 use super::credentials::{Credentials, PrivateKey, PublicKey};
 use crate::error::{Error, Result, error};
@@ -17,9 +17,9 @@ pub(super) fn public_key(_: &PrivateKey) -> PublicKey {
     PublicKey::new()
 }
 
-pub(super) enum Listener {}
+pub(super) enum FetchListener {}
 
-impl Listener {
+impl FetchListener {
     pub(super) fn bind(address: &str) -> Result<Self> {
         Err(unavailable(&format!("listen on {address:?}")))
     }
@@ -29,9 +29,9 @@ impl Listener {
     }
 }
 
-pub(super) enum Task {}
+pub(super) enum CallHandle {}
 
-impl Task {
+impl CallHandle {
     pub(super) fn ensure_running(&self) -> Result<()> {
         match *self {}
     }
@@ -50,14 +50,18 @@ impl Network {
 
     pub(super) fn serve(
         &self,
-        listener: Listener,
+        listener: FetchListener,
         _: &Arc<Catalog>,
         _: &Credentials,
     ) -> Result<()> {
         match listener {}
     }
 
-    pub(super) fn call(&self, call: &Call, _: impl FnOnce(Result<Scratch>)) -> Result<Task> {
+    pub(super) fn call(
+        &self,
+        call: &FetchCall,
+        _: impl FnOnce(Result<Scratch>),
+    ) -> Result<CallHandle> {
         Err(unavailable(&format!("fetch from rank {}", call.rank)))
     }
 

@@ -9,7 +9,7 @@
 use std::ops::Range;
 
 use super::catalog::Catalog;
-use super::table::Table;
+use super::table::PartitionedTable;
 use crate::array::{Array, Position};
 use crate::comm;
 use crate::error::{Error, Result, ensure, error};
@@ -18,14 +18,14 @@ use crate::simd::copy::prefetch;
 use crate::table::ROW_BITS;
 
 /// Ids to ask one peer for, over the network.
-pub(super) struct Request {
+pub(super) struct PeerRequest {
     /// The peer's position in the catalog.
     pub(super) peer: usize,
     /// A range of the plan's remote ids, in which no id comes twice.
     pub(super) ids: Range<usize>,
 }
 
-pub(super) enum Source {
+pub(super) enum RowSource {
     Local,
     Mapped {
         peer: usize,
@@ -34,19 +34,19 @@ pub(super) enum Source {
     Remote,
 }
 
-pub(super) struct Plan {
+pub(super) struct LookupPlan {
     /// The table's position in the catalog.
     pub(super) table: usize,
     /// The shape of the result.
     pub(super) shape: Vec<usize>,
     /// For each id, its source and its row there.
     pub(super) slots: Vec<i64>,
-    pub(super) sources: Vec<Source>,
-    pub(super) requests: Vec<Request>,
+    pub(super) sources: Vec<RowSource>,
+    pub(super) requests: Vec<PeerRequest>,
     remote_ids: Vec<i64>,
 }
 
-impl Plan {
+impl LookupPlan {
     /// Checks every id as far as this process can, and decides where its row will come from.
     pub(super) fn new(catalog: &Catalog, name: &str, ids: &Array) -> Result<Self> {
         let position = catalog.position(name)?;
@@ -54,7 +54,7 @@ impl Plan {
             .map_err(|error| error.about(format_args!("table '{name}'")))
     }
 
-    pub(super) fn ids_of(&self, request: &Request) -> &[i64] {
+    pub(super) fn ids_of(&self, request: &PeerRequest) -> &[i64] {
         &self.remote_ids[request.ids.clone()]
     }
 
@@ -66,10 +66,10 @@ impl Plan {
         ensure!(ids.len() < most, InvalidArgument, "one lookup takes fewer than {most} ids");
         // A local row's number is its slot, since the local store is source 0.
         let mut slots = table.store.find_rows(&ids)?;
-        let misses = Absent::new(catalog, table, &ids, ids_shape, &slots)?;
+        let misses = IdsByPeer::new(catalog, table, &ids, ids_shape, &slots)?;
         catalog.counters.local.add(ids.len() - misses.ids.len());
 
-        let mut sources = vec![Source::Local];
+        let mut sources = vec![RowSource::Local];
         let mut requests = Vec::new();
         let mut remote_ids = memory::zeroed(misses.ids.len(), "ids")?;
         let mut remote_count = 0;
@@ -89,12 +89,12 @@ impl Plan {
                     set_slot(i, row);
                 }
                 catalog.counters.mapped.add(ids.len());
-                sources.push(Source::Mapped { peer });
+                sources.push(RowSource::Mapped { peer });
             } else {
                 let distinct = deduplicate(ids, &mut remote_ids[remote_count..], set_slot)?;
-                requests.push(Request { peer, ids: remote_count..remote_count + distinct });
+                requests.push(PeerRequest { peer, ids: remote_count..remote_count + distinct });
                 remote_count += distinct;
-                sources.push(Source::Remote);
+                sources.push(RowSource::Remote);
             }
         }
         remote_ids.truncate(remote_count);
@@ -105,7 +105,13 @@ impl Plan {
 }
 
 /// Why no peer can give the row of `ids[index]`, which this rank does not hold.
-fn no_owner(catalog: &Catalog, table: &Table, index: Position, id: i64, owner: i64) -> Error {
+fn no_owner(
+    catalog: &Catalog,
+    table: &PartitionedTable,
+    index: Position,
+    id: i64,
+    owner: i64,
+) -> Error {
     let covered = table.shape[0];
     let me = &catalog.me;
     let reason = match usize::try_from(owner) {
@@ -126,7 +132,7 @@ fn not_held(index: Position, id: i64, partition: usize, rank: usize) -> Error {
 }
 
 /// The ids that the local store lacks, grouped by the peer to ask.
-struct Absent {
+struct IdsByPeer {
     ids: Vec<i64>,
     /// Where each stands in the lookup.
     indices: Vec<u32>,
@@ -134,11 +140,11 @@ struct Absent {
     ends: Vec<usize>,
 }
 
-impl Absent {
+impl IdsByPeer {
     /// A counting sort of the ids whose local row is negative.
     fn new(
         catalog: &Catalog,
-        table: &Table,
+        table: &PartitionedTable,
         ids: &[i64],
         ids_shape: &[usize],
         local_rows: &[i64],

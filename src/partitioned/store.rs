@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use super::catalog::{Catalog, Counters, Member};
+use super::catalog::{Catalog, RankInfo, RowCounters};
 use super::credentials::Credentials;
-use super::exchange::{Group, Lookup};
+use super::exchange::{ExchangeLookup, Exchanger};
 use super::grpc::Network;
-use super::table::Table;
+use super::table::PartitionedTable;
 use crate::error::{Error, Kind, Result, ensure, error};
 
 /// How long a store that is dropped without being closed goes on answering requests in progress.
@@ -21,7 +21,7 @@ pub(crate) struct Partitioned {
     pub(super) catalog: Arc<Catalog>,
     pub(super) credentials: Credentials,
     /// `None` in a store that was imported from a handle.
-    exchanger: Option<Group>,
+    exchanger: Option<Exchanger>,
     pub(super) network: Network,
     closed: AtomicBool,
 }
@@ -30,7 +30,7 @@ impl Partitioned {
     pub(super) fn from_catalog(
         catalog: Catalog,
         credentials: Credentials,
-        exchanger: Option<Group>,
+        exchanger: Option<Exchanger>,
     ) -> Self {
         Self {
             catalog: Arc::new(catalog),
@@ -42,20 +42,20 @@ impl Partitioned {
     }
 
     /// In the order of their names.
-    pub(crate) fn tables(&self) -> &[Table] {
+    pub(crate) fn tables(&self) -> &[PartitionedTable] {
         &self.catalog.tables
     }
 
-    pub(crate) fn table(&self, name: &str) -> Result<&Table> {
+    pub(crate) fn table(&self, name: &str) -> Result<&PartitionedTable> {
         Ok(&self.catalog.tables[self.catalog.position(name)?])
     }
 
     /// The rank that connected.
-    pub(crate) fn info(&self) -> &Member {
+    pub(crate) fn info(&self) -> &RankInfo {
         &self.catalog.me
     }
 
-    pub(crate) fn counters(&self) -> &Counters {
+    pub(crate) fn counters(&self) -> &RowCounters {
         &self.catalog.counters
     }
 
@@ -63,7 +63,7 @@ impl Partitioned {
     /// with that error.
     pub(crate) fn exchange(
         &self,
-        lookups: Result<Vec<Lookup>>,
+        lookups: Result<Vec<ExchangeLookup>>,
         raw_stream: *mut c_void,
     ) -> Result<()> {
         let exchanger = self.exchanger.as_ref().ok_or_else(|| {

@@ -5,7 +5,7 @@ use super::book::Book;
 use crate::error::{Result, ensure, error};
 use crate::table::{Form, Store};
 
-pub(crate) struct Table {
+pub(crate) struct PartitionedTable {
     pub(crate) name: String,
     /// Of the whole table: the ids that the book covers, then the shape of a row.
     pub(crate) shape: Vec<usize>,
@@ -13,7 +13,7 @@ pub(crate) struct Table {
     pub(super) book: Book,
 }
 
-impl Table {
+impl PartitionedTable {
     pub(crate) fn new(name: &str, store: Store, book: Book) -> Self {
         let shape = [&[book.len()], &store.shape()[1..]].concat();
         Self { name: name.into(), shape, store, book }

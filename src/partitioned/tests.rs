@@ -7,7 +7,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::{Book, Fetch, Lookup, Options, Partitioned, Table};
+use super::{Book, ExchangeLookup, Fetch, Options, Partitioned, PartitionedTable};
 use crate::array::{Array, ArrayMut};
 use crate::comm::{Comm, Communicator, threads};
 use crate::cuda::Stream;
@@ -43,8 +43,8 @@ fn store_of(held: &[i64], width: usize) -> Store {
     Store::new(&rows, &StoreOptions { ids, ..Default::default() }).unwrap()
 }
 
-pub(super) fn table(name: &str, width: usize, held: &[i64], owners: &[i64]) -> Table {
-    Table::new(name, store_of(held, width), book_of(owners))
+pub(super) fn table(name: &str, width: usize, held: &[i64], owners: &[i64]) -> PartitionedTable {
+    PartitionedTable::new(name, store_of(held, width), book_of(owners))
 }
 
 /// The ids are dealt to the partitions like cards.
@@ -57,7 +57,7 @@ fn owned_by(partition: usize, partitions: usize) -> Vec<i64> {
 }
 
 /// One partition of the table "x".
-fn dealt(partition: usize, partitions: usize) -> Table {
+fn dealt(partition: usize, partitions: usize) -> PartitionedTable {
     table("x", WIDTH, &owned_by(partition, partitions), &owners(partitions))
 }
 
@@ -69,7 +69,7 @@ pub(super) fn on_ranks<T: Send>(
     threads::run(ranks, |rank| work(&Comm::new(Arc::into_inner(rank).unwrap()).communicator()))
 }
 
-fn connect(comm: &Arc<dyn Communicator>, table: Table, options: Options) -> Partitioned {
+fn connect(comm: &Arc<dyn Communicator>, table: PartitionedTable, options: Options) -> Partitioned {
     Partitioned::new(comm, Ok((vec![table], options))).unwrap()
 }
 
@@ -77,7 +77,7 @@ fn connect(comm: &Arc<dyn Communicator>, table: Table, options: Options) -> Part
 pub(super) fn exchange(parts: &Partitioned, ids: &[i64]) -> Result<Vec<u8>> {
     let width = parts.table("x")?.shape[1];
     let mut rows = vec![0; ids.len() * width];
-    let lookup = Lookup {
+    let lookup = ExchangeLookup {
         name: "x",
         ids: Input::Host(Array::from_slice("ids", ids, &[ids.len()])),
         out: Output::Host(ArrayMut::from_slice("out", &mut rows, &[ids.len(), width])),
@@ -135,7 +135,7 @@ fn an_exchange_takes_more_collectives_only_as_it_outgrows_its_buffers() {
             let tensor = Tensor::copy(&Array::from_slice("rows", &rows_of(&held, width), &shape));
             let store = Store::new(&tensor.unwrap(), &StoreOptions::default()).unwrap();
             let book = Book::new_ranges(&[0, 0, rows]).unwrap();
-            let parts = connect(comm, Table::new("x", store, book), NETWORK);
+            let parts = connect(comm, PartitionedTable::new("x", store, book), NETWORK);
             let before = comm.traffic().calls;
             assert_exchanges(&parts, &ids);
             assert_eq!(comm.traffic().calls - before, collectives, "{rows} rows");
@@ -241,7 +241,7 @@ fn exchanges_on_two_stores_are_not_mistaken_for_each_other() {
 #[test]
 fn a_mistake_in_connecting_is_named_on_all_ranks() {
     on_ranks(2, |comm| {
-        let refused = |tables: Vec<Table>, options: Options, cause: &str| {
+        let refused = |tables: Vec<PartitionedTable>, options: Options, cause: &str| {
             let good = (vec![dealt(0, 2)], NETWORK);
             let arguments = if comm.rank() == 1 { (tables, options) } else { good };
             let outcome = Partitioned::new(comm, Ok(arguments));
@@ -258,7 +258,7 @@ fn a_mistake_in_connecting_is_named_on_all_ranks() {
 
         let rows = Tensor::copy(&Array::from_slice("rows", &[0u8; 20], &[20, 1])).unwrap();
         let store = Store::new(&rows, &StoreOptions::default()).unwrap();
-        let without_ids = Table::new("x", store, book_of(&owners(2)));
+        let without_ids = PartitionedTable::new("x", store, book_of(&owners(2)));
         refused(vec![without_ids], NETWORK, "owns id 21, but its store has 20 rows and no id map");
 
         assert_exchanges(&connect(comm, dealt(comm.rank(), 2), NETWORK), &[0, 1]);
@@ -273,7 +273,7 @@ fn consecutive_ids_and_nearly_consecutive_ones() {
                 let mut ids = Vec::from_iter(first..first + 90);
                 ids.swap(40, other);
                 let book = Book::new_ranges(&[first, first + 90]).unwrap();
-                let table = Table::new("x", store_of(&ids, 1), book);
+                let table = PartitionedTable::new("x", store_of(&ids, 1), book);
                 let parts = connect(comm, table, NETWORK);
                 ids.reverse();
                 assert_exchanges(&parts, &ids);
@@ -329,7 +329,7 @@ fn run_rank(comm: Arc<dyn Communicator>, spec: &RankSpec, partitions: usize) -> 
     let lookups =
         TABLES.iter().zip(&spec.asked).zip(&mut outs).map(|((&(name, width), ids), out)| {
             let out = ArrayMut::from_slice("out", out, &[ids.len(), width]);
-            Lookup {
+            ExchangeLookup {
                 name,
                 ids: Input::Host(Array::from_slice("ids", ids, &[ids.len()])),
                 out: Output::Host(out),

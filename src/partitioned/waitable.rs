@@ -13,12 +13,12 @@ use crate::host::interrupt;
 /// How often a waiting thread looks for an interrupt.
 const TICK: Duration = Duration::from_millis(50);
 
-pub(super) struct Watched<T> {
+pub(super) struct Waitable<T> {
     value: Mutex<T>,
     changed: Condvar,
 }
 
-impl<T> Watched<T> {
+impl<T> Waitable<T> {
     pub(super) fn new(value: T) -> Self {
         Self { value: Mutex::new(value), changed: Condvar::new() }
     }

@@ -11,9 +11,9 @@ use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
 use crate::error::{Error, Result, error};
 use crate::host::scratch::Scratch;
-use crate::partitioned::assemble::Target;
+use crate::partitioned::assemble::LookupTarget;
 use crate::partitioned::catalog::Catalog;
-use crate::partitioned::plan::Plan;
+use crate::partitioned::plan::LookupPlan;
 
 /// The bytes of a reply's status. Each lookup's rows are padded to a multiple of this.
 pub(super) const STATUS: usize = 16;
@@ -21,21 +21,21 @@ pub(super) const STATUS: usize = 16;
 pub(super) const WORD: usize = size_of::<i64>();
 
 /// One table's share of an exchange. Its output overlaps no other array of the exchange.
-pub(crate) struct Lookup<'a> {
+pub(crate) struct ExchangeLookup<'a> {
     pub(crate) name: &'a str,
     pub(crate) ids: Input<'a>,
     pub(crate) out: Output<'a>,
 }
 
 pub(super) struct PlannedLookup<'a> {
-    pub(super) plan: Plan,
-    pub(super) target: Target<'a>,
-    /// For each of the plan's requests, where its rows will be in [`Outgoing::replies`].
+    pub(super) plan: LookupPlan,
+    pub(super) target: LookupTarget<'a>,
+    /// For each of the plan's requests, where its rows will be in [`OutgoingRequests::replies`].
     pub(super) replies: Vec<Range<usize>>,
 }
 
 /// All that a rank can do and allocate before it hears from the others.
-pub(super) struct Outgoing<'a> {
+pub(super) struct OutgoingRequests<'a> {
     pub(super) lookups: Vec<PlannedLookup<'a>>,
     /// The request to each rank, end to end, and the length of each.
     pub(super) requests: Scratch,
@@ -45,18 +45,18 @@ pub(super) struct Outgoing<'a> {
     pub(super) reply_bytes: Vec<usize>,
 }
 
-impl<'a> Outgoing<'a> {
+impl<'a> OutgoingRequests<'a> {
     pub(super) fn new(
         catalog: &Catalog,
         ranks: usize,
-        lookups: Vec<Lookup<'a>>,
+        lookups: Vec<ExchangeLookup<'a>>,
         stream: Stream,
     ) -> Result<Self> {
         let mut planned = Vec::new();
         let mut request_bytes = vec![WORD; ranks];
         let mut reply_bytes = vec![STATUS; ranks];
-        for Lookup { name, ids, out } in lookups {
-            let plan = Plan::new(catalog, name, ids.to_host(stream)?.array())?;
+        for ExchangeLookup { name, ids, out } in lookups {
+            let plan = LookupPlan::new(catalog, name, ids.to_host(stream)?.array())?;
             let target = plan.target(catalog, out, stream)?;
             let row_bytes = catalog.tables[plan.table].stored_row_bytes();
             for request in &plan.requests {

@@ -14,9 +14,9 @@ mod rows;
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
-pub(crate) use self::messages::Lookup;
-use self::messages::Outgoing;
-use self::requests::{Buffers, Heard, RESERVED_BYTES};
+pub(crate) use self::messages::ExchangeLookup;
+use self::messages::OutgoingRequests;
+use self::requests::{ExchangeHeaders, IncomingBuffers, RESERVED_BYTES};
 use super::catalog::Catalog;
 use crate::comm::Communicator;
 use crate::cuda::Stream;
@@ -24,7 +24,7 @@ use crate::error::{Result, error};
 use crate::host::scratch::Scratch;
 
 /// What a store keeps from one exchange to the next.
-pub(super) struct Group {
+pub(super) struct Exchanger {
     comm: Arc<dyn Communicator>,
     /// Tells this store's exchanges from those of another on the same communicator.
     job: u64,
@@ -32,7 +32,7 @@ pub(super) struct Group {
     reserved: Mutex<Scratch>,
 }
 
-impl Group {
+impl Exchanger {
     pub(super) fn new(comm: Arc<dyn Communicator>, job: u64) -> Result<Self> {
         let bytes = if comm.size() == 1 { 0 } else { RESERVED_BYTES };
         let reserved = Scratch::untouched(bytes)
@@ -44,18 +44,18 @@ impl Group {
     pub(super) fn exchange(
         &self,
         catalog: &Catalog,
-        lookups: Result<Vec<Lookup>>,
+        lookups: Result<Vec<ExchangeLookup>>,
         raw_stream: *mut c_void,
     ) -> Result<()> {
         let comm = &*self.comm;
         let _turn = comm.claim()?;
         let mut reserved = self.lock_reserved()?;
         let stream = Stream::from_raw(raw_stream);
-        let outgoing =
-            lookups.and_then(|lookups| Outgoing::new(catalog, comm.size(), lookups, stream));
-        let (mut outgoing, headers) = Heard::swap(comm, self.job, outgoing)?;
+        let outgoing = lookups
+            .and_then(|lookups| OutgoingRequests::new(catalog, comm.size(), lookups, stream));
+        let (mut outgoing, headers) = ExchangeHeaders::swap(comm, self.job, outgoing)?;
         if headers.needs_network() {
-            let mut buffers = Buffers::new(&mut reserved);
+            let mut buffers = IncomingBuffers::new(&mut reserved);
             let mut incoming = headers.swap_ids(comm, &mut outgoing, &mut buffers)?;
             if rows::finish_on_gpu(comm, catalog, &mut incoming, &outgoing, raw_stream)? {
                 return Ok(());

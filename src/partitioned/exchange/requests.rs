@@ -4,7 +4,7 @@
 //! how much they ask of it, allocates, and says how that went, before anything large moves. What
 //! moves before then fits in the reserved buffer, which it has had since it connected.
 
-use super::messages::{Outgoing, STATUS, WORD, any_failed, share_failure};
+use super::messages::{OutgoingRequests, STATUS, WORD, any_failed, share_failure};
 use crate::comm::{self, Communicator, Notes, SHORTEST_NOTE};
 use crate::error::{Result, error};
 use crate::host::scratch::Scratch;
@@ -15,7 +15,7 @@ pub(super) const RESERVED_BYTES: usize = 8 << 20;
 /// The start of the first message, from each rank to each. The request follows inline if it fits.
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-struct Sizes {
+struct ExchangeHeader {
     job: u64,
     /// The bytes of the sender's longest request to any rank, as far as they fit.
     longest_request: u32,
@@ -25,11 +25,11 @@ struct Sizes {
     reply_bytes: u64,
 }
 
-const HEADER_BYTES: usize = size_of::<Sizes>();
+const HEADER_BYTES: usize = size_of::<ExchangeHeader>();
 const _: () = assert!(HEADER_BYTES == SHORTEST_NOTE);
 
 /// What the other ranks ask of this one, and room for the answers.
-pub(super) struct Incoming<'a> {
+pub(super) struct IncomingRequests<'a> {
     pub(super) requests: &'a [u8],
     pub(super) request_bytes: Vec<usize>,
     pub(super) replies: &'a mut [u8],
@@ -38,22 +38,22 @@ pub(super) struct Incoming<'a> {
     pub(super) outcome: Result<()>,
 }
 
-/// The memory behind [`Incoming`]: the reserved buffer, and more where that is too small.
-pub(super) struct Buffers<'a> {
+/// The memory behind [`IncomingRequests`]: the reserved buffer, and more where that is too small.
+pub(super) struct IncomingBuffers<'a> {
     reserved: &'a mut [u8],
     requests: Option<Scratch>,
     replies: Option<Scratch>,
 }
 
-impl<'a> Buffers<'a> {
+impl<'a> IncomingBuffers<'a> {
     pub(super) fn new(reserved: &'a mut [u8]) -> Self {
         Self { reserved, requests: None, replies: None }
     }
 }
 
 /// What the first all-to-all brings from each rank.
-pub(super) struct Heard {
-    headers: Vec<Sizes>,
+pub(super) struct ExchangeHeaders {
+    headers: Vec<ExchangeHeader>,
     notes: Notes,
 }
 
@@ -62,20 +62,20 @@ fn longest(lengths: &[usize]) -> u32 {
     longest.try_into().unwrap_or(u32::MAX)
 }
 
-impl Heard {
+impl ExchangeHeaders {
     /// Tells each rank what this one will ask of it, or that it has failed, and hears the same.
     pub(super) fn swap<'a>(
         comm: &dyn Communicator,
         job: u64,
-        outgoing: Result<Outgoing<'a>>,
-    ) -> Result<(Outgoing<'a>, Self)> {
-        let mut header = Sizes { job, ..bytemuck::Zeroable::zeroed() };
+        outgoing: Result<OutgoingRequests<'a>>,
+    ) -> Result<(OutgoingRequests<'a>, Self)> {
+        let mut header = ExchangeHeader { job, ..bytemuck::Zeroable::zeroed() };
         if let Ok(outgoing) = &outgoing {
             header.longest_request = longest(&outgoing.request_bytes);
             header.longest_reply = longest(&outgoing.reply_bytes);
         }
         let mut at = 0;
-        let write = |outgoing: &Outgoing, rank: usize, note: &mut [u8]| {
+        let write = |outgoing: &OutgoingRequests, rank: usize, note: &mut [u8]| {
             let request = &outgoing.requests[at..][..outgoing.request_bytes[rank]];
             at += request.len();
             header.request_bytes = request.len() as u64;
@@ -87,7 +87,7 @@ impl Heard {
         };
         let (outgoing, notes) = comm.begin_with_notes("exchange", outgoing, write)?;
         let read = |note: &[u8]| bytemuck::pod_read_unaligned(&note[..HEADER_BYTES]);
-        let headers: Vec<Sizes> = notes.iter().map(read).collect();
+        let headers: Vec<ExchangeHeader> = notes.iter().map(read).collect();
         match headers.iter().position(|theirs| theirs.job != headers[0].job) {
             None => Ok((outgoing, Self { headers, notes })),
             Some(rank) => Err(error!(
@@ -112,9 +112,9 @@ impl Heard {
     pub(super) fn swap_ids<'a>(
         &self,
         comm: &dyn Communicator,
-        outgoing: &mut Outgoing,
-        buffers: &'a mut Buffers,
-    ) -> Result<Incoming<'a>> {
+        outgoing: &mut OutgoingRequests,
+        buffers: &'a mut IncomingBuffers,
+    ) -> Result<IncomingRequests<'a>> {
         let headers = || self.headers.iter();
         let request_bytes = Vec::from_iter(headers().map(|header| header.request_bytes as usize));
         let reply_bytes = Vec::from_iter(headers().map(|header| header.reply_bytes as usize));
@@ -153,6 +153,6 @@ impl Heard {
             }
             replies = buffers.replies.insert(allocated?);
         }
-        Ok(Incoming { requests, request_bytes, replies, reply_bytes, outcome: Ok(()) })
+        Ok(IncomingRequests { requests, request_bytes, replies, reply_bytes, outcome: Ok(()) })
     }
 }

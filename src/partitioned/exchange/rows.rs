@@ -6,13 +6,13 @@
 use std::ffi::c_void;
 use std::ops::Range;
 
-use super::messages::{Outgoing, STATUS, WORD, any_failed, share_failure};
-use super::requests::Incoming;
+use super::messages::{OutgoingRequests, STATUS, WORD, any_failed, share_failure};
+use super::requests::IncomingRequests;
 use crate::comm::{self, Communicator};
 use crate::cuda::{Context, Stream};
 use crate::error::Result;
 use crate::host::log::fallback;
-use crate::partitioned::assemble::Target;
+use crate::partitioned::assemble::LookupTarget;
 use crate::partitioned::catalog::Catalog;
 use crate::table::{Form, GpuRun, Store, gather_runs};
 
@@ -47,10 +47,10 @@ fn serve(
 pub(super) fn swap_on_host(
     comm: &dyn Communicator,
     catalog: &Catalog,
-    incoming: Incoming,
-    outgoing: &mut Outgoing,
+    incoming: IncomingRequests,
+    outgoing: &mut OutgoingRequests,
 ) -> Result<()> {
-    let Incoming { requests, request_bytes, replies, reply_bytes, outcome } = incoming;
+    let IncomingRequests { requests, request_bytes, replies, reply_bytes, outcome } = incoming;
     let outcome = outcome.and_then(|()| {
         serve(catalog, requests, &request_bytes, |store, rows, range| {
             replies[range.end..range.end.next_multiple_of(STATUS)].fill(0);
@@ -72,8 +72,8 @@ pub(super) fn swap_on_host(
 pub(super) fn finish_on_gpu(
     comm: &dyn Communicator,
     catalog: &Catalog,
-    incoming: &mut Incoming,
-    outgoing: &Outgoing,
+    incoming: &mut IncomingRequests,
+    outgoing: &OutgoingRequests,
     raw_stream: *mut c_void,
 ) -> Result<bool> {
     let Some((context, outs)) = outputs_on_engine(comm, outgoing) else { return Ok(false) };
@@ -110,12 +110,15 @@ pub(super) fn finish_on_gpu(
 }
 
 /// The context of the engine's GPU and the address of each output, if all outputs are there.
-fn outputs_on_engine(comm: &dyn Communicator, outgoing: &Outgoing) -> Option<(Context, Vec<u64>)> {
+fn outputs_on_engine(
+    comm: &dyn Communicator,
+    outgoing: &OutgoingRequests,
+) -> Option<(Context, Vec<u64>)> {
     let mut engine_gpu = None;
     let mut outs = Vec::new();
     for lookup in &outgoing.lookups {
         match lookup.target {
-            Target::Gpu(gpu, out) if Some(gpu.ordinal) == comm.gpu() => {
+            LookupTarget::Gpu(gpu, out) if Some(gpu.ordinal) == comm.gpu() => {
                 engine_gpu = Some(gpu);
                 outs.push(out);
             }

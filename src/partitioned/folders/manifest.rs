@@ -14,13 +14,13 @@ pub(super) const VERSION: u64 = 2;
 
 /// All that can be read of a later version.
 #[derive(Deserialize)]
-struct Versioned {
+struct ManifestVersion {
     #[serde(rename = "rowfeed.partition")]
     version: u64,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Manifest {
+pub(super) struct PartitionManifest {
     #[serde(rename = "rowfeed.partition")]
     pub(super) version: u64,
     /// A checksum of all the folders' contents, so hosts that make the same split get the same.
@@ -28,18 +28,18 @@ pub(super) struct Manifest {
     pub(super) split: Option<String>,
     pub(super) partition: usize,
     pub(super) partitions: usize,
-    pub(super) tables: Vec<Entry>,
+    pub(super) tables: Vec<ManifestTable>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Entry {
+pub(super) struct ManifestTable {
     pub(super) name: String,
     /// Those of its book, if that is of ranges.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) bounds: Option<Vec<i64>>,
 }
 
-impl Manifest {
+impl PartitionManifest {
     pub(super) fn write(&self, folder: &Path) -> Result<()> {
         let text = serde_json::to_string_pretty(self).expect("plain data serialises") + "\n";
         let mut file = AtomicFile::create(&folder.join(FILE_NAME), text.len() as u64)?;
@@ -56,16 +56,16 @@ impl Manifest {
     }
 }
 
-fn parse(text: &[u8], partition: usize) -> Result<Manifest> {
+fn parse(text: &[u8], partition: usize) -> Result<PartitionManifest> {
     let damaged =
         |cause| error!(BadFormat, "it is damaged, or no manifest of a partition ({cause})");
-    let Versioned { version } = serde_json::from_slice(text).map_err(damaged)?;
+    let ManifestVersion { version } = serde_json::from_slice(text).map_err(damaged)?;
     ensure!(
         (1..=VERSION).contains(&version),
         BadFormat,
         "it has version {version}, but this rowfeed reads versions 1 to {VERSION}; upgrade it"
     );
-    let manifest: Manifest = serde_json::from_slice(text).map_err(damaged)?;
+    let manifest: PartitionManifest = serde_json::from_slice(text).map_err(damaged)?;
     ensure!(
         version == 1 || manifest.split.is_some(),
         BadFormat,

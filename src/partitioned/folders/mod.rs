@@ -15,12 +15,12 @@ use std::path::{Path, PathBuf};
 
 use crc32fast::Hasher;
 
-use self::manifest::{Entry, Manifest};
-pub(crate) use self::rows::Whole;
-use self::rows::{ById, Share};
-use self::staging::Draft;
+use self::manifest::{ManifestTable, PartitionManifest};
+pub(crate) use self::rows::WholeTable;
+use self::rows::{PartitionRows, RowsById};
+use self::staging::StagingFolder;
 use super::book::Book;
-use super::table::{Table, ensure_distinct};
+use super::table::{PartitionedTable, ensure_distinct};
 use crate::array::Array;
 use crate::error::{Error, Result, ensure, error};
 use crate::formats;
@@ -30,7 +30,7 @@ use crate::table::{Form, Storage, Store, StoreOptions, StoredIds, Tensor};
 
 /// What [`load`] finds.
 pub(crate) struct PartitionFolder {
-    pub(crate) tables: Vec<Table>,
+    pub(crate) tables: Vec<PartitionedTable>,
     /// The same in all folders of one split.
     pub(super) split: String,
 }
@@ -52,8 +52,8 @@ fn add_to_checksum(checksum: &mut Hasher, bytes: &[u8]) -> Result<()> {
 
 /// Writes one partition's files of the table at `position`.
 fn write_table(
-    table: &Whole,
-    picked: &Share,
+    table: &WholeTable,
+    picked: &PartitionRows,
     folder: &Path,
     position: usize,
     checksum: &mut Hasher,
@@ -81,22 +81,23 @@ fn write_table(
 
 /// Writes all the folders under `root`, or none. Each partition also gets the `cache_rows` hottest
 /// rows of the others, in each table that has a hotness.
-pub(crate) fn split(tables: &[Whole], cache_rows: usize, root: &Path) -> Result<()> {
+pub(crate) fn split(tables: &[WholeTable], cache_rows: usize, root: &Path) -> Result<()> {
     ensure_distinct(tables.iter().map(|table| table.name))?;
     ensure!(
         cache_rows == 0 || tables.iter().any(|table| table.hotness.is_some()),
         InvalidArgument,
         "cache_rows is {cache_rows}, but no table has a hotness by which to choose them"
     );
-    let about = |table: &Whole, error: Error| error.about(format_args!("table '{}'", table.name));
+    let about =
+        |table: &WholeTable, error: Error| error.about(format_args!("table '{}'", table.name));
     let mut partitions = 1;
     let mut sorted = Vec::new();
     for table in tables {
-        sorted.push(ById::new(table).map_err(|error| about(table, error))?);
+        sorted.push(RowsById::new(table).map_err(|error| about(table, error))?);
         partitions = partitions.max(table.book.partitions()?);
     }
 
-    let staging = Draft::create(root)?;
+    let staging = StagingFolder::create(root)?;
     let mut checksum = Hasher::new();
     for partition in 0..partitions {
         let folder = folder_of(staging.path(), partition);
@@ -114,11 +115,11 @@ pub(crate) fn split(tables: &[Whole], cache_rows: usize, root: &Path) -> Result<
         table.rows.ensure_unchanged()?;
     }
 
-    let entry = |table: &Whole| Entry {
+    let entry = |table: &WholeTable| ManifestTable {
         name: table.name.into(),
         bounds: table.book.bounds().map(Vec::from),
     };
-    let mut manifest = Manifest {
+    let mut manifest = PartitionManifest {
         version: manifest::VERSION,
         split: Some(format!("{:08x}", checksum.finalize())),
         partition: 0,
@@ -135,9 +136,9 @@ pub(crate) fn split(tables: &[Whole], cache_rows: usize, root: &Path) -> Result<
 /// Maps the tables of one partition under `root`. No other partition's folder need be there.
 pub(crate) fn load(root: &Path, partition: usize) -> Result<PartitionFolder> {
     let folder = folder_of(root, partition);
-    let manifest = Manifest::read(&folder, partition)?;
+    let manifest = PartitionManifest::read(&folder, partition)?;
     let mut tables = Vec::new();
-    for (position, Entry { name, bounds }) in manifest.tables.into_iter().enumerate() {
+    for (position, ManifestTable { name, bounds }) in manifest.tables.into_iter().enumerate() {
         let path = file_of(&folder, "table", position);
         let store = Store::open(&path, None, &StoreOptions::default())?;
         ensure!(store.has_ids(), BadFormat, "{} has rows, but not their ids", path.display());
@@ -146,7 +147,7 @@ pub(crate) fn load(root: &Path, partition: usize) -> Result<PartitionFolder> {
             None => Book::from_tensor(Tensor::open(&file_of(&folder, "book", position), None)?),
         };
         let book = book.map_err(|error| error!(BadFormat, "{}: {error}", folder.display()))?;
-        tables.push(Table::new(&name, store, book));
+        tables.push(PartitionedTable::new(&name, store, book));
     }
     let split = match manifest.split {
         Some(split) => split,
@@ -156,7 +157,7 @@ pub(crate) fn load(root: &Path, partition: usize) -> Result<PartitionFolder> {
 }
 
 /// The books are all that the folders of a split of version 1 have in common.
-fn identify_version_1(tables: &[Table]) -> Result<String> {
+fn identify_version_1(tables: &[PartitionedTable]) -> Result<String> {
     let mut checksum = Hasher::new();
     for table in tables {
         add_to_checksum(&mut checksum, table.book.bytes())?;

@@ -13,7 +13,7 @@ use crate::table::{Storage, Tensor};
 const BLOCK: usize = 1 << 17;
 
 /// A table to split.
-pub(crate) struct Whole<'a> {
+pub(crate) struct WholeTable<'a> {
     pub(crate) name: &'a str,
     pub(crate) rows: &'a Tensor,
     /// The id of each row. Without them, an id is a row number.
@@ -25,21 +25,21 @@ pub(crate) struct Whole<'a> {
 }
 
 /// The rows of one partition, in the order in which it holds them.
-pub(super) struct Share {
+pub(super) struct PartitionRows {
     pub(super) ids: Vec<i64>,
     /// Their numbers in the whole table.
     pub(super) rows: Vec<i64>,
 }
 
 /// A table's rows in the order of their ids. A row's place in that order is its position.
-pub(super) struct ById<'a> {
-    pub(super) table: &'a Whole<'a>,
+pub(super) struct RowsById<'a> {
+    pub(super) table: &'a WholeTable<'a>,
     /// The id and the row at each position, unless all three are the same.
     order: Option<Vec<Keyed>>,
 }
 
-impl<'a> ById<'a> {
-    pub(super) fn new(table: &'a Whole<'a>) -> Result<Self> {
+impl<'a> RowsById<'a> {
+    pub(super) fn new(table: &'a WholeTable<'a>) -> Result<Self> {
         let covered = table.book.len();
         let rows = table.rows.len();
         let Some(ids) = &table.ids else {
@@ -107,8 +107,8 @@ impl<'a> ById<'a> {
         partition: usize,
         partitions: usize,
         cache_rows: usize,
-    ) -> Result<Share> {
-        let Whole { rows, book, hotness, .. } = self.table;
+    ) -> Result<PartitionRows> {
+        let WholeTable { rows, book, hotness, .. } = self.table;
         let scores = hotness.as_ref().map(|hotness| self.scores(hotness, partition, partitions));
         let scores = scores.transpose()?;
         let mut owned = Vec::new();
@@ -142,6 +142,6 @@ impl<'a> ById<'a> {
             ids.push(self.id(position));
             rows.push(self.row(position));
         }
-        Ok(Share { ids, rows })
+        Ok(PartitionRows { ids, rows })
     }
 }

@@ -13,7 +13,7 @@ use crate::host::shared::random_token;
 use crate::host::{atomic_file, descriptor};
 
 /// A folder that is removed unless it is published.
-pub(super) struct Draft<'a> {
+pub(super) struct StagingFolder<'a> {
     /// As the caller named it.
     root: &'a Path,
     target: PathBuf,
@@ -42,7 +42,7 @@ fn sync(folder: &Path) -> io::Result<()> {
     descriptor::open(|| File::open(folder))?.sync_all()
 }
 
-impl<'a> Draft<'a> {
+impl<'a> StagingFolder<'a> {
     pub(super) fn create(root: &'a Path) -> Result<Self> {
         // With a slash at its end, a link to nothing would not be seen as a link.
         let plain = PathBuf::from_iter(root.components());
@@ -99,7 +99,7 @@ impl<'a> Draft<'a> {
     }
 }
 
-impl Drop for Draft<'_> {
+impl Drop for StagingFolder<'_> {
     fn drop(&mut self) {
         // Nothing is in it once it is published, and otherwise an earlier error is being reported.
         let _ = descriptor::open(|| fs::remove_dir_all(&self.temporary));

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::{Whole, load, split};
+use super::{WholeTable, load, split};
 use crate::array::Array;
 use crate::dtype::Element;
 use crate::error::Kind;
@@ -20,8 +20,8 @@ fn tensor<T: Element>(values: &[T], shape: &[usize]) -> Tensor {
     Tensor::copy(&Array::from_slice("rows", values, shape)).unwrap()
 }
 
-fn whole<'a>(name: &'a str, rows: &'a Tensor, book: &'a Book) -> Whole<'a> {
-    Whole { name, rows, ids: None, book, hotness: None, storage: None }
+fn whole<'a>(name: &'a str, rows: &'a Tensor, book: &'a Book) -> WholeTable<'a> {
+    WholeTable { name, rows, ids: None, book, hotness: None, storage: None }
 }
 
 /// The stored bytes of these ids.
@@ -43,7 +43,7 @@ fn split_as_the_fixture(root: &Path) {
     let hotness = Some(Array::from_slice("hotness", &[0i64, 1, 2, 3, 4, 5], &[6]));
     let cites = tensor(&[0i16, 1, 2, 3, 4], &[5]);
     let ranges = Book::new_ranges(&[0, 2, 5]).unwrap();
-    let tables = [Whole { hotness, ..whole("x", &x, &owners) }, whole(CITES, &cites, &ranges)];
+    let tables = [WholeTable { hotness, ..whole("x", &x, &owners) }, whole(CITES, &cites, &ranges)];
     split(&tables, 1, root).unwrap();
 }
 
@@ -104,7 +104,8 @@ fn a_partition_has_its_own_rows_by_id_and_then_the_hottest_of_the_others() {
         for cache_rows in [0, 7, 1_000_000_000] {
             let root = tempfile::tempdir().unwrap();
             let hotness = Some(Array::from_slice("hotness", scores, shape));
-            let tables = [Whole { hotness, ..whole("x", &rows, &book) }, whole("y", &rows, &book)];
+            let tables =
+                [WholeTable { hotness, ..whole("x", &rows, &book) }, whole("y", &rows, &book)];
             split(&tables, cache_rows, root.path()).unwrap();
             for (partition, scores) in scores.chunks(60).cycle().take(3).enumerate() {
                 let (owned, mut others): (Vec<i64>, Vec<i64>) =
@@ -127,17 +128,17 @@ fn a_failed_split_leaves_nothing() {
     let root = tempfile::tempdir().unwrap();
     let rows = tensor(&[5u8, 6], &[2]);
     let book = book_of(&[0, 1]);
-    let refused = |tables: &[Whole], cache_rows, cause| {
+    let refused = |tables: &[WholeTable], cache_rows, cause| {
         for path in [&root.path().join("new"), root.path()] {
             assert_fails(split(tables, cache_rows, path), Kind::InvalidArgument, &[cause]);
             assert!(names_in(root.path()).is_empty());
         }
     };
-    let with_hotness = |scores: &'static [f32]| Whole {
+    let with_hotness = |scores: &'static [f32]| WholeTable {
         hotness: Some(Array::from_slice("hotness", scores, &[scores.len()])),
         ..whole("x", &rows, &book)
     };
-    let with_ids = |ids: &'static [i64]| Whole {
+    let with_ids = |ids: &'static [i64]| WholeTable {
         ids: Some(Array::from_slice("ids", ids, &[ids.len()])),
         ..whole("x", &rows, &book)
     };

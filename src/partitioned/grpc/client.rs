@@ -30,18 +30,18 @@ use super::protocol::proto::rows_client::RowsClient;
 use super::protocol::{
     CHUNK_BYTES, CONNECTION_WINDOW, FRAME_BYTES, MAX_IDS, MAX_STREAMS, STREAM_WINDOW, TOKEN_KEY,
 };
-use super::stream::{ByteStream, Tcp};
+use super::stream::{ByteStream, GuardedTcp};
 use super::tls;
 use crate::error::{Error, Result, ensure, error};
 use crate::host::scratch::Scratch;
 use crate::host::sockets::{self, Listed};
 use crate::host::{descriptor, memory};
-use crate::partitioned::call::Call;
+use crate::partitioned::call::FetchCall;
 use crate::partitioned::credentials::Credentials;
 use crate::simd::copy::{STREAM_BYTES, copy_past_cache};
 
-/// A [`Call`] that owns its ids and has room for its reply.
-pub(super) struct Request {
+/// A [`FetchCall`] that owns its ids and has room for its reply.
+pub(super) struct OwnedCall {
     table: u32,
     ids: Vec<i64>,
     row_bytes: usize,
@@ -50,8 +50,8 @@ pub(super) struct Request {
     timeout: Duration,
 }
 
-impl Request {
-    pub(super) fn new(call: &Call) -> Result<Self> {
+impl OwnedCall {
+    pub(super) fn new(call: &FetchCall) -> Result<Self> {
         let mut ids = memory::zeroed(call.ids.len(), "ids")?;
         ids.copy_from_slice(call.ids);
         Ok(Self {
@@ -93,7 +93,7 @@ impl Service<http::Request<Body>> for Channel {
     }
 }
 
-pub(super) struct Link {
+pub(super) struct PeerClient {
     rank: usize,
     address: String,
     token: AsciiMetadataValue,
@@ -101,7 +101,7 @@ pub(super) struct Link {
     channel: Mutex<Option<Channel>>,
 }
 
-impl Link {
+impl PeerClient {
     pub(super) fn new(rank: usize, address: &str, credentials: &Credentials) -> Self {
         Self {
             rank,
@@ -112,7 +112,7 @@ impl Link {
         }
     }
 
-    pub(super) async fn fetch(&self, mut call: Request) -> Result<Scratch> {
+    pub(super) async fn fetch(&self, mut call: OwnedCall) -> Result<Scratch> {
         let outcome = tokio::time::timeout(call.time_left(), self.send(&mut call)).await;
         let error = match outcome {
             Ok(Ok(())) => return Ok(call.rows),
@@ -133,7 +133,7 @@ impl Link {
     }
 
     /// Sends the call's requests, and fills its rows from their replies.
-    async fn send(&self, call: &mut Request) -> Result<()> {
+    async fn send(&self, call: &mut OwnedCall) -> Result<()> {
         let time_left = call.time_left();
         let row_bytes = call.row_bytes;
         let mut rest = &mut call.rows[..];
@@ -220,7 +220,7 @@ async fn resolve(address: &str) -> io::Result<Vec<SocketAddr>> {
     tokio::task::spawn_blocking(look_up).await?
 }
 
-async fn connect(address: &str) -> io::Result<Tcp> {
+async fn connect(address: &str) -> io::Result<GuardedTcp> {
     let mut failure = io::ErrorKind::AddrNotAvailable.into();
     for address in resolve(address).await? {
         let (socket, listing) =
@@ -228,7 +228,7 @@ async fn connect(address: &str) -> io::Result<Tcp> {
         match socket.connect(address).await {
             Ok(stream) => {
                 stream.set_nodelay(true)?;
-                return Ok(Tcp(Listed::new(stream, listing)));
+                return Ok(GuardedTcp(Listed::new(stream, listing)));
             }
             Err(cause) => failure = cause,
         }

@@ -21,14 +21,14 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
-use self::client::{Link, Request};
-use self::runtime::Runtime;
-pub(super) use self::runtime::Task;
-pub(super) use self::server::Listener;
-use self::server::Load;
+use self::client::{OwnedCall, PeerClient};
+pub(super) use self::runtime::CallHandle;
+use self::runtime::NetworkRuntime;
+pub(super) use self::server::FetchListener;
+use self::server::ServerActivity;
 pub(super) use self::tls::public_key;
-use self::wait_group::Pending;
-use super::call::Call;
+use self::wait_group::WaitGroup;
+use super::call::FetchCall;
 use super::catalog::Catalog;
 use super::credentials::Credentials;
 use crate::error::{Result, ensure};
@@ -39,24 +39,24 @@ use crate::host::scratch::Scratch;
 const LINGER: Duration = Duration::from_secs(2);
 
 /// What a process has once it fetches or serves.
-struct Running {
-    runtime: Runtime,
+struct Transport {
+    runtime: NetworkRuntime,
     /// By rank.
-    clients: HashMap<usize, Arc<Link>>,
+    clients: HashMap<usize, Arc<PeerClient>>,
     /// The server stops accepting, and asks its callers to hang up, when this is dropped.
     serving: watch::Sender<()>,
     /// This process's own calls.
-    calls: Pending,
-    server: Arc<Load>,
+    calls: WaitGroup,
+    server: Arc<ServerActivity>,
 }
 
-impl Running {
+impl Transport {
     fn start() -> Result<Self> {
         Ok(Self {
-            runtime: Runtime::start()?,
+            runtime: NetworkRuntime::start()?,
             clients: HashMap::new(),
             serving: watch::Sender::default(),
-            calls: Pending::default(),
+            calls: WaitGroup::default(),
             server: Arc::default(),
         })
     }
@@ -82,32 +82,32 @@ impl Running {
 }
 
 #[derive(Default)]
-struct State {
-    transport: Option<Running>,
+struct NetworkState {
+    transport: Option<Transport>,
     closed: bool,
 }
 
 /// Starts its threads when first needed, in each process anew.
-pub(super) struct Network(ProcessLocal<Mutex<State>>);
+pub(super) struct Network(ProcessLocal<Mutex<NetworkState>>);
 
 impl Network {
     pub(super) fn new() -> Self {
         Self(ProcessLocal::new())
     }
 
-    fn with_transport<T>(&self, work: impl FnOnce(&mut Running) -> Result<T>) -> Result<T> {
+    fn with_transport<T>(&self, work: impl FnOnce(&mut Transport) -> Result<T>) -> Result<T> {
         let mut state = self.0.lock();
         ensure!(!state.closed, InvalidArgument, "the partitioned store is closed");
         match &mut state.transport {
             Some(transport) => work(transport),
-            none => work(none.insert(Running::start()?)),
+            none => work(none.insert(Transport::start()?)),
         }
     }
 
     /// Answers the callers of `listener` until the close.
     pub(super) fn serve(
         &self,
-        listener: Listener,
+        listener: FetchListener,
         catalog: &Arc<Catalog>,
         credentials: &Credentials,
     ) -> Result<()> {
@@ -122,12 +122,13 @@ impl Network {
     /// the call is aborted or the network closes.
     pub(super) fn call(
         &self,
-        call: &Call,
+        call: &FetchCall,
         on_reply: impl FnOnce(Result<Scratch>) + Send + 'static,
-    ) -> Result<Task> {
-        let owned = Request::new(call)?;
+    ) -> Result<CallHandle> {
+        let owned = OwnedCall::new(call)?;
         self.with_transport(|transport| {
-            let new_client = || Arc::new(Link::new(call.rank, call.address, call.credentials));
+            let new_client =
+                || Arc::new(PeerClient::new(call.rank, call.address, call.credentials));
             let client = transport.clients.entry(call.rank).or_insert_with(new_client).clone();
             let in_progress = transport.calls.clone();
             transport.runtime.spawn(async move {
@@ -138,7 +139,7 @@ impl Network {
     }
 
     pub(super) fn close(&self, timeout: Duration) -> Result<()> {
-        let closed = State { transport: None, closed: true };
+        let closed = NetworkState { transport: None, closed: true };
         let before = std::mem::replace(&mut *self.0.lock(), closed);
         match before.transport {
             Some(transport) => transport.stop(timeout),

@@ -34,13 +34,13 @@ impl Sentinel {
     }
 }
 
-pub(super) struct Runtime {
+pub(super) struct NetworkRuntime {
     /// `None` only during the drop.
     tokio: Option<tokio::runtime::Runtime>,
     sentinel: Sentinel,
 }
 
-impl Runtime {
+impl NetworkRuntime {
     pub(super) fn start() -> Result<Self> {
         let mut builder = Builder::new_multi_thread();
         builder.worker_threads(parallel::threads()?.min(MAX_THREADS)).enable_all();
@@ -57,13 +57,16 @@ impl Runtime {
         Ok(self.tokio.as_ref().expect("the runtime is there until the drop").handle())
     }
 
-    pub(super) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) -> Result<Task> {
+    pub(super) fn spawn(
+        &self,
+        work: impl Future<Output = ()> + Send + 'static,
+    ) -> Result<CallHandle> {
         let task = self.handle()?.spawn(work).abort_handle();
-        Ok(Task { task, sentinel: self.sentinel.clone() })
+        Ok(CallHandle { task, sentinel: self.sentinel.clone() })
     }
 }
 
-impl Drop for Runtime {
+impl Drop for NetworkRuntime {
     fn drop(&mut self) {
         match self.tokio.take() {
             // Only a name lookup, which holds nothing of ours, can outlast this.
@@ -76,12 +79,12 @@ impl Drop for Runtime {
 }
 
 /// One call in progress.
-pub(in crate::partitioned) struct Task {
+pub(in crate::partitioned) struct CallHandle {
     task: AbortHandle,
     sentinel: Sentinel,
 }
 
-impl Task {
+impl CallHandle {
     /// Fails if the call can never end.
     pub(in crate::partitioned) fn ensure_running(&self) -> Result<()> {
         self.sentinel.check()

@@ -29,9 +29,9 @@ use tonic::{Request, Response, Status};
 use super::protocol::proto::rows_server::{Rows, RowsServer};
 use super::protocol::proto::{FetchReply, FetchRequest};
 use super::protocol::{CHUNK_BYTES, FRAME_BYTES, MAX_IDS, MAX_STREAMS, TOKEN_KEY};
-use super::stream::{ByteStream, Tcp};
+use super::stream::{ByteStream, GuardedTcp};
 use super::tls;
-use super::wait_group::{Pending, wait_while};
+use super::wait_group::{WaitGroup, wait_while};
 use crate::error::{Error, Kind, Result, error};
 use crate::host::sockets::{self, Listed, Listing};
 use crate::host::{descriptor, memory, parallel};
@@ -52,13 +52,13 @@ const KEEPALIVE: Duration = Duration::from_secs(120);
 
 /// What a closing server waits for. The server holds no clone of either count.
 #[derive(Default)]
-pub(super) struct Load {
-    pub(super) replies: Pending,
-    pub(super) connections: Pending,
+pub(super) struct ServerActivity {
+    pub(super) replies: WaitGroup,
+    pub(super) connections: WaitGroup,
     requests: AtomicUsize,
 }
 
-impl Load {
+impl ServerActivity {
     /// Waits until the callers have hung up or gone quiet. A fetch in progress may have requests
     /// still to send, which a server that has begun to stop would refuse.
     pub(super) fn wait_until_idle(&self, timeout: Duration) -> Result<()> {
@@ -76,12 +76,12 @@ impl Load {
 }
 
 /// A bound socket on which callers queue until [`Self::serve`].
-pub(in crate::partitioned) struct Listener {
+pub(in crate::partitioned) struct FetchListener {
     socket: Socket,
     listing: Listing,
 }
 
-impl Listener {
+impl FetchListener {
     pub(in crate::partitioned) fn bind(address: &str) -> Result<Self> {
         let resolved = descriptor::open(|| address.to_socket_addrs()).map_err(|cause| {
             error!(
@@ -125,14 +125,14 @@ impl Listener {
         self,
         catalog: Arc<Catalog>,
         credentials: &Credentials,
-        activity: Arc<Load>,
+        activity: Arc<ServerActivity>,
         mut open: watch::Receiver<()>,
     ) -> Result<()> {
         let Self { socket, listing } = self;
         let listener = TcpListener::from_std(socket.into())
             .map_err(|cause| Error::io("cannot start the server", cause))?;
         let listener = Listed::new(listener, listing);
-        let server = Arc::new(Server {
+        let server = Arc::new(FetchServer {
             catalog,
             token: credentials.token_text(),
             tls: credentials.keys.as_ref().map(tls::acceptor),
@@ -146,7 +146,11 @@ impl Listener {
     }
 }
 
-async fn accept_all(listener: Listed<TcpListener>, server: Arc<Server>, open: watch::Receiver<()>) {
+async fn accept_all(
+    listener: Listed<TcpListener>,
+    server: Arc<FetchServer>,
+    open: watch::Receiver<()>,
+) {
     let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(permit) = permits.clone().acquire_owned().await {
         let Ok(tcp) = accept(&listener).await else {
@@ -164,7 +168,7 @@ async fn accept_all(listener: Listed<TcpListener>, server: Arc<Server>, open: wa
     }
 }
 
-async fn accept(listener: &Listed<TcpListener>) -> io::Result<Tcp> {
+async fn accept(listener: &Listed<TcpListener>) -> io::Result<GuardedTcp> {
     let (stream, listing) = poll_fn(|context| {
         let accepted = sockets::open(|| match listener.get()?.poll_accept(context) {
             Poll::Ready(accepted) => accepted.map(|(stream, _)| stream),
@@ -178,11 +182,15 @@ async fn accept(listener: &Listed<TcpListener>) -> io::Result<Tcp> {
     .await?;
     stream.set_nodelay(true)?;
     SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
-    Ok(Tcp(Listed::new(stream, listing)))
+    Ok(GuardedTcp(Listed::new(stream, listing)))
 }
 
 /// Serves one connection. How it ends concerns only the caller.
-async fn serve_connection(server: Arc<Server>, tcp: Tcp, mut open: watch::Receiver<()>) {
+async fn serve_connection(
+    server: Arc<FetchServer>,
+    tcp: GuardedTcp,
+    mut open: watch::Receiver<()>,
+) {
     let stream: Box<dyn ByteStream> = match &server.tls {
         None => Box::new(tcp),
         Some(tls) => tokio::select! {
@@ -235,11 +243,11 @@ fn same_in_constant_time(a: &[u8], b: &[u8]) -> bool {
     a.len() == b.len() && a.iter().zip(b).fold(0, |any, (a, b)| black_box(any | (a ^ b))) == 0
 }
 
-struct Server {
+struct FetchServer {
     catalog: Arc<Catalog>,
     token: String,
     tls: Option<TlsAcceptor>,
-    activity: Arc<Load>,
+    activity: Arc<ServerActivity>,
 }
 
 /// The codes are those of proto/rows.proto.
@@ -252,7 +260,7 @@ fn status(error: Error) -> Status {
 }
 
 #[tonic::async_trait]
-impl Rows for Server {
+impl Rows for FetchServer {
     type FetchStream = Pin<Box<dyn Stream<Item = tonic::Result<FetchReply>> + Send>>;
 
     async fn fetch(

@@ -17,9 +17,9 @@ pub(super) trait ByteStream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> ByteStream for T {}
 
 /// A TCP stream that fails, and does not touch its descriptor, once the program has closed that.
-pub(super) struct Tcp(pub(super) Listed<TcpStream>);
+pub(super) struct GuardedTcp(pub(super) Listed<TcpStream>);
 
-impl Tcp {
+impl GuardedTcp {
     /// The stream as TLS should read it.
     pub(super) fn buffered(self) -> BufReader<Self> {
         BufReader::with_capacity(READ_AHEAD, self)
@@ -30,7 +30,7 @@ impl Tcp {
     }
 }
 
-impl AsyncRead for Tcp {
+impl AsyncRead for GuardedTcp {
     fn poll_read(
         self: Pin<&mut Self>,
         context: &mut Context,
@@ -40,7 +40,7 @@ impl AsyncRead for Tcp {
     }
 }
 
-impl AsyncWrite for Tcp {
+impl AsyncWrite for GuardedTcp {
     fn poll_write(
         self: Pin<&mut Self>,
         context: &mut Context,

@@ -8,7 +8,7 @@ use prost::Message;
 use tokio::runtime::Builder;
 use tonic::{Code, Streaming};
 
-use super::client::Link;
+use super::client::PeerClient;
 use super::protocol::proto::rows_client::RowsClient;
 use super::protocol::proto::{FetchReply, FetchRequest};
 use super::protocol::{CHUNK_BYTES, MAX_IDS, MAX_STREAMS, STREAM_WINDOW, TOKEN_KEY};
@@ -20,7 +20,7 @@ use crate::partitioned::{Options, Partitioned};
 const WIDTH: usize = 4096;
 
 struct Caller {
-    client: Link,
+    client: PeerClient,
     token: String,
     parts: Partitioned,
 }
@@ -31,7 +31,7 @@ impl Caller {
         let arguments = (vec![table("x", WIDTH, &[0, 1], &[0, 0])], options);
         let comm: Arc<dyn Communicator> = Arc::new(Alone);
         let parts = Partitioned::new(&comm, Ok(arguments)).unwrap();
-        let client = Link::new(0, parts.info().address.as_ref().unwrap(), &parts.credentials);
+        let client = PeerClient::new(0, parts.info().address.as_ref().unwrap(), &parts.credentials);
         Self { client, token: parts.credentials.token_text(), parts }
     }
 
@@ -89,8 +89,11 @@ fn only_the_token_of_this_job_opens_the_server() {
 fn the_server_of_another_job_is_not_sent_the_token() {
     let other = Caller::new();
     with_caller(async |caller| {
-        let client =
-            Link::new(0, other.parts.info().address.as_ref().unwrap(), &caller.parts.credentials);
+        let client = PeerClient::new(
+            0,
+            other.parts.info().address.as_ref().unwrap(),
+            &caller.parts.credentials,
+        );
         let refusal = client.channel().await.err().unwrap();
         assert!(refusal.message.contains("does not have the rank's key"), "{refusal}");
     });

@@ -21,7 +21,7 @@ use rustls::{
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::partitioned::credentials::{Keys, PrivateKey, PublicKey};
+use crate::partitioned::credentials::{PrivateKey, PublicKey, TlsKeys};
 
 /// What comes before the 32 bytes of an Ed25519 private key in PKCS #8 (RFC 8410).
 const PKCS8_PREFIX: [u8; 16] = [
@@ -48,11 +48,11 @@ fn provider() -> Arc<CryptoProvider> {
 }
 
 /// Serves only the holders of this job's keys.
-pub(super) fn acceptor(keys: &Keys) -> TlsAcceptor {
+pub(super) fn acceptor(keys: &TlsKeys) -> TlsAcceptor {
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&TLS13])
         .expect("the cipher suite is of TLS 1.3")
-        .with_client_cert_verifier(Arc::new(Trusted(keys.public.iter().cloned().collect())))
+        .with_client_cert_verifier(Arc::new(TrustedKeys(keys.public.iter().cloned().collect())))
         .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(key_pair(
             &keys.private,
         ))));
@@ -62,8 +62,8 @@ pub(super) fn acceptor(keys: &Keys) -> TlsAcceptor {
 }
 
 /// Connects only to the holder of `rank`'s key.
-pub(super) fn connector(keys: &Keys, rank: usize) -> TlsConnector {
-    let trusted = Trusted(keys.public.get(rank).cloned().into_iter().collect());
+pub(super) fn connector(keys: &TlsKeys, rank: usize) -> TlsConnector {
+    let trusted = TrustedKeys(keys.public.get(rank).cloned().into_iter().collect());
     let mut config = ClientConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&TLS13])
         .expect("the cipher suite is of TLS 1.3")
@@ -79,12 +79,12 @@ pub(super) fn connector(keys: &Keys, rank: usize) -> TlsConnector {
 
 /// The keys that the other end may have.
 #[derive(Debug)]
-struct Trusted(HashSet<PublicKey>);
+struct TrustedKeys(HashSet<PublicKey>);
 
-type Verdict<T> = Result<T, rustls::Error>;
+type TlsResult<T> = Result<T, rustls::Error>;
 
-impl Trusted {
-    fn ensure_known(&self, key: &CertificateDer) -> Verdict<()> {
+impl TrustedKeys {
+    fn ensure_known(&self, key: &CertificateDer) -> TlsResult<()> {
         match self.0.contains(key.as_ref()) {
             true => Ok(()),
             false => Err(CertificateError::UnknownIssuer.into()),
@@ -101,7 +101,7 @@ macro_rules! signature_checks {
             message: &[u8],
             key: &CertificateDer,
             signature: &DigitallySignedStruct,
-        ) -> Verdict<HandshakeSignatureValid> {
+        ) -> TlsResult<HandshakeSignatureValid> {
             let algorithms = provider().signature_verification_algorithms;
             verify_tls13_signature_with_raw_key(message, &key[..].into(), signature, &algorithms)
         }
@@ -111,7 +111,7 @@ macro_rules! signature_checks {
             _: &[u8],
             _: &CertificateDer,
             _: &DigitallySignedStruct,
-        ) -> Verdict<HandshakeSignatureValid> {
+        ) -> TlsResult<HandshakeSignatureValid> {
             Err(rustls::PeerIncompatible::Tls12NotOffered.into())
         }
 
@@ -125,7 +125,7 @@ macro_rules! signature_checks {
     };
 }
 
-impl ServerCertVerifier for Trusted {
+impl ServerCertVerifier for TrustedKeys {
     signature_checks!();
 
     fn verify_server_cert(
@@ -135,12 +135,12 @@ impl ServerCertVerifier for Trusted {
         _name: &ServerName,
         _ocsp: &[u8],
         _now: UnixTime,
-    ) -> Verdict<ServerCertVerified> {
+    ) -> TlsResult<ServerCertVerified> {
         self.ensure_known(key).map(|()| ServerCertVerified::assertion())
     }
 }
 
-impl ClientCertVerifier for Trusted {
+impl ClientCertVerifier for TrustedKeys {
     signature_checks!();
 
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
@@ -152,7 +152,7 @@ impl ClientCertVerifier for Trusted {
         key: &CertificateDer,
         _intermediates: &[CertificateDer],
         _now: UnixTime,
-    ) -> Verdict<ClientCertVerified> {
+    ) -> TlsResult<ClientCertVerified> {
         self.ensure_known(key).map(|()| ClientCertVerified::assertion())
     }
 }
@@ -167,8 +167,8 @@ mod tests {
     const CLIENT: PrivateKey = [2; 32];
     const STRANGER: PrivateKey = [3; 32];
 
-    fn keys(private: PrivateKey) -> Keys {
-        Keys { private, public: vec![public_key(&SERVER), public_key(&CLIENT)] }
+    fn keys(private: PrivateKey) -> TlsKeys {
+        TlsKeys { private, public: vec![public_key(&SERVER), public_key(&CLIENT)] }
     }
 
     /// Shows the public half of `shown`, but signs with another key.

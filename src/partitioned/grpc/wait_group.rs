@@ -10,9 +10,9 @@ use crate::host::interrupt;
 
 /// Counts things in progress: each holds a clone.
 #[derive(Clone, Default)]
-pub(super) struct Pending(Arc<()>);
+pub(super) struct WaitGroup(Arc<()>);
 
-impl Pending {
+impl WaitGroup {
     pub(super) fn is_busy(&self) -> bool {
         Arc::strong_count(&self.0) > 1
     }
