@@ -1,4 +1,10 @@
-"""The partitioned store."""
+"""The partitioned store: named tables whose rows are spread over the ranks of a job.
+
+The library plans and makes every lookup. This module turns arguments into C arrays, makes room for
+the results, and keeps alive whatever the library's server reads. Books and names are in
+`_partitioned_books`, a fetch's future in `_partitioned_fetch`, and its result in
+`_partitioned_output`.
+"""
 
 import functools
 import logging
@@ -30,7 +36,7 @@ from ._library import (
 )
 from ._partitioned_books import Name, decode, encode, unpack
 from ._partitioned_fetch import FetchFuture
-from ._partitioned_output import Output
+from ._partitioned_output import FetchOutput
 from ._store import FeatureStore
 
 __all__ = ["PartitionedStore"]
@@ -42,7 +48,7 @@ _TIMEOUT = 60.0
 _OURS = {"_handle", "_comm", "_tables", "names", "partition", "address"}
 
 
-class _Table(NamedTuple):
+class _PartitionedTable(NamedTuple):
     name: CData
     shape: tuple[int, ...]
     dtype: str
@@ -129,7 +135,7 @@ class PartitionedStore:
         info = self._info()
         self.partition = info.partition
         self.address = ffi.string(info.address).decode() if info.address else None
-        self._tables: dict[Name, _Table] = {}
+        self._tables: dict[Name, _PartitionedTable] = {}
         for name in ffi.unpack(info.tables, info.table_count):
             layout = result("layout", lib.rowfeed_partitioned_get_layout, self._handle, name)
             store = create("store", lib.rowfeed_partitioned_get_store, self._handle, name)
@@ -137,7 +143,7 @@ class PartitionedStore:
             lenders = NO_LENDERS if given is None else given._handle.lenders
             local = FeatureStore.__new__(FeatureStore)._adopt(Handle(_constant(store), lenders))
             shape = tuple(ffi.unpack(layout.shape, layout.ndim))
-            table = _Table(name, shape, _dtypes.name_of(layout.dtype), local)
+            table = _PartitionedTable(name, shape, _dtypes.name_of(layout.dtype), local)
             self._tables[decode(ffi.string(name))] = table
         self.names = tuple(self._tables)
         return self
@@ -145,7 +151,7 @@ class PartitionedStore:
     def _info(self) -> CData:
         return result("partitioned_info", lib.rowfeed_partitioned_get_info, self._handle)
 
-    def _table(self, name: Name) -> _Table:
+    def _table(self, name: Name) -> _PartitionedTable:
         try:
             return self._tables[name]
         except (KeyError, TypeError):
@@ -206,9 +212,13 @@ class PartitionedStore:
             raise DTypeError(f"ids is a {type(ids).__name__}, but must map names to ids")
         if out is not None and not (isinstance(out, Mapping) and out.keys() <= ids.keys()):
             raise ArgumentError("out must map names that are in ids to arrays")
-        rows, names, inputs, outputs = {}, [], [], []
+        rows = {}
+        names = []
+        inputs = []
+        outputs = []
         for name, wanted in ids.items():
-            table, view = self._table(name), _arrays.integers(wanted, "ids", stream)
+            table = self._table(name)
+            view = _arrays.integers(wanted, "ids", stream)
             names.append(table.name)
             inputs.append(view)
             if out is not None and name in out:
@@ -240,7 +250,7 @@ class PartitionedStore:
         view = _arrays.integers(ids, "ids", stream)
         given = out is not None
         array = out if given else table.room_for(view, _result_gpu(view, device), stream)
-        output = Output(array, given, stream)
+        output = FetchOutput(array, given, stream)
         try:
             return FetchFuture(self._start(table, view, stream, timeout), output)
         except IdError as error:  # as it would be if another rank had found it
@@ -248,7 +258,9 @@ class PartitionedStore:
             failed.set_exception(error)
             return failed
 
-    def _start(self, table: _Table, ids: View, stream: Any, timeout: float | None) -> CData:
+    def _start(
+        self, table: _PartitionedTable, ids: View, stream: Any, timeout: float | None
+    ) -> CData:
         queue = _cuda.stream_handle(stream, ids.gpu)
         arguments = self._handle, table.name, ids.pointer, _seconds(timeout), queue
         return _owned(lib.rowfeed_fetch_new, arguments, "fetch", self._handle)
@@ -259,7 +271,7 @@ class PartitionedStore:
             raise DTypeError("index a partitioned store with a name and ids: parts[name, ids]")
         table = self._table(key[0])
         view = _arrays.integers(key[1], "ids")
-        output = Output(table.room_for(view, _result_gpu(view, None), None), False, None)
+        output = FetchOutput(table.room_for(view, _result_gpu(view, None), None), False, None)
         output.fill(self._start(table, view, None, _TIMEOUT), in_background=False)
         return output.array
 
@@ -298,8 +310,10 @@ class PartitionedStore:
         if not isinstance(handle, (bytes, bytearray, memoryview)):
             raise DTypeError(f"handle is a {type(handle).__name__}, but must be bytes")
         passed = ffi.new("int[]", [integer(fd, "a descriptor", 32) for fd in descriptors])
-        settings, data = options("import"), bytes(handle)
-        settings.descriptors, settings.descriptor_count = passed, len(passed)
+        settings = options("import")
+        data = bytes(handle)
+        settings.descriptors = passed
+        settings.descriptor_count = len(passed)
         return cls.__new__(cls)._adopt(lib.rowfeed_partitioned_import, (data, len(data), settings))
 
     def descriptors(self) -> list[int]:

@@ -1,5 +1,6 @@
 """Partition books and table names on their way to C, and the splitting of tables by books."""
 
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -27,17 +28,17 @@ class RangeBook:
         if not np.iterable(bounds):
             raise DTypeError(f"bounds is {bounds!r}, but must be a sequence of integers")
         self.bounds = tuple(integer(bound, f"bounds[{i}]") for i, bound in enumerate(bounds))
-        self._handle = create("book", lib.rowfeed_book_new_ranges, self.bounds, len(self.bounds))
+        _ = self._handle  # checks the bounds
+
+    @functools.cached_property
+    def _handle(self) -> CData:
+        return create("book", lib.rowfeed_book_new_ranges, self.bounds, len(self.bounds))
 
     def __repr__(self) -> str:
         return f"RangeBook({list(self.bounds)})"
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_handle"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        RangeBook.__init__(self, self.bounds)
 
 
 def encode(name: object) -> bytes:
@@ -130,7 +131,8 @@ def split_tables(
     scores for each partition. The tables that `storage` names are compressed, as by `FeatureStore`.
     """
     names, rows, books = unpack(tables, "rows")
-    hotness, storage = _by_table(hotness, "hotness", tables), _by_table(storage, "storage", tables)
+    hotness = _by_table(hotness, "hotness", tables)
+    storage = _by_table(storage, "storage", tables)
     for name, table in zip(tables, rows, strict=True):
         keep_storage(table, storage.get(name))
     codes = ffi.new("int64_t[]", [storage_code(storage.get(name)) for name in tables])

@@ -32,7 +32,7 @@ from . import _threads
 from ._arrays import Array
 from ._errors import Error
 from ._library import CData, call, check, create, ffi, lib
-from ._partitioned_output import Output
+from ._partitioned_output import FetchOutput
 
 Callback: TypeAlias = Callable[[futures.Future[Array]], object]
 
@@ -52,7 +52,7 @@ def _is_over(fetch: CData, timeout: float | None) -> bool:
 class FetchFuture(futures.Future[Array]):
     """Pending until it is done, so that it can be cancelled at any time."""
 
-    def __init__(self, fetch: CData, output: Output) -> None:
+    def __init__(self, fetch: CData, output: FetchOutput) -> None:
         super().__init__()
         self._fetch: CData | None = fetch  # None once the future is done
         self._output = output
@@ -60,7 +60,7 @@ class FetchFuture(futures.Future[Array]):
         self._was_cancelled = False
         # Each with the signal mask of the thread that added it.
         self._callbacks: list[tuple[Callback, Iterable[int]]] = []
-        self._turn = threading.RLock()  # a signal handler may use the future too
+        self._lock = threading.RLock()  # a signal handler may use the future too
         self._tag = next(_background.tags)
         if _background.stopped:  # in an exit handler that runs after ours
             self._settle(None)
@@ -68,7 +68,7 @@ class FetchFuture(futures.Future[Array]):
             _background.watch(self)
 
     def _finish(self, tell_waiters: Callable[[], object]) -> None:
-        """Called with the turn, once the outcome is recorded."""
+        """Called with the lock, once the outcome is recorded."""
         try:
             tell_waiters()
         except futures.InvalidStateError:
@@ -89,7 +89,7 @@ class FetchFuture(futures.Future[Array]):
             return False
         # On the program's threads, any other exception is a signal handler's, and not the fetch's.
         failures = Exception if in_background else Error
-        with self._turn:
+        with self._lock:
             if self._fetch is not None:
                 try:
                     self._output.fill(fetch, in_background)
@@ -106,7 +106,7 @@ class FetchFuture(futures.Future[Array]):
             return True
         alone = _WAIT_ALONE if timeout is None else min(timeout, _WAIT_ALONE)
         try:
-            with self._turn:
+            with self._lock:
                 if not self._callbacks:
                     _background.unwatch(self)
             if self._settle(alone):
@@ -137,7 +137,7 @@ class FetchFuture(futures.Future[Array]):
 
     def cancel(self) -> bool:
         if not self._settle(0):
-            with self._turn:
+            with self._lock:
                 if (fetch := self._fetch) is not None:
                     self._finish(functools.partial(self._cancel, fetch))
         return self._was_cancelled
@@ -151,7 +151,7 @@ class FetchFuture(futures.Future[Array]):
     def add_done_callback(self, fn: Callback) -> None:
         if (fetch := self._fetch) is not None:
             _is_over(fetch, 0)  # raises in a forked child, where no callback would ever run
-            with self._turn:
+            with self._lock:
                 if self._fetch is not None:
                     _background.kept.add(self)
                     self._callbacks.append((fn, signal.pthread_sigmask(signal.SIG_BLOCK, ())))

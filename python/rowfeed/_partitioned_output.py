@@ -20,7 +20,7 @@ _copy_with_gil = ctypes.PYFUNCTYPE(
 )(("memmove", ctypes.CDLL(None)))
 
 
-class Output:
+class FetchOutput:
     """`array` is the caller's if it is `given`, and otherwise nobody else has it yet."""
 
     def __init__(self, array: Array, given: bool, stream: Any) -> None:

@@ -131,7 +131,7 @@ def test_wherever_ctrl_c_lands_the_future_completes_and_so_do_later_ones():
 
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
 def test_a_signal_handlers_exception_stops_a_gather_and_is_not_the_result(kind, monkeypatch):
-    fill = rowfeed._partitioned_output.Output.fill
+    fill = rowfeed._partitioned_output.FetchOutput.fill
 
     def interrupted_fill(self, fetch, in_background):
         monkeypatch.undo()
@@ -141,9 +141,9 @@ def test_a_signal_handlers_exception_stops_a_gather_and_is_not_the_result(kind, 
     def work(parts, _pids):
         with rowfeed._partitioned_fetch._background._working:
             future = parts.fetch("x", THEIRS)
-            monkeypatch.setattr(rowfeed._partitioned_output.Output, "fill", interrupted_fill)
+            monkeypatch.setattr(rowfeed._partitioned_output.FetchOutput, "fill", interrupted_fill)
             assert_error(raised(future.result), kind)
-        assert rowfeed._partitioned_output.Output.fill is fill
+        assert rowfeed._partitioned_output.FetchOutput.fill is fill
         assert_rows(future.result(), THEIRS)
 
     on_rank_0(work)
