@@ -9,7 +9,7 @@ from pathlib import Path
 from benches import harness
 
 FOLDER = Path(__file__).parent
-SUPPORT = {"datasets", "harness"}
+SUPPORT = {"cold", "datasets", "harness"}
 
 
 def discover() -> list[str]:

@@ -70,6 +70,9 @@ class FeatureStore(Table):
     which by default follow peer access, or under torchrun are this rank's own GPU. `device` is the
     GPU that lookups by PyTorch ids go to.
 
+    Of the rows that are in files, `host_bytes` are also held in shared memory, again the first or
+    the hottest. Workers that import the store share them. The rest are read as they are looked up.
+
     With a `storage` of "f16", "bf16" or "int8" (scaled per row), the store holds a compressed copy
     of a float table in place of `rows`, on the host and on GPUs. Lookups decode it.
 
@@ -87,6 +90,7 @@ class FeatureStore(Table):
         hotness: Array = None,
         split_ratio: float = 0.0,
         gpu_bytes: int | None = None,
+        host_bytes: int | None = None,
         device_groups: Sequence[Sequence[int]] | None = None,
         device: int | None = None,
         storage: str | None = None,
@@ -94,14 +98,13 @@ class FeatureStore(Table):
     ) -> None:
         if not isinstance(split_ratio, Real):
             raise DTypeError(f"split_ratio is {split_ratio!r}, but must be a number")
-        budget = 0 if gpu_bytes is None else integer(gpu_bytes, "gpu_bytes")
-        if budget < 0:
-            raise ArgumentError(f"gpu_bytes is {budget}, but cannot be negative")
+        gpu_budget = _byte_count(gpu_bytes, "gpu_bytes")
+        host_budget = _byte_count(host_bytes, "host_bytes")
         gpu = _cuda.ordinal(device)
         group_devices, group_sizes = _groups(device_groups)
         code = storage_code(storage)
         # GPUs read a copy anyway. Made now, it spares them a second tier if PyTorch moves `rows`.
-        for_gpus = (split_ratio or budget or gpu is not None) and storage is None
+        for_gpus = (split_ratio or gpu_budget or gpu is not None) and storage is None
         copy = bool(for_gpus and _arrays.is_torch(rows) and rows.is_cpu and not rows.is_pinned())
         if id2index is not None or ids is not None:
             rows = _plain_arrays.without_labels(rows)
@@ -120,7 +123,8 @@ class FeatureStore(Table):
         def make() -> CData:
             settings = options("store")
             settings.split_ratio = float(split_ratio)
-            settings.gpu_bytes = budget
+            settings.gpu_bytes = gpu_budget
+            settings.host_bytes = host_budget
             settings.group_devices = group_devices
             settings.group_sizes = group_sizes
             settings.group_count = len(group_sizes)
@@ -275,6 +279,13 @@ def _ids(store: Handle) -> Array:
     ids = np.empty(count[0], np.int64)
     call(lib.rowfeed_store_get_ids, store.get(), ffi.from_buffer("int64_t[]", ids), len(ids), count)
     return ids
+
+
+def _byte_count(value: int | None, name: str) -> int:
+    count = 0 if value is None else integer(value, name)
+    if count < 0:
+        raise ArgumentError(f"{name} is {count}, but cannot be negative")
+    return count
 
 
 def _groups(groups: Any) -> tuple[CData, CData]:

@@ -56,7 +56,8 @@ pub struct rowfeed_store_options {
     pub id2index: *const rowfeed_array,
     /// A vector of integers with the id of each row: any values that fit int64, but none twice.
     pub ids: *const rowfeed_array,
-    /// A score for each row, such as its in-degree: the best go to GPUs. By default the first do.
+    /// A score for each row, such as its in-degree: the best go to GPUs and to the cache of
+    /// host_bytes. By default the first do.
     pub hotness: *const rowfeed_array,
     /// The fraction of the rows that each device group holds. The default is 0; above 1 means all.
     pub split_ratio: f64,
@@ -78,6 +79,9 @@ pub struct rowfeed_store_options {
     pub storage: i64,
     /// In place of id2index or ids, a store of as many rows, whose id map this one shares.
     pub ids_from: *const rowfeed_store,
+    /// The bytes of rows from the store's files that it holds in shared memory, hottest first, once
+    /// for all the processes that import it. The default is 0. With any, GPUs do not pin the files.
+    pub host_bytes: u64,
 }
 
 // SAFETY: integers and pointers, without padding.
@@ -97,6 +101,7 @@ impl Options for rowfeed_store_options {
         device: -1,
         storage: ROWFEED_STORAGE_PLAIN,
         ids_from: null(),
+        host_bytes: 0,
     };
 }
 
@@ -129,6 +134,7 @@ unsafe fn make(
     let tiers = Tiers {
         split_ratio: options.split_ratio,
         gpu_bytes: options.gpu_bytes as usize,
+        host_bytes: options.host_bytes as usize,
         hotness,
         groups: read_groups(&options)?,
         device: (options.device != -1).then_some(options.device),
@@ -168,6 +174,12 @@ pub struct rowfeed_store_stats {
     pub pinned_hits: u64,
     /// Rows that reached a GPU by staged copies.
     pub staged_hits: u64,
+    /// Bytes of rows that host_bytes holds in memory.
+    pub cache_bytes: u64,
+    /// Rows that the host has read from those, for itself, for a GPU or for another rank.
+    pub cache_hits: u64,
+    /// Rows that it has read from a file instead, whether or not the kernel had that page in memory.
+    pub disk_hits: u64,
 }
 
 // SAFETY: integers, without padding.
@@ -329,6 +341,9 @@ pub unsafe extern "C" fn rowfeed_store_get_stats(
             peer_hits,
             pinned_hits,
             staged_hits,
+            cache_bytes: found.cache_bytes as u64,
+            cache_hits: found.cache_hits,
+            disk_hits: found.disk_hits,
         };
         sized::write(stats, "stats", value)
     })

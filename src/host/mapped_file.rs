@@ -3,15 +3,21 @@
 //! `numpy.save`, `torch.save` and `faiss.write_index` rewrite a file in place. A mapping then shows
 //! the new bytes, or raises `SIGBUS` past the new end. So each call that reads a mapping first asks
 //! [`MappedFile::ensure_unchanged`], and a long call asks again before it gives its result.
+//!
+//! Read-ahead belongs to a mapping. A scan needs it, and a lookup of single rows must not have it.
+//! So a large file is mapped twice, once for each kind of [`Access`].
 
 use std::fs::{self, File, Metadata};
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
-use memmap2::Mmap;
+use memmap2::{Advice, Mmap};
+use once_cell::race::OnceBox;
 use rustix::fs::Stat;
 use rustix::process::Resource;
 use rustix::time::{ClockId, clock_gettime};
@@ -19,7 +25,50 @@ use serde::{Deserialize, Serialize};
 
 use super::descriptor::{self, Descriptor};
 use super::{interrupt, limits};
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result, ensure, error};
+
+/// The most that the kernel is sure to read for one piece of advice.
+const ADVISED_BYTES: usize = 128 << 10;
+/// What a scan has mapped, and so checked, at a time.
+const SCANNED_BYTES: usize = 2 << 20;
+/// A smaller file is mapped once, since read-ahead cannot waste much on it.
+const SCATTERED_FROM: usize = 256 << 10;
+/// A process may have 65,530 mappings, and a table may take half of them for its files' first ones.
+const MAX_SCATTERED_MAPS: usize = 8192;
+
+static SCATTERED_MAPS: AtomicUsize = AtomicUsize::new(0);
+
+/// How a file is read.
+#[derive(Clone, Copy)]
+pub(crate) enum Access {
+    /// A fault reads the pages around it too.
+    Sequential,
+    /// A fault reads one page.
+    Scattered,
+}
+
+/// A file's second mapping, without read-ahead.
+struct ScatteredMap(Mmap);
+
+impl ScatteredMap {
+    /// `None` if the file is not worth one, or the process has no room for it.
+    fn new(file: &File, len: usize) -> Option<Self> {
+        if len < SCATTERED_FROM || SCATTERED_MAPS.load(Ordering::Relaxed) >= MAX_SCATTERED_MAPS {
+            return None;
+        }
+        // SAFETY: as for the first mapping.
+        let map = unsafe { memmap2::MmapOptions::new().len(len).map(file) }.ok()?;
+        map.advise(Advice::Random).ok()?;
+        SCATTERED_MAPS.fetch_add(1, Ordering::Relaxed);
+        Some(Self(map))
+    }
+}
+
+impl Drop for ScatteredMap {
+    fn drop(&mut self) {
+        SCATTERED_MAPS.fetch_sub(1, Ordering::Relaxed);
+    }
+}
 
 /// Changes when a file is replaced or rewritten. Part of the IPC handle's format.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -73,6 +122,10 @@ impl Identity {
 
 pub(crate) struct MappedFile {
     map: Mmap,
+    /// As long as `map`.
+    scattered: Option<ScatteredMap>,
+    /// For each [`SCANNED_BYTES`] of the file, whether a scan has read them.
+    scanned: OnceBox<Vec<AtomicBool>>,
     /// Absolute, so that it means the same in any process.
     pub(crate) path: PathBuf,
     pub(crate) identity: Identity,
@@ -109,13 +162,14 @@ impl MappedFile {
 
     fn map(file: File, path: PathBuf) -> io::Result<Self> {
         let identity = file.metadata()?.into();
-        // SAFETY: readers treat the bytes as untrusted, and first ask `ensure_unchanged`. Only a
-        // file that is cut short in the middle of a call can still raise `SIGBUS`.
+        // SAFETY: readers treat the bytes as untrusted, and first ask `ensure_unchanged`. What can
+        // still raise `SIGBUS` is in `docs/disk.md`.
         let map = unsafe { Mmap::map(&file) }?;
+        let scattered = ScatteredMap::new(&file, map.len());
         // A table of thousands of files must not use up the program's descriptors.
         let spare = (file.as_raw_fd() as u64) < limits::soft_limit(Resource::Nofile) / 4;
         let file = if spare { Some(Descriptor::new(file)?) } else { None };
-        Ok(Self { map, path, identity, file })
+        Ok(Self { map, scattered, scanned: OnceBox::new(), path, identity, file })
     }
 
     /// Fails if the file has been written to since it was mapped. It may have been replaced or
@@ -142,6 +196,61 @@ impl MappedFile {
 
     pub(crate) fn bytes(&self) -> &[u8] {
         &self.map
+    }
+
+    /// [`Self::bytes`], through the mapping for [`Access::Scattered`].
+    pub(crate) fn scattered_bytes(&self) -> &[u8] {
+        self.map_for(Access::Scattered)
+    }
+
+    fn map_for(&self, access: Access) -> &Mmap {
+        match (access, &self.scattered) {
+            (Access::Scattered, Some(scattered)) => &scattered.0,
+            _ => &self.map,
+        }
+    }
+
+    /// Starts to read just the pages of those bytes, unless they are in memory.
+    pub(super) fn start_reading(&self, bytes: Range<usize>) {
+        for start in bytes.clone().step_by(ADVISED_BYTES) {
+            let len = ADVISED_BYTES.min(bytes.end - start);
+            // It is only advice: what it does not read, a fault will.
+            let _ = self.map.advise_range(Advice::WillNeed, start, len);
+        }
+    }
+
+    /// Waits until those bytes are in memory, and maps them. Fails where a fault would raise `SIGBUS`.
+    pub(super) fn wait_for(&self, access: Access, bytes: Range<usize>) -> Result<()> {
+        let waited =
+            self.map_for(access).advise_range(Advice::PopulateRead, bytes.start, bytes.len());
+        // Any other refusal, such as that of Linux before 5.14, leaves the pages to their faults.
+        let cause = waited.err().and_then(|cause| cause.raw_os_error());
+        if !matches!(cause, Some(libc::EFAULT | libc::EHWPOISON)) {
+            return Ok(());
+        }
+        self.ensure_unchanged()?;
+        Err(error!(
+            Io,
+            "cannot read bytes {} to {} of {}: its disk or its file server has failed",
+            bytes.start,
+            bytes.end,
+            self.path.display()
+        ))
+    }
+
+    /// Fails if a scan that comes to those bytes for the first time cannot read them.
+    pub(crate) fn ensure_readable(&self, bytes: Range<usize>) -> Result<()> {
+        let len = self.map.len();
+        let unscanned = || (0..len.div_ceil(SCANNED_BYTES)).map(|_| AtomicBool::new(false));
+        let scanned = self.scanned.get_or_init(|| Box::new(unscanned().collect()));
+        for part in bytes.start / SCANNED_BYTES..bytes.end.div_ceil(SCANNED_BYTES) {
+            if !scanned[part].load(Ordering::Relaxed) {
+                let start = part * SCANNED_BYTES;
+                self.wait_for(Access::Sequential, start..len.min(start + SCANNED_BYTES))?;
+                scanned[part].store(true, Ordering::Relaxed);
+            }
+        }
+        Ok(())
     }
 }
 

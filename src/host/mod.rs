@@ -11,7 +11,8 @@
 //! - Memory: `limits` says how much is free, and `memory` allocates within that. `mapping` maps
 //!   pages, for `buffer` (recycled outputs), `scratch` (messages) and `shared` (a `memfd`).
 //!   `lease` tells who still uses something that was exported.
-//! - Files: `mapped_file` reads one, `atomic_file` writes one, and `access` keeps its permissions.
+//! - Files: `mapped_file` reads one, and `paging` brings scattered pieces of it from the disk.
+//!   `atomic_file` writes one, and `access` keeps its permissions.
 
 pub(crate) mod access;
 pub(crate) mod atomic_file;
@@ -27,6 +28,7 @@ pub(crate) mod log;
 pub(crate) mod mapped_file;
 mod mapping;
 pub(crate) mod memory;
+pub(crate) mod paging;
 pub(crate) mod parallel;
 pub(crate) mod scratch;
 pub(crate) mod shared;

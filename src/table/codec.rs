@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::shards::{Shards, row_bytes};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
+use crate::host::mapped_file::Access;
 use crate::simd::SCALE_BYTES;
 pub(crate) use crate::simd::Storage;
 
@@ -92,7 +93,7 @@ impl Codec {
         })?;
         let codec = Self::new(storage, dtype, &[&[encoded.len()], &row_shape[..]].concat());
         let fits = |codec: &Self| {
-            encoded.plain().is_some()
+            encoded.plain(Access::Sequential).is_some()
                 && encoded.dtype() == storage.element()
                 && encoded.shape() == codec.encoded_shape(encoded.len())
         };

@@ -18,6 +18,7 @@ use crate::array::Array;
 use crate::error::{Kind, Result};
 use crate::host::fork::Process;
 use crate::host::log::fallback;
+use crate::host::mapped_file::Access;
 use crate::host::memory;
 use crate::host::shared::SharedMemory;
 
@@ -129,7 +130,8 @@ impl Shards {
                     out.copy_from_slice(bytes);
                     return Ok(());
                 }
-                source.copy_rows(&memory::collect(rows.map(|row| row as i64), "a copy")?, out)
+                let numbers = memory::collect(rows.map(|row| row as i64), "a copy")?;
+                source.copy_rows(Access::Sequential, &numbers, out)
             })
         })?;
 

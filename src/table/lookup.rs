@@ -1,13 +1,14 @@
 //! A gather: ids in, rows out. Tensors and stores share all of it.
 //!
-//! On the host it has three steps: check the output, turn the ids into row numbers, and read those
-//! rows. Only the last touches the output, so a bad id leaves it as it was. A gather into a GPU
-//! goes on in `gpu/gather.rs`.
+//! On the host it has three steps: turn the ids into row numbers, bring those rows from the disk if
+//! need be, and copy them. Only the last touches the output, so a bad id leaves it as it was. A
+//! gather into a GPU goes on in `gpu/gather.rs`.
 
 use std::borrow::Cow;
 use std::sync::atomic::Ordering;
 
 use super::Table;
+use super::codec::Form;
 use super::id_map::{check_row_number, check_row_numbers};
 use super::look_ahead::look_up;
 use crate::array::{Array, ArrayMut, Position};
@@ -34,8 +35,13 @@ impl Table {
         let values = memory::ids(ids)?;
         let out = self.host_target(&[ids.shape(), self.row_shape()].concat(), out)?;
         let rows = self.rows_of(&values, ids.shape())?;
-        self.shards.read(self.codec(), &rows, out)?;
-        self.host_hits.fetch_add(rows.len() as u64, Ordering::Relaxed);
+        self.serve(&rows, out)
+    }
+
+    /// The last step of a lookup on the host: fills `out` with what [`Self::rows_of`] found.
+    pub(crate) fn serve(&self, rows: &[i64], out: &mut [u8]) -> Result<()> {
+        self.read_existing(rows, Form::Decoded, out)?;
+        self.hits.host.fetch_add(rows.len() as u64, Ordering::Relaxed);
         Ok(())
     }
 
@@ -51,7 +57,7 @@ impl Table {
     }
 
     /// The row of each of `ids`, which are the elements of a batch of that shape.
-    pub(super) fn rows_of<'a>(&self, ids: &'a [i64], shape: &[usize]) -> Result<Cow<'a, [i64]>> {
+    pub(crate) fn rows_of<'a>(&self, ids: &'a [i64], shape: &[usize]) -> Result<Cow<'a, [i64]>> {
         let found = match &self.id_map {
             None => check_row_numbers(ids, self.len(), self.kind).map(|()| ids.into()),
             Some(id_map) => id_map.rows(ids).map(Cow::from),

@@ -1,13 +1,18 @@
-//! A gather from several sources at once: the last step of a lookup whose rows are on many ranks.
+//! A gather from several sources at once: a store's cache and its files, or the ranks of a job.
 //!
-//! A source is a table, or the rows of a message. Each row of the result is named by a *slot*,
-//! which has the number of its source in the high bits and the row of that source in the low ones.
-//! So every row goes straight from where it is to its place in the output.
+//! A source is a table, or rows that lie end to end, as in a message. Each row of the result is
+//! named by a *slot*, which has the number of its source in the high bits and the row of that source
+//! in the low ones. So every row goes straight from where it is to its place in the output.
+
+use std::borrow::Cow;
+use std::sync::atomic::Ordering;
 
 use super::codec::Form;
+use super::placement::HostCache;
 use super::shards::PlainShards;
 use super::{Table, row_loop};
 use crate::error::Result;
+use crate::host::mapped_file::Access;
 use crate::host::memory;
 
 /// A slot has the number of a source above this many bits, and a row of that source in them.
@@ -19,6 +24,10 @@ pub(crate) fn split_slot(slot: usize) -> (usize, usize) {
     (slot >> ROW_BITS, slot & ((1 << ROW_BITS) - 1))
 }
 
+fn slot(source: usize, row: usize) -> i64 {
+    (source << ROW_BITS | row) as i64
+}
+
 /// Rows on the host, as they are stored.
 #[derive(Clone, Copy)]
 pub(crate) enum MergeSource<'a> {
@@ -26,11 +35,12 @@ pub(crate) enum MergeSource<'a> {
     Packed(&'a [u8]),
 }
 
-/// A source whose rows can be lent one by one.
-#[derive(Clone, Copy)]
-enum PlainSource<'a> {
+/// A source whose rows are in memory, and can be lent one by one.
+enum ReadySource<'a> {
     Packed(&'a [u8]),
     Sharded(PlainShards<'a>),
+    /// The rows that were wanted of a table that needs a conversion.
+    Converted(Vec<u8>),
 }
 
 /// The rows that the slots take from one source, in their order.
@@ -38,6 +48,17 @@ fn rows_from(source: usize, slots: &[i64]) -> Result<Vec<i64>> {
     let named = slots.iter().map(|&slot| split_slot(slot as usize));
     let rows = named.filter(|&(of, _)| of == source).map(|(_, row)| row as i64);
     memory::collect(rows, "row numbers")
+}
+
+/// The slots of one source, to be changed. The first change copies them all.
+fn slots_of<'a>(
+    source: usize,
+    slots: &'a mut Cow<[i64]>,
+) -> Result<impl Iterator<Item = &'a mut i64> + use<'a>> {
+    if let Cow::Borrowed(given) = *slots {
+        *slots = memory::collect(given.iter().copied(), "row numbers")?.into();
+    }
+    Ok(slots.to_mut().iter_mut().filter(move |slot| split_slot(**slot as usize).0 == source))
 }
 
 impl Table {
@@ -48,60 +69,94 @@ impl Table {
         slots: &[i64],
         out: &mut [u8],
     ) -> Result<()> {
-        let mut plain = Vec::with_capacity(sources.len());
-        for (number, &source) in sources.iter().enumerate() {
-            let table = match source {
-                MergeSource::Table(table) => table,
-                MergeSource::Packed(rows) => {
-                    plain.push(PlainSource::Packed(rows));
-                    continue;
-                }
-            };
-            if let Some(rows) = table.shards.bytes() {
-                table.ensure_unchanged()?;
-                plain.push(PlainSource::Packed(rows));
-            } else if let Some(shards) = table.shards.plain() {
-                // It may have far more files than the lookup has rows.
-                table.shards.ensure_rows_unchanged(&rows_from(number, slots)?)?;
-                plain.push(PlainSource::Sharded(shards));
-            } else {
-                return self.merge_after_reading(table, number, sources, slots, out);
-            }
-        }
-        let plain = plain.as_slice();
-        let bytes = self.shards.row_bytes();
-        let row = move |slot: usize| {
-            let (source, row) = split_slot(slot);
-            match plain[source] {
-                PlainSource::Packed(rows) => &rows[row * bytes..][..bytes],
-                PlainSource::Sharded(shards) => shards.row(row),
-            }
-        };
-        match self.codec() {
-            None => row_loop::copy_rows(row, bytes, slots, out),
-            Some(codec) => row_loop::decode_rows(row, codec, slots, out),
-        }
+        self.merge_as(Form::Decoded, sources, slots, out)
     }
 
-    /// [`Self::merge`], where `table`, the source with that `number`, cannot lend its rows.
-    fn merge_after_reading(
+    pub(super) fn merge_as(
         &self,
-        table: &Table,
-        number: usize,
+        form: Form,
         sources: &[MergeSource],
         slots: &[i64],
         out: &mut [u8],
     ) -> Result<()> {
-        let rows = rows_from(number, slots)?;
-        let mut packed = memory::zeroed(rows.len() * table.shards.row_bytes(), "a lookup's rows")?;
-        table.read(&rows, Form::Stored, &mut packed)?;
-        let mut sources = sources.to_vec();
-        sources[number] = MergeSource::Packed(&packed);
-        let mut slots = memory::collect(slots.iter().copied(), "row numbers")?;
-        let own = slots.iter_mut().filter(|slot| split_slot(**slot as usize).0 == number);
-        for (row, slot) in own.enumerate() {
-            *slot = (number << ROW_BITS | row) as i64;
+        let mut slots = Cow::from(slots);
+        let mut ready = Vec::new();
+        // Each is one more source, after those that were given.
+        let mut caches = Vec::new();
+        for (number, &source) in sources.iter().enumerate() {
+            ready.push(match source {
+                MergeSource::Packed(rows) => ReadySource::Packed(rows),
+                MergeSource::Table(table) => {
+                    if let Some(cache) = &table.placement.cache {
+                        table.divert_to_cache(
+                            cache,
+                            number,
+                            sources.len() + caches.len(),
+                            &mut slots,
+                        )?;
+                        caches.push(ReadySource::Packed(cache.bytes()));
+                    }
+                    table.make_ready(number, &mut slots)?
+                }
+            });
         }
-        self.merge(&sources, &slots, out)
+        ready.extend(caches);
+
+        let ready = ready.as_slice();
+        let bytes = self.shards.row_bytes();
+        let row = move |slot: usize| {
+            let (source, row) = split_slot(slot);
+            match &ready[source] {
+                ReadySource::Packed(rows) => &rows[row * bytes..][..bytes],
+                ReadySource::Sharded(shards) => shards.row(row),
+                ReadySource::Converted(rows) => &rows[row * bytes..][..bytes],
+            }
+        };
+        match self.decoder(form) {
+            None => row_loop::copy_rows(row, bytes, &slots, out),
+            Some(codec) => row_loop::decode_rows(row, codec, &slots, out),
+        }
+    }
+
+    /// Points those slots of this table whose rows are in its cache at the source that is the cache.
+    fn divert_to_cache(
+        &self,
+        cache: &HostCache,
+        own_number: usize,
+        cache_number: usize,
+        slots: &mut Cow<[i64]>,
+    ) -> Result<()> {
+        let slot_of = cache.finder();
+        let mut hits = 0;
+        for own in slots_of(own_number, slots)? {
+            let (_, row) = split_slot(*own as usize);
+            if let Some(cached) = slot_of(row) {
+                *own = slot(cache_number, cached);
+                hits += 1;
+            }
+        }
+        self.hits.cache.fetch_add(hits, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Brings into memory the rows that the slots take from this table, the source of that `number`.
+    fn make_ready(&self, number: usize, slots: &mut Cow<[i64]>) -> Result<ReadySource<'_>> {
+        let plain = self.shards.plain(Access::Scattered);
+        let mut rows = Vec::new();
+        if self.has_files() || plain.is_none() {
+            rows = rows_from(number, slots)?;
+            self.note_disk_hits(&rows);
+        }
+        if let Some(shards) = plain {
+            self.shards.bring(&rows)?;
+            return Ok(shards.packed().map_or(ReadySource::Sharded(shards), ReadySource::Packed));
+        }
+        let mut converted =
+            memory::zeroed(rows.len() * self.shards.row_bytes(), "a lookup's rows")?;
+        self.shards.read(None, &rows, &mut converted)?;
+        for (row, own) in slots_of(number, slots)?.enumerate() {
+            *own = slot(number, row);
+        }
+        Ok(ReadySource::Converted(converted))
     }
 }

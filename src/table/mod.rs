@@ -2,7 +2,7 @@
 //!
 //! A [`Table`] has four parts. Its *shards* hold the rows as they are stored. A *codec* says what
 //! compressed rows stand for. An *id map* turns ids into row numbers. The *placement* says which
-//! rows also have copies on GPUs. [`Tensor`] and [`Store`] are the two views that users hold.
+//! rows also have copies in a faster tier. [`Tensor`] and [`Store`] are the two views that users hold.
 //!
 //! Nothing outside this folder gets a pointer to one row. Rows are read in batches, by calls that
 //! can fail, so a reader need not know whether they are in memory, in a file, on a GPU or
@@ -13,20 +13,23 @@
 //! | `tensor`, `store`, `store_ids`, `builder` | The handles, and how each is made |
 //! | `lookup` | A gather: ids in, rows out |
 //! | `read`, `merge` | Reads by row number, for k-means, indexes, files and the network |
+//! | `disk` | Brings rows from their files before they are copied |
 //! | `row_loop` | The loop that copies or decodes rows on the host |
 //! | `shards`, `shard`, `extent`, `spans` | Where the stored rows are |
 //! | `copies`, `unchanged` | When shards must be copied, and whether their files are still the same |
 //! | `codec`, `compress` | Compressed rows |
 //! | `id_map`, `look_ahead` | From ids to row numbers |
-//! | `placement`, `tiers`, `gpu/` | Rows on GPUs, and gathers into them |
+//! | `placement`, `tiers`, `host_cache`, `gpu/` | Copies of hot rows, and gathers into GPUs |
 //! | `ipc/`, `serial/` | A table as bytes, for another process now or later |
 
 mod builder;
 mod codec;
 mod compress;
 mod copies;
+mod disk;
 mod extent;
 mod gpu;
+mod host_cache;
 mod id_map;
 pub(crate) mod ipc;
 mod kind;
@@ -86,8 +89,18 @@ pub(crate) struct Table {
     kind: HandleKind,
     /// The number of rows, then the shape of a decoded one.
     shape: Vec<usize>,
-    /// The rows that gathers have put in host memory.
-    host_hits: AtomicU64,
+    hits: Hits,
+}
+
+/// Counts of the rows that the host has served. Each GPU counts its own.
+#[derive(Default)]
+struct Hits {
+    /// Those that gathers have put in host memory.
+    host: AtomicU64,
+    /// Those that were read from the cache.
+    cache: AtomicU64,
+    /// Those that were read from a file.
+    disk: AtomicU64,
 }
 
 impl Table {
@@ -102,7 +115,7 @@ impl Table {
             id_map: None,
             placement: Placement::default(),
             kind,
-            host_hits: AtomicU64::new(0),
+            hits: Hits::default(),
         }
     }
 

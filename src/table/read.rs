@@ -1,17 +1,21 @@
 //! Reads by row number: the calls through which the rest of the crate gets at a table's rows.
 //!
-//! [`Table::read`] stands alone: it checks the files that it touches, and uses the pool. The others
-//! are for a worker in the middle of a long pass, which takes a small block at a time. They leave
-//! the files to the [`Table::while_unchanged`] around that pass.
+//! [`Table::read`] stands alone: it checks the files that it touches, brings its rows from the disk
+//! all at once, and uses the pool. The others are for a worker in the middle of a long pass, which
+//! takes a small block at a time. They read ahead, and leave the check of the files to the
+//! [`Table::while_unchanged`] around that pass.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering;
 
 use super::codec::{Codec, Form};
 use super::id_map::check_row_numbers;
+use super::merge::MergeSource;
 use super::shards::{PlainShards, Shards};
 use super::{Table, row_loop};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
+use crate::host::mapped_file::Access;
 use crate::host::{interrupt, memory, parallel};
 use crate::simd::copy::{CACHE_LINE, prefetch};
 use crate::simd::{self, InstructionSet};
@@ -21,11 +25,36 @@ const PREFETCHED_BYTES: usize = 4096;
 /// Bytes of rows that a sequential scan takes at a time.
 const SCAN_BYTES: usize = 8 << 20;
 
+/// The most pages of files that a read brings in before it copies their rows. More might not stay.
+const BROUGHT_BYTES: usize = 1 << 30;
+const PAGE_BYTES: usize = 4096;
+
 impl Table {
     /// Fills `out` with the numbered rows, in that order.
     pub(crate) fn read(&self, rows: &[i64], form: Form, out: &mut [u8]) -> Result<()> {
         check_row_numbers(rows, self.len(), self.kind)?;
-        self.shards.read(self.decoder(form), rows, out)
+        self.read_existing(rows, form, out)
+    }
+
+    /// [`Self::read`] for rows that are known to exist.
+    pub(super) fn read_existing(&self, rows: &[i64], form: Form, out: &mut [u8]) -> Result<()> {
+        if !self.has_files() || out.is_empty() {
+            return self.shards.read(self.decoder(form), rows, out);
+        }
+        let step = BROUGHT_BYTES.div_ceil(self.shards.row_bytes() + PAGE_BYTES);
+        for (rows, out) in rows.chunks(step).zip(out.chunks_mut(step * self.row_bytes_as(form))) {
+            if self.placement.cache.is_some() {
+                self.merge_as(form, &[MergeSource::Table(self)], rows, out)?;
+            } else {
+                self.shards.read(self.decoder(form), rows, out)?;
+                self.note_disk_hits(rows);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn note_disk_hits(&self, rows: &[i64]) {
+        self.hits.disk.fetch_add(self.shards.count_in_files(rows) as u64, Ordering::Relaxed);
     }
 
     /// Consecutive decoded rows, if they lie so in host memory.
@@ -54,6 +83,7 @@ impl Table {
         buffer: &'a mut [f32],
     ) -> Result<&'a [f32]> {
         self.ensure_has(&rows)?;
+        self.shards.ensure_readable(rows.clone())?;
         let dtype = self.dtype();
         let buffer = &mut buffer[..rows.len() * self.row_bytes() / dtype.size()];
         let Some(bytes) = self.in_place(rows.clone()) else {
@@ -78,13 +108,18 @@ impl Table {
         if out.is_empty() {
             return Ok(());
         }
-        if let (None, Some(shards)) = (&self.codec, self.shards.plain()) {
+        if let (None, Some(shards)) = (&self.codec, self.shards.plain(Access::Sequential)) {
             convert_rows(set, dtype, shards, rows, out);
         } else if dtype == DType::F32 {
-            self.shards.decode_rows(self.codec(), numbers, bytemuck::cast_slice_mut(out))?;
+            self.shards.decode_rows(
+                Access::Sequential,
+                self.codec(),
+                numbers,
+                bytemuck::cast_slice_mut(out),
+            )?;
         } else {
             let mut bytes = memory::zeroed(rows.len() * self.row_bytes(), "a block of rows")?;
-            self.shards.decode_rows(self.codec(), numbers, &mut bytes)?;
+            self.shards.decode_rows(Access::Sequential, self.codec(), numbers, &mut bytes)?;
             simd::to_f32(set, dtype, &bytes, out);
         }
         Ok(())
@@ -128,30 +163,42 @@ fn convert_rows(
 }
 
 impl Shards {
-    /// Checks the files of the numbered rows, which must exist, and fills `out` with those rows.
+    /// Brings the numbered rows, which must exist, from their files, and fills `out` with them.
     pub(super) fn read(&self, codec: Option<&Codec>, rows: &[i64], out: &mut [u8]) -> Result<()> {
-        self.ensure_rows_unchanged(rows)?;
-        self.decode_rows(codec, rows, out)
+        self.bring(rows)?;
+        self.decode_rows(Access::Scattered, codec, rows, out)
     }
 
     /// [`Self::copy_rows`], through the codec if there is one. Compressed shards are always plain.
-    fn decode_rows(&self, codec: Option<&Codec>, rows: &[i64], out: &mut [u8]) -> Result<()> {
-        let Some(codec) = codec else { return self.copy_rows(rows, out) };
-        let shards = self.plain().expect("compressed rows are plain");
+    fn decode_rows(
+        &self,
+        access: Access,
+        codec: Option<&Codec>,
+        rows: &[i64],
+        out: &mut [u8],
+    ) -> Result<()> {
+        let Some(codec) = codec else { return self.copy_rows(access, rows, out) };
+        let shards = self.plain(access).expect("compressed rows are plain");
         match shards.only() {
-            Some(only) => row_loop::decode_rows(|row| only.row(row), codec, rows, out),
+            Some(only) => row_loop::decode_rows(|row| only.row_for(access, row), codec, rows, out),
             None => row_loop::decode_rows(|row| shards.row(row), codec, rows, out),
         }
     }
 
     /// Fills `out` with the numbered rows, which must exist, from wherever they are.
-    pub(super) fn copy_rows(&self, rows: &[i64], out: &mut [u8]) -> Result<()> {
+    pub(super) fn copy_rows(&self, access: Access, rows: &[i64], out: &mut [u8]) -> Result<()> {
         let bytes = self.row_bytes();
-        match self.plain().map(|shards| (shards, shards.only())) {
-            Some((_, Some(only))) => row_loop::copy_rows(|row| only.row(row), bytes, rows, out),
-            Some((shards, None)) => row_loop::copy_rows(|row| shards.row(row), bytes, rows, out),
-            None if self.has_gpu_shards() => self.current().download_rows(rows, out),
-            None => self.current().convert_rows(rows, out),
+        let Some(shards) = self.plain(access) else {
+            return match self.has_gpu_shards() {
+                true => self.current().download_rows(rows, out),
+                false => self.current().convert_rows(rows, out),
+            };
+        };
+        match shards.only() {
+            Some(only) => {
+                row_loop::copy_rows(move |row| only.row_for(access, row), bytes, rows, out)
+            }
+            None => row_loop::copy_rows(move |row| shards.row(row), bytes, rows, out),
         }
     }
 
@@ -179,12 +226,13 @@ impl Shards {
         rows: Range<usize>,
         buffer: &'a mut [u8],
     ) -> Result<&'a [u8]> {
+        self.ensure_readable(rows.clone())?;
         if let (None, Some(bytes)) = (codec, self.in_place(rows.clone())) {
             return Ok(bytes);
         }
         let buffer = &mut buffer[..rows.len() * codec.map_or(self.row_bytes(), Codec::row_bytes)];
         let numbers = memory::collect(rows.map(|row| row as i64), "a block of rows")?;
-        self.decode_rows(codec, &numbers, buffer)?;
+        self.decode_rows(Access::Sequential, codec, &numbers, buffer)?;
         Ok(buffer)
     }
 

@@ -11,7 +11,8 @@ use super::extent::{Conversion, Extent};
 use crate::array::Array;
 use crate::cuda::ipc::IpcAllocation;
 use crate::error::{Result, ensure};
-use crate::host::mapped_file::MappedFile;
+use crate::host::mapped_file::{Access, MappedFile};
+use crate::host::paging::FilePiece;
 use crate::host::shared::SharedMemory;
 
 /// Keeps a caller's memory alive, and gives it back when dropped.
@@ -37,11 +38,13 @@ impl Place {
     }
 }
 
-/// Invariant: for each `i < readable`, `place` keeps `row_bytes` readable at `first + i * stride`.
+/// Invariant: for each `i < readable`, `place` keeps `row_bytes` readable at `first + i * stride`,
+/// for both of `first`.
 #[derive(Clone)]
 pub(super) struct Shard {
     place: Place,
-    first: *const u8,
+    /// Row 0, for each kind of [`Access`]. The two differ only in a file.
+    first: [*const u8; 2],
     /// Of row 0 within `place`.
     offset: usize,
     stride: isize,
@@ -66,10 +69,15 @@ impl Shard {
         row_bytes: usize,
         stride: isize,
     ) -> Result<Self> {
-        let (first, len, readable) = match &place {
-            Place::Gpu(block) => (ptr::null(), block.len, 0),
-            host => (host.bytes().as_ptr().wrapping_add(offset), host.bytes().len(), rows),
+        let (len, readable) = match &place {
+            Place::Gpu(block) => (block.len, 0),
+            host => (host.bytes().len(), rows),
         };
+        let mappings = match &place {
+            Place::File(file) => [file.bytes(), file.scattered_bytes()],
+            other => [other.bytes(); 2],
+        };
+        let first = mappings.map(|bytes| bytes.as_ptr().wrapping_add(offset));
         let last = offset as i128 + rows.saturating_sub(1) as i128 * stride as i128;
         let end = last.max(offset as i128) + (rows.min(1) * row_bytes) as i128;
         ensure!(
@@ -113,7 +121,7 @@ impl Shard {
         let rows = array.shape()[0];
         Ok(Self {
             place: Place::Borrowed(lender),
-            first,
+            first: [first; 2],
             offset: 0,
             stride,
             rows,
@@ -128,7 +136,7 @@ impl Shard {
         let rows = values.len() / dim;
         let row_bytes = dim * size_of::<f32>();
         Self {
-            first: values.as_ptr().cast(),
+            first: [values.as_ptr().cast(); 2],
             place: Place::Borrowed(Arc::new(values)),
             offset: 0,
             stride: row_bytes as isize,
@@ -144,7 +152,7 @@ impl Shard {
         assert!(rows.start <= rows.end && rows.end <= self.rows);
         let skipped = (rows.start as isize).wrapping_mul(self.stride);
         Self {
-            first: self.first.wrapping_offset(skipped),
+            first: self.first.map(|first| first.wrapping_offset(skipped)),
             offset: self.offset.wrapping_add_signed(skipped),
             rows: rows.len(),
             readable: self.readable.min(rows.len()),
@@ -190,14 +198,27 @@ impl Shard {
         (self.offset, self.stride)
     }
 
+    /// Where those rows are in their file, if they are plain and in one. Panics past the end.
+    pub(super) fn file_piece(&self, rows: Range<usize>) -> Option<FilePiece<'_>> {
+        let file = self.file().filter(|_| !self.needs_conversion() && !rows.is_empty())?;
+        assert!(rows.end <= self.rows);
+        let offset_of = |row: usize| self.offset.wrapping_add_signed(row as isize * self.stride);
+        let [first, last] = [rows.start, rows.end - 1].map(offset_of);
+        Some(FilePiece { file, bytes: first.min(last)..first.max(last) + self.row_bytes })
+    }
+
+    /// [`Self::row_for`] sequential access.
+    pub(super) fn row(&self, row: usize) -> &[u8] {
+        self.row_for(Access::Sequential, row)
+    }
+
     /// Panics for a row past the end, or if the shard is not plain.
     #[inline(always)]
-    pub(super) fn row(&self, row: usize) -> &[u8] {
+    pub(super) fn row_for(&self, access: Access, row: usize) -> &[u8] {
         assert!(row < self.readable);
+        let first = self.first[access as usize];
         // SAFETY: the invariant.
-        unsafe {
-            slice::from_raw_parts(self.first.offset(row as isize * self.stride), self.row_bytes)
-        }
+        unsafe { slice::from_raw_parts(first.offset(row as isize * self.stride), self.row_bytes) }
     }
 
     /// Fills `out` with the numbered rows of a shard on the host, whose row 0 has number `first`.
@@ -211,10 +232,11 @@ impl Shard {
     }
 
     /// All the rows, if the shard is plain and has no gap between them.
-    pub(super) fn bytes(&self) -> Option<&[u8]> {
+    pub(super) fn bytes(&self, access: Access) -> Option<&[u8]> {
+        let first = self.first[access as usize];
         // SAFETY: the invariant, with each row ending where the next starts.
         (self.readable > 0 && self.stride == self.row_bytes as isize)
-            .then(|| unsafe { slice::from_raw_parts(self.first, self.rows * self.row_bytes) })
+            .then(|| unsafe { slice::from_raw_parts(first, self.rows * self.row_bytes) })
     }
 
     /// The addresses from the start of the lowest row to the end of the highest, if it is plain.

@@ -15,7 +15,8 @@ use crate::array::byte_size;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::host::fork::Process;
-use crate::host::mapped_file::MappedFile;
+use crate::host::mapped_file::{Access, MappedFile};
+use crate::host::paging::Residency;
 use crate::host::shared::SharedMemory;
 
 /// Each file costs a mapping, and this is half of those that Linux allows a process by default.
@@ -34,6 +35,8 @@ pub(super) struct Shards {
     starts: Vec<usize>,
     /// Those behind the shards. One that backs neighbouring shards is listed once.
     files: Vec<Arc<MappedFile>>,
+    pub(super) rows_in_files: usize,
+    pub(super) residency: Residency,
     /// The addresses of all rows that an output could lie over.
     spans: SpanIndex<()>,
     has_gpu_shards: bool,
@@ -99,6 +102,7 @@ impl Shards {
         let shape = [&[rows], row_shape].concat();
         let mut files = Vec::from_iter(list.iter().filter_map(Shard::file).cloned());
         files.dedup_by(|one, other| Arc::ptr_eq(one, other));
+        let in_files = list.iter().filter(|shard| shard.file().is_some());
         let unconverted = list.iter().any(Shard::needs_conversion).then(|| Unconverted {
             opened_by: Process::current(),
             copy_begun: AtomicBool::new(false),
@@ -109,6 +113,8 @@ impl Shards {
             shape,
             starts,
             files,
+            rows_in_files: in_files.map(Shard::rows).fold(0, usize::saturating_add),
+            residency: Residency::default(),
             spans: SpanIndex::new(list.iter().map(|shard| (addresses(shard), ()))),
             has_gpu_shards: list.iter().any(|shard| shard.gpu_block().is_some()),
             borrows_host_rows: list.iter().any(Shard::is_borrowed),
@@ -134,16 +140,20 @@ impl Shards {
     /// Consecutive rows, without a copy. Panics if they are not all ours.
     pub(super) fn slice(&self, rows: Range<usize>) -> Result<Self> {
         assert!(rows.start <= rows.end && rows.end <= self.len());
-        let mut list = Vec::new();
-        if !rows.is_empty() {
-            for number in self.shard_of(rows.start)..=self.shard_of(rows.end - 1) {
-                let (shard, first) = self.current().shard(number);
-                let start = rows.start.saturating_sub(first);
-                let end = shard.rows().min(rows.end - first);
-                list.push(shard.slice(start..end));
-            }
-        }
-        self.with_list(list)
+        self.with_list(self.current().parts(rows).map(|(shard, own)| shard.slice(own)).collect())
+    }
+
+    /// Each shard that has some of those rows, and which of its own they are.
+    pub(super) fn parts(&self, rows: Range<usize>) -> impl Iterator<Item = (&Shard, Range<usize>)> {
+        let positions = if rows.is_empty() {
+            0..0
+        } else {
+            self.shard_of(rows.start)..self.shard_of(rows.end - 1) + 1
+        };
+        positions.map(move |position| {
+            let (shard, first) = self.shard(position);
+            (shard, rows.start.saturating_sub(first)..shard.rows().min(rows.end - first))
+        })
     }
 
     pub(super) fn dtype(&self) -> DType {
@@ -208,9 +218,10 @@ impl Shards {
 
     /// The [current](Self::current) shards, if all are plain.
     #[inline]
-    pub(super) fn plain(&self) -> Option<PlainShards<'_>> {
-        let current = self.current();
-        (!current.has_gpu_shards && current.unconverted.is_none()).then_some(PlainShards(current))
+    pub(super) fn plain(&self, access: Access) -> Option<PlainShards<'_>> {
+        let shards = self.current();
+        let is_plain = !shards.has_gpu_shards && shards.unconverted.is_none();
+        is_plain.then_some(PlainShards { shards, access })
     }
 
     /// The bytes of consecutive rows, if they lie end to end in one plain shard.
@@ -220,7 +231,7 @@ impl Shards {
         }
         let (shard, first) = self.current().shard(self.shard_of(rows.start));
         let start = (rows.start - first) * self.row_bytes;
-        shard.bytes()?.get(start..start + rows.len() * self.row_bytes)
+        shard.bytes(Access::Sequential)?.get(start..start + rows.len() * self.row_bytes)
     }
 
     /// [`Self::in_place`] for all the rows.
@@ -242,19 +253,27 @@ impl Shards {
 
 /// Shards that can all lend their rows. Only the table's own loops use this.
 #[derive(Clone, Copy)]
-pub(super) struct PlainShards<'a>(&'a Shards);
+pub(super) struct PlainShards<'a> {
+    shards: &'a Shards,
+    access: Access,
+}
 
 impl<'a> PlainShards<'a> {
     /// The shard, if there is just one. Loops over it need no search.
     pub(super) fn only(self) -> Option<&'a Shard> {
-        let [only] = self.0.list() else { return None };
+        let [only] = self.shards.list() else { return None };
         Some(only)
+    }
+
+    /// All the rows, if they lie end to end.
+    pub(super) fn packed(self) -> Option<&'a [u8]> {
+        self.only()?.bytes(self.access)
     }
 
     /// One row, at any alignment. Panics past the end.
     #[inline]
     pub(super) fn row(self, row: usize) -> &'a [u8] {
-        let position = self.0.shard_of(row);
-        self.0.list[position].row(row - self.0.starts[position])
+        let position = self.shards.shard_of(row);
+        self.shards.list[position].row_for(self.access, row - self.shards.starts[position])
     }
 }

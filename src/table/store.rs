@@ -1,8 +1,9 @@
 //! The feature store: a table whose rows are looked up by id.
 //!
 //! A store is made from a tensor in three steps: its ids get a map, its rows get their storage, and
-//! the hottest get copies on GPUs. It always has every row on the host, so that a lookup into host
-//! memory never calls CUDA. What it shares with tensors is on the [`Table`] that it dereferences to.
+//! the hottest get copies in faster tiers. It always has every row on the host, so that a lookup
+//! into host memory never calls CUDA. What it shares with tensors is on the [`Table`] that it
+//! dereferences to.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -94,7 +95,10 @@ pub(crate) struct StoreStats {
     pub(crate) file_bytes: usize,
     pub(crate) borrowed_bytes: usize,
     pub(crate) id_map_bytes: usize,
+    pub(crate) cache_bytes: usize,
     pub(crate) host_hits: u64,
+    pub(crate) cache_hits: u64,
+    pub(crate) disk_hits: u64,
     pub(crate) gpu_bytes: usize,
     pub(crate) gpus: GpuStats,
 }
@@ -132,14 +136,18 @@ impl Store {
         Self::place(&rows.stored_as(options.storage, &|row| row)?, id_map, &options.tiers)
     }
 
-    /// Puts all of `rows` on the host, and the hottest on GPUs.
+    /// Puts all of `rows` on the host, and the hottest in its cache and on GPUs.
     fn place(rows: &Tensor, id_map: Option<IdMap>, tiers: &Tiers) -> Result<Self> {
         let resident = rows.has_gpu_shards().then(|| rows.shards.clone());
         let shards = match &resident {
             Some(resident) => Arc::new(resident.on_host()?),
             None => rows.shards.clone(),
         };
-        let placement = Placement { resident, hot: tiers.hot_rows(&shards)? };
+        let placement = Placement {
+            resident,
+            cache: tiers.host_cache(&shards)?,
+            hot: tiers.hot_rows(&shards)?,
+        };
         let plain = Table::new(HandleKind::Store, shards, rows.codec.clone());
         let store = Self(Arc::new(Table { id_map, placement, ..plain }));
         if let Some(device) = tiers.device {
@@ -163,7 +171,10 @@ impl Store {
             file_bytes: bytes_in(&self.shards, |place| matches!(place, Place::File(_))),
             borrowed_bytes: bytes_in(&self.shards, |place| matches!(place, Place::Borrowed(_))),
             id_map_bytes: self.id_map.as_ref().map_or(0, |id_map| id_map.bytes().len()),
-            host_hits: self.host_hits.load(Ordering::Relaxed),
+            cache_bytes: self.placement.cache.as_ref().map_or(0, |cache| cache.bytes().len()),
+            host_hits: self.hits.host.load(Ordering::Relaxed),
+            cache_hits: self.hits.cache.load(Ordering::Relaxed),
+            disk_hits: self.hits.disk.load(Ordering::Relaxed),
             gpu_bytes: self.placement.copies().map(|copy| bytes_in(copy, on_live_gpu)).sum(),
             gpus: self.gpu_views.stats()?,
         })

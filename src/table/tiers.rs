@@ -1,8 +1,9 @@
-//! Chooses a store's hot rows, and spreads them over GPUs.
+//! Chooses a store's hot rows, for GPUs and for its cache in host memory.
 //!
 //! Rows are ranked by hotness. Each device group holds all the hot rows, dealt to its GPUs in turn.
 
-use super::placement::HotRows;
+use super::host_cache;
+use super::placement::{HostCache, HotRows};
 use super::shards::Shards;
 use crate::array::Array;
 use crate::cuda::{self, Gpu};
@@ -33,11 +34,12 @@ fn local_rank() -> Option<i32> {
     (count > 1).then_some(rank)
 }
 
-/// Which rows of a store go to which GPUs.
+/// Which rows of a store go to which GPUs, and which rows of its files are held in memory.
 #[derive(Default)]
 pub(crate) struct Tiers<'a> {
     pub(crate) split_ratio: f64,
     pub(crate) gpu_bytes: usize,
+    pub(crate) host_bytes: usize,
     /// A score for each row; higher is hotter.
     pub(crate) hotness: Option<Array<'a>>,
     /// Empty to find them from peer access, or under a launcher to use this rank's GPU.
@@ -93,11 +95,30 @@ impl Tiers<'_> {
         Ok(self.groups.clone())
     }
 
+    /// Copies the hottest rows of the table's files to shared memory, if there are to be any.
+    pub(super) fn host_cache(&self, table: &Shards) -> Result<Option<HostCache>> {
+        let table = table.current();
+        let count = host_cache::capacity(table, self.host_bytes)?;
+        if count == 0 {
+            return Ok(None);
+        }
+        let Some(scores) = &self.hotness else {
+            return host_cache::fill(table, count, &mut host_cache::file_rows(table)).map(Some);
+        };
+        let mut chosen = hottest(scores, table.len(), &|row| table.is_in_file(row), count)?;
+        chosen.iter_mut().for_each(|(key, row)| *key = *row as u64);
+        let ascending = sort::lowest(chosen, count)?;
+        host_cache::fill(table, count, &mut ascending.into_iter().map(|(_, row)| row)).map(Some)
+    }
+
     /// Copies the hot rows of `table` to GPUs, if there are to be any.
     pub(super) fn hot_rows(&self, table: &Shards) -> Result<Option<HotRows>> {
         let rows = self.hot_row_count(table)?;
-        let hottest =
-            self.hotness.as_ref().map(|scores| hottest(scores, table.len(), rows)).transpose()?;
+        let hottest = self
+            .hotness
+            .as_ref()
+            .map(|scores| hottest(scores, table.len(), &|_| true, rows))
+            .transpose()?;
         // A GPU that is asked for must be there, even if no row would go to it.
         let asked = self.split_ratio > 0.0 || self.gpu_bytes > 0;
         let groups = if asked || !self.groups.is_empty() { self.groups()? } else { Vec::new() };
@@ -119,8 +140,13 @@ impl Tiers<'_> {
     }
 }
 
-/// The `count` best of the rows, each after its key, best first and ties to the lowest row.
-fn hottest(scores: &Array, rows: usize, count: usize) -> Result<Vec<Keyed>> {
+/// The `count` best of the `eligible` rows, each after its key, best first and ties to the lowest.
+fn hottest(
+    scores: &Array,
+    rows: usize,
+    eligible: &dyn Fn(usize) -> bool,
+    count: usize,
+) -> Result<Vec<Keyed>> {
     let len = scores.vector_len()?;
     ensure!(
         len == rows,
@@ -131,7 +157,9 @@ fn hottest(scores: &Array, rows: usize, count: usize) -> Result<Vec<Keyed>> {
     for (row, score) in memory::numbers(scores)?.into_iter().enumerate() {
         interrupt::check_at(row)?;
         ensure!(!score.is_nan(), InvalidArgument, "hotness[{row}] is NaN");
-        keyed.push((sort::hottest_first(score), row));
+        if eligible(row) {
+            keyed.push((sort::hottest_first(score), row));
+        }
     }
     sort::lowest(keyed, count)
 }

@@ -165,12 +165,17 @@ impl Table {
         let bytes = self.shards.row_bytes();
         let is_staged = |&row: &i64| view.is_staged(row as usize, &self.placement);
         for piece in parallel::ranges(job.ids.count as usize, staged_rows(bytes)) {
-            let rows = Vec::from_iter(piece.clone().map(|i| row_at(i).filter(is_staged)));
+            let staged = |i| Some((i - piece.start, row_at(i).filter(is_staged)?));
+            let (positions, rows): (Vec<_>, Vec<_>) = piece.clone().filter_map(staged).unzip();
             let mut staging = context.staging(piece.len() * bytes, stream)?;
-            // The kernel ignores the other positions. Repeating one row there keeps this one gather.
-            if let Some(&filler) = rows.iter().flatten().next() {
-                let rows = Vec::from_iter(rows.iter().map(|row| row.unwrap_or(filler)));
-                self.read(&rows, Form::Stored, &mut staging.bytes_mut()[..piece.len() * bytes])?;
+            let buffer = staging.bytes_mut();
+            // One gather packs the rows, and each then moves up to its position. The kernel ignores
+            // the other positions.
+            self.read(&rows, Form::Stored, &mut buffer[..rows.len() * bytes])?;
+            for (packed, &position) in positions.iter().enumerate().rev() {
+                if packed != position {
+                    buffer.copy_within(packed * bytes..(packed + 1) * bytes, position * bytes);
+                }
             }
             let first = job.ids.first.wrapping_add_signed(piece.start as i64 * job.ids.stride);
             let part = GatherArguments {

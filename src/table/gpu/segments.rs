@@ -100,6 +100,11 @@ impl Backing {
                 segments.push(segment);
                 continue;
             }
+            // Pinning a file would hold all of it in memory, and not just what `host_bytes` allows.
+            if shard.file().is_some() && placement.cache.is_some() {
+                segments.push(Segment::staged(first));
+                continue;
+            }
             if let Some(block) = shard.gpu_block() {
                 // Its rows are staged, which takes some GPU that can read them.
                 reader_of(block)?;

@@ -103,7 +103,7 @@ impl GpuView {
         let misalignment = segments.iter().chain(&hot_parts).fold(table.row_bytes, address_bits);
         let tier_bytes = tier_bytes(&segments, shards);
         let staged = tier_bytes[Tier::Staged as usize];
-        if staged > 0 {
+        if staged > 0 && placement.cache.is_none() {
             fallback!(
                 "GPU {} cannot read {staged} bytes of rows in place, since they could not be pinned \
                  or are on a GPU that is no peer, so the host copies them for each gather",

@@ -40,6 +40,8 @@ pub(crate) enum SectionTag {
     HotPart(u32, u32),
     /// What compressed rows stand for.
     Codec,
+    CachedRows,
+    CacheSlots,
 }
 
 #[derive(Serialize, Deserialize)]

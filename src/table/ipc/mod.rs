@@ -1,7 +1,7 @@
 //! IPC handles: short byte strings from which another process maps the same rows.
 //!
 //! A handle names each place that holds rows, and has a section for each part of the table: its
-//! shards, its codec, its id map and its copies on GPUs. `format` has the bytes of a handle, and
+//! shards, its codec, its id map and its faster tiers. `format` has the bytes of a handle, and
 //! `places` how another process reaches what one names.
 
 mod format;
@@ -15,7 +15,7 @@ use super::Table;
 use super::codec::Codec;
 use super::id_map::{IdMap, IdMapKind};
 use super::kind::HandleKind;
-use super::placement::{HotRows, Placement};
+use super::placement::{HostCache, HotRows, Placement};
 use super::shards::Shards;
 use super::store::Store;
 use super::tensor::Tensor;
@@ -55,6 +55,12 @@ impl Table {
         if let Some(hot) = &self.placement.hot {
             export_hot_rows(hot, &mut exporter)?;
         }
+        if let Some(cache) = &self.placement.cache {
+            exporter.add(SectionTag::CachedRows, &cache.rows)?;
+            if let Some(slots) = &cache.slots {
+                exporter.add(SectionTag::CacheSlots, slots)?;
+            }
+        }
         exporter.finish()
     }
 
@@ -71,12 +77,24 @@ impl Table {
         let placement = Placement {
             resident: importer.shards(SectionTag::GpuRows)?.map(Arc::new),
             hot: import_hot_rows(&importer)?,
+            cache: match importer.shards(SectionTag::CachedRows)? {
+                Some(rows) => {
+                    Some(HostCache { rows, slots: importer.shards(SectionTag::CacheSlots)? })
+                }
+                None => None,
+            },
         };
         let is_whole = match kind {
             HandleKind::Store => !shards.has_gpu_shards() && placement.fits(&shards),
-            _ => id_map.is_none() && placement.copies().next().is_none(),
+            _ => {
+                id_map.is_none() && placement.cache.is_none() && placement.copies().next().is_none()
+            }
         };
-        ensure!(is_whole, BadFormat, "the handle is damaged: its GPU rows do not match its table");
+        ensure!(
+            is_whole,
+            BadFormat,
+            "the handle is damaged: its copies of rows do not match its table"
+        );
         let codec = match importer.records(SectionTag::Codec).next() {
             Some(record) => {
                 Some(Codec::from_record(&record?, &shards).map_err(|e| e.about("the handle"))?)
