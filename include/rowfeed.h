@@ -410,7 +410,8 @@ typedef struct rowfeed_store_options {
    */
   const struct rowfeed_array *ids;
   /**
-   * A score for each row, such as its in-degree: the best go to GPUs. By default the first do.
+   * A score for each row, such as its in-degree: the best go to GPUs and to the cache of
+   * host_bytes. By default the first do.
    */
   const struct rowfeed_array *hotness;
   /**
@@ -449,6 +450,11 @@ typedef struct rowfeed_store_options {
    * In place of id2index or ids, a store of as many rows, whose id map this one shares.
    */
   const struct rowfeed_store *ids_from;
+  /**
+   * The bytes of rows from the store's files that it holds in shared memory, hottest first, once
+   * for all the processes that import it. The default is 0. With any, GPUs do not pin the files.
+   */
+  uint64_t host_bytes;
 } rowfeed_store_options;
 
 /**
@@ -507,6 +513,18 @@ typedef struct rowfeed_store_stats {
    * Rows that reached a GPU by staged copies.
    */
   uint64_t staged_hits;
+  /**
+   * Bytes of rows that host_bytes holds in memory.
+   */
+  uint64_t cache_bytes;
+  /**
+   * Rows that the host has read from those, for itself, for a GPU or for another rank.
+   */
+  uint64_t cache_hits;
+  /**
+   * Rows that it has read from a file instead, whether or not the kernel had that page in memory.
+   */
+  uint64_t disk_hits;
 } rowfeed_store_stats;
 
 /**
