@@ -13,7 +13,7 @@ use crate::cuda::Stream;
 use crate::cuda::array::{Draft, Input, Output};
 use crate::distance::Metric;
 use crate::error::{Result, ensure};
-use crate::host::{memory, parallel};
+use crate::host::{arrays, memory, parallel};
 use crate::table::Tensor;
 
 /// Labels a table's rows with their nearest centroids, and adds them up per centroid.
@@ -92,7 +92,7 @@ impl Assigner {
             let name = ids.name;
             let total = self.rows.total;
             let out = out.into_slice(&[ids.vector_len()?, self.rows.dim])?;
-            let ids = memory::ids(ids)?;
+            let ids = arrays::ids(ids)?;
             for (i, &id) in ids.iter().enumerate() {
                 let known = (0..total as i64).contains(&id);
                 ensure!(known, BadId, "{name}[{i}] is {id}, but the assigner has {total} rows");

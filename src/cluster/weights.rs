@@ -11,7 +11,7 @@ use crate::comm::Communicator;
 use crate::distance::power_of_two;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
-use crate::host::{interrupt, memory};
+use crate::host::{arrays, interrupt, memory};
 use crate::simd::InstructionSet;
 
 /// Times any value within `distance::value_limit`, this is finite in `f32`.
@@ -61,7 +61,7 @@ impl<'a> UnscaledWeights<'a> {
         let len = array.vector_len()?;
         ensure!(len == rows, InvalidArgument, "{name} has {len} values, but there are {rows} rows");
         let given = match array.dtype() {
-            DType::F64 => Self::Double(memory::elements(array)?),
+            DType::F64 => Self::Double(arrays::elements(array)?),
             _ => Self::Single(input::floats(set, array)?),
         };
         let mut largest = 0.0f64;

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, accessat, linkat};
 
 use super::access::Access;
-use super::{descriptor, interrupt, limits, shared};
+use super::{descriptor, interrupt, limits, token};
 use crate::error::{Error, Result, ensure};
 
 /// Bytes written between looks for an interrupt.
@@ -81,7 +81,7 @@ impl AtomicFile {
             accessat(CWD, &path, rustix::fs::Access::WRITE_OK, AtFlags::EACCESS)?;
         }
         let folder = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
-        let temporary = folder.join(format!(".rowfeed-{:032x}.tmp", shared::random_token()?));
+        let temporary = folder.join(format!(".rowfeed-{:032x}.tmp", token::random_token()?));
         let mut options = File::options();
         options.write(true).mode(if access.is_some() { 0o600 } else { mode });
         let unnamed =

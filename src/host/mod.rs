@@ -8,13 +8,14 @@
 //!   `interrupt`, `descriptor` (numbers that are safe to use) and `sockets`.
 //! - Threads: `thread` starts one, `thread_pool` lends some to a caller, and `parallel` spreads
 //!   tasks over them. `sort` is a sort that can be interrupted.
-//! - Memory: `limits` says how much is free, and `memory` allocates within that. `mapping` maps
-//!   pages, for `buffer` (recycled outputs), `scratch` (messages) and `shared` (a `memfd`).
-//!   `lease` tells who still uses something that was exported.
+//! - Memory: `limits` says how much is free, `memory` allocates within that, and `arrays` copies
+//!   callers' arrays. `mapping` maps pages, for `buffer` (recycled outputs), `scratch` (messages)
+//!   and `shared` (a `memfd`, named by a `token`). `lease` tells who still uses an export.
 //! - Files: `mapped_file` reads one, and `paging` brings scattered pieces of it from the disk.
 //!   `atomic_file` writes one, and `access` keeps its permissions.
 
 pub(crate) mod access;
+pub(crate) mod arrays;
 pub(crate) mod atomic_file;
 pub(crate) mod buffer;
 pub(crate) mod descriptor;
@@ -37,6 +38,7 @@ pub(crate) mod sockets;
 pub(crate) mod sort;
 pub(crate) mod thread;
 mod thread_pool;
+pub(crate) mod token;
 
 pub(crate) use environment::setting;
 pub(crate) use thread::start_library;

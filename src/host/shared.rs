@@ -16,11 +16,11 @@ use rustix::fs::{
     memfd_create,
 };
 use rustix::io::retry_on_intr;
-use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::descriptor::Descriptor;
 use super::log::fallback;
 use super::mapping::{Advice, HUGE_PAGE, Mapping};
+use super::token::random_token;
 use super::{descriptor, limits, parallel};
 use crate::error::{Error, Result};
 
@@ -38,14 +38,6 @@ pub(crate) struct SharedMemory {
 /// The token goes in the name, where it can be checked without opening the file.
 fn name(token: u128) -> String {
     format!("rowfeed-{token:032x}")
-}
-
-/// A number that nobody can guess, and that no other process draws.
-pub(crate) fn random_token() -> io::Result<u128> {
-    let mut token = [0; size_of::<u128>()];
-    // Requests this small are never cut short.
-    retry_on_intr(|| getrandom(&mut token, GetRandomFlags::empty()))?;
-    Ok(u128::from_ne_bytes(token))
 }
 
 impl SharedMemory {

@@ -10,7 +10,7 @@ use crate::cuda::array::Input;
 use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure, error};
 use crate::host::shared::SharedMemory;
-use crate::host::{interrupt, memory};
+use crate::host::{arrays, interrupt};
 use crate::table::Tensor;
 use crate::table::look_ahead::{look_up, look_up_dense};
 
@@ -174,7 +174,7 @@ fn narrowest<T: Element + Into<i128>>(owners: &Array) -> Result<Tensor> {
         }
         Tensor::from_shared(memory, U::DTYPE, &[owners.len()])
     }
-    let owners = memory::elements::<T>(owners)?;
+    let owners = arrays::elements::<T>(owners)?;
     let mut last = 0;
     for (id, &owner) in owners.iter().enumerate() {
         interrupt::check_at(id + 1)?;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::array::Array;
 use crate::error::{Error, Result, error};
-use crate::host::shared::random_token;
+use crate::host::token::random_token;
 use crate::table::Tensor;
 
 /// An Ed25519 key.

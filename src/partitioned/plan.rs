@@ -13,7 +13,7 @@ use super::table::PartitionedTable;
 use crate::array::{Array, Position};
 use crate::comm;
 use crate::error::{Error, Result, ensure, error};
-use crate::host::{interrupt, memory};
+use crate::host::{arrays, interrupt, memory};
 use crate::simd::copy::prefetch;
 use crate::table::ROW_BITS;
 
@@ -61,7 +61,7 @@ impl LookupPlan {
     fn route(catalog: &Catalog, position: usize, ids: &Array) -> Result<Self> {
         let table = &catalog.tables[position];
         let ids_shape = ids.shape();
-        let ids = memory::ids(ids)?;
+        let ids = arrays::ids(ids)?;
         let most = u32::MAX as usize;
         ensure!(ids.len() < most, InvalidArgument, "one lookup takes fewer than {most} ids");
         // A local row's number is its slot, since the local store is source 0.

@@ -15,7 +15,7 @@ use crate::array::{Array, Position};
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure, error};
 use crate::host::shared::SharedMemory;
-use crate::host::{interrupt, memory};
+use crate::host::{arrays, interrupt, memory};
 use crate::simd::copy::prefetch;
 
 /// An id and its row plus one, so that zeroed memory is empty.
@@ -103,11 +103,11 @@ impl IdMap {
     /// A checked copy of the row of each id.
     pub(super) fn dense(id2index: &Array, rows: usize) -> Result<Self> {
         id2index.vector_len()?;
-        memory::ensure_id_dtype("id2index", id2index.dtype())?;
+        arrays::ensure_id_dtype("id2index", id2index.dtype())?;
         let entries = match id2index.dtype() {
             DType::I32 | DType::I64 => Shards::copy_of(id2index)?,
             _ => {
-                let widened = memory::ids(id2index)?;
+                let widened = arrays::ids(id2index)?;
                 Shards::copy_of(&Array::from_slice("id2index", &widened, id2index.shape()))?
             }
         };
@@ -138,7 +138,7 @@ impl IdMap {
             InvalidArgument,
             "ids has {count} entries, but the table has {rows} rows"
         );
-        Self::hash(&memory::ids(ids)?, |&id| id)
+        Self::hash(&arrays::ids(ids)?, |&id| id)
     }
 
     /// [`Self::sparse`] for ids that were saved.

@@ -15,7 +15,7 @@ use crate::array::{Array, ArrayMut, Position};
 use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
 use crate::error::{Kind, Result, ensure};
-use crate::host::memory;
+use crate::host::arrays;
 
 impl Table {
     /// Fills `out` with the rows of `ids`. Work on a GPU is queued on `stream`.
@@ -32,7 +32,7 @@ impl Table {
 
     pub(crate) fn gather_to_host(&self, ids: &Array, out: ArrayMut) -> Result<()> {
         ensure!(!out.overlaps(ids.span()), InvalidArgument, "out overlaps ids");
-        let values = memory::ids(ids)?;
+        let values = arrays::ids(ids)?;
         let out = self.host_target(&[ids.shape(), self.row_shape()].concat(), out)?;
         let rows = self.rows_of(&values, ids.shape())?;
         self.serve(&rows, out)

@@ -11,7 +11,7 @@ use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::host::shared::SharedMemory;
 use crate::host::sort::{self, Keyed};
-use crate::host::{interrupt, memory};
+use crate::host::{arrays, interrupt, memory};
 
 /// The variables in which torchrun, Open MPI, MPICH and Slurm's srun give a process its number among
 /// the ranks on this machine, and their count.
@@ -154,7 +154,7 @@ fn hottest(
         "hotness has {len} entries, but the table has {rows} rows"
     );
     let mut keyed = memory::with_capacity(len, "hotness")?;
-    for (row, score) in memory::numbers(scores)?.into_iter().enumerate() {
+    for (row, score) in arrays::numbers(scores)?.into_iter().enumerate() {
         interrupt::check_at(row)?;
         ensure!(!score.is_nan(), InvalidArgument, "hotness[{row}] is NaN");
         if eligible(row) {

@@ -13,7 +13,7 @@ use crate::cluster::input::{columns, floats};
 use crate::distance::{self, Linear};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
-use crate::host::{memory, parallel};
+use crate::host::{arrays, memory, parallel};
 use crate::index::sort;
 use crate::random::{KeyedRng, Permutation};
 use crate::simd::InstructionSet;
@@ -95,7 +95,7 @@ pub(super) fn block(
 pub(super) fn ids<'a>(ids: &Array<'a>, first: usize, count: usize) -> Result<Cow<'a, [i64]>> {
     let len = ids.vector_len()?;
     ensure!(len == count, InvalidArgument, "ids has {len} values, but there are {count} rows");
-    let values = memory::ids(ids)?;
+    let values = arrays::ids(ids)?;
     match values.iter().position(|&id| id == -1) {
         Some(at) => Err(error!(
             BadId,

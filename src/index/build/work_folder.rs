@@ -24,7 +24,7 @@ use crate::host::descriptor;
 use crate::host::lease::Hold;
 use crate::host::log::fallback;
 use crate::host::mapped_file::MappedFile;
-use crate::host::shared::random_token;
+use crate::host::token::random_token;
 
 /// Our files keep to a folder of this name, so that none of the user's can be taken for one.
 const FOLDER_NAME: &str = "index-build";

@@ -9,7 +9,7 @@ use crate::array::Array;
 use crate::cluster::input;
 use crate::distance::StoredRows;
 use crate::error::{Result, ensure, error};
-use crate::host::{interrupt, memory};
+use crate::host::{arrays, interrupt, memory};
 use crate::table::Tensor;
 
 struct OriginalRows<'a> {
@@ -70,7 +70,7 @@ impl Index {
                 "ids has {len} values, but there are {count} rows"
             );
         }
-        let ids = ids.map(memory::ids).transpose()?;
+        let ids = ids.map(arrays::ids).transpose()?;
         let originals = OriginalRows { rows, ids: ids.as_deref() };
         let mut hits = 0usize;
         let mut wanted = 0usize;

@@ -5,7 +5,7 @@
 use crate::array::Array;
 use crate::error::{Result, ensure, error};
 use crate::host::sort::{Keyed, hottest_first, lowest};
-use crate::host::{interrupt, memory, parallel};
+use crate::host::{arrays, interrupt, memory, parallel};
 use crate::partitioned::book::Book;
 use crate::table::{Storage, Tensor};
 
@@ -53,7 +53,7 @@ impl<'a> RowsById<'a> {
         let count = ids.vector_len()?;
         ensure!(count == rows, InvalidArgument, "there are {count} ids, but {rows} rows");
         let mut order = memory::with_capacity(rows, "ids")?;
-        for (row, &id) in memory::ids(ids)?.iter().enumerate() {
+        for (row, &id) in arrays::ids(ids)?.iter().enumerate() {
             interrupt::check_at(row + 1)?;
             ensure!(
                 (0..covered as i64).contains(&id),
@@ -92,13 +92,13 @@ impl<'a> RowsById<'a> {
              for each partition"
         );
         if shape.len() == 1 {
-            return memory::numbers(hotness);
+            return arrays::numbers(hotness);
         }
         let mut bytes = memory::zeroed(ids * hotness.dtype().size(), "hotness")?;
         hotness.copy_rows(partition..partition + 1, &mut bytes);
         let mut row = Array::column_major(&bytes, hotness.dtype(), &[ids])?;
         row.name = hotness.name;
-        memory::numbers(&row)
+        arrays::numbers(&row)
     }
 
     /// The rows that `partition` owns, by ascending id, then those that it caches, hottest first.

@@ -9,7 +9,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result, ensure};
-use crate::host::shared::random_token;
+use crate::host::token::random_token;
 use crate::host::{atomic_file, descriptor};
 
 /// A folder that is removed unless it is published.

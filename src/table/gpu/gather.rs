@@ -14,7 +14,7 @@ use crate::array::Position;
 use crate::cuda::array::{DeviceArray, Input, refuse_capture};
 use crate::cuda::{Context, Gpu, Stream, ipc};
 use crate::error::{Error, Result, ensure, error};
-use crate::host::{memory, parallel};
+use crate::host::{arrays, parallel};
 use crate::table::Table;
 use crate::table::codec::Form;
 use crate::table::id_map::check_row_numbers;
@@ -35,7 +35,7 @@ impl Table {
         let context = out.gpu.enter()?;
         match ids {
             Input::Host(ids) => {
-                let ids = memory::ids(ids)?;
+                let ids = arrays::ids(ids)?;
                 let rows = self.rows_of(&ids, shape)?;
                 self.read_to_gpu(&context, &rows, Form::Decoded, address, stream)
             }
@@ -113,7 +113,7 @@ impl Table {
         out: u64,
         stream: Stream,
     ) -> Result<()> {
-        memory::ensure_id_dtype("ids", ids.dtype())?;
+        arrays::ensure_id_dtype("ids", ids.dtype())?;
         let width = ids.dtype().size() as u64;
         let count = ids.shape().iter().product::<usize>() as u64;
         let (first, stride) = ids.flat().ok_or_else(|| {
@@ -145,7 +145,7 @@ impl Table {
         }
         refuse_capture(context, stream, "a gather of rows that could not be pinned or reached")?;
         let copy = ids.download(stream)?;
-        let ids = memory::ids(copy.array())?;
+        let ids = arrays::ids(copy.array())?;
         self.ensure_id_map_unchanged()?;
         let row_at = |i: usize| self.row_of(i.into(), ids[i]).ok();
         self.stage(context, &view, job, Form::Decoded, &row_at, stream)
