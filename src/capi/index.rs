@@ -192,8 +192,8 @@ pub unsafe extern "C" fn rowfeed_index_search(
         let parameters = parameters(options)?;
         array::ensure_apart(&[(distances, "distances"), (ids, "ids")], &[(queries, "queries")])?;
         let queries = array::any_input(queries, "queries")?.to_host(stream)?;
-        let mut distances = array::any_output(distances, "distances")?.draft(stream)?;
-        let mut ids = array::any_output(ids, "ids")?.draft(stream)?;
+        let mut distances = array::any_output(distances, "distances")?.staged(stream)?;
+        let mut ids = array::any_output(ids, "ids")?.staged(stream)?;
         index.search(queries.array(), k, parameters, distances.array(), ids.array())?;
         distances.deliver()?;
         ids.deliver()

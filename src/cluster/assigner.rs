@@ -10,7 +10,7 @@ use super::input;
 use crate::array::{Array, ArrayMut};
 use crate::comm::{Alone, Communicator};
 use crate::cuda::Stream;
-use crate::cuda::array::{Draft, Input, Output};
+use crate::cuda::array::{Input, Output, StagedOutput};
 use crate::distance::Metric;
 use crate::error::{Result, ensure};
 use crate::host::{arrays, memory, parallel};
@@ -32,11 +32,11 @@ pub(crate) struct AssignOutputs<'a> {
 }
 
 /// The fields of [`AssignOutputs`], in their order, as arrays that the host can fill.
-pub(super) type HostOutputs<'a> = [Option<Draft<'a>>; 4];
+pub(super) type HostOutputs<'a> = [Option<StagedOutput<'a>>; 4];
 
 impl<'a> AssignOutputs<'a> {
     pub(super) fn on_host(self, stream: Stream) -> Result<HostOutputs<'a>> {
-        let on_host = |out: Option<Output<'a>>| out.map(|out| out.draft(stream)).transpose();
+        let on_host = |out: Option<Output<'a>>| out.map(|out| out.staged(stream)).transpose();
         Ok([
             on_host(self.labels)?,
             on_host(self.distances)?,
@@ -81,7 +81,7 @@ impl Assigner {
 
     /// Copies rows, by global number, as `f32`.
     pub(crate) fn subset(&self, ids: Input, out: Output, stream: Stream) -> Result<()> {
-        let on_host = || Ok((ids.to_host(stream)?, out.draft(stream)?));
+        let on_host = || Ok((ids.to_host(stream)?, out.staged(stream)?));
         let (_turn, (ids, mut out)) = self.comm.begin(Self::SUBSET_CALL, on_host())?;
         self.fill_subset(ids.array(), out.array())?;
         self.comm.agree(out.deliver())
@@ -122,8 +122,8 @@ impl Assigner {
 
     /// [`Self::assign`] for centroids that have passed their checks.
     pub(super) fn assign_checked(&self, centroids: &[f32], mut outputs: HostOutputs) -> Result<()> {
-        self.fill(centroids, outputs.each_mut().map(|out| out.as_mut().map(Draft::array)))?;
-        self.comm.agree(outputs.into_iter().flatten().try_for_each(Draft::deliver))
+        self.fill(centroids, outputs.each_mut().map(|out| out.as_mut().map(StagedOutput::array)))?;
+        self.comm.agree(outputs.into_iter().flatten().try_for_each(StagedOutput::deliver))
     }
 
     fn fill(&self, centroids: &[f32], outputs: [Option<ArrayMut>; 4]) -> Result<()> {

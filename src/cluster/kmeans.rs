@@ -169,7 +169,7 @@ impl KMeans {
 
     /// Fills `out`, on the host or on a GPU, with the centroids.
     pub(crate) fn get_centroids(&self, out: Output, stream: Stream) -> Result<()> {
-        let mut out = out.draft(stream)?;
+        let mut out = out.staged(stream)?;
         out.array().into_slice(&[self.k(), self.dim])?.copy_from_slice(&self.centroids);
         out.deliver()
     }

@@ -1,19 +1,19 @@
 //! The first collective of every call, in which ranks learn whether all can go on together.
 //!
 //! It is a short sum. An exchange cannot spare a round for that, and opens with an all-to-all that
-//! carries notes of its own. Once ranks may exchange, every call opens with that all-to-all, so
+//! carries payloads of its own. Once ranks may exchange, every call opens with that all-to-all, so
 //! that an exchange and any other call meet, and both fail.
 
 use super::communicator::Communicator;
 use super::monitor::{Claim, Monitor};
 use crate::error::{Error, Result};
 
-/// The room for notes, beyond [`SHORTEST_NOTE`], divided among the ranks. It costs far less than a
-/// round.
-const NOTES_BYTES: usize = 16 << 10;
-pub(crate) const SHORTEST_NOTE: usize = 32;
+/// The room for payloads, beyond [`MIN_PAYLOAD_BYTES`], divided among the ranks. It costs far less
+/// than a round.
+const PAYLOAD_BYTES: usize = 16 << 10;
+pub(crate) const MIN_PAYLOAD_BYTES: usize = 32;
 
-/// What comes before each note.
+/// What comes before each payload.
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 struct CallHeader {
@@ -22,12 +22,12 @@ struct CallHeader {
 }
 
 /// What each rank has sent to this one.
-pub(crate) struct Notes {
+pub(crate) struct OpeningMessages {
     messages: Vec<u8>,
     message_bytes: usize,
 }
 
-impl Notes {
+impl OpeningMessages {
     /// In rank order.
     pub(crate) fn iter(&self) -> impl Iterator<Item = &[u8]> {
         self.messages
@@ -57,20 +57,20 @@ impl dyn Communicator + '_ {
     }
 
     /// [`Self::begin`], for a caller that has claimed the communicator. It calls `write` with each
-    /// rank in turn, and the zeros that become the note to that rank.
-    pub(crate) fn begin_with_notes<T>(
+    /// rank in turn, and the zeros that become the payload to that rank.
+    pub(crate) fn begin_with_payloads<T>(
         &self,
         call: &str,
         arguments: Result<T>,
         mut write: impl FnMut(&T, usize, &mut [u8]),
-    ) -> Result<(T, Notes)> {
-        let notes =
-            self.open_with_all_to_all(call, arguments.as_ref().err(), &mut |rank, note| {
+    ) -> Result<(T, OpeningMessages)> {
+        let received =
+            self.open_with_all_to_all(call, arguments.as_ref().err(), &mut |rank, payload| {
                 if let Ok(arguments) = &arguments {
-                    write(arguments, rank, note);
+                    write(arguments, rank, payload);
                 }
             })?;
-        Ok((arguments?, notes))
+        Ok((arguments?, received))
     }
 
     // The rest is not generic, so that the library has one copy of it.
@@ -100,24 +100,25 @@ impl dyn Communicator + '_ {
         call: &str,
         failure: Option<&Error>,
         write: &mut dyn FnMut(usize, &mut [u8]),
-    ) -> Result<Notes> {
+    ) -> Result<OpeningMessages> {
         let ranks = self.size();
-        let message_bytes = size_of::<CallHeader>() + SHORTEST_NOTE + NOTES_BYTES / ranks / 8 * 8;
+        let message_bytes =
+            size_of::<CallHeader>() + MIN_PAYLOAD_BYTES + PAYLOAD_BYTES / ranks / 8 * 8;
         let header =
             CallHeader { call: crc32fast::hash(call.as_bytes()), failed: failure.is_some().into() };
         let mut mine = vec![0; ranks * message_bytes];
         for (rank, message) in mine.chunks_exact_mut(message_bytes).enumerate() {
-            let (start, note) = message.split_at_mut(size_of::<CallHeader>());
+            let (start, payload) = message.split_at_mut(size_of::<CallHeader>());
             start.copy_from_slice(bytemuck::bytes_of(&header));
-            write(rank, note);
+            write(rank, payload);
         }
-        let mut notes = Notes { messages: vec![0; mine.len()], message_bytes };
+        let mut received = OpeningMessages { messages: vec![0; mine.len()], message_bytes };
         let counts = vec![message_bytes; ranks];
-        self.all_to_all(&mine, &counts, &mut notes.messages, &counts)?;
-        let any_failed = notes.headers().any(|theirs| theirs.failed != 0);
-        let same_call = notes.headers().all(|theirs| theirs.call == header.call);
+        self.all_to_all(&mine, &counts, &mut received.messages, &counts)?;
+        let any_failed = received.headers().any(|theirs| theirs.failed != 0);
+        let same_call = received.headers().all(|theirs| theirs.call == header.call);
         self.conclude(call, failure, any_failed, same_call)?;
-        Ok(notes)
+        Ok(received)
     }
 
     /// Gives every rank the reason why the call cannot go on, if there is one.

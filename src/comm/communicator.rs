@@ -83,7 +83,8 @@ impl Communicator for Alone {
 }
 
 impl dyn Communicator + '_ {
-    /// Keeps other threads off the communicator. Hold it from a call's first collective to its last.
+    /// Keeps other threads off the communicator. Hold it from a call's first collective to its
+    /// last.
     pub(crate) fn claim(&self) -> Result<Claim<'_>> {
         match self.monitor() {
             Some(monitor) => monitor.claim(),

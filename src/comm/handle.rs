@@ -66,8 +66,8 @@ impl Comm {
         }
     }
 
-    /// Collective. Fails on every rank if `outcome` is a failure on any. With a failure, it can take
-    /// the place of any other call that the other ranks are making.
+    /// Collective. Fails on every rank if `outcome` is a failure on any. With a failure, it can
+    /// take the place of any other call that the other ranks are making.
     pub(crate) fn agree(&self, outcome: Result<()>) -> Result<()> {
         self.0.begin("agree", outcome).map(drop)
     }

@@ -8,7 +8,8 @@
 //! The files, in reading order:
 //!
 //! - `communicator`: the trait of an engine, and `agree`, `share` and `ensure_same`.
-//! - `monitor`, `monitored`: the rules that hold for every engine, and the wrapper that applies them.
+//! - `monitor`, `monitored`: the rules that hold for every engine, and the wrapper that applies
+//!   them.
 //! - `begin`: the first collective of every call.
 //! - `check`: a test of an engine on known bytes.
 //! - `nccl`: the NCCL engine.
@@ -27,6 +28,6 @@ mod tests;
 #[cfg(test)]
 pub(crate) mod threads;
 
-pub(crate) use self::begin::{Notes, SHORTEST_NOTE};
+pub(crate) use self::begin::{MIN_PAYLOAD_BYTES, OpeningMessages};
 pub(crate) use self::communicator::{Alone, BLOCK, Communicator, check_rank, parts};
 pub(crate) use self::handle::Comm;

@@ -1,8 +1,8 @@
 //! Callers' arrays that may be on a GPU.
 //!
 //! An [`Input`] or an [`Output`] is on the host or on a GPU. Code that runs on the host alone reads
-//! an input through a [`HostCopy`] and fills an output through a [`Draft`]. Both are the caller's
-//! own array where that is on the host, and a temporary copy where it is not.
+//! an input through a [`HostCopy`] and fills an output through a [`StagedOutput`]. Both are the
+//! caller's own array where that is on the host, and a temporary copy where it is not.
 
 use std::ops::Range;
 
@@ -168,9 +168,9 @@ pub(crate) enum Output<'a> {
 
 impl<'a> Output<'a> {
     /// For a result that the host makes.
-    pub(crate) fn draft(self, stream: Stream) -> Result<Draft<'a>> {
+    pub(crate) fn staged(self, stream: Stream) -> Result<StagedOutput<'a>> {
         let target = match self {
-            Self::Host(array) => return Ok(Draft { array, upload: None }),
+            Self::Host(array) => return Ok(StagedOutput { array, upload: None }),
             Self::Device(target) => target,
         };
         let view = &target.view;
@@ -178,14 +178,15 @@ impl<'a> Output<'a> {
         view.check_output(view.dtype(), view.shape())?;
         refuse_capture(&target.gpu.enter()?, stream, &format!("filling {name}"))?;
         let mut words = memory::zeroed((view.len() * view.dtype().size()).div_ceil(8), name)?;
-        // SAFETY: `words` holds the whole span, and `Draft` lends the view only while it lives.
+        // SAFETY: `words` holds the whole span, and `StagedOutput` lends the view only while it
+        // lives.
         let array = unsafe { ArrayMut::new(view.moved_to(words.as_mut_ptr() as *const u8)) };
-        Ok(Draft { array, upload: Some(PendingUpload { target, words, stream }) })
+        Ok(StagedOutput { array, upload: Some(PendingUpload { target, words, stream }) })
     }
 }
 
 /// An array that the host can fill: the caller's own, or a stand-in for one on a GPU.
-pub(crate) struct Draft<'a> {
+pub(crate) struct StagedOutput<'a> {
     array: ArrayMut<'a>,
     upload: Option<PendingUpload<'a>>,
 }
@@ -197,7 +198,7 @@ struct PendingUpload<'a> {
     stream: Stream,
 }
 
-impl Draft<'_> {
+impl StagedOutput<'_> {
     pub(crate) fn array(&mut self) -> ArrayMut<'_> {
         self.array.reborrow()
     }

@@ -1,7 +1,7 @@
 //! A GPU's primary context, and the guard that makes it current on one thread.
 //!
-//! Every call that needs a context is a method of [`ContextGuard`], and every destructor pushes one.
-//! So no call runs in the caller's context, and none changes which context that is.
+//! Every call that needs a context is a method of [`ContextGuard`], and every destructor pushes
+//! one. So no call runs in the caller's context, and none changes which context that is.
 
 use std::marker::PhantomData;
 use std::ops::Deref;
@@ -44,8 +44,8 @@ impl PrimaryContext {
         Ok(Self { ordinal, uuid, multiprocessors, device, handle })
     }
 
-    /// Makes the context current until the result is dropped. It fails in a forked child, so that no
-    /// destructor calls the driver there.
+    /// Makes the context current until the result is dropped. It fails in a forked child, so that
+    /// no destructor calls the driver there.
     pub(super) fn push(&'static self) -> Result<ContextGuard> {
         let driver = Driver::get()?;
         // SAFETY: the context is retained for good.

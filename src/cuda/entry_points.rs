@@ -17,7 +17,8 @@ pub(crate) type Status = u32;
 pub(crate) struct SharedLibrary(std::mem::ManuallyDrop<Library>);
 
 impl SharedLibrary {
-    /// Opens `name` with `dlopen` and these further `flags`. The error is the dynamic linker's text.
+    /// Opens `name` with `dlopen` and these further `flags`. The error is the dynamic linker's
+    /// text.
     pub(crate) fn open(name: &str, flags: c_int) -> Result<Self, String> {
         // SAFETY: NVIDIA's libraries are made to be loaded like this, and none is ever unloaded.
         match unsafe { Library::open(Some(name), RTLD_NOW | RTLD_LOCAL | flags) } {

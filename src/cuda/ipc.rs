@@ -21,7 +21,7 @@ use super::gpu::Context;
 use super::memory::DeviceMemory;
 use crate::error::{Error, Kind, Result};
 use crate::host::fork::ProcessLocal;
-use crate::host::lease::{Hold, Lease};
+use crate::host::lease::{FileLock, Lease};
 
 /// Exporting an allocation of any other size would expose its neighbours too.
 const IPC_GRANULE: usize = 2 << 20;
@@ -34,7 +34,7 @@ pub(crate) struct IpcMemHandle {
 
 struct OwnAllocation {
     /// Before `memory`, so that the lease falls before the memory goes.
-    export: OnceBox<(IpcMemHandle, Hold)>,
+    export: OnceBox<(IpcMemHandle, FileLock)>,
     memory: DeviceMemory,
 }
 
@@ -65,15 +65,15 @@ pub(crate) fn reclaim() {
 impl ExportRegistry {
     /// Removes the allocation if nobody uses it, or has it wait if only importers do. Drop the
     /// result without the lock, since freeing waits for the GPU.
-    fn withdraw(&mut self, token: u128) -> Option<(Arc<OwnAllocation>, Hold)> {
+    fn withdraw(&mut self, token: u128) -> Option<(Arc<OwnAllocation>, FileLock)> {
         let unused = self.all.get(&token).filter(|own| Arc::strong_count(own) == 1)?;
         let (handle, _) = unused.export.get()?;
-        let Some(hold) = handle.lease.withdraw() else {
+        let Some(file_lock) = handle.lease.withdraw() else {
             self.waiting.insert(token);
             ANY_WAITING.store(true, Ordering::Relaxed);
             return None;
         };
-        Some((self.all.remove(&token)?, hold))
+        Some((self.all.remove(&token)?, file_lock))
     }
 }
 
@@ -81,7 +81,7 @@ impl ExportRegistry {
 #[derive(Default)]
 struct ImportedMappings {
     addresses: Vec<(&'static PrimaryContext, u64)>,
-    hold: Option<Hold>,
+    file_lock: Option<FileLock>,
     /// Why the driver last would not open it.
     refusal: Option<Error>,
 }
@@ -156,9 +156,9 @@ impl IpcAllocation {
                 len: len.min(own.memory.len),
             });
         }
-        let Some(hold) = handle.lease.take()? else { return Self::import(None, uuid, len) };
+        let Some(file_lock) = handle.lease.take()? else { return Self::import(None, uuid, len) };
         let opened = ProcessLocal::<Mutex<ImportedMappings>>::new();
-        opened.lock().hold = Some(hold);
+        opened.lock().file_lock = Some(file_lock);
         Ok(Self { ownership: Ownership::Imported { handle, opened }, uuid, len })
     }
 
@@ -176,9 +176,12 @@ impl IpcAllocation {
             let mut raw = CUipcMemHandle { reserved: [0; 64] };
             // SAFETY: the output is a live local.
             unsafe { cuda!(context.driver, cuIpcGetMemHandle(&mut raw, own.memory.address))? };
-            let (lease, hold) = Lease::offer()?;
+            let (lease, file_lock) = Lease::offer()?;
             exported.all.insert(lease.0.token(), own.clone());
-            Result::Ok(Box::new((IpcMemHandle { cuda: bytemuck::cast(raw.reserved), lease }, hold)))
+            Result::Ok(Box::new((
+                IpcMemHandle { cuda: bytemuck::cast(raw.reserved), lease },
+                file_lock,
+            )))
         })?;
         Ok(Some(handle))
     }
@@ -224,11 +227,11 @@ impl IpcAllocation {
 
 impl ImportedMappings {
     fn address(&mut self, context: &Context, handle: &IpcMemHandle) -> Result<Option<u64>> {
-        if self.hold.is_none() {
+        if self.file_lock.is_none() {
             // A forked child needs a lease of its own.
-            self.hold = handle.lease.take()?;
+            self.file_lock = handle.lease.take()?;
         }
-        if self.hold.is_none() || !handle.lease.stands() {
+        if self.file_lock.is_none() || !handle.lease.stands() {
             return Ok(None);
         }
         let open = self.addresses.iter().find(|(gpu, _)| gpu.ordinal == context.ordinal);

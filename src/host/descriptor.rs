@@ -104,8 +104,8 @@ fn borrow(fd: RawFd) -> BorrowedFd<'static> {
     unsafe { BorrowedFd::borrow_raw(fd) }
 }
 
-/// An open file or socket that outlives the call that opened it. By then the program may have closed
-/// it and reused the number. So it is used and closed only while its identity holds.
+/// An open file or socket that outlives the call that opened it. By then the program may have
+/// closed it and reused the number. So it is used and closed only while its identity holds.
 pub(crate) struct Descriptor<T = File> {
     owner: ManuallyDrop<T>,
     identity: DescriptorIdentity,

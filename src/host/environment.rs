@@ -1,4 +1,5 @@
-//! Reads the `ROWFEED_` variables whose value is a number. A malformed one is an error, never ignored.
+//! Reads the `ROWFEED_` variables whose value is a number. A malformed one is an error, never
+//! ignored.
 
 use std::ffi::OsStr;
 

@@ -31,13 +31,13 @@ fn fcntl(fd: RawFd, command: i32, kind: i32, byte: i64) -> io::Result<i32> {
 }
 
 /// A lock, until this is dropped.
-pub(crate) struct Hold {
+pub(crate) struct FileLock {
     /// What keeps the locked file open.
     mapping: Option<Mapping>,
     process: Process,
 }
 
-impl Hold {
+impl FileLock {
     /// Locks any file, which is open for reading and writing, unless another has. Close it then.
     pub(crate) fn exclusive(file: &File) -> io::Result<Option<Self>> {
         Self::new(file, libc::F_WRLCK, 0)
@@ -54,7 +54,7 @@ impl Hold {
     }
 }
 
-impl Drop for Hold {
+impl Drop for FileLock {
     fn drop(&mut self) {
         if self.process != Process::current() {
             // A child never had the mapping, and may have another at its address.
@@ -67,20 +67,21 @@ impl Drop for Hold {
 pub(crate) struct Lease(pub(crate) SharedMemory);
 
 impl Lease {
-    /// A new lease, which stands while the exporter keeps the hold.
-    pub(crate) fn offer() -> Result<(Self, Hold)> {
+    /// A new lease, which stands while the exporter keeps the lock.
+    pub(crate) fn offer() -> Result<(Self, FileLock)> {
         let lease = Self(SharedMemory::new(1)?);
-        let hold = lease.lock(libc::F_WRLCK, EXPORTER)?.expect("nobody else knows the file yet");
-        Ok((lease, hold))
+        let file_lock =
+            lease.lock(libc::F_WRLCK, EXPORTER)?.expect("nobody else knows the file yet");
+        Ok((lease, file_lock))
     }
 
-    /// An importer's hold, or `None` if the exporter has withdrawn or died.
-    pub(crate) fn take(&self) -> Result<Option<Hold>> {
+    /// An importer's lock, or `None` if the exporter has withdrawn or died.
+    pub(crate) fn take(&self) -> Result<Option<FileLock>> {
         Ok(self.lock(libc::F_RDLCK, IMPORTERS)?.filter(|_| self.stands()))
     }
 
-    /// Keeps new importers out while the hold lives. `None` if one has the lease.
-    pub(crate) fn withdraw(&self) -> Option<Hold> {
+    /// Keeps new importers out while the lock lives. `None` if one has the lease.
+    pub(crate) fn withdraw(&self) -> Option<FileLock> {
         self.lock(libc::F_WRLCK, IMPORTERS).ok().flatten()
     }
 
@@ -89,11 +90,11 @@ impl Lease {
         held.is_ok_and(|held| held != libc::F_UNLCK)
     }
 
-    fn lock(&self, kind: i32, byte: i64) -> Result<Option<Hold>> {
+    fn lock(&self, kind: i32, byte: i64) -> Result<Option<FileLock>> {
         let lock = || {
             let path = descriptor::path(None, self.0.fd()?);
             let file = descriptor::open(|| File::options().read(true).write(true).open(path))?;
-            Hold::new(&file, kind, byte)
+            FileLock::new(&file, kind, byte)
         };
         lock().map_err(|cause| Error::io("cannot take a lease on GPU memory", cause))
     }

@@ -72,28 +72,28 @@ impl Drop for ScatteredMap {
 
 /// Changes when a file is replaced or rewritten. Part of the IPC handle's format.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Identity {
+pub(crate) struct FileIdentity {
     device: u64,
     inode: u64,
     size: u64,
     modified: (i64, i64),
 }
 
-impl From<Metadata> for Identity {
+impl From<Metadata> for FileIdentity {
     fn from(file: Metadata) -> Self {
         let modified = (file.mtime(), file.mtime_nsec());
         Self { device: file.dev(), inode: file.ino(), size: file.size(), modified }
     }
 }
 
-impl From<Stat> for Identity {
+impl From<Stat> for FileIdentity {
     fn from(file: Stat) -> Self {
         let modified = (file.st_mtime, file.st_mtime_nsec);
         Self { device: file.st_dev, inode: file.st_ino, size: file.st_size as u64, modified }
     }
 }
 
-impl Identity {
+impl FileIdentity {
     pub(crate) fn is_at(self, path: &Path) -> io::Result<bool> {
         Ok(Self::from(fs::metadata(path)?) == self)
     }
@@ -128,7 +128,7 @@ pub(crate) struct MappedFile {
     scanned: OnceBox<Vec<AtomicBool>>,
     /// Absolute, so that it means the same in any process.
     pub(crate) path: PathBuf,
-    pub(crate) identity: Identity,
+    pub(crate) identity: FileIdentity,
     /// Reaches the file after it is renamed, replaced or deleted.
     file: Option<Descriptor>,
 }
@@ -152,7 +152,7 @@ impl MappedFile {
     pub(crate) fn reopen(
         route: &Path,
         path: &Path,
-        identity: Identity,
+        identity: FileIdentity,
     ) -> io::Result<Option<Self>> {
         let same = |route: &Path| identity.is_at(route);
         let Some(file) = descriptor::open_if(route, false, same)? else { return Ok(None) };
@@ -175,8 +175,9 @@ impl MappedFile {
     /// Fails if the file has been written to since it was mapped. It may have been replaced or
     /// deleted, since the mapping then keeps the old bytes. This costs one system call.
     pub(crate) fn ensure_unchanged(&self) -> Result<()> {
-        let held = self.file.as_ref().and_then(Descriptor::stat).map(Identity::from);
-        let Some(now) = held.or_else(|| fs::metadata(&self.path).ok().map(Identity::from)) else {
+        let held = self.file.as_ref().and_then(Descriptor::stat).map(FileIdentity::from);
+        let Some(now) = held.or_else(|| fs::metadata(&self.path).ok().map(FileIdentity::from))
+        else {
             return Ok(());
         };
         let change = if now.size < self.identity.size { "cut short" } else { "rewritten" };

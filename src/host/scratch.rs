@@ -13,11 +13,11 @@ const POOLED_BYTES: usize = 128 << 10;
 
 /// Memory with unspecified contents, aligned for any element type.
 pub(crate) struct Scratch {
-    memory: Backing,
+    memory: ScratchMemory,
     len: usize,
 }
 
-enum Backing {
+enum ScratchMemory {
     Heap(Vec<u128>),
     Pooled(Buffer),
 }
@@ -25,8 +25,8 @@ enum Backing {
 impl Scratch {
     pub(crate) fn new(len: usize) -> Result<Self> {
         let memory = match len {
-            ..POOLED_BYTES => Backing::Heap(memory::zeroed(len.div_ceil(16), "a message")?),
-            _ => Backing::Pooled(Buffer::new(len)?),
+            ..POOLED_BYTES => ScratchMemory::Heap(memory::zeroed(len.div_ceil(16), "a message")?),
+            _ => ScratchMemory::Pooled(Buffer::new(len)?),
         };
         Ok(Self { memory, len })
     }
@@ -34,7 +34,7 @@ impl Scratch {
     /// Zeros that cost address space only, for as long as they are not written.
     pub(crate) fn untouched(len: usize) -> Option<Self> {
         let zeros = bytemuck::try_zeroed_vec(len.div_ceil(16)).ok()?;
-        Some(Self { memory: Backing::Heap(zeros), len })
+        Some(Self { memory: ScratchMemory::Heap(zeros), len })
     }
 }
 
@@ -43,9 +43,11 @@ impl Deref for Scratch {
 
     fn deref(&self) -> &[u8] {
         match &self.memory {
-            Backing::Heap(words) => &bytemuck::cast_slice(words)[..self.len],
+            ScratchMemory::Heap(words) => &bytemuck::cast_slice(words)[..self.len],
             // SAFETY: the buffer is ours alone, and mapped pages are never uninitialised.
-            Backing::Pooled(buffer) => unsafe { slice::from_raw_parts(buffer.data(), self.len) },
+            ScratchMemory::Pooled(buffer) => unsafe {
+                slice::from_raw_parts(buffer.data(), self.len)
+            },
         }
     }
 }
@@ -53,9 +55,9 @@ impl Deref for Scratch {
 impl DerefMut for Scratch {
     fn deref_mut(&mut self) -> &mut [u8] {
         match &mut self.memory {
-            Backing::Heap(words) => &mut bytemuck::cast_slice_mut(words)[..self.len],
+            ScratchMemory::Heap(words) => &mut bytemuck::cast_slice_mut(words)[..self.len],
             // SAFETY: as above, and `&mut self` excludes every other reference.
-            Backing::Pooled(buffer) => unsafe {
+            ScratchMemory::Pooled(buffer) => unsafe {
                 slice::from_raw_parts_mut(buffer.data(), self.len)
             },
         }

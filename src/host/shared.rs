@@ -129,7 +129,8 @@ impl SharedMemory {
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
-        // SAFETY: the seals keep `len` bytes mapped, and memory is written only before it is shared.
+        // SAFETY: the seals keep `len` bytes mapped, and memory is written only before it is
+        // shared.
         unsafe { slice::from_raw_parts(self.mapping.start(), self.len) }
     }
 

@@ -41,10 +41,13 @@ extern "C" fn in_child() {
 }
 
 /// Has children close one socket. Keep it until the socket is closed.
-pub(crate) struct Listing(DescriptorIdentity);
+pub(crate) struct SocketRegistration(DescriptorIdentity);
 
-/// Opens a socket, while forks are held off. `make` must not block, or drop a [`Listing`].
-pub(crate) fn open<T: AsRawFd>(make: impl FnOnce() -> io::Result<T>) -> io::Result<(T, Listing)> {
+/// Opens a socket, while forks are held off. `make` must not block, or drop a
+/// [`SocketRegistration`].
+pub(crate) fn open<T: AsRawFd>(
+    make: impl FnOnce() -> io::Result<T>,
+) -> io::Result<(T, SocketRegistration)> {
     static INSTALLED: AtomicBool = AtomicBool::new(false);
     if !INSTALLED.swap(true, Ordering::Relaxed) {
         // SAFETY: the child's handler only makes system calls, and the library is never unmapped.
@@ -54,25 +57,25 @@ pub(crate) fn open<T: AsRawFd>(make: impl FnOnce() -> io::Result<T>) -> io::Resu
     let socket = descriptor::open(make)?;
     let identity = DescriptorIdentity::of_socket(socket.as_raw_fd())?;
     registry.insert(identity);
-    Ok((socket, Listing(identity)))
+    Ok((socket, SocketRegistration(identity)))
 }
 
-impl Drop for Listing {
+impl Drop for SocketRegistration {
     fn drop(&mut self) {
         lock(&REGISTRY).remove(&self.0);
     }
 }
 
 /// A socket that is used and closed only while its number still leads to it.
-pub(crate) struct Listed<T> {
+pub(crate) struct RegisteredSocket<T> {
     /// First, so that it is closed before it leaves the registry.
     socket: Descriptor<T>,
-    _registration: Listing,
+    _registration: SocketRegistration,
 }
 
-impl<T> Listed<T> {
+impl<T> RegisteredSocket<T> {
     /// `socket` has the descriptor that [`open`] registered, though perhaps in another type by now.
-    pub(crate) fn new(socket: T, registration: Listing) -> Self {
+    pub(crate) fn new(socket: T, registration: SocketRegistration) -> Self {
         Self {
             socket: Descriptor::with_identity(socket, registration.0),
             _registration: registration,

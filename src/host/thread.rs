@@ -27,7 +27,7 @@ pub(crate) fn is_ours() -> bool {
 
 /// The first step of each of our threads. It moves to the processors of the process, which are
 /// those of the main thread. From now on its parallel tasks stay on it, and its panics are silent.
-pub(crate) fn enlist() {
+pub(crate) fn on_start() {
     OURS.set(true);
     if let Ok(processors) = sched_getaffinity(Some(getpid())) {
         // If this is refused, the thread runs where its maker does.
@@ -73,7 +73,7 @@ pub(crate) fn spawn<T: Send + 'static>(
     let builder = thread::Builder::new().name(name.into());
     with_signals_blocked(|| {
         builder.spawn(|| {
-            enlist();
+            on_start();
             work()
         })
     })

@@ -42,7 +42,7 @@ pub(super) fn get(size: usize) -> Option<Arc<ThreadPool>> {
         let builder = ThreadPoolBuilder::new()
             .num_threads(size)
             .thread_name(|i| format!("rowfeed-{i}"))
-            .start_handler(|_| thread::enlist());
+            .start_handler(|_| thread::on_start());
         *pool = match thread::with_signals_blocked(|| builder.build()) {
             Ok(built) => Some(Arc::new(built)),
             Err(cause) => {
@@ -84,8 +84,9 @@ pub(super) fn with_helpers(
     helpers: usize,
     work: &(dyn Fn() + Sync),
 ) -> Result<()> {
-    // SAFETY: a helper touches `work` only while it counts as working, none starts once the latch is
-    // closed, and this function neither returns nor unwinds until it is closed and none is working.
+    // SAFETY: a helper touches `work` only while it counts as working, none starts once the latch
+    // is closed, and this function neither returns nor unwinds until it is closed and none is
+    // working.
     let work: &'static (dyn Fn() + Sync) = unsafe { std::mem::transmute(work) };
     let latch = Arc::new(HelperLatch::default());
     for _ in 0..helpers {

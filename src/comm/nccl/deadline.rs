@@ -1,4 +1,5 @@
-//! The pause between two polls of NCCL. It grows with the wait, and ends in an error at the timeout.
+//! The pause between two polls of NCCL. It grows with the wait, and ends in an error at the
+//! timeout.
 
 use std::thread;
 use std::time::{Duration, Instant};

@@ -1,7 +1,7 @@
 //! The functions of NCCL, loaded at first use.
 //!
-//! The library is opened by its versioned name, the only one that NVIDIA's wheel has. If the process
-//! has loaded a copy under that name, as PyTorch does, the dynamic linker gives that one.
+//! The library is opened by its versioned name, the only one that NVIDIA's wheel has. If the
+//! process has loaded a copy under that name, as PyTorch does, the dynamic linker gives that one.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::mem::offset_of;

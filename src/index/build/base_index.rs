@@ -9,7 +9,7 @@ use super::fingerprint::Fingerprint;
 use super::record::RecordKey;
 use super::work_folder::WorkFolder;
 use crate::error::Result;
-use crate::host::mapped_file::{Identity, MappedFile};
+use crate::host::mapped_file::{FileIdentity, MappedFile};
 use crate::index::faiss::{self, InvertedList, InvertedLists};
 use crate::index::model::Model;
 
@@ -31,7 +31,7 @@ impl BaseIndex {
         &self.file.path
     }
 
-    pub(super) fn identity(&self) -> Identity {
+    pub(super) fn identity(&self) -> FileIdentity {
         self.file.identity
     }
 

@@ -13,14 +13,14 @@ use crate::error::{Error, Result, ensure};
 use crate::formats;
 use crate::host::atomic_file::{self, AtomicFile};
 use crate::host::descriptor;
-use crate::host::mapped_file::{Identity, MappedFile};
+use crate::host::mapped_file::{FileIdentity, MappedFile};
 use crate::index::faiss;
 
 /// While it lives, no other build writes to its path. Rank 0 alone has one.
 pub(super) struct OutputPath {
     path: PathBuf,
     /// The file that this builder last read or wrote there, if any.
-    pub(super) known: Option<Identity>,
+    pub(super) known: Option<FileIdentity>,
     /// The index's hidden folder, whose lock stands for the index, unless the job holds it anyway.
     _lock: Option<WorkFolder>,
 }
@@ -34,7 +34,11 @@ pub(super) fn destination(path: &Path) -> Result<PathBuf> {
 
 impl OutputPath {
     /// `path` is a [`destination`], and `folder` is the job's.
-    pub(super) fn claim(path: &Path, known: Option<Identity>, folder: &WorkFolder) -> Result<Self> {
+    pub(super) fn claim(
+        path: &Path,
+        known: Option<FileIdentity>,
+        folder: &WorkFolder,
+    ) -> Result<Self> {
         // Taking the lock would make any folder that is missing.
         ensure_writable(path)?;
         let lock =
@@ -48,8 +52,8 @@ impl OutputPath {
         &self.path
     }
 
-    fn identity(&self) -> Option<Identity> {
-        fs::metadata(&self.path).ok().map(Identity::from)
+    fn identity(&self) -> Option<FileIdentity> {
+        fs::metadata(&self.path).ok().map(FileIdentity::from)
     }
 
     /// Fails if somebody else has written the file since this builder read or wrote it.

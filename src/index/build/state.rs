@@ -25,7 +25,7 @@ use crate::array::Array;
 use crate::comm::Communicator;
 use crate::distance::Metric;
 use crate::error::{Result, ensure, error};
-use crate::host::mapped_file::Identity;
+use crate::host::mapped_file::FileIdentity;
 use crate::index::model::Model;
 use crate::index::spec::{FaissIdMap, Spec};
 use crate::table::Tensor;
@@ -52,7 +52,7 @@ pub(super) struct BuildState {
     adds: Vec<AddCall>,
     found_ids: Cell<Option<IdScan>>,
     /// The index files that this builder has read or written, as they were then. For rank 0.
-    known_files: HashMap<PathBuf, Identity>,
+    known_files: HashMap<PathBuf, FileIdentity>,
 }
 
 /// Where a build's model comes from.

@@ -21,7 +21,7 @@ use crate::error::{Error, Kind, Result, ensure, error};
 use crate::host::access::Access;
 use crate::host::atomic_file::{self, AtomicFile};
 use crate::host::descriptor;
-use crate::host::lease::Hold;
+use crate::host::lease::FileLock;
 use crate::host::log::fallback;
 use crate::host::mapped_file::MappedFile;
 use crate::host::token::random_token;
@@ -40,7 +40,7 @@ pub(super) struct WorkFolder {
     persistent: bool,
     /// Whether this is rank 0, which holds the lock and writes all but the blocks.
     is_owner: bool,
-    hold: Option<Hold>,
+    hold: Option<FileLock>,
 }
 
 impl WorkFolder {
@@ -115,7 +115,7 @@ impl WorkFolder {
         let path = self.file(LOCK);
         let file =
             File::options().read(true).write(true).create(true).truncate(false).open(&path)?;
-        match Hold::exclusive(&file) {
+        match FileLock::exclusive(&file) {
             Ok(None) => return Ok(None),
             Ok(hold) => self.hold = hold,
             // The file system has no locks, or no shared mappings.

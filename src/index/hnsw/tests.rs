@@ -22,7 +22,7 @@ fn the_graph_is_the_same_on_any_threads_and_instructions() {
     for set in InstructionSet::available() {
         // A thread of the library's own keeps its tasks to itself.
         let alone = || {
-            crate::host::thread::enlist();
+            crate::host::thread::on_start();
             Hnsw::build(Points { set, ..points }, 4).unwrap()
         };
         assert!(std::thread::scope(|scope| scope.spawn(alone).join().unwrap()) == graph, "{set:?}");

@@ -5,7 +5,7 @@
 //! moves before then fits in the reserved buffer, which it has had since it connected.
 
 use super::messages::{OutgoingRequests, STATUS, WORD, any_failed, share_failure};
-use crate::comm::{self, Communicator, Notes, SHORTEST_NOTE};
+use crate::comm::{self, Communicator, MIN_PAYLOAD_BYTES, OpeningMessages};
 use crate::error::{Result, error};
 use crate::host::scratch::Scratch;
 
@@ -26,7 +26,7 @@ struct ExchangeHeader {
 }
 
 const HEADER_BYTES: usize = size_of::<ExchangeHeader>();
-const _: () = assert!(HEADER_BYTES == SHORTEST_NOTE);
+const _: () = assert!(HEADER_BYTES == MIN_PAYLOAD_BYTES);
 
 /// What the other ranks ask of this one, and room for the answers.
 pub(super) struct IncomingRequests<'a> {
@@ -54,7 +54,7 @@ impl<'a> IncomingBuffers<'a> {
 /// What the first all-to-all brings from each rank.
 pub(super) struct ExchangeHeaders {
     headers: Vec<ExchangeHeader>,
-    notes: Notes,
+    openings: OpeningMessages,
 }
 
 fn longest(lengths: &[usize]) -> u32 {
@@ -75,21 +75,21 @@ impl ExchangeHeaders {
             header.longest_reply = longest(&outgoing.reply_bytes);
         }
         let mut at = 0;
-        let write = |outgoing: &OutgoingRequests, rank: usize, note: &mut [u8]| {
+        let write = |outgoing: &OutgoingRequests, rank: usize, payload: &mut [u8]| {
             let request = &outgoing.requests[at..][..outgoing.request_bytes[rank]];
             at += request.len();
             header.request_bytes = request.len() as u64;
             header.reply_bytes = outgoing.reply_bytes[rank] as u64;
-            note[..HEADER_BYTES].copy_from_slice(bytemuck::bytes_of(&header));
-            if let Some(inline) = note[HEADER_BYTES..].get_mut(..request.len()) {
+            payload[..HEADER_BYTES].copy_from_slice(bytemuck::bytes_of(&header));
+            if let Some(inline) = payload[HEADER_BYTES..].get_mut(..request.len()) {
                 inline.copy_from_slice(request);
             }
         };
-        let (outgoing, notes) = comm.begin_with_notes("exchange", outgoing, write)?;
-        let read = |note: &[u8]| bytemuck::pod_read_unaligned(&note[..HEADER_BYTES]);
-        let headers: Vec<ExchangeHeader> = notes.iter().map(read).collect();
+        let (outgoing, openings) = comm.begin_with_payloads("exchange", outgoing, write)?;
+        let read = |payload: &[u8]| bytemuck::pod_read_unaligned(&payload[..HEADER_BYTES]);
+        let headers: Vec<ExchangeHeader> = openings.iter().map(read).collect();
         match headers.iter().position(|theirs| theirs.job != headers[0].job) {
-            None => Ok((outgoing, Self { headers, notes })),
+            None => Ok((outgoing, Self { headers, openings })),
             Some(rank) => Err(error!(
                 InvalidArgument,
                 "ranks 0 and {rank} are exchanging on different partitioned stores; all ranks must \
@@ -105,7 +105,7 @@ impl ExchangeHeaders {
 
     /// From each rank, the bytes behind its header, which start with its request if that fits.
     fn inline_requests(&self) -> impl Iterator<Item = &[u8]> {
-        self.notes.iter().map(|note| &note[HEADER_BYTES..])
+        self.openings.iter().map(|payload| &payload[HEADER_BYTES..])
     }
 
     /// Gets the other ranks' requests, with a second all-to-all unless the exchange is small.

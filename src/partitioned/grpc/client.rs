@@ -34,7 +34,7 @@ use super::stream::{ByteStream, GuardedTcp};
 use super::tls;
 use crate::error::{Error, Result, ensure, error};
 use crate::host::scratch::Scratch;
-use crate::host::sockets::{self, Listed};
+use crate::host::sockets::{self, RegisteredSocket};
 use crate::host::{descriptor, memory};
 use crate::partitioned::call::FetchCall;
 use crate::partitioned::credentials::Credentials;
@@ -223,12 +223,12 @@ async fn resolve(address: &str) -> io::Result<Vec<SocketAddr>> {
 async fn connect(address: &str) -> io::Result<GuardedTcp> {
     let mut failure = io::ErrorKind::AddrNotAvailable.into();
     for address in resolve(address).await? {
-        let (socket, listing) =
+        let (socket, registration) =
             sockets::open(if address.is_ipv4() { TcpSocket::new_v4 } else { TcpSocket::new_v6 })?;
         match socket.connect(address).await {
             Ok(stream) => {
                 stream.set_nodelay(true)?;
-                return Ok(GuardedTcp(Listed::new(stream, listing)));
+                return Ok(GuardedTcp(RegisteredSocket::new(stream, registration)));
             }
             Err(cause) => failure = cause,
         }

@@ -12,7 +12,7 @@ use tokio::runtime::{Builder, Handle};
 use tokio::task::AbortHandle;
 
 use crate::error::{Error, Result, error};
-use crate::host::sockets::{self, Listed};
+use crate::host::sockets::{self, RegisteredSocket};
 use crate::host::{self, parallel, thread};
 
 const MAX_THREADS: usize = 8;
@@ -21,12 +21,13 @@ const MAX_THREADS: usize = 8;
 /// whenever it takes any of those. From then on tokio must not be called: it would write to numbers
 /// that the program may have reused.
 #[derive(Clone)]
-struct Sentinel(Arc<Listed<Socket>>);
+struct Sentinel(Arc<RegisteredSocket<Socket>>);
 
 impl Sentinel {
     fn open() -> io::Result<Self> {
-        let (socket, listing) = sockets::open(|| Socket::new(Domain::UNIX, Type::DGRAM, None))?;
-        Ok(Self(Arc::new(Listed::new(socket, listing))))
+        let (socket, registration) =
+            sockets::open(|| Socket::new(Domain::UNIX, Type::DGRAM, None))?;
+        Ok(Self(Arc::new(RegisteredSocket::new(socket, registration))))
     }
 
     fn check(&self) -> Result<()> {
@@ -44,7 +45,7 @@ impl NetworkRuntime {
     pub(super) fn start() -> Result<Self> {
         let mut builder = Builder::new_multi_thread();
         builder.worker_threads(parallel::threads()?.min(MAX_THREADS)).enable_all();
-        builder.thread_name("rowfeed-net").on_thread_start(thread::enlist);
+        builder.thread_name("rowfeed-net").on_thread_start(thread::on_start);
         // Only these threads write to sockets, so the SIGPIPE of a peer that has gone stays blocked.
         let started = host::start_library(|| builder.build())
             .and_then(|tokio| Ok(Self { tokio: Some(tokio), sentinel: Sentinel::open()? }));

@@ -33,7 +33,7 @@ use super::stream::{ByteStream, GuardedTcp};
 use super::tls;
 use super::wait_group::{WaitGroup, wait_while};
 use crate::error::{Error, Kind, Result, error};
-use crate::host::sockets::{self, Listed, Listing};
+use crate::host::sockets::{self, RegisteredSocket, SocketRegistration};
 use crate::host::{descriptor, memory, parallel};
 use crate::partitioned::catalog::Catalog;
 use crate::partitioned::credentials::Credentials;
@@ -78,7 +78,7 @@ impl ServerActivity {
 /// A bound socket on which callers queue until [`Self::serve`].
 pub(in crate::partitioned) struct FetchListener {
     socket: Socket,
-    listing: Listing,
+    registration: SocketRegistration,
 }
 
 impl FetchListener {
@@ -98,9 +98,9 @@ impl FetchListener {
 
     fn bind_to(address: SocketAddr) -> io::Result<Self> {
         let domain = Domain::for_address(address);
-        let (socket, listing) =
+        let (socket, registration) =
             sockets::open(|| Socket::new(domain, Type::STREAM.nonblocking(), None))?;
-        let listener = Self { socket, listing };
+        let listener = Self { socket, registration };
         listener.socket.set_reuse_address(true)?;
         listener.socket.bind(&address.into())?;
         listener.socket.listen(4096)?;
@@ -128,10 +128,10 @@ impl FetchListener {
         activity: Arc<ServerActivity>,
         mut open: watch::Receiver<()>,
     ) -> Result<()> {
-        let Self { socket, listing } = self;
+        let Self { socket, registration } = self;
         let listener = TcpListener::from_std(socket.into())
             .map_err(|cause| Error::io("cannot start the server", cause))?;
-        let listener = Listed::new(listener, listing);
+        let listener = RegisteredSocket::new(listener, registration);
         let server = Arc::new(FetchServer {
             catalog,
             token: credentials.token_text(),
@@ -147,7 +147,7 @@ impl FetchListener {
 }
 
 async fn accept_all(
-    listener: Listed<TcpListener>,
+    listener: RegisteredSocket<TcpListener>,
     server: Arc<FetchServer>,
     open: watch::Receiver<()>,
 ) {
@@ -168,8 +168,8 @@ async fn accept_all(
     }
 }
 
-async fn accept(listener: &Listed<TcpListener>) -> io::Result<GuardedTcp> {
-    let (stream, listing) = poll_fn(|context| {
+async fn accept(listener: &RegisteredSocket<TcpListener>) -> io::Result<GuardedTcp> {
+    let (stream, registration) = poll_fn(|context| {
         let accepted = sockets::open(|| match listener.get()?.poll_accept(context) {
             Poll::Ready(accepted) => accepted.map(|(stream, _)| stream),
             Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
@@ -182,7 +182,7 @@ async fn accept(listener: &Listed<TcpListener>) -> io::Result<GuardedTcp> {
     .await?;
     stream.set_nodelay(true)?;
     SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
-    Ok(GuardedTcp(Listed::new(stream, listing)))
+    Ok(GuardedTcp(RegisteredSocket::new(stream, registration)))
 }
 
 /// Serves one connection. How it ends concerns only the caller.

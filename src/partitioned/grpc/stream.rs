@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::host::sockets::Listed;
+use crate::host::sockets::RegisteredSocket;
 
 /// rustls reads 4 KiB at a time, and a system call for each would cost more than the decryption.
 const READ_AHEAD: usize = 128 << 10;
@@ -17,7 +17,7 @@ pub(super) trait ByteStream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> ByteStream for T {}
 
 /// A TCP stream that fails, and does not touch its descriptor, once the program has closed that.
-pub(super) struct GuardedTcp(pub(super) Listed<TcpStream>);
+pub(super) struct GuardedTcp(pub(super) RegisteredSocket<TcpStream>);
 
 impl GuardedTcp {
     /// The stream as TLS should read it.

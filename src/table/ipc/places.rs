@@ -18,7 +18,7 @@ use crate::cuda::ipc::{IpcAllocation, IpcMemHandle};
 use crate::error::{Error, Result, ensure, error};
 use crate::host::descriptor;
 use crate::host::lease::Lease;
-use crate::host::mapped_file::{Identity, MappedFile};
+use crate::host::mapped_file::{FileIdentity, MappedFile};
 use crate::host::shared::SharedMemory;
 use crate::table::shard::Place;
 
@@ -26,7 +26,7 @@ use crate::table::shard::Place;
 #[derive(Serialize, Deserialize)]
 pub(super) enum PlaceRecord {
     Shared { fd: RawFd, token: u128 },
-    File { fd: Option<RawFd>, path: Vec<u8>, identity: Identity },
+    File { fd: Option<RawFd>, path: Vec<u8>, identity: FileIdentity },
     Gpu { uuid: [u8; 16], len: usize, ticket: Option<TicketRecord> },
 }
 
@@ -41,7 +41,7 @@ pub(super) struct TicketRecord {
 #[derive(Default)]
 pub(super) struct PassedDescriptors {
     shared: HashMap<u128, PathBuf>,
-    files: HashMap<Identity, PathBuf>,
+    files: HashMap<FileIdentity, PathBuf>,
 }
 
 impl PassedDescriptors {

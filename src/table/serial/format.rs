@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use crate::array::byte_size;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
-use crate::host::mapped_file::{Identity, MappedFile};
+use crate::host::mapped_file::{FileIdentity, MappedFile};
 use crate::host::shared::SharedMemory;
 use crate::host::{interrupt, memory};
 use crate::table::codec::CodecRecord;
@@ -88,7 +88,7 @@ impl FileRecord {
     /// `None` if the file is no longer at its path.
     fn of(file: &MappedFile) -> Option<Self> {
         let found = fs::metadata(&file.path).ok()?;
-        if Identity::from(found.clone()) != file.identity {
+        if FileIdentity::from(found.clone()) != file.identity {
             return None;
         }
         let bytes = file.bytes();
