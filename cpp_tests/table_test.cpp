@@ -127,6 +127,11 @@ TEST(a_saved_store_opens_with_its_ids) {
   sparse_store().save(path);
   const rowfeed::Store store = rowfeed::Store::open(path);
   const rowfeed::Tensor tensor = rowfeed::Tensor::open(path, "rows");
+  rowfeed::StoreOptions one_row;
+  one_row.host_bytes = 2 * sizeof(float);
+  const rowfeed::Store cached = rowfeed::Store::open(path, nullptr, one_row);
+  CHECK(gather(cached, {70, INT64_MAX, 5}) == Values{4, 5, 0, 1, 2, 3});
+  CHECK(cached.stats().cache_hits == 1 && cached.stats().disk_hits == 2);
   CHECK(unlink(path.c_str()) == 0 && rmdir(folder.c_str()) == 0);
   CHECK(gather(store, {5}) == Values{2, 3} && gather(tensor, {1}) == Values{2, 3});
   CHECK_ERROR(ROWFEED_ERROR_NOT_FOUND, path, rowfeed::Store::open(path));

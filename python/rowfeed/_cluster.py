@@ -43,8 +43,6 @@ _ENDINGS = {
     lib.ROWFEED_KMEANS_CONVERGED: "converged",
     lib.ROWFEED_KMEANS_FEW_DISTINCT_ROWS: "few_distinct_rows",
 }
-# Stored pickles of k-means results know the class by this name.
-_Like = ResultKind
 
 
 def instruction_set() -> str:

@@ -35,7 +35,7 @@ impl Shards {
     pub(super) fn shareable(&self) -> Result<&Self> {
         self.converted()?;
         self.without_borrowed_host_rows()?;
-        self.copy_if(|shards| shards.borrows_gpu_rows, Self::with_own_blocks)
+        self.copy_if(|shards| shards.borrows_gpu_rows, Self::with_own_allocations)
     }
 
     /// These shards, but none in host memory that is the caller's.

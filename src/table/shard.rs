@@ -61,7 +61,7 @@ unsafe impl Send for Shard {}
 unsafe impl Sync for Shard {}
 
 impl Shard {
-    /// Rows that start `offset` bytes into shared memory, a file or a block. Fails unless they fit.
+    /// Rows that start `offset` bytes into shared memory, a file or an allocation. Fails unless they fit.
     pub(super) fn within(
         place: Place,
         offset: usize,
@@ -70,7 +70,7 @@ impl Shard {
         stride: isize,
     ) -> Result<Self> {
         let (len, readable) = match &place {
-            Place::Gpu(block) => (block.len, 0),
+            Place::Gpu(allocation) => (allocation.len, 0),
             host => (host.bytes().len(), rows),
         };
         let mappings = match &place {
@@ -169,9 +169,9 @@ impl Shard {
         Some(file)
     }
 
-    pub(super) fn gpu_block(&self) -> Option<&Arc<IpcAllocation>> {
-        let Place::Gpu(block) = &self.place else { return None };
-        Some(block)
+    pub(super) fn gpu_allocation(&self) -> Option<&Arc<IpcAllocation>> {
+        let Place::Gpu(allocation) = &self.place else { return None };
+        Some(allocation)
     }
 
     /// Whether the rows are in the caller's host memory.
@@ -186,7 +186,7 @@ impl Shard {
 
     /// The addresses of the caller's GPU array, if the rows are in one.
     pub(super) fn lent_gpu_span(&self) -> Option<Range<u64>> {
-        self.gpu_block()?.lent_span()
+        self.gpu_allocation()?.lent_span()
     }
 
     pub(super) fn rows(&self) -> usize {

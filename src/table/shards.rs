@@ -116,7 +116,7 @@ impl Shards {
             rows_in_files: in_files.map(Shard::rows).fold(0, usize::saturating_add),
             residency: Residency::default(),
             spans: SpanIndex::new(list.iter().map(|shard| (addresses(shard), ()))),
-            has_gpu_shards: list.iter().any(|shard| shard.gpu_block().is_some()),
+            has_gpu_shards: list.iter().any(|shard| shard.gpu_allocation().is_some()),
             borrows_host_rows: list.iter().any(Shard::is_borrowed),
             borrows_gpu_rows: list.iter().any(|shard| shard.lent_gpu_span().is_some()),
             unconverted,

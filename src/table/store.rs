@@ -162,7 +162,8 @@ impl Store {
     }
 
     pub(crate) fn stats(&self) -> Result<StoreStats> {
-        let on_live_gpu = |place: &Place| matches!(place, Place::Gpu(block) if block.is_alive());
+        let on_live_gpu =
+            |place: &Place| matches!(place, Place::Gpu(allocation) if allocation.is_alive());
         Ok(StoreStats {
             // Rows that have been copied count both where they were and in shared memory.
             shared_bytes: bytes_in(self.shards.current(), |place| {

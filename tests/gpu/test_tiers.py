@@ -245,3 +245,24 @@ def test_moving_a_torch_tensor_leaves_its_stores_gpu_rows_alone():
 def test_the_pinned_copy_of_borrowed_rows_is_counted():
     stats = FeatureStore(TABLE, device=0).stats()
     assert stats["shared_bytes"] == stats["borrowed_bytes"] == TABLE.nbytes
+
+
+@pytest.mark.parametrize("storage", [None, "f16"])
+def test_gpu_cache_and_file_each_serve_their_share(tmp_path, storage):
+    path = tmp_path / "table.safetensors"
+    source = FeatureStore(np.random.default_rng(0).random((1000, 25), "float32"), storage=storage)
+    source.save(path)
+    row_bytes = 50 if storage else 100
+    hotness = np.random.default_rng(1).permutation(1000)
+    store = FeatureStore.open(
+        path,
+        hotness=hotness,
+        gpu_bytes=100 * row_bytes,
+        host_bytes=300 * row_bytes,
+        device_groups=[[0]],
+    )
+    assert_same(cuda.gather(store, ALL), source[ALL])
+    assert_same(cuda.gather(store, cuda.Array(ALL[::-1].copy())), source[ALL[::-1]])
+    stats = store.stats()
+    assert hits(store) == [200, 0, 0, 1800]
+    assert (stats["cache_hits"], stats["disk_hits"], stats["pinned_bytes"]) == (400, 1400, 0)

@@ -6,8 +6,11 @@ import threading
 import numpy as np
 import pytest
 import rowfeed
-from cold import PAGE, folder_on_disk, make_cold, read_by
+import torch.distributed as dist
+from cold import PAGE, bytes_read, folder_on_disk, make_cold, read_by
+from partitions import LOOPBACK
 from processes import in_child
+from ranks import on_ranks
 from rowfeed import FeatureStore, UnifiedTensor
 
 ROWS = 1 << 16
@@ -140,6 +143,29 @@ def test_a_worker_shares_the_cache_and_reads_none_of_its_rows_from_the_disk(fold
     rows, read = in_child(gather_and_count, imported, method="spawn")
     assert np.array_equal(rows, TABLE[IDS])
     assert read < len(IDS) * PAGE / 8
+
+
+@pytest.mark.parametrize("mapped", [False, True], ids=["server", "mapped"])
+def test_another_ranks_lookup_goes_through_the_cache_and_reads_just_its_pages(folder, mapped):
+    def work(comm):
+        """Rank 1 owns every row."""
+        store = FeatureStore(TABLE[:0], ids=IDS[:0])
+        if comm.rank == 1:
+            store = FeatureStore.open(folder / "ids.safetensors", host_bytes=TABLE.nbytes // 2)
+        tables = {"x": (store, rowfeed.RangeBook([0, 0, ROWS]))}
+        parts = rowfeed.PartitionedStore(tables, comm, listen=LOOPBACK, map_same_host=mapped)
+        parts.fetch("x", [0]).result()
+        make_cold(folder / "ids.safetensors")
+        before = bytes_read()
+        dist.barrier()
+        if comm.rank == 0:
+            assert np.array_equal(parts.fetch("x", IDS).result(), TABLE[IDS])
+        dist.barrier()
+        return bytes_read() - before
+
+    uncached = IDS[IDS >= ROWS // 2]
+    read = sum(on_ranks(2, work))
+    assert len(uncached) * PAGE / 2 < read < 1.3 * pages_at_most(uncached, ROW_BYTES)
 
 
 def test_the_cache_holds_compressed_rows_as_they_are_stored(folder):

@@ -21,7 +21,7 @@ pub(super) struct Backing {
     pins: Vec<PinnedChunks>,
     /// Copies of the rows that cross from one pinned chunk into the next.
     straddling_rows: Vec<PinnedMemory>,
-    blocks: Vec<Arc<IpcAllocation>>,
+    allocations: Vec<Arc<IpcAllocation>>,
     uploads: Vec<DeviceMemory>,
     /// Whether any is in memory that the caller has pinned.
     pub(super) borrows_host_rows: bool,
@@ -29,7 +29,7 @@ pub(super) struct Backing {
 
 impl Backing {
     pub(super) fn is_alive(&self) -> bool {
-        self.blocks.iter().all(|block| block.is_alive())
+        self.allocations.iter().all(|allocation| allocation.is_alive())
     }
 
     /// The address of a copy of `bytes`, or 0 for none.
@@ -50,10 +50,10 @@ impl Backing {
         shard: &Shard,
         first: usize,
     ) -> Result<Option<Segment>> {
-        let Some(block) = shard.gpu_block() else { return Ok(None) };
-        let Some(address) = block.address(context)? else { return Ok(None) };
-        self.blocks.push(block.clone());
-        let tier = if block.uuid == context.uuid { Tier::Local } else { Tier::Peer };
+        let Some(allocation) = shard.gpu_allocation() else { return Ok(None) };
+        let Some(address) = allocation.address(context)? else { return Ok(None) };
+        self.allocations.push(allocation.clone());
+        let tier = if allocation.uuid == context.uuid { Tier::Local } else { Tier::Peer };
         let (offset, stride) = shard.position();
         Ok(Some(Segment::new(first, address + offset as u64, stride, tier)))
     }
@@ -62,7 +62,10 @@ impl Backing {
     pub(super) fn hot_parts(&mut self, context: &Context, hot: &HotRows) -> Result<Vec<Segment>> {
         let mut groups = Vec::from_iter(&hot.groups);
         groups.sort_by_key(|parts| {
-            !parts.iter().flat_map(Shards::gpu_blocks).any(|block| block.uuid == context.uuid)
+            !parts
+                .iter()
+                .flat_map(Shards::gpu_allocations)
+                .any(|allocation| allocation.uuid == context.uuid)
         });
         for parts in groups {
             let mut found = Vec::new();
@@ -105,9 +108,9 @@ impl Backing {
                 segments.push(Segment::staged(first));
                 continue;
             }
-            if let Some(block) = shard.gpu_block() {
+            if let Some(allocation) = shard.gpu_allocation() {
                 // Its rows are staged, which takes some GPU that can read them.
-                reader_of(block)?;
+                reader_of(allocation)?;
             }
             // Pinning the caller's memory would outlast its use by us in ways that we cannot see,
             // and would make their own copies fail where they cross a chunk's edge.

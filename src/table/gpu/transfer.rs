@@ -24,9 +24,9 @@ use crate::table::shards::{Shards, row_bytes};
 /// Rows that a lookup into host memory sorts by their shard at a time.
 const ROWS_AT_ONCE: usize = 1 << 18;
 
-/// Fills `out` with the numbered rows of a shard that is in `block`, counted from its first.
-fn download(shard: &Shard, block: &IpcAllocation, rows: &[i64], out: &mut [u8]) -> Result<()> {
-    let (gpu, address) = reader_of(block)?;
+/// Fills `out` with the numbered rows of a shard that is in `allocation`, counted from its first.
+fn download(shard: &Shard, allocation: &IpcAllocation, rows: &[i64], out: &mut [u8]) -> Result<()> {
+    let (gpu, address) = reader_of(allocation)?;
     let context = gpu.enter()?;
     let stream = context.new_stream()?;
     let row_bytes = out.len() / rows.len();
@@ -69,12 +69,12 @@ pub(crate) struct GpuShard {
 }
 
 impl Table {
-    /// The blocks of rows that are on GPUs, in order. It does not call CUDA if there are none.
+    /// The shards that are on GPUs, in order. It does not call CUDA if there are none.
     pub(crate) fn gpu_shards(&self) -> Result<Vec<GpuShard>> {
         let mut found = Vec::new();
         for (shard, first) in self.shards.current().iter() {
-            let Some(block) = shard.gpu_block() else { continue };
-            let (gpu, start) = reader_of(block)?;
+            let Some(allocation) = shard.gpu_allocation() else { continue };
+            let (gpu, start) = reader_of(allocation)?;
             let (offset, stride) = shard.position();
             let rows = first..first + shard.rows();
             found.push(GpuShard { rows, gpu, address: start + offset as u64, stride });
@@ -84,14 +84,14 @@ impl Table {
 
     /// Fails if rows that are only on a GPU have gone with their exporter.
     pub(crate) fn ensure_alive(&self) -> Result<()> {
-        self.shards.gpu_blocks().try_for_each(|block| ensure_alive(block))
+        self.shards.gpu_allocations().try_for_each(|allocation| ensure_alive(allocation))
     }
 }
 
 impl Shards {
     /// The GPU memory of each shard that has any.
-    pub(super) fn gpu_blocks(&self) -> impl Iterator<Item = &Arc<IpcAllocation>> {
-        self.list().iter().filter_map(Shard::gpu_block)
+    pub(super) fn gpu_allocations(&self) -> impl Iterator<Item = &Arc<IpcAllocation>> {
+        self.list().iter().filter_map(Shard::gpu_allocation)
     }
 
     /// `copy_rows` for a list with shards on GPUs. The rows of each shard are read together.
@@ -112,8 +112,8 @@ impl Shards {
                 let local = group.iter().map(|&(_, position)| rows[position] - first as i64);
                 let local = memory::collect(local, "a lookup")?;
                 let mut packed = memory::zeroed(local.len() * bytes, "rows from a GPU")?;
-                match shard.gpu_block() {
-                    Some(block) => download(shard, block, &local, &mut packed)?,
+                match shard.gpu_allocation() {
+                    Some(allocation) => download(shard, allocation, &local, &mut packed)?,
                     None => shard.read_on_host(0, &local, &mut packed),
                 }
                 for (row, &(_, position)) in packed.chunks_exact(bytes).zip(group) {
@@ -140,9 +140,9 @@ impl Shards {
             let on_host = Self::copy_of(rows.download(Stream::LEGACY)?.array())?;
             return on_host.select_on_gpu(None, rows.gpu.ordinal, on_host.len(), &|row| row);
         };
-        let block =
+        let allocation =
             IpcAllocation::borrow(rows.gpu, span.start, (span.end - span.start) as usize, lender);
-        let place = Place::Gpu(Arc::new(block));
+        let place = Place::Gpu(Arc::new(allocation));
         let offset = (first - span.start) as usize;
         let shard = Shard::within(place, offset, rows.shape()[0], bytes, stride)?;
         Self::new(rows.dtype(), &rows.shape()[1..], vec![shard])
@@ -178,7 +178,7 @@ impl Shards {
     ) -> Result<Shard> {
         let bytes = codec.map_or(self.row_bytes(), Codec::row_bytes);
         let stream = context.new_stream()?;
-        let (block, address) = IpcAllocation::new(context, count * bytes)?;
+        let (allocation, address) = IpcAllocation::new(context, count * bytes)?;
         let step = staged_rows(bytes);
         let mut buffer = memory::zeroed(step.min(count) * bytes, "rows for a GPU")?;
         for piece in parallel::ranges(count, step) {
@@ -187,41 +187,43 @@ impl Shards {
             self.read(codec, &picked, buffer)?;
             context.write(address + (piece.start * bytes) as u64, buffer, stream.get())?;
         }
-        Shard::packed(Place::Gpu(Arc::new(block)), 0, count, bytes)
+        Shard::packed(Place::Gpu(Arc::new(allocation)), 0, count, bytes)
     }
 
     /// These shards, with those on GPUs copied to shared memory.
     pub(in crate::table) fn on_host(&self) -> Result<Self> {
         let (copy, _) =
-            self.current().copy_to_shared_memory(|shard| shard.gpu_block().is_some())?;
+            self.current().copy_to_shared_memory(|shard| shard.gpu_allocation().is_some())?;
         Ok(copy)
     }
 
-    /// These shards, with the borrowed ones on GPUs copied to blocks of our own, on the same GPUs.
-    pub(in crate::table) fn with_own_blocks(&self) -> Result<Self> {
+    /// These shards, with the borrowed ones on GPUs copied to allocations of our own, on the same GPUs.
+    pub(in crate::table) fn with_own_allocations(&self) -> Result<Self> {
         fallback!(
             "a borrowed GPU array cannot be exported, so it is copied on its GPU; to hold it once, \
              put host rows on the GPU with `devices`"
         );
         let mut list = Vec::new();
         for (shard, first) in self.iter() {
-            list.push(match (shard.gpu_block(), shard.lent_gpu_span()) {
-                (Some(block), Some(lent)) => self.own_copy(shard, first, block, lent.start)?,
+            list.push(match (shard.gpu_allocation(), shard.lent_gpu_span()) {
+                (Some(allocation), Some(lent)) => {
+                    self.own_copy(shard, first, allocation, lent.start)?
+                }
                 _ => shard.clone(),
             });
         }
         self.with_list(list)
     }
 
-    /// A copy of the shard whose first row is `first`, and whose `block` was lent at `address`.
+    /// A copy of the shard whose first row is `first`, and whose `allocation` was lent at `address`.
     fn own_copy(
         &self,
         shard: &Shard,
         first: usize,
-        block: &IpcAllocation,
+        allocation: &IpcAllocation,
         address: u64,
     ) -> Result<Shard> {
-        let (gpu, _) = reader_of(block)?;
+        let (gpu, _) = reader_of(allocation)?;
         let context = gpu.enter()?;
         let bytes = self.row_bytes();
         if shard.position() != (0, bytes as isize) {

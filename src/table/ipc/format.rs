@@ -115,7 +115,7 @@ impl Exporter {
         let address = match place {
             Place::Shared(memory) => Arc::as_ptr(memory).cast(),
             Place::File(file) => Arc::as_ptr(file).cast(),
-            Place::Gpu(block) => Arc::as_ptr(block).cast(),
+            Place::Gpu(allocation) => Arc::as_ptr(allocation).cast(),
             Place::Borrowed(lender) => Arc::as_ptr(lender).cast(),
         };
         if !self.known.contains_key(&address) {

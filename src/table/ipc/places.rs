@@ -27,11 +27,11 @@ use crate::table::shard::Place;
 pub(super) enum PlaceRecord {
     Shared { fd: RawFd, token: u128 },
     File { fd: Option<RawFd>, path: Vec<u8>, identity: FileIdentity },
-    Gpu { uuid: [u8; 16], len: usize, ticket: Option<TicketRecord> },
+    Gpu { uuid: [u8; 16], len: usize, handle: Option<IpcMemHandleRecord> },
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct TicketRecord {
+pub(super) struct IpcMemHandleRecord {
     cuda: [[u8; 32]; 2],
     /// The descriptor and token of the lease.
     lease: (RawFd, u128),
@@ -70,15 +70,15 @@ impl PlaceRecord {
                 let path = file.path.as_os_str().as_bytes().to_vec();
                 Self::File { fd: file.fd(), path, identity: file.identity }
             }
-            Place::Gpu(block) => {
-                let ticket = match block.export()? {
+            Place::Gpu(allocation) => {
+                let handle = match allocation.export()? {
                     None => None,
-                    Some(IpcMemHandle { cuda, lease }) => Some(TicketRecord {
+                    Some(IpcMemHandle { cuda, lease }) => Some(IpcMemHandleRecord {
                         cuda: bytemuck::cast(*cuda),
                         lease: (fd(&lease.0)?, lease.0.token()),
                     }),
                 };
-                Self::Gpu { uuid: block.uuid, len: block.len, ticket }
+                Self::Gpu { uuid: allocation.uuid, len: allocation.len, handle }
             }
             Place::Borrowed(_) => unreachable!("shareable shards borrow nothing"),
         })
@@ -90,7 +90,7 @@ impl PlaceRecord {
         let here = |fd| descriptor::path(None, fd);
         let (fd, is_held) = match *self {
             Self::Shared { fd, token }
-            | Self::Gpu { ticket: Some(TicketRecord { lease: (fd, token), .. }), .. } => {
+            | Self::Gpu { handle: Some(IpcMemHandleRecord { lease: (fd, token), .. }), .. } => {
                 (fd, SharedMemory::is_at(&here(fd), token))
             }
             // A file that is still at its path needs none, and may be one of hundreds.
@@ -135,16 +135,16 @@ impl PlaceRecord {
                 )),
                 Err(cause) => Err(Error::io("cannot map the handle's shared memory", cause)),
             },
-            Self::Gpu { uuid, len, ticket } => {
+            Self::Gpu { uuid, len, handle } => {
                 // A store can do without its GPU memory, so that is no error yet.
-                let ticket =
-                    ticket.as_ref().and_then(|&TicketRecord { cuda, lease: (fd, token) }| {
+                let handle =
+                    handle.as_ref().and_then(|&IpcMemHandleRecord { cuda, lease: (fd, token) }| {
                         Some(IpcMemHandle {
                             cuda: bytemuck::cast(cuda),
                             lease: Lease(shared(fd, token).ok()??),
                         })
                     });
-                Ok(Place::Gpu(Arc::new(IpcAllocation::import(ticket, *uuid, *len)?)))
+                Ok(Place::Gpu(Arc::new(IpcAllocation::import(handle, *uuid, *len)?)))
             }
             Self::File { fd, path, identity } => {
                 let path = Path::new(OsStr::from_bytes(path));
