@@ -125,7 +125,8 @@ impl<N: SampleIndex> SampleGroups<N> {
     }
 
     /// Splits groups into even runs until there are at least `wanted`, which is at most the number
-    /// of samples. Each further run goes to the group whose runs are longest, or the first of those.
+    /// of samples. Each further run goes to the group whose runs are longest, or the first of
+    /// those.
     pub(super) fn split_into(&mut self, wanted: usize) -> Result<()> {
         let count = self.count();
         if count >= wanted {

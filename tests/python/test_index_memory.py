@@ -73,7 +73,7 @@ def test_a_fit_without_room_for_its_bounds_says_so_once():
 
 @pytest.mark.parametrize("kind", ["compressed", "column-major", "big-endian"])
 def test_a_build_and_recall_hold_no_converted_copy_of_the_table(tmp_path, kind):
-    plain = np.random.default_rng(0).random((500_000, 64), "float32")
+    plain = np.random.default_rng(0).random((250_000, 64), "float32")
     ids = None
     if kind == "compressed":
         ids = np.arange(len(plain))[::-1] * 3
@@ -85,13 +85,14 @@ def test_a_build_and_recall_hold_no_converted_copy_of_the_table(tmp_path, kind):
         np.save(path := tmp_path / "rows.npy", stored)
     program = """
         import resource
-        status = open("/proc/self/status").read()
-        used = int(status.split("VmData:")[1].split()[0]) << 10
-        shared = lambda: int(open("/proc/self/status").read().split("RssShmem:")[1].split()[0])
+
+        def status(key):
+            return int(open("/proc/self/status").read().split(key + ":")[1].split()[0]) << 10
+
         # The limit counts private memory. A copy in shared memory is looked for after each block.
-        resource.setrlimit(resource.RLIMIT_DATA, [used + int(sys.argv[3])] * 2)
+        resource.setrlimit(resource.RLIMIT_DATA, [status("VmData") + int(sys.argv[3])] * 2)
         seen = []
-        options = {"block_rows": 4096, "progress": lambda _: seen.append(shared() << 10)}
+        options = {"block_rows": 4096, "progress": lambda _: seen.append(status("RssShmem"))}
         rowfeed.build_index(sys.argv[1], "IVF8,SQ8", sys.argv[2], **options)
         recall = rowfeed.Index.open(sys.argv[2]).recall(sys.argv[1], np.full((2, 64), 0.4))
         print(max(seen), recall)

@@ -56,8 +56,8 @@ impl AddCall {
 
     /// Collective. Encodes the blocks that the work folder lacks, and returns the finished add.
     ///
-    /// `self` comes without a count, and with the model's key. The build's first `held` adds are in the
-    /// base index, and are only compared. `ensure_free` fails if an id in a range is in use.
+    /// `self` comes without a count, and with the model's key. The build's first `held` adds are in
+    /// the base index, and are only compared. `ensure_free` fails if an id in a range is in use.
     pub(super) fn run(
         mut self,
         context: &BuildContext,

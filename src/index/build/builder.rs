@@ -78,8 +78,8 @@ impl IndexBuilder {
         self.call(|state, context, options| state.add(context, options, &source, ids))
     }
 
-    /// Adds `count` rows, which `read` makes a block at a time. A rerun with another `fingerprint` is
-    /// refused.
+    /// Adds `count` rows, which `read` makes a block at a time. A rerun with another `fingerprint`
+    /// is refused.
     pub(crate) fn add_blocks(
         &mut self,
         count: usize,

@@ -13,8 +13,8 @@ const BATCH: usize = 384;
 
 /// Either kind gives the canonical labels.
 pub(super) enum CodebookSearch<'a> {
-    Narrow(Box<LowDimSearch>),
-    Wide(TileSearch<'a>),
+    LowDim(Box<LowDimSearch>),
+    Tiled(TileSearch<'a>),
 }
 
 /// One thread's working memory.
@@ -35,8 +35,8 @@ impl CodebookScratch {
 impl<'a> CodebookSearch<'a> {
     pub(super) fn new(set: InstructionSet, codebook: &'a [f32], dim: usize) -> Result<Self> {
         match LowDimSearch::suits(codebook.len() / dim, dim) {
-            true => LowDimSearch::new(set, codebook, dim).map(|narrow| Self::Narrow(narrow.into())),
-            false => TileSearch::new(set, Metric::L2, codebook, dim).map(Self::Wide),
+            true => LowDimSearch::new(set, codebook, dim).map(|search| Self::LowDim(search.into())),
+            false => TileSearch::new(set, Metric::L2, codebook, dim).map(Self::Tiled),
         }
     }
 
@@ -56,13 +56,13 @@ impl<'a> CodebookSearch<'a> {
             let labels = &mut labels[range];
             let distances = &mut scratch.distances[..len];
             match self {
-                Self::Narrow(narrow) => {
-                    narrow.find(rows, stride, bounds.next().unwrap_or_default(), labels, distances);
+                Self::LowDim(search) => {
+                    search.find(rows, stride, bounds.next().unwrap_or_default(), labels, distances);
                 }
-                Self::Wide(nearest) => {
-                    let parts = &mut scratch.parts[..len * nearest.dim()];
-                    copy_parts(rows, stride, nearest.dim(), parts);
-                    nearest.find(parts, &mut scratch.scratch, labels, distances);
+                Self::Tiled(search) => {
+                    let parts = &mut scratch.parts[..len * search.dim()];
+                    copy_parts(rows, stride, search.dim(), parts);
+                    search.find(parts, &mut scratch.scratch, labels, distances);
                 }
             }
         }

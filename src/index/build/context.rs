@@ -66,8 +66,8 @@ impl BuildContext<'_> {
         self.comm.agree(self.report(stage, done, total))
     }
 
-    /// Collective. Undoes [`Self::save_checkpoint`]: fills `tables`, which hold zeros, and returns how much
-    /// of `total` was done.
+    /// Collective. Undoes [`Self::save_checkpoint`]: fills `tables`, which hold zeros, and returns
+    /// how much of `total` was done.
     pub(super) fn load_checkpoint(
         &self,
         stage: BuildStage,
@@ -98,8 +98,9 @@ impl BuildContext<'_> {
 
     /// Collective. Runs `work`, which is this rank's alone, and may be far longer than another's.
     ///
-    /// Ranks meet at each heartbeat, and one that has finished goes on meeting until all have. So no
-    /// collective waits for long, and a failure stops all ranks soon. `done` grows by every heartbeat.
+    /// Ranks meet at each heartbeat, and one that has finished goes on meeting until all have. So
+    /// no collective waits for long, and a failure stops all ranks soon. `done` grows by every
+    /// heartbeat.
     pub(super) fn with_heartbeats(
         &self,
         stage: BuildStage,

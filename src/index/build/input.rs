@@ -107,9 +107,9 @@ pub(super) fn ids<'a>(ids: &Array<'a>, first: usize, count: usize) -> Result<Cow
 }
 
 /// The numbers, ascending, of `most` of `len` rows, each as likely as any other, or of all.
-pub(super) fn sample(stream: KeyedRng, len: usize, most: usize) -> Result<Vec<usize>> {
+pub(super) fn sample(rng: KeyedRng, len: usize, most: usize) -> Result<Vec<usize>> {
     let mut picks = memory::zeroed(most.min(len), "the sample")?;
-    let shuffle = Permutation::new(stream, len);
+    let shuffle = Permutation::new(rng, len);
     parallel::for_each(picks.chunks_mut(PIECE).enumerate(), |(piece, picks)| {
         for (pick, position) in picks.iter_mut().zip(piece * PIECE..) {
             *pick = if most < len { shuffle.at(position) } else { position };

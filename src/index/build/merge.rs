@@ -1,8 +1,8 @@
 //! Streams the blocks into an index file.
 //!
 //! A list's rows keep the order in which they were added, so the file does not depend on where the
-//! blocks' edges are. At most [`FAN_IN`] files are open at a time: while there are more, ranks merge
-//! neighbours into longer files. Memory is that many buffers, and a length for each list.
+//! blocks' edges are. At most [`FAN_IN`] files are open at a time: while there are more, ranks
+//! merge neighbours into longer files. Memory is that many buffers, and a length for each list.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;

@@ -55,10 +55,10 @@ pub(super) fn choose(
     sample_size: usize,
     seed: u64,
 ) -> Result<usize> {
-    let stream = BuildStage::Centroids.stream(seed);
+    let rng = BuildStage::Centroids.rng(seed);
     let prepare = || {
-        let picks = input::sample(stream.branch(0), rows.len(), sample_size)?;
-        let shuffle = Permutation::new(stream.branch(2), picks.len());
+        let picks = input::sample(rng.branch(0), rows.len(), sample_size)?;
+        let shuffle = Permutation::new(rng.branch(2), picks.len());
         let query_places = Vec::from_iter((0..QUERIES.min(picks.len())).map(|i| shuffle.at(i)));
         let rotation = encode::rotation(context.set, ivf, model.dim)?;
         let candidates =

@@ -53,7 +53,7 @@ pub(super) fn train(
     let set = context.set;
     let dim = rows.shape()[1];
     let sub = inner / parts;
-    let stream = BuildStage::Rotation.stream(seed);
+    let rng = BuildStage::Rotation.rng(seed);
     let zeros = |len| comm.agree(memory::zeroed::<f32>(len, "the rotation"));
     let mut matrix = zeros(inner * dim)?;
     let mut codebooks = zeros(inner * ENTRIES)?;
@@ -68,11 +68,11 @@ pub(super) fn train(
     }
     if done == 0 {
         for (at, value) in matrix.iter_mut().enumerate() {
-            *value = stream.branch(0).at(at as u64) as i32 as f32;
+            *value = rng.branch(0).at(at as u64) as i32 as f32;
         }
         comm.agree(orthonormalise(set, &mut matrix, [inner, dim]))?;
     }
-    let sample = comm.agree(OpqSample::new(set, rows, stream.branch(1)))?;
+    let sample = comm.agree(OpqSample::new(set, rows, rng.branch(1)))?;
     let own = context.part(parts);
     let first = own.start * sub;
     let width = own.len() * sub;
@@ -98,8 +98,8 @@ pub(super) fn train(
                     {
                         to.copy_from_slice(&block[(number - own.start) * to.len()..][..to.len()]);
                     }
-                    let stream = stream.branch(2 + iteration).branch(number);
-                    part.refine(set, codebook, iteration == 0, stream)?;
+                    let rng = rng.branch(2 + iteration).branch(number);
+                    part.refine(set, codebook, iteration == 0, rng)?;
                     labels.iter_mut().zip(&part.labels).for_each(|(to, &label)| *to = label as u8);
                     Ok(())
                 },
@@ -127,9 +127,9 @@ pub(super) fn train(
 }
 
 impl OpqSample {
-    fn new(set: InstructionSet, table: &Tensor, stream: KeyedRng) -> Result<Self> {
+    fn new(set: InstructionSet, table: &Tensor, rng: KeyedRng) -> Result<Self> {
         let dim = table.shape()[1];
-        let picks = input::sample(stream, table.len(), SAMPLE)?;
+        let picks = input::sample(rng, table.len(), SAMPLE)?;
         let len = picks.len();
         let mut rows = memory::zeroed(len * dim, "the rotation's sample")?;
         input::gather(table, |i| picks[i], None, &mut rows)?;

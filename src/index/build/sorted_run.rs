@@ -1,8 +1,8 @@
 //! Files of encoded rows that are sorted by list: blocks, and what the merge makes of many.
 //!
-//! Within the frame of `record` come a [`RunHeader`]; a `u64` for each list that has rows, ascending,
-//! with its length above [`LIST_BITS`] bits for its number; and then for each such list its codes
-//! and its ids, as in a Faiss file. So a merge reads each file from front to back.
+//! Within the frame of `record` come a [`RunHeader`]; a `u64` for each list that has rows,
+//! ascending, with its length above [`LIST_BITS`] bits for its number; and then for each such list
+//! its codes and its ids, as in a Faiss file. So a merge reads each file from front to back.
 
 use std::fs::{self, File};
 use std::ops::Range;

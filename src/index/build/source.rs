@@ -17,14 +17,16 @@ pub(crate) struct BlockRequest {
     set: InstructionSet,
     dim: usize,
     pub(crate) range: Range<usize>,
-    /// The rows of the whole block. A callback may give them all when it is asked for the first few.
+    /// The rows of the whole block. A callback may give them all when it is asked for the first
+    /// few.
     whole: usize,
     /// What the latest [`Self::set`] came to.
     answer: Option<Result<(FloatRows, Option<Vec<i64>>)>>,
 }
 
 impl BlockRequest {
-    /// Takes checked copies of the rows and their ids. An error is kept too, and the add fails with it.
+    /// Takes checked copies of the rows and their ids. An error is kept too, and the add fails with
+    /// it.
     pub(crate) fn set(&mut self, given: Result<(&Array, Option<&Array>)>) -> Result<()> {
         let first = self.range.start;
         let count = self.range.len();

@@ -31,7 +31,7 @@ impl BuildStage {
     }
 
     /// The stage's random choices. The order of the stages is part of every result.
-    pub(super) fn stream(self, seed: u64) -> KeyedRng {
+    pub(super) fn rng(self, seed: u64) -> KeyedRng {
         KeyedRng::new(seed, Purpose::Index).branch(self as usize)
     }
 }

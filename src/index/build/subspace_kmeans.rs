@@ -19,7 +19,7 @@ const LATER_ITERATIONS: usize = 4;
 pub(super) struct SubspaceKMeans {
     pub(super) values: Vec<f32>,
     pub(super) labels: Vec<u32>,
-    /// Empty unless the part is narrow.
+    /// Empty unless the part suits [`LowDimSearch`].
     bounds: Vec<Line>,
     scratch: CodebookScratch,
 }
@@ -43,7 +43,7 @@ impl SubspaceKMeans {
         set: InstructionSet,
         codebook: &mut [f32],
         first: bool,
-        stream: KeyedRng,
+        rng: KeyedRng,
     ) -> Result<()> {
         let Self { values, labels, bounds, scratch } = self;
         let sub = codebook.len() / ENTRIES;
@@ -59,25 +59,25 @@ impl SubspaceKMeans {
                 let search = if bounds.is_empty() {
                     CodebookSearch::new(set, codebook, sub)?
                 } else {
-                    let (groups, drifts) = match &groups {
+                    let mut drifts = Vec::new();
+                    let groups = match &groups {
                         Some(groups) => {
-                            (groups, distance::drifts(set, Metric::L2, &previous, codebook, sub)?)
+                            drifts = distance::drifts(set, Metric::L2, &previous, codebook, sub)?;
+                            groups
                         }
-                        None => (
-                            &*groups
-                                .insert(CentroidGroups::by_proximity(set, codebook, sub, LANES)?),
-                            Vec::new(),
-                        ),
+                        None => {
+                            groups.insert(CentroidGroups::by_proximity(set, codebook, sub, LANES)?)
+                        }
                     };
                     previous = codebook.to_vec();
-                    CodebookSearch::Narrow(
+                    CodebookSearch::LowDim(
                         LowDimSearch::grouped(set, codebook, groups, &drifts)?.into(),
                     )
                 };
                 search.find(values, sub, bounds, scratch, labels);
                 distance::sum_by_label(set, values, labels, &mut sums, &mut counts);
             }
-            let shuffle = Permutation::new(stream.branch(round), labels.len());
+            let shuffle = Permutation::new(rng.branch(round), labels.len());
             for (number, (entry, sums)) in
                 codebook.chunks_mut(sub).zip(sums.chunks(sub)).enumerate()
             {

@@ -99,7 +99,7 @@ impl IvfTrainer<'_> {
         most: usize,
         rotation: Option<&Linear>,
     ) -> Result<(FloatRows, usize, usize)> {
-        let picks = input::sample(stage.stream(self.seed).branch(0), self.rows.len(), most)?;
+        let picks = input::sample(stage.rng(self.seed).branch(0), self.rows.len(), most)?;
         let part = self.context.part(picks.len());
         let pick = |i| picks[part.start + i];
         let own = FloatRows::picked(self.rows, part.len(), pick, rotation)?;
@@ -121,7 +121,7 @@ impl IvfTrainer<'_> {
         let hierarchical = lists > MANY_LISTS;
         let options = cluster::Options {
             iterations: LIST_ITERATIONS as i64,
-            seed: stage.stream(self.seed).at(1),
+            seed: stage.rng(self.seed).at(1),
             spherical: self.metric == Metric::InnerProduct,
             max_rows_per_centroid: ROWS_PER_CENTROID as i64,
             devices: context.devices,
@@ -202,7 +202,7 @@ impl IvfTrainer<'_> {
         let stage = BuildStage::Codebooks;
         let sub = dim / parts;
         let gpus = &self.gpus;
-        let stream = stage.stream(self.seed).branch(1);
+        let rng = stage.rng(self.seed).branch(1);
         let size = sub << bits;
         let mut codebooks = context.comm.agree(memory::zeroed(parts * size, "the codebooks"))?;
         let mut done = context.load_checkpoint(stage, self.key, parts, &mut [&mut codebooks])?;
@@ -212,7 +212,7 @@ impl IvfTrainer<'_> {
             codebook_search::copy_parts(&residuals[part * sub..], dim, sub, &mut values);
             let options = &cluster::Options {
                 iterations: CODEBOOK_ITERATIONS,
-                seed: stream.at(part as u64),
+                seed: rng.at(part as u64),
                 devices: gpus,
                 ..cluster::Options::DEFAULT
             };

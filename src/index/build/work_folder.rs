@@ -156,8 +156,8 @@ impl WorkFolder {
         Ok(())
     }
 
-    /// If others may enter the folder but not all may read the file at `index`, the folder gets that
-    /// file's access. That is for a folder that was there already.
+    /// If others may enter the folder but not all may read the file at `index`, the folder gets
+    /// that file's access. That is for a folder that was there already.
     pub(super) fn restrict_to_readers_of(&self, index: &Path) -> Result<()> {
         let restrict = || {
             let folder = descriptor::open(|| File::open(&self.path))?;

@@ -33,8 +33,8 @@ struct Edge {
 impl Hnsw {
     /// A graph over at least one point, with `2 * links` slots on level 0 and `links` above.
     ///
-    /// A point that repeats an earlier one is left without links. No row goes to its list, and a walk
-    /// would find such points in place of the first, or be caught among them.
+    /// A point that repeats an earlier one is left without links. No row goes to its list, and a
+    /// walk would find such points in place of the first, or be caught among them.
     pub(crate) fn build(points: Points, links: usize) -> Result<Self> {
         let nodes = distinct(points)?;
         // Levels fall as the hash rises. This also scatters centroids that come sorted by region.
@@ -226,9 +226,9 @@ fn hash(node: u32) -> u64 {
     mix((u64::from(node) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15))
 }
 
-/// Keeps all `candidates` if they fit in `room`. Otherwise it goes through them, best first, and
+/// Keeps all `candidates` if they fit in `slots`. Otherwise it goes through them, best first, and
 /// drops each that a kept one is nearer to than their owner: a walk gets there by that.
-fn select(points: Points, candidates: &[NodeCost], room: usize, kept: &mut Vec<u32>) {
+fn select(points: Points, candidates: &[NodeCost], slots: usize, kept: &mut Vec<u32>) {
     kept.clear();
     for candidate in candidates {
         let point = points.get(candidate.node());
@@ -237,7 +237,7 @@ fn select(points: Points, candidates: &[NodeCost], room: usize, kept: &mut Vec<u
             points.costs(point, some, costs);
             costs.iter().any(|&cost| cost < candidate.cost())
         };
-        if candidates.len() <= room || kept.len() < room && !kept.chunks(4).any(covers) {
+        if candidates.len() <= slots || kept.len() < slots && !kept.chunks(4).any(covers) {
             kept.push(candidate.node());
         }
     }

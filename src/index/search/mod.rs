@@ -94,7 +94,8 @@ impl Index {
         Ok(sums.into_iter().fold(0, u64::wrapping_add))
     }
 
-    /// A number that stands for the file itself on this machine, and for the time of its last write.
+    /// A number that stands for the file itself on this machine, and for the time of its last
+    /// write.
     fn file_id(&self) -> u64 {
         let identity = postcard::to_allocvec(&self.file.identity).unwrap_or_default();
         identity.into_iter().fold(0, |id, byte| mix(id ^ u64::from(byte)))

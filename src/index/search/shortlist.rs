@@ -46,18 +46,15 @@ pub(super) fn search_all(source: &impl ListRows, queries: Queries, k: usize) -> 
     let sizes = block..=block * BLOCKS_PER_TASK;
     tasks::run_scans(&scans, len, sizes, start, |state, scan, rows| {
         let (decoded, codes, buffer, limits, pairs) = state;
-        let (queries, sieve, best) = scan;
+        let (queries, shortlist, best) = scan;
         for part in parallel::ranges(rows.len(), block) {
             let first = rows.start + part.start;
             let decoded = &mut decoded[..part.len() * dim];
-            distance::decode_stored(
-                set,
-                source.rows(0, first..first + part.len(), buffer)?,
-                decoded,
-            );
+            let stored = source.rows(0, first..first + part.len(), buffer)?;
+            distance::decode_stored(set, stored, decoded);
             limits.clear();
             limits.extend(best.iter().map(TopK::limit));
-            sieve.shortlist(decoded, limits, codes, pairs);
+            shortlist.shortlist(decoded, limits, codes, pairs);
             for &[row, query] in &*pairs {
                 let values = &decoded[row as usize * dim..][..dim];
                 let cost = distance::cost_of(set, metric, queries.get(query), values);

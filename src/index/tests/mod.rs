@@ -75,10 +75,10 @@ fn options(block_rows: i64) -> Options {
 }
 
 /// The stage, the amount done and the total, of each call of a progress callback.
-type Heard = Arc<Mutex<Vec<(&'static str, usize, usize)>>>;
+type ProgressLog = Arc<Mutex<Vec<(&'static str, usize, usize)>>>;
 
 /// Options whose progress callback notes its calls, and goes on in the stages that `go_on` takes.
-fn listening(block_rows: i64, heard: &Heard, go_on: fn(&str) -> bool) -> Options {
+fn listening(block_rows: i64, heard: &ProgressLog, go_on: fn(&str) -> bool) -> Options {
     let heard = heard.clone();
     let progress = move |stage: build::BuildStage, done, total| {
         let stage = stage.name().to_str().unwrap();
@@ -132,7 +132,8 @@ struct TestCallback<'a> {
     rows: &'a Matrix,
     /// It fails when it is asked for the block that starts here.
     fail_at: Option<usize>,
-    /// The first row of each block that it has given. A spot check asks for 8 rows, and is left out.
+    /// The first row of each block that it has given. A spot check asks for 8 rows, and is left
+    /// out.
     starts: RefCell<Vec<usize>>,
 }
 

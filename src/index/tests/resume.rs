@@ -66,7 +66,7 @@ fn flip_a_bit(path: &Path) {
 #[test]
 fn a_build_that_is_cancelled_at_every_step_repeats_none() {
     let folder = tempdir().unwrap();
-    let heard = Heard::default();
+    let heard = ProgressLog::default();
     let callback = TestCallback::new(&ROWS);
     let attempt = |_| {
         let outcome = run(&folder, &callback, listening(100, &heard, |stage| stage == "write"));
@@ -169,7 +169,7 @@ fn damaged_checkpoints_are_made_again() {
         for name in ["rotation", "centroids", "codebooks", "graph", "model", "add-0-block-000001"] {
             damage(&work_path(&folder, name));
         }
-        let heard = Heard::default();
+        let heard = ProgressLog::default();
         let callback = TestCallback::new(&ROWS);
         assert!(
             run(&folder, &callback, listening(100, &heard, |_| true)).unwrap() == FINISHED.index

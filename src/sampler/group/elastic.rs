@@ -8,29 +8,30 @@ use crate::error::Result;
 use crate::random::{KeyedRng, Permutation, Purpose};
 use crate::sampler::groups::SampleIndex;
 
-/// Up to this size a group is shuffled in a table. A [`Permutation`] would miss its range too often.
+/// Up to this size a group is shuffled in a table. A [`Permutation`] would miss its range too
+/// often.
 const SMALL: usize = 64;
 
 impl<N: SampleIndex> EpochLayout<N> {
     pub(super) fn elastic(&self, part: EpochSlice) -> Result<()> {
         let EpochSlice { seed, epoch, first, indices, padding } = part;
-        let stream = |purpose| KeyedRng::new(seed, purpose).branch(epoch as usize);
-        let steps = Permutation::new(stream(Purpose::Steps), self.steps());
-        let members = stream(Purpose::Members);
+        let rng = |purpose| KeyedRng::new(seed, purpose).branch(epoch as usize);
+        let steps = Permutation::new(rng(Purpose::Steps), self.steps());
+        let members = rng(Purpose::Members);
         let batch_at = |step| steps.at(step) * self.layout.world_size + self.layout.rank;
         let indices = indices.unwrap_or_default();
         self.fill(first, indices, batch_at, |group, offsets, out| {
             let range = self.groups.range(group);
-            let stream = members.branch(group);
+            let rng = members.branch(group);
             let size = range.len();
             let places = out.iter_mut().zip(offsets.map(|offset| wrapped(offset, size)));
             let member = |place: usize| (range.start + place) as i64;
             if size <= SMALL {
                 let mut table: [u8; SMALL] = std::array::from_fn(|place| place as u8);
-                stream.shuffle_front(&mut table[..size], size);
+                rng.shuffle_front(&mut table[..size], size);
                 places.for_each(|(out, place)| *out = member(table[place].into()));
             } else {
-                let shuffle = Permutation::new(stream, size);
+                let shuffle = Permutation::new(rng, size);
                 places.for_each(|(out, place)| *out = member(shuffle.at(place)));
             }
         })?;

@@ -66,7 +66,8 @@ impl<N: SampleIndex> EpochLayout<N> {
     }
 
     /// Calls `write(group, offsets, part)` for each batch's part of `out`, which starts at position
-    /// `first`. `batch_at(step)` is this rank's batch, and `offsets` are places in the padded group.
+    /// `first`. `batch_at(step)` is this rank's batch, and `offsets` are places in the padded
+    /// group.
     pub(super) fn fill<T: Send>(
         &self,
         first: usize,

@@ -86,8 +86,8 @@ impl GroupSampler {
         self.write(epoch, 0, self.length(), indices, padding)
     }
 
-    /// Fills `indices` with this rank's samples from `position` on, and `padding` with which of them
-    /// are repeats that only fill a batch.
+    /// Fills `indices` with this rank's samples from `position` on, and `padding` with which of
+    /// them are repeats that only fill a batch.
     pub(crate) fn slice(
         &self,
         epoch: u64,

@@ -55,18 +55,18 @@ impl ElasticSlot {
         let frames = input.groups.range(scheduled.group);
         self.end = scheduled.end;
         self.since = scheduled.end - frames.len() as u64;
-        let stream = |purpose| {
+        let rng = |purpose| {
             KeyedRng::new(input.options.seed, purpose)
                 .branch(self.since as usize)
                 .branch(scheduled.group)
         };
         let count = input.cuts.at(self.since).min(frames.len());
         let offsets = count_up(&mut buffer[..frames.len()]);
-        stream(Purpose::Cuts).shuffle_front(&mut offsets[1..], count - 1);
+        rng(Purpose::Cuts).shuffle_front(&mut offsets[1..], count - 1);
         self.pieces.clear();
         self.pieces.try_reserve_exact(count).map_err(no_memory)?;
         self.pieces.extend(pieces(frames, &mut offsets[..count]));
-        stream(Purpose::Pieces).shuffle_front(&mut self.pieces, count);
+        rng(Purpose::Pieces).shuffle_front(&mut self.pieces, count);
         self.pieces.reverse();
         Ok(())
     }

@@ -33,13 +33,13 @@ pub(super) struct GroupSchedule {
 }
 
 impl GroupSchedule {
-    pub(super) fn new(groups: usize, slots: usize, stream: KeyedRng) -> Result<Self> {
+    pub(super) fn new(groups: usize, slots: usize, rng: KeyedRng) -> Result<Self> {
         Ok(Self {
             step: 0,
             playing: defaults(slots)?,
             ends: CalendarQueue::new(slots)?,
             vacant: defaults(slots)?,
-            passes: ShuffledPasses::new(groups, stream)?,
+            passes: ShuffledPasses::new(groups, rng)?,
         })
     }
 
@@ -75,7 +75,7 @@ struct DrawnGroup {
 /// A pass goes by ascending *turn*: 32 random bits, then the group's number. Only free groups are
 /// listed, so one that is playing misses its turn at no cost, even if nearly all are.
 struct ShuffledPasses {
-    stream: KeyedRng,
+    rng: KeyedRng,
     pass: usize,
     /// Draws this pass's turns.
     turns: KeyedRng,
@@ -90,7 +90,7 @@ struct ShuffledPasses {
 }
 
 impl ShuffledPasses {
-    fn new(groups: usize, stream: KeyedRng) -> Result<Self> {
+    fn new(groups: usize, rng: KeyedRng) -> Result<Self> {
         ensure!(
             u32::try_from(groups).is_ok(),
             InvalidArgument,
@@ -101,7 +101,7 @@ impl ShuffledPasses {
         done.extend(0..groups as u64);
         let upcoming = memory::with_capacity(groups, PURPOSE)?;
         let freed = memory::with_capacity(groups, PURPOSE)?.into();
-        Ok(Self { stream, pass: 0, turns: stream, last_turn: 0, upcoming, freed, done })
+        Ok(Self { rng, pass: 0, turns: rng, last_turn: 0, upcoming, freed, done })
     }
 
     fn turn(turns: KeyedRng, group: u64) -> u64 {
@@ -136,7 +136,7 @@ impl ShuffledPasses {
 
     #[inline(never)]
     fn begin(&mut self) {
-        let turns = self.stream.branch(self.pass);
+        let turns = self.rng.branch(self.pass);
         self.turns = turns;
         self.pass = self.pass + 1;
         self.done.iter_mut().for_each(|group| *group = Self::turn(turns, *group));
@@ -145,7 +145,8 @@ impl ShuffledPasses {
     }
 }
 
-/// Sorts turns in descending order. `buffer` is empty before and after, and has the capacity for them.
+/// Sorts turns in descending order. `buffer` is empty before and after, and has the capacity for
+/// them.
 ///
 /// Their high bits are uniform, so a radix sort by a few more of those than it takes to number the
 /// turns leaves only the odd pair for an insertion sort.
@@ -192,10 +193,9 @@ mod tests {
 
     #[test]
     fn turns_are_sorted_however_many_and_whichever_bits_tell_them_apart() {
-        let stream = KeyedRng::new(1, Purpose::Passes);
+        let rng = KeyedRng::new(1, Purpose::Passes);
         for (len, mask) in [(0, !0), (47, !0), (48, !0), (65_535, !0), (65_536, !0), (500, 511)] {
-            let mut turns =
-                Vec::from_iter((0..len).map(|g| ShuffledPasses::turn(stream, g) & mask));
+            let mut turns = Vec::from_iter((0..len).map(|g| ShuffledPasses::turn(rng, g) & mask));
             let mut expected = turns.clone();
             let mut buffer = Vec::new();
             expected.sort_by_key(|&turn| Reverse(turn));
