@@ -93,7 +93,7 @@ def test_a_build_and_recall_hold_no_converted_copy_of_the_table(tmp_path, kind):
         resource.setrlimit(resource.RLIMIT_DATA, [status("VmData") + int(sys.argv[3])] * 2)
         seen = []
         options = {"block_rows": 4096, "progress": lambda _: seen.append(status("RssShmem"))}
-        rowfeed.build_index(sys.argv[1], "IVF8,SQ8", sys.argv[2], **options)
+        rowfeed.build_index(sys.argv[1], "IVF8,Flat", sys.argv[2], **options)
         recall = rowfeed.Index.open(sys.argv[2]).recall(sys.argv[1], np.full((2, 64), 0.4))
         print(max(seen), recall)
     """
@@ -101,7 +101,7 @@ def test_a_build_and_recall_hold_no_converted_copy_of_the_table(tmp_path, kind):
     printed = run_python(program, path, tmp_path / "index", spare, env={"ROWFEED_THREADS": "2"})
     shared, recall = printed.split()
     assert int(shared) < plain.nbytes // 2
-    rowfeed.build_index(plain, "IVF8,SQ8", tmp_path / "plain", ids=ids)
+    rowfeed.build_index(plain, "IVF8,Flat", tmp_path / "plain", ids=ids)
     assert (tmp_path / "index").read_bytes() == (tmp_path / "plain").read_bytes()
     index = rowfeed.Index.open(tmp_path / "plain")
     assert float(recall) == index.recall(plain, np.full((2, 64), 0.4), ids=ids) > 0
