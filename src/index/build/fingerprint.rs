@@ -66,7 +66,7 @@ impl StreamingFingerprint {
             }
             let (now, later) = bytes.split_at(bytes.len().min(4 * PIECE - self.len % (4 * PIECE)));
             self.piece.update(now);
-            self.len = self.len + now.len();
+            self.len += now.len();
             bytes = later;
         }
     }

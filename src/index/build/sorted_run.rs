@@ -142,7 +142,7 @@ impl BufferedRange {
             self.buffer.resize(self.unread.len().min(BUFFER), 0);
             file.read_exact_at(&mut self.buffer, self.unread.start as u64)?;
             self.checksum.update(&self.buffer);
-            self.unread.start = self.unread.start + self.buffer.len();
+            self.unread.start += self.buffer.len();
             self.used = 0;
         }
         let len = most.min(self.buffer.len() - self.used);
@@ -229,7 +229,7 @@ impl RunReader {
             return Err(damaged(&self.path));
         }
         self.lists.start = list + 1;
-        self.rows = self.rows - length;
+        self.rows -= length;
         Ok(Some((list, length)))
     }
 

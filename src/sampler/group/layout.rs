@@ -87,7 +87,7 @@ impl<N: SampleIndex> EpochLayout<N> {
                 let (part, rest) = out.split_at_mut(out.len().min(batch_size - within));
                 write(group, offset..offset + part.len(), part);
                 out = rest;
-                step = step + 1;
+                step += 1;
                 within = 0;
             }
             Ok(())

@@ -138,7 +138,7 @@ impl ShuffledPasses {
     fn begin(&mut self) {
         let turns = self.rng.branch(self.pass);
         self.turns = turns;
-        self.pass = self.pass + 1;
+        self.pass += 1;
         self.done.iter_mut().for_each(|group| *group = Self::turn(turns, *group));
         sort_turns(&mut self.done, &mut self.upcoming);
         std::mem::swap(&mut self.done, &mut self.upcoming);
