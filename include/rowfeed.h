@@ -1453,6 +1453,14 @@ rowfeed_status rowfeed_tensor_check(const struct rowfeed_tensor *tensor,
 rowfeed_status rowfeed_tensor_prepare(const struct rowfeed_tensor *tensor, int32_t device);
 
 /**
+ * Sets `order[i]` to the position in `paths` of the one that comes i-th. Both have `count` entries.
+ *
+ * Paths that differ only in their numbers, also in their folders' names, come as the shards of a
+ * folder do. Any others stay as they are listed. No file is read.
+ */
+rowfeed_status rowfeed_shards_get_order(const char *const *paths, size_t count, size_t *order);
+
+/**
  * Reserves all the memory for a table of that shape, whose first axis is the rows.
  */
 rowfeed_status rowfeed_tensor_builder_new(const int64_t *shape,

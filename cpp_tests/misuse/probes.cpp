@@ -48,6 +48,7 @@ void tensors() {
   PROBE(tensor_new, w.rows(), w.slot(rowfeed_tensor_free));
   PROBE(tensor_borrow, w.rows(), nullptr, nullptr, w.slot(rowfeed_tensor_free));
   PROBE(tensor_open, w.saved(), nullptr, w.slot(rowfeed_tensor_free));
+  PROBE(shards_get_order, w.list(w.saved()), kOne, w.keep(kOne));
   PROBE(tensor_concat, w.list(w.tensor()), kOne, w.slot(rowfeed_tensor_free));
   PROBE(tensor_clone, w.tensor(), w.slot(rowfeed_tensor_free));
   PROBE(tensor_slice, w.tensor(), 1, 3, w.slot(rowfeed_tensor_free));

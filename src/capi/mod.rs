@@ -25,6 +25,8 @@ pub mod gpu;
 
 pub mod tensor;
 
+pub mod files;
+
 pub mod builder;
 
 pub mod buffer;

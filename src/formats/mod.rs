@@ -31,6 +31,7 @@ mod vectors;
 
 pub(crate) use self::detect::detect;
 pub(crate) use self::foreign::git_lfs_pointer;
+pub(crate) use self::names::shard_order;
 pub(crate) use self::save::save;
 
 #[cfg(test)]

@@ -3,8 +3,8 @@
 //! The order fixes the row numbers of a table, so it depends on the names alone, and on no locale.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use super::extension::has_table_extension;
@@ -31,11 +31,15 @@ fn runs(stem: &[u8]) -> impl Iterator<Item = &[u8]> {
     stem.chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit())
 }
 
-/// The stem with each number as one `0`. Names of one family differ only in their numbers.
-pub(super) fn family(path: &Path) -> Vec<u8> {
-    let stem = stem(path);
-    let blanked = runs(&stem).map(|run| if run[0].is_ascii_digit() { &b"0"[..] } else { run });
+/// `name` with each number as one `0`.
+fn blank_numbers(name: &[u8]) -> Vec<u8> {
+    let blanked = runs(name).map(|run| if run[0].is_ascii_digit() { &b"0"[..] } else { run });
     blanked.flatten().copied().collect()
+}
+
+/// What names have in common that differ only in their numbers.
+pub(super) fn family(path: &Path) -> Vec<u8> {
+    blank_numbers(&stem(path))
 }
 
 /// Sorts runs of digits by their value, however long.
@@ -52,26 +56,50 @@ pub(super) fn natural_key(path: &Path) -> Vec<(usize, Vec<u8>)> {
 
 /// Puts `part2` before `part10`, and names of one length in the order of their letters, as `ls`
 /// does. That keeps hexadecimal numbers and hashes in order, in which digits are no decimal numbers.
-pub(super) fn sort(paths: &mut [PathBuf]) {
-    paths.sort_by_cached_key(|path| (natural_key(path), path.clone()));
+pub(super) fn sort(paths: &mut Vec<PathBuf>) {
+    *paths = order(paths).into_iter().map(|i| std::mem::take(&mut paths[i])).collect();
+}
+
+/// The positions of the paths, in the order of [`sort`].
+fn order(paths: &[PathBuf]) -> Vec<usize> {
+    let mut order = Vec::from_iter(0..paths.len());
+    order.sort_by_cached_key(|&i| (natural_key(&paths[i]), &paths[i]));
     let mut lengths = HashMap::<_, HashSet<usize>>::new();
-    for path in paths.iter() {
+    for path in paths {
         lengths.entry(family(path)).or_default().insert(stem(path).len());
     }
     let mut by_length = BTreeMap::<usize, Vec<usize>>::new();
-    for (position, path) in paths.iter().enumerate() {
+    for (place, &i) in order.iter().enumerate() {
         // Among `r2-10`, `r10-2` and `r2-9`, the numbers are plainly decimal and not padded.
-        if lengths[&family(path)].len() == 1 {
-            by_length.entry(stem(path).len()).or_default().push(position);
+        if lengths[&family(&paths[i])].len() == 1 {
+            by_length.entry(stem(&paths[i]).len()).or_default().push(place);
         }
     }
-    for positions in by_length.into_values() {
-        let mut group = Vec::from_iter(positions.iter().map(|&position| paths[position].clone()));
-        group.sort_by_cached_key(|path| stem(path));
-        for (position, path) in positions.into_iter().zip(group) {
-            paths[position] = path;
+    for places in by_length.into_values() {
+        let mut group = Vec::from_iter(places.iter().map(|&place| order[place]));
+        group.sort_by_cached_key(|&i| stem(&paths[i]));
+        for (place, i) in places.into_iter().zip(group) {
+            order[place] = i;
         }
     }
+    order
+}
+
+/// The positions of listed paths: in the order of a folder's shards if the paths differ only in
+/// their numbers, also in their folders' names, and otherwise as they are listed.
+pub(crate) fn shard_order(paths: &[&Path]) -> Vec<usize> {
+    let mut whole_paths = paths.iter().map(|path| blank_numbers(path.as_os_str().as_bytes()));
+    let first = whole_paths.next();
+    if !whole_paths.all(|other| Some(other) == first) {
+        return Vec::from_iter(0..paths.len());
+    }
+    // Only a path's last name counts in a folder, so each path becomes one name.
+    let as_one_name = |path: &&Path| {
+        let bytes = path.as_os_str().as_bytes().iter();
+        let name = bytes.map(|&byte| if byte == b'/' { b'_' } else { byte });
+        PathBuf::from(OsString::from_vec(name.collect()))
+    };
+    order(&Vec::from_iter(paths.iter().map(as_one_name)))
 }
 
 /// For each path, what tells it from another shard. `part1.npy` and `part01.npz` get the same.
@@ -211,6 +239,19 @@ mod tests {
             "part.2",
             "part.10000",
         ]);
+    }
+
+    #[test]
+    fn listed_paths_are_sorted_only_if_they_differ_in_nothing_but_numbers() {
+        let order = |paths: &[&str]| shard_order(&Vec::from_iter(paths.iter().map(Path::new)));
+        assert_eq!(order(&["part10.npy", "part2.npy", "part2.npy", "part1.npy"]), [3, 1, 2, 0]);
+        assert_eq!(order(&["day10/0.npy", "day2/10.npy", "day2/9.npy"]), [2, 1, 0]);
+        // Names of one length go by their letters, as in a folder.
+        assert_eq!(order(&["d/r2-10.npy", "d/r10-2.npy"]), [1, 0]);
+        assert_eq!(order(&["b2.npy", "a1.npy"]), [0, 1]);
+        assert_eq!(order(&["2.npy", "1.npz"]), [0, 1]);
+        assert_eq!(order(&["", ""]), [0, 1]);
+        assert!(order(&[]).is_empty());
     }
 
     #[test]
