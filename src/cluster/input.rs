@@ -1,7 +1,7 @@
 //! Checks the numbers that callers give, and turns them into `f32`.
 //!
-//! A value must be finite, and so small that no distance can overflow. Arrays are copied before they
-//! are checked, so that the caller cannot change them afterwards.
+//! A value must be finite, and so small that no distance can overflow. Arrays are copied before
+//! they are checked, so that the caller cannot change them afterwards.
 
 use crate::array::Array;
 use crate::distance::{self, MAX_COLUMNS};

@@ -180,8 +180,8 @@ impl Seeder<'_> {
         }
     }
 
-    /// Lowers each row's entry to its distance from the nearest of `centroids`, or with `labels` from
-    /// its own.
+    /// Lowers each row's entry to its distance from the nearest of `centroids`, or with `labels`
+    /// from its own.
     fn lower(
         self,
         min_distances: &mut [f32],

@@ -111,7 +111,8 @@ impl PairShortlist {
         Ok(shortlist)
     }
 
-    /// Sets `pairs` to each `[row, query]` whose cost may be at most that query's entry in `limits`.
+    /// Sets `pairs` to each `[row, query]` whose cost may be at most that query's entry in
+    /// `limits`.
     pub(crate) fn shortlist(
         &self,
         rows: &[f32],

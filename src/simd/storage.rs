@@ -78,8 +78,8 @@ fn quantise(values: &[f32], largest: f32, out: &mut [u8]) {
 }
 
 kernel! {
-    /// Fills `out` with the compressed `rows`, as `dtype`. With `streaming` it writes past the cache
-    /// if `out` is aligned for that.
+    /// Fills `out` with the compressed `rows`, as `dtype`. With `streaming` it writes past the
+    /// cache if `out` is aligned for that.
     pub(crate) fn decode(
         simd,
         storage: Storage,

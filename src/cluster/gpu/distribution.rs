@@ -1,8 +1,8 @@
 //! Which GPU works on which rows, and how they reach it.
 //!
 //! A GPU reads the rows that it holds where they are. Its other rows are copied to it once, for as
-//! far as there is room. The rest stream through it in every pass. Both go a block at a time through
-//! pinned memory, into which the table decodes them if need be.
+//! far as there is room. The rest stream through it in every pass. Both go a block at a time
+//! through pinned memory, into which the table decodes them if need be.
 
 use std::ops::Range;
 
@@ -310,8 +310,8 @@ impl GpuShare {
             capacity if capacity >= count => capacity,
             capacity => {
                 fallback!(
-                    "GPU {} has room for {capacity} of the {count} rows that it clusters, so the others \
-                     are sent again in every pass",
+                    "GPU {} has room for {capacity} of the {count} rows that it clusters, so the \
+                     others are sent again in every pass",
                     self.gpu.ordinal
                 );
                 capacity.saturating_sub(STREAMS * self.block)

@@ -1,7 +1,7 @@
 //! Labels rows and adds them up on GPUs. Each keeps the labels and the sums of its own share.
 //!
-//! A pass sends every GPU the centroids, launches the `nearest` and `objective` kernels on each chunk
-//! of rows, and brings the labels and sums back to the host.
+//! A pass sends every GPU the centroids, launches the `nearest` and `objective` kernels on each
+//! chunk of rows, and brings the labels and sums back to the host.
 
 use super::arguments::{self, CheckResult, ClusterKernel, DEPTH, LANES, TILE};
 use super::check;

@@ -2,8 +2,8 @@
 //!
 //! `distribution` gives each GPU a share of the rows, and walks through them in chunks. Three
 //! passes launch kernels on each chunk: `engine` labels and sums, `check` checks the values, and
-//! `min_distances` serves seeding. `arguments` has the kernels' parameters, and `workspace` a pass's
-//! device memory.
+//! `min_distances` serves seeding. `arguments` has the kernels' parameters, and `workspace` a
+//! pass's device memory.
 
 mod arguments;
 mod check;

@@ -9,8 +9,8 @@ use crate::simd::{Line, Simd, kernel};
 impl LowDimSearch {
     /// Gives each row its label and its canonical distance. Row `i` starts at `rows[i * stride]`.
     ///
-    /// `bounds` is empty, or has a line for each row, which is renewed. With drifts, it and `labels`
-    /// are as the last pass left them.
+    /// `bounds` is empty, or has a line for each row, which is renewed. With drifts, it and
+    /// `labels` are as the last pass left them.
     pub(crate) fn find(
         &self,
         rows: &[f32],

@@ -16,8 +16,8 @@
 //! **Inner product.** A move from `c` to `c'` changes the true cost by at most `|x| |c - c'|`, and
 //! the two canonical costs err by at most `2 g |x| (|c| + |c'|) + 2 h²`. The drift is
 //! `|c - c'| + e (|c| + |c'|) + sqrt(tiny)`, and the bound falls by `sqrt(|x|² + tiny)` times that.
-//! The spare part of `e` covers the rounding of those norms, and of the subtraction unless the bound
-//! is below `-2 |x| |c'|`, where it holds anyway.
+//! The spare part of `e` covers the rounding of those norms, and of the subtraction unless the
+//! bound is below `-2 |x| |c'|`, where it holds anyway.
 
 use super::codes::{RowQuantizer, margins};
 use super::groups::PerGroup;

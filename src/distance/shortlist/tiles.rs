@@ -218,7 +218,8 @@ impl<S: Simd, P: CodeProducts<S>> TileScorer<'_, S, P> {
     fn record(&mut self, panel: Panel, tile: &[u16; TILE], scores: [S::Vector; TILE]) {
         let group = panel.group % CentroidGroups::MAX_COUNT;
         let least = self.simd.least_of_each(scores);
-        // Once the slots run out, the next is overwritten again and again, and nobody is sent there.
+        // Once the slots run out, the next is overwritten again and again, and nobody is sent
+        // there.
         let has_room = self.slot + 2 * TILE <= self.kept.len();
         for i in 0..TILE {
             // SAFETY: a tile holds numbers of `rows`.
