@@ -76,7 +76,7 @@ pub(super) fn data(case: HardCase, seed: u64, k: usize, n: usize, dim: usize) ->
             AtTheCentre if i < k => f32::from(((i + j) % dim).is_multiple_of(3)) * permuted,
             AtTheCentre => x * 1e-7,
             Subnormal => x * 1e-41,
-            ConstantColumns if j % 4 > 0 => 1e4 * per_column[j],
+            ConstantColumns if !j.is_multiple_of(4) => 1e4 * per_column[j],
             ConstantColumns => x,
             AtTheLimit => value_limit(dim).copysign(per_row[i] + x * 0.1),
         }

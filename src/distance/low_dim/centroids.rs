@@ -97,7 +97,7 @@ impl LowDimSearch {
             for (j, &value) in centroid.iter().enumerate() {
                 let code = ((value - centre[j]) * scale).clamp(-max_code, max_code) + ROUNDER;
                 let code = code.to_bits() as i16;
-                norm = norm + i32::from(code).pow(2);
+                norm += i32::from(code).pow(2);
                 factors[j] = -2 * code;
                 columns[place / LANES * width + j].0[place % LANES] = value;
             }
