@@ -83,41 +83,53 @@ impl InstructionSet {
 
 /// Defines a function that takes an [`InstructionSet`] first and runs its body compiled for it.
 /// The body sees that argument as a `Simd`; what it calls must be `#[inline(always)]` to benefit.
+/// It may have `const` parameters of type `usize`.
 macro_rules! kernel {
     (
         $(#[$attribute:meta])*
-        $visibility:vis fn $name:ident($simd:pat $(, $argument:ident: $type:ty)* $(,)?)
+        $visibility:vis fn $name:ident $(<$(const $constant:ident: usize),+>)?
+        ($simd:pat $(, $argument:ident: $type:ty)* $(,)?)
         $(-> $result:ty)? $body:block
     ) => {
         $(#[$attribute])*
-        $visibility fn $name(
+        $visibility fn $name $(<$(const $constant: usize),+>)? (
             set: $crate::simd::InstructionSet $(, $argument: $type)*
         ) $(-> $result)? {
             use $crate::simd::{InstructionSet, Portable, Simd};
 
             #[inline(always)]
-            fn body($simd: impl Simd $(, $argument: $type)*) $(-> $result)? $body
+            fn body $(<$(const $constant: usize),+>)? (
+                $simd: impl Simd $(, $argument: $type)*
+            ) $(-> $result)? $body
 
             #[cfg(target_arch = "x86_64")]
             #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,bmi1,popcnt")]
-            fn avx512(simd: impl Simd $(, $argument: $type)*) $(-> $result)? {
-                body(simd $(, $argument)*)
+            fn avx512 $(<$(const $constant: usize),+>)? (
+                simd: impl Simd $(, $argument: $type)*
+            ) $(-> $result)? {
+                body $(::<$($constant),+>)? (simd $(, $argument)*)
             }
 
             #[cfg(target_arch = "x86_64")]
             #[target_feature(enable = "avx2,fma,f16c,bmi1,popcnt")]
-            fn avx2(simd: impl Simd $(, $argument: $type)*) $(-> $result)? {
-                body(simd $(, $argument)*)
+            fn avx2 $(<$(const $constant: usize),+>)? (
+                simd: impl Simd $(, $argument: $type)*
+            ) $(-> $result)? {
+                body $(::<$($constant),+>)? (simd $(, $argument)*)
             }
 
             match set {
                 #[cfg(target_arch = "x86_64")]
                 // SAFETY: `simd` proves that the processor has these features.
-                InstructionSet::Avx512(simd) => unsafe { avx512(simd $(, $argument)*) },
+                InstructionSet::Avx512(simd) => unsafe {
+                    avx512 $(::<$($constant),+>)? (simd $(, $argument)*)
+                },
                 #[cfg(target_arch = "x86_64")]
                 // SAFETY: likewise.
-                InstructionSet::Avx2(simd) => unsafe { avx2(simd $(, $argument)*) },
-                InstructionSet::Portable => body(Portable $(, $argument)*),
+                InstructionSet::Avx2(simd) => unsafe {
+                    avx2 $(::<$($constant),+>)? (simd $(, $argument)*)
+                },
+                InstructionSet::Portable => body $(::<$($constant),+>)? (Portable $(, $argument)*),
             }
         }
     };

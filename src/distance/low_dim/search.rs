@@ -19,20 +19,29 @@ impl LowDimSearch {
         labels: &mut [u32],
         distances: &mut [f32],
     ) {
+        let find = match self.width {
+            2 => find::<2, 1>,
+            4 => find::<4, 2>,
+            6 => find::<6, 3>,
+            8 => find::<8, 4>,
+            12 => find::<12, 6>,
+            _ => find::<16, 8>,
+        };
         find(self.set, self, rows, stride, BatchOutputs { bounds, labels, distances });
     }
 }
 
 kernel! {
-    fn find(simd, search: &LowDimSearch, rows: &[f32], stride: usize, outputs: BatchOutputs) {
-        match search.width {
-            2 => batches::<_, 2, 1>(simd, search, rows, stride, outputs),
-            4 => batches::<_, 4, 2>(simd, search, rows, stride, outputs),
-            6 => batches::<_, 6, 3>(simd, search, rows, stride, outputs),
-            8 => batches::<_, 8, 4>(simd, search, rows, stride, outputs),
-            12 => batches::<_, 12, 6>(simd, search, rows, stride, outputs),
-            _ => batches::<_, 16, 8>(simd, search, rows, stride, outputs),
-        }
+    /// Each width is a function of its own: one function with all six is very slow to compile.
+    #[inline(never)]
+    fn find<const WIDTH: usize, const PAIRS: usize>(
+        simd,
+        search: &LowDimSearch,
+        rows: &[f32],
+        stride: usize,
+        outputs: BatchOutputs,
+    ) {
+        batches::<_, WIDTH, PAIRS>(simd, search, rows, stride, outputs);
     }
 }
 
