@@ -39,10 +39,12 @@ class Lenders:
         last = len(stops) - 1
         return {bisect.bisect_right(stops, row, 0, last) for row in rows.ravel().tolist()}
 
-    def slice(self, start: int, stop: int) -> tuple["Lenders", range]:
-        """The lenders of a slice of the table, and the positions here of its tensors."""
+    def slice(self, start: int, stop: int) -> tuple["Lenders", range | None]:
+        """The lenders of a slice of the table, and the `touched` with which to make it."""
         if not self.tensors:
-            return self, range(0)
+            return self, None
+        if len(self.tensors) == 1:  # the usual table, which needs no search
+            return Lenders(self.arrays, self.tensors, [stop - start]), None
         first = bisect.bisect_right(self.stops, start)
         end = min(bisect.bisect_left(self.stops, stop) + 1, len(self.stops))
         stops = [min(row, stop) - start for row in self.stops[first:end]]
