@@ -6,7 +6,6 @@ a file, or takes another table's rows. The constructor joins those, without a co
 
 import functools
 import os
-import re
 import threading
 import warnings
 from collections.abc import Sequence
@@ -88,23 +87,23 @@ def check_shards(shards: Sequence[Any], name: str | None) -> None:
         )
     if name is not None and not any(map(is_path, shards)):
         raise ArgumentError(f"name is {name!r}, but only files have named tensors")
-    if all(map(is_path, shards)):
+    if len(shards) > 1 and all(map(is_path, shards)):
         _warn_of_text_order(shards)
 
 
-def natural_order(paths: Sequence[str]) -> list[str]:
-    """The paths by number if they differ only in their numbers, and otherwise as they are."""
-    pieces = {path: re.split("([0-9]+)", path) for path in paths}
-    if len({tuple(split[::2]) for split in pieces.values()}) > 1:
-        return list(paths)
-    return sorted(paths, key=lambda path: list(map(int, pieces[path][1::2])))
+def in_shard_order(paths: Sequence[str]) -> list[str]:
+    """Paths that differ only in their numbers, in a folder's order. Others keep their own."""
+    texts = [ffi.new("char[]", text(path, f"shards[{i}]")) for i, path in enumerate(paths)]
+    order = ffi.new("size_t[]", len(paths))
+    call(lib.rowfeed_shards_get_order, texts, len(paths), order)
+    return [paths[position] for position in order]
 
 
 def _warn_of_text_order(shards: Sequence[Path]) -> None:
     """`sorted(glob(...))` puts part10 before part2, which is seldom meant."""
     paths = list(map(os.fsdecode, shards))
     if paths == sorted(paths):
-        for given, natural in zip(paths, natural_order(paths), strict=True):
+        for given, natural in zip(paths, in_shard_order(paths), strict=True):
             if given != natural:
                 message = (
                     f"a list of shards keeps its order, in which {given} is before {natural}; for "

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import rowfeed
 from commands import finish, refusal, report, start
+from rowfeed._cli.files import open_table
 from tables import assert_same
 
 TABLE = np.random.RandomState(0).standard_normal((120, 6)).astype(np.float32)
@@ -45,6 +46,22 @@ def test_kmeans_saves_what_the_library_finds(table):
     assert_same(np.load("l.npy"), expected.labels)
     assert (found["rows"], found["dim"], found["ending"]) == (120, 6, expected.ending)
     assert found["objective"] == expected.stats[-1].objective
+
+
+def test_listed_paths_have_the_order_of_a_folder():
+    def first_values(*paths):
+        return open_table(paths)[range(len(paths))].tolist()
+
+    for folder in ("grid", "rank2", "rank10"):
+        os.mkdir(folder)
+    # By their numbers, 2-10 would come first. A folder sorts names of one length by their letters.
+    paths = ["grid/10-2.npy", "grid/2-10.npy", "rank2/rows.npy", "rank10/rows.npy"]
+    for number, path in enumerate(paths):
+        np.save(path, [number])
+    assert rowfeed.UnifiedTensor("grid")[[0, 1]].tolist() == [0, 1]
+    assert first_values(paths[1], paths[0]) == [0, 1]
+    assert first_values(paths[3], paths[2]) == [2, 3]
+    assert first_values(paths[3], paths[0]) == [3, 0]
 
 
 def test_kmeans_flags_are_the_librarys_options():

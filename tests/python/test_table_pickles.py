@@ -11,7 +11,7 @@ import pytest
 import rowfeed
 import torch
 from processes import run_python
-from rowfeed import FeatureStore, UnifiedTensor
+from rowfeed import FeatureStore, UnifiedTensor, compat
 from tables import assert_same, random_table
 
 TABLE = np.random.default_rng(0).normal(size=(3000, 40)).astype("float32")
@@ -159,6 +159,25 @@ def test_a_subclass_keeps_its_attributes_and_still_goes_to_workers_by_handle():
         assert (type(copy), copy.label, copy.unit, copy.device) == (Labelled, "papers", "mm", None)
         assert_same(copy[ALL + 1], TABLE)
     assert sent(OwnPickle(TABLE)) == "its own"
+
+
+def test_unpickling_runs_no_constructor(tmp_path, monkeypatch):
+    rowfeed.build_index(np.eye(4, dtype="float32"), "Flat", tmp_path / "rows.index")
+    originals = [
+        UnifiedTensor(TABLE),
+        FeatureStore(TABLE),
+        compat.Feature(TABLE, with_gpu=False),
+        rowfeed.kmeans(np.eye(4), 2),
+        rowfeed.Index.open(tmp_path / "rows.index"),
+        rowfeed.RangeBook([0, 3]),
+        rowfeed.GroupSampler([0, 0]),
+        rowfeed.GroupSampler([0, 0]).batches(),
+        rowfeed.SequenceSampler([0, 0]),
+    ]
+    for original in originals:
+        monkeypatch.setattr(type(original), "__init__", lambda *_: pytest.fail("it has run"))
+    for original in originals:
+        assert type(again(original)) is type(original)
 
 
 def sent(table):

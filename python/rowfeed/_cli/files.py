@@ -17,30 +17,34 @@ import numpy as np
 from .._arrays import Array
 from .._errors import ArgumentError, Error, SystemCallError
 from .._store import FeatureStore
-from .._tensor import UnifiedTensor, natural_order
+from .._tensor import UnifiedTensor, in_shard_order
 
 
 def open_table(paths: Sequence[str], name: str | None = None) -> UnifiedTensor:
-    return UnifiedTensor(shards(paths), name=name)
+    return UnifiedTensor(table_paths(paths), name=name)
 
 
-def shards(paths: Sequence[str]) -> list[str]:
-    """The paths of a TABLE argument, as the library is to open them.
+def table_paths(paths: Sequence[str]) -> list[str]:
+    """The paths of a TABLE argument, as the library is to open them."""
+    pattern = _unexpanded(paths)
+    return in_shard_order(paths) if pattern is None else [pattern]
 
-    A shell expands part*.npy with part10 before part2, and takes backups along. So where the paths
-    are all that a pattern gives, that pattern takes their place, and the library's rules apply.
+
+def _unexpanded(paths: Sequence[str]) -> str | None:
+    """The pattern that a shell has expanded to these paths, if there is one.
+
+    A shell takes backups along. Given the pattern, the library leaves them out, as in a folder.
     """
-    ordered = natural_order(paths)
     folders = {os.path.dirname(path) for path in paths}
     if len(paths) < 2 or len(folders) > 1 or not all(map(os.path.isfile, paths)):
-        return ordered
+        return None
     start = _common_start(paths)
     end = _common_start([path[len(start) :][::-1] for path in paths])[::-1]
     expansion = glob.glob(f"{glob.escape(start)}*{glob.escape(end)}")
     in_a_shells_order = list(paths) in (sorted(paths), sorted(paths, key=str.lower))
     if "*" in start + end or not in_a_shells_order or sorted(expansion) != sorted(paths):
-        return ordered
-    return [f"{start}*{end}"]
+        return None
+    return f"{start}*{end}"
 
 
 def _common_start(texts: Sequence[str]) -> str:

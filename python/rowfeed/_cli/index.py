@@ -59,7 +59,7 @@ def _rows(
 ) -> tuple[UnifiedTensor | FeatureStore, Array | None]:
     """The rows of an index, and their ids from the file `ids`. Saved stores bring their own."""
     if ids is None:
-        return FeatureStore(files.shards(paths), name=name), None
+        return FeatureStore(files.table_paths(paths), name=name), None
     table = files.open_table(paths, name)
     return table, files.read_column("--ids", ids, len(table))
 

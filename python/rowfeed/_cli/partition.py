@@ -48,7 +48,7 @@ def run(flags: Flags, _job: Job) -> Report:
     start = time.monotonic()
     name = flags.table_name
     with Progress(True, "partitioning"):
-        table = FeatureStore(files.shards(flags.table), name=flags.name)
+        table = FeatureStore(files.table_paths(flags.table), name=flags.name)
         inputs = [*flags.table, flags.book, flags.hotness]
         files.check_outputs(inputs, folders={"--output": flags.output})
         ids = np.sort(table.ids) if table.stats()["id_map_bytes"] else None
