@@ -19,7 +19,8 @@ fn build(spec: &str, metric: Metric, path: &Path, work_dir: Option<&Path>) -> Re
     let values = Vec::from_iter((0..1200).map(|i| (i * i % 1009) as f32));
     let count = if spec.starts_with("OPQ") { 300 } else { 12 };
     let rows = Tensor::copy(&Array::from_slice("rows", &values[..4 * count], &[count, 4]))?;
-    let (comm, progress) = (Arc::new(Alone), Box::new(|_, _, _| true));
+    let comm = Arc::new(Alone);
+    let progress = Box::new(|_, _, _| true);
     let options =
         build::Options { metric, seed: 1, block_rows: 8, devices: vec![], comm, progress };
     build::build(rows, None, spec, path, work_dir, &options)
@@ -27,7 +28,9 @@ fn build(spec: &str, metric: Metric, path: &Path, work_dir: Option<&Path>) -> Re
 
 fn search(path: &Path) -> Result<()> {
     let index = Index::open(path)?;
-    let (dim, mut distances, mut ids) = (index.info().dim, [0f32; 3], [0i64; 3]);
+    let dim = index.info().dim;
+    let mut distances = [0f32; 3];
+    let mut ids = [0i64; 3];
     let settings = [None, Some(5)].map(|nprobe| SearchParameters { nprobe, ef_search: None });
     settings.into_iter().try_for_each(|parameters| {
         let distances = ArrayMut::from_slice("distances", &mut distances, &[3]);
@@ -66,7 +69,8 @@ fn index_files() {
 #[test]
 fn work_folders() {
     let folder = TempFolder::new();
-    let (path, ours) = (folder.put("index", &[]), folder.path().join("index-build"));
+    let path = folder.put("index", &[]);
+    let ours = folder.path().join("index-build");
     let finish = || build(SPECS[3], Metric::L2, &path, Some(folder.path()));
     finish().unwrap();
     let mut names = Vec::from_iter(fs::read_dir(&ours).unwrap().map(|entry| entry.unwrap().path()));

@@ -10,8 +10,8 @@ const SAMPLES: usize = 40;
 #[test]
 fn sampler_states() {
     let flags = Vec::from_iter((0..SAMPLES as i64).map(|i| i / 5));
-    let (flags, layout) =
-        (Array::from_slice("flags", &flags, &[SAMPLES]), BatchLayout::new(2, 2, 1));
+    let flags = Array::from_slice("flags", &flags, &[SAMPLES]);
+    let layout = BatchLayout::new(2, 2, 1);
     let options = |order| SamplerOptions { layout: layout.clone().unwrap(), order, seed: 7 };
     let samplers = [Some(Order::Reference), Some(Order::Elastic), None].map(|order| {
         let cuts = Cuts::new(2, 3, 4, 0).unwrap();
