@@ -4,6 +4,8 @@
 //! [`InvertedLists`] keeps the running sum of the lengths, and lends a list as slices of the mapped
 //! file.
 
+use std::ops::Range;
+
 use super::cursor::{FieldReader, same};
 use super::format::{ARRAY_LISTS, EVERY_LENGTH, Fourcc, ID_SIZE, SPARSE_LENGTHS};
 use crate::error::{Result, ensure, error};
@@ -158,13 +160,16 @@ impl InvertedLists {
         self.id_map.map_or(&[], |(_, start)| &file[start..][..self.rows() * ID_SIZE])
     }
 
+    /// Where a list's codes and ids are in the file.
+    pub(crate) fn byte_range(&self, list: usize) -> Range<usize> {
+        let row_bytes = self.code_size + if self.inverted { ID_SIZE } else { 0 };
+        self.start + self.before[list] * row_bytes..self.start + self.before[list + 1] * row_bytes
+    }
+
     /// `file` is what was read.
     pub(crate) fn get<'a>(&self, file: &'a [u8], list: usize) -> InvertedList<'a> {
-        let before = self.before[list];
         let len = self.before[list + 1] - self.before[list];
-        let start = self.start + before * (self.code_size + ID_SIZE);
-        let (codes, rest) = file[start..].split_at(len * self.code_size);
-        let ids = if self.inverted { &rest[..len * ID_SIZE] } else { &[] };
+        let (codes, ids) = file[self.byte_range(list)].split_at(len * self.code_size);
         InvertedList { len, codes, ids, id_map: self.id_map(file) }
     }
 }

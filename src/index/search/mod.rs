@@ -6,6 +6,7 @@
 //!
 //! - `queries`: a batch of queries, and the parameters of a search.
 //! - `coarse`: rotates the queries and chooses their lists.
+//! - `disk`: brings those lists from the file into memory.
 //! - `tasks` cuts the scans of those lists into parallel tasks, and `top_k` collects the results.
 //! - `flat` scans rows that `list_rows` gives as `f32`. `shortlist` is its path for many queries.
 //! - `pq` scans product-quantised codes.
@@ -13,6 +14,7 @@
 //! - `tuning`: finds the `nprobe` that reaches a recall, for builds.
 
 mod coarse;
+mod disk;
 mod flat;
 mod list_rows;
 mod pq;
@@ -25,6 +27,7 @@ mod tuning;
 
 use std::path::Path;
 
+use disk::{FlatFileRows, ListPaging};
 use list_rows::{IvfLists, IvfRows};
 use queries::{CheckedParameters, ENTRIES_PER_BATCH};
 pub(crate) use queries::{MAX_K, Queries, SearchParameters};
@@ -45,6 +48,7 @@ use crate::random::mix;
 use crate::simd::{self, InstructionSet};
 
 const MAX_BATCH: usize = 1 << 13;
+
 /// What an index is. A number that has no meaning for its kind is 0.
 pub(crate) struct IndexInfo {
     pub(crate) spec: Spec,
@@ -63,6 +67,7 @@ pub(crate) struct Index {
     file: MappedFile,
     model: Model,
     lists: InvertedLists,
+    paging: ListPaging,
     pq: Option<pq::PqScanner>,
 }
 
@@ -75,7 +80,8 @@ impl Index {
             }
             _ => None,
         };
-        Ok(Self { file, model, lists, pq })
+        let paging = ListPaging::new(&lists)?;
+        Ok(Self { file, model, lists, paging, pq })
     }
 
     /// A number that stands for the file's bytes, all of which it reads.
@@ -221,7 +227,8 @@ impl Index {
 
     fn scan(&self, queries: Queries, checked: CheckedParameters) -> Result<Vec<TopK>> {
         let Some(ivf) = &self.model.ivf else {
-            return flat::search_all(&self.lists.get(self.file.bytes(), 0), queries, checked.k);
+            let rows = FlatFileRows::new(&self.file, &self.lists, self.model.code_size());
+            return flat::search_all(&rows, queries, checked.k);
         };
         let rotated = match &ivf.rotation {
             Some(matrix) => Some(coarse::rotate(queries, matrix)?),
@@ -237,7 +244,8 @@ impl Index {
                     distance::cost_of(queries.set, queries.metric, queries.get(*query), centroid);
             }
         }
-        let lists = IvfLists { ivf, lists: &self.lists, file: self.file.bytes() };
+        let file = self.paging.bring(&self.file, &self.lists, &visits)?;
+        let lists = IvfLists { ivf, lists: &self.lists, file };
         match &self.pq {
             Some(pq) => pq.scan(lists, queries, &visits, checked.k),
             None => flat::scan(&IvfRows::new(lists), queries, visits, checked.k),
