@@ -1,5 +1,5 @@
 // The main job in one program: open a table, cluster it, use the clusters as sampler groups, and
-// let two worker processes draw their batches from the same rows, shared by IPC handle.
+// let two worker processes each run a loader over the same rows, shared by IPC handle.
 //
 //     demo [TABLE]
 //
@@ -54,13 +54,8 @@ rowfeed::Store import_store(const std::string& hex) {
   return rowfeed::Store::from_handle(handle);
 }
 
-// A view of `count` of the store's rows, whatever their type, in `memory`.
-rowfeed::Array rows_in(const rowfeed::Buffer& memory, const rowfeed::Store& store, int64_t count) {
-  return {memory.data(), store.dtype(), {count, store.shape()[1]}};
-}
-
-int64_t checksum(const rowfeed::Buffer& memory, int64_t row, int64_t row_bytes) {
-  const char* start = static_cast<const char*>(memory.data()) + row * row_bytes;
+int64_t checksum(const void* rows, int64_t row, int64_t row_bytes) {
+  const char* start = static_cast<const char*>(rows) + row * row_bytes;
   return static_cast<int64_t>(std::hash<std::string>()({start, start + row_bytes}));
 }
 
@@ -85,9 +80,9 @@ rowfeed::Store describe(const rowfeed::Store& store, const std::vector<int64_t>&
   const rowfeed::Buffer row(static_cast<size_t>(store.row_bytes()));
   std::vector<int64_t> facts;
   for (int64_t id = 0; id < store.rows(); ++id) {
-    store.gather({&id, {1}}, rows_in(row, store, 1));
+    store.gather({&id, {1}}, {row.data(), store.dtype(), {1, store.shape()[1]}});
     facts.push_back(labels[static_cast<size_t>(id)]);
-    facts.push_back(checksum(row, 0, store.row_bytes()));
+    facts.push_back(checksum(row.data(), 0, store.row_bytes()));
   }
   return rowfeed::Store(rowfeed::Tensor({facts.data(), {store.rows(), 2}}));
 }
@@ -106,24 +101,21 @@ void work(int rank, const std::string& rows_handle, const std::string& facts_han
   options.world_size = kWorkers;
   options.rank = rank;
   const rowfeed::Array labels(known.data(), facts.dtype(), {facts.rows()}, /*strides=*/{2});
-  const std::vector<int64_t> epoch = rowfeed::GroupSampler(labels, options).indices(0);
 
-  const rowfeed::Buffer memory(static_cast<size_t>(kBatchSize * store.row_bytes()));
-  const rowfeed::Array batch = rows_in(memory, store, kBatchSize);
-  double gather_ms = 0;
-  for (size_t first = 0; first < epoch.size(); first += kBatchSize) {
-    const int64_t* ids = &epoch[first];
-    const Stopwatch gathering;
-    store.gather({ids, {kBatchSize}}, batch);
-    gather_ms += gathering.milliseconds();
+  // Its threads look up the next batches in both tables while this one checks the present batch.
+  rowfeed::Loader loader(rowfeed::GroupSampler(labels, options));
+  loader.add(store).add(facts);
+  const Stopwatch looping;
+  for (std::vector<rowfeed::Batch> batch; loader.next(batch);) {
+    const auto* fact = static_cast<const int64_t*>(batch[1].data());
     for (int64_t i = 0; i < kBatchSize; ++i) {
-      const int64_t* fact = known.data() + 2 * ids[i];
-      require(fact[0] == known.data()[2 * ids[0]], "a batch mixes clusters");
-      require(fact[1] == checksum(memory, i, store.row_bytes()), "a row is wrong");
+      require(fact[2 * i] == fact[0], "a batch mixes clusters");
+      require(fact[2 * i + 1] == checksum(batch[0].data(), i, store.row_bytes()), "a row is wrong");
     }
   }
-  std::printf("worker %d  %8.2f ms  gathered %zu batches of %ld, after an import of %.2f ms\n",
-              rank, gather_ms, epoch.size() / kBatchSize, kBatchSize, import_ms);
+  std::printf(
+      "worker %d  %8.2f ms  loaded and checked %ld batches of %ld, after an import of %.2f ms\n",
+      rank, looping.milliseconds(), loader.info().steps, kBatchSize, import_ms);
 }
 
 pid_t start_worker(int rank, const rowfeed::Store& store, const rowfeed::Store& facts) {

@@ -201,6 +201,17 @@
 typedef struct rowfeed_assigner rowfeed_assigner;
 
 /**
+ * The ids of one batch, and their rows in one table. It stays valid until it is freed, whatever
+ * becomes of its loader and its table.
+ */
+typedef struct rowfeed_batch rowfeed_batch;
+
+/**
+ * Where a rowfeed_batch_callback puts the ids of a batch.
+ */
+typedef struct rowfeed_batch_ids rowfeed_batch_ids;
+
+/**
  * Says which partition owns each id of a table. Several tables may share one.
  */
 typedef struct rowfeed_book rowfeed_book;
@@ -227,7 +238,8 @@ typedef struct rowfeed_comm rowfeed_comm;
 typedef struct rowfeed_event rowfeed_event;
 
 /**
- * A lookup whose remote rows arrive in the background. It belongs to the process that started it.
+ * A lookup whose rows arrive in the background, from a disk or from other ranks. It belongs to the
+ * process that started it.
  */
 typedef struct rowfeed_fetch rowfeed_fetch;
 
@@ -264,6 +276,14 @@ typedef struct rowfeed_index_builder rowfeed_index_builder;
  * The result of k-means: centroids, and how they came about.
  */
 typedef struct rowfeed_kmeans rowfeed_kmeans;
+
+/**
+ * Hands out the batches of a source of ids, with their rows in one table or several. Threads of its
+ * own look the next batches up while the caller works on one.
+ *
+ * A forked child goes on from its parent's place, on its own.
+ */
+typedef struct rowfeed_loader rowfeed_loader;
 
 /**
  * One rank's view of named tables whose rows are spread over the ranks of a job.
@@ -1166,6 +1186,108 @@ typedef struct rowfeed_sequence_sampler_options {
 } rowfeed_sequence_sampler_options;
 
 /**
+ * Options of the rowfeed_loader_new functions.
+ */
+typedef struct rowfeed_loader_options {
+  /**
+   * Set by rowfeed_loader_options_init.
+   */
+  size_t struct_size;
+  /**
+   * How many batches are looked up while the caller works on one, from 0 to 1024. Each has a
+   * thread, up to 16. Default 2.
+   */
+  int32_t ahead;
+  /**
+   * The GPU to which the rows go, or -1, the default, for the host.
+   */
+  int32_t device;
+  /**
+   * The seconds within which other ranks must answer, as for rowfeed_fetch_new. Default 60.
+   */
+  double timeout;
+} rowfeed_loader_options;
+
+/**
+ * Gives the batch `step` of `epoch` to rowfeed_batch_ids_set. Setting no ids ends the epoch.
+ *
+ * It is called inside rowfeed_loader_next, for steps in order, some batches before each is handed
+ * out. It must not use the loader. ROWFEED_ERROR_CANCELLED ends that call at once, and the step is
+ * asked for again. Any other failure is returned when the batch's turn comes. A saved state holds
+ * just an epoch and a step, so it resumes exactly if the ids depend on nothing else.
+ */
+typedef rowfeed_status (*rowfeed_batch_callback)(void *context,
+                                                 uint64_t epoch,
+                                                 int64_t step,
+                                                 struct rowfeed_batch_ids *ids);
+
+/**
+ * Where a loader stands.
+ */
+typedef struct rowfeed_loader_info {
+  /**
+   * Set this to sizeof(rowfeed_loader_info).
+   */
+  size_t struct_size;
+  /**
+   * How many tables have been added.
+   */
+  size_t table_count;
+  /**
+   * The present epoch.
+   */
+  uint64_t epoch;
+  /**
+   * The step after that of the last batch handed out in it. Reading ahead does not count.
+   */
+  int64_t step;
+  /**
+   * The batches in an epoch of a group sampler, or else -1.
+   */
+  int64_t steps;
+  /**
+   * If the latest rowfeed_loader_next returned a batch's failure, that batch's step, or else -1.
+   */
+  int64_t failed_step;
+} rowfeed_loader_info;
+
+/**
+ * What a batch holds. The arrays are contiguous, and last as long as the handle.
+ */
+typedef struct rowfeed_batch_info {
+  /**
+   * Set this to sizeof(rowfeed_batch_info).
+   */
+  size_t struct_size;
+  /**
+   * The batch's epoch.
+   */
+  uint64_t epoch;
+  /**
+   * Its number in that epoch, counted from 0.
+   */
+  int64_t step;
+  /**
+   * int64, on the host. Do not write to them.
+   */
+  const struct rowfeed_array *ids;
+  /**
+   * A bool for each id, on the host: from a group sampler whether it is padding, and from a
+   * sequence sampler whether it starts a piece. NULL for other sources. Do not write to them.
+   */
+  const struct rowfeed_array *marks;
+  /**
+   * The shape of ids, followed by that of a row. They are yours to change.
+   */
+  const struct rowfeed_array *rows;
+  /**
+   * For rows on a GPU, the CUevent or cudaEvent_t that is reached once they are there. Otherwise
+   * NULL.
+   */
+  void *event;
+} rowfeed_batch_info;
+
+/**
  * Success.
  */
 #define ROWFEED_OK 0
@@ -1361,8 +1483,9 @@ rowfeed_status rowfeed_tensor_new(const struct rowfeed_array *rows, struct rowfe
  * to it show until an export or a GPU has copied it: from then on the tensor reads that copy.
  *
  * `release` is called exactly once, even if this call fails, on the thread that frees the last
- * handle to need the rows. Rows that are not each contiguous, as in a transposed array, are
- * copied and released at once. For rows on a GPU, this waits for the work queued there.
+ * handle to need the rows, or on one that is prefetching other rows of that handle from a file.
+ * Rows that are not each contiguous, as in a transposed array, are copied and released at once. For
+ * rows on a GPU, this waits for the work queued there.
  */
 rowfeed_status rowfeed_tensor_borrow(const struct rowfeed_array *rows,
                                      void (*release)(void *context),
@@ -1917,6 +2040,43 @@ rowfeed_status rowfeed_partitioned_import(const void *handle,
                                           struct rowfeed_partitioned **parts);
 
 /**
+ * Starts to read the rows of `ids` from their files, so that a later gather finds them in memory.
+ * It does not wait for the disk.
+ *
+ * A bad id fails this call, and a failed read fails that gather. The reads are dropped if 1024
+ * calls, or calls for 2^24 rows, are already queued. Ids on a GPU are first copied to the host, in
+ * the order of `stream`.
+ */
+rowfeed_status rowfeed_tensor_prefetch(const struct rowfeed_tensor *tensor,
+                                       const struct rowfeed_array *ids,
+                                       void *stream);
+
+/**
+ * As rowfeed_tensor_prefetch, through the store's id map.
+ */
+rowfeed_status rowfeed_store_prefetch(const struct rowfeed_store *store,
+                                      const struct rowfeed_array *ids,
+                                      void *stream);
+
+/**
+ * rowfeed_tensor_prefetch, with a fetch that is over once the rows are in memory or a read has
+ * failed. rowfeed_fetch_read then copies them. Where a prefetch would be dropped, this call waits
+ * for room in the queue.
+ */
+rowfeed_status rowfeed_tensor_gather_async(const struct rowfeed_tensor *tensor,
+                                           const struct rowfeed_array *ids,
+                                           void *stream,
+                                           struct rowfeed_fetch **fetch);
+
+/**
+ * As rowfeed_tensor_gather_async, through the store's id map.
+ */
+rowfeed_status rowfeed_store_gather_async(const struct rowfeed_store *store,
+                                          const struct rowfeed_array *ids,
+                                          void *stream,
+                                          struct rowfeed_fetch **fetch);
+
+/**
  * Starts a lookup of `ids` in `table`, in which other ranks take no part but through their servers.
  *
  * An id that this process can tell is bad fails this call. The fetch fails later if a rank lacks
@@ -1944,7 +2104,7 @@ rowfeed_status rowfeed_fetch_wait(const struct rowfeed_fetch *fetch, double time
 
 /**
  * Waits until the fetch is over. Then returns its failure, or fills `out` as rowfeed_store_gather
- * would from the whole table. Local and mapped rows are copied only now, by this call.
+ * would from the whole table. Rows are copied to `out` only now, by this call.
  */
 rowfeed_status rowfeed_fetch_read(const struct rowfeed_fetch *fetch,
                                   const struct rowfeed_array *out,
@@ -2477,6 +2637,138 @@ rowfeed_status rowfeed_sequence_sampler_save(const struct rowfeed_sequence_sampl
 rowfeed_status rowfeed_sequence_sampler_restore(const struct rowfeed_sequence_sampler *sampler,
                                                 const char *state,
                                                 size_t size);
+
+/**
+ * Fills in the defaults. `struct_size` is sizeof *options.
+ */
+rowfeed_status rowfeed_loader_options_init(struct rowfeed_loader_options *options,
+                                           size_t struct_size);
+
+/**
+ * Makes a loader, as yet without tables, whose ids come from `callback`. It starts at step 0 of
+ * epoch 0. Keep `context` valid while you ask it for batches.
+ */
+rowfeed_status rowfeed_loader_new(rowfeed_batch_callback callback,
+                                  void *context,
+                                  const struct rowfeed_loader_options *options,
+                                  struct rowfeed_loader **loader);
+
+/**
+ * Copies the ids of a batch, of any integer dtype and at least one axis, for the table that was
+ * added as number `table`, from 0, or with -1 for all tables.
+ *
+ * Only for the callback that was given `batch`. Ids on a GPU are copied in the order of `stream`.
+ * If it fails, the batch fails with the same error.
+ */
+rowfeed_status rowfeed_batch_ids_set(struct rowfeed_batch_ids *batch,
+                                     int64_t table,
+                                     const struct rowfeed_array *ids,
+                                     void *stream);
+
+/**
+ * rowfeed_loader_new for the epochs of a group sampler. The loader's state is a state of that
+ * sampler.
+ */
+rowfeed_status rowfeed_loader_new_group(const struct rowfeed_group_sampler *sampler,
+                                        const struct rowfeed_loader_options *options,
+                                        struct rowfeed_loader **loader);
+
+/**
+ * rowfeed_loader_new for the endless batches of a sequence sampler, from its present step on. The
+ * sampler stays at that step. The loader's state is a state of that sampler, and has no epoch.
+ */
+rowfeed_status rowfeed_loader_new_sequence(const struct rowfeed_sequence_sampler *sampler,
+                                           const struct rowfeed_loader_options *options,
+                                           struct rowfeed_loader **loader);
+
+/**
+ * Stops the lookups in progress, waits for the loader's threads, and frees it.
+ */
+void rowfeed_loader_free(struct rowfeed_loader *loader);
+
+/**
+ * Adds a table, before the first batch. `name` is for messages, and may be NULL. Rows that the
+ * tensor borrows are read at any time until the loader is freed.
+ */
+rowfeed_status rowfeed_loader_add_tensor(struct rowfeed_loader *loader,
+                                         const struct rowfeed_tensor *tensor,
+                                         const char *name);
+
+/**
+ * As rowfeed_loader_add_tensor.
+ */
+rowfeed_status rowfeed_loader_add_store(struct rowfeed_loader *loader,
+                                        const struct rowfeed_store *store,
+                                        const char *name);
+
+/**
+ * Adds the table `name` of a partitioned store, whose rows come as by rowfeed_fetch_new.
+ */
+rowfeed_status rowfeed_loader_add_partitioned(struct rowfeed_loader *loader,
+                                              const struct rowfeed_partitioned *parts,
+                                              const char *name);
+
+/**
+ * Waits for the next batch, and puts a new handle for each of the loader's `count` tables in
+ * `batches`. At the end of an epoch it puts NULLs there, and moves to the start of the next epoch.
+ *
+ * With rows on a GPU, the later work on `stream` waits for them, and the host does not.
+ *
+ * A failure of the source or of a lookup is returned at the batch that caused it. That batch is not
+ * counted, so a state saved now resumes at it, and the next call gives the batch after it. After any
+ * other failure, such as an interrupt, the next call gives the batch that was due.
+ */
+rowfeed_status rowfeed_loader_next(struct rowfeed_loader *loader,
+                                   struct rowfeed_batch **batches,
+                                   size_t count,
+                                   void *stream);
+
+/**
+ * Moves to the start of `epoch`. A loader that is in that epoch, as after a restore, keeps its
+ * place, and so does that of a sequence sampler.
+ */
+rowfeed_status rowfeed_loader_set_epoch(struct rowfeed_loader *loader, uint64_t epoch);
+
+/**
+ * Makes the next batch that of `step` in the present epoch, whether it is ahead or behind.
+ */
+rowfeed_status rowfeed_loader_seek(struct rowfeed_loader *loader, int64_t step);
+
+/**
+ * The loader's place.
+ */
+rowfeed_status rowfeed_loader_get_info(const struct rowfeed_loader *loader,
+                                       struct rowfeed_loader_info *info);
+
+/**
+ * The state after the batches that have been handed out: a versioned JSON object of a few hundred
+ * bytes, without a NUL. Sets `*size`, and fills `state` unless it is NULL.
+ */
+rowfeed_status rowfeed_loader_save(const struct rowfeed_loader *loader,
+                                   char *state,
+                                   size_t capacity,
+                                   size_t *size);
+
+/**
+ * Moves to the place of a saved state. Fails, naming the difference, unless the loader's source is
+ * like the one that the state is of.
+ */
+rowfeed_status rowfeed_loader_restore(struct rowfeed_loader *loader,
+                                      const char *state,
+                                      size_t size);
+
+/**
+ * The batch's place, ids and rows.
+ */
+rowfeed_status rowfeed_batch_get_info(const struct rowfeed_batch *batch,
+                                      struct rowfeed_batch_info *info);
+
+/**
+ * Frees a batch. Its rows on a GPU last until the work has run that is queued by now on the stream
+ * for which it was taken. That stream must still exist, and must first wait for any other stream
+ * that uses the rows.
+ */
+void rowfeed_batch_free(struct rowfeed_batch *batch);
 
 #ifdef __cplusplus
 }  // extern "C"

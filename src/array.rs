@@ -312,7 +312,6 @@ impl<'a> ArrayMut<'a> {
     }
 
     /// A row-major array over `values`.
-    #[cfg(test)]
     pub(crate) fn from_slice<T: Element>(
         name: &'static str,
         values: &'a mut [T],
@@ -323,7 +322,6 @@ impl<'a> ArrayMut<'a> {
     }
 
     /// A row-major array of any dtype over `bytes`, which must be exactly its size.
-    #[cfg(test)]
     pub(crate) fn from_bytes(bytes: &'a mut [u8], dtype: DType, shape: &[usize]) -> Result<Self> {
         assert_eq!(bytes.len(), byte_size(dtype, shape)?);
         // SAFETY: the shape covers exactly the slice, which is borrowed exclusively.

@@ -10,6 +10,8 @@ pub mod capi;
 #[cfg_attr(fuzzing, allow(unsafe_code))]
 mod fuzz;
 
+mod loader;
+
 mod cluster;
 mod diagnosis;
 mod index;
@@ -19,6 +21,7 @@ mod sampler;
 #[allow(unsafe_code)]
 mod distance;
 
+mod fetch;
 mod formats;
 mod table;
 

@@ -55,6 +55,8 @@ void tensors() {
   PROBE(tensor_to_device, w.tensor(), 0, w.slot(rowfeed_tensor_free));
   PROBE(tensor_get_layout, w.tensor(), w.sized<rowfeed_layout>());
   PROBE(tensor_gather, w.tensor(), w.ids(), w.rows(2), nullptr);
+  PROBE(tensor_prefetch, w.tensor(), w.ids(), nullptr);
+  PROBE(tensor_gather_async, w.tensor(), w.ids(), nullptr, w.slot(rowfeed_fetch_free));
   PROBE(tensor_check, w.tensor(), 0, nullptr);
   PROBE(tensor_prepare, w.tensor(), 0);
   PROBE_FREE(tensor);
@@ -73,6 +75,8 @@ void stores() {
   PROBE(store_get_tensor, w.store(), w.slot(rowfeed_tensor_free));
   PROBE(store_get_stats, w.store(), w.sized<rowfeed_store_stats>());
   PROBE(store_gather, w.store(), w.ids(), w.rows(2), nullptr);
+  PROBE(store_prefetch, w.store(), w.ids(), nullptr);
+  PROBE(store_gather_async, w.store(), w.ids(), nullptr, w.slot(rowfeed_fetch_free));
   PROBE(store_check, w.store(), 0, nullptr);
   PROBE(store_prepare, w.store(), 0);
   PROBE(store_concat, w.list(w.store()), kOne, OPTIONS(store), w.slot(rowfeed_store_free));
@@ -348,11 +352,67 @@ void samplers() {
   PROBE_FREE(sequence_sampler);
 }
 
+// Each batch spoils rowfeed_batch_ids_set in another way, and the last one is good.
+rowfeed_status give_ids(void* /*context*/, uint64_t /*epoch*/, int64_t step,
+                        rowfeed_batch_ids* batch) {
+  World w;
+  const rowfeed_array* spoilt[] = {nullptr, w.rows(), w.array<int64_t>({})};
+  CHECK(CALL(batch_ids_set)(nullptr, 0, w.ids(), nullptr) != ROWFEED_OK);
+  if (step < 3) return rowfeed_batch_ids_set(batch, 0, spoilt[step], nullptr);
+  return rowfeed_batch_ids_set(batch, step == 3 ? 1 : step == 4 ? -2 : 0, w.ids(), nullptr);
+}
+
+rowfeed_loader* loader(World& w, bool filled) {
+  auto* made = w.make(rowfeed_loader_free, rowfeed_loader_new_group, grouped(w), nullptr);
+  if (filled) rowfeed::check(rowfeed_loader_add_store(made, w.store(), nullptr));
+  return made;
+}
+
+rowfeed_batch* batch(World& w) {
+  rowfeed_batch** made = w.slot(rowfeed_batch_free);
+  rowfeed::check(rowfeed_loader_next(loader(w, true), made, 1, nullptr));
+  return *made;
+}
+
+void loaders() {
+  PROBE_INIT(loader);
+  PROBE(loader_new, give_ids, nullptr, OPTIONS(loader), w.slot(rowfeed_loader_free));
+  PROBE(loader_new_group, grouped(w), OPTIONS(loader), w.slot(rowfeed_loader_free));
+  PROBE(loader_new_sequence, sequenced(w), OPTIONS(loader), w.slot(rowfeed_loader_free));
+  PROBE(loader_add_tensor, loader(w, false), w.tensor(), maybe("x"));
+  PROBE(loader_add_store, loader(w, false), w.store(), maybe("x"));
+  PROBE(loader_add_partitioned, loader(w, false), w.parts(), "x");
+  PROBE(loader_set_epoch, loader(w, true), 1);
+  PROBE(loader_seek, loader(w, true), 3);
+  PROBE(loader_get_info, loader(w, true), w.sized<rowfeed_loader_info>());
+  PROBE(loader_save, loader(w, true), room(w), kRoom, w.keep(kOne));
+  test::probe("rowfeed_loader_restore", rowfeed_loader_restore, [](World& w) {
+    const auto* state = w.keep(rowfeed::detail::listed<char>(rowfeed_loader_save, loader(w, true)));
+    return std::make_tuple(loader(w, true), test::Bytes{state->data()}, state->size());
+  });
+  PROBE_FREE(loader);
+  PROBE(batch_get_info, batch(w), w.sized<rowfeed_batch_info>());
+  PROBE_FREE(batch);
+
+  // Its output is a list, of which a count of 0 leaves every item alone.
+  World w;
+  rowfeed_batch** taken = w.slot(rowfeed_batch_free);
+  CHECK(CALL(loader_next)(nullptr, taken, 1, nullptr) != ROWFEED_OK && *taken == nullptr);
+  CHECK(CALL(loader_next)(loader(w, true), nullptr, 1, nullptr) != ROWFEED_OK);
+  CHECK(CALL(loader_next)(loader(w, true), taken, 0, nullptr) != ROWFEED_OK);
+  CHECK(CALL(loader_next)(loader(w, false), taken, 0, nullptr) != ROWFEED_OK);
+  auto* called = w.make(rowfeed_loader_free, rowfeed_loader_new, give_ids, nullptr, nullptr);
+  rowfeed::check(rowfeed_loader_add_store(called, w.store(), nullptr));
+  for (int step = 0; step <= 5; ++step) {
+    CHECK((CALL(loader_next)(called, taken, 1, nullptr) == ROWFEED_OK) == (step == 5));
+  }
+}
+
 }  // namespace
 
 TEST(every_function_survives_every_spoilt_argument) {
   for (const auto area : {library, tensors, stores, serial, gpus, ipc, communicators, partitions,
-                          clustering, indexes, samplers}) {
+                          clustering, indexes, samplers, loaders}) {
     area();
   }
   std::ifstream header("include/rowfeed.h");
@@ -363,6 +423,7 @@ TEST(every_function_survives_every_spoilt_argument) {
     if (line.empty() || std::isalpha(line[0]) == 0 || std::max(start, end) == std::string::npos) {
       continue;
     }
+    if (line.rfind("typedef ", 0) == 0) continue;
     const std::string name = line.substr(start, end - start);
     if (test::probed().count(name) == 0) test::faults() += "\n  " + name + " has no probe";
     ++declared;

@@ -6,6 +6,7 @@
 #include <ostream>
 
 #include "core.hpp"
+#include "fetch.hpp"
 
 namespace rowfeed {
 
@@ -119,6 +120,17 @@ class Tensor
     rowfeed::check(rowfeed_tensor_gather(get(), ids.get(), out.get(), stream));
   }
 
+  // Starts to read those rows from their files, for a later gather.
+  void prefetch(const Array& ids, void* stream = nullptr) const {
+    rowfeed::check(rowfeed_tensor_prefetch(get(), ids.get(), stream));
+  }
+
+  // The same, with a fetch whose read() is that gather.
+  Fetch gather_async(const Array& ids, void* stream = nullptr) const {
+    return Fetch(
+        detail::create<rowfeed_fetch>(rowfeed_tensor_gather_async, get(), ids.get(), stream));
+  }
+
   void check(int32_t device, void* stream = nullptr) const {
     rowfeed::check(rowfeed_tensor_check(get(), device, stream));
   }
@@ -190,6 +202,17 @@ class Store : public detail::Table<rowfeed_store, rowfeed_store_free, rowfeed_st
 
   void gather(const Array& ids, const Output& out, void* stream = nullptr) const {
     rowfeed::check(rowfeed_store_gather(get(), ids.get(), out.get(), stream));
+  }
+
+  // Starts to read those rows from their files, for a later gather.
+  void prefetch(const Array& ids, void* stream = nullptr) const {
+    rowfeed::check(rowfeed_store_prefetch(get(), ids.get(), stream));
+  }
+
+  // The same, with a fetch whose read() is that gather.
+  Fetch gather_async(const Array& ids, void* stream = nullptr) const {
+    return Fetch(
+        detail::create<rowfeed_fetch>(rowfeed_store_gather_async, get(), ids.get(), stream));
   }
 
   void check(int32_t device, void* stream = nullptr) const {

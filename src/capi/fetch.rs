@@ -1,4 +1,4 @@
-//! One-sided lookups in a partitioned store.
+//! Lookups in the background: in a table of this process, or one-sided in a partitioned store.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::os::fd::BorrowedFd;
@@ -9,12 +9,16 @@ use super::array::{self, rowfeed_array};
 use super::guard::guard;
 use super::partitioned::{rowfeed_partitioned, seconds, text};
 use super::status::rowfeed_status;
+use super::store::rowfeed_store;
+use super::table::{self, TableHandle};
+use super::tensor::rowfeed_tensor;
 use super::{handle, ptr};
 use crate::cuda::Stream;
 use crate::error::{Result, ensure};
-use crate::partitioned::Fetch;
+use crate::fetch::Fetch;
 
-/// A lookup whose remote rows arrive in the background. It belongs to the process that started it.
+/// A lookup whose rows arrive in the background, from a disk or from other ranks. It belongs to the
+/// process that started it.
 pub struct rowfeed_fetch(pub(super) Fetch);
 
 /// The caller keeps the descriptor open for as long as the result is used.
@@ -22,6 +26,79 @@ unsafe fn open_descriptor(descriptor: c_int) -> Result<BorrowedFd<'static>> {
     let open = descriptor >= 0 && fcntl_getfd(BorrowedFd::borrow_raw(descriptor)).is_ok();
     ensure!(open, InvalidArgument, "descriptor is {descriptor}, which is not open");
     Ok(BorrowedFd::borrow_raw(descriptor))
+}
+
+unsafe fn prefetch(
+    table: *const impl TableHandle,
+    ids: *const rowfeed_array,
+    stream: *mut c_void,
+) -> rowfeed_status {
+    guard(|| {
+        let ids = array::any_input(ids, "ids")?;
+        crate::fetch::prefetch(table::shared(table)?, &ids, Stream::from_raw(stream))
+    })
+}
+
+unsafe fn gather_async(
+    table: *const impl TableHandle,
+    ids: *const rowfeed_array,
+    stream: *mut c_void,
+    fetch: *mut *mut rowfeed_fetch,
+) -> rowfeed_status {
+    handle::new(fetch, "fetch", || {
+        let ids = array::any_input(ids, "ids")?;
+        let stream = Stream::from_raw(stream);
+        crate::fetch::gather_async(table::shared(table)?, &ids, stream).map(rowfeed_fetch)
+    })
+}
+
+/// Starts to read the rows of `ids` from their files, so that a later gather finds them in memory.
+/// It does not wait for the disk.
+///
+/// A bad id fails this call, and a failed read fails that gather. The reads are dropped if 1024
+/// calls, or calls for 2^24 rows, are already queued. Ids on a GPU are first copied to the host, in
+/// the order of `stream`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_tensor_prefetch(
+    tensor: *const rowfeed_tensor,
+    ids: *const rowfeed_array,
+    stream: *mut c_void,
+) -> rowfeed_status {
+    prefetch(tensor, ids, stream)
+}
+
+/// As rowfeed_tensor_prefetch, through the store's id map.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_store_prefetch(
+    store: *const rowfeed_store,
+    ids: *const rowfeed_array,
+    stream: *mut c_void,
+) -> rowfeed_status {
+    prefetch(store, ids, stream)
+}
+
+/// rowfeed_tensor_prefetch, with a fetch that is over once the rows are in memory or a read has
+/// failed. rowfeed_fetch_read then copies them. Where a prefetch would be dropped, this call waits
+/// for room in the queue.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_tensor_gather_async(
+    tensor: *const rowfeed_tensor,
+    ids: *const rowfeed_array,
+    stream: *mut c_void,
+    fetch: *mut *mut rowfeed_fetch,
+) -> rowfeed_status {
+    gather_async(tensor, ids, stream, fetch)
+}
+
+/// As rowfeed_tensor_gather_async, through the store's id map.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_store_gather_async(
+    store: *const rowfeed_store,
+    ids: *const rowfeed_array,
+    stream: *mut c_void,
+    fetch: *mut *mut rowfeed_fetch,
+) -> rowfeed_status {
+    gather_async(store, ids, stream, fetch)
 }
 
 /// Starts a lookup of `ids` in `table`, in which other ranks take no part but through their servers.
@@ -44,7 +121,7 @@ pub unsafe extern "C" fn rowfeed_fetch_new(
         let table = text(table, "table")?;
         let ids = array::any_input(ids, "ids")?;
         let timeout = seconds(timeout, "timeout")?;
-        Fetch::new(parts, table, &ids, timeout, Stream::from_raw(stream)).map(rowfeed_fetch)
+        parts.fetch(table, &ids, timeout, Stream::from_raw(stream)).map(rowfeed_fetch)
     })
 }
 
@@ -70,7 +147,7 @@ pub unsafe extern "C" fn rowfeed_fetch_wait(
 }
 
 /// Waits until the fetch is over. Then returns its failure, or fills `out` as rowfeed_store_gather
-/// would from the whole table. Local and mapped rows are copied only now, by this call.
+/// would from the whole table. Rows are copied to `out` only now, by this call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_fetch_read(
     fetch: *const rowfeed_fetch,

@@ -5,7 +5,7 @@ use super::guard::guard;
 use super::partitioned::seconds;
 use super::status::rowfeed_status;
 use super::{handle, ptr};
-use crate::partitioned::FetchQueue;
+use crate::fetch::FetchQueue;
 
 /// Says which fetches are over, at a cost that does not grow with those still in progress. Any
 /// thread of the process that made it may use it.

@@ -1,6 +1,7 @@
 //! The group sampler.
 
 use std::ffi::c_char;
+use std::sync::Arc;
 
 use super::array::{self, rowfeed_array};
 use super::guard::guard;
@@ -35,7 +36,7 @@ pub(super) fn sampler_options(
 
 /// Deals shuffled epochs to ranks, so that each batch comes from one group. It communicates
 /// nothing, and keeps no place: the epoch and the position in it are the caller's.
-pub struct rowfeed_group_sampler(GroupSampler);
+pub struct rowfeed_group_sampler(pub(super) Arc<GroupSampler>);
 
 /// Options of rowfeed_group_sampler_new. All but the rank must be the same on every rank.
 #[repr(C)]
@@ -99,7 +100,7 @@ pub unsafe extern "C" fn rowfeed_group_sampler_new(
     handle::new(sampler, "sampler", || {
         let sampler_options = sized::read(options)?.sampler_options()?;
         GroupSampler::new(&array::input(flags, "flags")?, sampler_options)
-            .map(rowfeed_group_sampler)
+            .map(|sampler| rowfeed_group_sampler(Arc::new(sampler)))
     })
 }
 
@@ -113,7 +114,7 @@ pub unsafe extern "C" fn rowfeed_group_sampler_new_count(
 ) -> rowfeed_status {
     handle::new(sampler, "sampler", || {
         GroupSampler::new_count(samples, sized::read(options)?.sampler_options()?)
-            .map(rowfeed_group_sampler)
+            .map(|sampler| rowfeed_group_sampler(Arc::new(sampler)))
     })
 }
 

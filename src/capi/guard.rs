@@ -2,12 +2,12 @@
 
 use std::cell::Cell;
 use std::ffi::CString;
-use std::panic::{self, AssertUnwindSafe};
+use std::panic;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::status::{self, ROWFEED_OK, rowfeed_status};
 use super::thread_text::LAST_ERROR;
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::host::{float_mode, log, thread};
 
 thread_local! {
@@ -36,13 +36,9 @@ pub(super) fn catch(body: impl FnOnce() -> Result<()>) -> Result<()> {
 fn catch_once(body: &mut dyn FnMut() -> Result<()>) -> Result<()> {
     silence_our_panics();
     let outer = INSIDE.replace(true);
-    let outcome = float_mode::with_default(|| panic::catch_unwind(AssertUnwindSafe(body)));
+    let outcome = float_mode::with_default(|| thread::catch_panic(body));
     INSIDE.set(outer);
-    outcome.unwrap_or_else(|payload| {
-        let text = payload.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("a panic");
-        Err(error!(Internal, "internal error in rowfeed, please report it: {text}"))
-    })
+    outcome
 }
 
 /// A Rust program that links this crate shares the hook, and keeps its own for its own panics.

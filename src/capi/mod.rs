@@ -64,3 +64,7 @@ pub mod index_builder;
 pub mod group_sampler;
 
 pub mod sequence_sampler;
+
+pub mod loader;
+
+pub mod batch;

@@ -11,7 +11,7 @@ use crate::sampler::{BatchLayout, Cuts, SequenceSampler};
 
 /// An endless run of batches in which each position plays pieces of recorded scenes, frame by
 /// frame. It communicates nothing.
-pub struct rowfeed_sequence_sampler(SequenceSampler);
+pub struct rowfeed_sequence_sampler(pub(super) SequenceSampler);
 
 /// Options of rowfeed_sequence_sampler_new. All but the rank must be the same on every rank.
 #[repr(C)]

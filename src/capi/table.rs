@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::ops::Deref;
+use std::sync::Arc;
 
 use super::array::{self, rowfeed_array};
 use super::guard::guard;
@@ -15,7 +16,7 @@ use crate::table::{Table, ensure_shard_count};
 pub(super) trait TableHandle {
     /// What messages call the argument.
     const NAME: &str;
-    type View: Deref<Target = Table>;
+    type View: Deref<Target = Table> + Clone + Into<Arc<Table>>;
 
     fn view(&self) -> &Self::View;
 }
@@ -26,6 +27,11 @@ pub(super) unsafe fn with<H: TableHandle>(
     call: impl FnOnce(&Table) -> Result<()>,
 ) -> rowfeed_status {
     guard(|| call(handle::get(table, H::NAME)?.view()))
+}
+
+/// The handle's table, for work that outlasts the call.
+pub(super) unsafe fn shared<H: TableHandle>(table: *const H) -> Result<Arc<Table>> {
+    Ok(handle::get(table, H::NAME)?.view().clone().into())
 }
 
 /// The tensors or stores of a list of shards.

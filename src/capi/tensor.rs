@@ -105,8 +105,9 @@ pub unsafe extern "C" fn rowfeed_tensor_new(
 /// to it show until an export or a GPU has copied it: from then on the tensor reads that copy.
 ///
 /// `release` is called exactly once, even if this call fails, on the thread that frees the last
-/// handle to need the rows. Rows that are not each contiguous, as in a transposed array, are
-/// copied and released at once. For rows on a GPU, this waits for the work queued there.
+/// handle to need the rows, or on one that is prefetching other rows of that handle from a file.
+/// Rows that are not each contiguous, as in a transposed array, are copied and released at once. For
+/// rows on a GPU, this waits for the work queued there.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_tensor_borrow(
     rows: *const rowfeed_array,

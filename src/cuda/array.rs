@@ -13,8 +13,9 @@ use cudarc::driver::sys::CUpointer_attribute::{
 };
 
 use super::gpu::{Context, Gpu};
+use super::memory::DeviceMemory;
 use super::stream::Stream;
-use crate::array::{Array, ArrayMut};
+use crate::array::{Array, ArrayMut, byte_size};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::host::memory;
@@ -61,6 +62,20 @@ impl<'a> DeviceArray<'a> {
             let managed = attribute(CU_POINTER_ATTRIBUTE_IS_MANAGED)?.is_some_and(|is| is != 0);
             ensure!(managed, InvalidArgument, "{name} claims GPU {ordinal}, but is on GPU {home}");
         }
+        Ok(Self { gpu, view })
+    }
+
+    /// A row-major array at the start of `memory`, which must be on that GPU and large enough.
+    pub(crate) fn over(
+        gpu: &'static Gpu,
+        memory: &'a DeviceMemory,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<Self> {
+        assert!(byte_size(dtype, shape)? <= memory.len);
+        let start = memory.address as *const u8;
+        // SAFETY: the view goes straight into a `DeviceArray`.
+        let view = unsafe { Array::new("rows", start, dtype, shape.to_vec(), None)? };
         Ok(Self { gpu, view })
     }
 

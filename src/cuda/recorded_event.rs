@@ -3,6 +3,8 @@
 //! A binding records one after every gather. So the CUDA event of a dropped one is kept with its
 //! [`Gpu`] for the next one, and recording allocates nothing.
 
+use std::ffi::c_void;
+
 use super::driver::Driver;
 use super::gpu::{Context, Gpu};
 use super::stream::{Event, Stream};
@@ -39,6 +41,16 @@ impl RecordedEvent {
     /// Whether the work before the event has run. It does not wait.
     pub(crate) fn query(&self) -> Result<bool> {
         self.gpu.enter()?.is_reached(self.event())
+    }
+
+    /// Makes the later work on `stream`, but not the host, wait for the event.
+    pub(crate) fn order_before(&self, stream: Stream) -> Result<()> {
+        self.gpu.enter()?.order_after(self.event(), stream)
+    }
+
+    /// The `CUevent`.
+    pub(crate) fn raw(&self) -> *mut c_void {
+        self.event().handle.cast()
     }
 
     fn event(&self) -> &Event {

@@ -70,7 +70,7 @@ impl Drop for OwnStream {
 /// A point in a stream.
 pub(crate) struct Event {
     primary: &'static PrimaryContext,
-    handle: CUevent,
+    pub(super) handle: CUevent,
 }
 
 // SAFETY: the handle is only passed to the driver, which lets any thread use an event.

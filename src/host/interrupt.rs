@@ -47,7 +47,7 @@ pub(crate) unsafe fn set(callback: Option<InterruptCallback>, context: *mut c_vo
 
 /// Runs `work`, in which [`check`] also fails once `stopped` is set. This is how the threads that
 /// help with a job hear of an interrupt, since only the caller has a hook.
-pub(super) fn with_stop_flag<T>(stopped: &AtomicBool, work: impl FnOnce() -> T) -> T {
+pub(crate) fn with_stop_flag<T>(stopped: &AtomicBool, work: impl FnOnce() -> T) -> T {
     struct RestoreFlag(*const AtomicBool);
 
     impl Drop for RestoreFlag {

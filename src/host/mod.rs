@@ -7,7 +7,7 @@
 //! - The process: `fork` (state that a child makes anew), `environment`, `float_mode`, `log`,
 //!   `interrupt`, `descriptor` (numbers that are safe to use) and `sockets`.
 //! - Threads: `thread` starts one, `thread_pool` lends some to a caller, and `parallel` spreads
-//!   tasks over them. `sort` is a sort that can be interrupted.
+//!   tasks over them. `sort` is a sort that can be interrupted, and `waitable` such a wait.
 //! - Memory: `limits` says how much is free, `memory` allocates within that, and `arrays` copies
 //!   callers' arrays. `mapping` maps pages, for `buffer` (recycled outputs), `scratch` (messages)
 //!   and `shared` (a `memfd`, named by a `token`). `lease` tells who still uses an export.
@@ -39,6 +39,7 @@ pub(crate) mod sort;
 pub(crate) mod thread;
 mod thread_pool;
 pub(crate) mod token;
+pub(crate) mod waitable;
 
 pub(crate) use environment::setting;
 pub(crate) use thread::start_library;

@@ -4,6 +4,7 @@
 use std::cell::Cell;
 use std::io;
 use std::mem::MaybeUninit;
+use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
 use std::thread::{self, JoinHandle};
 
@@ -11,6 +12,7 @@ use rustix::process::getpid;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
 use super::descriptor;
+use crate::error::{Result, error};
 
 /// A thread raises these on itself. Blocked, they would end the process without its handlers.
 const FAULTS: [i32; 6] =
@@ -76,6 +78,15 @@ pub(crate) fn spawn<T: Send + 'static>(
             on_start();
             work()
         })
+    })
+}
+
+/// Runs `work`, with a panic as an error.
+pub(crate) fn catch_panic(work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+    panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("a panic");
+        Err(error!(Internal, "internal error in rowfeed, please report it: {text}"))
     })
 }
 

@@ -21,7 +21,7 @@
 //! | `store` | [`Partitioned`], which owns all of the above |
 //! | `folders` | Splits tables into a folder for each partition, and loads one |
 //! | `connect`, `ipc` | The two ways to make a [`Partitioned`]: with the other ranks, or from a handle |
-//! | `waitable`, `fetch`, `fetch_queue` | A fetch in progress, and waiting for one or many |
+//! | `fetch` | Starts a one-sided lookup |
 
 mod assemble;
 mod book;
@@ -32,7 +32,6 @@ mod connect;
 mod credentials;
 mod exchange;
 mod fetch;
-mod fetch_queue;
 pub(crate) mod folders;
 #[cfg_attr(not(feature = "grpc"), path = "offline.rs")]
 mod grpc;
@@ -40,13 +39,10 @@ mod ipc;
 mod plan;
 mod store;
 mod table;
-mod waitable;
 
 pub(crate) use self::book::Book;
 pub(crate) use self::connect::Options;
 pub(crate) use self::exchange::ExchangeLookup;
-pub(crate) use self::fetch::Fetch;
-pub(crate) use self::fetch_queue::FetchQueue;
 pub(crate) use self::store::Partitioned;
 pub(crate) use self::table::PartitionedTable;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::{Book, ExchangeLookup, Fetch, Options, Partitioned, PartitionedTable};
+use super::{Book, ExchangeLookup, Options, Partitioned, PartitionedTable};
 use crate::array::{Array, ArrayMut};
 use crate::comm::{Comm, Communicator, threads};
 use crate::cuda::Stream;
@@ -100,7 +100,7 @@ impl Partitioned {
         for table in self.tables() {
             crate::fuzz::read_rows_by(&table.store, |ids, out| {
                 let ids = Input::Host(ids);
-                let fetch = Fetch::new(self, &table.name, &ids, Duration::MAX, Stream::LEGACY)?;
+                let fetch = self.fetch(&table.name, &ids, Duration::MAX, Stream::LEGACY)?;
                 fetch.read(Output::Host(out), Stream::LEGACY)
             })?;
         }

@@ -12,7 +12,7 @@ use super::groups::FlagsFingerprint;
 use super::options::{BatchLayout, Order, SamplerOptions};
 use crate::error::{Result, ensure, error};
 
-const VERSION: u64 = 1;
+pub(crate) const VERSION: u64 = 1;
 /// A state of ours has about 300 bytes.
 const MAX_BYTES: usize = 4096;
 
@@ -42,6 +42,11 @@ impl OrderSettings {
     pub(super) fn with_field(mut self, name: &'static str, value: impl Into<Value>) -> Self {
         self.extra_fields.push((name, value.into()));
         self
+    }
+
+    pub(super) fn copy(&self) -> Self {
+        let is_reference = AtomicBool::new(self.order() == Order::Reference);
+        Self { extra_fields: self.extra_fields.clone(), is_reference, ..*self }
     }
 
     pub(super) fn order(&self) -> Order {
@@ -132,12 +137,12 @@ impl SavedState {
         if is_reference { Order::Reference } else { Order::Elastic }
     }
 
-    fn field(&self, name: &str) -> Result<&Value> {
+    pub(crate) fn field(&self, name: &str) -> Result<&Value> {
         let missing = || error!(BadFormat, "the state has no {name}, so no sampler saved it");
         self.0.get(name).ok_or_else(missing)
     }
 
-    pub(super) fn number(&self, name: &str) -> Result<u64> {
+    pub(crate) fn number(&self, name: &str) -> Result<u64> {
         let value = self.field(name)?;
         value.as_u64().ok_or_else(|| {
             error!(BadFormat, "the state's {name} is {value}, but must be an integer from 0")

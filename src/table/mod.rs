@@ -11,7 +11,7 @@
 //! | Files | Job |
 //! |---|---|
 //! | `tensor`, `store`, `store_ids`, `builder` | The handles, and how each is made |
-//! | `lookup` | A gather: ids in, rows out |
+//! | `lookup`, `planned` | A gather: ids in, rows out, at once or in steps |
 //! | `read`, `merge` | Reads by row number, for k-means, indexes, files and the network |
 //! | `disk` | Brings rows from their files before they are copied |
 //! | `row_loop` | The loop that copies or decodes rows on the host |
@@ -37,6 +37,7 @@ pub(crate) mod look_ahead;
 mod lookup;
 mod merge;
 mod placement;
+mod planned;
 mod read;
 #[allow(unsafe_code)]
 mod row_loop;
@@ -64,6 +65,7 @@ use self::id_map::IdMap;
 pub(crate) use self::kind::HandleKind;
 pub(crate) use self::merge::{MergeSource, ROW_BITS, split_slot};
 use self::placement::Placement;
+pub(crate) use self::planned::PlannedGather;
 pub(crate) use self::shard::Place;
 use self::shards::Shards;
 pub(crate) use self::shards::{MAX_SHARDS, ensure_shard_count, row_bytes};

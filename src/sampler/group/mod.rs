@@ -76,6 +76,15 @@ impl GroupSampler {
         }
     }
 
+    pub(crate) fn batch_size(&self) -> usize {
+        self.options.layout.batch_size
+    }
+
+    /// The order in force, which a restore may change.
+    pub(crate) fn order(&self) -> Order {
+        self.settings.order()
+    }
+
     /// Writes all of this rank's samples in an epoch, as [`Self::slice`] does.
     pub(crate) fn epoch(
         &self,

@@ -21,8 +21,8 @@ mod player;
 mod reference;
 mod schedule;
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 pub(crate) use self::cuts::Cuts;
 use self::cuts::step_count;
@@ -40,7 +40,7 @@ use crate::host::interrupt;
 const INTERRUPT_INTERVAL: usize = 1 << 18;
 
 pub(crate) struct SequenceSampler {
-    input: SequenceInput,
+    input: Arc<SequenceInput>,
     settings: OrderSettings,
     /// Written only under the player's lock.
     steps: AtomicU64,
@@ -93,7 +93,22 @@ impl SequenceSampler {
         groups.split_into(global_batch)?;
         let steps = AtomicU64::new(0);
         let player = ProcessLocal::new();
-        Ok(Self { input: SequenceInput { groups, options, cuts }, settings, steps, player })
+        let input = Arc::new(SequenceInput { groups, options, cuts });
+        Ok(Self { input, settings, steps, player })
+    }
+
+    /// A sampler with the same order and step, which then moves on its own.
+    pub(crate) fn copy(&self) -> Self {
+        Self {
+            input: self.input.clone(),
+            settings: self.settings.copy(),
+            steps: AtomicU64::new(self.step()),
+            player: ProcessLocal::new(),
+        }
+    }
+
+    pub(crate) fn batch_size(&self) -> usize {
+        self.input.options.layout.batch_size
     }
 
     pub(crate) fn step(&self) -> u64 {

@@ -6,10 +6,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::fetch::Fetch;
-use super::waitable::Waitable;
+use super::future::Fetch;
 use crate::error::{Result, ensure};
 use crate::host::fork::Process;
+use crate::host::waitable::Waitable;
 
 pub(crate) struct FetchQueue {
     tags: Arc<Waitable<VecDeque<u64>>>,
@@ -34,10 +34,11 @@ impl FetchQueue {
     /// Has `tag` join the queue once the fetch is done.
     pub(crate) fn add(&self, fetch: &Fetch, tag: u64) -> Result<()> {
         let tags = self.tags()?.clone();
-        fetch.on_done(move || {
+        fetch.replies()?.on_done(Box::new(move || {
             tags.lock().push_back(tag);
             tags.notify_all();
-        })
+        }));
+        Ok(())
     }
 
     /// The oldest tag, if there is one within `timeout`.

@@ -6,35 +6,47 @@
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::fork::lock;
+use super::interrupt;
 use crate::error::Result;
-use crate::host::fork::lock;
-use crate::host::interrupt;
 
 /// How often a waiting thread looks for an interrupt.
 const TICK: Duration = Duration::from_millis(50);
 
-pub(super) struct Waitable<T> {
+#[derive(Default)]
+pub(crate) struct Waitable<T> {
     value: Mutex<T>,
     changed: Condvar,
 }
 
 impl<T> Waitable<T> {
-    pub(super) fn new(value: T) -> Self {
+    pub(crate) fn new(value: T) -> Self {
         Self { value: Mutex::new(value), changed: Condvar::new() }
     }
 
-    pub(super) fn lock(&self) -> MutexGuard<'_, T> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
         lock(&self.value)
     }
 
     /// Wakes those who wait. Call it after a change.
-    pub(super) fn notify_all(&self) {
+    pub(crate) fn notify_all(&self) {
         self.changed.notify_all();
+    }
+
+    /// [`Self::notify_all`] for a change that only one of those who wait can use.
+    pub(crate) fn notify_one(&self) {
+        self.changed.notify_one();
+    }
+
+    /// The value, once it is `ready`. It is for our own threads, since it sees no interrupt.
+    pub(crate) fn sleep_until(&self, ready: impl Fn(&T) -> bool) -> MutexGuard<'_, T> {
+        let waited = self.changed.wait_while(self.lock(), |value| !ready(value));
+        waited.unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The value, once it is `ready` or `timeout` has run out. The wait also ends at an interrupt,
     /// or when `check`, which runs now and then, fails.
-    pub(super) fn wait(
+    pub(crate) fn wait(
         &self,
         timeout: Duration,
         ready: impl Fn(&T) -> bool,

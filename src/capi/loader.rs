@@ -1,0 +1,357 @@
+//! The loader.
+
+use std::ffi::{c_char, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use super::array::{self, rowfeed_array};
+use super::batch::rowfeed_batch;
+use super::group_sampler::rowfeed_group_sampler;
+use super::guard::guard;
+use super::partitioned::{rowfeed_partitioned, seconds, text};
+use super::sequence_sampler::rowfeed_sequence_sampler;
+use super::sized::{self, Options, Versioned};
+use super::status::{self, ROWFEED_OK, rowfeed_status};
+use super::store::rowfeed_store;
+use super::table::{self, TableHandle};
+use super::tensor::rowfeed_tensor;
+use super::{handle, ptr};
+use crate::cuda::Stream;
+use crate::error::{Error, Kind, Result, ensure, error};
+use crate::host::float_mode;
+use crate::loader::{
+    self, BatchIds, CallbackSource, GroupSource, IdSource, Loader, LoaderTable, SequenceSource,
+};
+
+/// Hands out the batches of a source of ids, with their rows in one table or several. Threads of its
+/// own look the next batches up while the caller works on one.
+///
+/// A forked child goes on from its parent's place, on its own.
+pub struct rowfeed_loader(Loader);
+
+/// Where a rowfeed_batch_callback puts the ids of a batch.
+pub struct rowfeed_batch_ids {
+    /// For each table.
+    ids: Vec<Option<Arc<BatchIds>>>,
+    /// Of the first call that failed to set some.
+    failure: Option<Error>,
+}
+
+/// Gives the batch `step` of `epoch` to rowfeed_batch_ids_set. Setting no ids ends the epoch.
+///
+/// It is called inside rowfeed_loader_next, for steps in order, some batches before each is handed
+/// out. It must not use the loader. ROWFEED_ERROR_CANCELLED ends that call at once, and the step is
+/// asked for again. Any other failure is returned when the batch's turn comes. A saved state holds
+/// just an epoch and a step, so it resumes exactly if the ids depend on nothing else.
+pub type rowfeed_batch_callback = Option<
+    unsafe extern "C" fn(
+        context: *mut c_void,
+        epoch: u64,
+        step: i64,
+        ids: *mut rowfeed_batch_ids,
+    ) -> rowfeed_status,
+>;
+
+/// Options of the rowfeed_loader_new functions.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct rowfeed_loader_options {
+    /// Set by rowfeed_loader_options_init.
+    pub struct_size: usize,
+    /// How many batches are looked up while the caller works on one, from 0 to 1024. Each has a
+    /// thread, up to 16. Default 2.
+    pub ahead: i32,
+    /// The GPU to which the rows go, or -1, the default, for the host.
+    pub device: i32,
+    /// The seconds within which other ranks must answer, as for rowfeed_fetch_new. Default 60.
+    pub timeout: f64,
+}
+
+// SAFETY: numbers, without padding.
+unsafe impl Versioned for rowfeed_loader_options {}
+
+impl Options for rowfeed_loader_options {
+    const DEFAULT: Self = Self { struct_size: 0, ahead: 2, device: -1, timeout: 60.0 };
+}
+
+/// Where a loader stands.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct rowfeed_loader_info {
+    /// Set this to sizeof(rowfeed_loader_info).
+    pub struct_size: usize,
+    /// How many tables have been added.
+    pub table_count: usize,
+    /// The present epoch.
+    pub epoch: u64,
+    /// The step after that of the last batch handed out in it. Reading ahead does not count.
+    pub step: i64,
+    /// The batches in an epoch of a group sampler, or else -1.
+    pub steps: i64,
+    /// If the latest rowfeed_loader_next returned a batch's failure, that batch's step, or else -1.
+    pub failed_step: i64,
+}
+
+// SAFETY: integers, without padding.
+unsafe impl Versioned for rowfeed_loader_info {}
+
+unsafe fn new(source: Box<dyn IdSource>, options: *const rowfeed_loader_options) -> Result<Loader> {
+    let options = sized::read(options)?;
+    let options = loader::Options {
+        ahead: options.ahead.into(),
+        device: Some(options.device).filter(|&device| device != -1),
+        timeout: seconds(options.timeout, "timeout")?,
+    };
+    Loader::new(source, options)
+}
+
+/// Fills in the defaults. `struct_size` is sizeof *options.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_options_init(
+    options: *mut rowfeed_loader_options,
+    struct_size: usize,
+) -> rowfeed_status {
+    sized::init(options, struct_size)
+}
+
+/// Makes a loader, as yet without tables, whose ids come from `callback`. It starts at step 0 of
+/// epoch 0. Keep `context` valid while you ask it for batches.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_new(
+    callback: rowfeed_batch_callback,
+    context: *mut c_void,
+    options: *const rowfeed_loader_options,
+    loader: *mut *mut rowfeed_loader,
+) -> rowfeed_status {
+    handle::new(loader, "loader", || {
+        let callback = callback.ok_or_else(|| error!(InvalidArgument, "callback is NULL"))?;
+        let source = CallbackSource(Box::new(move |epoch, step, ids| {
+            let mut given =
+                handle::Tagged::new(rowfeed_batch_ids { ids: ids.to_vec(), failure: None });
+            let lent = handle::Tagged::handle(&raw mut given);
+            let returned = float_mode::with_callers(|| callback(context, epoch, step as i64, lent));
+            ids.clone_from_slice(&given.value.ids);
+            match given.value.failure {
+                Some(error) => Err(error),
+                None if returned == ROWFEED_OK => Ok(()),
+                None => Err(Error {
+                    kind: status::kind(returned).unwrap_or(Kind::InvalidArgument),
+                    message: format!("the source of ids has returned status {returned}"),
+                }),
+            }
+        }));
+        new(Box::new(source), options).map(rowfeed_loader)
+    })
+}
+
+/// Copies the ids of a batch, of any integer dtype and at least one axis, for the table that was
+/// added as number `table`, from 0, or with -1 for all tables.
+///
+/// Only for the callback that was given `batch`. Ids on a GPU are copied in the order of `stream`.
+/// If it fails, the batch fails with the same error.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_batch_ids_set(
+    batch: *mut rowfeed_batch_ids,
+    table: i64,
+    ids: *const rowfeed_array,
+    stream: *mut c_void,
+) -> rowfeed_status {
+    guard(|| {
+        let batch = handle::get_mut(batch, "batch")?;
+        let count = batch.ids.len();
+        let mut set = || {
+            ensure!(
+                (-1..count as i64).contains(&table),
+                InvalidArgument,
+                "table is {table}, but the loader has {count} tables"
+            );
+            let tables = if table < 0 { 0..count } else { table as usize..table as usize + 1 };
+            let ids = array::any_input(ids, "ids")?.to_host(Stream::from_raw(stream))?;
+            batch.ids[tables].fill(Some(Arc::new(BatchIds::copy_of(ids.array())?)));
+            Ok(())
+        };
+        set().inspect_err(|error| _ = batch.failure.get_or_insert_with(|| error.clone()))
+    })
+}
+
+/// rowfeed_loader_new for the epochs of a group sampler. The loader's state is a state of that
+/// sampler.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_new_group(
+    sampler: *const rowfeed_group_sampler,
+    options: *const rowfeed_loader_options,
+    loader: *mut *mut rowfeed_loader,
+) -> rowfeed_status {
+    handle::new(loader, "loader", || {
+        let source = GroupSource::new(handle::get(sampler, "sampler")?.0.clone());
+        new(Box::new(source), options).map(rowfeed_loader)
+    })
+}
+
+/// rowfeed_loader_new for the endless batches of a sequence sampler, from its present step on. The
+/// sampler stays at that step. The loader's state is a state of that sampler, and has no epoch.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_new_sequence(
+    sampler: *const rowfeed_sequence_sampler,
+    options: *const rowfeed_loader_options,
+    loader: *mut *mut rowfeed_loader,
+) -> rowfeed_status {
+    handle::new(loader, "loader", || {
+        let sampler = &handle::get(sampler, "sampler")?.0;
+        let mut loader = new(Box::new(SequenceSource::new(sampler)), options)?;
+        loader.seek(sampler.step() as i64)?;
+        Ok(rowfeed_loader(loader))
+    })
+}
+
+/// Stops the lookups in progress, waits for the loader's threads, and frees it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_free(loader: *mut rowfeed_loader) {
+    handle::free(loader);
+}
+
+unsafe fn add(
+    loader: *mut rowfeed_loader,
+    table: *const impl TableHandle,
+    name: *const c_char,
+) -> rowfeed_status {
+    guard(|| {
+        let table = LoaderTable::local(table::shared(table)?, ptr::optional_text(name, "name")?);
+        handle::get_mut(loader, "loader")?.0.add(table)
+    })
+}
+
+/// Adds a table, before the first batch. `name` is for messages, and may be NULL. Rows that the
+/// tensor borrows are read at any time until the loader is freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_add_tensor(
+    loader: *mut rowfeed_loader,
+    tensor: *const rowfeed_tensor,
+    name: *const c_char,
+) -> rowfeed_status {
+    add(loader, tensor, name)
+}
+
+/// As rowfeed_loader_add_tensor.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_add_store(
+    loader: *mut rowfeed_loader,
+    store: *const rowfeed_store,
+    name: *const c_char,
+) -> rowfeed_status {
+    add(loader, store, name)
+}
+
+/// Adds the table `name` of a partitioned store, whose rows come as by rowfeed_fetch_new.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_add_partitioned(
+    loader: *mut rowfeed_loader,
+    parts: *const rowfeed_partitioned,
+    name: *const c_char,
+) -> rowfeed_status {
+    guard(|| {
+        let parts = &handle::get(parts, "parts")?.parts;
+        let table = LoaderTable::partitioned(parts, text(name, "name")?)?;
+        handle::get_mut(loader, "loader")?.0.add(table)
+    })
+}
+
+/// Waits for the next batch, and puts a new handle for each of the loader's `count` tables in
+/// `batches`. At the end of an epoch it puts NULLs there, and moves to the start of the next epoch.
+///
+/// With rows on a GPU, the later work on `stream` waits for them, and the host does not.
+///
+/// A failure of the source or of a lookup is returned at the batch that caused it. That batch is not
+/// counted, so a state saved now resumes at it, and the next call gives the batch after it. After any
+/// other failure, such as an interrupt, the next call gives the batch that was due.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_next(
+    loader: *mut rowfeed_loader,
+    batches: *mut *mut rowfeed_batch,
+    count: usize,
+    stream: *mut c_void,
+) -> rowfeed_status {
+    guard(|| {
+        ptr::list(batches.cast_const(), count, "batches")?;
+        (0..count).for_each(|i| batches.add(i).write(null_mut()));
+        let loader = &mut handle::get_mut(loader, "loader")?.0;
+        let tables = loader.tables();
+        ensure!(
+            count == tables,
+            InvalidArgument,
+            "count is {count}, but there are {tables} tables"
+        );
+        for (i, batch) in loader.next(Stream::from_raw(stream))?.into_iter().flatten().enumerate() {
+            batches.add(i).write(handle::give(rowfeed_batch::new(batch)));
+        }
+        Ok(())
+    })
+}
+
+/// Moves to the start of `epoch`. A loader that is in that epoch, as after a restore, keeps its
+/// place, and so does that of a sequence sampler.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_set_epoch(
+    loader: *mut rowfeed_loader,
+    epoch: u64,
+) -> rowfeed_status {
+    guard(|| {
+        handle::get_mut(loader, "loader")?.0.set_epoch(epoch);
+        Ok(())
+    })
+}
+
+/// Makes the next batch that of `step` in the present epoch, whether it is ahead or behind.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_seek(
+    loader: *mut rowfeed_loader,
+    step: i64,
+) -> rowfeed_status {
+    guard(|| handle::get_mut(loader, "loader")?.0.seek(step))
+}
+
+/// The loader's place.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_get_info(
+    loader: *const rowfeed_loader,
+    info: *mut rowfeed_loader_info,
+) -> rowfeed_status {
+    guard(|| {
+        let loader = &handle::get(loader, "loader")?.0;
+        let value = rowfeed_loader_info {
+            struct_size: 0,
+            table_count: loader.tables(),
+            epoch: loader.place().epoch,
+            step: loader.place().step as i64,
+            steps: loader.steps().map_or(-1, |steps| steps as i64),
+            failed_step: loader.failed_step().map_or(-1, |step| step as i64),
+        };
+        sized::write(info, "info", value)
+    })
+}
+
+/// The state after the batches that have been handed out: a versioned JSON object of a few hundred
+/// bytes, without a NUL. Sets `*size`, and fills `state` unless it is NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_save(
+    loader: *const rowfeed_loader,
+    state: *mut c_char,
+    capacity: usize,
+    size: *mut usize,
+) -> rowfeed_status {
+    guard(|| {
+        let text = handle::get(loader, "loader")?.0.save()?;
+        ptr::put_list(text.as_bytes(), state.cast(), capacity, (size, "size"))
+    })
+}
+
+/// Moves to the place of a saved state. Fails, naming the difference, unless the loader's source is
+/// like the one that the state is of.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_restore(
+    loader: *mut rowfeed_loader,
+    state: *const c_char,
+    size: usize,
+) -> rowfeed_status {
+    guard(|| handle::get_mut(loader, "loader")?.0.restore(ptr::list(state.cast(), size, "state")?))
+}

@@ -1,0 +1,34 @@
+//! The loader: a source's batches of ids, looked up ahead of the training step.
+//!
+//! The caller's thread asks the source for ids, so a callback needs no lock. Worker threads do the
+//! rest of each lookup: they plan it, wait for the disk and the network, and copy the rows into
+//! memory of the batch's own. Batches are handed out in the source's order, each with its own error.
+//!
+//! | File | What it does |
+//! |---|---|
+//! | `source` | What a source of ids is, and a place in one |
+//! | `samplers`, `callback` | The sources |
+//! | `gpu_memory` | The GPU memory of batches, and when it may be used again |
+//! | `batch` | What is handed out |
+//! | `lookup` | From the ids of a batch to its rows in each table |
+//! | `workers` | The threads that run those lookups |
+//! | `pipeline` | [`Loader`], which keeps the batches in order and counts them |
+
+mod batch;
+mod callback;
+mod gpu_memory;
+mod lookup;
+mod pipeline;
+mod samplers;
+mod source;
+mod workers;
+
+pub(crate) use self::batch::{Batch, BatchRows};
+pub(crate) use self::callback::CallbackSource;
+pub(crate) use self::lookup::LoaderTable;
+pub(crate) use self::pipeline::{Loader, Options};
+pub(crate) use self::samplers::{GroupSource, SequenceSource};
+pub(crate) use self::source::{BatchIds, IdSource};
+
+#[cfg(test)]
+mod tests;

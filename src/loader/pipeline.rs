@@ -1,0 +1,231 @@
+//! The loader itself. It keeps the batches that are read ahead in the source's order, and counts
+//! those that it hands out.
+//!
+//! Each call for a batch first asks the source for more, until `ahead` follow the one that is due.
+//! The end of an epoch and a failure of the source wait their turn in the same queue.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::batch::Batch;
+use super::gpu_memory::BatchMemoryPool;
+use super::lookup::{BatchLookup, LoaderTable};
+use super::source::{BatchPlace, IdSource};
+use super::workers::{BatchTask, Workers};
+use crate::cuda::Stream;
+use crate::cuda::array::refuse_capture;
+use crate::error::{Error, Kind, Result, ensure};
+
+const MAX_AHEAD: i64 = 1024;
+const MAX_THREADS: usize = 16;
+
+pub(crate) struct Options {
+    /// How many batches are looked up while the caller works on one.
+    pub(crate) ahead: i64,
+    /// The GPU for the rows. Without one they go to the host.
+    pub(crate) device: Option<i32>,
+    /// For each fetch from other ranks.
+    pub(crate) timeout: Duration,
+}
+
+/// What the source has answered for a place.
+enum Upcoming {
+    Batch(Arc<BatchTask>),
+    Failure(BatchPlace, Error),
+    End,
+}
+
+pub(crate) struct Loader {
+    source: Box<dyn IdSource>,
+    lookup: BatchLookup,
+    ahead: usize,
+    /// After the last batch that was handed out. This is what a state holds.
+    place: BatchPlace,
+    /// The next place to ask the source for.
+    asked: BatchPlace,
+    upcoming: VecDeque<Upcoming>,
+    /// Started by the first call for a batch, in each process anew.
+    workers: Option<Workers>,
+    failed_step: Option<u64>,
+}
+
+impl Loader {
+    pub(crate) fn new(source: Box<dyn IdSource>, options: Options) -> Result<Self> {
+        let Options { ahead, device, timeout } = options;
+        ensure!(
+            (0..=MAX_AHEAD).contains(&ahead),
+            InvalidArgument,
+            "ahead is {ahead}, but must be from 0 to {MAX_AHEAD}"
+        );
+        let ahead = ahead as usize;
+        let gpu_memory = match device {
+            Some(ordinal) => Some(BatchMemoryPool::new(ordinal, ahead.min(MAX_THREADS) + 1)?),
+            None => None,
+        };
+        Ok(Self {
+            source,
+            lookup: BatchLookup { tables: Vec::new(), gpu_memory, timeout },
+            ahead,
+            place: BatchPlace::default(),
+            asked: BatchPlace::default(),
+            upcoming: VecDeque::new(),
+            workers: None,
+            failed_step: None,
+        })
+    }
+
+    pub(crate) fn add(&mut self, table: LoaderTable) -> Result<()> {
+        ensure!(
+            self.workers.is_none(),
+            InvalidArgument,
+            "the loader has begun to read; add all tables before the first batch"
+        );
+        self.lookup.tables.push(table);
+        Ok(())
+    }
+
+    pub(crate) fn tables(&self) -> usize {
+        self.lookup.tables.len()
+    }
+
+    /// The place after the last batch that was handed out.
+    pub(crate) fn place(&self) -> BatchPlace {
+        self.place
+    }
+
+    /// The batches in an epoch, if the source knows.
+    pub(crate) fn steps(&self) -> Option<u64> {
+        self.source.steps()
+    }
+
+    /// The batch whose error the latest [`Self::next`] returned, if it was a batch's.
+    pub(crate) fn failed_step(&self) -> Option<u64> {
+        self.failed_step
+    }
+
+    /// The next batch of each table, for work on `stream`. At the end of an epoch it gives `None`,
+    /// and moves to the start of the next.
+    ///
+    /// A batch that fails is not counted, and the next call gives the one after it. After any other
+    /// error, such as an interrupt, the next call gives the same batch.
+    pub(crate) fn next(&mut self, stream: Stream) -> Result<Option<Vec<Batch>>> {
+        self.failed_step = None;
+        ensure!(self.tables() > 0, InvalidArgument, "the loader has no tables; add at least one");
+        if let Some(pool) = &self.lookup.gpu_memory {
+            refuse_capture(&pool.gpu.enter()?, stream, "taking a batch from a loader")?;
+        }
+        self.start_workers();
+        self.read_ahead()?;
+        let workers = self.workers.as_ref().expect("they have been started");
+        let (place, outcome) = match self.upcoming.front().expect("the source has been asked") {
+            Upcoming::Batch(task) => (task.place, workers.finish(task)?),
+            Upcoming::Failure(place, error) => (*place, Err(error.clone())),
+            Upcoming::End => {
+                self.upcoming.clear();
+                self.place = BatchPlace::new(self.place.epoch.wrapping_add(1), 0);
+                self.asked = self.place;
+                return Ok(None);
+            }
+        };
+        self.upcoming.pop_front();
+        let handed = outcome.and_then(|mut batches| {
+            batches.iter_mut().try_for_each(|batch| batch.hand_to(stream))?;
+            Ok(batches)
+        });
+        match handed {
+            Ok(batches) => {
+                self.place = place.next();
+                Ok(Some(batches))
+            }
+            Err(error) => {
+                self.failed_step = Some(place.step);
+                Err(error.about(format_args!("batch {}", place.step)))
+            }
+        }
+    }
+
+    /// Makes sure that this process has workers. A forked child looks its parent's tasks up again.
+    fn start_workers(&mut self) {
+        if self.workers.as_ref().is_some_and(|workers| !workers.are_inherited()) {
+            return;
+        }
+        let workers = Workers::start(&self.lookup, self.ahead.min(MAX_THREADS));
+        for upcoming in &mut self.upcoming {
+            if let Upcoming::Batch(task) = upcoming {
+                let again = workers.submit(task.place, task.ids.clone());
+                std::mem::forget(std::mem::replace(task, again));
+            }
+        }
+        self.workers = Some(workers);
+    }
+
+    /// Asks the source for the batch that is due and those ahead of it. It stops at an end, and at
+    /// a failure until the caller has heard of that.
+    fn read_ahead(&mut self) -> Result<()> {
+        let workers = self.workers.as_ref().expect("they have been started");
+        while self.upcoming.len() <= self.ahead
+            && matches!(self.upcoming.back(), None | Some(Upcoming::Batch(_)))
+        {
+            let place = self.asked;
+            self.upcoming.push_back(match self.source.ids(place, self.lookup.tables.len()) {
+                Ok(Some(ids)) => Upcoming::Batch(workers.submit(place, ids)),
+                Ok(None) => Upcoming::End,
+                Err(error) if error.kind == Kind::Cancelled => return Err(error),
+                Err(error) => Upcoming::Failure(place, error),
+            });
+            self.asked = place.next();
+        }
+        Ok(())
+    }
+
+    /// Moves to the start of `epoch`, unless the loader is in that epoch, as after a restore.
+    pub(crate) fn set_epoch(&mut self, epoch: u64) {
+        if self.source.has_epochs() && epoch != self.place.epoch {
+            self.move_to(BatchPlace::new(epoch, 0));
+        }
+    }
+
+    /// Makes the next batch that of `step` in the present epoch.
+    pub(crate) fn seek(&mut self, step: i64) -> Result<()> {
+        let last = self.steps().unwrap_or(i64::MAX as u64);
+        ensure!(
+            u64::try_from(step).is_ok_and(|step| step <= last),
+            InvalidArgument,
+            "step is {step}, but must be from 0 to {last}"
+        );
+        self.move_to(BatchPlace::new(self.place.epoch, step as u64));
+        Ok(())
+    }
+
+    pub(crate) fn save(&self) -> Result<String> {
+        self.source.save(self.place)
+    }
+
+    pub(crate) fn restore(&mut self, state: &[u8]) -> Result<()> {
+        let place = self.source.restore(state)?;
+        self.move_to(place);
+        Ok(())
+    }
+
+    fn move_to(&mut self, place: BatchPlace) {
+        self.stop();
+        self.place = place;
+        self.asked = place;
+    }
+
+    /// Ends the workers, and drops what was read ahead.
+    fn stop(&mut self) {
+        let upcoming = std::mem::take(&mut self.upcoming);
+        if self.workers.take().is_some_and(|workers| workers.are_inherited()) {
+            // A thread that is not here may have been writing a task's outcome.
+            std::mem::forget(upcoming);
+        }
+    }
+}
+
+impl Drop for Loader {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
