@@ -1,15 +1,17 @@
-"""Batches per second from a DataLoader that samples neighbours and looks up their rows."""
+"""Loaders: a DataLoader that samples neighbours or takes single rows, and ours over a cold file."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import rowfeed
 import torch
 
-from benches import harness
+from benches import cold, harness
 
 NODES = 1 << 21
 WIDTH = 128
@@ -19,6 +21,9 @@ SIZES = {"small": (32, 400), "large": (1024, 24)}
 FANOUT = 10
 PLAIN = "Plain `DataLoader`"
 FAST = "Workers send ids, `store[ids]` in the trainer"
+# The batches of a pass over the cold file, and the ids in each.
+COLD_BATCHES = (40, 2500)
+OVERLAP_TARGET = 1.2
 Step = Callable[[Any], Any]
 
 
@@ -87,8 +92,7 @@ def measure(
     }
 
 
-def run(settings: harness.Settings) -> Iterator[harness.Table]:
-    torch.set_num_threads(settings.threads)
+def neighbours(sizes: Iterable[str], settings: harness.Settings) -> harness.Table:
     result = harness.Table(
         "Batches per second, end to end",
         ["Rows in a batch", "Pattern", "Workers", "Batches/s", "Speed-up"],
@@ -99,14 +103,103 @@ def run(settings: harness.Settings) -> Iterator[harness.Table]:
     table = torch.arange(NODES, dtype=torch.float32)[:, None].repeat(1, WIDTH)
     store = rowfeed.FeatureStore(rowfeed.UnifiedTensor(table, copy=True))
     graph = np.random.default_rng(0).integers(NODES, size=(NODES, DEGREE), dtype=np.int32)
-    for seeds, batches in map(SIZES.__getitem__, settings.workloads):
+    for seeds, batches in map(SIZES.__getitem__, sizes):
         ids_of = functools.partial(sample, graph, seeds)
         rates = measure(table, store, ids_of, batches, settings)
         for name, (rate, workers) in rates.items():
             ratio, _ = harness.speedup(rate / rates[PLAIN][0])
             result.add(f"{len(ids_of(0)):,}", name, str(workers), f"{rate:,.0f}", ratio)
-    yield result
+    return result
+
+
+def spin(seconds: float) -> None:
+    """A step that keeps a core and the GIL."""
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
+
+
+def cold_pass(batches: Any, ahead: bool, step: Callable[[], object]) -> float:
+    """The seconds of a loop over the cold file, with a `Loader` or with `store[ids]`."""
+    path = cold.table_file()
+    cold.make_cold(path)
+    store = rowfeed.FeatureStore.open(path)
+    source = rowfeed.Loader(store, batches) if ahead else ((ids, store[ids]) for ids in batches)
+    received = []
+    start = time.perf_counter()
+    for _, rows in source:
+        received.append(rows[:, -1].copy())
+        step()
+    seconds = time.perf_counter() - start
+    expected = cold.rows_of(batches.ravel())[:, -1]
+    harness.all_equal({"the file": expected, "the loop": np.concatenate(received)})
+    return seconds
+
+
+def overlap(settings: harness.Settings) -> harness.Table:
+    count, size = COLD_BATCHES
+    result = harness.Table(
+        "A loop whose step takes as long as its cold reads",
+        ["Step", "Reads", "Steps", "`store[ids]`", "`Loader`", "Of the longer", "Target"],
+        note=f"{count} batches of {size:,} uniform ids from a cold 4 GiB file, in rows of 512 "
+        "bytes. Each repeat times the reads alone, and gives its steps that long in all.",
+    )
+    batches = np.random.default_rng(0).integers(cold.ROWS, size=COLD_BATCHES)
+    cold_pass(batches, False, lambda: None)
+    for name, wait in {"Waits, as for a GPU": time.sleep, "Holds the GIL": spin}.items():
+        turns = []
+        for _ in range(settings.repeats):
+            reads = cold_pass(batches, False, lambda: None)
+            step = functools.partial(wait, reads / count)
+            start = time.perf_counter()
+            for _ in range(count):
+                step()
+            steps = time.perf_counter() - start
+            plain = cold_pass(batches, False, step)
+            ours = cold_pass(batches, True, step)
+            turns.append((reads, steps, plain, ours, ours / max(reads, steps)))
+        *seconds, ratio = map(statistics.median, zip(*turns, strict=True))
+        verdict = harness.verdict(f"at most {OVERLAP_TARGET}x", ratio <= OVERLAP_TARGET)
+        result.add(name, *map(harness.duration, seconds), f"{ratio:.2f}x", verdict)
+    return result
+
+
+def shuffled_pass(dataset: Any, batch_size: int) -> float:
+    generator = torch.Generator().manual_seed(0)
+    loader = torch.utils.data.DataLoader(dataset, batch_size, shuffle=True, generator=generator)
+    return math.fsum(float(rows[0, 0]) for rows in loader)
+
+
+def as_dataset(settings: harness.Settings) -> harness.Table:
+    table = torch.arange(100_000, dtype=torch.float32)[:, None].repeat(1, WIDTH)
+    result = harness.Table(
+        "A store as a `DataLoader`'s data set",
+        ["Batch size", "`DataLoader(tensor)`", "`DataLoader(store)`", "Speed-up"],
+        note=f"A shuffled epoch of {len(table):,} rows of {WIDTH} f32, without workers, and with "
+        "the default collate function.",
+    )
+    datasets = {"tensor": table, "store": rowfeed.FeatureStore(table)}
+    for size in (32, 1024):
+        runs = {
+            name: functools.partial(shuffled_pass, rows, size) for name, rows in datasets.items()
+        }
+        seconds = harness.median_times(runs, check=harness.all_equal, repeats=settings.repeats)
+        ratio, _ = harness.speedup(seconds["tensor"] / seconds["store"])
+        result.add(f"{size:,}", *map(harness.duration, seconds.values()), ratio)
+    return result
+
+
+OTHERS = {"overlap": overlap, "dataset": as_dataset}
+
+
+def run(settings: harness.Settings) -> Iterator[harness.Table]:
+    torch.set_num_threads(settings.threads)
+    if sizes := [name for name in settings.workloads if name in SIZES]:
+        yield neighbours(sizes, settings)
+    for name in settings.workloads:
+        if name in OTHERS:
+            yield OTHERS[name](settings)
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, SIZES, run, packages=["torch"])
+    harness.main(__doc__, [*SIZES, *OTHERS], run, packages=["torch"])

@@ -8,11 +8,13 @@ modules, in reading order:
 - `_arrays`, with `_dtypes`, `_plain_arrays`, `_producers`, `_cuda` and `_in_flight`: arrays as C
   sees them.
 - `_handle`: a C object, and the arrays that it borrows.
+- `_fetch` and `_fetch_output`: a lookup in the background, as a future.
 - `_table`, then `_tensor` and `_store`: tables. `_pickles` and `_multiprocessing` send them.
 - `_comm`, with an engine in each `_comm_*` module, and `_ctrl_c`: collectives between ranks.
 - `_arguments`, then `_cluster`, `_index` and `_index_builder`: k-means and indexes.
 - `_sampler`, then the `_sampler_*` modules: samplers, and how they follow loaders and trainers.
 - `_partitioned`, then the `_partitioned_*` modules: tables over many ranks.
+- `_loader_sources`, the other `_loader_*` modules, then `_loader`: batches looked up ahead.
 - `compat`, `pyg` and `_cli`: other libraries' interfaces, and the command.
 """
 
@@ -26,6 +28,7 @@ from ._library import __version__ as __version__
 from ._library import get_threads as get_threads
 from ._library import set_threads as set_threads
 from ._library import thread_limit as thread_limit
+from ._loader import Loader as Loader
 from ._partitioned import *  # noqa: F403
 from ._partitioned_books import *  # noqa: F403
 from ._paths import get_include as get_include

@@ -325,23 +325,31 @@ def keep_until_done(views: Iterable[View], gpu: int, stream: Any) -> None:
 def empty(shape: tuple[int, ...], dtype: str, torch: bool) -> Array:
     """An uninitialised result. A large one goes back to a pool when its last view dies."""
     size = math.prod(shape) * _dtypes.size(dtype)
+    if size >= _POOLED_BYTES:
+        out = ffi.new(_BUFFER_OUT)
+        check(lib.rowfeed_buffer_new(min(size, sys.maxsize), out))
+        buffer = ffi.gc(out[0], lib.rowfeed_buffer_free)
+        return over(lib.rowfeed_buffer_get_data(buffer), size, buffer, shape, dtype, torch)
     if torch:
         module = sys.modules["torch"]
-        if size < _POOLED_BYTES:
-            return module.empty(shape, dtype=getattr(module, dtype), device="cpu")
-        return module.frombuffer(_pooled(size), dtype=getattr(module, dtype)).view(shape).detach()
-    if size < _POOLED_BYTES:
-        return np.empty(shape, _dtypes.to_numpy(dtype))
-    return np.ndarray(shape, _dtypes.to_numpy(dtype), _pooled(size))
+        return module.empty(shape, dtype=getattr(module, dtype), device="cpu")
+    return np.empty(shape, _dtypes.to_numpy(dtype))
 
 
-def _pooled(size: int) -> Any:
-    out = ffi.new(_BUFFER_OUT)
-    check(lib.rowfeed_buffer_new(min(size, sys.maxsize), out))
-    buffer = ffi.gc(out[0], lib.rowfeed_buffer_free)
-    # This destructor only holds the buffer. One in Python would swallow a Ctrl-C, and leak.
-    data = ffi.gc(lib.rowfeed_buffer_get_data(buffer), {None: buffer}.get)
-    return ffi.buffer(data, size)
+def over(
+    data: CData, size: int, owner: object, shape: tuple[int, ...], dtype: str, torch: bool
+) -> Array:
+    """A result in host memory of the library's, which is not empty. It keeps `owner` alive."""
+    # This destructor only holds the owner. One in Python would swallow a Ctrl-C, and leak.
+    memory = ffi.buffer(ffi.gc(data, {None: owner}.get), size)
+    if torch:
+        module = sys.modules["torch"]
+        return module.frombuffer(memory, dtype=getattr(module, dtype)).view(shape).detach()
+    return np.ndarray(shape, _dtypes.to_numpy(dtype), memory)
+
+
+def as_torch(array: Array) -> Array:
+    return sys.modules["torch"].from_numpy(array)
 
 
 def quick_gather(

@@ -1,7 +1,7 @@
 """GPUs and streams as callers name them.
 
 It turns a device into an ordinal and a stream into its handle. The defaults are PyTorch's current
-ones if the program has started PyTorch's CUDA. Only `empty`, for a result on a GPU, needs PyTorch.
+ones if the program has started PyTorch's CUDA. Only a result on a GPU needs PyTorch.
 """
 
 import contextlib
@@ -69,6 +69,33 @@ def empty(shape: tuple[int, ...], dtype: str, gpu: int, stream: Any = None) -> A
         if isinstance(cause, torch.cuda.OutOfMemoryError):
             raise
         raise DeviceError(f"PyTorch cannot allocate a result on GPU {gpu}: {cause}") from None
+
+
+class Memory:
+    """Bytes on a GPU, for other libraries to borrow. They last as long as `owner`."""
+
+    def __init__(self, address: int, size: int, owner: object) -> None:
+        self.size = size
+        self._owner = owner
+        self.__cuda_array_interface__ = {
+            "version": 2,
+            "data": (address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+        }
+
+
+def tensor_over(memory: Memory, shape: tuple[int, ...], dtype: str, gpu: int) -> Any:
+    """A tensor that is that memory, and keeps it alive."""
+    import torch
+
+    if memory.size == 0:
+        return empty(shape, dtype, gpu)
+    try:
+        raw = torch.as_tensor(memory, device=torch.device("cuda", gpu))
+    except (AssertionError, RuntimeError) as cause:
+        raise DeviceError(f"PyTorch cannot take a result on GPU {gpu}: {cause}") from None
+    return raw.view(getattr(torch, dtype)).view(shape).detach()
 
 
 def release_scratch() -> None:

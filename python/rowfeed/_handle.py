@@ -11,7 +11,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
-from ._arrays import Array
+from ._arrays import Array, can_move
 from ._errors import ArgumentError
 from ._library import CData, result
 
@@ -137,6 +137,11 @@ class Handle:
     @property
     def follows_moves(self) -> bool:
         return self._make is not None
+
+    @property
+    def can_move(self) -> bool:
+        """Whether PyTorch could free rows that the C object reads. No other thread may read it."""
+        return self.follows_moves and any(map(can_move, self.lenders.tensors))
 
     def stop_following(self) -> None:
         """For after an export, from when on the C object reads its own copy of the rows."""

@@ -6,11 +6,12 @@ An exception in a callback is kept until the C function has returned, and is the
 """
 
 import contextlib
+import functools
 import logging
 import operator
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from ._errors import BY_STATUS, ArgumentError, DTypeError, Error
@@ -39,9 +40,9 @@ def _hold(_type: object, exception: BaseException, _traceback: object) -> None:
     _thread.raised = exception
 
 
-def callback(signature: str, function: Callable[..., int]) -> CData:
-    """A C callback. If it raises, C sees 1, and the call that ran it raises that exception."""
-    return ffi.callback(signature, function, error=1, onerror=_hold)
+def callback(signature: str, function: Callable[..., int], error: int = 1) -> CData:
+    """A C callback. If it raises, C sees `error`, and the call that ran it raises the exception."""
+    return ffi.callback(signature, function, error=error, onerror=_hold)
 
 
 def check(status: int) -> None:
@@ -95,6 +96,19 @@ def create(kind: str, function: Callable[..., int], *arguments: object) -> CData
         call(function, *arguments, out)
     finally:  # Ctrl-C may come just after a success
         handle = ffi.gc(out[0], getattr(lib, f"rowfeed_{kind}_free"))
+    return handle
+
+
+def owned(make: Callable[..., int], arguments: Sequence[object], kind: str, uses: object) -> CData:
+    """A new `rowfeed_<kind>`. What it `uses` outlives it."""
+    out = ffi.new(f"rowfeed_{kind} **")
+    # Not a lambda: Ctrl-C in a destructor's Python code is lost, and so is the rest of that code.
+    free = functools.partial(getattr(lib, f"rowfeed_{kind}_free"))
+    vars(free)["uses"] = uses
+    try:
+        call(make, *arguments, out)
+    finally:  # Ctrl-C may come just after a success
+        handle = ffi.gc(out[0], free)
     return handle
 
 

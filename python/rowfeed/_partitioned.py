@@ -2,8 +2,7 @@
 
 The library plans and makes every lookup. This module turns arguments into C arrays, makes room for
 the results, and keeps alive whatever the library's server reads. Books and names are in
-`_partitioned_books`, a fetch's future in `_partitioned_fetch`, and its result in
-`_partitioned_output`.
+`_partitioned_books`, a fetch's future in `_fetch`, and its result in `_fetch_output`.
 """
 
 import functools
@@ -19,6 +18,8 @@ from . import _arrays, _comm, _ctrl_c, _cuda, _dtypes, _multiprocessing
 from ._arrays import Array, View
 from ._comm import Communicator
 from ._errors import ArgumentError, DTypeError, IdError
+from ._fetch import FetchFuture
+from ._fetch_output import FetchOutput
 from ._handle import NO_LENDERS, Handle
 from ._library import (
     CData,
@@ -31,19 +32,18 @@ from ._library import (
     lib,
     listed,
     options,
+    owned,
     result,
     text,
 )
 from ._partitioned_books import Name, decode, encode, unpack
-from ._partitioned_fetch import FetchFuture
-from ._partitioned_output import FetchOutput
 from ._store import FeatureStore
 
 __all__ = ["PartitionedStore"]
 
 N = TypeVar("N", bound=Name)
 
-_TIMEOUT = 60.0
+TIMEOUT = 60.0
 # What `_adopt` sets. Any other attribute is a subclass's or the user's, and goes to workers.
 _OURS = {"_handle", "_comm", "_tables", "names", "partition", "address"}
 
@@ -130,7 +130,7 @@ class PartitionedStore:
         stores: Mapping[bytes, FeatureStore] = {},
     ) -> "PartitionedStore":
         # The server reads the stores' borrowed rows for as long as the C object lives.
-        self._handle = _owned(make, arguments, "partitioned", (comm, stores))
+        self._handle = owned(make, arguments, "partitioned", (comm, stores))
         self._comm = comm
         info = self._info()
         self.partition = info.partition
@@ -237,7 +237,7 @@ class PartitionedStore:
         out: Array = None,
         device: Any = None,
         stream: Any = None,
-        timeout: float | None = _TIMEOUT,
+        timeout: float | None = TIMEOUT,
     ) -> Future[Array]:
         """Starts a lookup in which other ranks take part only through their servers.
 
@@ -262,8 +262,8 @@ class PartitionedStore:
         self, table: _PartitionedTable, ids: View, stream: Any, timeout: float | None
     ) -> CData:
         queue = _cuda.stream_handle(stream, ids.gpu)
-        arguments = self._handle, table.name, ids.pointer, _seconds(timeout), queue
-        return _owned(lib.rowfeed_fetch_new, arguments, "fetch", self._handle)
+        arguments = self._handle, table.name, ids.pointer, seconds(timeout), queue
+        return owned(lib.rowfeed_fetch_new, arguments, "fetch", self._handle)
 
     def __getitem__(self, key: tuple[Name, Array]) -> Array:
         """`parts[name, ids]` fetches and waits."""
@@ -272,7 +272,7 @@ class PartitionedStore:
         table = self._table(key[0])
         view = _arrays.integers(key[1], "ids")
         output = FetchOutput(table.room_for(view, _result_gpu(view, None), None), False, None)
-        output.fill(self._start(table, view, None, _TIMEOUT), in_background=False)
+        output.fill(self._start(table, view, None, TIMEOUT), in_background=False)
         return output.array
 
     __iter__ = None
@@ -289,7 +289,7 @@ class PartitionedStore:
 
         It is not collective: close only when no other rank will fetch from this one.
         """
-        call(lib.rowfeed_partitioned_close, self._handle, _seconds(timeout))
+        call(lib.rowfeed_partitioned_close, self._handle, seconds(timeout))
 
     def __enter__(self) -> "PartitionedStore":
         return self
@@ -339,19 +339,6 @@ class PartitionedStore:
         return self
 
 
-def _owned(make: Callable[..., int], arguments: Sequence[object], kind: str, uses: object) -> CData:
-    """A new `rowfeed_<kind>`. What it `uses` outlives it."""
-    out = ffi.new(f"rowfeed_{kind} **")
-    # Not a lambda: Ctrl-C in a destructor's Python code is lost, and so is the rest of that code.
-    free = functools.partial(getattr(lib, f"rowfeed_{kind}_free"))
-    vars(free)["uses"] = uses
-    try:
-        call(make, *arguments, out)
-    finally:  # Ctrl-C may come just after a success
-        handle = ffi.gc(out[0], free)
-    return handle
-
-
 def _result_gpu(ids: View, device: Any) -> int | None:
     if device is not None:
         return _cuda.ordinal(device)
@@ -399,7 +386,7 @@ def _options(
     return settings, address
 
 
-def _seconds(timeout: object) -> float:
+def seconds(timeout: object) -> float:
     if type(timeout) is not float and not isinstance(timeout, numbers.Real | None):
         raise DTypeError(f"timeout is {timeout!r}, but must be a number of seconds, or None")
     return float("inf" if timeout is None else timeout)

@@ -18,7 +18,7 @@ from ._sampler_lightning import Training
 _LIGHTNING = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 _FRAMEWORKS = ("torch.utils.data.", "torchdata.", "accelerate.", *_LIGHTNING)
 # These modules call a data set or a hook. A sampler that such code uses is not their loader's.
-_BOUNDARIES = (".data._utils.fetch", ".data._utils.worker", ".trainer.call")
+_BOUNDARIES = (".data._utils.fetch", ".data._utils.worker", ".trainer.call", "._loader_iterables")
 # A class takes the role of the first of its bases that is named here.
 _ROLES = {
     "BatchSampler": "batcher",

@@ -246,11 +246,23 @@ class GroupSampler(Sampler):
     def _batches(self, marked: bool) -> Iterator[list[Any]]:
         return self._pass(batched=True, marked=marked)
 
-    def _pass(self, batched: bool, marked: bool) -> _Pass:
+    def _choose_place(self) -> None:
         # A loader makes iterators that it never reads, so only reading one uses up a resume.
         if not self._place.resume:
             chosen = self._place.chosen or self._place.repeats
             self._place = _Place(self._next_epoch(self._reshuffles), chosen=chosen)
+
+    def _start_loader_pass(self) -> _Place:
+        """Where a pass of a `rowfeed.Loader` starts. That takes the batches from C by itself."""
+        self._choose_place()
+        place = self._place
+        callers = Callers(self)
+        self._begin_pass(callers)
+        place.position = self._follow_callers(callers, place, place.position, True, copies=1)
+        return place
+
+    def _pass(self, batched: bool, marked: bool) -> _Pass:
+        self._choose_place()
         items = _Pass.from_iterable(self._start(self._place, self._place.position, batched, marked))
         assert isinstance(items, _Pass)
         items.sampler = self
@@ -268,6 +280,14 @@ class GroupSampler(Sampler):
     def _set_up(self, place: _Place, position: int, batched: bool, marked: bool) -> Iterator[Any]:
         callers = Callers(self)
         copies = self._begin_pass(callers)
+        position = self._follow_callers(callers, place, position, batched, copies)
+        items = self._items(place, position, batched, marked)
+        return items if copies == 1 else repeated(items, callers.loader_batch_size or 1, copies)
+
+    def _follow_callers(
+        self, callers: Callers, place: _Place, position: int, batched: bool, copies: int
+    ) -> int:
+        """Ties a new pass to its loader and its trainer. Returns the position where it starts."""
         if position > self._length:  # the world has grown since a seek
             self._position(position // self.batch_size)
         items_per_batch = callers.loader_batch_size or 1
@@ -297,8 +317,7 @@ class GroupSampler(Sampler):
         place.chosen = False
         if place is self._place or place is self._set_aside:
             self._set_aside = None
-        items = self._items(place, position, batched, marked)
-        return items if copies == 1 else repeated(items, items_per_batch, copies)
+        return position
 
     def _follow_counter(
         self, counter: Callable[[], int], place: _Place, first: int, size: int, callers: Callers

@@ -10,6 +10,7 @@ import math
 import threading
 import types
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -17,8 +18,10 @@ import numpy as np
 from . import _arrays, _cuda, _dtypes, _in_flight, _multiprocessing, _pickles
 from ._arrays import Array, View
 from ._errors import DTypeError, Error
+from ._fetch import FetchFuture
+from ._fetch_output import FetchOutput
 from ._handle import Handle
-from ._library import call, check, create, ffi, integer, lib, listed, options, result
+from ._library import CData, call, check, create, ffi, integer, lib, listed, options, owned, result
 
 T = TypeVar("T", bound="Table")
 
@@ -119,12 +122,7 @@ class Table(_arrays.TableBase):
         shape = view.shape
         ids_gpu = view.gpu
         if out is None:
-            default = (self.device if ids_gpu is None else ids_gpu) if view.torch else None
-            gpu = default if device is None else _cuda.ordinal(device)
-            if gpu is None:
-                out = _arrays.empty(shape + self.shape[1:], self._dtype, view.torch)
-            else:
-                out = _cuda.empty(shape + self.shape[1:], self._dtype, gpu, stream)
+            out, gpu = self._room_for(shape, ids_gpu, view.torch, device, stream)
             target = View(out, "out")
         else:
             target = _arrays.output(out, "out", stream)
@@ -151,6 +149,57 @@ class Table(_arrays.TableBase):
         if gpu is not None:
             _arrays.keep_until_done((view, target), gpu, stream)
         return out
+
+    def _room_for(
+        self, shape: tuple[int, ...], ids_gpu: int | None, torch: bool, device: Any, stream: Any
+    ) -> tuple[Array, int | None]:
+        """An uninitialised result for ids of that shape, and the GPU that it is on."""
+        default = (self.device if ids_gpu is None else ids_gpu) if torch else None
+        gpu = default if device is None else _cuda.ordinal(device)
+        if gpu is None:
+            return _arrays.empty(shape + self.shape[1:], self._dtype, torch), None
+        return _cuda.empty(shape + self.shape[1:], self._dtype, gpu, stream), gpu
+
+    def prefetch(self, ids: Array, *, stream: Any = None) -> None:
+        """Starts to read the rows of `ids` from their files, for a later gather, and returns.
+
+        A bad id raises IndexError now. A read that fails is reported by that gather.
+        """
+        view = _arrays.integers(ids, "ids", stream)
+        queue = _cuda.stream_handle(stream, view.gpu)
+        prefetch = self._function("prefetch")
+        self._handle.use(lambda table: call(prefetch, table, view.pointer, queue))
+
+    def gather_async(
+        self, ids: Array, out: Array = None, *, device: Any = None, stream: Any = None
+    ) -> Future[Array]:
+        """`gather` in the background, as a future like that of `PartitionedStore.fetch`.
+
+        A bad id raises IndexError now. Cancelling the future, or dropping it, leaves `out` as it
+        was. `out` is filled at some time before the future is done, so give each its own.
+        """
+        view = _arrays.integers(ids, "ids", stream)
+        given = out is not None
+        if not given:
+            out, _ = self._room_for(view.shape, view.gpu, view.torch, device, stream)
+        output = FetchOutput(out, given, stream)
+        arguments = view.pointer, _cuda.stream_handle(stream, view.gpu)
+
+        def start(table: CData) -> CData:
+            fetch = owned(
+                self._function("gather_async"), (table, *arguments), "fetch", self._handle
+            )
+            output.check(fetch)
+            return fetch
+
+        handle = self._handle
+        if not handle.can_move:
+            return FetchFuture(start(handle.get()), output)
+        # PyTorch could move these rows from under another thread, so they are copied now.
+        handle.use(lambda table: output.fill(start(table), in_background=False))
+        done: Future[Array] = Future()
+        done.set_result(out)
+        return done
 
     def _touched(self, ids: Array) -> Collection[int] | None:
         """Which borrowed PyTorch tensors hold the rows of `ids`, or None for a look at them all."""
@@ -201,6 +250,18 @@ class Table(_arrays.TableBase):
             # NumPy reads a tuple as one index per axis, and ids need not be consecutive.
             raise DTypeError(f"ids is a {type(ids).__name__}; pass a list, a range or an array")
         return self.gather(ids)
+
+    def __getitems__(self, ids: Sequence[Any]) -> list[Array]:
+        """`[table[id] for id in ids]` in one gather, for a batch of PyTorch's `DataLoader`."""
+        kind = type(self)
+        customised = kind.__getitem__ is not Table.__getitem__ or kind.gather is not Table.gather
+        if customised or not all(
+            issubclass(each, int | np.integer) for each in set(map(type, ids))
+        ):
+            return [self[each] for each in ids]
+        rows = self.gather(list(ids))
+        # Iterating over one axis would give scalars, and not arrays of no axes.
+        return list(rows) if rows.ndim > 1 else [rows[i, ...] for i in range(len(rows))]
 
     def export(self) -> bytes:
         """A handle that any process of this user on this machine can import while this lives.

@@ -158,3 +158,14 @@ def test_clustering_cuda_tensors_gives_cuda_tensors_with_the_bytes_of_the_cpu(d,
     assert_same(found.centroids, expected.centroids)
     assert_same(found.labels, expected.labels)
     assert_same(step.sums, rowfeed.Assigner(rows).assign(expected.centroids).sums)
+
+
+def test_a_loaders_batches_are_safe_on_a_stream_that_runs_late():
+    batches = IDS.view(20, -1)
+    sums = []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _, rows in rowfeed.Loader(tiered(), batches, device="cuda"):
+            torch.cuda._sleep(20_000_000)
+            sums.append(rows.double().sum())
+        assert rows.is_cuda and rows.dtype == TABLE.dtype
+        assert_same(torch.stack(sums), TABLE[batches].double().sum((1, 2)))

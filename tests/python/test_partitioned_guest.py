@@ -131,7 +131,7 @@ def test_wherever_ctrl_c_lands_the_future_completes_and_so_do_later_ones():
 
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
 def test_a_signal_handlers_exception_stops_a_gather_and_is_not_the_result(kind, monkeypatch):
-    fill = rowfeed._partitioned_output.FetchOutput.fill
+    fill = rowfeed._fetch_output.FetchOutput.fill
 
     def interrupted_fill(self, fetch, in_background):
         monkeypatch.undo()
@@ -139,11 +139,11 @@ def test_a_signal_handlers_exception_stops_a_gather_and_is_not_the_result(kind, 
         raise kind
 
     def work(parts, _pids):
-        with rowfeed._partitioned_fetch._background._working:
+        with rowfeed._fetch._background._working:
             future = parts.fetch("x", THEIRS)
-            monkeypatch.setattr(rowfeed._partitioned_output.FetchOutput, "fill", interrupted_fill)
+            monkeypatch.setattr(rowfeed._fetch_output.FetchOutput, "fill", interrupted_fill)
             assert_error(raised(future.result), kind)
-        assert rowfeed._partitioned_output.FetchOutput.fill is fill
+        assert rowfeed._fetch_output.FetchOutput.fill is fill
         assert_rows(future.result(), THEIRS)
 
     on_rank_0(work)
@@ -197,7 +197,7 @@ def test_a_program_that_ends_during_a_callback_waits_for_it():
             print("finished")
 
         # So that the callback is added before the future is done.
-        with rowfeed._partitioned_fetch._background._working:
+        with rowfeed._fetch._background._working:
             parts.fetch("x", torch.arange(256)).add_done_callback(use)
         running.wait()
     """
@@ -238,7 +238,7 @@ def test_a_callback_can_wait_for_another_fetch_and_outlives_a_dropped_future():
 @pytest.mark.parametrize("with_callback", [False, True])
 def test_the_background_thread_wakes_for_an_awaited_fetch_only_to_run_a_callback(with_callback):
     def work(parts, pids):
-        module = rowfeed._partitioned_fetch
+        module = rowfeed._fetch
         module._WAIT_ALONE = 60
         woken = []
         complete = module._background._complete
@@ -266,7 +266,7 @@ def test_a_callback_has_the_programs_signal_mask_and_holds_up_no_future():
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         found.set_result((mask, futures.wait([parts.fetch("x", [0])], 10).not_done))
 
-    with rowfeed._partitioned_fetch._background._working:
+    with rowfeed._fetch._background._working:
         future = parts.fetch("x", [0])
         future.add_done_callback(look)
     assert found.result(30) == (signal.pthread_sigmask(signal.SIG_BLOCK, ()), set())
@@ -276,7 +276,7 @@ def test_a_fetch_completes_in_an_exit_handler_that_runs_after_ours():
     code = """
         import atexit, concurrent.futures as futures
         atexit.register(lambda: print(len(futures.wait([parts.fetch("x", [0])], 10).done)))
-        atexit.register(rowfeed._partitioned_fetch._background._stop)
+        atexit.register(rowfeed._fetch._background._stop)
     """
     assert run_python(ALONE + code) == "1"
 

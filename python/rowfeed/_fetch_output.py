@@ -35,6 +35,10 @@ class FetchOutput:
         # What the background thread has copied, and to which address.
         self._copied: tuple[Array, int] | None = None
 
+    def check(self, fetch: CData) -> None:
+        """Fails if the array cannot take the fetch's rows."""
+        check(lib.rowfeed_fetch_check_output(fetch, self._view.pointer, self._queue))
+
     def fill(self, fetch: CData, in_background: bool) -> None:
         if not self._given_tensor:
             self._read(fetch, self._view)

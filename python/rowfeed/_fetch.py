@@ -1,4 +1,4 @@
-"""A fetch as a `concurrent.futures.Future`.
+"""A fetch, from a disk or from other ranks, as a `concurrent.futures.Future`.
 
 A thread that asks for the result waits in the library and completes the future itself. So it needs
 no other thread: a callback can wait for a fetch, and a forked child gets an error and does not
@@ -31,8 +31,8 @@ from typing import TypeAlias
 from . import _threads
 from ._arrays import Array
 from ._errors import Error
+from ._fetch_output import FetchOutput
 from ._library import CData, call, check, create, ffi, lib
-from ._partitioned_output import FetchOutput
 
 Callback: TypeAlias = Callable[[futures.Future[Array]], object]
 
