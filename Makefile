@@ -92,7 +92,7 @@ check:
 test:
 	$(MAKE) $(TOGETHER) test-rust test-python test-misuse test-gpu lint test-cpp test-nccl test-mpi \
 		test-proto
-	$(MAKE) --assume-old=python test-install test-packaging
+	$(MAKE) -j1 --assume-old=python test-install test-packaging
 
 # The tests in tests/ only inspect the library, so for them it is compiled without optimising.
 INSPECTING := --config profile.dev.package.rowfeed.opt-level=0
@@ -123,7 +123,7 @@ sanitized:
 		-Cunsafe-allow-abi-mismatch=sanitizer
 	@ln -sf sanitized/librowfeed.so target/sanitized/librowfeed.so.1
 
-$(BUILD)/misuse/%.o: cpp_tests/misuse/%.cpp $(wildcard cpp_tests/misuse/*.hpp) $(HEADERS)
+$(BUILD)/misuse/%.o: cpp_tests/misuse/%.cpp $(wildcard cpp_tests/*.hpp cpp_tests/misuse/*.hpp) $(HEADERS)
 	@mkdir -p $(@D)
 	$(COMPILE) -std=c++17 -c $< -o $@
 

@@ -121,6 +121,8 @@ class Table(_arrays.TableBase):
         view = _arrays.integers(ids, "ids", stream)
         shape = view.shape
         ids_gpu = view.gpu
+        # To refuse an `out` that is one of the shards, the library must know where they all are.
+        may_skip_shards = self._handle.follows_many and not _may_be_moved_rows(out)
         if out is None:
             out, gpu = self._room_for(shape, ids_gpu, view.torch, device, stream)
             target = View(out, "out")
@@ -134,7 +136,7 @@ class Table(_arrays.TableBase):
         queue = _cuda.stream_handle(stream, ids_gpu if gpu is None else gpu)
         # The first gather by a GPU copies every borrowed shard, so it touches them all.
         on_host = gpu is None and ids_gpu is None
-        touched = self._touched(ids) if self._handle.follows_many and on_host else None
+        touched = self._touched(ids) if may_skip_shards and on_host else None
         arrays = view.pointer, target.pointer
         try:
             if math.prod(shape) * max(self._row_bytes, _LEAST_ROW_BYTES) < _INTERRUPTIBLE_BYTES:
@@ -324,6 +326,13 @@ class Table(_arrays.TableBase):
 
     def __deepcopy__(self: T, _memo: object) -> T:
         return self
+
+
+def _may_be_moved_rows(out: Array) -> bool:
+    """Whether `out` could lie in a tensor that PyTorch has moved to shared memory."""
+    while isinstance(out, np.ndarray):
+        out = out.base
+    return out is not None and (not _arrays.is_torch(out) or out.is_shared())
 
 
 def _unpickle(cls: type[T], pieces: Sequence[bytes]) -> T:

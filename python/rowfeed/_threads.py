@@ -1,4 +1,4 @@
-"""The package's own threads."""
+"""The package's own threads. Each starts with signals blocked, so that they go to the program."""
 
 import signal
 import threading

@@ -1,4 +1,4 @@
-//! Partition books.
+//! Partition books, which say which rank owns each id. Shims over `Book`.
 
 use super::array::{self, rowfeed_array};
 use super::status::rowfeed_status;

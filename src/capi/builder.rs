@@ -1,4 +1,4 @@
-//! The tensor builder.
+//! The tensor builder, which fills shared memory block by block. Shims over `TensorBuilder`.
 
 use super::array::{self, rowfeed_array, rowfeed_dtype};
 use super::guard::guard;

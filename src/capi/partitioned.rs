@@ -1,4 +1,4 @@
-//! The partitioned store.
+//! The partitioned store, whose rows are on many ranks. Shims over `Partitioned`.
 
 use std::ffi::{CString, c_char, c_void};
 use std::ptr::{null, null_mut};
@@ -131,7 +131,7 @@ unsafe fn table<'a>(
 
 unsafe fn read_options<'a>(
     options: *const rowfeed_partitioned_options,
-) -> Result<partitioned::Options<'a>> {
+) -> Result<partitioned::ConnectOptions<'a>> {
     let options = sized::read(options)?;
     let partition = options.partition;
     ensure!(
@@ -139,7 +139,7 @@ unsafe fn read_options<'a>(
         InvalidArgument,
         "partition is {partition}, but partitions start at 0"
     );
-    Ok(partitioned::Options {
+    Ok(partitioned::ConnectOptions {
         partition: usize::try_from(partition).ok(),
         listen: ptr::optional_text(options.listen, "listen")?,
         map_same_host: options.map_same_host != 0,
@@ -153,7 +153,10 @@ unsafe fn connect<'a>(
     comm: *const rowfeed_comm,
     options: *const rowfeed_partitioned_options,
     out: *mut *mut rowfeed_partitioned,
-    make: impl FnOnce(&Arc<dyn Communicator>, Result<partitioned::Options<'a>>) -> Result<Partitioned>,
+    make: impl FnOnce(
+        &Arc<dyn Communicator>,
+        Result<partitioned::ConnectOptions<'a>>,
+    ) -> Result<Partitioned>,
 ) -> rowfeed_status {
     guard(|| {
         let comm = comm::or_alone(comm)?;

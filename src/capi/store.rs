@@ -1,4 +1,4 @@
-//! The feature store.
+//! The feature store. Shims over `Store`; what it shares with the tensor is in `table.rs`.
 
 use std::ffi::{c_char, c_void};
 use std::ptr::null;

@@ -1,4 +1,4 @@
-//! The unified tensor.
+//! The unified tensor. Shims over `Tensor`; what it shares with the store is in `table.rs`.
 
 use std::ffi::{c_char, c_void};
 use std::sync::Arc;

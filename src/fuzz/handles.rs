@@ -23,7 +23,7 @@ fn job() -> Vec<Partitioned> {
         let store = Store::new(&table(4), &StoreOptions::default()).unwrap();
         let tables =
             books.clone().map(|(name, book)| PartitionedTable::new(name, store.clone(), book));
-        let options = partitioned::Options {
+        let options = partitioned::ConnectOptions {
             partition: None,
             listen: None,
             map_same_host: true,

@@ -1,6 +1,6 @@
 //! Who may read a file or a folder, so that what replaces it shows its contents to nobody new.
 //!
-//! [`Access::of`] reads the owner, the mode and the access lists, and [`Access::give_to`] sets them
+//! [`FilePermissions::of`] reads the owner, the mode and the access lists, and [`FilePermissions::give_to`] sets them
 //! on the replacement. Where one cannot be kept, the replacement gets less access, never more.
 
 use std::fs::{self, File, Permissions};
@@ -18,7 +18,7 @@ const DEFAULT_ACL: &str = "system.posix_acl_default";
 const MAX_ATTRIBUTE: usize = 64 << 10;
 
 /// The owner, group, mode and access lists of a file or a folder.
-pub(crate) struct Access {
+pub(crate) struct FilePermissions {
     owner: u32,
     group: u32,
     mode: u32,
@@ -27,7 +27,7 @@ pub(crate) struct Access {
     default_acl: Option<Vec<u8>>,
 }
 
-impl Access {
+impl FilePermissions {
     /// That of what `path` leads to, or `None` if nothing is there.
     pub(crate) fn of(path: &Path) -> io::Result<Option<Self>> {
         let metadata = match fs::metadata(path) {

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, accessat, linkat};
 
-use super::access::Access;
+use super::access::FilePermissions;
 use super::{descriptor, interrupt, limits, token};
 use crate::error::{Error, Result, ensure};
 
@@ -55,7 +55,7 @@ pub(crate) fn destination(path: &Path) -> io::Result<PathBuf> {
 }
 
 impl AtomicFile {
-    /// Starts a file of `size` bytes. It takes over the [`Access`] of the one that it replaces.
+    /// Starts a file of `size` bytes. It takes over the [`FilePermissions`] of the one that it replaces.
     pub(crate) fn create(path: &Path, size: u64) -> Result<Self> {
         Self::with_mode(path, size, 0o666)
     }
@@ -75,7 +75,7 @@ impl AtomicFile {
 
     fn start(path: &Path, mode: u32) -> io::Result<Self> {
         let path = destination(path)?;
-        let access = Access::of(&path)?;
+        let access = FilePermissions::of(&path)?;
         if access.is_some() {
             // A rename would replace even a file that its owner has made read-only.
             accessat(CWD, &path, rustix::fs::Access::WRITE_OK, AtFlags::EACCESS)?;

@@ -244,11 +244,12 @@ impl MappedFile {
         let len = self.map.len();
         let unscanned = || (0..len.div_ceil(SCANNED_BYTES)).map(|_| AtomicBool::new(false));
         let scanned = self.scanned.get_or_init(|| Box::new(unscanned().collect()));
-        for part in bytes.start / SCANNED_BYTES..bytes.end.div_ceil(SCANNED_BYTES) {
-            if !scanned[part].load(Ordering::Relaxed) {
+        let parts = bytes.start / SCANNED_BYTES..bytes.end.div_ceil(SCANNED_BYTES);
+        for (part, is_scanned) in parts.clone().zip(&scanned[parts]) {
+            if !is_scanned.load(Ordering::Relaxed) {
                 let start = part * SCANNED_BYTES;
                 self.wait_for(Access::Sequential, start..len.min(start + SCANNED_BYTES))?;
-                scanned[part].store(true, Ordering::Relaxed);
+                is_scanned.store(true, Ordering::Relaxed);
             }
         }
         Ok(())

@@ -27,8 +27,8 @@ const BYTES_PER_SAMPLE: usize = 1 << 20;
 const LEAST_PIECE_BYTES: usize = 512;
 /// For this many lookups after one that went to the disk, the sample is the largest.
 const WARY_LOOKUPS: u32 = 16;
-/// A thread looks at its count of major faults once for this many pieces.
-const PIECES_PER_LOOK: usize = 1024;
+/// A thread looks at its count of major faults once for this many pages that it reads.
+const PAGES_PER_LOOK: usize = 1024;
 /// Runs of pages that one task advises or maps.
 const RUNS_PER_TASK: usize = 128;
 
@@ -36,7 +36,7 @@ const RUNS_PER_TASK: usize = 128;
 static SURPRISES: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
-    static PIECES_SINCE_LOOK: Cell<usize> = const { Cell::new(0) };
+    static PAGES_SINCE_LOOK: Cell<usize> = const { Cell::new(0) };
     static MAJOR_FAULTS_SEEN: Cell<libc::c_long> = const { Cell::new(0) };
 }
 
@@ -65,7 +65,8 @@ impl Residency {
     /// Brings `count` pieces, of about `bytes_each`, into memory for a lookup that follows at once.
     /// While the files have been in memory lately, a small lookup makes no system call here.
     pub(crate) fn bring(&self, count: usize, bytes_each: usize, pieces: Pieces) -> Result<()> {
-        if self.is_wary(count) {
+        let pages_each = bytes_each.div_ceil(rustix::param::page_size());
+        if self.is_wary(count.saturating_mul(pages_each)) {
             return self.bring_ahead(count, pieces);
         }
         let bytes = count.saturating_mul(bytes_each.max(LEAST_PIECE_BYTES));
@@ -86,13 +87,13 @@ impl Residency {
         bring_all(count, pieces)
     }
 
-    /// Counts one lookup of that many pieces. Races between threads only cost or save a sample.
-    fn is_wary(&self, count: usize) -> bool {
-        look_for_major_faults(count);
+    /// Counts one lookup of that many pages. Races between threads only cost or save a sample.
+    fn is_wary(&self, pages: usize) -> bool {
+        look_for_major_faults(pages);
         let surprises = SURPRISES.load(Ordering::Relaxed);
         if self.surprises_seen.load(Ordering::Relaxed) != surprises {
             self.surprises_seen.store(surprises, Ordering::Relaxed);
-            return true;
+            self.wary_lookups.store(WARY_LOOKUPS, Ordering::Relaxed);
         }
         let left = self.wary_lookups.load(Ordering::Relaxed);
         if left > 0 {
@@ -122,24 +123,26 @@ impl DiskUse {
 }
 
 /// Now and then, tells every table if this thread has waited for a page. Any of them may be why.
-fn look_for_major_faults(pieces: usize) {
-    let since_look = PIECES_SINCE_LOOK.get().saturating_add(pieces);
-    if since_look < PIECES_PER_LOOK {
-        return PIECES_SINCE_LOOK.set(since_look);
+fn look_for_major_faults(pages: usize) {
+    let since_look = PAGES_SINCE_LOOK.get().saturating_add(pages);
+    if since_look < PAGES_PER_LOOK {
+        return PAGES_SINCE_LOOK.set(since_look);
     }
-    PIECES_SINCE_LOOK.set(0);
+    PAGES_SINCE_LOOK.set(0);
     let faults = DiskUse::so_far().major_faults;
     if MAJOR_FAULTS_SEEN.replace(faults) != faults {
         SURPRISES.fetch_add(1, Ordering::Relaxed);
     }
 }
 
-/// Brings the last page of `sample` evenly spaced pieces, and says whether any had to be read.
+/// Brings one page of `sample` evenly spaced pieces, and says whether any had to be read.
 fn sample_goes_to_disk(count: usize, sample: usize, pieces: Pieces) -> Result<bool> {
     let picked = (1..=sample).filter_map(|i| pieces(i * count / sample - 1));
     let picked = picked.filter(|piece| !piece.bytes.is_empty());
-    let last_byte = |piece: FilePiece<'_>| piece.bytes.end - 1..piece.bytes.end;
-    let picked = Vec::from_iter(picked.map(|piece| (piece.file, last_byte(piece))));
+    // The pages at the ends of a long piece may have come with its neighbours.
+    let middle =
+        |bytes: Range<usize>| bytes.start.midpoint(bytes.end)..bytes.start.midpoint(bytes.end) + 1;
+    let picked = Vec::from_iter(picked.map(|piece| (piece.file, middle(piece.bytes))));
     let before = DiskUse::so_far();
     for (file, byte) in &picked {
         file.start_reading(byte.clone());
@@ -247,7 +250,7 @@ mod tests {
         for _ in 0..1000 {
             residency.bring(8, 1, &pieces).unwrap();
         }
-        // Other tests' threads may report a few major faults of their own.
-        assert!((8 * WARY_LOOKUPS as usize..800).contains(&asked.get()), "{}", asked.get());
+        // Other tests' threads may report some major faults of their own.
+        assert!((8 * WARY_LOOKUPS as usize..4000).contains(&asked.get()), "{}", asked.get());
     }
 }

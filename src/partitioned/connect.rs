@@ -27,7 +27,7 @@ use crate::host::log::fallback;
 use crate::table::Store;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Options<'a> {
+pub(crate) struct ConnectOptions<'a> {
     /// The partition that this rank holds. `None` is the one that is numbered as the rank is.
     pub(crate) partition: Option<usize>,
     /// Where to answer fetches.
@@ -80,7 +80,11 @@ struct LocalSetup {
 }
 
 impl LocalSetup {
-    fn new(rank: usize, mut tables: Vec<PartitionedTable>, options: Options) -> Result<Self> {
+    fn new(
+        rank: usize,
+        mut tables: Vec<PartitionedTable>,
+        options: ConnectOptions,
+    ) -> Result<Self> {
         let partition = options.partition.unwrap_or(rank);
         ensure!(
             partition < MAX_PARTITIONS,
@@ -119,7 +123,7 @@ impl Partitioned {
     /// Collective. A rank whose arguments could not be read joins with that error.
     pub(crate) fn new(
         comm: &Arc<dyn Communicator>,
-        arguments: Result<(Vec<PartitionedTable>, Options)>,
+        arguments: Result<(Vec<PartitionedTable>, ConnectOptions)>,
     ) -> Result<Self> {
         let setup =
             arguments.and_then(|(tables, options)| LocalSetup::new(comm.rank(), tables, options));
@@ -129,7 +133,7 @@ impl Partitioned {
     /// Collective. [`Self::new`] over this rank's folder of what [`folders::split`] wrote to a path.
     pub(crate) fn open(
         comm: &Arc<dyn Communicator>,
-        arguments: Result<(&Path, Options)>,
+        arguments: Result<(&Path, ConnectOptions)>,
     ) -> Result<Self> {
         let setup = arguments.and_then(|(path, options)| {
             let folder = folders::load(path, options.partition.unwrap_or(comm.rank()))?;

@@ -41,7 +41,7 @@ mod store;
 mod table;
 
 pub(crate) use self::book::Book;
-pub(crate) use self::connect::Options;
+pub(crate) use self::connect::ConnectOptions;
 pub(crate) use self::exchange::ExchangeLookup;
 pub(crate) use self::store::Partitioned;
 pub(crate) use self::table::PartitionedTable;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::{Book, ExchangeLookup, Options, Partitioned, PartitionedTable};
+use super::{Book, ExchangeLookup, ConnectOptions, Partitioned, PartitionedTable};
 use crate::array::{Array, ArrayMut};
 use crate::comm::{Comm, Communicator, threads};
 use crate::cuda::Stream;
@@ -17,9 +17,9 @@ use crate::fuzz::assert_fails;
 use crate::table::{Store, StoreOptions, Tensor};
 
 /// Ranks that map nothing, and so reach each other's rows only through the communicator.
-pub(super) const NETWORK: Options =
-    Options { partition: None, listen: None, map_same_host: false, encrypt: true };
-const MAPPED: Options = Options { map_same_host: true, ..NETWORK };
+pub(super) const NETWORK: ConnectOptions =
+    ConnectOptions { partition: None, listen: None, map_same_host: false, encrypt: true };
+const MAPPED: ConnectOptions = ConnectOptions { map_same_host: true, ..NETWORK };
 /// Most tables here have this many ids, and rows of this many bytes.
 const IDS: i64 = 40;
 const WIDTH: usize = 100;
@@ -69,7 +69,7 @@ pub(super) fn on_ranks<T: Send>(
     threads::run(ranks, |rank| work(&Comm::new(Arc::into_inner(rank).unwrap()).communicator()))
 }
 
-fn connect(comm: &Arc<dyn Communicator>, table: PartitionedTable, options: Options) -> Partitioned {
+fn connect(comm: &Arc<dyn Communicator>, table: PartitionedTable, options: ConnectOptions) -> Partitioned {
     Partitioned::new(comm, Ok((vec![table], options))).unwrap()
 }
 
@@ -187,7 +187,7 @@ fn several_ranks_may_hold_one_partition_and_share_its_load() {
         for (options, served) in [(NETWORK, 20), (MAPPED, 0)] {
             on_ranks(4, |comm| {
                 let partition = partitions[comm.rank()];
-                let options = Options { partition: Some(partition), ..options };
+                let options = ConnectOptions { partition: Some(partition), ..options };
                 let parts = connect(comm, dealt(partition, 2), options);
                 assert_exchanges(&parts, &Vec::from_iter(0..IDS));
                 assert_eq!(parts.counters().served.get(), served);
@@ -241,7 +241,7 @@ fn exchanges_on_two_stores_are_not_mistaken_for_each_other() {
 #[test]
 fn a_mistake_in_connecting_is_named_on_all_ranks() {
     on_ranks(2, |comm| {
-        let refused = |tables: Vec<PartitionedTable>, options: Options, cause: &str| {
+        let refused = |tables: Vec<PartitionedTable>, options: ConnectOptions, cause: &str| {
             let good = (vec![dealt(0, 2)], NETWORK);
             let arguments = if comm.rank() == 1 { (tables, options) } else { good };
             let outcome = Partitioned::new(comm, Ok(arguments));
@@ -252,9 +252,9 @@ fn a_mistake_in_connecting_is_named_on_all_ranks() {
         refused(vec![named("x", 5)], NETWORK, "uint8 rows of shape [100] on rank 0");
         refused(vec![dealt(1, 2), dealt(1, 2)], NETWORK, "two tables are named 'x'");
         refused(vec![], NETWORK, "there are no tables");
-        refused(vec![dealt(1, 2)], Options { encrypt: false, ..NETWORK }, "agree on encrypt");
+        refused(vec![dealt(1, 2)], ConnectOptions { encrypt: false, ..NETWORK }, "agree on encrypt");
         let partition = Some(1 << 20);
-        refused(vec![dealt(1, 2)], Options { partition, ..NETWORK }, "are numbered below");
+        refused(vec![dealt(1, 2)], ConnectOptions { partition, ..NETWORK }, "are numbered below");
 
         let rows = Tensor::copy(&Array::from_slice("rows", &[0u8; 20], &[20, 1])).unwrap();
         let store = Store::new(&rows, &StoreOptions::default()).unwrap();
@@ -322,7 +322,7 @@ fn run_rank(comm: Arc<dyn Communicator>, spec: &RankSpec, partitions: usize) -> 
     let held = Vec::from_iter((0..IDS).rev().filter(holds).filter(|&id| Some(id) != spec.lost));
     spec.misfiled.iter().for_each(|&(id, owner)| owners[id] = owner);
     let tables = TABLES.map(|(name, width)| table(name, width, &held, &owners));
-    let options = Options { partition: Some(partition), map_same_host: spec.maps, ..NETWORK };
+    let options = ConnectOptions { partition: Some(partition), map_same_host: spec.maps, ..NETWORK };
     let parts = Partitioned::new(&comm, Ok((tables.into(), options))).unwrap();
 
     let mut outs = [0, 1, 2].map(|i| vec![0xee_u8; spec.asked[i].len() * TABLES[i].1]);

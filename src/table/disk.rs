@@ -9,6 +9,7 @@ use std::ops::Range;
 use super::Table;
 use super::shards::Shards;
 use crate::error::Result;
+use crate::host::mapped_file::Access;
 use crate::host::memory;
 use crate::host::paging::FilePiece;
 
@@ -20,6 +21,25 @@ impl Table {
 
     /// Waits until the numbered rows, which must exist, are in memory, for a gather that comes later.
     pub(crate) fn bring(&self, rows: &[i64]) -> Result<()> {
+        self.with_uncached(rows, &|shards, rows| {
+            shards.ensure_rows_unchanged(rows)?;
+            shards.residency.bring_ahead(rows.len(), &|i| shards.file_piece(rows[i] as usize))
+        })
+    }
+
+    /// [`Self::bring`] for reads that follow at once, a few rows at a time. It is as cheap as a
+    /// gather's own look while the files are in memory.
+    #[cfg(feature = "grpc")]
+    pub(crate) fn bring_now(&self, rows: &[i64]) -> Result<()> {
+        self.with_uncached(rows, &Shards::bring)
+    }
+
+    /// Has `bring` work on those of the rows that a lookup would read from the files.
+    fn with_uncached(
+        &self,
+        rows: &[i64],
+        bring: &dyn Fn(&Shards, &[i64]) -> Result<()>,
+    ) -> Result<()> {
         if !self.has_files() {
             return Ok(());
         }
@@ -33,26 +53,50 @@ impl Table {
                 &uncached
             }
         };
-        let shards = self.shards.current();
-        shards.ensure_rows_unchanged(rows)?;
-        shards.residency.bring_ahead(rows.len(), &|i| shards.file_piece(rows[i] as usize))
+        bring(self.shards.current(), rows)
     }
 }
 
 impl Shards {
     /// Checks the files of the numbered rows, and brings those rows into memory for a gather now.
     pub(super) fn bring(&self, rows: &[i64]) -> Result<()> {
+        self.ensure_rows_unchanged(rows)?;
+        self.bring_unchecked(rows)
+    }
+
+    /// [`Self::bring`] without the check. It passes over numbers that are of no row.
+    pub(super) fn bring_unchecked(&self, rows: &[i64]) -> Result<()> {
         let shards = self.current();
         if shards.files().is_empty() {
             return Ok(());
         }
-        shards.ensure_rows_unchanged(rows)?;
         let pieces = |i: usize| shards.file_piece(rows[i] as usize);
         shards.residency.bring(rows.len(), shards.row_bytes(), &pieces)
     }
 
+    /// Readies the numbered rows for a worker in a long pass, and says how it is to read them. Rows
+    /// that ascend closely are left to read-ahead, and others are brought page by page.
+    pub(super) fn ready_for_pass(&self, rows: &[usize]) -> Result<Access> {
+        /// Reading ahead over a longer gap between two rows costs more than a read of its own.
+        const CLOSE_BYTES: usize = 32 << 10;
+        if rows.is_empty() || self.current().files().is_empty() {
+            return Ok(Access::Sequential);
+        }
+        let span = rows[0]..rows[rows.len() - 1] + 1;
+        let skipped_bytes = span.len().saturating_sub(rows.len()) * self.row_bytes();
+        if rows.is_sorted() && skipped_bytes <= rows.len() * CLOSE_BYTES {
+            self.ensure_readable(span)?;
+            return Ok(Access::Sequential);
+        }
+        self.bring_unchecked(bytemuck::cast_slice(rows))?;
+        Ok(Access::Scattered)
+    }
+
     /// Where the row is, if it lies in one piece in a file.
     fn file_piece(&self, row: usize) -> Option<FilePiece<'_>> {
+        if row >= self.len() {
+            return None;
+        }
         let (shard, first) = self.shard(self.shard_of(row));
         shard.file_piece(row - first..row - first + 1)
     }

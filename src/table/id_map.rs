@@ -10,10 +10,11 @@ use once_cell::race::OnceBox;
 
 use super::kind::HandleKind;
 use super::look_ahead::{AHEAD, look_up, look_up_dense};
-use super::shards::Shards;
+use super::shards::{PlainShards, Shards};
 use crate::array::{Array, Position};
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure, error};
+use crate::host::mapped_file::Access;
 use crate::host::shared::SharedMemory;
 use crate::host::{arrays, interrupt, memory};
 use crate::simd::copy::prefetch;
@@ -211,9 +212,13 @@ impl IdMap {
     /// What the map says of each id, unchecked: its row, or a negative number if it has none.
     fn entries_of(&self, ids: &[i64]) -> Result<Vec<i64>> {
         self.entries.ensure_unchanged()?;
+        // Only a dense map can be in a file, and an id is then the number of its entry.
+        self.entries.bring_unchecked(ids)?;
+        let entries = self.entries.plain(Access::Scattered).and_then(PlainShards::packed);
+        let entries = entries.unwrap_or_default();
         match self.kind {
-            IdMapKind::Dense32 => look_up_dense::<4>(self.bytes(), ids, integer),
-            IdMapKind::Dense64 => look_up_dense::<8>(self.bytes(), ids, integer),
+            IdMapKind::Dense32 => look_up_dense::<4>(entries, ids, integer),
+            IdMapKind::Dense64 => look_up_dense::<8>(entries, ids, integer),
             IdMapKind::Sparse => {
                 let buckets = self.buckets();
                 let ask = |id| {

@@ -108,18 +108,19 @@ impl Table {
         if out.is_empty() {
             return Ok(());
         }
-        if let (None, Some(shards)) = (&self.codec, self.shards.plain(Access::Sequential)) {
+        let access = self.shards.ready_for_pass(rows)?;
+        if let (None, Some(shards)) = (&self.codec, self.shards.plain(access)) {
             convert_rows(set, dtype, shards, rows, out);
         } else if dtype == DType::F32 {
             self.shards.decode_rows(
-                Access::Sequential,
+                access,
                 self.codec(),
                 numbers,
                 bytemuck::cast_slice_mut(out),
             )?;
         } else {
             let mut bytes = memory::zeroed(rows.len() * self.row_bytes(), "a block of rows")?;
-            self.shards.decode_rows(Access::Sequential, self.codec(), numbers, &mut bytes)?;
+            self.shards.decode_rows(access, self.codec(), numbers, &mut bytes)?;
             simd::to_f32(set, dtype, &bytes, out);
         }
         Ok(())

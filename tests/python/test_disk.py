@@ -18,6 +18,7 @@ TABLE = np.random.default_rng(0).random((ROWS, 250), "float32")
 IDS = np.random.default_rng(1).integers(ROWS, size=600)
 HOTNESS = np.random.default_rng(2).permutation(ROWS)
 ROW_BYTES = TABLE[0].nbytes
+SPREAD = 200  # between the ids of a store whose id2index is about as large as its rows
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +27,9 @@ def folder():
         np.save(path / "table.npy", TABLE)
         FeatureStore(TABLE, storage="int8").save(path / "int8.safetensors")
         FeatureStore(TABLE, ids=np.arange(ROWS)).save(path / "ids.safetensors")
+        id2index = np.full(ROWS * SPREAD, -1, "int32")
+        id2index[::SPREAD] = np.arange(ROWS)
+        FeatureStore(TABLE, id2index=id2index).save(path / "id2index.safetensors")
         (path / "shards").mkdir()
         for i, shard in enumerate(np.split(TABLE, 16)):
             np.save(path / f"shards/part{i}.npy", shard)
@@ -79,6 +83,24 @@ def test_so_does_one_that_follows_many_warm_ones(folder):
     rows, read = read_by(lambda: store[IDS])
     assert np.array_equal(rows, TABLE[IDS])
     assert read < 1.3 * pages_at_most(IDS, ROW_BYTES)
+
+
+def test_a_saved_id2index_is_read_by_pages_too(folder):
+    store = opened_cold(folder / "id2index.safetensors")
+    rows, read = read_by(lambda: store[IDS * SPREAD])
+    assert np.array_equal(rows, TABLE[IDS])
+    assert read < 1.3 * (pages_at_most(IDS, ROW_BYTES) + pages_at_most(IDS, 4))
+
+
+def test_single_wide_rows_are_soon_read_whole_again_after_many_warm_gathers(folder):
+    images = TABLE.reshape(128, -1)
+    np.save(folder / "images.npy", images)
+    store = opened_cold(folder / "images.npy")
+    for _ in range(100):
+        store[[0]]
+    before = major_faults()
+    assert all(np.array_equal(store[[i]][0], images[i]) for i in range(128))
+    assert major_faults() - before < images.nbytes / PAGE / 4
 
 
 def test_a_cold_gather_starts_its_reads_before_it_waits(folder):

@@ -157,6 +157,16 @@ def test_an_output_may_lie_where_a_shard_was_before_it_moved():
     assert tensor.gather([0, 1, 2], arrays[99]).tolist() == [0, 1, 2]
 
 
+@pytest.mark.parametrize("view", [lambda shard: shard, lambda shard: shard.numpy()[:]])
+def test_an_output_may_not_lie_where_a_shard_has_moved_to(view):
+    _, shards = numbered(100)
+    shards[99] = shards[99].clone()
+    tensor = UnifiedTensor(shards)
+    shards[99].share_memory_()
+    with pytest.raises(ValueError, match="overlaps"):
+        tensor.gather([0, 1, 2], view(shards[99]))
+
+
 def test_another_thread_may_move_a_shard_during_a_small_gather():
     arrays, shards = numbered(100)
     tensor = UnifiedTensor(shards)

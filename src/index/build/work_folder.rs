@@ -18,7 +18,7 @@ use super::manifest::StageManifest;
 use super::record::{self, RecordFile, RecordKey, RecordWriter, WriteContents};
 use crate::comm::Communicator;
 use crate::error::{Error, Kind, Result, ensure, error};
-use crate::host::access::Access;
+use crate::host::access::FilePermissions;
 use crate::host::atomic_file::{self, AtomicFile};
 use crate::host::descriptor;
 use crate::host::lease::FileLock;
@@ -169,7 +169,7 @@ impl WorkFolder {
                 && is_ours
                 && is_open
                 && is_private
-                && let Some(access) = Access::of(index)?
+                && let Some(access) = FilePermissions::of(index)?
             {
                 access.give_to(&folder)?;
             }

@@ -41,6 +41,8 @@ use crate::table::Form;
 
 /// Protobuf lets a caller send ids unpacked, each with a byte before it.
 const MAX_REQUEST_BYTES: usize = MAX_IDS * (1 + size_of::<i64>()) + 16;
+/// Messages whose rows are read from the disk at once. More would hold up the thread's other calls.
+const BROUGHT_CHUNKS: usize = 64;
 /// Later callers wait in the listener's backlog.
 const MAX_CONNECTIONS: usize = 16384;
 /// A connection that takes longer to show its key, or then its token, is dropped.
@@ -282,9 +284,14 @@ impl Rows for FetchServer {
         let store = table.store.clone();
         let in_progress = self.activity.replies.clone();
         // Each message is read when the connection has room for it.
-        let chunks = parallel::ranges(rows.len(), (CHUNK_BYTES / row_bytes.max(1)).max(1));
-        let replies = chunks.map(move |chunk| {
+        let chunk_rows = (CHUNK_BYTES / row_bytes.max(1)).max(1);
+        let mut brought = 0;
+        let replies = parallel::ranges(rows.len(), chunk_rows).map(move |chunk| {
             let _held_by_the_stream = &in_progress;
+            if chunk.end > brought {
+                brought = rows.len().min(chunk.start + BROUGHT_CHUNKS * chunk_rows);
+                store.bring_now(&rows[chunk.start..brought]).map_err(status)?;
+            }
             let mut out = memory::zeroed(chunk.len() * row_bytes, "a reply").map_err(status)?;
             store.read(&rows[chunk], Form::Stored, &mut out).map_err(status)?;
             Ok(FetchReply { rows: out.into() })

@@ -15,7 +15,7 @@ use super::protocol::{CHUNK_BYTES, MAX_IDS, MAX_STREAMS, STREAM_WINDOW, TOKEN_KE
 use crate::comm::{Alone, Communicator};
 use crate::error::error;
 use crate::partitioned::tests::{NETWORK, rows_of, table};
-use crate::partitioned::{Options, Partitioned};
+use crate::partitioned::{ConnectOptions, Partitioned};
 
 const WIDTH: usize = 4096;
 
@@ -27,7 +27,7 @@ struct Caller {
 
 impl Caller {
     fn new() -> Self {
-        let options = Options { listen: Some("127.0.0.1:0"), ..NETWORK };
+        let options = ConnectOptions { listen: Some("127.0.0.1:0"), ..NETWORK };
         let arguments = (vec![table("x", WIDTH, &[0, 1], &[0, 0])], options);
         let comm: Arc<dyn Communicator> = Arc::new(Alone);
         let parts = Partitioned::new(&comm, Ok(arguments)).unwrap();

@@ -36,6 +36,8 @@ pub(super) struct GpuView {
     hot_parts: Vec<Segment>,
     tier_bytes: [usize; TIERS],
     borrows_gpu_rows: bool,
+    /// Whether it stages rows that were column-major or big-endian when it was made.
+    stages_unconverted: bool,
     backing: Backing,
 }
 
@@ -65,6 +67,7 @@ impl GpuView {
             context.load(kernel)?;
         }
         let borrows_gpu_rows = borrows_gpu_rows(shards, placement);
+        let stages_unconverted = shards.current().unconverted.is_some();
         let mut backing = Backing::default();
         let hot_parts = match &placement.hot {
             Some(hot) => backing.hot_parts(context, hot)?,
@@ -128,16 +131,18 @@ impl GpuView {
             hot_parts,
             tier_bytes,
             borrows_gpu_rows,
+            stages_unconverted,
             backing,
         })
     }
 
-    /// False once an exporter that it needs has died, or if it reads the caller's memory and the
-    /// table no longer does.
+    /// False once an exporter that it needs has died, or once the table has copied rows that it reads
+    /// where they were.
     pub(super) fn is_current(&self, shards: &Shards, placement: &Placement) -> bool {
         self.backing.is_alive()
             && (!self.backing.borrows_host_rows || shards.current().borrows_host_rows)
             && (!self.borrows_gpu_rows || borrows_gpu_rows(shards, placement))
+            && (!self.stages_unconverted || shards.current().unconverted.is_some())
     }
 
     /// Bytes of the table whose own place, apart from any hot copy, is in that tier.

@@ -56,7 +56,7 @@ struct SerialHeader {
     kind: HandleKind,
     codec: Option<CodecRecord>,
     files: Vec<FileRecord>,
-    lists: Vec<ShardsRecord>,
+    lists: Vec<SerializedShards>,
 }
 
 /// Tells a file from another at the same path. It survives a reboot, and a copy that keeps times.
@@ -71,7 +71,7 @@ struct FileRecord {
 }
 
 #[derive(Serialize, Deserialize)]
-struct ShardsRecord {
+struct SerializedShards {
     role: Role,
     dtype: (u8, u8),
     row_shape: Vec<usize>,
@@ -159,7 +159,7 @@ impl<'a> Serializer<'a> {
         }
         let dtype = shards.dtype().to_dlpack();
         let row_shape = shards.row_shape().to_vec();
-        self.header.lists.push(ShardsRecord { role, dtype, row_shape, runs });
+        self.header.lists.push(SerializedShards { role, dtype, row_shape, runs });
         Ok(())
     }
 
@@ -243,7 +243,7 @@ fn read_header(source: ByteSource) -> Result<SerialHeader> {
         .map_err(|cause| error!(BadFormat, "the serialized table is damaged ({cause})"))
 }
 
-impl ShardsRecord {
+impl SerializedShards {
     fn read(&self, files: &[Place], source: ByteSource) -> Result<Shards> {
         let damaged = |cause| error!(BadFormat, "the serialized table is damaged: {cause}");
         let dtype = DType::from_dlpack(self.dtype.0, self.dtype.1).map_err(damaged)?;
