@@ -1,4 +1,4 @@
-//! The group sampler.
+//! The group sampler, whose batches are each of one group. Shims over `GroupSampler`.
 
 use std::ffi::c_char;
 use std::sync::Arc;

@@ -1,9 +1,8 @@
-//! Building indexes.
+//! Building indexes. Shims over `IndexBuilder` and `build`.
 
 use std::ffi::{c_char, c_void};
 use std::path::Path;
 use std::ptr::{null, null_mut};
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 use super::array::{self, rowfeed_array};
 use super::assigner::{self, ROWFEED_METRIC_L2};
@@ -14,7 +13,6 @@ use super::status::rowfeed_status;
 use super::tensor::rowfeed_tensor;
 use super::{handle, ptr};
 use crate::cluster;
-use crate::comm::Communicator;
 use crate::cuda::array::HostCopy;
 use crate::error::{Result, error};
 use crate::host::float_mode;
@@ -23,10 +21,7 @@ use crate::index::build::{self, BlockRequest, BuildStage, IndexBuilder};
 /// Trains and fills an index in Faiss's format, and keeps its progress in a work folder.
 ///
 /// After a failure or a kill, make the same calls again: each skips the work that it had finished.
-pub struct rowfeed_index_builder {
-    builder: Mutex<IndexBuilder>,
-    comm: Arc<dyn Communicator>,
-}
+pub struct rowfeed_index_builder(IndexBuilder);
 
 /// Where a callback of rowfeed_index_builder_add_blocks puts its rows.
 pub struct rowfeed_index_block(BlockRequest);
@@ -93,12 +88,11 @@ impl Options for rowfeed_index_builder_options {
     };
 }
 
-/// Opens a collective `call` that takes options, and runs `work` on those and its `arguments`.
+/// Runs collective `work` on the options and its `arguments`, or tells the other ranks why it cannot.
 unsafe fn with_options<A, T>(
-    call: &str,
     options: *const rowfeed_index_builder_options,
     arguments: impl FnOnce() -> Result<A>,
-    work: impl FnOnce(A, build::Options) -> Result<T>,
+    work: impl FnOnce(A, build::BuildOptions) -> Result<T>,
 ) -> Result<T> {
     let given = sized::read(options)?;
     let comm = comm::or_alone(given.comm)?;
@@ -114,7 +108,7 @@ unsafe fn with_options<A, T>(
         report.is_none_or(|report| float_mode::with_callers(|| report(context, &progress)) == 0)
     };
     let converted = arguments().and_then(|arguments| {
-        let options = build::Options {
+        let options = build::BuildOptions {
             metric: assigner::metric(given.metric)?,
             seed: given.seed,
             block_rows: given.block_rows,
@@ -124,57 +118,41 @@ unsafe fn with_options<A, T>(
         };
         Ok((arguments, options))
     });
-    let (_turn, (arguments, options)) = comm.begin(call, converted)?;
+    let (arguments, options) = assigner::or_fail_on_all_ranks(&*comm, "build an index", converted)?;
     work(arguments, options)
 }
 
 /// The whole body of an export that makes a builder.
 unsafe fn new_builder<'a, A>(
-    call: &str,
     options: *const rowfeed_index_builder_options,
     work_dir: *const c_char,
     out: *mut *mut rowfeed_index_builder,
     arguments: impl FnOnce() -> Result<A>,
-    make: impl FnOnce(A, &'a Path, build::Options) -> Result<IndexBuilder>,
+    make: impl FnOnce(A, &'a Path, build::BuildOptions) -> Result<IndexBuilder>,
 ) -> rowfeed_status {
     handle::new_with(out, "builder", |can_return| {
         let arguments = || {
             can_return.and(ptr::get(work_dir, "work_dir"))?;
             Ok((arguments()?, ptr::path(work_dir)?))
         };
-        with_options(call, options, arguments, |(arguments, work_dir), options| {
-            let comm = options.comm.clone();
-            let builder = Mutex::new(make(arguments, work_dir, options)?);
-            Ok(rowfeed_index_builder { builder, comm })
+        with_options(options, arguments, |(arguments, work_dir), options| {
+            make(arguments, work_dir, options).map(rowfeed_index_builder)
         })
     })
 }
 
-impl rowfeed_index_builder {
-    /// Waiting could hang, since a callback may be the caller.
-    fn claim(&self) -> Result<MutexGuard<'_, IndexBuilder>> {
-        match self.builder.try_lock() {
-            Ok(builder) => Ok(builder),
-            Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => {
-                Err(error!(InvalidArgument, "the builder is in use by another call"))
-            }
-        }
-    }
-}
-
-/// The whole body of a collective `call` on a builder.
+/// The whole body of a collective call on a builder.
 unsafe fn on_builder<A>(
-    call: &str,
     builder: *mut rowfeed_index_builder,
     arguments: impl FnOnce() -> Result<A>,
-    work: impl FnOnce(&mut IndexBuilder, A) -> Result<()>,
+    work: impl FnOnce(&IndexBuilder, A) -> Result<()>,
 ) -> rowfeed_status {
     guard(|| {
-        let handle = handle::get(builder, "builder")?;
-        let mut builder = handle.claim()?;
-        let (_turn, arguments) = handle.comm.begin(call, arguments())?;
-        work(&mut builder, arguments)
+        let builder = &handle::get(builder, "builder")?.0;
+        match arguments() {
+            Ok(arguments) => work(builder, arguments),
+            Err(error) => builder.refuse(error),
+        }
     })
 }
 
@@ -212,7 +190,7 @@ pub unsafe extern "C" fn rowfeed_index_build(
         Ok((rows, ids, self::spec(spec)?, ptr::path(path)?, work_dir))
     };
     guard(|| {
-        with_options("build an index", options, arguments, |arguments, options| {
+        with_options(options, arguments, |arguments, options| {
             let (rows, ids, spec, path, work_dir) = arguments;
             build::build(rows, ids.as_ref().map(HostCopy::array), spec, path, work_dir, &options)
         })
@@ -233,7 +211,7 @@ pub unsafe extern "C" fn rowfeed_index_builder_new(
     builder: *mut *mut rowfeed_index_builder,
 ) -> rowfeed_status {
     let make = |spec, work_dir, options| IndexBuilder::new(spec, dim, work_dir, options);
-    new_builder("make an index builder", options, work_dir, builder, || self::spec(spec), make)
+    new_builder(options, work_dir, builder, || self::spec(spec), make)
 }
 
 /// Makes a builder that adds to the trained index in the file at `path`, which may have rows.
@@ -248,7 +226,7 @@ pub unsafe extern "C" fn rowfeed_index_builder_open(
     builder: *mut *mut rowfeed_index_builder,
 ) -> rowfeed_status {
     let path = || ptr::path(path);
-    new_builder("open an index builder", options, work_dir, builder, path, IndexBuilder::open)
+    new_builder(options, work_dir, builder, path, IndexBuilder::open)
 }
 
 /// Frees the handle. The work folder stays.
@@ -266,7 +244,7 @@ pub unsafe extern "C" fn rowfeed_index_builder_train(
     rows: *const rowfeed_tensor,
 ) -> rowfeed_status {
     let rows = || handle::get(rows, "rows");
-    on_builder("train an index", builder, rows, |builder, rows| builder.train(&rows.0))
+    on_builder(builder, rows, |builder, rows| builder.train(&rows.0))
 }
 
 /// Adds a table's rows.
@@ -280,7 +258,7 @@ pub unsafe extern "C" fn rowfeed_index_builder_add(
     ids: *const rowfeed_array,
 ) -> rowfeed_status {
     let arguments = || Ok((handle::get(rows, "rows")?, array::optional_on_host(ids, "ids")?));
-    on_builder("add a table to an index", builder, arguments, |builder, (rows, ids)| {
+    on_builder(builder, arguments, |builder, (rows, ids)| {
         builder.add(rows.0.clone(), ids.as_ref().map(HostCopy::array))
     })
 }
@@ -317,7 +295,7 @@ pub unsafe extern "C" fn rowfeed_index_builder_add_blocks(
         let fingerprint = ptr::optional_text(fingerprint, "fingerprint")?;
         Ok((count, read_block, array::optional_on_host(ids, "ids")?, fingerprint))
     };
-    on_builder("add blocks to an index", builder, arguments, |builder, arguments| {
+    on_builder(builder, arguments, |builder, arguments| {
         let (count, read_block, ids, fingerprint) = arguments;
         let read = &|block: BlockRequest| {
             let start = block.range.start as i64;
@@ -361,7 +339,7 @@ pub unsafe extern "C" fn rowfeed_index_builder_write(
     builder: *mut rowfeed_index_builder,
     path: *const c_char,
 ) -> rowfeed_status {
-    on_builder("write an index", builder, || ptr::path(path), IndexBuilder::write)
+    on_builder(builder, || ptr::path(path), IndexBuilder::write)
 }
 
 /// The number of rows that rowfeed_index_builder_write would write.
@@ -370,5 +348,5 @@ pub unsafe extern "C" fn rowfeed_index_builder_get_count(
     builder: *const rowfeed_index_builder,
     count: *mut i64,
 ) -> rowfeed_status {
-    guard(|| ptr::put(count, "count", handle::get(builder, "builder")?.claim()?.count() as i64))
+    guard(|| ptr::put(count, "count", handle::get(builder, "builder")?.0.count()? as i64))
 }

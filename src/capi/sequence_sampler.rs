@@ -1,4 +1,4 @@
-//! The sequence sampler.
+//! The sequence sampler, whose slots each play a scene in order. Shims over `SequenceSampler`.
 
 use std::ffi::c_char;
 

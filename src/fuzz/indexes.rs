@@ -22,7 +22,7 @@ fn build(spec: &str, metric: Metric, path: &Path, work_dir: Option<&Path>) -> Re
     let comm = Arc::new(Alone);
     let progress = Box::new(|_, _, _| true);
     let options =
-        build::Options { metric, seed: 1, block_rows: 8, devices: vec![], comm, progress };
+        build::BuildOptions { metric, seed: 1, block_rows: 8, devices: vec![], comm, progress };
     build::build(rows, None, spec, path, work_dir, &options)
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::{Book, ExchangeLookup, ConnectOptions, Partitioned, PartitionedTable};
+use super::{Book, ConnectOptions, ExchangeLookup, Partitioned, PartitionedTable};
 use crate::array::{Array, ArrayMut};
 use crate::comm::{Comm, Communicator, threads};
 use crate::cuda::Stream;
@@ -69,7 +69,11 @@ pub(super) fn on_ranks<T: Send>(
     threads::run(ranks, |rank| work(&Comm::new(Arc::into_inner(rank).unwrap()).communicator()))
 }
 
-fn connect(comm: &Arc<dyn Communicator>, table: PartitionedTable, options: ConnectOptions) -> Partitioned {
+fn connect(
+    comm: &Arc<dyn Communicator>,
+    table: PartitionedTable,
+    options: ConnectOptions,
+) -> Partitioned {
     Partitioned::new(comm, Ok((vec![table], options))).unwrap()
 }
 
@@ -252,7 +256,11 @@ fn a_mistake_in_connecting_is_named_on_all_ranks() {
         refused(vec![named("x", 5)], NETWORK, "uint8 rows of shape [100] on rank 0");
         refused(vec![dealt(1, 2), dealt(1, 2)], NETWORK, "two tables are named 'x'");
         refused(vec![], NETWORK, "there are no tables");
-        refused(vec![dealt(1, 2)], ConnectOptions { encrypt: false, ..NETWORK }, "agree on encrypt");
+        refused(
+            vec![dealt(1, 2)],
+            ConnectOptions { encrypt: false, ..NETWORK },
+            "agree on encrypt",
+        );
         let partition = Some(1 << 20);
         refused(vec![dealt(1, 2)], ConnectOptions { partition, ..NETWORK }, "are numbered below");
 
@@ -322,7 +330,8 @@ fn run_rank(comm: Arc<dyn Communicator>, spec: &RankSpec, partitions: usize) -> 
     let held = Vec::from_iter((0..IDS).rev().filter(holds).filter(|&id| Some(id) != spec.lost));
     spec.misfiled.iter().for_each(|&(id, owner)| owners[id] = owner);
     let tables = TABLES.map(|(name, width)| table(name, width, &held, &owners));
-    let options = ConnectOptions { partition: Some(partition), map_same_host: spec.maps, ..NETWORK };
+    let options =
+        ConnectOptions { partition: Some(partition), map_same_host: spec.maps, ..NETWORK };
     let parts = Partitioned::new(&comm, Ok((tables.into(), options))).unwrap();
 
     let mut outs = [0, 1, 2].map(|i| vec![0xee_u8; spec.asked[i].len() * TABLES[i].1]);

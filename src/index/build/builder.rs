@@ -5,10 +5,11 @@
 //! it returns.
 
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, TryLockError};
 
 use super::base_index::BaseIndex;
 use super::context::BuildContext;
-use super::options::Options;
+use super::options::BuildOptions;
 use super::source::{AddSource, ReadBlock};
 use super::state::BuildState;
 use super::work_folder::WorkFolder;
@@ -21,9 +22,9 @@ use crate::table::Tensor;
 /// Every method is collective, and holds the folder's lock while it runs. One that fails can be
 /// called again.
 pub(crate) struct IndexBuilder {
-    options: Options,
+    options: BuildOptions,
     work_dir: PathBuf,
-    state: BuildState,
+    state: Mutex<BuildState>,
 }
 
 /// The same place after a change of the current directory.
@@ -33,71 +34,107 @@ fn absolute(path: &Path, name: &str) -> Result<PathBuf> {
 }
 
 impl IndexBuilder {
-    pub(crate) fn new(spec: &str, dim: i64, work_dir: &Path, options: Options) -> Result<Self> {
+    pub(crate) fn new(
+        spec: &str,
+        dim: i64,
+        work_dir: &Path,
+        options: BuildOptions,
+    ) -> Result<Self> {
+        let comm = options.comm.clone();
+        let _turn = comm.begin("make an index builder", Ok(()))?;
         let dim = usize::try_from(dim)
             .map_err(|_| error!(InvalidArgument, "dim is {dim}, but must be positive"));
         let state = BuildState::new(spec, dim, &options)?;
-        let work_dir = options.comm.agree(absolute(work_dir, "work_dir"))?;
-        Self { options, work_dir, state }.compared()
+        let work_dir = comm.agree(absolute(work_dir, "work_dir"))?;
+        Self::compared(options, work_dir, state)
     }
 
     /// Goes on from an index file, whose metric and training it keeps.
-    pub(crate) fn open(path: &Path, work_dir: &Path, options: Options) -> Result<Self> {
-        let comm = &*options.comm;
+    pub(crate) fn open(path: &Path, work_dir: &Path, options: BuildOptions) -> Result<Self> {
+        let comm = options.comm.clone();
+        let _turn = comm.begin("open an index builder", Ok(()))?;
         let (model, base) = comm.agree(options.check().and_then(|()| BaseIndex::open(path)))?;
         let work_dir = comm.agree(absolute(work_dir, "work_dir"))?;
-        let context = options.context(WorkFolder::within(&work_dir, comm)?)?;
+        let context = options.context(WorkFolder::within(&work_dir, &*comm)?)?;
         comm.agree(context.folder.restrict_to_readers_of(path))?;
         let state = BuildState::open(&context, model, base)?;
         drop(context);
-        Self { options, work_dir, state }.compared()
+        Self::compared(options, work_dir, state)
     }
 
     /// Refuses a folder of another build now, before the caller has worked on its rows.
-    fn compared(self) -> Result<Self> {
-        let folder = WorkFolder::within(&self.work_dir, &*self.options.comm)?;
-        self.options.comm.agree(self.state.compare(&folder))?;
-        Ok(self)
+    fn compared(options: BuildOptions, work_dir: PathBuf, state: BuildState) -> Result<Self> {
+        let folder = WorkFolder::within(&work_dir, &*options.comm)?;
+        options.comm.agree(state.compare(&folder))?;
+        drop(folder);
+        Ok(Self { options, work_dir, state: Mutex::new(state) })
     }
 
-    fn call<T>(
-        &mut self,
-        work: impl FnOnce(&mut BuildState, &BuildContext, &Options) -> Result<T>,
-    ) -> Result<T> {
-        let context =
-            self.options.context(WorkFolder::within(&self.work_dir, &*self.options.comm)?)?;
-        work(&mut self.state, &context, &self.options)
+    /// Waiting could hang, since a callback may be the caller.
+    fn claim(&self) -> Result<MutexGuard<'_, BuildState>> {
+        match self.state.try_lock() {
+            Ok(state) => Ok(state),
+            Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => {
+                Err(error!(InvalidArgument, "the builder is in use by another call"))
+            }
+        }
     }
 
-    pub(crate) fn train(&mut self, rows: &Tensor) -> Result<()> {
-        self.call(|state, context, options| state.train(context, options, rows).map(drop))
+    /// Collective, in place of any method: tells the other ranks that this one cannot make its call.
+    pub(crate) fn refuse(&self, error: Error) -> Result<()> {
+        let _state = self.claim()?;
+        self.options.comm.begin::<()>("use an index builder", Err(error)).map(drop)
     }
 
-    pub(crate) fn add(&mut self, rows: Tensor, ids: Option<&Array>) -> Result<()> {
+    /// Runs the collective call that has that `name`.
+    fn call(
+        &self,
+        name: &str,
+        work: impl FnOnce(&mut BuildState, &BuildContext, &BuildOptions) -> Result<()>,
+    ) -> Result<()> {
+        let comm = &*self.options.comm;
+        let mut state = self.claim()?;
+        let _turn = comm.begin(name, Ok(()))?;
+        let context = self.options.context(WorkFolder::within(&self.work_dir, comm)?)?;
+        work(&mut state, &context, &self.options)
+    }
+
+    pub(crate) fn train(&self, rows: &Tensor) -> Result<()> {
+        self.call("train an index", |state, context, options| {
+            state.train(context, options, rows).map(drop)
+        })
+    }
+
+    pub(crate) fn add(&self, rows: Tensor, ids: Option<&Array>) -> Result<()> {
         let source = AddSource::Table { rows, checked: None };
-        self.call(|state, context, options| state.add(context, options, &source, ids))
+        self.call("add a table to an index", |state, context, options| {
+            state.add(context, options, &source, ids)
+        })
     }
 
     /// Adds `count` rows, which `read` makes a block at a time. A rerun with another `fingerprint`
     /// is refused.
     pub(crate) fn add_blocks(
-        &mut self,
+        &self,
         count: usize,
         read: ReadBlock,
         ids: Option<&Array>,
         fingerprint: Option<&str>,
     ) -> Result<()> {
         let source = AddSource::Callback { count, read, fingerprint };
-        self.call(|state, context, options| state.add(context, options, &source, ids))
+        self.call("add blocks to an index", |state, context, options| {
+            state.add(context, options, &source, ids)
+        })
     }
 
-    pub(crate) fn write(&mut self, path: &Path) -> Result<()> {
-        self.call(|state, context, _| state.write(context, path))
+    pub(crate) fn write(&self, path: &Path) -> Result<()> {
+        self.call("write an index", |state, context, _| state.write(context, path))
     }
 
     /// The rows that [`Self::write`] would write. Not collective.
-    pub(crate) fn count(&self) -> usize {
-        self.state.count()
+    pub(crate) fn count(&self) -> Result<usize> {
+        Ok(self.claim()?.count())
     }
 }
 
@@ -108,9 +145,10 @@ pub(crate) fn build(
     spec: &str,
     path: &Path,
     work_dir: Option<&Path>,
-    options: &Options,
+    options: &BuildOptions,
 ) -> Result<()> {
     let comm = &*options.comm;
+    let _turn = comm.begin("build an index", Ok(()))?;
     let mut state =
         BuildState::new(spec, cluster::input::columns(rows.dtype(), rows.shape()), options)?;
     let check = || {

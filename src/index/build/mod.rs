@@ -63,6 +63,6 @@ mod used_ids;
 mod work_folder;
 
 pub(crate) use self::builder::{IndexBuilder, build};
-pub(crate) use self::options::Options;
+pub(crate) use self::options::BuildOptions;
 pub(crate) use self::source::BlockRequest;
 pub(crate) use self::stage::BuildStage;

@@ -14,7 +14,7 @@ use crate::simd::InstructionSet;
 
 const MAX_BLOCK_ROWS: usize = 1 << 24;
 
-pub(crate) struct Options {
+pub(crate) struct BuildOptions {
     pub(crate) metric: Metric,
     pub(crate) seed: u64,
     /// 0 for the default.
@@ -25,7 +25,7 @@ pub(crate) struct Options {
     pub(crate) progress: Box<BuildProgress>,
 }
 
-impl Options {
+impl BuildOptions {
     pub(super) fn check(&self) -> Result<()> {
         let rows = self.block_rows;
         ensure!(

@@ -13,7 +13,7 @@ use super::context::BuildContext;
 use super::fingerprint::Fingerprint;
 use super::manifest::StageManifest;
 use super::model_file::{self, keyed};
-use super::options::Options;
+use super::options::BuildOptions;
 use super::output_path::{self, OutputPath};
 use super::record::RecordKey;
 use super::source::AddSource;
@@ -87,8 +87,8 @@ fn settings(
 }
 
 impl BuildState {
-    pub(super) fn new(spec: &str, dim: Result<usize>, options: &Options) -> Result<Self> {
-        let Options { metric, seed, ref comm, .. } = *options;
+    pub(super) fn new(spec: &str, dim: Result<usize>, options: &BuildOptions) -> Result<Self> {
+        let BuildOptions { metric, seed, ref comm, .. } = *options;
         let checked = options.check().and(dim).and_then(|dim| {
             let (spec, id_map) = Spec::parse(spec)?;
             let spec = spec.fitted(dim)?;
@@ -179,12 +179,12 @@ impl BuildState {
     pub(super) fn train(
         &mut self,
         context: &BuildContext,
-        options: &Options,
+        options: &BuildOptions,
         rows: &Tensor,
     ) -> Result<Fingerprint> {
         let comm = context.comm;
         let folder = &context.folder;
-        let Options { metric, seed, .. } = options;
+        let BuildOptions { metric, seed, .. } = options;
         let gpus = comm.agree(self.ensure_enough(rows).and_then(|()| context.gpus(Some(rows))))?;
         let fingerprint = input::check_table(context, rows, self.dim)?;
         let Spec::Ivf(spec) = self.spec else { return Ok(fingerprint) };
@@ -269,7 +269,7 @@ impl BuildState {
     pub(super) fn add(
         &mut self,
         context: &BuildContext,
-        options: &Options,
+        options: &BuildOptions,
         source: &AddSource,
         ids: Option<&Array>,
     ) -> Result<()> {

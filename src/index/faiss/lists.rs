@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use super::cursor::{FieldReader, same};
+use super::field_reader::{FieldReader, same};
 use super::format::{ARRAY_LISTS, EVERY_LENGTH, Fourcc, ID_SIZE, SPARSE_LENGTHS};
 use crate::error::{Result, ensure, error};
 use crate::host::memory;
@@ -91,21 +91,21 @@ impl InvertedLists {
     }
 
     /// Reads the ids with which an id map ends.
-    pub(super) fn read_id_map(&mut self, cursor: &mut FieldReader, kind: FaissIdMap) -> Result<()> {
-        cursor.expect(self.rows(), "the number of ids")?;
-        self.id_map = Some((kind, cursor.at));
-        cursor.take(self.rows(), ID_SIZE, "the ids").map(drop)
+    pub(super) fn read_id_map(&mut self, fields: &mut FieldReader, kind: FaissIdMap) -> Result<()> {
+        fields.expect(self.rows(), "the number of ids")?;
+        self.id_map = Some((kind, fields.at));
+        fields.take(self.rows(), ID_SIZE, "the ids").map(drop)
     }
 
     /// Reads the block of an index with `lists` lists and `rows` rows.
     pub(super) fn read(
-        cursor: &mut FieldReader,
+        fields: &mut FieldReader,
         lists: usize,
         code_size: usize,
         rows: usize,
         direct_map: DirectMap,
     ) -> Result<Self> {
-        match &cursor.get("the tag of the lists")? {
+        match &fields.get("the tag of the lists")? {
             &ARRAY_LISTS => {}
             b"ilod" => {
                 return Err(error!(
@@ -119,16 +119,16 @@ impl InvertedLists {
                 return Err(error!(BadFormat, "its lists have the unsupported tag \"{tag}\""));
             }
         }
-        cursor.expect(lists, "the number of lists")?;
-        cursor.expect(code_size, "the lists' code size")?;
-        let mut before = lengths(cursor, lists)?;
+        fields.expect(lists, "the number of lists")?;
+        fields.expect(code_size, "the lists' code size")?;
+        let mut before = lengths(fields, lists)?;
         let mut sum = 0usize;
         for slot in &mut before {
             sum = sum.saturating_add(std::mem::replace(slot, sum));
         }
         same(rows, sum, "the number of rows")?;
-        let start = cursor.at;
-        cursor.take(rows, code_size + ID_SIZE, "the lists")?;
+        let start = fields.at;
+        fields.take(rows, code_size + ID_SIZE, "the lists")?;
         Ok(Self { start, code_size, before, inverted: true, id_map: None, direct_map })
     }
 
@@ -175,10 +175,10 @@ impl InvertedLists {
 }
 
 /// Each list's length, and a zero. The file held as many centroids, which justifies the memory.
-fn lengths(cursor: &mut FieldReader, lists: usize) -> Result<Vec<usize>> {
+fn lengths(fields: &mut FieldReader, lists: usize) -> Result<Vec<usize>> {
     let mut lengths = memory::zeroed(lists + 1, "the lists' lengths")?;
-    let tag: Fourcc = cursor.get("the layout of the lists' lengths")?;
-    let stored: Vec<usize> = cursor.vec("the lists' lengths")?;
+    let tag: Fourcc = fields.get("the layout of the lists' lengths")?;
+    let stored: Vec<usize> = fields.vec("the lists' lengths")?;
     if tag == EVERY_LENGTH {
         same(stored.len(), lists, "the number of lengths")?;
         lengths[..lists].copy_from_slice(&stored);

@@ -4,11 +4,11 @@
 //! and packed, so arrays are misaligned. A `vec` is a `u64` count of elements, then the elements.
 //!
 //! - `format`: the tags.
-//! - `cursor`: reads one field at a time, with bounds checks.
+//! - `field_reader`: reads one field at a time, with bounds checks.
 //! - `lists`: finds the inverted lists, which stay in the mapped file.
 //! - `read` and `write`: all that comes before the lists.
 
-mod cursor;
+mod field_reader;
 mod format;
 mod lists;
 mod read;

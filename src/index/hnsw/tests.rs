@@ -1,3 +1,5 @@
+//! The graph over centroids, built and walked on made-up points.
+
 use super::graph::NodeCost;
 use super::*;
 use crate::distance::{self, Metric};

@@ -33,9 +33,9 @@ fn a_job_that_only_adds_writes_it_too() {
     let folder = tempdir().unwrap();
     let new = || IndexBuilder::new("IVF20,Flat", 24, folder.path(), options(0)).unwrap();
     new().train(&rows.tensor()).unwrap();
-    let mut builder = new();
+    let builder = new();
     builder.add(rows.tensor(), None).unwrap();
-    let file = written(&mut builder, folder.path()).unwrap();
+    let file = written(&builder, folder.path()).unwrap();
     assert!(file == built(&rows, "IVF20,Flat", &options(0)));
     assert!(nprobe_of(&file) > 5);
     fs::write(folder.path().join("index-build/nprobe"), []).unwrap();

@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex};
 
 use tempfile::tempdir;
 
-use super::build::{self, BlockRequest, IndexBuilder, Options};
+use super::build::{self, BlockRequest, BuildOptions, IndexBuilder};
 use super::{Index, SearchParameters, faiss};
 use crate::array::{Array, ArrayMut};
 use crate::comm::Alone;
@@ -63,8 +63,8 @@ impl Matrix {
     }
 }
 
-fn options(block_rows: i64) -> Options {
-    Options {
+fn options(block_rows: i64) -> BuildOptions {
+    BuildOptions {
         metric: Metric::L2,
         seed: 1234,
         block_rows,
@@ -77,26 +77,26 @@ fn options(block_rows: i64) -> Options {
 /// The stage, the amount done and the total, of each call of a progress callback.
 type ProgressLog = Arc<Mutex<Vec<(&'static str, usize, usize)>>>;
 
-/// Options whose progress callback notes its calls, and goes on in the stages that `go_on` takes.
-fn listening(block_rows: i64, heard: &ProgressLog, go_on: fn(&str) -> bool) -> Options {
+/// BuildOptions whose progress callback notes its calls, and goes on in the stages that `go_on` takes.
+fn listening(block_rows: i64, heard: &ProgressLog, go_on: fn(&str) -> bool) -> BuildOptions {
     let heard = heard.clone();
     let progress = move |stage: build::BuildStage, done, total| {
         let stage = stage.name().to_str().unwrap();
         heard.lock().unwrap().push((stage, done, total));
         go_on(stage)
     };
-    Options { progress: Box::new(progress), ..options(block_rows) }
+    BuildOptions { progress: Box::new(progress), ..options(block_rows) }
 }
 
 /// The bytes of the file that a build in one call writes.
-fn built(rows: &Matrix, spec: &str, options: &Options) -> Vec<u8> {
+fn built(rows: &Matrix, spec: &str, options: &BuildOptions) -> Vec<u8> {
     let folder = tempdir().unwrap();
     let path = folder.path().join("index");
     build::build(rows.tensor(), None, spec, &path, None, options).unwrap();
     fs::read(path).unwrap()
 }
 
-fn written(builder: &mut IndexBuilder, folder: &Path) -> Result<Vec<u8>> {
+fn written(builder: &IndexBuilder, folder: &Path) -> Result<Vec<u8>> {
     builder.write(&folder.join("index"))?;
     Ok(fs::read(folder.join("index")).unwrap())
 }
@@ -148,7 +148,7 @@ impl<'a> TestCallback<'a> {
 
     fn add_to(
         &self,
-        builder: &mut IndexBuilder,
+        builder: &IndexBuilder,
         count: usize,
         fingerprint: Option<&str>,
     ) -> Result<()> {

@@ -49,11 +49,11 @@ fn folder_with(files: &WorkFiles) -> TempDir {
     folder
 }
 
-fn run(folder: &TempDir, callback: &TestCallback, options: Options) -> Result<Vec<u8>> {
-    let mut builder = IndexBuilder::new(SPEC, 3, folder.path(), options)?;
+fn run(folder: &TempDir, callback: &TestCallback, options: BuildOptions) -> Result<Vec<u8>> {
+    let builder = IndexBuilder::new(SPEC, 3, folder.path(), options)?;
     builder.train(&callback.rows.tensor())?;
-    callback.add_to(&mut builder, 300, Some("squares"))?;
-    written(&mut builder, folder.path())
+    callback.add_to(&builder, 300, Some("squares"))?;
+    written(&builder, folder.path())
 }
 
 fn flip_a_bit(path: &Path) {
@@ -89,10 +89,10 @@ fn another_build_is_refused_with_what_differs() {
         &format!("spec was {SPEC} and is now IVF6,Flat"),
     );
     assert_refused(new(SPEC, 4, options(100)), "dim was 3 and is now 4");
-    let other = Options { metric: Metric::InnerProduct, seed: 5, ..options(100) };
+    let other = BuildOptions { metric: Metric::InnerProduct, seed: 5, ..options(100) };
     assert_refused(new(SPEC, 3, other), "metric was l2 and is now ip, seed was 1234 and is now 5");
 
-    let mut builder = new(SPEC, 3, options(100)).unwrap();
+    let builder = new(SPEC, 3, options(100)).unwrap();
     let mut nudged = ROWS.clone();
     nudged.values[899] = nudged.values[899].next_up();
     for (rows, reason) in [
@@ -105,11 +105,11 @@ fn another_build_is_refused_with_what_differs() {
 
     let callback = TestCallback::new(&ROWS);
     assert_refused(
-        callback.add_to(&mut builder, 200, Some("squares")),
+        callback.add_to(&builder, 200, Some("squares")),
         "the number of rows in add 1 was 300 and is now 200",
     );
     assert_refused(
-        callback.add_to(&mut builder, 300, None),
+        callback.add_to(&builder, 300, None),
         r#"the added rows was "squares" and is now none"#,
     );
     let ids = Vec::from_iter(0..300i64);
@@ -137,8 +137,8 @@ fn a_rerun_notices_other_rows_from_a_callback() {
         for fingerprint in [None, Some("stale")] {
             let folder = tempdir().unwrap();
             let add = |callback: TestCallback| {
-                let mut builder = IndexBuilder::new("Flat", 8, folder.path(), options(200))?;
-                callback.add_to(&mut builder, 600, fingerprint)
+                let builder = IndexBuilder::new("Flat", 8, folder.path(), options(200))?;
+                callback.add_to(&builder, 600, fingerprint)
             };
             assert_refused(add(TestCallback::failing_at(&then, 400)), "it failed");
             let before = files_in(&work_path(&folder, ""));
@@ -152,7 +152,7 @@ fn a_rerun_notices_other_rows_from_a_callback() {
 fn a_finished_graph_is_not_built_again() {
     let folder = folder_with(&FINISHED.files);
     flip_a_bit(&work_path(&folder, "model"));
-    let mut builder = IndexBuilder::new(SPEC, 3, folder.path(), options(100)).unwrap();
+    let builder = IndexBuilder::new(SPEC, 3, folder.path(), options(100)).unwrap();
     assert_refused(builder.add(ROWS.tensor(), None), "unfinished or damaged; call train");
     let inode = || fs::metadata(work_path(&folder, "graph")).unwrap().ino();
     let before = inode();
@@ -205,10 +205,10 @@ fn a_damaged_manifest_costs_no_work_and_lets_no_other_rows_in() {
 #[test]
 fn the_merge_notices_damage_to_any_byte_of_a_block() {
     let folder = tempdir().unwrap();
-    let mut builder = IndexBuilder::new("IVF3,SQ8", 3, folder.path(), options(0)).unwrap();
+    let builder = IndexBuilder::new("IVF3,SQ8", 3, folder.path(), options(0)).unwrap();
     builder.train(&ROWS.tensor()).unwrap();
     builder.add(ROWS.pick(0..5).tensor(), None).unwrap();
-    let expected = written(&mut builder, folder.path()).unwrap();
+    let expected = written(&builder, folder.path()).unwrap();
     let block = work_path(&folder, "add-0-block-000000");
     let sound = fs::read(&block).unwrap();
     for at in 0..sound.len() {
@@ -216,7 +216,7 @@ fn the_merge_notices_damage_to_any_byte_of_a_block() {
         damaged[at] ^= 0x10;
         fs::write(&block, damaged).unwrap();
         assert_refused(
-            written(&mut builder, folder.path()),
+            written(&builder, folder.path()),
             "damaged or replaced; run the build again",
         );
     }
@@ -245,10 +245,9 @@ fn a_version_1_folder_resumes_and_results_have_not_changed() {
 #[test]
 fn a_job_that_only_adds_resumes_in_a_version_1_folder() {
     let folder = folder_with(&version_1_files());
-    let mut builder = IndexBuilder::new(SPEC, 3, folder.path(), options(100)).unwrap();
-    TestCallback::failing_at(&ROWS, 0).add_to(&mut builder, 300, Some("squares")).unwrap();
+    let builder = IndexBuilder::new(SPEC, 3, folder.path(), options(100)).unwrap();
+    TestCallback::failing_at(&ROWS, 0).add_to(&builder, 300, Some("squares")).unwrap();
     assert!(
-        written(&mut builder, folder.path()).unwrap()
-            == fs::read("tests/data/first.index").unwrap()
+        written(&builder, folder.path()).unwrap() == fs::read("tests/data/first.index").unwrap()
     );
 }

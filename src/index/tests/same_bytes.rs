@@ -10,15 +10,15 @@ const SPEC: &str = "IVF10_HNSW4,PQ4x4";
 fn adds_and_blocks_may_be_cut_anywhere() {
     let rows = Matrix::uniform(700, 8, 0);
     let folder = tempdir().unwrap();
-    let mut builder = IndexBuilder::new(SPEC, 8, folder.path(), options(5)).unwrap();
+    let builder = IndexBuilder::new(SPEC, 8, folder.path(), options(5)).unwrap();
     builder.train(&rows.tensor()).unwrap();
     builder.add(rows.pick(0..403).tensor(), None).unwrap();
     builder.add(rows.pick(0..0).tensor(), None).unwrap();
     let rest = rows.pick(403..700);
     let callback = TestCallback::new(&rest);
-    callback.add_to(&mut builder, 297, None).unwrap();
+    callback.add_to(&builder, 297, None).unwrap();
     assert!(callback.starts.take().into_iter().eq((0..297).step_by(5)));
-    assert!(written(&mut builder, folder.path()).unwrap() == built(&rows, SPEC, &options(0)));
+    assert!(written(&builder, folder.path()).unwrap() == built(&rows, SPEC, &options(0)));
 }
 
 #[test]
@@ -28,7 +28,7 @@ fn ranks_write_the_file_of_one_process() {
         let folder = tempdir().unwrap();
         let path = folder.path().join("index");
         threads::run(3, |comm| {
-            let options = Options { comm, ..options(2) };
+            let options = BuildOptions { comm, ..options(2) };
             build::build(rows.tensor(), None, spec, &path, None, &options).unwrap();
         });
         assert!(fs::read(&path).unwrap() == built(&rows, spec, &options(0)), "{spec}");
