@@ -78,7 +78,7 @@ impl Options for rowfeed_index_builder_options {
     const DEFAULT: Self = Self {
         struct_size: 0,
         metric: ROWFEED_METRIC_L2,
-        seed: cluster::Options::DEFAULT.seed,
+        seed: cluster::KMeansOptions::DEFAULT.seed,
         block_rows: 0,
         comm: null(),
         devices: null(),

@@ -130,15 +130,15 @@ unsafe impl Versioned for rowfeed_kmeans_options {}
 impl Options for rowfeed_kmeans_options {
     const DEFAULT: Self = Self {
         struct_size: 0,
-        iterations: cluster::Options::DEFAULT.iterations,
-        seed: cluster::Options::DEFAULT.seed,
+        iterations: cluster::KMeansOptions::DEFAULT.iterations,
+        seed: cluster::KMeansOptions::DEFAULT.seed,
         init: ROWFEED_KMEANS_INIT_RANDOM,
         spherical: 0,
         init_centroids: null(),
         weights: null(),
-        restarts: cluster::Options::DEFAULT.restarts,
-        tolerance: cluster::Options::DEFAULT.tolerance,
-        max_rows_per_centroid: cluster::Options::DEFAULT.max_rows_per_centroid,
+        restarts: cluster::KMeansOptions::DEFAULT.restarts,
+        tolerance: cluster::KMeansOptions::DEFAULT.tolerance,
+        max_rows_per_centroid: cluster::KMeansOptions::DEFAULT.max_rows_per_centroid,
         progress: None,
         progress_context: null_mut(),
         comm: null(),
@@ -173,7 +173,7 @@ unsafe fn arrays<'a>(options: &rowfeed_kmeans_options, stream: Stream) -> Result
 unsafe fn convert<'a>(
     options: &rowfeed_kmeans_options,
     arrays: &'a OptionArrays,
-) -> Result<cluster::Options<'a>> {
+) -> Result<cluster::KMeansOptions<'a>> {
     let rowfeed_kmeans_options { init, spherical, checkpoint, hierarchical, .. } = *options;
     for (name, flag) in [("spherical", spherical.into()), ("hierarchical", hierarchical)] {
         ensure!(matches!(flag, 0 | 1), InvalidArgument, "{name} is {flag}, but must be 0 or 1");
@@ -188,7 +188,7 @@ unsafe fn convert<'a>(
             ));
         }
     };
-    Ok(cluster::Options {
+    Ok(cluster::KMeansOptions {
         iterations: options.iterations,
         seed: options.seed,
         init: arrays.init.as_ref().map_or(drawn, |given| Init::Centroids(given.array().clone())),

@@ -4,7 +4,7 @@
 //! holds them against what a process really takes.
 
 use super::dataset::Dataset;
-use super::options::{Init, Options};
+use super::options::{Init, KMeansOptions};
 use super::sums::CentroidSums;
 use crate::comm::{self, Communicator};
 use crate::distance::TILE_ROWS;
@@ -31,7 +31,7 @@ impl Budget {
         rows: &Dataset,
         kept: usize,
         k: usize,
-        options: &Options,
+        options: &KMeansOptions,
         ranks: usize,
     ) -> Result<Self> {
         let sums = 8 * CentroidSums::new(rows, 0)?.format.width() as u128;

@@ -16,7 +16,7 @@ use super::budget::Budget;
 use super::checkpoint::Checkpoint;
 use super::dataset::Dataset;
 use super::lloyd::{Ending, IterationStats, Lloyd, LloydRun};
-use super::options::{Init, Options};
+use super::options::{Init, KMeansOptions};
 use super::seeding::Seeder;
 use crate::comm::parts;
 use crate::error::Result;
@@ -103,7 +103,7 @@ struct RowGroup {
 pub(super) struct Hierarchy<'a> {
     pub(super) seeder: Seeder<'a>,
     pub(super) k: usize,
-    pub(super) options: &'a Options<'a>,
+    pub(super) options: &'a KMeansOptions<'a>,
     pub(super) budget: &'a Budget,
     pub(super) checkpoint: Option<&'a Checkpoint<'a>>,
 }
@@ -177,16 +177,16 @@ impl Hierarchy<'_> {
     }
 
     /// The options of the coarse level, which is 0, or of a group, from 1 on.
-    fn options_of(&self, number: usize) -> Options<'_> {
+    fn options_of(&self, number: usize) -> KMeansOptions<'_> {
         let seed = KeyedRng::new(self.options.seed, Purpose::Level).at(number as u64);
-        Options { seed, ..self.options.clone() }
+        KMeansOptions { seed, ..self.options.clone() }
     }
 
     fn coarse(&self, spare: usize) -> Result<Vec<f32>> {
         let Seeder { rows, comm, .. } = self.seeder;
         let k = groups(self.k);
         let iterations = COARSE_ITERATIONS;
-        let options = &Options { iterations, init: Init::Random, ..self.options_of(0) };
+        let options = &KMeansOptions { iterations, init: Init::Random, ..self.options_of(0) };
         let rng = KeyedRng::new(options.seed, Purpose::Sample);
         let mut sample = rows.sampled(comm, rng, k * COARSE_ROWS)?;
         let spare = spare / 2;

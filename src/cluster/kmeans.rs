@@ -11,7 +11,7 @@ use super::checkpoint::Checkpoint;
 use super::dataset::Dataset;
 use super::hierarchy::{self, Hierarchy};
 use super::lloyd::{Ending, IterationStats, Lloyd, LloydRun, LloydState};
-use super::options::Options;
+use super::options::KMeansOptions;
 use super::seeding::Seeder;
 use super::{checksum, input};
 use crate::array::Array;
@@ -46,7 +46,7 @@ impl KMeans {
     pub(crate) fn new(
         table: Tensor,
         k: i64,
-        options: &Options,
+        options: &KMeansOptions,
         comm: &dyn Communicator,
         progress: IterationCallback,
     ) -> Result<Self> {
@@ -58,7 +58,7 @@ impl KMeans {
     pub(crate) fn fit(
         table: Tensor,
         k: i64,
-        options: &Options,
+        options: &KMeansOptions,
         comm: &dyn Communicator,
         progress: IterationCallback,
     ) -> Result<Self> {
@@ -131,7 +131,7 @@ impl KMeans {
         Ok(Self {
             centroids: input::centroids(InstructionSet::chosen()?, array, dim)?,
             dim,
-            metric: Options { spherical, ..Options::DEFAULT }.metric(),
+            metric: KMeansOptions { spherical, ..KMeansOptions::DEFAULT }.metric(),
             devices: devices.to_vec(),
             iterations: Vec::new(),
             ending: Ending::IterationLimit,

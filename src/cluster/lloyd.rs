@@ -9,7 +9,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 use super::engine::Engine;
-use super::options::{Init, Options};
+use super::options::{Init, KMeansOptions};
 use super::seeding::Seeder;
 use crate::distance;
 use crate::error::Result;
@@ -60,7 +60,7 @@ pub(super) struct LloydState {
 pub(super) struct Lloyd<'a> {
     pub(super) seeder: Seeder<'a>,
     pub(super) k: usize,
-    pub(super) options: &'a Options<'a>,
+    pub(super) options: &'a KMeansOptions<'a>,
     /// The checked values of [`Init::Centroids`].
     pub(super) given: &'a [f32],
     /// The distinct rows, if they are fewer than `k`.
@@ -133,7 +133,7 @@ impl Lloyd<'_> {
         restart: usize,
         run: &mut LloydRun,
     ) -> Result<IterationStats> {
-        let Options { tolerance, iterations, .. } = *self.options;
+        let KMeansOptions { tolerance, iterations, .. } = *self.options;
         let before = self.cost(run);
         let number = run.iterations.len();
         let (iteration, moved) = self.iterate(engine, restart, number, &mut run.centroids)?;

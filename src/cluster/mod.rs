@@ -43,5 +43,5 @@ pub(crate) use devices::{choose_gpus, named_gpus};
 pub(crate) use hierarchy::hierarchical_steps;
 pub(crate) use kmeans::KMeans;
 pub(crate) use lloyd::{Ending, IterationStats};
-pub(crate) use options::{Init, Options};
+pub(crate) use options::{Init, KMeansOptions};
 pub(crate) use seeding::fingerprint;

@@ -20,7 +20,7 @@ pub(crate) enum Init<'a> {
 
 /// Numbers are as the caller gave them; a fit checks them.
 #[derive(Clone)]
-pub(crate) struct Options<'a> {
+pub(crate) struct KMeansOptions<'a> {
     pub(crate) iterations: i64,
     pub(crate) seed: u64,
     pub(crate) init: Init<'a>,
@@ -38,7 +38,7 @@ pub(crate) struct Options<'a> {
     pub(crate) hierarchical: bool,
 }
 
-impl Options<'_> {
+impl KMeansOptions<'_> {
     pub(crate) const DEFAULT: Self = Self {
         iterations: 25,
         seed: 1234,

@@ -4,7 +4,7 @@ use std::fs;
 
 use super::{TempFolder, run, with_checksum};
 use crate::array::Array;
-use crate::cluster::{KMeans, Options};
+use crate::cluster::{KMeans, KMeansOptions};
 use crate::comm::Alone;
 use crate::table::Tensor;
 
@@ -16,8 +16,13 @@ fn checkpoints() {
     let path = folder.put("checkpoint", &[]);
     let fit = |hierarchical, mut steps: usize| {
         let checkpoint = Some(path.as_path());
-        let options =
-            Options { iterations: 2, restarts: 2, hierarchical, checkpoint, ..Options::DEFAULT };
+        let options = KMeansOptions {
+            iterations: 2,
+            restarts: 2,
+            hierarchical,
+            checkpoint,
+            ..KMeansOptions::DEFAULT
+        };
         KMeans::fit(rows.clone(), 4, &options, &Alone, &mut |_| {
             steps -= 1;
             steps > 0

@@ -4,14 +4,15 @@ use std::fs;
 use std::path::Path;
 
 use super::common::{Essence, assert_refused, essence, matrix, tensor, try_fit, vector};
-use crate::cluster::{Init, KMeans, Options};
+use crate::cluster::{Init, KMeans, KMeansOptions};
 use crate::comm::{Alone, Communicator, threads};
 use crate::error::{Kind, Result};
 
 const DIM: usize = 3;
-const FLAT: Options = Options { iterations: 4, ..Options::DEFAULT };
-const RESTARTS: Options = Options { iterations: 2, restarts: 3, init: Init::PlusPlus, ..FLAT };
-const HIERARCHICAL: Options = Options { iterations: 3, hierarchical: true, ..FLAT };
+const FLAT: KMeansOptions = KMeansOptions { iterations: 4, ..KMeansOptions::DEFAULT };
+const RESTARTS: KMeansOptions =
+    KMeansOptions { iterations: 2, restarts: 3, init: Init::PlusPlus, ..FLAT };
+const HIERARCHICAL: KMeansOptions = KMeansOptions { iterations: 3, hierarchical: true, ..FLAT };
 
 /// Made by arithmetic alone, since the fixtures hold their fingerprint.
 fn rows() -> Vec<f32> {
@@ -21,14 +22,14 @@ fn rows() -> Vec<f32> {
 /// Fits until `stop` iterations have been reported. Returns the result, and how many were.
 fn run(
     rows: &[f32],
-    options: &Options,
+    options: &KMeansOptions,
     checkpoint: Option<&Path>,
     comm: &dyn Communicator,
     stop: usize,
 ) -> Result<(Essence, usize)> {
     // With this many centroids, the groups come in two batches.
     let k = if options.hierarchical { 4300 } else { 12 };
-    let options = Options { checkpoint, ..options.clone() };
+    let options = KMeansOptions { checkpoint, ..options.clone() };
     let mut heard = 0;
     let result = KMeans::new(tensor(rows, DIM), k, &options, comm, &mut |_| {
         heard += 1;
@@ -37,11 +38,11 @@ fn run(
     Ok((essence(&result), heard))
 }
 
-fn finish(rows: &[f32], options: &Options, checkpoint: Option<&Path>) -> (Essence, usize) {
+fn finish(rows: &[f32], options: &KMeansOptions, checkpoint: Option<&Path>) -> (Essence, usize) {
     run(rows, options, checkpoint, &Alone, usize::MAX).unwrap()
 }
 
-fn stop_after(count: usize, rows: &[f32], options: &Options, path: &Path) {
+fn stop_after(count: usize, rows: &[f32], options: &KMeansOptions, path: &Path) {
     assert_eq!(run(rows, options, Some(path), &Alone, count).unwrap_err().kind, Kind::Cancelled);
 }
 
@@ -52,8 +53,13 @@ fn resuming_after_any_iteration_gives_the_same_bytes() {
     for options in [
         FLAT,
         RESTARTS,
-        Options { tolerance: 0.02, max_rows_per_centroid: 50, restarts: 2, ..Options::DEFAULT },
-        Options { iterations: 3, init: zeros, spherical: true, ..FLAT },
+        KMeansOptions {
+            tolerance: 0.02,
+            max_rows_per_centroid: 50,
+            restarts: 2,
+            ..KMeansOptions::DEFAULT
+        },
+        KMeansOptions { iterations: 3, init: zeros, spherical: true, ..FLAT },
         HIERARCHICAL,
     ] {
         let (expected, total) = finish(&rows, &options, None);
@@ -103,25 +109,28 @@ fn a_checkpoint_of_another_fit_is_refused_and_kept() {
     let path = folder.path().join("fit");
     stop_after(2, &rows, &FLAT, &path);
     let saved = fs::read(&path).unwrap();
-    let refuse = |rows: &[f32], k, options: Options, text: &str| {
-        let outcome = try_fit(rows, DIM, k, &Options { checkpoint: Some(&path), ..options });
+    let refuse = |rows: &[f32], k, options: KMeansOptions, text: &str| {
+        let outcome = try_fit(rows, DIM, k, &KMeansOptions { checkpoint: Some(&path), ..options });
         assert_eq!(outcome.as_ref().err().unwrap().kind, Kind::InvalidArgument);
         assert_refused(outcome, &format!("is of another fit: {text}"));
         assert_eq!(fs::read(&path).unwrap(), saved);
     };
     let text = "k was 12 and is now 13, seed was 1234 and is now 5;";
-    refuse(&rows, 13, Options { seed: 5, ..FLAT }, text);
+    refuse(&rows, 13, KMeansOptions { seed: 5, ..FLAT }, text);
     let weights = Vec::from_iter((0..9000).map(|i| f32::from(i != 8999)));
     let weights = Some(vector("weights", &weights));
     for (options, text) in [
-        (Options { iterations: 9, ..FLAT }, "iterations was 4 and is now 9"),
-        (Options { init: Init::PlusPlus, ..FLAT }, r#"init was "random" and is now "kmeans++""#),
-        (Options { spherical: true, ..FLAT }, "spherical was false and is now true"),
-        (Options { restarts: 2, ..FLAT }, "restarts was 1"),
-        (Options { tolerance: 0.5, ..FLAT }, "tolerance was 0.0"),
-        (Options { max_rows_per_centroid: 9, ..FLAT }, "max_rows_per_centroid was 0"),
-        (Options { hierarchical: true, ..FLAT }, "hierarchical was false"),
-        (Options { weights, ..FLAT }, "the fingerprint of the weights was"),
+        (KMeansOptions { iterations: 9, ..FLAT }, "iterations was 4 and is now 9"),
+        (
+            KMeansOptions { init: Init::PlusPlus, ..FLAT },
+            r#"init was "random" and is now "kmeans++""#,
+        ),
+        (KMeansOptions { spherical: true, ..FLAT }, "spherical was false and is now true"),
+        (KMeansOptions { restarts: 2, ..FLAT }, "restarts was 1"),
+        (KMeansOptions { tolerance: 0.5, ..FLAT }, "tolerance was 0.0"),
+        (KMeansOptions { max_rows_per_centroid: 9, ..FLAT }, "max_rows_per_centroid was 0"),
+        (KMeansOptions { hierarchical: true, ..FLAT }, "hierarchical was false"),
+        (KMeansOptions { weights, ..FLAT }, "the fingerprint of the weights was"),
     ] {
         refuse(&rows, 12, options, text);
     }

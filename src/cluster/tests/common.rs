@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use crate::array::{Array, ArrayMut};
-use crate::cluster::{AssignOutputs, Assigner, Ending, IterationStats, KMeans, Options};
+use crate::cluster::{AssignOutputs, Assigner, Ending, IterationStats, KMeans, KMeansOptions};
 use crate::comm::Alone;
 use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
@@ -63,11 +63,11 @@ pub(super) fn blobs(n: usize, dim: usize, centres: usize, spread: f32) -> Vec<f3
     offsets.map(|(offset, centre)| 10.0 * centre + spread * offset).collect()
 }
 
-pub(super) fn try_fit(rows: &[f32], dim: usize, k: i64, options: &Options) -> Result<KMeans> {
+pub(super) fn try_fit(rows: &[f32], dim: usize, k: i64, options: &KMeansOptions) -> Result<KMeans> {
     KMeans::new(tensor(rows, dim), k, options, &Alone, &mut |_| true)
 }
 
-pub(super) fn fit(rows: &[f32], dim: usize, k: i64, options: &Options) -> KMeans {
+pub(super) fn fit(rows: &[f32], dim: usize, k: i64, options: &KMeansOptions) -> KMeans {
     try_fit(rows, dim, k, options).unwrap()
 }
 

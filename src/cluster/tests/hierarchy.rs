@@ -4,11 +4,12 @@ use std::collections::HashSet;
 
 use super::common::{assert_close, assign, assigner, blobs, distinct_rows, fit, noise};
 use super::common::{objectives, predict, tensor, vector};
-use crate::cluster::{Ending, KMeans, Options};
+use crate::cluster::{Ending, KMeans, KMeansOptions};
 use crate::comm::Alone;
 use crate::distance;
 
-const OPTIONS: Options = Options { iterations: 8, hierarchical: true, ..Options::DEFAULT };
+const OPTIONS: KMeansOptions =
+    KMeansOptions { iterations: 8, hierarchical: true, ..KMeansOptions::DEFAULT };
 
 #[test]
 fn statistics_describe_the_clustering_so_far() {
@@ -16,7 +17,7 @@ fn statistics_describe_the_clustering_so_far() {
     let mut rows = noise(0, 450 * 2);
     rows.chunks_mut(2).skip(150).for_each(|row| row[0] += 1000.0);
     let mut heard = Vec::new();
-    let options = Options { iterations: 100, ..OPTIONS };
+    let options = KMeansOptions { iterations: 100, ..OPTIONS };
     let result = KMeans::new(tensor(&rows, 2), 6, &options, &Alone, &mut |stats| {
         heard.push(stats.objective);
         true
@@ -44,7 +45,7 @@ fn centroids_follow_the_weight() {
     let mut rows = noise(0, 3000 * 2);
     rows.chunks_mut(2).enumerate().for_each(|(i, row)| row[0] += (i / 1000 * 100) as f32);
     let weights = [[3f32; 1000], [1.0; 1000], [0.0; 1000]].concat();
-    let options = Options { weights: Some(vector("weights", &weights)), ..OPTIONS };
+    let options = KMeansOptions { weights: Some(vector("weights", &weights)), ..OPTIONS };
     let centroids = fit(&rows, 2, 100, &options).centroids;
     let below = |limit| centroids.chunks(2).filter(|centroid| centroid[0] < limit).count();
     assert!(below(50.0).abs_diff(75) <= 2);
@@ -73,11 +74,11 @@ fn any_k_up_to_the_rows() {
 #[test]
 fn spherical_centroids_have_length_one_and_are_nearly_as_good_as_flat() {
     let rows = blobs(2000, 24, 30, 3.0);
-    let options = Options { spherical: true, ..OPTIONS };
+    let options = KMeansOptions { spherical: true, ..OPTIONS };
     let result = fit(&rows, 24, 100, &options);
     for centroid in result.centroids.chunks(24) {
         assert_close(distance::length(centroid), 1.0, 1e-6);
     }
-    let flat = fit(&rows, 24, 100, &Options { hierarchical: false, ..options });
+    let flat = fit(&rows, 24, 100, &KMeansOptions { hierarchical: false, ..options });
     assert!(*objectives(&result).last().unwrap() > 0.995 * objectives(&flat).last().unwrap());
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::common::{assign, essence, matrix, noise, tensor, vector};
 use crate::array::ArrayMut;
-use crate::cluster::{Assigner, Ending, Init, KMeans, Options};
+use crate::cluster::{Assigner, Ending, Init, KMeans, KMeansOptions};
 use crate::comm::{Alone, Communicator, threads};
 use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
@@ -30,15 +30,15 @@ fn weights() -> Vec<f32> {
     noise(2, ROWS).iter().map(|w| w.max(0.0)).collect()
 }
 
-fn fit(rows: &[f32], k: i64, options: &Options, comm: &dyn Communicator) -> Result<KMeans> {
+fn fit(rows: &[f32], k: i64, options: &KMeansOptions, comm: &dyn Communicator) -> Result<KMeans> {
     KMeans::new(tensor(rows, DIM), k, options, comm, &mut |_| true)
 }
 
 /// Returns what one rank gets, after checking that many get the same.
-fn same_on_all_splits(rows: &[f32], weights: Option<&[f32]>, options: Options) -> KMeans {
+fn same_on_all_splits(rows: &[f32], weights: Option<&[f32]>, options: KMeansOptions) -> KMeans {
     let run = |part: Range<usize>, comm: &dyn Communicator| {
         let weights = weights.map(|all| vector("weights", &all[part.clone()]));
-        let options = Options { weights, ..options.clone() };
+        let options = KMeansOptions { weights, ..options.clone() };
         fit(&rows[part.start * DIM..part.end * DIM], 12, &options, comm).unwrap()
     };
     let alone = run(0..ROWS, &Alone);
@@ -52,15 +52,20 @@ fn same_on_all_splits(rows: &[f32], weights: Option<&[f32]>, options: Options) -
 
 #[test]
 fn every_option_gives_the_bytes_of_one_rank() {
-    let base = Options { iterations: 4, ..Options::DEFAULT };
+    let base = KMeansOptions { iterations: 4, ..KMeansOptions::DEFAULT };
     for options in [
         base.clone(),
-        Options { init: Init::PlusPlus, restarts: 2, ..base.clone() },
-        Options { init: Init::PlusPlus, spherical: true, ..base.clone() },
-        Options { max_rows_per_centroid: 7, tolerance: 0.2, ..base.clone() },
-        Options { hierarchical: true, iterations: 6, ..base.clone() },
-        Options { hierarchical: true, spherical: true, max_rows_per_centroid: 9, ..base.clone() },
-        Options { hierarchical: true, init: Init::PlusPlus, restarts: 2, ..base.clone() },
+        KMeansOptions { init: Init::PlusPlus, restarts: 2, ..base.clone() },
+        KMeansOptions { init: Init::PlusPlus, spherical: true, ..base.clone() },
+        KMeansOptions { max_rows_per_centroid: 7, tolerance: 0.2, ..base.clone() },
+        KMeansOptions { hierarchical: true, iterations: 6, ..base.clone() },
+        KMeansOptions {
+            hierarchical: true,
+            spherical: true,
+            max_rows_per_centroid: 9,
+            ..base.clone()
+        },
+        KMeansOptions { hierarchical: true, init: Init::PlusPlus, restarts: 2, ..base.clone() },
     ] {
         same_on_all_splits(&table(), None, options.clone());
         same_on_all_splits(&table(), Some(&weights()), options);
@@ -72,14 +77,16 @@ fn a_rank_without_weights_has_ones() {
     let rows = table();
     let light = Vec::from_iter(weights()[100..].iter().map(|weight| weight / 64.0));
     let all = [&[1.0; 100], &light[..]].concat();
-    let options = Options { weights: Some(vector("weights", &all)), ..Options::DEFAULT };
+    let options =
+        KMeansOptions { weights: Some(vector("weights", &all)), ..KMeansOptions::DEFAULT };
     let alone = fit(&rows, 8, &options, &Alone).unwrap();
     threads::run(2, |comm| {
         let (rows, weights) = match comm.rank() {
             0 => (&rows[..100 * DIM], None),
             _ => (&rows[100 * DIM..], Some(vector("weights", &light))),
         };
-        let found = fit(rows, 8, &Options { weights, ..Options::DEFAULT }, &*comm).unwrap();
+        let found =
+            fit(rows, 8, &KMeansOptions { weights, ..KMeansOptions::DEFAULT }, &*comm).unwrap();
         assert_eq!(essence(&found), essence(&alone));
     });
 }
@@ -92,7 +99,7 @@ fn integers_add_up_on_both_sides_of_the_limit_for_pairing_limbs() {
         let rows = row[..dim].repeat(ROWS / 2);
         threads::run(2, |comm| {
             let result =
-                KMeans::new(tensor(&rows, dim), 1, &Options::DEFAULT, &*comm, &mut |_| true);
+                KMeans::new(tensor(&rows, dim), 1, &KMeansOptions::DEFAULT, &*comm, &mut |_| true);
             assert_eq!(result.unwrap().centroids, row[..dim]);
         });
     }
@@ -101,7 +108,7 @@ fn integers_add_up_on_both_sides_of_the_limit_for_pairing_limbs() {
 #[test]
 fn empty_clusters_are_refilled_alike() {
     let init = Init::Centroids(matrix("init", &[0.0; 12 * DIM], DIM));
-    let options = Options { init, iterations: 3, ..Options::DEFAULT };
+    let options = KMeansOptions { init, iterations: 3, ..KMeansOptions::DEFAULT };
     assert_eq!(same_on_all_splits(&table(), Some(&weights()), options).iterations[0].splits, 11);
 }
 
@@ -109,7 +116,7 @@ fn empty_clusters_are_refilled_alike() {
 fn distinct_rows_are_counted_over_all_ranks() {
     for (distinct, ending) in [(10, Ending::FewDistinctRows(10)), (12, Ending::Converged)] {
         let rows: Vec<_> = (0..ROWS * DIM).map(|i| (i / DIM * distinct / ROWS) as f32).collect();
-        let result = same_on_all_splits(&rows, None, Options::DEFAULT);
+        let result = same_on_all_splits(&rows, None, KMeansOptions::DEFAULT);
         assert_eq!((result.ending, result.iterations.last().unwrap().objective), (ending, 0.0));
     }
 }
@@ -155,24 +162,27 @@ fn a_failure_on_one_rank_returns_on_all_and_the_next_call_works() {
         let mut spoilt = rows.clone();
         spoilt[7] = if odd { f32::NAN } else { 0.0 };
         let invalid = Kind::InvalidArgument;
-        fails(fit(&spoilt, 4, &Options::DEFAULT, comm), invalid, "rank 1: rows[1, 2] is NaN");
+        fails(fit(&spoilt, 4, &KMeansOptions::DEFAULT, comm), invalid, "rank 1: rows[1, 2] is NaN");
         fails(
-            fit(&rows, if odd { 0 } else { 4 }, &Options::DEFAULT, comm),
+            fit(&rows, if odd { 0 } else { 4 }, &KMeansOptions::DEFAULT, comm),
             invalid,
             "rank 1: k is 0",
         );
-        let options = Options { seed: odd.into(), ..Options::DEFAULT };
+        let options = KMeansOptions { seed: odd.into(), ..KMeansOptions::DEFAULT };
         fails(fit(&rows, 4, &options, comm), invalid, "rank 0 seed is 0 and on rank 1 seed is 1");
         let start = [f32::from(odd); DIM];
-        let options =
-            Options { init: Init::Centroids(matrix("init", &start, DIM)), ..Options::DEFAULT };
+        let options = KMeansOptions {
+            init: Init::Centroids(matrix("init", &start, DIM)),
+            ..KMeansOptions::DEFAULT
+        };
         fails(fit(&rows, 1, &options, comm), invalid, "on rank 1 the checksum of init");
         let narrow = tensor(&rows, if odd { 1 } else { DIM });
-        let outcome = KMeans::new(narrow, 4, &Options::DEFAULT, comm, &mut |_| true);
+        let outcome = KMeans::new(narrow, 4, &KMeansOptions::DEFAULT, comm, &mut |_| true);
         fails(outcome, invalid, "on rank 1 the number of columns is 1");
-        let outcome = KMeans::new(tensor(&rows, DIM), 4, &Options::DEFAULT, comm, &mut |_| !odd);
+        let outcome =
+            KMeans::new(tensor(&rows, DIM), 4, &KMeansOptions::DEFAULT, comm, &mut |_| !odd);
         fails(outcome, Kind::Cancelled, "rank 1: the progress callback cancelled");
-        fit(&rows, 4, &Options::DEFAULT, comm).unwrap();
+        fit(&rows, 4, &KMeansOptions::DEFAULT, comm).unwrap();
     });
 }
 
@@ -182,7 +192,7 @@ fn traffic_per_iteration_does_not_grow_with_the_rows() {
         threads::run(2, |comm| {
             let rows: Vec<_> =
                 noise(comm.rank() as u64, len * DIM).iter().map(|x| (x * 99.0).round()).collect();
-            let options = Options { iterations: 2, ..Options::DEFAULT };
+            let options = KMeansOptions { iterations: 2, ..KMeansOptions::DEFAULT };
             let mut sent = Vec::new();
             let progress = &mut |_: &_| {
                 sent.push(comm.sent());

@@ -1,19 +1,19 @@
 //! Weights: how they steer the random starts, and that only their ratios matter.
 
 use super::common::{assert_close, blobs, distinct_rows, fit, noise, vector};
-use crate::cluster::{Init, Options};
+use crate::cluster::{Init, KMeansOptions};
 use crate::dtype::Element;
 
-fn weighted<T: Element>(weights: &[T]) -> Options<'_> {
-    Options { weights: Some(vector("weights", weights)), ..Options::DEFAULT }
+fn weighted<T: Element>(weights: &[T]) -> KMeansOptions<'_> {
+    KMeansOptions { weights: Some(vector("weights", weights)), ..KMeansOptions::DEFAULT }
 }
 
 /// How often each of the four `rows` is the first centroid of a start, with each as the second.
-fn shares_of_starts(rows: [f32; 4], options: &Options) -> [[f64; 4]; 4] {
+fn shares_of_starts(rows: [f32; 4], options: &KMeansOptions) -> [[f64; 4]; 4] {
     const SEEDS: u64 = 3000;
     let mut shares = [[0.0; 4]; 4];
     for seed in 0..SEEDS {
-        let start = fit(&rows, 1, 2, &Options { iterations: 0, seed, ..options.clone() });
+        let start = fit(&rows, 1, 2, &KMeansOptions { iterations: 0, seed, ..options.clone() });
         let row_of = |label: usize| rows.iter().position(|&x| x == start.centroids[label]).unwrap();
         shares[row_of(0)][row_of(1)] += 1.0 / SEEDS as f64;
     }
@@ -24,7 +24,8 @@ fn shares_of_starts(rows: [f32; 4], options: &Options) -> [[f64; 4]; 4] {
 fn kmeans_plus_plus_draws_by_weight_times_squared_distance() {
     let rows = [0.0, 1.0, 3.0, 9.0];
     let weights = [1.0, 3.0, 2.0, 0.0];
-    let shares = shares_of_starts(rows, &Options { init: Init::PlusPlus, ..weighted(&weights) });
+    let shares =
+        shares_of_starts(rows, &KMeansOptions { init: Init::PlusPlus, ..weighted(&weights) });
     for (first, shares) in shares.iter().enumerate() {
         let odds = |second: usize| weights[second] * f64::from(rows[first] - rows[second]).powi(2);
         let total: f64 = (0..4).map(odds).sum();
@@ -51,7 +52,7 @@ fn the_random_start_draws_by_weight_without_replacement() {
 fn a_start_reaches_the_lightest_rows_if_it_needs_them() {
     let rows = Vec::from_iter((0..40).map(|i| i as f32));
     let weights = Vec::from_iter((0..40).map(|i| 10f64.powi(-i)));
-    let start = fit(&rows, 1, 30, &Options { iterations: 0, ..weighted(&weights) }).centroids;
+    let start = fit(&rows, 1, 30, &KMeansOptions { iterations: 0, ..weighted(&weights) }).centroids;
     assert_eq!(distinct_rows(&start, 1), 30);
     assert!(rows[..25].iter().all(|row| start.contains(row)));
 }
@@ -61,7 +62,7 @@ fn far_rows_of_negligible_weight_hold_no_centroid() {
     let rows = [2.0, 2.0, 7.0, 7.0, 300.0, 300.0];
     let weights = [1.0, 1.0, 1.0, 1.0, 1e-12, 1e-12];
     for seed in 0..20 {
-        let mut found = fit(&rows, 1, 2, &Options { seed, ..weighted(&weights) }).centroids;
+        let mut found = fit(&rows, 1, 2, &KMeansOptions { seed, ..weighted(&weights) }).centroids;
         found.sort_by(f32::total_cmp);
         assert_eq!(found, [2.0, 7.0]);
     }
@@ -70,7 +71,7 @@ fn far_rows_of_negligible_weight_hold_no_centroid() {
 #[test]
 fn equal_weights_give_the_unweighted_centroids() {
     let rows = blobs(900, 5, 12, 3.0);
-    let expected = fit(&rows, 5, 8, &Options::DEFAULT).centroids;
+    let expected = fit(&rows, 5, 8, &KMeansOptions::DEFAULT).centroids;
     assert_eq!(fit(&rows, 5, 8, &weighted(&[f32::from_bits(1); 900])).centroids, expected);
     for weight in [1.0, 2f64.powi(-1000)] {
         assert_eq!(fit(&rows, 5, 8, &weighted(&[weight; 900])).centroids, expected);
@@ -84,7 +85,7 @@ fn the_scale_of_the_weights_changes_only_the_objective() {
         let scaled = |scale: f64| {
             let weights = Vec::from_iter(noise(3, 900).iter().map(|&x| f64::from(x + 1.5) * scale));
             let result =
-                fit(&rows, 5, 9, &Options { spherical, hierarchical, ..weighted(&weights) });
+                fit(&rows, 5, 9, &KMeansOptions { spherical, hierarchical, ..weighted(&weights) });
             let stats = result.iterations.iter().map(|it| (it.objective / scale, it.imbalance));
             (Vec::from_iter(stats), result.centroids)
         };

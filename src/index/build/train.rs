@@ -119,7 +119,7 @@ impl IvfTrainer<'_> {
         })?;
         let path = context.folder.file(stage.file());
         let hierarchical = lists > MANY_LISTS;
-        let options = cluster::Options {
+        let options = cluster::KMeansOptions {
             iterations: LIST_ITERATIONS as i64,
             seed: stage.rng(self.seed).at(1),
             spherical: self.metric == Metric::InnerProduct,
@@ -127,10 +127,10 @@ impl IvfTrainer<'_> {
             devices: context.devices,
             checkpoint: context.folder.is_persistent().then_some(&path),
             hierarchical,
-            ..cluster::Options::DEFAULT
+            ..cluster::KMeansOptions::DEFAULT
         };
         let devices = if self.gpus.is_empty() { options.devices } else { &self.gpus };
-        let options = &cluster::Options { devices, ..options };
+        let options = &cluster::KMeansOptions { devices, ..options };
         let total = if hierarchical { cluster::hierarchical_steps(lists) } else { LIST_ITERATIONS };
         let progress =
             &mut |step: &IterationStats| (context.progress)(stage, step.number + 1, total);
@@ -210,11 +210,11 @@ impl IvfTrainer<'_> {
         let fit = |(part, codebook): (usize, &mut [f32])| {
             let mut values = memory::zeroed(residuals.len() / parts, "the residuals' sample")?;
             codebook_search::copy_parts(&residuals[part * sub..], dim, sub, &mut values);
-            let options = &cluster::Options {
+            let options = &cluster::KMeansOptions {
                 iterations: CODEBOOK_ITERATIONS,
                 seed: rng.at(part as u64),
                 devices: gpus,
-                ..cluster::Options::DEFAULT
+                ..cluster::KMeansOptions::DEFAULT
             };
             let rows = FloatRows::new(values, sub)?.tensor();
             let fitted = KMeans::fit(rows, 1 << bits, options, &Alone, &mut |_| true)?;
