@@ -203,7 +203,7 @@ class _Pass:
         return batches
 
 
-def _check_table(table: object) -> None:
+def _check_table(table: Any) -> None:
     match table:
         case Table():
             pass

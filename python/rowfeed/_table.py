@@ -261,7 +261,8 @@ class Table(_arrays.TableBase):
             issubclass(each, int | np.integer) for each in set(map(type, ids))
         ):
             return [self[each] for each in ids]
-        rows = self.gather(list(ids))
+        vector = np.array(ids)  # for the short path, unless NumPy makes floats or objects of them
+        rows = self[vector if vector.dtype.kind == "i" else list(ids)]
         # Iterating over one axis would give scalars, and not arrays of no axes.
         return list(rows) if rows.ndim > 1 else [rows[i, ...] for i in range(len(rows))]
 

@@ -135,3 +135,5 @@ def test_a_data_loaders_batch_is_one_gather(monkeypatch):
     gather = store._gather
     monkeypatch.setattr(store, "_gather", lambda *given: calls.append(1) or gather(*given))
     assert len(list(DataLoader(store, batch_size=1000))) == len(calls) == 4
+    with pytest.raises(IndexError, match=r"ids\[1\] is 9223372036854775808"):
+        store.__getitems__([-1, 2**63])
