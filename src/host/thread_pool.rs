@@ -10,7 +10,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use rayon::{ThreadPool, ThreadPoolBuilder, Yield};
+use rayon_core::{ThreadPool, ThreadPoolBuilder, Yield};
 
 use super::fork::{ProcessLocal, lock};
 use super::log::fallback;
@@ -70,7 +70,7 @@ fn poll(ready: impl Fn() -> bool) -> bool {
 fn poll_for_jobs() {
     // Those jobs end here too, and must not pile up on the stack.
     if !POLLING.replace(true) {
-        while poll(|| rayon::yield_now() == Some(Yield::Executed)) {}
+        while poll(|| rayon_core::yield_now() == Some(Yield::Executed)) {}
         POLLING.set(false);
     }
 }
