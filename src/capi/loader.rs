@@ -97,7 +97,7 @@ unsafe impl Versioned for rowfeed_loader_info {}
 
 unsafe fn new(source: Box<dyn IdSource>, options: *const rowfeed_loader_options) -> Result<Loader> {
     let options = sized::read(options)?;
-    let options = loader::Options {
+    let options = loader::LoaderOptions {
         ahead: options.ahead.into(),
         device: Some(options.device).filter(|&device| device != -1),
         timeout: seconds(options.timeout, "timeout")?,

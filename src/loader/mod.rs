@@ -26,7 +26,7 @@ mod workers;
 pub(crate) use self::batch::{Batch, BatchRows};
 pub(crate) use self::callback::CallbackSource;
 pub(crate) use self::lookup::LoaderTable;
-pub(crate) use self::pipeline::{Loader, Options};
+pub(crate) use self::pipeline::{Loader, LoaderOptions};
 pub(crate) use self::samplers::{GroupSource, SequenceSource};
 pub(crate) use self::source::{BatchIds, IdSource};
 

@@ -20,7 +20,7 @@ use crate::error::{Error, Kind, Result, ensure};
 const MAX_AHEAD: i64 = 1024;
 const MAX_THREADS: usize = 16;
 
-pub(crate) struct Options {
+pub(crate) struct LoaderOptions {
     /// How many batches are looked up while the caller works on one.
     pub(crate) ahead: i64,
     /// The GPU for the rows. Without one they go to the host.
@@ -51,8 +51,8 @@ pub(crate) struct Loader {
 }
 
 impl Loader {
-    pub(crate) fn new(source: Box<dyn IdSource>, options: Options) -> Result<Self> {
-        let Options { ahead, device, timeout } = options;
+    pub(crate) fn new(source: Box<dyn IdSource>, options: LoaderOptions) -> Result<Self> {
+        let LoaderOptions { ahead, device, timeout } = options;
         ensure!(
             (0..=MAX_AHEAD).contains(&ahead),
             InvalidArgument,

@@ -27,7 +27,7 @@ fn table(factor: i64) -> Arc<Table> {
 }
 
 fn loader_of(source: impl IdSource + 'static, ahead: i64) -> Loader {
-    let options = Options { ahead, device: None, timeout: Duration::MAX };
+    let options = LoaderOptions { ahead, device: None, timeout: Duration::MAX };
     let mut loader = Loader::new(Box::new(source), options).unwrap();
     loader.add(LoaderTable::local(table(10), Some("x"))).unwrap();
     loader
