@@ -26,7 +26,7 @@ pub(crate) fn prefetch_row(start: *const u8, bytes: usize) {
 pub(crate) const CACHE_LINE: usize = 64;
 /// Cache lines asked for ahead of a copy. Random reads wait on latency, not on bandwidth.
 pub(crate) const LINES_AHEAD: usize = 64;
-/// An output this large will not be in cache when its reader comes, so it is written past it.
+/// An output this large will not be in cache when its reader comes, so it may be written past it.
 pub(crate) const STREAM_BYTES: usize = 8 << 20;
 /// What [`stream`] moves at once, and the alignment that its target needs.
 pub(crate) const STREAM_UNIT: usize = 16;
@@ -52,6 +52,31 @@ pub(crate) unsafe fn stream(from: &[u8], to: &mut [u8], later: *const u8) {
         unsafe { stream_units(rest, to_rest) };
     }
     // A row that starts within a line ends in one more.
+    prefetch(later.wrapping_add(from.len() - 1));
+}
+
+/// [`stream`] with ordinary stores. It also asks for the lines that follow `to`, which are next to be
+/// written. The rows are a whole number of units.
+#[inline(always)]
+pub(crate) fn copy_prefetched(from: &[u8], to: &mut [u8], later: *const u8) {
+    const OUTPUT_AHEAD: usize = 32 * CACHE_LINE;
+    let later_output = to.as_ptr().wrapping_add(OUTPUT_AHEAD);
+    let (lines, rest) = from.as_chunks::<CACHE_LINE>();
+    let (to_lines, to_rest) = to.as_chunks_mut::<CACHE_LINE>();
+    for (i, (from, to)) in lines.iter().zip(to_lines).enumerate() {
+        prefetch(later.wrapping_add(i * CACHE_LINE));
+        prefetch(later_output.wrapping_add(i * CACHE_LINE));
+        *to = *from;
+    }
+    if !rest.is_empty() {
+        prefetch(later.wrapping_add(lines.len() * CACHE_LINE));
+        prefetch(later_output.wrapping_add(lines.len() * CACHE_LINE));
+        let (units, _) = rest.as_chunks::<STREAM_UNIT>();
+        // At most three, and a bound that the compiler can see spares them a call to `memcpy`.
+        for (from, to) in units.iter().zip(to_rest.as_chunks_mut().0).take(3) {
+            *to = *from;
+        }
+    }
     prefetch(later.wrapping_add(from.len() - 1));
 }
 

@@ -14,7 +14,7 @@
 //! | `lookup`, `planned` | A gather: ids in, rows out, at once or in steps |
 //! | `read`, `merge` | Reads by row number, for k-means, indexes, files and the network |
 //! | `disk` | Brings rows from their files before they are copied |
-//! | `row_loop` | The loop that copies or decodes rows on the host |
+//! | `row_loop`, `write_mode` | The loop that copies or decodes rows on the host, and how it writes |
 //! | `shards`, `shard`, `extent`, `spans` | Where the stored rows are |
 //! | `copies`, `unchanged` | When shards must be copied, and whether their files are still the same |
 //! | `codec`, `compress` | Compressed rows |
@@ -51,6 +51,7 @@ mod store_ids;
 mod tensor;
 mod tiers;
 mod unchanged;
+mod write_mode;
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -2,16 +2,18 @@
 //!
 //! The numbers are cut into tasks for the pool. Each task asks for rows some way ahead of the one
 //! that it copies, since a gather spends its time waiting for memory. A large output is written
-//! past the cache.
+//! in the way that `write_mode` has found faster.
 
 use std::ops::Range;
 
 use super::codec::Codec;
+use super::write_mode::{self, WriteMode};
 use crate::array::Array;
 use crate::error::Result;
 use crate::host::parallel;
 use crate::simd::copy::{
-    CACHE_LINE, LINES_AHEAD, STREAM_BYTES, STREAM_UNIT, finish_streaming, prefetch_row, stream,
+    CACHE_LINE, LINES_AHEAD, STREAM_BYTES, STREAM_UNIT, copy_prefetched, finish_streaming,
+    prefetch_row, stream,
 };
 use crate::simd::{self, InstructionSet};
 
@@ -59,12 +61,18 @@ pub(super) fn copy_rows<'a>(
     if out.is_empty() {
         return Ok(());
     }
-    let streaming =
-        out.len() >= STREAM_BYTES && (bytes | out.as_ptr() as usize).is_multiple_of(STREAM_UNIT);
     let step = task_rows(bytes);
-    parallel::for_each(rows.chunks(step).zip(out.chunks_mut(step * bytes)), |(rows, out)| {
-        copy_task(row, rows, out, streaming);
-        Ok(())
+    let copy = |rows: &[i64], out: &mut [u8], mode: Option<WriteMode>| {
+        parallel::for_each(rows.chunks(step).zip(out.chunks_mut(step * bytes)), |(rows, out)| {
+            copy_task(row, rows, out, mode);
+            Ok(())
+        })
+    };
+    if out.len() < STREAM_BYTES || !(bytes | out.as_ptr() as usize).is_multiple_of(STREAM_UNIT) {
+        return copy(rows, out, None);
+    }
+    write_mode::write_rows(rows.len(), out.len(), &mut |part, mode| {
+        copy(&rows[part.clone()], &mut out[part.start * bytes..part.end * bytes], Some(mode))
     })
 }
 
@@ -87,16 +95,24 @@ pub(super) fn decode_rows<'a>(
     })
 }
 
-fn copy_task<'a>(row: impl Fn(usize) -> &'a [u8], rows: &[i64], out: &mut [u8], streaming: bool) {
+/// A `mode` says that every row of `out` is aligned to [`STREAM_UNIT`], and a whole number of those.
+fn copy_task<'a>(
+    row: impl Fn(usize) -> &'a [u8],
+    rows: &[i64],
+    out: &mut [u8],
+    mode: Option<WriteMode>,
+) {
     let plain = |from: &[u8], to: &mut [u8], later: *const u8| {
         prefetch_row(later, to.len());
         to.copy_from_slice(from);
     };
     // A constant size turns the copy of a narrow row into a move or two.
     match out.len() / rows.len() {
-        bytes if streaming => {
-            // SAFETY: `streaming` says that every row of `out` is aligned and a whole number of
-            // units, and the fence follows.
+        bytes if mode == Some(WriteMode::Prefetched) => {
+            copy_each(row, rows, out, bytes, copy_prefetched)
+        }
+        bytes if mode == Some(WriteMode::NonTemporal) => {
+            // SAFETY: the mode vouches for the rows' alignment and length, and the fence follows.
             copy_each(row, rows, out, bytes, |from, to, later| unsafe { stream(from, to, later) });
             finish_streaming();
         }
