@@ -1,5 +1,6 @@
 """Lookups of uniform random rows from a 2 GiB table, against PyTorch."""
 
+import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -19,6 +20,7 @@ SHAPES = {
     "768xf16": (768, torch.float16),
     "1024xf32": (1024, torch.float32),
 }
+NO_PAUSE = "no-pause"
 SMALL = "64-ids"
 COMPRESSED = "compressed"
 
@@ -81,10 +83,54 @@ def large_lookups(names: list[str], repeats: int) -> Iterator[harness.Table]:
     yield from (reused, fresh)
 
 
+def measure_after_operator(table: torch.Tensor, repeats: int) -> dict[str, float]:
+    shared = rowfeed.FeatureStore(rowfeed.UnifiedTensor(table, copy=True))
+    borrowed = rowfeed.FeatureStore(table)
+    ids = torch.randint(len(table), (IDS,), generator=torch.Generator().manual_seed(0))
+    outs = [table.new_zeros(IDS, table.shape[1]) for _ in range(4)]
+    contenders = {
+        "PyTorch": lambda: torch.index_select(table, 0, ids, out=outs[0]),
+        "borrowed": lambda: borrowed.gather(ids, out=outs[1]),
+        "shared": lambda: shared.gather(ids, out=outs[2]),
+        "copy": lambda: outs[3].copy_(table[:IDS]),
+    }
+
+    def same_rows(outputs: Mapping[str, Any]) -> None:
+        same_bytes({name: rows for name, rows in outputs.items() if name != "copy"})
+
+    # It is large enough for all of PyTorch's threads, which then go on spinning.
+    activations = torch.ones(1 << 20)
+    return harness.median_times(
+        contenders, check=same_rows, repeats=3 * repeats, before=activations.relu_
+    )
+
+
+def lookups_without_a_pause(repeats: int) -> harness.Table:
+    kinds = {"borrowed": 1.5, "shared": 2.0}
+    result = harness.Table(
+        "Gather straight after a PyTorch operator",
+        ["Row", "Table", "`index_select(out=)`", "rowfeed", "Of a copy", "Speed-up", "Target"],
+        note=f"{IDS:,} ids, into a given output. The fifth column is rowfeed's bandwidth as a "
+        "share of that of PyTorch's `copy_` of as many consecutive rows.",
+    )
+    times = {name: measure_after_operator(make_table(*SHAPES[name]), repeats) for name in SHAPES}
+    for kind, target in kinds.items():
+        ratios = []
+        for name, seconds in times.items():
+            ratios.append(seconds["PyTorch"] / seconds[kind])
+            shown = harness.duration(seconds["PyTorch"]), harness.duration(seconds[kind])
+            share = f"{seconds['copy'] / seconds[kind]:.0%}"
+            speedup = harness.speedup(ratios[-1], 1.1)
+            result.add(name.replace("x", " "), kind, *shown, share, *speedup)
+        mean = harness.speedup(statistics.geometric_mean(ratios), target)
+        result.add("Geometric mean", kind, "", "", "", *mean)
+    return result
+
+
 def small_lookups(repeats: int) -> harness.Table:
     result = harness.Table(
         "One Python lookup of 64 ids",
-        ["Ids", "Plain indexing", "`store[ids]`", "Target"],
+        ["Ids", "Plain indexing", "`store[ids]`", "Speed-up", "Target"],
         note="Rows of 100 f32. Every call has other ids, so no row is in cache.",
     )
     table = make_table(*SHAPES["100xf32"])
@@ -103,8 +149,9 @@ def small_lookups(repeats: int) -> harness.Table:
     for kind, plain, batches in kinds:
         contenders = {"plain": lookups(plain, batches), "rowfeed": lookups(store, batches)}
         seconds = harness.median_times(contenders, check=same_bytes, repeats=repeats, calls=calls)
-        met = harness.verdict("under 10 µs", seconds["rowfeed"] < 10e-6)
-        result.add(kind, *map(harness.duration, seconds.values()), met)
+        target = 2.5 if kind == "PyTorch" else None
+        speedup = harness.speedup(seconds["plain"] / seconds["rowfeed"], target)
+        result.add(kind, *map(harness.duration, seconds.values()), *speedup)
     return result
 
 
@@ -160,6 +207,8 @@ def run(settings: harness.Settings) -> Iterator[harness.Table]:
     torch.set_num_threads(settings.threads)
     if shapes := [name for name in settings.workloads if name in SHAPES]:
         yield from large_lookups(shapes, settings.repeats)
+    if NO_PAUSE in settings.workloads:
+        yield lookups_without_a_pause(settings.repeats)
     if SMALL in settings.workloads:
         yield small_lookups(settings.repeats)
     if COMPRESSED in settings.workloads:
@@ -167,4 +216,4 @@ def run(settings: harness.Settings) -> Iterator[harness.Table]:
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, [*SHAPES, SMALL, COMPRESSED], run, packages=["torch"])
+    harness.main(__doc__, [*SHAPES, NO_PAUSE, SMALL, COMPRESSED], run, packages=["torch"])

@@ -51,22 +51,26 @@ def median_times(
     check: Callable[[Mapping[str, T]], None],
     repeats: int,
     calls: int = 1,
+    before: Callable[[], object] | None = None,
 ) -> dict[str, float]:
     """Returns each contender's median seconds per call.
 
     An untimed round warms everyone up and hands the outputs to `check`. Then the contenders take
     turns, so that a drift in the machine's speed falls on all alike. A turn makes `calls` calls.
+    It starts after a pause, or straight after `before`, which is not timed.
     """
     check({name: contender() for name, contender in contenders.items()})
     turns: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(repeats):
         for name, contender in contenders.items():
+            time.sleep(SETTLE_SECONDS)
+            if before is not None:
+                before()
             turns[name].append(_time(contender, calls))
     return {name: statistics.median(seconds) for name, seconds in turns.items()}
 
 
 def _time(contender: Callable[[], object], calls: int) -> float:
-    time.sleep(SETTLE_SECONDS)
     gc.disable()
     try:
         start = time.perf_counter()
