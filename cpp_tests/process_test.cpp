@@ -60,7 +60,9 @@ TEST(the_log_hears_of_a_fallback_once_and_may_call_the_library) {
   rowfeed::set_log([&](const std::string& message) {
     if (message.find("in Fortran order") != std::string::npos) heard += rowfeed::get_threads() > 0;
   });
-  for (int turn = 0; turn < 2; ++turn) rowfeed::Tensor::open("tests/data/tables/fortran.npy");
+  for (int turn = 0; turn < 2; ++turn) {
+    rowfeed::Tensor::open("tests/data/tables/fortran.npy").export_handle();
+  }
   rowfeed::set_log(nullptr);
   CHECK(heard == 1);
 }

@@ -18,7 +18,7 @@ use super::dataset::Dataset;
 use super::lloyd::{Ending, IterationStats, Lloyd, LloydRun};
 use super::options::{Init, KMeansOptions};
 use super::seeding::Seeder;
-use crate::comm::parts;
+use crate::comm::{Alone, Communicator, parts};
 use crate::error::Result;
 use crate::host::{interrupt, memory, parallel};
 use crate::random::{KeyedRng, Purpose};
@@ -299,19 +299,29 @@ impl Hierarchy<'_> {
         // The longest go first, so that threads finish together.
         short.sort_by_key(|fit| std::cmp::Reverse(fit.group.count));
         let side_by_side = |buffer: &mut Vec<f32>, fit: GroupFit| {
-            let mut subset = rows.subset(comm, fit.members)?;
+            // The job has one rank, but its communicator belongs to the calling thread.
+            let mut subset = rows.subset(&Alone, fit.members)?;
             subset.rows.gather(std::mem::take(buffer))?;
-            self.fit(&subset, fit, third)?;
+            self.fit(&subset, &Alone, fit, third)?;
             *buffer = subset.rows.gathered;
             Ok(())
         };
         comm.agree(parallel::fold(short.into_iter(), || Ok(Vec::new()), side_by_side).map(drop))?;
-        long.into_iter().try_for_each(|fit| self.fit(&rows.subset(comm, fit.members)?, fit, spare))
+        for fit in long {
+            self.fit(&rows.subset(comm, fit.members)?, comm, fit, spare)?;
+        }
+        Ok(())
     }
 
-    fn fit(&self, rows: &Dataset, fit: GroupFit, spare: usize) -> Result<()> {
+    fn fit(
+        &self,
+        rows: &Dataset,
+        comm: &dyn Communicator,
+        fit: GroupFit,
+        spare: usize,
+    ) -> Result<()> {
         let GroupFit { number, group: &RowGroup { share: k, weight, .. }, .. } = fit;
-        let seeder = Seeder { rows, ..self.seeder };
+        let seeder = Seeder { rows, comm, ..self.seeder };
         let options = &self.options_of(1 + number);
         let lloyd = Lloyd { seeder, k, options, given: &[], distinct: None, spare };
         let run = lloyd.run(None, &mut |_, _| Ok(()))?;

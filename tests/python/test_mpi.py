@@ -108,7 +108,7 @@ def test_the_header_compiles_without_exceptions(tmp_path):
     """
     flags = "-fno-exceptions", "-fsyntax-only", "-DOMPI_SKIP_MPICXX", f"-I{ROOT}/include"
     (tmp_path / "plain.cpp").write_text(source)
-    subprocess.run(["mpicxx", *flags, tmp_path / "plain.cpp"], check=True)
+    subprocess.run([MPICXX, *flags, tmp_path / "plain.cpp"], check=True)
 
 
 def test_a_killed_rank_ends_the_job():

@@ -10,6 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from .._ctrl_c import shielded
 from .._errors import SystemCallError
 from .flags import Report
 
@@ -93,12 +94,14 @@ class Progress:
 
     def update(self, stage: str, done: int = 0, total: int = 0, note: str = "") -> None:
         """Without a `total` there is no bar."""
-        if (stage, total) == self._stage:
-            self._bar.set_postfix_str(note, refresh=False)
-            self._bar.update(done - self._bar.n)
-        else:
-            self._bar.close()
-            self._start(stage, done, total, note)
+        # A bar that Ctrl-C stops halfway through drawing could not be erased.
+        with shielded():
+            if (stage, total) == self._stage:
+                self._bar.set_postfix_str(note, refresh=False)
+                self._bar.update(done - self._bar.n)
+            else:
+                self._bar.close()
+                self._start(stage, done, total, note)
 
     def _start(self, stage: str, done: int, total: int, note: str) -> None:
         """Each stage has its own bar, and so its own rate and time left."""
