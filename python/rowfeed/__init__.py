@@ -9,7 +9,8 @@ modules, in reading order:
   sees them.
 - `_handle`: a C object, and the arrays that it borrows.
 - `_fetch` and `_fetch_output`: a lookup in the background, as a future.
-- `_table`, then `_tensor` and `_store`: tables. `_pickles` and `_multiprocessing` send them.
+- `_quick_gather`, `_table`, then `_tensor` and `_store`: tables. `_pickles` and
+  `_multiprocessing` send them.
 - `_comm`, with an engine in each `_comm_*` module, and `_ctrl_c`: collectives between ranks.
 - `_arguments`, then `_cluster`, `_index` and `_index_builder`: k-means and indexes.
 - `_sampler`, then the `_sampler_*` modules: samplers, and how they follow loaders and trainers.

@@ -6,12 +6,11 @@ and keeps its memory alive. NumPy and PyTorch export one directly, so nothing is
 """
 
 import ctypes
-import functools
 import itertools
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,7 +24,7 @@ from ._producers import ON_A_GPU, legacy_pointer
 Array: TypeAlias = Any
 
 # From this size on, malloc maps fresh pages for each result, and the pool is faster.
-_POOLED_BYTES = 128 << 10
+POOLED_BYTES = 128 << 10
 _BUFFER_OUT = ffi.typeof("rowfeed_buffer **")
 # It keeps the GIL.
 _copy_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
@@ -325,7 +324,7 @@ def keep_until_done(views: Iterable[View], gpu: int, stream: Any) -> None:
 def empty(shape: tuple[int, ...], dtype: str, torch: bool) -> Array:
     """An uninitialised result. A large one goes back to a pool when its last view dies."""
     size = math.prod(shape) * _dtypes.size(dtype)
-    if size >= _POOLED_BYTES:
+    if size >= POOLED_BYTES:
         out = ffi.new(_BUFFER_OUT)
         check(lib.rowfeed_buffer_new(min(size, sys.maxsize), out))
         buffer = ffi.gc(out[0], lib.rowfeed_buffer_free)
@@ -350,49 +349,3 @@ def over(
 
 def as_torch(array: Array) -> Array:
     return sys.modules["torch"].from_numpy(array)
-
-
-def quick_gather(
-    kind: type, gather: Callable[..., int], row_shape: tuple[int, ...], dtype: str
-) -> Callable[[CData, Array], Array] | None:
-    """A gather for a short vector of host ids of exactly that class, or None if there is none.
-
-    It spares such a lookup the general path's checks, which take as long as the lookup itself. It
-    returns None for ids that need those checks.
-    """
-    torch = sys.modules.get("torch")
-    export: Callable[[Array], object]
-    allocate: Callable[[tuple[int, ...]], Array]
-    if kind is np.ndarray:
-        export = np.ndarray.__dlpack__
-        allocate = functools.partial(np.empty, dtype=_dtypes.to_numpy(dtype))
-    elif torch is not None and kind is torch.Tensor:
-        export = torch.utils.dlpack.to_dlpack
-        allocate = torch.empty(0, dtype=getattr(torch, dtype), device="cpu").new_empty
-    else:
-        return None
-    most = _POOLED_BYTES // max(math.prod(row_shape) * _dtypes.size(dtype), 8)
-
-    from_torch = kind is not np.ndarray
-
-    def run(handle: CData, ids: Array) -> Array:
-        try:
-            shape = ids.shape
-            if len(shape) != 1 or shape[0] >= most:
-                return None
-            if from_torch and (not ids.is_cpu or ids.is_neg()):
-                return None
-            address = from_torch and ids.data_ptr()
-            out = allocate((shape[0], *row_shape))
-            asked = export(ids)
-            target = export(out)
-        except (BufferError, RuntimeError, TypeError):
-            return None
-        status = gather(handle, legacy_pointer(asked), legacy_pointer(target), ffi.NULL)
-        if from_torch and ids.data_ptr() != address:  # another thread has moved them
-            return None
-        if status:
-            check(status)
-        return out
-
-    return run

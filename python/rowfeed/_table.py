@@ -5,7 +5,6 @@ the general lookup. `table[ids]` first tries a shorter path, for a few ids on th
 """
 
 import contextlib
-import functools
 import math
 import threading
 import types
@@ -22,6 +21,7 @@ from ._fetch import FetchFuture
 from ._fetch_output import FetchOutput
 from ._handle import Handle
 from ._library import CData, call, check, create, ffi, integer, lib, listed, options, owned, result
+from ._quick_gather import QuickGather, quick_gather
 
 T = TypeVar("T", bound="Table")
 
@@ -72,7 +72,7 @@ class Table(_arrays.TableBase):
         self._dtype = _dtypes.name_of(layout.dtype)
         self._row_bytes: int = layout.row_bytes
         self._gather = self._function("gather")
-        self._quick: dict[type, Callable[..., Array] | None] = {}
+        self._quick: dict[type, QuickGather | None] = {}
         self._find_tensors: Callable[[Array], Collection[int]] | None = None
         return self
 
@@ -234,13 +234,11 @@ class Table(_arrays.TableBase):
     def __getitem__(self, ids: Array) -> Array:
         kind = type(ids)
         if kind not in self._quick:
-            self._quick[kind] = _arrays.quick_gather(
-                kind, self._gather, self.shape[1:], self._dtype
-            )
+            self._quick[kind] = quick_gather(kind, self._gather, self.shape[1:], self._dtype)
         quick = self._quick[kind] if self.device is None or kind is np.ndarray else None
         handle = self._handle
         if quick and handle.follows_many and (touched := self._touched(ids)) is not None:
-            rows = handle.use(functools.partial(quick, ids=ids), touched)
+            rows = handle.use(lambda table: quick(table, ids), touched)
             if rows is not None:
                 return rows
         elif quick:  # `use`, without its calls
