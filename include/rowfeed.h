@@ -103,7 +103,7 @@
 #define ROWFEED_ABI_VERSION 1
 
 /**
- * The most shards that one tensor can have.
+ * The most shards that one tensor can have. A file counts once, however many extents it has.
  */
 #define ROWFEED_MAX_SHARDS 32768
 
@@ -305,12 +305,18 @@ typedef struct rowfeed_sequence_sampler rowfeed_sequence_sampler;
 typedef struct rowfeed_store rowfeed_store;
 
 /**
+ * A table file that is being written. Until it is finished, whatever is at its path stays. A forked
+ * child can only free it.
+ */
+typedef struct rowfeed_table_writer rowfeed_table_writer;
+
+/**
  * An immutable table of rows, in any number of shards and places.
  */
 typedef struct rowfeed_tensor rowfeed_tensor;
 
 /**
- * A table in shared memory that is being filled. A forked child can only free it.
+ * A table in shared memory that is being filled, by any number of threads at once. A forked child can only free it.
  */
 typedef struct rowfeed_tensor_builder rowfeed_tensor_builder;
 
@@ -318,20 +324,6 @@ typedef struct rowfeed_tensor_builder rowfeed_tensor_builder;
  * ROWFEED_OK, or a ROWFEED_ERROR_ code. Later versions may add codes.
  */
 typedef int32_t rowfeed_status;
-
-/**
- * Where memory is. It has the layout and the codes of DLPack's DLDevice.
- */
-typedef struct rowfeed_device {
-  /**
-   * A ROWFEED_DEVICE_ code.
-   */
-  int32_t device_type;
-  /**
-   * A GPU's ordinal in this process; 0 for host memory.
-   */
-  int32_t device_id;
-} rowfeed_device;
 
 /**
  * An element type. It has the layout and the codes of DLPack's DLDataType.
@@ -350,6 +342,45 @@ typedef struct rowfeed_dtype {
    */
   uint16_t lanes;
 } rowfeed_dtype;
+
+/**
+ * What a lookup makes of the rows that it copies.
+ */
+typedef struct rowfeed_gather_options {
+  /**
+   * Set by rowfeed_gather_options_init.
+   */
+  size_t struct_size;
+  /**
+   * The dtype of the result. With 0 bits, the default, it is the table's. Otherwise it and the
+   * table's are float16, bfloat16, float32 or float64. Values are rounded to the nearest, by way
+   * of float32, and may become infinite.
+   */
+  struct rowfeed_dtype dtype;
+  /**
+   * Unless it is 0, the default, an id that has no row is no error. A negative row number is such
+   * an id too. Its row is filled with `missing`.
+   */
+  int32_t fill_missing;
+  /**
+   * A value that the result's dtype has, or for a float can be rounded to. The default is 0.
+   */
+  double missing;
+} rowfeed_gather_options;
+
+/**
+ * Where memory is. It has the layout and the codes of DLPack's DLDevice.
+ */
+typedef struct rowfeed_device {
+  /**
+   * A ROWFEED_DEVICE_ code.
+   */
+  int32_t device_type;
+  /**
+   * A GPU's ordinal in this process; 0 for host memory.
+   */
+  int32_t device_id;
+} rowfeed_device;
 
 /**
  * A view of the caller's memory. It has the layout of DLPack's DLTensor, so a pointer to one of
@@ -411,6 +442,51 @@ typedef struct rowfeed_layout {
    */
   int64_t row_bytes;
 } rowfeed_layout;
+
+/**
+ * A run of rows in a file. Each row is contiguous, and in this machine's byte order.
+ */
+typedef struct rowfeed_extent {
+  /**
+   * Bytes from the start of the file to the first row.
+   */
+  int64_t offset;
+  /**
+   * How many rows there are, or -1 for all up to the end of the file, which must end with a row.
+   */
+  int64_t rows;
+  /**
+   * Bytes from one row to the next, or 0 if they lie end to end.
+   */
+  int64_t stride;
+} rowfeed_extent;
+
+/**
+ * A view of UTF-8 strings in host memory. String i is the bytes of text from starts[i] up to
+ * ends[i], and needs no NUL. For Arrow's offsets, ends is starts + 1.
+ */
+typedef struct rowfeed_strings {
+  /**
+   * May be NULL if size is 0.
+   */
+  const char *text;
+  /**
+   * The bytes of text.
+   */
+  size_t size;
+  /**
+   * Where each string starts.
+   */
+  const int64_t *starts;
+  /**
+   * Where each ends.
+   */
+  const int64_t *ends;
+  /**
+   * The number of strings.
+   */
+  size_t count;
+} rowfeed_strings;
 
 /**
  * How a store maps ids to rows, and which rows it also keeps on GPUs. With neither map, an id is
@@ -475,6 +551,11 @@ typedef struct rowfeed_store_options {
    * for all the processes that import it. The default is 0. With any, GPUs do not pin the files.
    */
   uint64_t host_bytes;
+  /**
+   * In place of ids, a string for each row: each of at most 1 MiB, and none twice. Gathers from such
+   * a store take row numbers, which rowfeed_store_find_strings gives.
+   */
+  const struct rowfeed_strings *string_ids;
 } rowfeed_store_options;
 
 /**
@@ -1362,6 +1443,12 @@ extern "C" {
 #endif // __cplusplus
 
 /**
+ * Fills in the defaults. `struct_size` is sizeof *options.
+ */
+rowfeed_status rowfeed_gather_options_init(struct rowfeed_gather_options *options,
+                                           size_t struct_size);
+
+/**
  * The ROWFEED_ABI_VERSION of the library that is loaded.
  */
 uint32_t rowfeed_abi_version(void);
@@ -1498,8 +1585,8 @@ rowfeed_status rowfeed_tensor_borrow(const struct rowfeed_array *rows,
  * of a .npz file is inflated into shared memory instead. One that is big-endian or in Fortran order
  * is copied there by the first gather or export, but not by k-means or an index build.
  *
- * `path` may also be a folder of shards, or have a `*` in its last part. The shards are joined by
- * name, with part2 before part10. Backups and drafts are passed over.
+ * `path` may also be a folder of shards, or have a `*` in any part. The shards are joined by name,
+ * with part2 before part10. Backups and drafts are passed over.
  *
  * `name` picks a tensor of each .safetensors or .npz file that has several, and is otherwise NULL.
  */
@@ -1524,6 +1611,14 @@ rowfeed_status rowfeed_tensor_slice(const struct rowfeed_tensor *source,
                                     struct rowfeed_tensor **tensor);
 
 /**
+ * Makes a tensor of some rows of `source`, without a copy of them. `rows` is a vector with their
+ * numbers, in any order, or with a bool for each row. The list takes 8 bytes for each selected row.
+ */
+rowfeed_status rowfeed_tensor_select(const struct rowfeed_tensor *source,
+                                     const struct rowfeed_array *rows,
+                                     struct rowfeed_tensor **tensor);
+
+/**
  * Makes a copy of `source` in the memory of a GPU.
  */
 rowfeed_status rowfeed_tensor_to_device(const struct rowfeed_tensor *source,
@@ -1544,10 +1639,21 @@ rowfeed_status rowfeed_tensor_get_layout(const struct rowfeed_tensor *tensor,
                                          struct rowfeed_layout *layout);
 
 /**
+ * If the tensor is one plain shard in host memory, sets `*data` to its first row and `*row_stride`
+ * to the bytes from one row to the next. Otherwise it sets `*data` to NULL.
+ *
+ * The rows stay there until the handle is freed. A write to any but borrowed ones faults.
+ */
+rowfeed_status rowfeed_tensor_get_data(const struct rowfeed_tensor *tensor,
+                                       const void **data,
+                                       int64_t *row_stride);
+
+/**
  * Copies the rows that `ids` number to `out`.
  *
  * `ids` has any integer dtype and any shape. `out` has the tensor's dtype, and the shape of `ids`
- * followed by that of a row. An `out` that is read-only, or overlaps `ids` or the rows, is refused.
+ * followed by that of a row. Each of its rows is contiguous, and they are evenly spaced, so it may be
+ * some columns of a wider array. An `out` that is read-only, or overlaps `ids` or the rows, is refused.
  *
  * With `ids` or `out` in host memory, a bad id fails the call and nothing is written. With `out`
  * on a GPU, the work is queued on `stream`, a CUstream or cudaStream_t of that GPU, or NULL for
@@ -1557,6 +1663,15 @@ rowfeed_status rowfeed_tensor_get_layout(const struct rowfeed_tensor *tensor,
  */
 rowfeed_status rowfeed_tensor_gather(const struct rowfeed_tensor *tensor,
                                      const struct rowfeed_array *ids,
+                                     const struct rowfeed_array *out,
+                                     void *stream);
+
+/**
+ * rowfeed_tensor_gather with options, which may convert the rows and fill those of absent ids.
+ */
+rowfeed_status rowfeed_tensor_lookup(const struct rowfeed_tensor *tensor,
+                                     const struct rowfeed_array *ids,
+                                     const struct rowfeed_gather_options *options,
                                      const struct rowfeed_array *out,
                                      void *stream);
 
@@ -1574,6 +1689,42 @@ rowfeed_status rowfeed_tensor_check(const struct rowfeed_tensor *tensor,
  * opens the memory of other GPUs and processes.
  */
 rowfeed_status rowfeed_tensor_prepare(const struct rowfeed_tensor *tensor, int32_t device);
+
+/**
+ * Maps a file, and makes a tensor of the rows of `count` extents of it, in order: at most 2^21. A
+ * row has that dtype and shape, of `ndim` axes, which may be 0. The tensor is like any other file's.
+ */
+rowfeed_status rowfeed_tensor_open_extents(const char *path,
+                                           struct rowfeed_dtype dtype,
+                                           const int64_t *row_shape,
+                                           int32_t ndim,
+                                           const struct rowfeed_extent *extents,
+                                           size_t count,
+                                           struct rowfeed_tensor **tensor);
+
+/**
+ * Lists the names that pick a tensor of a .safetensors or .npz file, each with a NUL after it. Other
+ * files, and saved stores, have none. Sets `*size`, and fills `names` unless it is NULL.
+ */
+rowfeed_status rowfeed_file_get_names(const char *path,
+                                      char *names,
+                                      size_t capacity,
+                                      size_t *size);
+
+/**
+ * Lists in the same way the files that rowfeed_tensor_open would read for a folder or a pattern, in
+ * order. Any other path stands for itself.
+ */
+rowfeed_status rowfeed_shards_list(const char *path, char *paths, size_t capacity, size_t *size);
+
+/**
+ * rowfeed_tensor_concat for the tensors of those files. Its errors name the files, and it refuses one
+ * that looks like all the others joined.
+ */
+rowfeed_status rowfeed_shards_join(const char *const *paths,
+                                   const struct rowfeed_tensor *const *shards,
+                                   size_t count,
+                                   struct rowfeed_tensor **tensor);
 
 /**
  * Sets `order[i]` to the position in `paths` of the one that comes i-th. Both have `count` entries.
@@ -1602,6 +1753,22 @@ void rowfeed_tensor_builder_free(struct rowfeed_tensor_builder *builder);
 rowfeed_status rowfeed_tensor_builder_write(struct rowfeed_tensor_builder *builder,
                                             int64_t first_row,
                                             const struct rowfeed_array *rows);
+
+/**
+ * Sets `*data` to `count` rows from `first_row` on, for the caller to fill in place and then commit.
+ * The memory is valid until the builder is freed. Writes after the finish do not reach the table.
+ */
+rowfeed_status rowfeed_tensor_builder_lend(struct rowfeed_tensor_builder *builder,
+                                           int64_t first_row,
+                                           int64_t count,
+                                           void **data);
+
+/**
+ * Counts rows that were filled in place as written.
+ */
+rowfeed_status rowfeed_tensor_builder_commit(struct rowfeed_tensor_builder *builder,
+                                             int64_t first_row,
+                                             int64_t count);
 
 /**
  * Turns the table into a tensor, without a copy. It fails while a row has not been written. After
@@ -1685,27 +1852,12 @@ rowfeed_status rowfeed_store_get_tensor(const struct rowfeed_store *store,
                                         struct rowfeed_tensor **tensor);
 
 /**
- * Sets `*has_ids` to 1 if the store has an id map, and to 0 if its ids are row numbers.
+ * rowfeed_tensor_select for a store. The rows keep their ids, if the store has any, so that none may
+ * then come twice. They also keep their copies on GPUs and in the cache.
  */
-rowfeed_status rowfeed_store_has_ids(const struct rowfeed_store *store, int32_t *has_ids);
-
-/**
- * Lists every id that the store holds, in the order of their rows. That is the id of each row,
- * unless id2index gives a row no id or several.
- *
- * `*count` is set to their number. Call with a NULL `ids` and a `capacity` of 0 to learn it.
- */
-rowfeed_status rowfeed_store_get_ids(const struct rowfeed_store *store,
-                                     int64_t *ids,
-                                     size_t capacity,
-                                     size_t *count);
-
-/**
- * Makes a tensor with the row of each id that rowfeed_store_get_ids lists. That is the tensor of
- * rowfeed_store_get_tensor, unless id2index gives a row no id or several: then it is a copy.
- */
-rowfeed_status rowfeed_store_get_rows_of_ids(const struct rowfeed_store *store,
-                                             struct rowfeed_tensor **tensor);
+rowfeed_status rowfeed_store_select(const struct rowfeed_store *source,
+                                    const struct rowfeed_array *rows,
+                                    struct rowfeed_store **store);
 
 /**
  * The store's sizes and counters.
@@ -1718,6 +1870,15 @@ rowfeed_status rowfeed_store_get_stats(const struct rowfeed_store *store,
  */
 rowfeed_status rowfeed_store_gather(const struct rowfeed_store *store,
                                     const struct rowfeed_array *ids,
+                                    const struct rowfeed_array *out,
+                                    void *stream);
+
+/**
+ * rowfeed_store_gather with options.
+ */
+rowfeed_status rowfeed_store_lookup(const struct rowfeed_store *store,
+                                    const struct rowfeed_array *ids,
+                                    const struct rowfeed_gather_options *options,
                                     const struct rowfeed_array *out,
                                     void *stream);
 
@@ -1736,6 +1897,90 @@ rowfeed_status rowfeed_store_prepare(const struct rowfeed_store *store, int32_t 
  * what was at `path` stays.
  */
 rowfeed_status rowfeed_store_save(const struct rowfeed_store *store, const char *path);
+
+/**
+ * Sets `*has_ids` to 1 if the store has an id map or string ids, and to 0 if its ids are row numbers.
+ */
+rowfeed_status rowfeed_store_has_ids(const struct rowfeed_store *store,
+                                     int32_t *has_ids);
+
+/**
+ * Lists every id that the store holds, in the order of their rows. That is the id of each row,
+ * unless id2index gives a row no id or several. It fails if the ids are strings.
+ *
+ * `*count` is set to their number. Call with a NULL `ids` and a `capacity` of 0 to learn it.
+ */
+rowfeed_status rowfeed_store_get_ids(const struct rowfeed_store *store,
+                                     int64_t *ids,
+                                     size_t capacity,
+                                     size_t *count);
+
+/**
+ * Makes a tensor with the row of each id that rowfeed_store_get_ids lists. That is the tensor of
+ * rowfeed_store_get_tensor, unless id2index gives a row no id or several. Nothing is copied.
+ */
+rowfeed_status rowfeed_store_get_rows_of_ids(const struct rowfeed_store *store,
+                                             struct rowfeed_tensor **tensor);
+
+/**
+ * Points `ids` at the id of each row, for as long as the handle lives, if the store's ids are
+ * strings. Otherwise it sets `ids->starts` to NULL.
+ */
+rowfeed_status rowfeed_store_get_string_ids(const struct rowfeed_store *store,
+                                            struct rowfeed_strings *ids);
+
+/**
+ * Fills `rows`, int64 of the shape of `ids`, with the row number of each id, or with -1 if the store
+ * does not hold it. Arrays on a GPU are copied in the order of `stream`.
+ */
+rowfeed_status rowfeed_store_find(const struct rowfeed_store *store,
+                                  const struct rowfeed_array *ids,
+                                  const struct rowfeed_array *rows,
+                                  void *stream);
+
+/**
+ * The same for a store whose ids are strings. `rows` has room for `ids->count` numbers. Gathers from
+ * such a store take those row numbers.
+ */
+rowfeed_status rowfeed_store_find_strings(const struct rowfeed_store *store,
+                                          const struct rowfeed_strings *ids,
+                                          int64_t *rows);
+
+/**
+ * Starts a file of rows that have that dtype and shape, of `ndim` axes, which may be 0. Its format
+ * goes by its name, as for rowfeed_store_save. `storage` is a ROWFEED_STORAGE_ value.
+ */
+rowfeed_status rowfeed_table_writer_new(const char *path,
+                                        struct rowfeed_dtype dtype,
+                                        const int64_t *row_shape,
+                                        int32_t ndim,
+                                        int64_t storage,
+                                        struct rowfeed_table_writer **writer);
+
+/**
+ * Frees the writer. A file that was not finished leaves nothing behind.
+ */
+void rowfeed_table_writer_free(struct rowfeed_table_writer *writer);
+
+/**
+ * Appends `rows`, from the host or a GPU. Rows of the wrong dtype or shape change nothing. After
+ * any other failure, the writer can only be freed.
+ */
+rowfeed_status rowfeed_table_writer_append(struct rowfeed_table_writer *writer,
+                                           const struct rowfeed_array *rows);
+
+/**
+ * The same for all the rows of a tensor, which are read a block at a time.
+ */
+rowfeed_status rowfeed_table_writer_append_tensor(struct rowfeed_table_writer *writer,
+                                                  const struct rowfeed_tensor *rows);
+
+/**
+ * Makes the file appear, whole and durable. `ids_from` is NULL, or a store of as many rows, whose
+ * ids the file gets. After it succeeds, the writer can only be freed.
+ */
+rowfeed_status rowfeed_table_writer_finish(struct rowfeed_table_writer *writer,
+                                           const struct rowfeed_store *ids_from);
 
 /**
  * Fills in the defaults. `struct_size` is sizeof *options.
@@ -1958,6 +2203,10 @@ rowfeed_status rowfeed_partitioned_new(const char *const *tables,
  * Collective. rowfeed_partitioned_new over what rowfeed_partitioned_split wrote to `path`. Each
  * rank maps the files of its own partition, and needs no others. Folders of different splits are
  * refused.
+ *
+ * Unless `options` names the partition, any number of ranks R can open a split into P. With R above P,
+ * rank r holds partition r % P. With R below P, it holds those from r P / R up to (r + 1) P / R, as
+ * one partition numbered r. A process on its own that lacks some folders holds partition 0.
  */
 rowfeed_status rowfeed_partitioned_open(const char *path,
                                         const struct rowfeed_comm *comm,
@@ -2016,6 +2265,18 @@ rowfeed_status rowfeed_partitioned_exchange(const struct rowfeed_partitioned *pa
                                             void *stream);
 
 /**
+ * Collective. rowfeed_partitioned_exchange with options for each table, as for
+ * rowfeed_partitioned_gather_async. The list, or any entry of it, may be NULL.
+ */
+rowfeed_status rowfeed_partitioned_lookup(const struct rowfeed_partitioned *parts,
+                                          const char *const *tables,
+                                          const struct rowfeed_array *const *ids,
+                                          const struct rowfeed_gather_options *const *options,
+                                          const struct rowfeed_array *const *outs,
+                                          size_t count,
+                                          void *stream);
+
+/**
  * Collective. Takes the place of an exchange that this rank cannot make, such as for want of
  * memory. The exchange fails on all ranks with `status` and `message`, and so does this call.
  */
@@ -2060,11 +2321,12 @@ rowfeed_status rowfeed_store_prefetch(const struct rowfeed_store *store,
 
 /**
  * rowfeed_tensor_prefetch, with a fetch that is over once the rows are in memory or a read has
- * failed. rowfeed_fetch_read then copies them. Where a prefetch would be dropped, this call waits
- * for room in the queue.
+ * failed. rowfeed_fetch_read then copies them, as `options` say. Where a prefetch would be dropped,
+ * this call waits for room in the queue.
  */
 rowfeed_status rowfeed_tensor_gather_async(const struct rowfeed_tensor *tensor,
                                            const struct rowfeed_array *ids,
+                                           const struct rowfeed_gather_options *options,
                                            void *stream,
                                            struct rowfeed_fetch **fetch);
 
@@ -2073,6 +2335,7 @@ rowfeed_status rowfeed_tensor_gather_async(const struct rowfeed_tensor *tensor,
  */
 rowfeed_status rowfeed_store_gather_async(const struct rowfeed_store *store,
                                           const struct rowfeed_array *ids,
+                                          const struct rowfeed_gather_options *options,
                                           void *stream,
                                           struct rowfeed_fetch **fetch);
 
@@ -2090,6 +2353,18 @@ rowfeed_status rowfeed_fetch_new(const struct rowfeed_partitioned *parts,
                                  double timeout,
                                  void *stream,
                                  struct rowfeed_fetch **fetch);
+
+/**
+ * rowfeed_fetch_new with options. An id counts as absent if the book gives it no owner, or its
+ * owner's store does not hold it.
+ */
+rowfeed_status rowfeed_partitioned_gather_async(const struct rowfeed_partitioned *parts,
+                                                const char *table,
+                                                const struct rowfeed_array *ids,
+                                                const struct rowfeed_gather_options *options,
+                                                double timeout,
+                                                void *stream,
+                                                struct rowfeed_fetch **fetch);
 
 /**
  * Cancels the fetch if it is in progress, and frees it.
@@ -2687,26 +2962,35 @@ rowfeed_status rowfeed_loader_new_sequence(const struct rowfeed_sequence_sampler
 void rowfeed_loader_free(struct rowfeed_loader *loader);
 
 /**
- * Adds a table, before the first batch. `name` is for messages, and may be NULL. Rows that the
- * tensor borrows are read at any time until the loader is freed.
+ * Adds a table, before the first batch. `name` is for messages. It and `options` may be NULL. Rows
+ * that the tensor borrows are read at any time until the loader is freed.
  */
 rowfeed_status rowfeed_loader_add_tensor(struct rowfeed_loader *loader,
                                          const struct rowfeed_tensor *tensor,
-                                         const char *name);
+                                         const char *name,
+                                         const struct rowfeed_gather_options *options);
 
 /**
  * As rowfeed_loader_add_tensor.
  */
 rowfeed_status rowfeed_loader_add_store(struct rowfeed_loader *loader,
                                         const struct rowfeed_store *store,
-                                        const char *name);
+                                        const char *name,
+                                        const struct rowfeed_gather_options *options);
 
 /**
  * Adds the table `name` of a partitioned store, whose rows come as by rowfeed_fetch_new.
  */
 rowfeed_status rowfeed_loader_add_partitioned(struct rowfeed_loader *loader,
                                               const struct rowfeed_partitioned *parts,
-                                              const char *name);
+                                              const char *name,
+                                              const struct rowfeed_gather_options *options);
+
+/**
+ * Makes one table of the last `count` that were added, so that they fill the columns of one batch.
+ * Each gives its rows as vectors, and all must give one dtype.
+ */
+rowfeed_status rowfeed_loader_join_columns(struct rowfeed_loader *loader, size_t count);
 
 /**
  * Waits for the next batch, and puts a new handle for each of the loader's `count` tables in

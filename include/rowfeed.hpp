@@ -13,6 +13,8 @@
 #include "rowfeed/partitioned.hpp"
 #include "rowfeed/process.hpp"
 #include "rowfeed/sampler.hpp"
+#include "rowfeed/strings.hpp"
 #include "rowfeed/table.hpp"
+#include "rowfeed/writer.hpp"
 
 #endif  // ROWFEED_HPP

@@ -1,18 +1,20 @@
-// Reads compressed rows, and writes the same bytes as src/simd/storage.rs.
+// Decodes compressed rows and converts between float types. It writes the same bytes as
+// src/simd/storage.rs and src/simd/convert.rs.
 #pragma once
 
 #include "table.cuh"
 
 using u16 = unsigned short;
 
-enum Storage : u32 { kPlain, kStoredF16, kStoredBf16, kStoredInt8 };
+enum Storage : u32 { kPlain, kStoredF16, kStoredBf16, kStoredInt8, kStoredF32, kStoredF64 };
 enum Decoded : u32 { kF32, kF64, kF16, kBf16 };
 
 struct Decoding {
   u64 storage;
-  u64 dtype;
-  u64 values;     // in a row
-  u64 row_bytes;  // once decoded
+  u64 table_dtype;  // to which the product of a code and its scale is first rounded
+  u64 dtype;        // of the output
+  u64 values;       // in a row
+  u64 row_bytes;    // in the output
 };
 
 constexpr u32 kScaleBytes = 4;
@@ -31,22 +33,34 @@ __device__ inline u64 to_f64(float value) {
   return (bits & 0x7fffffff) > 0x7f800000 ? nan : __double_as_longlong(value);
 }
 
-// Only int8 rows come here, and they have no NaN.
+__device__ inline float from_f64(u64 bits) {
+  const u32 nan = (bits >> 63) << 31 | 0x7fc00000 | (bits >> 29 & 0x7fffff);
+  const bool is_nan = bits << 1 > 0x7ffULL << 53;
+  return is_nan ? __uint_as_float(nan) : __double2float_rn(__longlong_as_double(bits));
+}
+
 __device__ inline u32 to_16_bits(float value, u32 dtype) {
   const u32 bits = __float_as_uint(value);
-  if (dtype == kBf16) return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
+  if (dtype == kBf16) return is_nan ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   u16 half;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
-  return half;
+  return is_nan ? (bits >> 16 & 0x8000) | 0x7e00 | (bits >> 13 & 0x3ff) : half;
+}
+
+__device__ inline float from_16_bits(u32 bits, bool is_f16) {
+  return is_f16 ? from_f16(bits) : __uint_as_float(bits << 16);
 }
 
 // Value i of up to four, which are 16-bit floats, or codes in x with their scale in y.
-__device__ inline float decode(uint2 loaded, u32 storage, int i) {
-  if (storage == kStoredInt8) {
-    return static_cast<signed char>(loaded.x >> 8 * i) * __uint_as_float(loaded.y);
+__device__ inline float decode(uint2 loaded, const Decoding& codec, int i) {
+  if (codec.storage != kStoredInt8) {
+    const u32 bits = (i < 2 ? loaded.x : loaded.y) >> 16 * (i % 2) & 0xffff;
+    return from_16_bits(bits, codec.storage == kStoredF16);
   }
-  const u32 bits = (i < 2 ? loaded.x : loaded.y) >> 16 * (i % 2) & 0xffff;
-  return storage == kStoredF16 ? from_f16(bits) : __uint_as_float(bits << 16);
+  const float value = static_cast<signed char>(loaded.x >> 8 * i) * __uint_as_float(loaded.y);
+  if (codec.table_dtype < kF16 || codec.table_dtype == codec.dtype) return value;
+  return from_16_bits(to_16_bits(value, codec.table_dtype), codec.table_dtype == kF16);
 }
 
 // One value at a time, from rows at any alignment.
@@ -62,12 +76,19 @@ struct DecodeOne {
 
   __device__ Loaded load(u64 row, u64 unit) const {
     const auto byte = [=](u64 at) -> u32 { return __ldg(reinterpret_cast<const u8*>(row) + at); };
-    if (codec.storage != kStoredInt8) return {byte(2 * unit) | byte(2 * unit + 1) << 8, 0};
-    return {byte(kScaleBytes + unit), byte(0) | byte(1) << 8 | byte(2) << 16 | byte(3) << 24};
+    const auto word = [=](u64 at) {
+      return byte(at) | byte(at + 1) << 8 | byte(at + 2) << 16 | byte(at + 3) << 24;
+    };
+    if (codec.storage == kStoredInt8) return {byte(kScaleBytes + unit), word(0)};
+    if (codec.storage == kStoredF32) return {word(4 * unit), 0};
+    if (codec.storage == kStoredF64) return {word(8 * unit), word(8 * unit + 4)};
+    return {byte(2 * unit) | byte(2 * unit + 1) << 8, 0};
   }
 
   __device__ void store(u64 to, Loaded loaded) const {
-    const float value = decode(loaded, codec.storage, 0);
+    const float value = codec.storage == kStoredF32   ? __uint_as_float(loaded.x)
+                        : codec.storage == kStoredF64 ? from_f64(u64{loaded.y} << 32 | loaded.x)
+                                                      : decode(loaded, codec, 0);
     if (codec.dtype == kF32) {
       *reinterpret_cast<float*>(to) = value;
     } else if (codec.dtype == kF64) {
@@ -90,9 +111,12 @@ struct DecodeFour : DecodeOne {
   }
 
   __device__ void store(u64 to, Loaded loaded) const {
-    const u32 storage = codec.storage, dtype = codec.dtype;
-    const float4 v = {decode(loaded, storage, 0), decode(loaded, storage, 1),
-                      decode(loaded, storage, 2), decode(loaded, storage, 3)};
+    store_values(to, {decode(loaded, codec, 0), decode(loaded, codec, 1), decode(loaded, codec, 2),
+                      decode(loaded, codec, 3)});
+  }
+
+  __device__ void store_values(u64 to, float4 v) const {
+    const u32 dtype = codec.dtype;
     if (dtype == kF32) {
       *reinterpret_cast<float4*>(to) = v;
     } else if (dtype == kF64) {
@@ -102,5 +126,19 @@ struct DecodeFour : DecodeOne {
       *reinterpret_cast<uint2*>(to) = {to_16_bits(v.x, dtype) | to_16_bits(v.y, dtype) << 16,
                                        to_16_bits(v.z, dtype) | to_16_bits(v.w, dtype) << 16};
     }
+  }
+};
+
+// The same from float32.
+struct DecodeFourFloats : DecodeFour {
+  using Loaded = uint4;
+
+  __device__ Loaded load(u64 row, u64 unit) const {
+    return __ldg(reinterpret_cast<const uint4*>(row) + unit);
+  }
+
+  __device__ void store(u64 to, Loaded loaded) const {
+    store_values(to, {__uint_as_float(loaded.x), __uint_as_float(loaded.y),
+                      __uint_as_float(loaded.z), __uint_as_float(loaded.w)});
   }
 };

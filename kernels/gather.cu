@@ -1,5 +1,5 @@
 // out[i] = the row of ids[i], from this GPU, a peer or pinned host memory, in one launch.
-// Compressed rows are decoded on the way. A bad id gives a row of zeros and a record in `fault`.
+// Rows are decoded or converted on the way. A bad id gives a row of `fill` and a record in `fault`.
 //
 // A warp takes a tile of ids. Each lane finds one row; then all lanes walk the tile's bytes
 // together, so a narrow row takes only part of the warp and no lane idles at the end of a row.
@@ -21,11 +21,13 @@ struct GatherArguments {
   TableArguments table;
   IdArguments ids;
   u64 out;
+  u64 out_stride;
+  u64 fill[2];       // one value, repeated
   u64 tile;          // ids that a warp takes at once, at most kWarp
   const u32* order;  // the positions in the order to visit them, if any
   u64 staging;       // has each kStaged row at its position
   u64 first_position;
-  Fault* fault;  // unless the ids are known to be good
+  Fault* fault;  // unless the ids are known to be good, or may be absent
   u64* hits;     // for each tier, if wanted
   Decoding codec;
 };
@@ -44,6 +46,20 @@ struct Copy {
   }
   __device__ void store(u64 to, Unit value) const { *reinterpret_cast<Unit*>(to) = value; }
 };
+
+// The whole warp writes `fill` to the target of each lane that `is_absent`.
+__device__ inline void fill_rows(const GatherArguments& args, bool is_absent, u64 target,
+                                 u64 row_bytes) {
+  const u32 lane = threadIdx.x % kWarp;
+  const u8 byte = (lane % 16 < 8 ? args.fill[0] : args.fill[1]) >> 8 * (lane % 8);
+  const u32 absent = __ballot_sync(kAllLanes, is_absent);
+  for (u32 row = 0; row < kWarp; ++row) {
+    if ((absent >> row & 1) == 0) continue;
+    u8* to = reinterpret_cast<u8*>(__shfl_sync(kAllLanes, target, row));
+#pragma unroll 1
+    for (u64 at = lane; at < row_bytes; at += kWarp) to[at] = byte;
+  }
+}
 
 template <class Mover>
 __device__ void gather(const GatherArguments& args, const Mover mover) {
@@ -64,7 +80,7 @@ __device__ void gather(const GatherArguments& args, const Mover mover) {
           args.order ? min(u64{args.order[first + lane]}, args.ids.count - 1) : first + lane;
       const i64 id = args.ids[position];
       const u64 row = args.ids.overflows(id) ? ~0ULL : row_of(args.table, id);
-      target = args.out + position * mover.out_row_bytes();
+      target = args.out + position * args.out_stride;
       if (row < args.table.rows) {
         source = locate(args.table, row);
         if (source.tier == kStaged) source.address = args.staging + position * row_bytes;
@@ -80,6 +96,13 @@ __device__ void gather(const GatherArguments& args, const Mover mover) {
       if (lane == tier) hits += count;
     }
 
+    // The loop below writes zeros for a row that has no source, and nothing without a target.
+    if (args.fill[0] | args.fill[1]) {
+      const bool is_absent = lane < rows && source.tier == kTiers;
+      fill_rows(args, is_absent, target, mover.out_row_bytes());
+      if (is_absent) target = 0;
+    }
+
     u32 row = lane / wrap;
     u64 unit = lane % wrap;
     for (u64 done = 0; done < rows * units; done += kWarp * kLoadsInFlight) {
@@ -89,7 +112,7 @@ __device__ void gather(const GatherArguments& args, const Mover mover) {
       for (int i = 0; i < kLoadsInFlight; ++i) {
         const u64 from = __shfl_sync(kAllLanes, source.address, row);
         const u64 to = __shfl_sync(kAllLanes, target, row);
-        targets[i] = row < rows ? to + unit * mover.out_unit_bytes() : 0;
+        targets[i] = row < rows && to ? to + unit * mover.out_unit_bytes() : 0;
         values[i] = {};
         if (row < rows && from) values[i] = mover.load(from, unit);
         row += rows_a_step;
@@ -121,4 +144,7 @@ extern "C" __global__ void decode_1(const GatherArguments args) {
 }
 extern "C" __global__ void decode_4(const GatherArguments args) {
   gather(args, DecodeFour{{args.codec}});
+}
+extern "C" __global__ void decode_4_floats(const GatherArguments args) {
+  gather(args, DecodeFourFloats{{{args.codec}}});
 }

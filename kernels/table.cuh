@@ -25,6 +25,9 @@ struct TableArguments {
   u64 map_kind;
   const void* map;
   u64 map_length;
+  // With a selection, the table's row i is row selection[i] of the segments.
+  const i64* selection;
+  u64 selected_rows;
   // The row of rank r < hot_rows is row r / hot_part_count of part r % hot_part_count. A part with
   // no base is out of reach. Without hot_ranks, a row's rank is its number.
   u64 hot_rows;
@@ -68,13 +71,19 @@ __device__ inline u64 sparse_row(const i64* slots, u64 length, i64 id) {
   return ~0ULL;
 }
 
-// At least table.rows for a bad id.
-__device__ inline u64 row_of(const TableArguments& table, i64 id) {
+__device__ inline u64 mapped_row(const TableArguments& table, i64 id) {
   if (table.map_kind == kRowNumbers) return id;
   const i64* words = static_cast<const i64*>(table.map);
   if (table.map_kind == kSparse) return sparse_row(words, table.map_length, id);
   if (static_cast<u64>(id) >= table.map_length) return ~0ULL;
   return table.map_kind == kDense32 ? static_cast<const int*>(table.map)[id] : words[id];
+}
+
+// The row of the segments, or at least table.rows for a bad id.
+__device__ inline u64 row_of(const TableArguments& table, i64 id) {
+  const u64 row = mapped_row(table, id);
+  if (!table.selection) return row;
+  return row < table.selected_rows ? table.selection[row] : ~0ULL;
 }
 
 struct Location {

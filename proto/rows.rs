@@ -7,6 +7,10 @@ pub struct FetchRequest {
     /// Global ids: at most 131072.
     #[prost(sfixed64, repeated, tag = "2")]
     pub ids: ::prost::alloc::vec::Vec<i64>,
+    /// If set, the row of an id that the rank lacks is zeros. One more message then follows the rows,
+    /// with a byte for each id: 1 if it is held, and otherwise 0.
+    #[prost(bool, tag = "3")]
+    pub may_be_absent: bool,
 }
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct FetchReply {

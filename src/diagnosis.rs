@@ -12,7 +12,7 @@ use crate::error::{Result, ensure};
 use crate::host::parallel;
 use crate::host::shared::SharedMemory;
 use crate::simd::InstructionSet;
-use crate::table::{Form, Tensor};
+use crate::table::{GpuTarget, Tensor};
 
 /// Rows in a test table. It is prime, so that any step visits them all.
 const ROWS: usize = 251;
@@ -69,7 +69,7 @@ fn check_gather(gpu: &'static Gpu, table: &Tensor, bytes: &[u8]) -> Result<()> {
     let mut found = vec![0; bytes.len()];
     let out = context.upload(&found, "a test")?;
     let stream = context.new_stream()?;
-    table.read_to_gpu(&context, &rows, Form::Decoded, out.address, stream.get())?;
+    table.read_to_gpu(&context, &rows, &GpuTarget::bytes(out.address, width), stream.get())?;
     context.read(out.address, &mut found, stream.get())?;
     let pairs = rows.iter().zip(found.chunks(width));
     let wrong = pairs.filter(|&(&row, found)| *found != bytes[row as usize * width..][..width]);

@@ -55,15 +55,53 @@ void tensors() {
   PROBE(tensor_to_device, w.tensor(), 0, w.slot(rowfeed_tensor_free));
   PROBE(tensor_get_layout, w.tensor(), w.sized<rowfeed_layout>());
   PROBE(tensor_gather, w.tensor(), w.ids(), w.rows(2), nullptr);
+  PROBE_INIT(gather);
+  PROBE(tensor_lookup, w.tensor(), w.ids(), OPTIONS(gather), w.rows(2), nullptr);
+  PROBE(tensor_select, w.tensor(), w.ids(), w.slot(rowfeed_tensor_free));
+  PROBE(tensor_get_data, w.tensor(), w.keep<const void*>(nullptr), w.keep(kRows));
   PROBE(tensor_prefetch, w.tensor(), w.ids(), nullptr);
-  PROBE(tensor_gather_async, w.tensor(), w.ids(), nullptr, w.slot(rowfeed_fetch_free));
+  PROBE(tensor_gather_async, w.tensor(), w.ids(), OPTIONS(gather), nullptr,
+        w.slot(rowfeed_fetch_free));
   PROBE(tensor_check, w.tensor(), 0, nullptr);
   PROBE(tensor_prepare, w.tensor(), 0);
   PROBE_FREE(tensor);
   PROBE(tensor_builder_new, w.rows()->shape, 2, kFloat, w.slot(rowfeed_tensor_builder_free));
   PROBE(tensor_builder_write, builder(w, false), 1, w.rows(2));
   PROBE(tensor_builder_finish, builder(w, true), w.slot(rowfeed_tensor_free));
+  PROBE(tensor_builder_lend, builder(w, false), 1, 2, w.keep<void*>(nullptr));
+  PROBE(tensor_builder_commit, builder(w, false), 1, 2);
   PROBE_FREE(tensor_builder);
+}
+
+rowfeed_table_writer* writer(World& w, bool filled) {
+  auto* made = w.make(rowfeed_table_writer_free, rowfeed_table_writer_new, w.path(), kFloat,
+                      w.rows()->shape + 1, 1, ROWFEED_STORAGE_PLAIN);
+  if (filled) rowfeed::check(rowfeed_table_writer_append(made, w.rows()));
+  return made;
+}
+
+void files() {
+  PROBE(tensor_open_extents, w.saved(), kFloat, w.rows()->shape + 1, 1,
+        w.keep(rowfeed_extent{8, 2, 0}), kOne, w.slot(rowfeed_tensor_free));
+  PROBE(file_get_names, w.saved(), room(w), kRoom, w.keep(kOne));
+  PROBE(shards_list, w.saved(), room(w), kRoom, w.keep(kOne));
+  PROBE(shards_join, w.list(w.saved()), w.list(w.tensor()), kOne, w.slot(rowfeed_tensor_free));
+  PROBE(table_writer_new, w.path(), kFloat, w.rows()->shape + 1, 1, ROWFEED_STORAGE_PLAIN,
+        w.slot(rowfeed_table_writer_free));
+  PROBE(table_writer_append, writer(w, false), w.rows());
+  PROBE(table_writer_append_tensor, writer(w, false), w.tensor());
+  PROBE(table_writer_finish, writer(w, true), maybe(w.store()));
+  PROBE_FREE(table_writer);
+}
+
+const rowfeed_strings* strings(World& w) {
+  return w.keep(rowfeed::Strings({"a", "b", "c", "d", "e", "f", "g", "h"}))->get();
+}
+
+rowfeed_store* store_of_strings(World& w) {
+  auto* options = w.options(rowfeed_store_options_init);
+  options->string_ids = strings(w);
+  return w.make(rowfeed_store_free, rowfeed_store_new, w.tensor(), options);
 }
 
 void stores() {
@@ -75,8 +113,15 @@ void stores() {
   PROBE(store_get_tensor, w.store(), w.slot(rowfeed_tensor_free));
   PROBE(store_get_stats, w.store(), w.sized<rowfeed_store_stats>());
   PROBE(store_gather, w.store(), w.ids(), w.rows(2), nullptr);
+  PROBE(store_lookup, w.store(), w.ids(), OPTIONS(gather), w.rows(2), nullptr);
+  PROBE(store_select, w.store(), w.ids(), w.slot(rowfeed_store_free));
+  PROBE(store_find, w.store(), w.ids(), w.ids(), nullptr);
+  PROBE(store_find_strings, store_of_strings(w), strings(w),
+        w.keep(std::vector<int64_t>(kRows))->data());
+  PROBE(store_get_string_ids, store_of_strings(w), w.keep(rowfeed_strings{}));
   PROBE(store_prefetch, w.store(), w.ids(), nullptr);
-  PROBE(store_gather_async, w.store(), w.ids(), nullptr, w.slot(rowfeed_fetch_free));
+  PROBE(store_gather_async, w.store(), w.ids(), OPTIONS(gather), nullptr,
+        w.slot(rowfeed_fetch_free));
   PROBE(store_check, w.store(), 0, nullptr);
   PROBE(store_prepare, w.store(), 0);
   PROBE(store_concat, w.list(w.store()), kOne, OPTIONS(store), w.slot(rowfeed_store_free));
@@ -199,6 +244,10 @@ void partitions() {
   PROBE(partitioned_get_store, w.parts(), "x", w.slot(rowfeed_store_free));
   PROBE(partitioned_exchange, w.parts(), w.list("x"), w.list(w.ids()), w.list(w.rows(2)), kOne,
         nullptr);
+  PROBE(partitioned_lookup, w.parts(), w.list("x"), w.list(w.ids()), nullptr, w.list(w.rows(2)),
+        kOne, nullptr);
+  PROBE(partitioned_gather_async, w.parts(), "x", w.ids(), OPTIONS(gather), 1.0, nullptr,
+        w.slot(rowfeed_fetch_free));
   for (const rowfeed_status status : {ROWFEED_OK, ROWFEED_ERROR_IO, -1}) {
     CHECK(CALL(partitioned_decline_exchange)(World().parts(), status, nullptr) != ROWFEED_OK);
     CHECK(CALL(partitioned_decline_exchange)(nullptr, status, "") != ROWFEED_OK);
@@ -364,7 +413,7 @@ rowfeed_status give_ids(void* /*context*/, uint64_t /*epoch*/, int64_t step,
 
 rowfeed_loader* loader(World& w, bool filled) {
   auto* made = w.make(rowfeed_loader_free, rowfeed_loader_new_group, grouped(w), nullptr);
-  if (filled) rowfeed::check(rowfeed_loader_add_store(made, w.store(), nullptr));
+  if (filled) rowfeed::check(rowfeed_loader_add_store(made, w.store(), nullptr, nullptr));
   return made;
 }
 
@@ -379,9 +428,10 @@ void loaders() {
   PROBE(loader_new, give_ids, nullptr, OPTIONS(loader), w.slot(rowfeed_loader_free));
   PROBE(loader_new_group, grouped(w), OPTIONS(loader), w.slot(rowfeed_loader_free));
   PROBE(loader_new_sequence, sequenced(w), OPTIONS(loader), w.slot(rowfeed_loader_free));
-  PROBE(loader_add_tensor, loader(w, false), w.tensor(), maybe("x"));
-  PROBE(loader_add_store, loader(w, false), w.store(), maybe("x"));
-  PROBE(loader_add_partitioned, loader(w, false), w.parts(), "x");
+  PROBE(loader_add_tensor, loader(w, false), w.tensor(), maybe("x"), OPTIONS(gather));
+  PROBE(loader_add_store, loader(w, false), w.store(), maybe("x"), OPTIONS(gather));
+  PROBE(loader_add_partitioned, loader(w, false), w.parts(), "x", OPTIONS(gather));
+  PROBE(loader_join_columns, loader(w, true), kOne);
   PROBE(loader_set_epoch, loader(w, true), 1);
   PROBE(loader_seek, loader(w, true), 3);
   PROBE(loader_get_info, loader(w, true), w.sized<rowfeed_loader_info>());
@@ -402,7 +452,7 @@ void loaders() {
   CHECK(CALL(loader_next)(loader(w, true), taken, 0, nullptr) != ROWFEED_OK);
   CHECK(CALL(loader_next)(loader(w, false), taken, 0, nullptr) != ROWFEED_OK);
   auto* called = w.make(rowfeed_loader_free, rowfeed_loader_new, give_ids, nullptr, nullptr);
-  rowfeed::check(rowfeed_loader_add_store(called, w.store(), nullptr));
+  rowfeed::check(rowfeed_loader_add_store(called, w.store(), nullptr, nullptr));
   for (int step = 0; step <= 5; ++step) {
     CHECK((CALL(loader_next)(called, taken, 1, nullptr) == ROWFEED_OK) == (step == 5));
   }
@@ -411,8 +461,8 @@ void loaders() {
 }  // namespace
 
 TEST(every_function_survives_every_spoilt_argument) {
-  for (const auto area : {library, tensors, stores, serial, gpus, ipc, communicators, partitions,
-                          clustering, indexes, samplers, loaders}) {
+  for (const auto area : {library, tensors, files, stores, serial, gpus, ipc, communicators,
+                          partitions, clustering, indexes, samplers, loaders}) {
     area();
   }
   std::ifstream header("include/rowfeed.h");

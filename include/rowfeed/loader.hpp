@@ -109,18 +109,25 @@ class Loader : public detail::Owner<rowfeed_loader, rowfeed_loader_free> {
                options) {}
 
   // Tables are added before the first batch. `name` is for messages.
-  Loader& add(const Tensor& tensor, const char* name = nullptr) {
-    check(rowfeed_loader_add_tensor(get(), tensor.get(), name));
+  Loader& add(const Tensor& tensor, const char* name = nullptr, const GatherOptions& options = {}) {
+    check(rowfeed_loader_add_tensor(get(), tensor.get(), name, &options));
     return *this;
   }
 
-  Loader& add(const Store& store, const char* name = nullptr) {
-    check(rowfeed_loader_add_store(get(), store.get(), name));
+  Loader& add(const Store& store, const char* name = nullptr, const GatherOptions& options = {}) {
+    check(rowfeed_loader_add_store(get(), store.get(), name, &options));
     return *this;
   }
 
-  Loader& add(const PartitionedStore& parts, const std::string& table) {
-    check(rowfeed_loader_add_partitioned(get(), parts.get(), detail::text(table)));
+  Loader& add(const PartitionedStore& parts, const std::string& table,
+              const GatherOptions& options = {}) {
+    check(rowfeed_loader_add_partitioned(get(), parts.get(), detail::text(table), &options));
+    return *this;
+  }
+
+  // Has the last `count` tables fill the columns of one batch.
+  Loader& join_columns(size_t count) {
+    check(rowfeed_loader_join_columns(get(), count));
     return *this;
   }
 

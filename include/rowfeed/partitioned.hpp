@@ -97,15 +97,23 @@ class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_parti
 
   // Collective.
   void exchange(const std::vector<Lookup>& lookups, void* stream = nullptr) const {
+    lookup(lookups, {}, stream);
+  }
+
+  // Collective. exchange() with options for the first lookups, or for all.
+  void lookup(const std::vector<Lookup>& lookups, const std::vector<GatherOptions>& options,
+              void* stream = nullptr) const {
+    std::vector<const rowfeed_gather_options*> each(lookups.size());
+    for (size_t i = 0; i < std::min(each.size(), options.size()); ++i) each[i] = &options[i];
     std::vector<const char*> tables;
     std::vector<const rowfeed_array*> ids, outs;
-    for (const Lookup& lookup : lookups) {
-      tables.push_back(detail::text_or_null(lookup.table));
-      ids.push_back(lookup.ids.get());
-      outs.push_back(lookup.out.get());
+    for (const Lookup& one : lookups) {
+      tables.push_back(detail::text_or_null(one.table));
+      ids.push_back(one.ids.get());
+      outs.push_back(one.out.get());
     }
-    check(rowfeed_partitioned_exchange(get(), tables.data(), ids.data(), outs.data(),
-                                       lookups.size(), stream));
+    check(rowfeed_partitioned_lookup(get(), tables.data(), ids.data(), each.data(), outs.data(),
+                                     lookups.size(), stream));
   }
 
   // Collective. Takes the place of an exchange, which then throws on the other ranks.
@@ -118,6 +126,14 @@ class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_parti
               void* stream = nullptr) const {
     return Fetch(detail::create<rowfeed_fetch>(rowfeed_fetch_new, get(), detail::text(table),
                                                ids.get(), timeout, stream));
+  }
+
+  // fetch() with options.
+  Fetch gather_async(const std::string& table, const Array& ids, const GatherOptions& options,
+                     double timeout = 60, void* stream = nullptr) const {
+    return Fetch(detail::create<rowfeed_fetch>(rowfeed_partitioned_gather_async, get(),
+                                               detail::text(table), ids.get(), &options, timeout,
+                                               stream));
   }
 
   Store local(const std::string& table) const {

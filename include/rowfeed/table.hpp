@@ -7,13 +7,30 @@
 
 #include "core.hpp"
 #include "fetch.hpp"
+#include "strings.hpp"
 
 namespace rowfeed {
 
 using IpcHandle = std::vector<uint8_t>;
 using ImportOptions = detail::Options<rowfeed_import_options, rowfeed_import_options_init>;
 
+struct GatherOptions : detail::Options<rowfeed_gather_options, rowfeed_gather_options_init> {
+  // Converts the rows to that float type.
+  GatherOptions& convert_to(rowfeed_dtype type) {
+    dtype = type;
+    return *this;
+  }
+
+  // Fills the rows of absent ids with that value.
+  GatherOptions& fill_with(double value) {
+    fill_missing = 1;
+    missing = value;
+    return *this;
+  }
+};
+
 struct StoreOptions : detail::Options<rowfeed_store_options, rowfeed_store_options_init> {
+  detail::StringsOption string_ids{rowfeed_store_options::string_ids};
   detail::ArrayOption id2index{rowfeed_store_options::id2index};
   detail::ArrayOption ids{rowfeed_store_options::ids};
   detail::ArrayOption hotness{rowfeed_store_options::hotness};
@@ -96,6 +113,19 @@ class Tensor
     return Tensor(make(rowfeed_tensor_open, detail::text(path), name));
   }
 
+  // Rows of that dtype and shape, wherever they lie in a file.
+  static Tensor open_extents(const std::string& path, rowfeed_dtype dtype, const Shape& row_shape,
+                             const std::vector<rowfeed_extent>& extents) {
+    return Tensor(make(rowfeed_tensor_open_extents, detail::text(path), dtype, row_shape.data(),
+                       static_cast<int32_t>(row_shape.size()), extents.data(), extents.size()));
+  }
+
+  // A file without a header: all the rows from `offset` to its end.
+  static Tensor open_raw(const std::string& path, rowfeed_dtype dtype, const Shape& row_shape,
+                         int64_t offset = 0) {
+    return open_extents(path, dtype, row_shape, {{offset, -1, 0}});
+  }
+
   static Tensor concat(const std::vector<const Tensor*>& shards) {
     const auto handles = detail::handles<rowfeed_tensor>(shards);
     return Tensor(make(rowfeed_tensor_concat, handles.data(), handles.size()));
@@ -120,15 +150,27 @@ class Tensor
     rowfeed::check(rowfeed_tensor_gather(get(), ids.get(), out.get(), stream));
   }
 
+  // gather() with options.
+  void lookup(const Array& ids, const GatherOptions& options, const Output& out,
+              void* stream = nullptr) const {
+    rowfeed::check(rowfeed_tensor_lookup(get(), ids.get(), &options, out.get(), stream));
+  }
+
   // Starts to read those rows from their files, for a later gather.
   void prefetch(const Array& ids, void* stream = nullptr) const {
     rowfeed::check(rowfeed_tensor_prefetch(get(), ids.get(), stream));
   }
 
   // The same, with a fetch whose read() is that gather.
-  Fetch gather_async(const Array& ids, void* stream = nullptr) const {
-    return Fetch(
-        detail::create<rowfeed_fetch>(rowfeed_tensor_gather_async, get(), ids.get(), stream));
+  Fetch gather_async(const Array& ids, const GatherOptions& options = {},
+                     void* stream = nullptr) const {
+    return Fetch(detail::create<rowfeed_fetch>(rowfeed_tensor_gather_async, get(), ids.get(),
+                                               &options, stream));
+  }
+
+  // Some of the rows, without a copy: by their numbers, or by a bool for each row.
+  Tensor select(const Array& rows) const {
+    return Tensor(make(rowfeed_tensor_select, get(), rows.get()));
   }
 
   void check(int32_t device, void* stream = nullptr) const {
@@ -139,6 +181,13 @@ class Tensor
 
   Tensor slice(int64_t start, int64_t stop) const {
     return Tensor(make(rowfeed_tensor_slice, get(), start, stop));
+  }
+
+  // The first row if the tensor is one plain shard in host memory, and otherwise null.
+  const void* data(int64_t& row_stride) const {
+    const void* first = nullptr;
+    rowfeed::check(rowfeed_tensor_get_data(get(), &first, &row_stride));
+    return first;
   }
 
   Tensor to_device(int32_t device) const {
@@ -152,6 +201,7 @@ class Tensor
   }
 };
 
+// Any number of threads may fill it at once.
 class TensorBuilder : public detail::Owner<rowfeed_tensor_builder, rowfeed_tensor_builder_free> {
  public:
   TensorBuilder(const Shape& shape, rowfeed_dtype dtype)
@@ -160,6 +210,15 @@ class TensorBuilder : public detail::Owner<rowfeed_tensor_builder, rowfeed_tenso
 
   void write(int64_t first_row, const Array& rows) {
     check(rowfeed_tensor_builder_write(get(), first_row, rows.get()));
+  }
+
+  // Has `write(data)` fill `count` rows from `first_row` on, in place.
+  template <class Write>
+  void fill(int64_t first_row, int64_t count, Write write) {
+    void* data = nullptr;
+    check(rowfeed_tensor_builder_lend(get(), first_row, count, &data));
+    write(data);
+    check(rowfeed_tensor_builder_commit(get(), first_row, count));
   }
 
   Tensor finish() {
@@ -204,15 +263,27 @@ class Store : public detail::Table<rowfeed_store, rowfeed_store_free, rowfeed_st
     rowfeed::check(rowfeed_store_gather(get(), ids.get(), out.get(), stream));
   }
 
+  // gather() with options.
+  void lookup(const Array& ids, const GatherOptions& options, const Output& out,
+              void* stream = nullptr) const {
+    rowfeed::check(rowfeed_store_lookup(get(), ids.get(), &options, out.get(), stream));
+  }
+
   // Starts to read those rows from their files, for a later gather.
   void prefetch(const Array& ids, void* stream = nullptr) const {
     rowfeed::check(rowfeed_store_prefetch(get(), ids.get(), stream));
   }
 
   // The same, with a fetch whose read() is that gather.
-  Fetch gather_async(const Array& ids, void* stream = nullptr) const {
-    return Fetch(
-        detail::create<rowfeed_fetch>(rowfeed_store_gather_async, get(), ids.get(), stream));
+  Fetch gather_async(const Array& ids, const GatherOptions& options = {},
+                     void* stream = nullptr) const {
+    return Fetch(detail::create<rowfeed_fetch>(rowfeed_store_gather_async, get(), ids.get(),
+                                               &options, stream));
+  }
+
+  // Some of the rows, without a copy: by their numbers, or by a bool for each row.
+  Store select(const Array& rows) const {
+    return Store(make(rowfeed_store_select, get(), rows.get()));
   }
 
   void check(int32_t device, void* stream = nullptr) const {
@@ -238,6 +309,33 @@ class Store : public detail::Table<rowfeed_store, rowfeed_store_free, rowfeed_st
 
   // Every id that the store holds, in the order of their rows.
   std::vector<int64_t> ids() const { return detail::listed<int64_t>(rowfeed_store_get_ids, get()); }
+
+  // The id of each row, if the ids are strings.
+  std::vector<std::string> string_ids() const {
+    rowfeed_strings found{};
+    rowfeed::check(rowfeed_store_get_string_ids(get(), &found));
+    if (!found.starts) throw Error(ROWFEED_ERROR_BAD_DTYPE, "the store's ids are not strings");
+    return detail::copy_of(found);
+  }
+
+  // The row number of each id, or -1 for one that the store does not hold.
+  std::vector<int64_t> find(const std::vector<int64_t>& ids) const {
+    std::vector<int64_t> found(ids.size());
+    rowfeed::check(rowfeed_store_find(get(), Array(ids).get(), Array(found).get(), nullptr));
+    return found;
+  }
+
+  // The same for string ids. A gather from such a store takes these row numbers.
+  std::vector<int64_t> find_strings(const Strings& ids) const {
+    std::vector<int64_t> found(ids.get()->count);
+    rowfeed::check(rowfeed_store_find_strings(get(), ids.get(), found.data()));
+    return found;
+  }
+
+  bool contains(int64_t id) const { return find({id}).front() >= 0; }
+  bool contains_string(const std::string& id) const {
+    return find_strings(std::vector<std::string>{id}).front() >= 0;
+  }
 
   // The row of each of ids().
   Tensor rows_of_ids() const {

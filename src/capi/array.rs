@@ -1,10 +1,9 @@
 //! Arrays at the boundary, laid out as DLPack lays them out.
 
 use std::ffi::c_void;
-use std::ops::Range;
 
 use super::ptr;
-use crate::array::{Array, ArrayMut, MAX_AXES};
+use crate::array::{Array, ArrayMut, Footprint, MAX_AXES};
 use crate::cuda::Stream;
 use crate::cuda::array::{DeviceArray, HostCopy, Input, Output};
 use crate::dtype::DType;
@@ -223,27 +222,33 @@ pub(super) unsafe fn optional_output<'a>(
 pub(super) type Named = (*const rowfeed_array, &'static str);
 
 /// The addresses of each array that has any. CUDA gives the host and its GPUs one address space.
-unsafe fn spans(arrays: &[Named]) -> Result<Vec<(Range<u64>, &'static str)>> {
+unsafe fn footprints(arrays: &[Named]) -> Result<Vec<(Footprint, &'static str)>> {
     let mut found = Vec::new();
     for &(array, name) in arrays {
         let Some(array) = array.as_ref() else { continue };
-        let span = view(array, name)?.span();
-        found.extend((!span.is_empty()).then_some((span.start as u64..span.end as u64, name)));
+        let footprint = view(array, name)?.footprint();
+        found.extend((!footprint.span.is_empty()).then_some((footprint, name)));
     }
     Ok(found)
 }
 
 /// Fails if an output overlaps another output, or an input.
 pub(super) unsafe fn ensure_apart(outputs: &[Named], inputs: &[Named]) -> Result<()> {
-    let mut outputs = spans(outputs)?;
-    outputs.sort_by_key(|(span, _)| span.start);
-    for ((span, name), (next, other)) in outputs.iter().zip(outputs.iter().skip(1)) {
-        ensure!(span.end <= next.start, InvalidArgument, "{name} and {other} overlap");
-    }
-    for (input, other) in spans(inputs)? {
-        let before = outputs.partition_point(|(span, _)| span.end <= input.start);
-        if let Some((span, name)) = outputs.get(before) {
-            ensure!(input.end <= span.start, InvalidArgument, "{name} overlaps {other}");
+    let mut arrays = Vec::from_iter(footprints(outputs)?.into_iter().map(|output| (output, true)));
+    arrays.extend(footprints(inputs)?.into_iter().map(|input| (input, false)));
+    arrays.sort_by_key(|((footprint, _), _)| footprint.span.start);
+    for (i, ((one, name), is_output)) in arrays.iter().enumerate() {
+        let near =
+            arrays[i + 1..].iter().take_while(|((other, _), _)| other.span.start < one.span.end);
+        for ((other, other_name), other_is_output) in near {
+            let message = match (is_output, other_is_output) {
+                (false, false) => continue,
+                _ if !one.overlaps(other) => continue,
+                (true, true) => format!("{name} and {other_name} overlap"),
+                (true, false) => format!("{name} overlaps {other_name}"),
+                (false, true) => format!("{other_name} overlaps {name}"),
+            };
+            return Err(error!(InvalidArgument, "{message}"));
         }
     }
     Ok(())
@@ -251,5 +256,7 @@ pub(super) unsafe fn ensure_apart(outputs: &[Named], inputs: &[Named]) -> Result
 
 /// Fails if an output overlaps rows that the table reads.
 pub(super) unsafe fn ensure_apart_from_table(outputs: &[Named], table: &Table) -> Result<()> {
-    spans(outputs)?.into_iter().try_for_each(|(span, name)| table.ensure_apart(span, name))
+    footprints(outputs)?
+        .into_iter()
+        .try_for_each(|(output, name)| table.ensure_apart(output.span, name))
 }

@@ -1,13 +1,15 @@
 //! The tensor builder, which fills shared memory block by block. Shims over `TensorBuilder`.
 
+use std::ffi::c_void;
+
 use super::array::{self, rowfeed_array, rowfeed_dtype};
 use super::guard::guard;
-use super::handle;
 use super::status::rowfeed_status;
 use super::tensor::rowfeed_tensor;
+use super::{handle, ptr};
 use crate::table::TensorBuilder;
 
-/// A table in shared memory that is being filled. A forked child can only free it.
+/// A table in shared memory that is being filled, by any number of threads at once. A forked child can only free it.
 pub struct rowfeed_tensor_builder(TensorBuilder);
 
 /// Reserves all the memory for a table of that shape, whose first axis is the rows.
@@ -37,9 +39,31 @@ pub unsafe extern "C" fn rowfeed_tensor_builder_write(
     first_row: i64,
     rows: *const rowfeed_array,
 ) -> rowfeed_status {
+    guard(|| handle::get(builder, "builder")?.0.write(first_row, &array::any_input(rows, "rows")?))
+}
+
+/// Sets `*data` to `count` rows from `first_row` on, for the caller to fill in place and then commit.
+/// The memory is valid until the builder is freed. Writes after the finish do not reach the table.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_tensor_builder_lend(
+    builder: *mut rowfeed_tensor_builder,
+    first_row: i64,
+    count: i64,
+    data: *mut *mut c_void,
+) -> rowfeed_status {
     guard(|| {
-        handle::get_mut(builder, "builder")?.0.write(first_row, &array::any_input(rows, "rows")?)
+        ptr::put(data, "data", handle::get(builder, "builder")?.0.lend(first_row, count)?.cast())
     })
+}
+
+/// Counts rows that were filled in place as written.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_tensor_builder_commit(
+    builder: *mut rowfeed_tensor_builder,
+    first_row: i64,
+    count: i64,
+) -> rowfeed_status {
+    guard(|| handle::get(builder, "builder")?.0.commit(first_row, count))
 }
 
 /// Turns the table into a tensor, without a copy. It fails while a row has not been written. After
@@ -50,6 +74,6 @@ pub unsafe extern "C" fn rowfeed_tensor_builder_finish(
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
     handle::new(tensor, "tensor", || {
-        handle::get_mut(builder, "builder")?.0.finish().map(rowfeed_tensor)
+        handle::get(builder, "builder")?.0.finish().map(rowfeed_tensor)
     })
 }

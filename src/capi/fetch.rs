@@ -6,6 +6,7 @@ use std::os::fd::BorrowedFd;
 use rustix::io::fcntl_getfd;
 
 use super::array::{self, rowfeed_array};
+use super::gather_options::{self, rowfeed_gather_options};
 use super::guard::guard;
 use super::partitioned::{rowfeed_partitioned, seconds, text};
 use super::status::rowfeed_status;
@@ -42,13 +43,15 @@ unsafe fn prefetch(
 unsafe fn gather_async(
     table: *const impl TableHandle,
     ids: *const rowfeed_array,
+    options: *const rowfeed_gather_options,
     stream: *mut c_void,
     fetch: *mut *mut rowfeed_fetch,
 ) -> rowfeed_status {
     handle::new(fetch, "fetch", || {
         let ids = array::any_input(ids, "ids")?;
         let stream = Stream::from_raw(stream);
-        crate::fetch::gather_async(table::shared(table)?, &ids, stream).map(rowfeed_fetch)
+        let options = gather_options::read(options)?;
+        crate::fetch::gather_async(table::shared(table)?, &ids, &options, stream).map(rowfeed_fetch)
     })
 }
 
@@ -78,16 +81,17 @@ pub unsafe extern "C" fn rowfeed_store_prefetch(
 }
 
 /// rowfeed_tensor_prefetch, with a fetch that is over once the rows are in memory or a read has
-/// failed. rowfeed_fetch_read then copies them. Where a prefetch would be dropped, this call waits
-/// for room in the queue.
+/// failed. rowfeed_fetch_read then copies them, as `options` say. Where a prefetch would be dropped,
+/// this call waits for room in the queue.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_tensor_gather_async(
     tensor: *const rowfeed_tensor,
     ids: *const rowfeed_array,
+    options: *const rowfeed_gather_options,
     stream: *mut c_void,
     fetch: *mut *mut rowfeed_fetch,
 ) -> rowfeed_status {
-    gather_async(tensor, ids, stream, fetch)
+    gather_async(tensor, ids, options, stream, fetch)
 }
 
 /// As rowfeed_tensor_gather_async, through the store's id map.
@@ -95,10 +99,11 @@ pub unsafe extern "C" fn rowfeed_tensor_gather_async(
 pub unsafe extern "C" fn rowfeed_store_gather_async(
     store: *const rowfeed_store,
     ids: *const rowfeed_array,
+    options: *const rowfeed_gather_options,
     stream: *mut c_void,
     fetch: *mut *mut rowfeed_fetch,
 ) -> rowfeed_status {
-    gather_async(store, ids, stream, fetch)
+    gather_async(store, ids, options, stream, fetch)
 }
 
 /// Starts a lookup of `ids` in `table`, in which other ranks take no part but through their servers.
@@ -116,12 +121,28 @@ pub unsafe extern "C" fn rowfeed_fetch_new(
     stream: *mut c_void,
     fetch: *mut *mut rowfeed_fetch,
 ) -> rowfeed_status {
+    rowfeed_partitioned_gather_async(parts, table, ids, std::ptr::null(), timeout, stream, fetch)
+}
+
+/// rowfeed_fetch_new with options. An id counts as absent if the book gives it no owner, or its
+/// owner's store does not hold it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_partitioned_gather_async(
+    parts: *const rowfeed_partitioned,
+    table: *const c_char,
+    ids: *const rowfeed_array,
+    options: *const rowfeed_gather_options,
+    timeout: f64,
+    stream: *mut c_void,
+    fetch: *mut *mut rowfeed_fetch,
+) -> rowfeed_status {
     handle::new(fetch, "fetch", || {
+        let options = gather_options::read(options)?;
         let parts = &handle::get(parts, "parts")?.parts;
         let table = text(table, "table")?;
         let ids = array::any_input(ids, "ids")?;
         let timeout = seconds(timeout, "timeout")?;
-        parts.fetch(table, &ids, timeout, Stream::from_raw(stream)).map(rowfeed_fetch)
+        parts.fetch(table, &ids, &options, timeout, Stream::from_raw(stream)).map(rowfeed_fetch)
     })
 }
 

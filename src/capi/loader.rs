@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::array::{self, rowfeed_array};
 use super::batch::rowfeed_batch;
+use super::gather_options::{self, rowfeed_gather_options};
 use super::group_sampler::rowfeed_group_sampler;
 use super::guard::guard;
 use super::partitioned::{rowfeed_partitioned, seconds, text};
@@ -214,22 +215,26 @@ unsafe fn add(
     loader: *mut rowfeed_loader,
     table: *const impl TableHandle,
     name: *const c_char,
+    options: *const rowfeed_gather_options,
 ) -> rowfeed_status {
     guard(|| {
         let table = LoaderTable::local(table::shared(table)?, ptr::optional_text(name, "name")?);
-        handle::get_mut(loader, "loader")?.0.add(table)
+        handle::get_mut(loader, "loader")?
+            .0
+            .add(table.with_options(gather_options::read(options)?)?)
     })
 }
 
-/// Adds a table, before the first batch. `name` is for messages, and may be NULL. Rows that the
-/// tensor borrows are read at any time until the loader is freed.
+/// Adds a table, before the first batch. `name` is for messages. It and `options` may be NULL. Rows
+/// that the tensor borrows are read at any time until the loader is freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_loader_add_tensor(
     loader: *mut rowfeed_loader,
     tensor: *const rowfeed_tensor,
     name: *const c_char,
+    options: *const rowfeed_gather_options,
 ) -> rowfeed_status {
-    add(loader, tensor, name)
+    add(loader, tensor, name, options)
 }
 
 /// As rowfeed_loader_add_tensor.
@@ -238,8 +243,9 @@ pub unsafe extern "C" fn rowfeed_loader_add_store(
     loader: *mut rowfeed_loader,
     store: *const rowfeed_store,
     name: *const c_char,
+    options: *const rowfeed_gather_options,
 ) -> rowfeed_status {
-    add(loader, store, name)
+    add(loader, store, name, options)
 }
 
 /// Adds the table `name` of a partitioned store, whose rows come as by rowfeed_fetch_new.
@@ -248,12 +254,25 @@ pub unsafe extern "C" fn rowfeed_loader_add_partitioned(
     loader: *mut rowfeed_loader,
     parts: *const rowfeed_partitioned,
     name: *const c_char,
+    options: *const rowfeed_gather_options,
 ) -> rowfeed_status {
     guard(|| {
         let parts = &handle::get(parts, "parts")?.parts;
         let table = LoaderTable::partitioned(parts, text(name, "name")?)?;
-        handle::get_mut(loader, "loader")?.0.add(table)
+        handle::get_mut(loader, "loader")?
+            .0
+            .add(table.with_options(gather_options::read(options)?)?)
     })
+}
+
+/// Makes one table of the last `count` that were added, so that they fill the columns of one batch.
+/// Each gives its rows as vectors, and all must give one dtype.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_join_columns(
+    loader: *mut rowfeed_loader,
+    count: usize,
+) -> rowfeed_status {
+    guard(|| handle::get_mut(loader, "loader")?.0.join_columns(count))
 }
 
 /// Waits for the next batch, and puts a new handle for each of the loader's `count` tables in

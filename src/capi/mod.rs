@@ -17,6 +17,10 @@ pub mod status;
 
 pub mod array;
 
+pub mod strings;
+
+pub mod gather_options;
+
 pub mod library;
 
 pub mod system;
@@ -32,6 +36,10 @@ pub mod builder;
 pub mod buffer;
 
 pub mod store;
+
+pub mod store_ids;
+
+pub mod writer;
 
 pub mod ipc;
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::array::{self, rowfeed_array};
 use super::book::rowfeed_book;
 use super::comm::{self, rowfeed_comm};
+use super::gather_options::{self, rowfeed_gather_options};
 use super::guard::guard;
 use super::ipc::{self, rowfeed_import_options};
 use super::sized::{self, Options, Versioned};
@@ -205,6 +206,10 @@ pub unsafe extern "C" fn rowfeed_partitioned_new(
 /// Collective. rowfeed_partitioned_new over what rowfeed_partitioned_split wrote to `path`. Each
 /// rank maps the files of its own partition, and needs no others. Folders of different splits are
 /// refused.
+///
+/// Unless `options` names the partition, any number of ranks R can open a split into P. With R above P,
+/// rank r holds partition r % P. With R below P, it holds those from r P / R up to (r + 1) P / R, as
+/// one partition numbered r. A process on its own that lacks some folders holds partition 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_partitioned_open(
     path: *const c_char,
@@ -301,10 +306,28 @@ pub unsafe extern "C" fn rowfeed_partitioned_exchange(
     count: usize,
     stream: *mut c_void,
 ) -> rowfeed_status {
-    let lookup = |i| {
+    rowfeed_partitioned_lookup(parts, tables, ids, null(), outs, count, stream)
+}
+
+/// Collective. rowfeed_partitioned_exchange with options for each table, as for
+/// rowfeed_partitioned_gather_async. The list, or any entry of it, may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_partitioned_lookup(
+    parts: *const rowfeed_partitioned,
+    tables: *const *const c_char,
+    ids: *const *const rowfeed_array,
+    options: *const *const rowfeed_gather_options,
+    outs: *const *const rowfeed_array,
+    count: usize,
+    stream: *mut c_void,
+) -> rowfeed_status {
+    let lookup = |i: usize| {
+        let options =
+            if options.is_null() { null() } else { ptr::list(options, count, "options")?[i] };
         Ok(ExchangeLookup {
             name: text(item(tables, count, i, "tables")?, "a table's name")?,
             ids: array::any_input(item(ids, count, i, "ids")?, "ids")?,
+            options: gather_options::read(options)?,
             out: array::any_output(item(outs, count, i, "outs")?, "out")?,
         })
     };

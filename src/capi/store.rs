@@ -4,9 +4,11 @@ use std::ffi::{c_char, c_void};
 use std::ptr::null;
 
 use super::array::{self, rowfeed_array};
+use super::gather_options::rowfeed_gather_options;
 use super::guard::guard;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
+use super::strings::rowfeed_strings;
 use super::table::{self, TableHandle};
 use super::tensor::{get_layout, rowfeed_layout, rowfeed_tensor};
 use super::{handle, ptr};
@@ -82,6 +84,9 @@ pub struct rowfeed_store_options {
     /// The bytes of rows from the store's files that it holds in shared memory, hottest first, once
     /// for all the processes that import it. The default is 0. With any, GPUs do not pin the files.
     pub host_bytes: u64,
+    /// In place of ids, a string for each row: each of at most 1 MiB, and none twice. Gathers from such
+    /// a store take row numbers, which rowfeed_store_find_strings gives.
+    pub string_ids: *const rowfeed_strings,
 }
 
 // SAFETY: integers and pointers, without padding.
@@ -102,6 +107,7 @@ impl Options for rowfeed_store_options {
         storage: ROWFEED_STORAGE_PLAIN,
         ids_from: null(),
         host_bytes: 0,
+        string_ids: null(),
     };
 }
 
@@ -141,7 +147,8 @@ unsafe fn make(
     };
     let storage = read_storage(options.storage)?;
     let ids_from = handle::optional(options.ids_from, "ids_from")?.map(|other| &other.0);
-    make(&StoreOptions { id2index, ids, ids_from, tiers, storage }).map(rowfeed_store)
+    let string_ids = options.string_ids.as_ref().map(|ids| ids.read()).transpose()?;
+    make(&StoreOptions { id2index, ids, string_ids, ids_from, tiers, storage }).map(rowfeed_store)
 }
 
 /// Where a store's bytes are, and how many rows this handle has served.
@@ -277,44 +284,17 @@ pub unsafe extern "C" fn rowfeed_store_get_tensor(
     handle::new(tensor, "tensor", || Ok(rowfeed_tensor(handle::get(store, "store")?.0.tensor())))
 }
 
-/// Sets `*has_ids` to 1 if the store has an id map, and to 0 if its ids are row numbers.
+/// rowfeed_tensor_select for a store. The rows keep their ids, if the store has any, so that none may
+/// then come twice. They also keep their copies on GPUs and in the cache.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rowfeed_store_has_ids(
-    store: *const rowfeed_store,
-    has_ids: *mut i32,
+pub unsafe extern "C" fn rowfeed_store_select(
+    source: *const rowfeed_store,
+    rows: *const rowfeed_array,
+    store: *mut *mut rowfeed_store,
 ) -> rowfeed_status {
-    guard(|| ptr::put(has_ids, "has_ids", handle::get(store, "store")?.0.has_ids().into()))
-}
-
-/// Lists every id that the store holds, in the order of their rows. That is the id of each row,
-/// unless id2index gives a row no id or several.
-///
-/// `*count` is set to their number. Call with a NULL `ids` and a `capacity` of 0 to learn it.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn rowfeed_store_get_ids(
-    store: *const rowfeed_store,
-    ids: *mut i64,
-    capacity: usize,
-    count: *mut usize,
-) -> rowfeed_status {
-    guard(|| {
-        let store = &handle::get(store, "store")?.0;
-        if ids.is_null() && capacity == 0 {
-            return ptr::put(count, "count", store.id_count()?);
-        }
-        ptr::put_list(&store.ids()?, ids, capacity, (count, "count"))
-    })
-}
-
-/// Makes a tensor with the row of each id that rowfeed_store_get_ids lists. That is the tensor of
-/// rowfeed_store_get_tensor, unless id2index gives a row no id or several: then it is a copy.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn rowfeed_store_get_rows_of_ids(
-    store: *const rowfeed_store,
-    tensor: *mut *mut rowfeed_tensor,
-) -> rowfeed_status {
-    handle::new(tensor, "tensor", || {
-        Ok(rowfeed_tensor(handle::get(store, "store")?.0.rows_of_ids()?))
+    handle::new(store, "store", || {
+        let rows = array::any_input(rows, "rows")?.settled_on_host()?;
+        handle::get(source, "source")?.0.select(rows.array()).map(rowfeed_store)
     })
 }
 
@@ -357,7 +337,19 @@ pub unsafe extern "C" fn rowfeed_store_gather(
     out: *const rowfeed_array,
     stream: *mut c_void,
 ) -> rowfeed_status {
-    table::gather(store, ids, out, stream)
+    table::lookup(store, ids, null(), out, stream)
+}
+
+/// rowfeed_store_gather with options.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_store_lookup(
+    store: *const rowfeed_store,
+    ids: *const rowfeed_array,
+    options: *const rowfeed_gather_options,
+    out: *const rowfeed_array,
+    stream: *mut c_void,
+) -> rowfeed_status {
+    table::lookup(store, ids, options, out, stream)
 }
 
 /// As rowfeed_tensor_check.

@@ -5,6 +5,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::array::{self, rowfeed_array};
+use super::gather_options::{self, rowfeed_gather_options};
 use super::guard::guard;
 use super::status::rowfeed_status;
 use super::{handle, ptr};
@@ -44,9 +45,10 @@ pub(super) unsafe fn shards<'a, H: TableHandle + 'a>(
     shards.map(|(i, &shard)| Ok(handle::get(shard, &format!("shards[{i}]"))?.view())).collect()
 }
 
-pub(super) unsafe fn gather(
+pub(super) unsafe fn lookup(
     table: *const impl TableHandle,
     ids: *const rowfeed_array,
+    options: *const rowfeed_gather_options,
     out: *const rowfeed_array,
     stream: *mut c_void,
 ) -> rowfeed_status {
@@ -54,7 +56,7 @@ pub(super) unsafe fn gather(
         let stream = Stream::from_raw(stream);
         let ids = array::any_input_on(ids, "ids", Some(stream))?;
         let out = array::any_output_on(out, "out", Some(stream))?;
-        table.gather(&ids, out, stream)
+        table.gather(&ids, &gather_options::read(options)?, out, stream)
     })
 }
 

@@ -1,9 +1,12 @@
 //! The unified tensor. Shims over `Tensor`; what it shares with the store is in `table.rs`.
 
 use std::ffi::{c_char, c_void};
+use std::ptr::null;
 use std::sync::Arc;
 
 use super::array::{self, rowfeed_array, rowfeed_dtype};
+use super::gather_options::rowfeed_gather_options;
+use super::guard::guard;
 use super::sized::{self, Versioned};
 use super::status::rowfeed_status;
 use super::table::{self, TableHandle};
@@ -14,7 +17,7 @@ use crate::error::Result;
 use crate::host::float_mode;
 use crate::table::{MAX_SHARDS, Tensor};
 
-/// The most shards that one tensor can have.
+/// The most shards that one tensor can have. A file counts once, however many extents it has.
 pub const ROWFEED_MAX_SHARDS: usize = 32768;
 const _: () = assert!(ROWFEED_MAX_SHARDS == MAX_SHARDS);
 
@@ -126,8 +129,8 @@ pub unsafe extern "C" fn rowfeed_tensor_borrow(
 /// of a .npz file is inflated into shared memory instead. One that is big-endian or in Fortran order
 /// is copied there by the first gather or export, but not by k-means or an index build.
 ///
-/// `path` may also be a folder of shards, or have a `*` in its last part. The shards are joined by
-/// name, with part2 before part10. Backups and drafts are passed over.
+/// `path` may also be a folder of shards, or have a `*` in any part. The shards are joined by name,
+/// with part2 before part10. Backups and drafts are passed over.
 ///
 /// `name` picks a tensor of each .safetensors or .npz file that has several, and is otherwise NULL.
 #[unsafe(no_mangle)]
@@ -167,6 +170,20 @@ pub unsafe extern "C" fn rowfeed_tensor_slice(
     })
 }
 
+/// Makes a tensor of some rows of `source`, without a copy of them. `rows` is a vector with their
+/// numbers, in any order, or with a bool for each row. The list takes 8 bytes for each selected row.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_tensor_select(
+    source: *const rowfeed_tensor,
+    rows: *const rowfeed_array,
+    tensor: *mut *mut rowfeed_tensor,
+) -> rowfeed_status {
+    handle::new(tensor, "tensor", || {
+        let rows = array::any_input(rows, "rows")?.settled_on_host()?;
+        handle::get(source, "source")?.0.select(rows.array()).map(rowfeed_tensor)
+    })
+}
+
 /// Makes a copy of `source` in the memory of a GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_tensor_to_device(
@@ -196,10 +213,28 @@ pub unsafe extern "C" fn rowfeed_tensor_get_layout(
     get_layout(tensor, layout)
 }
 
+/// If the tensor is one plain shard in host memory, sets `*data` to its first row and `*row_stride`
+/// to the bytes from one row to the next. Otherwise it sets `*data` to NULL.
+///
+/// The rows stay there until the handle is freed. A write to any but borrowed ones faults.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_tensor_get_data(
+    tensor: *const rowfeed_tensor,
+    data: *mut *const c_void,
+    row_stride: *mut i64,
+) -> rowfeed_status {
+    guard(|| {
+        let (first, stride) = handle::get(tensor, "tensor")?.0.lend()?.unwrap_or((null(), 0));
+        ptr::put(data, "data", first.cast())?;
+        ptr::put(row_stride, "row_stride", stride as i64)
+    })
+}
+
 /// Copies the rows that `ids` number to `out`.
 ///
 /// `ids` has any integer dtype and any shape. `out` has the tensor's dtype, and the shape of `ids`
-/// followed by that of a row. An `out` that is read-only, or overlaps `ids` or the rows, is refused.
+/// followed by that of a row. Each of its rows is contiguous, and they are evenly spaced, so it may be
+/// some columns of a wider array. An `out` that is read-only, or overlaps `ids` or the rows, is refused.
 ///
 /// With `ids` or `out` in host memory, a bad id fails the call and nothing is written. With `out`
 /// on a GPU, the work is queued on `stream`, a CUstream or cudaStream_t of that GPU, or NULL for
@@ -213,7 +248,19 @@ pub unsafe extern "C" fn rowfeed_tensor_gather(
     out: *const rowfeed_array,
     stream: *mut c_void,
 ) -> rowfeed_status {
-    table::gather(tensor, ids, out, stream)
+    table::lookup(tensor, ids, null(), out, stream)
+}
+
+/// rowfeed_tensor_gather with options, which may convert the rows and fill those of absent ids.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_tensor_lookup(
+    tensor: *const rowfeed_tensor,
+    ids: *const rowfeed_array,
+    options: *const rowfeed_gather_options,
+    out: *const rowfeed_array,
+    stream: *mut c_void,
+) -> rowfeed_status {
+    table::lookup(tensor, ids, options, out, stream)
 }
 
 /// Waits for a GPU's stream. Fails with ROWFEED_ERROR_BAD_ID, naming one bad id, if since the last

@@ -15,7 +15,7 @@ use cudarc::driver::sys::CUpointer_attribute::{
 use super::gpu::{Context, Gpu};
 use super::memory::DeviceMemory;
 use super::stream::Stream;
-use crate::array::{Array, ArrayMut, byte_size};
+use crate::array::{Array, ArrayMut, Footprint, byte_size};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::host::memory;
@@ -107,10 +107,23 @@ impl<'a> DeviceArray<'a> {
         self.contiguous_rows().filter(|_| is_vector)
     }
 
-    /// The address to fill, after a check that the array is contiguous and is what the call makes.
-    pub(crate) fn output_address(&self, dtype: DType, shape: &[usize]) -> Result<u64> {
-        self.view.check_output(dtype, shape)?;
-        Ok(self.view.address() as u64)
+    /// See [`Array::output_stride`]. The rows start where the array's span does.
+    pub(crate) fn output_stride(
+        &self,
+        dtype: DType,
+        shape: &[usize],
+        row_axes: usize,
+    ) -> Result<usize> {
+        self.view.output_stride(dtype, shape, row_axes)
+    }
+
+    /// See [`Array::columns`].
+    pub(crate) fn columns(&self, first: usize, row_shape: &[usize]) -> Self {
+        Self { gpu: self.gpu, view: self.view.columns(first, row_shape) }
+    }
+
+    pub(crate) fn footprint(&self) -> Footprint {
+        self.view.footprint()
     }
 
     /// A copy on the host, made in the stream's order.

@@ -10,12 +10,13 @@ use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
 use crate::error::Result;
 use crate::host::scratch::Scratch;
-use crate::table::{PlannedGather, Table};
+use crate::table::{GatherOptions, PlannedGather, Table};
 
 /// Starts to bring the rows of `ids` into memory. Ids on a GPU are first copied to the host, in the
 /// order of `stream`.
 pub(crate) fn prefetch(table: Arc<Table>, ids: &Input, stream: Stream) -> Result<()> {
-    let gather = PlannedGather::new(table, ids.to_host(stream)?.array())?;
+    let gather =
+        PlannedGather::new(table, ids.to_host(stream)?.array(), &GatherOptions::default())?;
     if needs_disk(&gather) {
         disk_reads::offer(DiskRead::new(&gather, None))?;
     }
@@ -23,8 +24,13 @@ pub(crate) fn prefetch(table: Arc<Table>, ids: &Input, stream: Stream) -> Result
 }
 
 /// [`prefetch`], with a fetch that is done once the rows are in memory.
-pub(crate) fn gather_async(table: Arc<Table>, ids: &Input, stream: Stream) -> Result<Fetch> {
-    let gather = PlannedGather::new(table, ids.to_host(stream)?.array())?;
+pub(crate) fn gather_async(
+    table: Arc<Table>,
+    ids: &Input,
+    options: &GatherOptions,
+    stream: Stream,
+) -> Result<Fetch> {
+    let gather = PlannedGather::new(table, ids.to_host(stream)?.array(), options)?;
     let needs_disk = needs_disk(&gather);
     let replies = Replies::new(usize::from(needs_disk));
     if needs_disk {

@@ -37,7 +37,7 @@ fn vector(ids: &[i64]) -> Array<'_> {
 }
 
 fn start(table: &Arc<Table>, ids: &[i64]) -> Result<Fetch> {
-    gather_async(table.clone(), &Input::Host(vector(ids)), Stream::LEGACY)
+    gather_async(table.clone(), &Input::Host(vector(ids)), &Default::default(), Stream::LEGACY)
 }
 
 fn read_into(fetch: &Fetch, rows: &mut [i64]) -> Result<()> {
@@ -90,7 +90,7 @@ fn a_failed_read_names_the_file_and_leaves_the_output_alone() {
 fn a_cancelled_fetch_writes_nothing_and_its_read_is_not_made() {
     let replies = Replies::new(1);
     let sender = replies.sender(0);
-    let gather = PlannedGather::new(in_memory(), &vector(&[3])).unwrap();
+    let gather = PlannedGather::new(in_memory(), &vector(&[3]), &Default::default()).unwrap();
     let fetch = Fetch::new(Box::new(gather), replies);
     assert!(!fetch.wait(Duration::ZERO).unwrap());
     fetch.cancel().unwrap();
@@ -103,7 +103,7 @@ fn a_cancelled_fetch_writes_nothing_and_its_read_is_not_made() {
 #[test]
 fn the_queue_is_bounded_and_unwanted_reads_give_up_their_places() {
     let mut queue = ReadQueue::default();
-    let mut gather = PlannedGather::new(in_memory(), &vector(&[3])).unwrap();
+    let mut gather = PlannedGather::new(in_memory(), &vector(&[3]), &Default::default()).unwrap();
     let replies = Replies::new(1);
     queue.waiting.push_back(DiskRead::new(&gather, Some(replies.sender(0))));
     while queue.make_room() {

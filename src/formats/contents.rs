@@ -29,5 +29,5 @@ pub(super) fn bytes_within(extent: &Extent, len: usize) -> Result<usize> {
 /// The rows of an extent of the file, in place.
 pub(super) fn map(file: &Arc<MappedFile>, extent: &Extent) -> Result<Tensor> {
     bytes_within(extent, file.bytes().len())?;
-    Tensor::from_extent(Place::File(file.clone()), extent)
+    Tensor::from_extents(&Place::File(file.clone()), std::slice::from_ref(extent))
 }

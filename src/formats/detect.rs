@@ -5,14 +5,14 @@
 
 use std::path::Path;
 
-use super::extension::{extension, has_table_extension};
+use super::extension::{NAMED_FORMATS, extension, has_table_extension};
 use super::npz::DeflatedMember;
 use super::{foreign, npy, npz, safetensors, vectors};
 use crate::error::{Result, ensure, error};
 use crate::table::Extent;
 
 /// Where a table lies in its file.
-pub(crate) enum FileLayout {
+pub(super) enum FileLayout {
     InPlace(Extent),
     /// The extent is of what the member inflates to.
     Deflated(Extent, DeflatedMember),
@@ -20,15 +20,20 @@ pub(crate) enum FileLayout {
     Safetensors,
 }
 
+/// Whether the file is a table, or may hold one that the Python package reads.
+pub(crate) fn holds_rows(bytes: &[u8], path: &Path) -> bool {
+    npz::is_likely(bytes) || foreign::columnar(bytes).is_some() || detect(bytes, path, None).is_ok()
+}
+
 /// Where the table is in the `bytes` of the file at `path`. `name` picks one of several.
-pub(crate) fn detect(bytes: &[u8], path: &Path, name: Option<&str>) -> Result<FileLayout> {
+pub(super) fn detect(bytes: &[u8], path: &Path, name: Option<&str>) -> Result<FileLayout> {
     let extension = extension(path);
     let unnamed = |extent: Extent| {
         ensure!(name.is_none(), InvalidArgument, "only .safetensors and .npz have named tensors");
         Ok(FileLayout::InPlace(extent))
     };
     if bytes.starts_with(npy::MAGIC) {
-        return unnamed(npy::extent(bytes, bytes.len(), path, None)?);
+        return unnamed(npy::extent(bytes, bytes.len())?);
     }
     // A vector file can start with anything, so one that is whole is believed.
     let vectors_error = match vectors::extent(bytes, &extension) {
@@ -38,7 +43,7 @@ pub(crate) fn detect(bytes: &[u8], path: &Path, name: Option<&str>) -> Result<Fi
         Some(Err(error)) => Some(error),
     };
     if npz::is_likely(bytes) {
-        return Ok(match npz::extent(bytes, path, name)? {
+        return Ok(match npz::extent(bytes, name)? {
             (extent, None) => FileLayout::InPlace(extent),
             (extent, Some(member)) => FileLayout::Deflated(extent, member),
         });
@@ -51,7 +56,7 @@ pub(crate) fn detect(bytes: &[u8], path: &Path, name: Option<&str>) -> Result<Fi
     let size = bytes.len();
     // The first few bytes of a table may pass for text.
     if (size > 8 || !has_table_extension(path))
-        && let Some(error) = foreign::explain(bytes, path)
+        && let Some(error) = foreign::explain(bytes, &extension)
     {
         return Err(error);
     }
@@ -61,7 +66,7 @@ pub(crate) fn detect(bytes: &[u8], path: &Path, name: Option<&str>) -> Result<Fi
     match extension.as_str() {
         // Its parser says what is wrong.
         "safetensors" => Ok(FileLayout::Safetensors),
-        "npy" | "npz" => Err(error!(
+        known if NAMED_FORMATS.contains(&known) => Err(error!(
             BadFormat,
             "it is truncated or no .{extension} file: its {size} bytes have no header"
         )),
@@ -70,7 +75,8 @@ pub(crate) fn detect(bytes: &[u8], path: &Path, name: Option<&str>) -> Result<Fi
             error!(
                 BadFormat,
                 "the format is not known; use .npy, .npz, .safetensors, .fvecs, .bvecs, .ivecs, \
-                 .fbin, .f16bin, .ibin, .u8bin or .i8bin"
+                 .fbin, .f16bin, .ibin, .u8bin or .i8bin, or open a file without a header as a \
+                 raw one"
             )
         })),
     }

@@ -22,7 +22,7 @@ pub(super) fn not_named(mut names: Vec<impl Ord + std::fmt::Debug>, name: Option
     let count = names.len();
     names.sort();
     names.truncate(LISTED);
-    let pick = "pass the name of one, as in UnifiedTensor(path, name=...) or with --name";
+    let pick = "pass the name of one, as name=... or with --name";
     let wanted = name.map_or(pick.into(), |name| format!("none is {name:?}"));
     error!(InvalidArgument, "it holds {count} tensors, among them {names:?}; {wanted}")
 }

@@ -4,6 +4,10 @@ use std::path::Path;
 
 use super::vectors;
 
+/// The formats that say in their first bytes what they are. Only Python reads the last five.
+pub(super) const NAMED_FORMATS: [&str; 8] =
+    ["npy", "npz", "safetensors", "parquet", "arrow", "feather", "pt", "pth"];
+
 /// In lower case, and empty if there is none.
 pub(super) fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
@@ -11,5 +15,5 @@ pub(super) fn extension(path: &Path) -> String {
 
 pub(super) fn has_table_extension(path: &Path) -> bool {
     let extension = extension(path);
-    ["npy", "npz", "safetensors"].contains(&extension.as_str()) || vectors::has(&extension)
+    NAMED_FORMATS.contains(&extension.as_str()) || vectors::has(&extension)
 }

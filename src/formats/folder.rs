@@ -1,4 +1,4 @@
-//! Finds the shards that a folder or a pattern stands for.
+//! Picks the shards among the entries of one folder.
 //!
 //! A file that is plainly no shard, such as a note or a backup, is passed over. Every other file
 //! must be one, so that no rows go missing. Where the names leave a doubt, that is an error.
@@ -44,29 +44,46 @@ fn matches(pattern: &[u8], name: &[u8]) -> bool {
     middle.and_then(skip).is_some()
 }
 
-/// The shards in order, or `None` if `path` is neither a folder nor a pattern.
-pub(super) fn shards(path: &Path) -> Result<Option<Vec<PathBuf>>> {
-    let (folder, pattern) = match (path.parent(), path.file_name().map(OsStr::as_bytes)) {
-        _ if path.is_dir() => (path, &b"*"[..]),
-        (Some(folder), Some(name)) if name.contains(&b'*') && !path.exists() => (folder, name),
-        _ => return Ok(None),
-    };
-    let shown = path.display();
+/// Which entries of a folder count.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Wanted {
+    /// All, so that a subfolder that is no partition is an error when it is opened.
+    Shards,
+    Files,
+    Folders,
+}
+
+/// Whether it is a folder such as `lang=en`, in which Spark and PyArrow put a part of a table.
+pub(super) fn is_partition(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().as_bytes();
+    name.contains(&b'=') && !name.starts_with(b".") && path.is_dir()
+}
+
+/// The `wanted` entries whose names fit the pattern, in order.
+pub(super) fn entries(folder: &Path, pattern: &OsStr, wanted: Wanted) -> Result<Vec<PathBuf>> {
+    let shown = if folder == Path::new("") { Path::new(".") } else { folder }.display();
     let failed = |cause| Error::io(format_args!("cannot list {shown}"), cause);
     // A pattern such as *.bak asks for what would otherwise be passed over.
-    let wants_temporaries = TemporaryName::parse(OsStr::from_bytes(pattern).as_ref()).is_some();
+    let wants_temporaries = TemporaryName::parse(pattern.as_ref()).is_some();
+    let pattern = pattern.as_bytes();
     let mut temporaries = Vec::new();
     let mut paths = Vec::new();
     let mut counted = Vec::new();
     for entry in descriptor::open(|| fs::read_dir(Path::new(".").join(folder))).map_err(failed)? {
         let name = entry.map_err(failed)?.file_name();
-        if is_note(&name) {
+        let path = folder.join(&name);
+        if wanted != Wanted::Shards && path.is_dir() != (wanted == Wanted::Folders) {
             continue;
         }
-        if let Some(temporary) = TemporaryName::parse(name.as_ref()).filter(|_| !wants_temporaries)
-        {
+        // A partition's name ends in a value, which may look like anything.
+        let is_partition = is_partition(&path);
+        if is_note(&name) && !is_partition {
+            continue;
+        }
+        let may_be_temporary = !wants_temporaries && !is_partition;
+        if let Some(temporary) = TemporaryName::parse(name.as_ref()).filter(|_| may_be_temporary) {
             if matches(pattern, temporary.finished.as_os_str().as_bytes()) {
-                temporaries.push((folder.join(name), temporary));
+                temporaries.push((path, temporary));
             }
             continue;
         }
@@ -78,17 +95,16 @@ pub(super) fn shards(path: &Path) -> Result<Option<Vec<PathBuf>>> {
                 InvalidArgument,
                 "{shown} has more than {MAX_SHARDS} shards, which is the limit; join some of them"
             );
-            paths.push(folder.join(name));
+            paths.push(path);
         }
     }
-    ensure!(!paths.is_empty(), NotFound, "{shown}: no table file is there");
     let mut paths = without_copies(paths)?;
     names::sort(&mut paths);
     ensure_distinct(&paths)?;
     ensure_no_stray_version(&paths)?;
     ensure_finished(&temporaries, &paths)?;
     ensure_complete(&counted).map_err(|error| error.about(shown))?;
-    Ok(Some(paths))
+    Ok(paths)
 }
 
 /// Leaves out `part1 copy.npy` and its like, where `part1.npy` is there too.

@@ -52,7 +52,7 @@ pub(super) fn all(tables: &[DeflatedTable]) -> Result<Vec<Tensor>> {
     let mut offset = 0;
     for table in tables {
         let plain = Extent::row_major(table.extent.dtype, table.extent.shape.clone(), offset);
-        tensors.push(Tensor::from_extent(place.clone(), &plain)?);
+        tensors.push(Tensor::from_extents(&place, &[plain])?);
         offset += table.bytes;
     }
     Ok(tensors)

@@ -6,13 +6,14 @@
 //! | Files | What they do |
 //! |---|---|
 //! | `open` | Opens a file or a folder as a tensor or a store |
-//! | `folder`, `names` | Which files of a folder are shards, and in what order |
+//! | `raw` | Opens rows at offsets that the caller gives |
+//! | `pattern`, `folder`, `names` | Which files are shards, and in what order |
 //! | `detect`, `extension` | Which format a file has |
 //! | `npy`, `npz`, `safetensors`, `vectors` | One parser for each format |
 //! | `contents`, `directory` | What the parsers share |
 //! | `inflate` | Copies compressed arrays into memory |
-//! | `foreign` | Says how to convert a file that is no table |
-//! | `save` | Writes a table |
+//! | `foreign` | Says what a file is that the library does not read |
+//! | `header`, `save`, `writer` | Write a table, all at once or as its rows come |
 
 mod contents;
 mod detect;
@@ -20,19 +21,27 @@ mod directory;
 mod extension;
 mod folder;
 mod foreign;
+mod header;
 mod inflate;
 mod names;
 mod npy;
 mod npz;
 mod open;
+mod pattern;
+mod raw;
 mod safetensors;
 mod save;
 mod vectors;
+mod writer;
 
-pub(crate) use self::detect::detect;
+pub(crate) use self::detect::holds_rows;
 pub(crate) use self::foreign::git_lfs_pointer;
 pub(crate) use self::names::shard_order;
+pub(crate) use self::open::{join_shards, tensor_names};
+pub(crate) use self::pattern::list_shards;
+pub(crate) use self::raw::RawExtent;
 pub(crate) use self::save::save;
+pub(crate) use self::writer::TableWriter;
 
 #[cfg(test)]
 mod tests;

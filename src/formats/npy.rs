@@ -3,8 +3,6 @@
 //! A file is a magic number, a version, a header and the values. The header is a Python dict with
 //! the dtype, the order and the shape, which is parsed as a literal and never run.
 
-use std::path::Path;
-
 use py_literal::Value;
 
 use super::foreign;
@@ -63,14 +61,8 @@ fn fields(text: &[u8]) -> Option<(String, bool, Vec<usize>)> {
     Some((descr.clone(), fortran_order, shape.collect::<Option<_>>()?))
 }
 
-/// `bytes` start a file of `len` bytes, and need not go on past its header. `path`, and the `member`
-/// of it if it is an archive, are for messages.
-pub(super) fn extent(
-    bytes: &[u8],
-    len: usize,
-    path: &Path,
-    member: Option<&str>,
-) -> Result<Extent> {
+/// `bytes` start a file of `len` bytes, and need not go on past its header.
+pub(super) fn extent(bytes: &[u8], len: usize) -> Result<Extent> {
     let size = bytes.len();
     let cut = || error!(BadFormat, "it is truncated: its {size} bytes hold no whole .npy header");
     let (start, offset) = offsets(bytes).ok_or_else(cut)?;
@@ -95,7 +87,7 @@ pub(super) fn extent(
     let code = descr.trim_start_matches(['<', '>', '|', '=']);
     let Some(&(dtype, _)) = TYPES.iter().find(|known| known.1 == code) else {
         return Err(match code.as_bytes().first() {
-            Some(b'O') => foreign::objects(path, member),
+            Some(b'O') => foreign::objects(),
             _ => unknown_dtype(&descr, code),
         });
     };
@@ -132,8 +124,8 @@ fn unknown_dtype(descr: &str, code: &str) -> Error {
     error!(BadDtype, "its dtype is {descr:?}, which is not a type of number that is read: {advice}")
 }
 
-/// The header of a row-major array, in version 1.
-pub(super) fn header(dtype: DType, shape: &[usize]) -> Result<Vec<u8>> {
+/// The header of a row-major array, in version 1, padded to at least `least` bytes.
+pub(super) fn header(dtype: DType, shape: &[usize], least: usize) -> Result<Vec<u8>> {
     let (_, code) = TYPES.iter().find(|known| known.0 == dtype).ok_or_else(|| {
         error!(BadDtype, "a .npy file cannot name {dtype}; end the name with .safetensors")
     })?;
@@ -143,7 +135,8 @@ pub(super) fn header(dtype: DType, shape: &[usize]) -> Result<Vec<u8>> {
     let fields = format!("'descr': '{order}{code}', 'fortran_order': False");
     let mut text = format!("{{{fields}, 'shape': ({lengths}{comma}), }}").into_bytes();
     let start = MAGIC.len() + 4;
-    text.resize((start + text.len() + 1).next_multiple_of(ALIGNMENT) - start - 1, b' ');
+    let end = (start + text.len() + 1).next_multiple_of(ALIGNMENT).max(least);
+    text.resize(end - start - 1, b' ');
     text.push(b'\n');
     Ok([MAGIC, &[1, 0], &(text.len() as u16).to_le_bytes(), &text].concat())
 }

@@ -5,7 +5,6 @@
 
 use std::io::{self, Read};
 use std::ops::Range;
-use std::path::Path;
 
 use flate2::CrcReader;
 use flate2::bufread::DeflateDecoder;
@@ -33,7 +32,7 @@ fn damaged(cause: impl std::fmt::Display) -> Error {
 }
 
 /// A compressed member.
-pub(crate) struct DeflatedMember {
+pub(super) struct DeflatedMember {
     range: Range<usize>,
     checksum: u32,
     /// Once inflated.
@@ -82,12 +81,19 @@ pub(super) fn count(bytes: &[u8]) -> usize {
     archive.entries().map_while(std::result::Result::ok).filter(is_array).count()
 }
 
+/// The names of the arrays in an archive.
+pub(super) fn names(bytes: &[u8]) -> Result<Vec<String>> {
+    let archive = ZipArchive::from_slice(bytes).map_err(damaged)?;
+    ensure_directory_fits(archive.eocd_offset().saturating_sub(archive.directory_offset()))?;
+    let mut names = Vec::new();
+    for member in archive.entries() {
+        names.extend(array_name(&member.map_err(damaged)?).map(String::from));
+    }
+    Ok(names)
+}
+
 /// The extent of the array called `name`, or of the only one, and its member if that is compressed.
-pub(super) fn extent(
-    bytes: &[u8],
-    path: &Path,
-    name: Option<&str>,
-) -> Result<(Extent, Option<DeflatedMember>)> {
+pub(super) fn extent(bytes: &[u8], name: Option<&str>) -> Result<(Extent, Option<DeflatedMember>)> {
     let archive = ZipArchive::from_slice(bytes).map_err(damaged)?;
     ensure_directory_fits(archive.eocd_offset().saturating_sub(archive.directory_offset()))?;
     let mut names = Vec::new();
@@ -105,18 +111,18 @@ pub(super) fn extent(
         }
     }
     if is_pytorch {
-        return Err(foreign::pytorch(path));
+        return Err(foreign::pytorch());
     }
     ensure!(!names.is_empty(), BadFormat, "it is a zip archive with no .npy file in it; unpack it");
     let is_sparse = ["data", "format", "shape"].iter().all(|part| names.contains(part));
     if is_sparse && name.is_none() {
-        return Err(foreign::sparse(path));
+        return Err(foreign::sparse());
     }
     let chosen = chosen.filter(|_| name.is_some() || names.len() == 1);
     let (name, member) = chosen.ok_or_else(|| not_named(names, name))?;
     let entry = archive.get_entry(member.wayfinder()).map_err(damaged)?;
     let start = entry.compressed_data_range().0 as usize;
-    member_extent(&member, entry.data(), start, path, name)
+    member_extent(&member, entry.data(), start)
         .map_err(|error| error.about(format_args!("array {name:?}")))
 }
 
@@ -125,13 +131,11 @@ fn member_extent(
     member: &ZipFileHeaderRecord,
     data: &[u8],
     start: usize,
-    path: &Path,
-    name: &str,
 ) -> Result<(Extent, Option<DeflatedMember>)> {
     ensure!(!member.flags().is_encrypted(), BadFormat, "it is encrypted; unpack the archive");
     match member.compression_method() {
         CompressionMethod::STORE => {
-            let extent = npy::extent(data, data.len(), path, Some(name))?;
+            let extent = npy::extent(data, data.len())?;
             bytes_within(&extent, data.len())?;
             Ok((Extent { offset: start + extent.offset, ..extent }, None))
         }
@@ -148,7 +152,7 @@ fn member_extent(
             stream.read_to_end(&mut head).map_err(damaged)?;
             let range = start..start + data.len();
             let deflated = DeflatedMember { range, checksum: member.crc32(), len: len as usize };
-            Ok((npy::extent(&head, len as usize, path, Some(name))?, Some(deflated)))
+            Ok((npy::extent(&head, len as usize)?, Some(deflated)))
         }
         method => Err(error!(
             BadFormat,

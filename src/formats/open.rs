@@ -10,7 +10,7 @@ use super::contents::{FileContents, bytes_within, map};
 use super::detect::{FileLayout, detect};
 use super::extension::has_table_extension;
 use super::inflate::{self, DeflatedTable};
-use super::{folder, safetensors};
+use super::{folder, npz, pattern, safetensors};
 use crate::error::{Error, Result, ensure};
 use crate::host::interrupt;
 use crate::host::mapped_file::MappedFile;
@@ -20,7 +20,7 @@ impl Tensor {
     /// Maps a table file, or the shards in a folder or that fit a pattern. `name` picks one tensor
     /// of each .safetensors or .npz file.
     pub(crate) fn open(path: &Path, name: Option<&str>) -> Result<Self> {
-        match folder::shards(path)? {
+        match pattern::shards(path)? {
             Some(paths) => open_shards(&paths, name),
             None => Ok(open_one(path, name)?.rows),
         }
@@ -32,7 +32,7 @@ impl Store {
     /// `options` has a map.
     pub(crate) fn open(path: &Path, name: Option<&str>, options: &StoreOptions) -> Result<Self> {
         let origin = path.display().to_string();
-        let Some(paths) = folder::shards(path)? else {
+        let Some(paths) = pattern::shards(path)? else {
             let FileContents { rows, ids } = open_one(path, name)?;
             if let (Some(saved), Some(wanted)) = (rows.storage(), options.storage) {
                 ensure!(
@@ -123,7 +123,24 @@ fn open_shards(paths: &[PathBuf], name: Option<&str>) -> Result<Tensor> {
     let mut inflated = inflated.iter();
     let parts =
         Vec::from_iter(mapped.iter().filter_map(|part| part.as_ref().or_else(|| inflated.next())));
-    let table = Tensor::concat_named(&parts, |i| paths[i].display().to_string())?;
-    folder::ensure_none_is_the_whole(paths, &parts)?;
+    join_shards(paths, &parts)
+}
+
+/// The tables of a folder's files as one, after the checks that need their rows.
+pub(crate) fn join_shards(paths: &[PathBuf], parts: &[&Tensor]) -> Result<Tensor> {
+    let table = Tensor::concat_named(parts, |i| paths[i].display().to_string())?;
+    folder::ensure_none_is_the_whole(paths, parts)?;
     Ok(table)
+}
+
+/// The names that pick a tensor of the file. A saved store is one table, and has none.
+pub(crate) fn tensor_names(path: &Path) -> Result<Vec<String>> {
+    let file = MappedFile::open(path)?;
+    match safetensors::names(file.bytes()) {
+        Some((names, false)) => Ok(names),
+        None if npz::is_likely(file.bytes()) => {
+            npz::names(file.bytes()).map_err(|error| error.about(path.display()))
+        }
+        _ => Ok(Vec::new()),
+    }
 }

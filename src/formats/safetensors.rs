@@ -2,7 +2,8 @@
 //!
 //! A saved store has `"rowfeed.store": "1"`, its format version, in the metadata, a tensor `rows`,
 //! and at most one of the tensors `id2index` and `ids`. Compressed rows make it version 2, and add
-//! `"rowfeed.codec"`, their codec as JSON.
+//! `"rowfeed.codec"`, their codec as JSON. String ids make it version 3, with or without a codec,
+//! and are the tensors `id_text` and `id_offsets`.
 
 use std::sync::Arc;
 
@@ -12,18 +13,22 @@ use serde_json::json;
 
 use super::contents::{FileContents, map};
 use super::directory::{ensure_directory_fits, not_named};
+use crate::array::byte_size;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::host::mapped_file::MappedFile;
-use crate::table::{Extent, Form, StoredIds, Table};
+use crate::table::{Codec, Extent, StoredIds, Tensor};
 
 const VERSION_KEY: &str = "rowfeed.store";
 const VERSION: &str = "1";
 const COMPRESSED_VERSION: &str = "2";
+const STRING_IDS_VERSION: &str = "3";
 const CODEC_KEY: &str = "rowfeed.codec";
-const ROWS: &str = "rows";
+pub(super) const ROWS: &str = "rows";
 const ID2INDEX: &str = "id2index";
 const IDS: &str = "ids";
+const ID_TEXT: &str = "id_text";
+const ID_OFFSETS: &str = "id_offsets";
 /// The rows start at a multiple of this, so that they are aligned once mapped.
 const PAGE: usize = 4096;
 
@@ -97,10 +102,10 @@ pub(super) fn read(file: &Arc<MappedFile>, name: Option<&str>) -> Result<FileCon
     let only = metadata.offset_keys().pop().filter(|_| metadata.tensors().len() == 1);
     if let Some(version) = version {
         ensure!(
-            version == VERSION || version == COMPRESSED_VERSION,
+            [VERSION, COMPRESSED_VERSION, STRING_IDS_VERSION].contains(&version.as_str()),
             BadFormat,
             "it is a store of version {version:?}, but this rowfeed reads up to \
-             {COMPRESSED_VERSION}; upgrade it"
+             {STRING_IDS_VERSION}; upgrade it"
         );
     }
     let name = name.or(version.map(|_| ROWS)).or(only.as_deref());
@@ -112,49 +117,72 @@ pub(super) fn read(file: &Arc<MappedFile>, name: Option<&str>) -> Result<FileCon
     let Some(version) = version.filter(|_| name == Some(ROWS)) else {
         return Ok(FileContents { rows, ids: None });
     };
-    let rows = match version.as_str() {
-        COMPRESSED_VERSION => rows.with_codec(entry(CODEC_KEY).map_or("", |text| text))?,
-        _ => rows,
+    let rows = match (version.as_str(), entry(CODEC_KEY)) {
+        (VERSION, _) | (STRING_IDS_VERSION, None) => rows,
+        (_, codec) => rows.with_codec(codec.map_or("", |text| text))?,
     };
+    if version == STRING_IDS_VERSION {
+        let (text, offsets) = tensor(ID_TEXT)?
+            .zip(tensor(ID_OFFSETS)?)
+            .ok_or_else(|| error!(BadFormat, "it is damaged: it lacks its string ids"))?;
+        return Ok(FileContents { rows, ids: Some(StoredIds::Strings { text, offsets }) });
+    }
     let id2index = tensor(ID2INDEX)?.map(StoredIds::Id2Index);
     let ids = tensor(IDS)?.map(StoredIds::Ids);
     Ok(FileContents { rows, ids: id2index.or(ids) })
 }
 
-/// How many tensors a valid file has, and whether a store saved it.
-pub(super) fn count(bytes: &[u8]) -> Option<(usize, bool)> {
+/// The names of a valid file's tensors, and whether a store saved it.
+pub(super) fn names(bytes: &[u8]) -> Option<(Vec<String>, bool)> {
     if !is_valid(bytes) {
         return None;
     }
     let (_, metadata) = SafeTensors::read_metadata(bytes).ok()?;
     let is_store = metadata.metadata().as_ref().is_some_and(|all| all.contains_key(VERSION_KEY));
-    Some((metadata.tensors().len(), is_store))
+    Some((metadata.offset_keys(), is_store))
 }
 
-/// The start of a store's file. The id map follows it, and then the rows.
-pub(super) fn header(rows: &Table, ids: Option<&StoredIds>) -> Result<Vec<u8>> {
-    let id_map = ids.map(|ids| match ids {
-        StoredIds::Id2Index(id2index) => (ID2INDEX, &**id2index),
-        StoredIds::Ids(ids) => (IDS, &**ids),
-    });
-    let mut header = json!({ "__metadata__": { VERSION_KEY: VERSION } });
-    if let Some(codec) = rows.codec() {
-        let codec = json!(codec.record()).to_string();
-        header["__metadata__"] = json!({ VERSION_KEY: COMPRESSED_VERSION, CODEC_KEY: codec });
+/// The tensors that hold a store's ids, with their names.
+pub(super) fn id_tensors(ids: &StoredIds) -> Vec<(&'static str, &Tensor)> {
+    match ids {
+        StoredIds::Id2Index(id2index) => vec![(ID2INDEX, id2index)],
+        StoredIds::Ids(ids) => vec![(IDS, ids)],
+        StoredIds::Strings { text, offsets } => vec![(ID_TEXT, text), (ID_OFFSETS, offsets)],
     }
+}
+
+pub(super) struct TensorEntry<'a> {
+    pub(super) name: &'static str,
+    pub(super) dtype: DType,
+    pub(super) shape: &'a [usize],
+}
+
+/// The start of a store's file. These tensors follow it, in this order.
+pub(super) fn header(tensors: &[TensorEntry], codec: Option<&Codec>) -> Result<Vec<u8>> {
+    let version = match codec {
+        _ if tensors.iter().any(|tensor| tensor.name == ID_TEXT) => STRING_IDS_VERSION,
+        Some(_) => COMPRESSED_VERSION,
+        None => VERSION,
+    };
+    let mut header = json!({ "__metadata__": { VERSION_KEY: version } });
+    if let Some(codec) = codec {
+        header["__metadata__"][CODEC_KEY] = json!(codec.record()).to_string().into();
+    }
+    let mut rows_start = 0;
     let mut start = 0;
-    let mut end = 0;
-    for (name, table) in id_map.into_iter().chain([(ROWS, rows)]) {
-        let (dtype, shape) = table.stored_layout();
+    for &TensorEntry { name, dtype, shape } in tensors {
         let (_, known) = TYPES
             .iter()
             .find(|pair| pair.0 == dtype)
             .ok_or_else(|| error!(BadDtype, ".safetensors has no dtype {dtype}"))?;
-        start = end;
-        end += table.len() * table.row_bytes_as(Form::Stored);
+        let end = start + byte_size(dtype, shape)?;
         header[name] = json!({ "dtype": known, "shape": shape, "data_offsets": [start, end] });
+        if name == ROWS {
+            rows_start = start;
+        }
+        start = end;
     }
     let mut header = header.to_string().into_bytes();
-    header.resize((8 + header.len() + start).next_multiple_of(PAGE) - 8 - start, b' ');
+    header.resize((8 + header.len() + rows_start).next_multiple_of(PAGE) - 8 - rows_start, b' ');
     Ok([&(header.len() as u64).to_le_bytes(), &header[..]].concat())
 }

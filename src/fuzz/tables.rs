@@ -6,7 +6,7 @@ use super::{TempFolder, fixture, read_rows, run};
 use crate::partitioned::folders;
 use crate::table::{Store, StoreOptions};
 
-const SEEDS: [&str; 9] = [
+const SEEDS: [&str; 10] = [
     "tables/plain.npy",
     "tables/fortran.npy",
     "tables/stored.npz",
@@ -16,6 +16,7 @@ const SEEDS: [&str; 9] = [
     "store_v1_dense.safetensors",
     "store_v1_sparse.safetensors",
     "store_v2_int8.safetensors",
+    "store_v3_strings.safetensors",
 ];
 const EXTENSIONS: [&str; 4] = ["fvecs", "u8bin", "bvecs", "csv"];
 

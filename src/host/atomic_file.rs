@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, accessat, linkat};
@@ -113,6 +113,20 @@ impl AtomicFile {
             }
         }
         Ok(())
+    }
+
+    /// Fails if the file may not grow by that many bytes. It is for one whose size was not known.
+    pub(crate) fn ensure_room(&self, bytes: usize) -> Result<()> {
+        let size = self.written.saturating_add(bytes) as u64;
+        limits::ensure_file_size(size).map_err(|error| error.about(self.path.display()))
+    }
+
+    /// Replaces the first bytes, such as a header that counts what follows it.
+    pub(crate) fn rewrite_start(&mut self, bytes: &[u8]) -> Result<()> {
+        assert!(bytes.len() <= self.written);
+        let flushed = self.writer.flush();
+        let rewritten = flushed.and_then(|()| self.writer.get_ref().write_all_at(bytes, 0));
+        rewritten.map_err(|cause| failed(&self.path, cause))
     }
 
     /// Has the disk work while we do, and waits for what was written long ago.

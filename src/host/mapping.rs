@@ -1,4 +1,4 @@
-//! Writable mappings that start on a huge page boundary. On huge pages, random reads miss the TLB
+//! Mappings that start on a huge page boundary. On huge pages, random reads miss the TLB
 //! far less, and first touch is several times faster.
 //!
 //! `mmap` cannot be asked for an alignment. So a larger range is reserved, its ends are given back,
@@ -30,12 +30,19 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Shares the first `len` bytes of `file`, or without one maps private zeros.
     pub(super) fn new(len: usize, file: Option<&File>) -> io::Result<Self> {
+        Self::with_access(len, file, ProtFlags::READ | ProtFlags::WRITE)
+    }
+
+    pub(super) fn read_only(len: usize, file: &File) -> io::Result<Self> {
+        Self::with_access(len, Some(file), ProtFlags::READ)
+    }
+
+    fn with_access(len: usize, file: Option<&File>, access: ProtFlags) -> io::Result<Self> {
         let len = len.max(1).checked_next_multiple_of(GRANULE);
         let len =
             len.filter(|len| *len <= isize::MAX as usize).ok_or(io::ErrorKind::OutOfMemory)?;
         let mapping = Self::reserve(len)?;
         let start = mapping.start.cast();
-        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: it replaces only the range that was just reserved, which nothing uses yet.
         unsafe {
             match file {
@@ -47,6 +54,15 @@ impl Mapping {
         };
         mapping.advise(0..len, Advice::HugePages);
         Ok(mapping)
+    }
+
+    /// Turns a shared mapping of `file` into one whose pages are copied when they are written.
+    pub(super) fn make_private(&self, file: &File) -> io::Result<()> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+        // SAFETY: the range is ours, and shows the same bytes afterwards.
+        unsafe { mmap(self.start.cast(), self.len, access, flags, file, 0)? };
+        Ok(())
     }
 
     /// An aligned range of addresses, with no access to them yet.

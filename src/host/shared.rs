@@ -11,6 +11,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::path::Path;
 use std::slice;
 
+use once_cell::race::OnceBox;
 use rustix::fs::{
     FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, fcntl_get_seals,
     memfd_create,
@@ -31,6 +32,8 @@ const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlag
 pub(crate) struct SharedMemory {
     file: Descriptor,
     mapping: Mapping,
+    /// A second mapping, once a caller has been lent the memory to read.
+    read_only: OnceBox<Mapping>,
     len: usize,
     token: u128,
 }
@@ -74,7 +77,7 @@ impl SharedMemory {
 
     fn map(file: File, len: usize, token: u128) -> io::Result<Self> {
         let mapping = Mapping::new(len, Some(&file))?;
-        Ok(Self { file: Descriptor::new(file)?, mapping, len, token })
+        Ok(Self { file: Descriptor::new(file)?, mapping, read_only: OnceBox::new(), len, token })
     }
 
     fn reserve(&self, range: Range<usize>) -> io::Result<()> {
@@ -132,6 +135,31 @@ impl SharedMemory {
         // SAFETY: the seals keep `len` bytes mapped, and memory is written only before it is
         // shared.
         unsafe { slice::from_raw_parts(self.mapping.start(), self.len) }
+    }
+
+    /// [`Self::bytes`] at other addresses, where a write faults. So no mistake of whoever is lent
+    /// them can change the rows of this process or another.
+    pub(crate) fn read_only_bytes(&self) -> io::Result<&[u8]> {
+        let map = || Mapping::read_only(self.len, self.file.get()?).map(Box::new);
+        let mapping = self.read_only.get_or_try_init(map)?;
+        // SAFETY: as for `bytes`.
+        Ok(unsafe { slice::from_raw_parts(mapping.start(), self.len) })
+    }
+
+    /// For several writers at once, who must keep apart, and have no slice of the whole.
+    pub(crate) fn address(&self) -> *mut u8 {
+        self.mapping.start()
+    }
+
+    /// The same memory at other addresses. Later writes to the present ones no longer reach it.
+    pub(crate) fn hand_over(&self) -> Result<Self> {
+        let hand_over = || {
+            let file = self.file.get()?;
+            let heir = Self::map(descriptor::open(|| file.try_clone())?, self.len, self.token)?;
+            self.mapping.make_private(file)?;
+            Ok(heir)
+        };
+        hand_over().map_err(|cause| Error::io("cannot map shared memory", cause))
     }
 
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {

@@ -7,54 +7,103 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::batch::{Batch, BatchRows};
-use super::gpu_memory::BatchMemoryPool;
+use super::gpu_memory::{BatchMemoryPool, GpuRows};
 use super::source::{BatchIds, BatchPlace};
+use super::tables::{LoaderOutput, LoaderTable};
 use crate::array::{ArrayMut, byte_size};
 use crate::cuda::array::{DeviceArray, Input, Output};
 use crate::cuda::{RecordedEvent, Stream};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::fetch::Fetch;
 use crate::host::scratch::Scratch;
-use crate::partitioned::Partitioned;
-use crate::table::{PlannedGather, Table};
-
-#[derive(Clone)]
-pub(crate) struct LoaderTable {
-    name: Option<String>,
-    /// Of a partitioned table, the local store, whose rows are like all the others.
-    table: Arc<Table>,
-    parts: Option<Arc<Partitioned>>,
-}
-
-impl LoaderTable {
-    /// `name` is for messages.
-    pub(crate) fn local(table: Arc<Table>, name: Option<&str>) -> Self {
-        Self { name: name.map(String::from), table, parts: None }
-    }
-
-    pub(crate) fn partitioned(parts: &Arc<Partitioned>, name: &str) -> Result<Self> {
-        let table = parts.table(name)?.store.clone().into();
-        Ok(Self { name: Some(name.into()), table, parts: Some(parts.clone()) })
-    }
-
-    /// Says which table an error is about. A partitioned store does so itself.
-    fn blame(&self, error: Error) -> Error {
-        match (&self.name, &self.parts) {
-            (Some(name), None) => error.about(format_args!("table '{name}'")),
-            _ => error,
-        }
-    }
-}
+use crate::table::PlannedGather;
 
 enum StartedLookup {
     Local(PlannedGather),
     Remote(Fetch),
 }
 
+impl StartedLookup {
+    fn fill(&self, out: Output, stream: Stream) -> Result<()> {
+        match self {
+            Self::Local(gather) => gather.finish(out, stream),
+            Self::Remote(fetch) => fetch.read(out, stream),
+        }
+    }
+}
+
+/// The memory of a batch that is being filled.
+enum BatchMemory {
+    Host(Scratch),
+    /// With the stream that fills it.
+    Gpu(GpuRows, Stream),
+}
+
+/// One output of a batch, whose lookups are under way.
+struct StartedOutput<'a> {
+    output: &'a LoaderOutput,
+    /// For each of its tables.
+    lookups: Vec<StartedLookup>,
+    ids: &'a Arc<BatchIds>,
+    shape: Vec<usize>,
+    memory: BatchMemory,
+}
+
+impl StartedOutput<'_> {
+    /// Copies in the rows of its partitioned tables, or those of its others.
+    fn fill(&mut self, remote: bool) -> Result<()> {
+        let dtype = self.output.dtype();
+        for (i, (table, lookup)) in self.output.tables.iter().zip(&self.lookups).enumerate() {
+            if table.parts.is_some() != remote {
+                continue;
+            }
+            let column = self.output.first_column(i);
+            let row_shape = table.table.row_shape();
+            let filled = match &mut self.memory {
+                BatchMemory::Host(bytes) => {
+                    let mut all = ArrayMut::from_bytes(bytes, dtype, &self.shape)?;
+                    let out = match column {
+                        Some(first) => all.columns(first, row_shape),
+                        None => all,
+                    };
+                    lookup.fill(Output::Host(out), Stream::LEGACY)
+                }
+                BatchMemory::Gpu(rows, stream) => {
+                    let all = DeviceArray::over(rows.gpu, rows.memory(), dtype, &self.shape)?;
+                    let out = match column {
+                        Some(first) => all.columns(first, row_shape),
+                        None => all,
+                    };
+                    lookup.fill(Output::Device(out), *stream)
+                }
+            };
+            filled.map_err(|error| table.blame(error))?;
+        }
+        Ok(())
+    }
+
+    fn into_batch(self, place: BatchPlace) -> Result<Batch> {
+        let rows = match self.memory {
+            BatchMemory::Host(rows) => BatchRows::Host(rows),
+            BatchMemory::Gpu(rows, stream) => {
+                let filled = RecordedEvent::record(rows.gpu.ordinal, stream)?;
+                BatchRows::Gpu(rows, filled.expect("nobody captures a stream of ours"))
+            }
+        };
+        Ok(Batch {
+            place,
+            ids: self.ids.clone(),
+            dtype: self.output.dtype(),
+            shape: self.shape,
+            rows,
+        })
+    }
+}
+
 /// All that the lookups of one loader share.
 #[derive(Clone)]
 pub(super) struct BatchLookup {
-    pub(super) tables: Vec<LoaderTable>,
+    pub(super) outputs: Vec<LoaderOutput>,
     /// Without one, rows go to the host.
     pub(super) gpu_memory: Option<Arc<BatchMemoryPool>>,
     /// For each fetch from other ranks.
@@ -62,64 +111,49 @@ pub(super) struct BatchLookup {
 }
 
 impl BatchLookup {
-    /// A batch for each table, given the ids for each.
+    /// A batch for each output, given the ids for each.
     pub(super) fn run(&self, place: BatchPlace, ids: &[Arc<BatchIds>]) -> Result<Vec<Batch>> {
         let mut started = Vec::new();
-        for (table, ids) in self.tables.iter().zip(ids) {
-            started.push(self.start(table, ids).map_err(|error| table.blame(error))?);
+        for (output, ids) in self.outputs.iter().zip(ids) {
+            started.push(self.start_output(output, place, ids)?);
         }
-        let mut batches = Vec::from_iter(ids.iter().map(|_| None));
         for remote in [false, true] {
-            for (i, table) in self.tables.iter().enumerate() {
-                if table.parts.is_some() == remote {
-                    let batch = self.finish(&table.table, &started[i], place, &ids[i]);
-                    batches[i] = Some(batch.map_err(|error| table.blame(error))?);
-                }
-            }
+            started.iter_mut().try_for_each(|output| output.fill(remote))?;
         }
-        Ok(batches.into_iter().flatten().collect())
+        started.into_iter().map(|output| output.into_batch(place)).collect()
+    }
+
+    fn start_output<'a>(
+        &self,
+        output: &'a LoaderOutput,
+        place: BatchPlace,
+        ids: &'a Arc<BatchIds>,
+    ) -> Result<StartedOutput<'a>> {
+        let start = |table| self.start(table, ids).map_err(|error| table.blame(error));
+        let lookups = output.tables.iter().map(start).collect::<Result<_>>()?;
+        let shape = [&ids.shape[..], &output.row_shape()].concat();
+        let bytes = byte_size(output.dtype(), &shape)?;
+        let memory = match &self.gpu_memory {
+            None => BatchMemory::Host(Scratch::new(bytes)?),
+            Some(pool) => {
+                let stream = pool.stream_of(place.step);
+                BatchMemory::Gpu(pool.take(bytes, self.outputs.len(), stream)?, stream)
+            }
+        };
+        Ok(StartedOutput { output, lookups, ids, shape, memory })
     }
 
     fn start(&self, table: &LoaderTable, ids: &BatchIds) -> Result<StartedLookup> {
+        let options = &table.options;
         match (&table.parts, &table.name) {
             (Some(parts), Some(name)) => {
                 let ids = Input::Host(ids.array());
-                parts.fetch(name, &ids, self.timeout, Stream::LEGACY).map(StartedLookup::Remote)
+                parts
+                    .fetch(name, &ids, options, self.timeout, Stream::LEGACY)
+                    .map(StartedLookup::Remote)
             }
-            _ => PlannedGather::new(table.table.clone(), &ids.array()).map(StartedLookup::Local),
+            _ => PlannedGather::new(table.table.clone(), &ids.array(), options)
+                .map(StartedLookup::Local),
         }
-    }
-
-    fn finish(
-        &self,
-        table: &Table,
-        started: &StartedLookup,
-        place: BatchPlace,
-        ids: &Arc<BatchIds>,
-    ) -> Result<Batch> {
-        let fill = |out: Output, stream: Stream| match started {
-            StartedLookup::Local(gather) => gather.finish(out, stream),
-            StartedLookup::Remote(fetch) => fetch.read(out, stream),
-        };
-        let dtype = table.dtype();
-        let shape = [&ids.shape, table.row_shape()].concat();
-        let bytes = byte_size(dtype, &shape)?;
-        let rows = match &self.gpu_memory {
-            None => {
-                let mut rows = Scratch::new(bytes)?;
-                let out = ArrayMut::from_bytes(&mut rows, dtype, &shape)?;
-                fill(Output::Host(out), Stream::LEGACY)?;
-                BatchRows::Host(rows)
-            }
-            Some(pool) => {
-                let stream = pool.stream_of(place.step);
-                let rows = pool.take(bytes, self.tables.len(), stream)?;
-                let out = DeviceArray::over(pool.gpu, rows.memory(), dtype, &shape)?;
-                fill(Output::Device(out), stream)?;
-                let filled = RecordedEvent::record(pool.gpu.ordinal, stream)?;
-                BatchRows::Gpu(rows, filled.expect("nobody captures a stream of ours"))
-            }
-        };
-        Ok(Batch { place, ids: ids.clone(), dtype, shape, rows })
     }
 }

@@ -10,6 +10,7 @@
 //! | `samplers`, `callback` | The sources |
 //! | `gpu_memory` | The GPU memory of batches, and when it may be used again |
 //! | `batch` | What is handed out |
+//! | `tables` | The tables, and which array of a batch each fills |
 //! | `lookup` | From the ids of a batch to its rows in each table |
 //! | `workers` | The threads that run those lookups |
 //! | `pipeline` | [`Loader`], which keeps the batches in order and counts them |
@@ -21,14 +22,15 @@ mod lookup;
 mod pipeline;
 mod samplers;
 mod source;
+mod tables;
 mod workers;
 
 pub(crate) use self::batch::{Batch, BatchRows};
 pub(crate) use self::callback::CallbackSource;
-pub(crate) use self::lookup::LoaderTable;
 pub(crate) use self::pipeline::{Loader, LoaderOptions};
 pub(crate) use self::samplers::{GroupSource, SequenceSource};
 pub(crate) use self::source::{BatchIds, IdSource};
+pub(crate) use self::tables::LoaderTable;
 
 #[cfg(test)]
 mod tests;

@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use super::batch::Batch;
 use super::gpu_memory::BatchMemoryPool;
-use super::lookup::{BatchLookup, LoaderTable};
+use super::lookup::BatchLookup;
 use super::source::{BatchPlace, IdSource};
+use super::tables::{LoaderOutput, LoaderTable};
 use super::workers::{BatchTask, Workers};
 use crate::cuda::Stream;
 use crate::cuda::array::refuse_capture;
@@ -65,7 +66,7 @@ impl Loader {
         };
         Ok(Self {
             source,
-            lookup: BatchLookup { tables: Vec::new(), gpu_memory, timeout },
+            lookup: BatchLookup { outputs: Vec::new(), gpu_memory, timeout },
             ahead,
             place: BatchPlace::default(),
             asked: BatchPlace::default(),
@@ -75,18 +76,38 @@ impl Loader {
         })
     }
 
-    pub(crate) fn add(&mut self, table: LoaderTable) -> Result<()> {
+    fn ensure_unstarted(&self) -> Result<()> {
         ensure!(
             self.workers.is_none(),
             InvalidArgument,
             "the loader has begun to read; add all tables before the first batch"
         );
-        self.lookup.tables.push(table);
         Ok(())
     }
 
+    pub(crate) fn add(&mut self, table: LoaderTable) -> Result<()> {
+        self.ensure_unstarted()?;
+        self.lookup.outputs.push(LoaderOutput { tables: vec![table] });
+        Ok(())
+    }
+
+    /// Makes one table of the last `count`, whose rows are theirs side by side.
+    pub(crate) fn join_columns(&mut self, count: usize) -> Result<()> {
+        self.ensure_unstarted()?;
+        let tables = self.tables();
+        ensure!(
+            (1..=tables).contains(&count),
+            InvalidArgument,
+            "count is {count}, but must be from 1 to the loader's {tables} tables"
+        );
+        let joined = LoaderOutput::join(&self.lookup.outputs[tables - count..])?;
+        self.lookup.outputs.splice(tables - count.., [joined]);
+        Ok(())
+    }
+
+    /// Those that are joined count as one.
     pub(crate) fn tables(&self) -> usize {
-        self.lookup.tables.len()
+        self.lookup.outputs.len()
     }
 
     /// The place after the last batch that was handed out.
@@ -168,7 +189,7 @@ impl Loader {
             && matches!(self.upcoming.back(), None | Some(Upcoming::Batch(_)))
         {
             let place = self.asked;
-            self.upcoming.push_back(match self.source.ids(place, self.lookup.tables.len()) {
+            self.upcoming.push_back(match self.source.ids(place, self.lookup.outputs.len()) {
                 Ok(Some(ids)) => Upcoming::Batch(workers.submit(place, ids)),
                 Ok(None) => Upcoming::End,
                 Err(error) if error.kind == Kind::Cancelled => return Err(error),

@@ -3,20 +3,22 @@
 //! On the host it reads each row straight from its store or its reply. A GPU's gather reads runs of
 //! rows that lie end to end, so there each store first copies its rows into such a run.
 
+use std::borrow::Cow;
+
 use super::catalog::Catalog;
 use super::plan::{LookupPlan, RowSource};
+use crate::array::RowsMut;
 use crate::comm;
 use crate::cuda::array::{Output, refuse_capture};
 use crate::cuda::{Context, Gpu, Stream};
 use crate::error::Result;
 use crate::host::memory;
-use crate::table::{Form, GpuRun, MergeSource, Store, gather_runs, split_slot};
+use crate::table::{ABSENT, GpuRun, GpuTarget, MergeSource, Store, gather_runs, split_slot};
 
 /// An output that fits its lookup.
 pub(super) enum LookupTarget<'a> {
-    Host(&'a mut [u8]),
-    /// With its address there.
-    Gpu(&'static Gpu, u64),
+    Host(RowsMut<'a>),
+    Gpu(&'static Gpu, GpuTarget),
 }
 
 impl LookupPlan {
@@ -34,11 +36,13 @@ impl LookupPlan {
         };
         catalog.borrowed.ensure_apart(span, &catalog.tables)?;
         let checked = match out {
-            Output::Host(out) => table.store.host_target(&self.shape, out).map(LookupTarget::Host),
+            Output::Host(out) => {
+                table.store.host_target(&self.shape, &self.format, out).map(LookupTarget::Host)
+            }
             Output::Device(out) => {
                 refuse_capture(&out.gpu.enter()?, stream, "a partitioned lookup")?;
-                let address = table.store.gpu_target(&self.shape, &out);
-                address.map(|address| LookupTarget::Gpu(out.gpu, address))
+                let target = table.store.gpu_target(&self.shape, &self.format, &out);
+                target.map(|target| LookupTarget::Gpu(out.gpu, target))
             }
         };
         checked.map_err(|error| error.about(format_args!("table '{}'", table.name)))
@@ -61,12 +65,20 @@ impl LookupPlan {
         &self,
         catalog: &Catalog,
         replies: &[&[u8]],
-        target: &mut LookupTarget,
+        target: LookupTarget,
         stream: Stream,
     ) -> Result<()> {
+        let slots = self.slots_after(replies)?;
+        let row_bytes = catalog.tables[self.table].stored_row_bytes();
+        let requests = replies.iter().zip(&self.requests);
+        let replies = Vec::from_iter(
+            requests.map(|(reply, request)| &reply[..request.ids.len() * row_bytes]),
+        );
         let (gpu, out) = match target {
-            LookupTarget::Host(out) => return self.assemble_on_host(catalog, replies, out),
-            LookupTarget::Gpu(gpu, out) => (gpu, *out),
+            LookupTarget::Host(out) => {
+                return self.assemble_on_host(catalog, &slots, &replies, out);
+            }
+            LookupTarget::Gpu(gpu, out) => (gpu, out),
         };
         let context = gpu.enter()?;
         let mut pinned = context.staging(replies.iter().map(|rows| rows.len()).sum(), stream)?;
@@ -77,16 +89,42 @@ impl LookupPlan {
             addresses.push(pinned.address + at as u64);
             at += rows.len();
         }
-        self.assemble_on_gpu(catalog, &context, &addresses, out, stream)
+        self.assemble_on_gpu(catalog, &context, &slots, &addresses, &out, stream)
     }
 
-    fn assemble_on_host(&self, catalog: &Catalog, replies: &[&[u8]], out: &mut [u8]) -> Result<()> {
+    /// The slots, less those of the ids that the replies say are absent.
+    fn slots_after(&self, replies: &[&[u8]]) -> Result<Cow<'_, [i64]>> {
+        if !self.format.fills() || replies.is_empty() {
+            return Ok(Cow::from(&self.slots));
+        }
+        let mut requests = replies.iter().zip(&self.requests);
+        let held = Vec::from_iter(self.sources.iter().map(|source| {
+            let RowSource::Remote = source else { return None };
+            requests.next().map(|(reply, request)| &reply[reply.len() - request.ids.len()..])
+        }));
+        let after = |&slot: &i64| {
+            let (source, row) = split_slot(slot as usize);
+            match held.get(source) {
+                Some(Some(held)) if held[row] == 0 => ABSENT,
+                _ => slot,
+            }
+        };
+        memory::collect(self.slots.iter().map(after), "row numbers").map(Cow::from)
+    }
+
+    fn assemble_on_host(
+        &self,
+        catalog: &Catalog,
+        slots: &[i64],
+        replies: &[&[u8]],
+        out: RowsMut,
+    ) -> Result<()> {
         let mut replies = replies.iter();
         let sources = Vec::from_iter(self.stores(catalog).map(|store| match store {
             Some(store) => MergeSource::Table(store),
             None => MergeSource::Packed(replies.next().expect("each request has a reply")),
         }));
-        catalog.tables[self.table].store.merge(&sources, &self.slots, out)
+        catalog.tables[self.table].store.merge(&sources, slots, &self.format, out)
     }
 
     /// Queues the gather to `out`, given where this GPU can read the reply to each request.
@@ -94,8 +132,9 @@ impl LookupPlan {
         &self,
         catalog: &Catalog,
         context: &Context,
+        slots: &[i64],
         replies: &[u64],
-        out: u64,
+        out: &GpuTarget,
         stream: Stream,
     ) -> Result<()> {
         let table = &catalog.tables[self.table];
@@ -105,12 +144,12 @@ impl LookupPlan {
         }
         let stores = Vec::from_iter(self.stores(catalog));
         if let [Some(local)] = stores[..] {
-            return local.read_to_gpu(context, &self.slots, Form::Decoded, out, stream);
+            return local.read_to_gpu(context, slots, out, stream);
         }
 
         // Each source is one run: a reply where it lies, and a store's rows in scratch memory.
         let mut counts = vec![0; stores.len()];
-        for &slot in &self.slots {
+        for &slot in slots.iter().filter(|&&slot| slot != ABSENT) {
             let (source, _) = split_slot(slot as usize);
             counts[source] += 1;
         }
@@ -135,8 +174,8 @@ impl LookupPlan {
         let firsts = Vec::from_iter(comm::parts(&lengths).map(|run| run.start));
         let mut next = firsts.clone();
         let mut store_rows = memory::zeroed(lengths.iter().sum(), "row numbers")?;
-        let mut numbers = memory::zeroed(self.slots.len(), "row numbers")?;
-        for (number, &slot) in numbers.iter_mut().zip(&self.slots) {
+        let mut numbers = memory::filled(ABSENT, slots.len(), "row numbers")?;
+        for (number, &slot) in numbers.iter_mut().zip(slots).filter(|&(_, &slot)| slot != ABSENT) {
             let (source, row) = split_slot(slot as usize);
             if stores[source].is_some() {
                 *number = next[source] as i64;
@@ -150,9 +189,14 @@ impl LookupPlan {
         for ((store, run), first) in stores.iter().zip(&runs).zip(firsts) {
             if let Some(store) = store {
                 let rows = &store_rows[first..][..run.rows];
-                store.read_to_gpu(context, rows, Form::Stored, run.address, stream)?;
+                store.read_to_gpu(
+                    context,
+                    rows,
+                    &GpuTarget::bytes(run.address, row_bytes),
+                    stream,
+                )?;
             }
         }
-        gather_runs(context, &runs, row_bytes, table.store.codec(), &numbers, out, stream)
+        gather_runs(context, &runs, &numbers, out, stream)
     }
 }

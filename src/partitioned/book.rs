@@ -10,7 +10,7 @@ use crate::cuda::array::Input;
 use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure, error};
 use crate::host::shared::SharedMemory;
-use crate::host::{arrays, interrupt};
+use crate::host::{arrays, interrupt, memory};
 use crate::table::Tensor;
 use crate::table::look_ahead::{look_up, look_up_dense};
 
@@ -72,6 +72,19 @@ impl Book {
                 bounds[i]
             )),
         }
+    }
+
+    /// The book in which the partitions from `firsts[i]` up to `firsts[i + 1]` are one, numbered `i`.
+    pub(super) fn grouped(&self, firsts: &[usize]) -> Result<Self> {
+        if let Some(bounds) = self.bounds() {
+            let bound = |&first: &usize| bounds[first.min(bounds.len() - 1)];
+            return Self::new_ranges(&Vec::from_iter(firsts.iter().map(bound)));
+        }
+        let mut owners = memory::filled(-1, self.len(), "a book")?;
+        self.scan(0, |id, owner| {
+            owners[id] = firsts.partition_point(|&first| first <= owner) as i32 - 1
+        })?;
+        Self::new(&Input::Host(Array::from_slice("book", &owners, &[owners.len()])))
     }
 
     /// The book covers the ids below this.

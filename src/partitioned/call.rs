@@ -14,5 +14,7 @@ pub(super) struct FetchCall<'a> {
     /// Of a row as it is stored.
     pub(super) row_bytes: usize,
     pub(super) ids: &'a [i64],
+    /// Whether the reply ends with a byte for each id, which says if it is held.
+    pub(super) may_be_absent: bool,
     pub(super) timeout: Duration,
 }

@@ -130,13 +130,17 @@ impl Partitioned {
         connect(comm, setup)
     }
 
-    /// Collective. [`Self::new`] over this rank's folder of what [`folders::split`] wrote to a path.
+    /// Collective. [`Self::new`] over this rank's share of what [`folders::split`] wrote to a path.
     pub(crate) fn open(
         comm: &Arc<dyn Communicator>,
         arguments: Result<(&Path, ConnectOptions)>,
     ) -> Result<Self> {
         let setup = arguments.and_then(|(path, options)| {
-            let folder = folders::load(path, options.partition.unwrap_or(comm.rank()))?;
+            let (partition, folder) = match options.partition {
+                Some(partition) => (partition, folders::load(path, partition)?),
+                None => folders::shares::load_share(path, comm.rank(), comm.size())?,
+            };
+            let options = ConnectOptions { partition: Some(partition), ..options };
             let mut setup = LocalSetup::new(comm.rank(), folder.tables, options)?;
             setup.message.split = Some(folder.split);
             Ok(setup)

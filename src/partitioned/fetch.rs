@@ -15,6 +15,7 @@ use crate::cuda::array::{Input, Output};
 use crate::error::{Result, error};
 use crate::fetch::{Fetch, PendingLookup, Replies, ReplySender};
 use crate::host::scratch::Scratch;
+use crate::table::GatherOptions;
 
 impl Partitioned {
     /// Sends the requests of a lookup, which fails if they are not all answered within `timeout`.
@@ -23,12 +24,13 @@ impl Partitioned {
         self: &Arc<Self>,
         table: &str,
         ids: &Input,
+        options: &GatherOptions,
         timeout: Duration,
         stream: Stream,
     ) -> Result<Fetch> {
         let ids = ids.to_host(stream)?;
         self.ensure_open()?;
-        let plan = LookupPlan::new(&self.catalog, table, ids.array())?;
+        let plan = LookupPlan::new(&self.catalog, table, ids.array(), options)?;
         let replies = Replies::new(plan.requests.len());
         let mut lookup = RemoteLookup { plan, calls: Vec::new(), parts: self.clone() };
         for request in 0..lookup.plan.requests.len() {
@@ -75,6 +77,7 @@ impl RemoteLookup {
             table: self.plan.table,
             row_bytes: table.stored_row_bytes(),
             ids,
+            may_be_absent: self.plan.format.fills(),
             timeout,
         };
         self.parts.network.call(&call, move |rows| sender.send(rows))
@@ -92,10 +95,10 @@ impl PendingLookup for RemoteLookup {
         out: Output,
         stream: Stream,
     ) -> Result<()> {
-        let mut target = self.plan.target(&self.parts.catalog, out, stream)?;
+        let target = self.plan.target(&self.parts.catalog, out, stream)?;
         let replies = wait()?;
         let replies = Vec::from_iter(replies.iter().map(|rows| &rows[..]));
-        self.plan.assemble(&self.parts.catalog, &replies, &mut target, stream)
+        self.plan.assemble(&self.parts.catalog, &replies, target, stream)
     }
 
     fn ensure_running(&self) -> Result<()> {

@@ -3,6 +3,7 @@
 //! The local store is asked first. The ids that it lacks are grouped by the peer that the book
 //! names. A mapped peer's store is then asked at once, and for any other peer the distinct ids
 //! become one request. Each id ends up with a slot, which names a source and a row of that source.
+//! If the lookup can fill the rows of absent ids, such an id's slot is [`ABSENT`].
 //!
 //! The loops look for an interrupt at `i + 1`, so that a short lookup never pays for a look.
 
@@ -15,7 +16,7 @@ use crate::comm;
 use crate::error::{Error, Result, ensure, error};
 use crate::host::{arrays, interrupt, memory};
 use crate::simd::copy::prefetch;
-use crate::table::ROW_BITS;
+use crate::table::{ABSENT, GatherOptions, ROW_BITS, RowFormat};
 
 /// Ids to ask one peer for, over the network.
 pub(super) struct PeerRequest {
@@ -39,6 +40,7 @@ pub(super) struct LookupPlan {
     pub(super) table: usize,
     /// The shape of the result.
     pub(super) shape: Vec<usize>,
+    pub(super) format: RowFormat,
     /// For each id, its source and its row there.
     pub(super) slots: Vec<i64>,
     pub(super) sources: Vec<RowSource>,
@@ -48,9 +50,14 @@ pub(super) struct LookupPlan {
 
 impl LookupPlan {
     /// Checks every id as far as this process can, and decides where its row will come from.
-    pub(super) fn new(catalog: &Catalog, name: &str, ids: &Array) -> Result<Self> {
+    pub(super) fn new(
+        catalog: &Catalog,
+        name: &str,
+        ids: &Array,
+        options: &GatherOptions,
+    ) -> Result<Self> {
         let position = catalog.position(name)?;
-        Self::route(catalog, position, ids)
+        Self::route(catalog, position, ids, options)
             .map_err(|error| error.about(format_args!("table '{name}'")))
     }
 
@@ -58,16 +65,27 @@ impl LookupPlan {
         &self.remote_ids[request.ids.clone()]
     }
 
-    fn route(catalog: &Catalog, position: usize, ids: &Array) -> Result<Self> {
+    /// The bytes of the reply to a request.
+    pub(super) fn reply_bytes(&self, catalog: &Catalog, request: &PeerRequest) -> usize {
+        catalog.tables[self.table].reply_bytes(request.ids.len(), self.format.fills())
+    }
+
+    fn route(
+        catalog: &Catalog,
+        position: usize,
+        ids: &Array,
+        options: &GatherOptions,
+    ) -> Result<Self> {
         let table = &catalog.tables[position];
+        let format = table.store.format(options)?;
         let ids_shape = ids.shape();
         let ids = arrays::ids(ids)?;
         let most = u32::MAX as usize;
         ensure!(ids.len() < most, InvalidArgument, "one lookup takes fewer than {most} ids");
         // A local row's number is its slot, since the local store is source 0.
         let mut slots = table.store.find_rows(&ids)?;
-        let misses = IdsByPeer::new(catalog, table, &ids, ids_shape, &slots)?;
-        catalog.counters.local.add(ids.len() - misses.ids.len());
+        let misses = IdsByPeer::new(catalog, table, &ids, ids_shape, &slots, format.fills())?;
+        catalog.counters.local.add(misses.local_count);
 
         let mut sources = vec![RowSource::Local];
         let mut requests = Vec::new();
@@ -81,7 +99,10 @@ impl LookupPlan {
             if let Some(stores) = &catalog.peers[peer].mapped {
                 for (i, row) in stores[position].find_rows(ids)?.into_iter().enumerate() {
                     interrupt::check_at(i + 1)?;
-                    if row < 0 {
+                    if row == ABSENT && format.fills() {
+                        continue;
+                    }
+                    if row == ABSENT {
                         let info = &catalog.peers[peer].info;
                         let index = Position::new(indices[i] as usize, ids_shape);
                         return Err(not_held(index, ids[i], info.partition, info.rank));
@@ -100,7 +121,7 @@ impl LookupPlan {
         remote_ids.truncate(remote_count);
         catalog.counters.remote.add(remote_count);
         let shape = [ids_shape, &table.shape[1..]].concat();
-        Ok(Self { table: position, shape, slots, sources, requests, remote_ids })
+        Ok(Self { table: position, shape, format, slots, sources, requests, remote_ids })
     }
 }
 
@@ -138,16 +159,20 @@ struct IdsByPeer {
     indices: Vec<u32>,
     /// Where each peer's ids end.
     ends: Vec<usize>,
+    /// How many ids the local store has.
+    local_count: usize,
 }
 
 impl IdsByPeer {
-    /// A counting sort of the ids whose local row is negative.
+    /// A counting sort of the ids whose local row is negative. Those that no other partition owns
+    /// are left out if they `may_be_absent`.
     fn new(
         catalog: &Catalog,
         table: &PartitionedTable,
         ids: &[i64],
         ids_shape: &[usize],
         local_rows: &[i64],
+        may_be_absent: bool,
     ) -> Result<Self> {
         // A branch on whether a row is local would be mispredicted half the time.
         let mut indices = memory::zeroed::<u32>(ids.len(), "ids")?;
@@ -162,6 +187,19 @@ impl IdsByPeer {
 
         // Each entry of `peers` is first the id's partition, and then the peer that holds it.
         let mut peers = table.book.owners(&misses[..total])?;
+        let local_count = ids.len() - total;
+        if may_be_absent {
+            total = 0;
+            for i in 0..peers.len() {
+                interrupt::check_at(i + 1)?;
+                let owner = peers[i];
+                peers[total] = owner;
+                indices[total] = indices[i];
+                misses[total] = misses[i];
+                total += usize::from(owner >= 0 && owner as usize != catalog.me.partition);
+            }
+            peers.truncate(total);
+        }
         let mut counts = vec![0; catalog.peers.len()];
         for (i, entry) in peers.iter_mut().enumerate() {
             interrupt::check_at(i + 1)?;
@@ -178,6 +216,7 @@ impl IdsByPeer {
             ids: memory::zeroed(total, "ids")?,
             indices: memory::zeroed(total, "ids")?,
             ends: comm::parts(&counts).map(|group| group.start).collect(),
+            local_count,
         };
         for (i, ((&peer, &id), &index)) in peers.iter().zip(&misses).zip(&indices).enumerate() {
             interrupt::check_at(i + 1)?;

@@ -24,10 +24,16 @@ impl PartitionedTable {
         self.store.row_bytes_as(Form::Stored)
     }
 
+    /// The bytes of a reply for that many ids. If they `may_be_absent`, their rows are followed by a
+    /// byte for each, which is 1 if it is held, and the row of any other is zeros.
+    pub(super) fn reply_bytes(&self, ids: usize, may_be_absent: bool) -> usize {
+        ids.saturating_mul(self.stored_row_bytes() + usize::from(may_be_absent))
+    }
+
     /// The local row of each id that another rank asks for.
-    pub(super) fn rows_for_peer(&self, ids: &[i64]) -> Result<Vec<i64>> {
+    pub(super) fn rows_for_peer(&self, ids: &[i64], may_be_absent: bool) -> Result<Vec<i64>> {
         let rows = self.store.find_rows(ids)?;
-        match rows.iter().position(|&row| row < 0) {
+        match rows.iter().position(|&row| row < 0 && !may_be_absent) {
             None => Ok(rows),
             Some(i) => Err(error!(
                 BadId,
@@ -41,6 +47,12 @@ impl PartitionedTable {
 
     /// A partition's rows without their ids would pass for the rows of ids 0, 1, 2 and so on.
     pub(super) fn ensure_global_ids(&self, partition: usize) -> Result<()> {
+        ensure!(
+            self.store.string_ids().is_none(),
+            BadDtype,
+            "table '{}': its store's ids are strings, but a book goes by integers",
+            self.name
+        );
         if self.store.has_ids() {
             return Ok(());
         }

@@ -84,6 +84,7 @@ pub(super) fn exchange(parts: &Partitioned, ids: &[i64]) -> Result<Vec<u8>> {
     let lookup = ExchangeLookup {
         name: "x",
         ids: Input::Host(Array::from_slice("ids", ids, &[ids.len()])),
+        options: Default::default(),
         out: Output::Host(ArrayMut::from_slice("out", &mut rows, &[ids.len(), width])),
     };
     parts.exchange(Ok(vec![lookup]), null_mut())?;
@@ -104,7 +105,13 @@ impl Partitioned {
         for table in self.tables() {
             crate::fuzz::read_rows_by(&table.store, |ids, out| {
                 let ids = Input::Host(ids);
-                let fetch = self.fetch(&table.name, &ids, Duration::MAX, Stream::LEGACY)?;
+                let fetch = self.fetch(
+                    &table.name,
+                    &ids,
+                    &Default::default(),
+                    Duration::MAX,
+                    Stream::LEGACY,
+                )?;
                 fetch.read(Output::Host(out), Stream::LEGACY)
             })?;
         }
@@ -341,6 +348,7 @@ fn run_rank(comm: Arc<dyn Communicator>, spec: &RankSpec, partitions: usize) -> 
             ExchangeLookup {
                 name,
                 ids: Input::Host(Array::from_slice("ids", ids, &[ids.len()])),
+                options: Default::default(),
                 out: Output::Host(out),
             }
         });

@@ -1,9 +1,12 @@
 //! Turns stored elements of any real type into `f32`, in plain loops that the compiler vectorises.
+//! Rows go from one float type to another by way of that.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::dispatch::kernel;
+use super::copy::prefetch_row;
+use super::dispatch::{InstructionSet, kernel};
+use super::storage::{Storage, decode, encode};
 use crate::dtype::DType;
 
 /// Whether [`to_f32`] takes it.
@@ -44,5 +47,48 @@ kernel! {
 fn each<const N: usize>(bytes: &[u8], out: &mut [f32], convert: impl Fn([u8; N]) -> f32) {
     for (out, &element) in out.iter_mut().zip(bytes.as_chunks().0) {
         *out = convert(element);
+    }
+}
+
+fn storage_of(dtype: DType) -> Option<Storage> {
+    match dtype {
+        DType::F16 => Some(Storage::F16),
+        DType::BF16 => Some(Storage::BF16),
+        _ => None,
+    }
+}
+
+/// Fills `out` with the `rows`, of one float type, as another. `streaming` is as for [`decode`].
+/// `kernels/decode.cuh` gives the same bytes on a GPU.
+pub(crate) fn convert_rows(
+    set: InstructionSet,
+    [from, to]: [DType; 2],
+    rows: &[&[u8]],
+    out: &mut [u8],
+    streaming: bool,
+) {
+    /// How far ahead rows are asked for.
+    const AHEAD_BYTES: usize = 4096;
+    if let (Some(storage), None) = (storage_of(from), storage_of(to)) {
+        return decode(set, storage, to, rows, out, streaming);
+    }
+    let Some(row_bytes) = rows.first().map(|row| row.len()) else { return };
+    let ahead = AHEAD_BYTES.div_ceil(row_bytes.max(64));
+    let mut values = vec![0.0; row_bytes / from.size()];
+    for (i, (row, out)) in
+        rows.iter().zip(out.chunks_exact_mut(values.len() * to.size())).enumerate()
+    {
+        prefetch_row(rows.get(i + ahead).unwrap_or(row).as_ptr(), row_bytes);
+        to_f32(set, from, row, &mut values);
+        match (storage_of(to), to) {
+            // A value that is too large becomes infinite, as in NumPy and PyTorch.
+            (Some(storage), _) => _ = encode(set, storage, &values, out),
+            (None, DType::F32) => out.copy_from_slice(bytemuck::cast_slice(&values)),
+            (None, _) => {
+                for (&value, out) in values.iter().zip(out.as_chunks_mut().0) {
+                    *out = f64::from(value).to_le_bytes();
+                }
+            }
+        }
     }
 }

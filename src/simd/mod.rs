@@ -7,7 +7,7 @@
 //! | `x86` | Its implementations for AVX-512 and AVX2 |
 //! | `dispatch` | The choice of instruction set, and the `kernel!` macro |
 //! | `copy` | Prefetches, and copies that bypass the cache |
-//! | `convert` | Conversion of any element type to `f32` |
+//! | `convert` | Conversion of any element type to `f32`, and between float types |
 //! | `storage` | Encoding and decoding of compressed rows |
 
 mod convert;
@@ -18,7 +18,7 @@ mod storage;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod x86;
 
-pub(crate) use convert::{is_convertible, to_f32};
+pub(crate) use convert::{convert_rows, is_convertible, to_f32};
 pub(crate) use dispatch::{InstructionSet, kernel};
 pub(crate) use lanes::{LANES, Line, Portable, Simd};
 pub(crate) use storage::{SCALE_BYTES, Storage, decode, encode};

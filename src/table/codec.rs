@@ -22,7 +22,7 @@ pub(crate) enum Form {
 }
 
 pub(crate) const STORAGES: [Storage; 3] = [Storage::F16, Storage::BF16, Storage::Int8];
-const FLOATS: [DType; 4] = [DType::F32, DType::F64, DType::F16, DType::BF16];
+pub(super) const FLOATS: [DType; 4] = [DType::F32, DType::F64, DType::F16, DType::BF16];
 
 impl Storage {
     pub(crate) fn name(self) -> &'static str {

@@ -19,7 +19,7 @@ impl Table {
         !self.shards.current().files().is_empty()
     }
 
-    /// Waits until the numbered rows, which must exist, are in memory, for a gather that comes later.
+    /// Waits until those of the numbered rows that exist are in memory, for a gather that comes later.
     pub(crate) fn bring(&self, rows: &[i64]) -> Result<()> {
         self.with_uncached(rows, &|shards, rows| {
             shards.ensure_rows_unchanged(rows)?;
@@ -43,6 +43,7 @@ impl Table {
         if !self.has_files() {
             return Ok(());
         }
+        let rows = &*self.shard_rows(rows)?;
         let uncached;
         let rows = match &self.placement.cache {
             None => rows,

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use once_cell::race::OnceBox;
 
+use super::format::ABSENT;
 use super::kind::HandleKind;
 use super::look_ahead::{AHEAD, look_up, look_up_dense};
 use super::shards::{PlainShards, Shards};
@@ -160,6 +161,27 @@ impl IdMap {
         Ok(Self::new(IdMapKind::Sparse, entries, rows))
     }
 
+    /// The map of a table of just these rows, which must exist.
+    pub(super) fn select(&self, rows: &[i64]) -> Result<Self> {
+        let mut positions = memory::filled(ABSENT, self.rows, "selected rows")?;
+        for (position, &row) in (0..).zip(rows) {
+            let earlier = std::mem::replace(&mut positions[row as usize], position);
+            ensure!(
+                earlier == ABSENT,
+                InvalidArgument,
+                "rows[{earlier}] and rows[{position}] are both {row}, but an id can have only one row"
+            );
+        }
+        let IdListing { ids, rows: own_rows } = self.listing()?;
+        let Some(own_rows) = own_rows else { return Self::hash(rows, |&row| ids[row as usize]) };
+        // Only a dense map can give a row no id or several.
+        let mut id2index = memory::filled(ABSENT, self.entries.len(), "id2index")?;
+        for (id, row) in ids.into_iter().zip(own_rows) {
+            id2index[id as usize] = positions[row as usize];
+        }
+        Self::dense(&Array::from_slice("id2index", &id2index, &[id2index.len()]), rows.len())
+    }
+
     fn hash<T>(ids: &[T], value: impl Fn(&T) -> i64) -> Result<Self> {
         let count = ids.len() + ids.len() / 2 + 1;
         let mut memory = SharedMemory::new(count * size_of::<Bucket>())?;
@@ -232,9 +254,10 @@ impl IdMap {
         }
     }
 
-    /// The row of each id, or a negative number if it has none.
+    /// The row of each id, or [`ABSENT`] if it has none.
     pub(super) fn find(&self, ids: &[i64]) -> Result<Vec<i64>> {
-        let rows = self.entries_of(ids)?;
+        let mut rows = self.entries_of(ids)?;
+        rows.iter_mut().for_each(|row| *row = ABSENT.max(*row));
         match rows.iter().position(|&row| row >= self.rows as i64) {
             Some(i) => Err(self.damaged(ids[i], rows[i])),
             None => Ok(rows),

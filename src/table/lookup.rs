@@ -9,9 +9,10 @@ use std::sync::atomic::Ordering;
 
 use super::Table;
 use super::codec::Form;
+use super::format::{ABSENT, GatherOptions, RowFormat};
 use super::id_map::{check_row_number, check_row_numbers};
 use super::look_ahead::look_up;
-use crate::array::{Array, ArrayMut, Position};
+use crate::array::{Array, ArrayMut, Position, RowsMut};
 use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
 use crate::error::{Kind, Result, ensure};
@@ -19,46 +20,77 @@ use crate::host::arrays;
 
 impl Table {
     /// Fills `out` with the rows of `ids`. Work on a GPU is queued on `stream`.
-    pub(crate) fn gather(&self, ids: &Input, out: Output, stream: Stream) -> Result<()> {
+    pub(crate) fn gather(
+        &self,
+        ids: &Input,
+        options: &GatherOptions,
+        out: Output,
+        stream: Stream,
+    ) -> Result<()> {
         self.report_earlier_bad_id()?;
+        let format = self.format(options)?;
         match (ids, out) {
-            (Input::Host(ids), Output::Host(out)) => self.gather_to_host(ids, out),
+            (Input::Host(ids), Output::Host(out)) => self.gather_to_host(ids, &format, out),
             (Input::Device(ids), Output::Host(out)) => {
-                self.gather_to_host(ids.download(stream)?.array(), out)
+                self.gather_to_host(ids.download(stream)?.array(), &format, out)
             }
-            (_, Output::Device(out)) => self.gather_to_gpu(ids, &out, stream),
+            (_, Output::Device(out)) => self.gather_to_gpu(ids, &format, &out, stream),
         }
     }
 
-    pub(crate) fn gather_to_host(&self, ids: &Array, out: ArrayMut) -> Result<()> {
-        ensure!(!out.overlaps(ids.span()), InvalidArgument, "out overlaps ids");
+    /// What a gather with those options makes of this table's rows.
+    pub(crate) fn format(&self, options: &GatherOptions) -> Result<RowFormat> {
+        let own = match &self.codec {
+            Some(codec) => RowFormat::decoding(codec),
+            None => RowFormat::plain(self.dtype(), self.row_shape().iter().product()),
+        };
+        own.with(options)
+    }
+
+    fn gather_to_host(&self, ids: &Array, format: &RowFormat, out: ArrayMut) -> Result<()> {
+        ensure!(!out.overlaps(ids), InvalidArgument, "out overlaps ids");
         let values = arrays::ids(ids)?;
-        let out = self.host_target(&[ids.shape(), self.row_shape()].concat(), out)?;
-        let rows = self.rows_of(&values, ids.shape())?;
-        self.serve(&rows, out)
+        let out = self.host_target(&[ids.shape(), self.row_shape()].concat(), format, out)?;
+        let rows = self.rows_of(&values, ids.shape(), format)?;
+        self.serve(&rows, format, out)
     }
 
     /// The last step of a lookup on the host: fills `out` with what [`Self::rows_of`] found.
-    pub(crate) fn serve(&self, rows: &[i64], out: &mut [u8]) -> Result<()> {
-        self.read_existing(rows, Form::Decoded, out)?;
-        self.hits.host.fetch_add(rows.len() as u64, Ordering::Relaxed);
+    pub(crate) fn serve(&self, rows: &[i64], format: &RowFormat, mut out: RowsMut) -> Result<()> {
+        let is_plain = format.dtype == self.dtype() && !(format.fills() && rows.contains(&ABSENT));
+        match out.as_packed().filter(|_| is_plain) {
+            Some(out) => self.read_existing(rows, Form::Decoded, out)?,
+            None => self.read_as(rows, format, out)?,
+        }
+        let absent = if is_plain { 0 } else { rows.iter().filter(|&&row| row == ABSENT).count() };
+        self.hits.host.fetch_add((rows.len() - absent) as u64, Ordering::Relaxed);
         Ok(())
     }
 
-    /// The bytes of `out`, after a check that it can take a result of that shape from this table.
+    /// The rows of `out`, after a check that it can take a result of that shape from this table.
     pub(crate) fn host_target<'a>(
         &self,
         shape: &[usize],
+        format: &RowFormat,
         out: ArrayMut<'a>,
-    ) -> Result<&'a mut [u8]> {
+    ) -> Result<RowsMut<'a>> {
         let span = out.span();
         self.ensure_apart(span.start as u64..span.end as u64, out.name())?;
-        out.into_bytes(self.dtype(), shape)
+        out.into_rows(format.dtype, shape, self.row_shape().len())
     }
 
-    /// The row of each of `ids`, which are the elements of a batch of that shape.
-    pub(crate) fn rows_of<'a>(&self, ids: &'a [i64], shape: &[usize]) -> Result<Cow<'a, [i64]>> {
-        let found = match &self.id_map {
+    /// The row of each of `ids`, which are the elements of a batch of that shape. An id that has
+    /// none is an error, or [`ABSENT`] if the format can fill its row.
+    pub(crate) fn rows_of<'a>(
+        &self,
+        ids: &'a [i64],
+        shape: &[usize],
+        format: &RowFormat,
+    ) -> Result<Cow<'a, [i64]>> {
+        if format.fills() {
+            return self.find_rows(ids).map(Cow::from);
+        }
+        let found = match self.id_map() {
             None => check_row_numbers(ids, self.len(), self.kind).map(|()| ids.into()),
             Some(id_map) => id_map.rows(ids).map(Cow::from),
         };
@@ -76,7 +108,7 @@ impl Table {
 
     /// The row of one id. `position` is for the message.
     pub(super) fn row_of(&self, position: Position, id: i64) -> Result<i64> {
-        match &self.id_map {
+        match self.id_map() {
             None => check_row_number(position, id, self.len(), self.kind).map(|()| id),
             Some(id_map) => id_map.row(position, id),
         }
@@ -84,13 +116,13 @@ impl Table {
 
     /// Fails if the id map is in a file that has been rewritten.
     pub(super) fn ensure_id_map_unchanged(&self) -> Result<()> {
-        self.id_map.iter().try_for_each(|id_map| id_map.entries().ensure_unchanged())
+        self.id_map().iter().try_for_each(|id_map| id_map.entries().ensure_unchanged())
     }
 
-    /// The row of each id, or a negative number for an id that the table does not hold.
+    /// The row of each id, or [`ABSENT`] for an id that the table does not hold.
     pub(crate) fn find_rows(&self, ids: &[i64]) -> Result<Vec<i64>> {
         self.shards.prepare_lookups()?;
-        let first = match &self.id_map {
+        let first = match self.id_map() {
             None => 0,
             Some(id_map) => match id_map.first_of_consecutive_ids() {
                 Some(first) => first,
@@ -100,7 +132,7 @@ impl Table {
         let count = self.len() as u64;
         look_up(ids, drop, |id| {
             let row = id.wrapping_sub(first);
-            std::hint::select_unpredictable((row as u64) < count, row, -1)
+            std::hint::select_unpredictable((row as u64) < count, row, ABSENT)
         })
     }
 }

@@ -2,15 +2,17 @@
 //!
 //! A source is a table, or rows that lie end to end, as in a message. Each row of the result is
 //! named by a *slot*, which has the number of its source in the high bits and the row of that source
-//! in the low ones. So every row goes straight from where it is to its place in the output.
+//! in the low ones. So every row goes straight from where it is to its place in the output. The slot
+//! of an absent id is -1, which names no source.
 
 use std::borrow::Cow;
 use std::sync::atomic::Ordering;
 
-use super::codec::Form;
+use super::format::RowFormat;
 use super::placement::HostCache;
 use super::shards::PlainShards;
 use super::{Table, row_loop};
+use crate::array::RowsMut;
 use crate::error::Result;
 use crate::host::mapped_file::Access;
 use crate::host::memory;
@@ -62,22 +64,13 @@ fn slots_of<'a>(
 }
 
 impl Table {
-    /// Fills `out` with the decoded row of each slot. All `sources` store rows as this table does.
+    /// Fills `out` with the row of each slot. All `sources` store rows as this table does.
     pub(crate) fn merge(
         &self,
         sources: &[MergeSource],
         slots: &[i64],
-        out: &mut [u8],
-    ) -> Result<()> {
-        self.merge_as(Form::Decoded, sources, slots, out)
-    }
-
-    pub(super) fn merge_as(
-        &self,
-        form: Form,
-        sources: &[MergeSource],
-        slots: &[i64],
-        out: &mut [u8],
+        format: &RowFormat,
+        mut out: RowsMut,
     ) -> Result<()> {
         let mut slots = Cow::from(slots);
         let mut ready = Vec::new();
@@ -87,6 +80,11 @@ impl Table {
             ready.push(match source {
                 MergeSource::Packed(rows) => ReadySource::Packed(rows),
                 MergeSource::Table(table) => {
+                    if table.selection.is_some() {
+                        for own in slots_of(number, &mut slots)? {
+                            *own = slot(number, table.shard_row(split_slot(*own as usize).1));
+                        }
+                    }
                     if let Some(cache) = &table.placement.cache {
                         table.divert_to_cache(
                             cache,
@@ -112,9 +110,9 @@ impl Table {
                 ReadySource::Converted(rows) => &rows[row * bytes..][..bytes],
             }
         };
-        match self.decoder(form) {
-            None => row_loop::copy_rows(row, bytes, &slots, out),
-            Some(codec) => row_loop::decode_rows(row, codec, &slots, out),
+        match out.as_packed().filter(|_| !format.converts() && !format.fills()) {
+            Some(out) => row_loop::copy_rows(row, bytes, &slots, out),
+            None => row_loop::convert_rows(row, format, &slots, out),
         }
     }
 

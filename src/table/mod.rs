@@ -1,8 +1,9 @@
 //! The table: immutable rows in any number of shards, and the calls that read them.
 //!
-//! A [`Table`] has four parts. Its *shards* hold the rows as they are stored. A *codec* says what
-//! compressed rows stand for. An *id map* turns ids into row numbers. The *placement* says which
-//! rows also have copies in a faster tier. [`Tensor`] and [`Store`] are the two views that users hold.
+//! A [`Table`] has five parts. Its *shards* hold the rows as they are stored. A *selection* says
+//! which of those are the table's. A *codec* says what compressed rows stand for. Its *ids* lead to
+//! row numbers. The *placement* says which rows also have copies in a faster tier. [`Tensor`] and
+//! [`Store`] are the two views that users hold.
 //!
 //! Nothing outside this folder gets a pointer to one row. Rows are read in batches, by calls that
 //! can fail, so a reader need not know whether they are in memory, in a file, on a GPU or
@@ -11,26 +12,29 @@
 //! | Files | Job |
 //! |---|---|
 //! | `tensor`, `store`, `store_ids`, `builder` | The handles, and how each is made |
-//! | `lookup`, `planned` | A gather: ids in, rows out, at once or in steps |
+//! | `lookup`, `planned`, `format` | A gather: ids in, rows out, at once or in steps, and as which dtype |
 //! | `read`, `merge` | Reads by row number, for k-means, indexes, files and the network |
 //! | `disk` | Brings rows from their files before they are copied |
 //! | `row_loop`, `write_mode` | The loop that copies or decodes rows on the host, and how it writes |
-//! | `shards`, `shard`, `extent`, `spans` | Where the stored rows are |
+//! | `shards`, `shard`, `extent`, `spans`, `selection` | Where the stored rows are |
 //! | `copies`, `unchanged` | When shards must be copied, and whether their files are still the same |
 //! | `codec`, `compress` | Compressed rows |
-//! | `id_map`, `look_ahead` | From ids to row numbers |
+//! | `ids`, `id_map`, `string_ids`, `look_ahead` | From ids to row numbers |
 //! | `placement`, `tiers`, `host_cache`, `gpu/` | Copies of hot rows, and gathers into GPUs |
 //! | `ipc/`, `serial/` | A table as bytes, for another process now or later |
 
+#[allow(unsafe_code)]
 mod builder;
 mod codec;
 mod compress;
 mod copies;
 mod disk;
 mod extent;
+mod format;
 mod gpu;
 mod host_cache;
 mod id_map;
+mod ids;
 pub(crate) mod ipc;
 mod kind;
 pub(crate) mod look_ahead;
@@ -41,6 +45,7 @@ mod planned;
 mod read;
 #[allow(unsafe_code)]
 mod row_loop;
+mod selection;
 mod serial;
 #[allow(unsafe_code)]
 mod shard;
@@ -48,11 +53,13 @@ mod shards;
 mod spans;
 mod store;
 mod store_ids;
+mod string_ids;
 mod tensor;
 mod tiers;
 mod unchanged;
 mod write_mode;
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -60,18 +67,22 @@ use std::sync::atomic::AtomicU64;
 pub(crate) use self::builder::TensorBuilder;
 pub(crate) use self::codec::{Codec, Form, STORAGES, Storage};
 pub(crate) use self::extent::Extent;
+pub(crate) use self::format::{ABSENT, GatherOptions, GpuTarget, RowFormat};
 pub(crate) use self::gpu::runs::{GpuRun, gather_runs};
 use self::gpu::views::GpuViews;
 use self::id_map::IdMap;
+use self::ids::Ids;
 pub(crate) use self::kind::HandleKind;
 pub(crate) use self::merge::{MergeSource, ROW_BITS, split_slot};
 use self::placement::Placement;
 pub(crate) use self::planned::PlannedGather;
+use self::selection::Selection;
 pub(crate) use self::shard::Place;
 use self::shards::Shards;
-pub(crate) use self::shards::{MAX_SHARDS, ensure_shard_count, row_bytes};
+pub(crate) use self::shards::{MAX_SHARDS, ensure_extent_count, ensure_shard_count, row_bytes};
 pub(crate) use self::spans::SpanIndex;
 pub(crate) use self::store::{Store, StoreOptions, StoredIds};
+pub(crate) use self::string_ids::Strings;
 pub(crate) use self::tensor::Tensor;
 pub(crate) use self::tiers::Tiers;
 use crate::dtype::DType;
@@ -84,11 +95,13 @@ pub(crate) struct Table {
     gpu_views: GpuViews,
     /// All on the host if there is a codec, an id map or a placement.
     shards: Arc<Shards>,
+    /// Without one, the table has all the rows of its shards, in their order.
+    selection: Option<Selection>,
     /// With one, the rows are compressed, here and on GPUs.
     codec: Option<Codec>,
-    /// Without one, an id is a row number.
-    id_map: Option<IdMap>,
-    placement: Placement,
+    /// Without them, an id is a row number.
+    ids: Option<Ids>,
+    placement: Arc<Placement>,
     kind: HandleKind,
     /// The number of rows, then the shape of a decoded one.
     shape: Vec<usize>,
@@ -108,15 +121,22 @@ struct Hits {
 
 impl Table {
     /// A table whose ids are its row numbers, and which has no copies on GPUs.
-    fn new(kind: HandleKind, shards: Arc<Shards>, codec: Option<Codec>) -> Self {
+    fn new(
+        kind: HandleKind,
+        shards: Arc<Shards>,
+        codec: Option<Codec>,
+        selection: Option<Selection>,
+    ) -> Self {
+        let rows = selection.as_ref().map_or(shards.len(), Selection::len);
         let row_shape = codec.as_ref().map_or(shards.row_shape(), Codec::row_shape);
         Self {
             gpu_views: GpuViews::default(),
-            shape: [&[shards.len()], row_shape].concat(),
+            shape: [&[rows], row_shape].concat(),
             shards,
+            selection,
             codec,
-            id_map: None,
-            placement: Placement::default(),
+            ids: None,
+            placement: Arc::default(),
             kind,
             hits: Hits::default(),
         }
@@ -151,8 +171,24 @@ impl Table {
     }
 
     /// The element type and the shape of the table as it is stored.
-    pub(crate) fn stored_layout(&self) -> (DType, &[usize]) {
-        (self.shards.dtype(), self.shards.shape())
+    pub(crate) fn stored_layout(&self) -> (DType, Vec<usize>) {
+        (self.shards.dtype(), [&[self.len()], self.shards.row_shape()].concat())
+    }
+
+    /// What turns the integers that a gather takes into row numbers, unless they are those.
+    fn id_map(&self) -> Option<&IdMap> {
+        let Some(Ids::Integers(id_map)) = &self.ids else { return None };
+        Some(id_map)
+    }
+
+    /// The shards' row for each of these rows of the table.
+    fn shard_rows<'a>(&self, rows: &'a [i64]) -> Result<Cow<'a, [i64]>> {
+        selection::shard_rows(self.selection.as_ref(), rows)
+    }
+
+    /// The shards' row for one row of the table.
+    fn shard_row(&self, row: usize) -> usize {
+        selection::shard_row(self.selection.as_ref(), row)
     }
 
     pub(crate) fn codec(&self) -> Option<&Codec> {

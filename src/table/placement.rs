@@ -98,6 +98,11 @@ impl HotRows {
         ranks.get(row).map_or(row, |&rank| u32::from_ne_bytes(rank) as usize)
     }
 
+    /// Whether each of that many rows of the shards has a copy. A selection may have one twice.
+    pub(super) fn has_all(&self, rows: usize) -> bool {
+        self.rows >= rows && (0..rows).all(|row| self.rank_of(row) < self.rows)
+    }
+
     fn fits(&self, shards: &Shards) -> bool {
         let part_fits = |parts: &[Shards], i: usize| {
             parts[i].row_bytes() == shards.row_bytes()

@@ -9,10 +9,12 @@ use std::ops::Range;
 use std::sync::atomic::Ordering;
 
 use super::codec::{Codec, Form};
+use super::format::{ABSENT, GatherOptions, RowFormat};
 use super::id_map::check_row_numbers;
 use super::merge::MergeSource;
 use super::shards::{PlainShards, Shards};
 use super::{Table, row_loop};
+use crate::array::RowsMut;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::host::mapped_file::Access;
@@ -38,28 +40,57 @@ impl Table {
 
     /// [`Self::read`] for rows that are known to exist.
     pub(super) fn read_existing(&self, rows: &[i64], form: Form, out: &mut [u8]) -> Result<()> {
-        if !self.has_files() || out.is_empty() {
-            return self.shards.read(self.decoder(form), rows, out);
+        if self.placement.cache.is_some() {
+            let format = match form {
+                Form::Decoded => self.format(&GatherOptions::default())?,
+                Form::Stored => RowFormat::bytes(self.shards.row_bytes()),
+            };
+            return self.read_as(rows, &format, RowsMut::packed(out, rows.len()));
         }
-        let step = BROUGHT_BYTES.div_ceil(self.shards.row_bytes() + PAGE_BYTES);
+        let rows = self.shard_rows(rows)?;
+        if !self.has_files() || out.is_empty() {
+            return self.shards.read(self.decoder(form), &rows, out);
+        }
+        let step = self.rows_brought_at_once();
         for (rows, out) in rows.chunks(step).zip(out.chunks_mut(step * self.row_bytes_as(form))) {
-            if self.placement.cache.is_some() {
-                self.merge_as(form, &[MergeSource::Table(self)], rows, out)?;
-            } else {
-                self.shards.read(self.decoder(form), rows, out)?;
-                self.note_disk_hits(rows);
-            }
+            self.shards.read(self.decoder(form), rows, out)?;
+            self.note_disk_hits(rows);
         }
         Ok(())
     }
 
+    /// [`Self::read_existing`] for any format and any output.
+    pub(super) fn read_as(&self, rows: &[i64], format: &RowFormat, mut out: RowsMut) -> Result<()> {
+        let step = if self.has_files() { self.rows_brought_at_once() } else { rows.len().max(1) };
+        for (rows, out) in rows.chunks(step).zip(out.chunks(step)) {
+            self.merge(&[MergeSource::Table(self)], rows, format, out)?;
+        }
+        Ok(())
+    }
+
+    /// Fills `out` with the rows that [`Self::find_rows`] has found, as they are stored, and with
+    /// zeros for those that are absent.
+    pub(crate) fn read_found(&self, rows: &[i64], out: &mut [u8]) -> Result<()> {
+        if !rows.contains(&ABSENT) {
+            return self.read(rows, Form::Stored, out);
+        }
+        let zeros = GatherOptions { missing: Some(0.0), ..GatherOptions::default() };
+        let format = RowFormat::bytes(self.shards.row_bytes()).with(&zeros)?;
+        self.read_as(rows, &format, RowsMut::packed(out, rows.len()))
+    }
+
+    fn rows_brought_at_once(&self) -> usize {
+        BROUGHT_BYTES.div_ceil(self.shards.row_bytes() + PAGE_BYTES)
+    }
+
+    /// `rows` are the shards'.
     pub(super) fn note_disk_hits(&self, rows: &[i64]) {
         self.hits.disk.fetch_add(self.shards.count_in_files(rows) as u64, Ordering::Relaxed);
     }
 
     /// Consecutive decoded rows, if they lie so in host memory.
     pub(crate) fn in_place(&self, rows: Range<usize>) -> Option<&[u8]> {
-        if self.codec.is_some() || rows.end > self.len() {
+        if self.codec.is_some() || self.selection.is_some() || rows.end > self.len() {
             return None;
         }
         self.shards.in_place(rows)
@@ -73,7 +104,14 @@ impl Table {
         buffer: &'a mut [u8],
     ) -> Result<&'a [u8]> {
         self.ensure_has(&rows)?;
-        self.shards.block(self.decoder(form), rows, buffer)
+        let Some(selection) = &self.selection else {
+            return self.shards.block(self.decoder(form), rows, buffer);
+        };
+        let buffer = &mut buffer[..rows.len() * self.row_bytes_as(form)];
+        let rows = &selection.shard_rows()[rows];
+        let access = self.shards.ready_for_pass(bytemuck::cast_slice(rows))?;
+        self.shards.decode_rows(access, self.decoder(form), rows, buffer)?;
+        Ok(buffer)
     }
 
     /// [`Self::block`] as `f32`, for a table of real numbers.
@@ -83,13 +121,13 @@ impl Table {
         buffer: &'a mut [f32],
     ) -> Result<&'a [f32]> {
         self.ensure_has(&rows)?;
-        self.shards.ensure_readable(rows.clone())?;
         let dtype = self.dtype();
         let buffer = &mut buffer[..rows.len() * self.row_bytes() / dtype.size()];
         let Some(bytes) = self.in_place(rows.clone()) else {
             self.read_f32(&memory::collect(rows, "a block of rows")?, buffer)?;
             return Ok(buffer);
         };
+        self.shards.ensure_readable(rows)?;
         if let (DType::F32, Ok(values)) = (dtype, bytemuck::try_cast_slice(bytes)) {
             return Ok(values);
         }
@@ -108,9 +146,11 @@ impl Table {
         if out.is_empty() {
             return Ok(());
         }
+        let numbers = &*self.shard_rows(numbers)?;
+        let rows = bytemuck::cast_slice(numbers);
         let access = self.shards.ready_for_pass(rows)?;
         if let (None, Some(shards)) = (&self.codec, self.shards.plain(access)) {
-            convert_rows(set, dtype, shards, rows, out);
+            scattered_to_f32(set, dtype, shards, rows, out);
         } else if dtype == DType::F32 {
             self.shards.decode_rows(
                 access,
@@ -126,9 +166,22 @@ impl Table {
         Ok(())
     }
 
-    /// Gives `take` all the rows as they are stored, in order, a block at a time.
-    pub(crate) fn scan(&self, take: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        self.shards.scan(0..self.len(), take)
+    /// Gives `take` all the rows in that form, in order, a block at a time.
+    pub(crate) fn scan(&self, form: Form, take: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let row_bytes = self.row_bytes_as(form);
+        if row_bytes == 0 {
+            return Ok(());
+        }
+        // The numbers of narrow rows take more room than the rows.
+        let step = SCAN_BYTES.div_ceil(row_bytes.max(size_of::<i64>()));
+        let mut buffer = memory::zeroed(step.min(self.len()) * row_bytes, "a block of rows")?;
+        self.while_unchanged(|| {
+            for rows in parallel::ranges(self.len(), step) {
+                interrupt::check()?;
+                take(self.block(rows, form, &mut buffer)?)?;
+            }
+            Ok(())
+        })
     }
 
     fn ensure_has(&self, rows: &Range<usize>) -> Result<()> {
@@ -139,7 +192,7 @@ impl Table {
 }
 
 /// Converts scattered rows to `f32`, asking for each some rows ahead of its turn.
-fn convert_rows(
+fn scattered_to_f32(
     set: InstructionSet,
     dtype: DType,
     shards: PlainShards,
@@ -180,9 +233,13 @@ impl Shards {
     ) -> Result<()> {
         let Some(codec) = codec else { return self.copy_rows(access, rows, out) };
         let shards = self.plain(access).expect("compressed rows are plain");
+        let format = RowFormat::decoding(codec);
+        let out = RowsMut::packed(out, rows.len());
         match shards.only() {
-            Some(only) => row_loop::decode_rows(|row| only.row_for(access, row), codec, rows, out),
-            None => row_loop::decode_rows(|row| shards.row(row), codec, rows, out),
+            Some(only) => {
+                row_loop::convert_rows(|row| only.row_for(access, row), &format, rows, out)
+            }
+            None => row_loop::convert_rows(|row| shards.row(row), &format, rows, out),
         }
     }
 
@@ -192,7 +249,7 @@ impl Shards {
         let Some(shards) = self.plain(access) else {
             return match self.has_gpu_shards() {
                 true => self.current().download_rows(rows, out),
-                false => self.current().convert_rows(rows, out),
+                false => self.current().copy_unconverted(rows, out),
             };
         };
         match shards.only() {
@@ -204,7 +261,7 @@ impl Shards {
     }
 
     /// [`Self::copy_rows`] for shards on the host, of which some are column-major or big-endian.
-    fn convert_rows(&self, rows: &[i64], out: &mut [u8]) -> Result<()> {
+    fn copy_unconverted(&self, rows: &[i64], out: &mut [u8]) -> Result<()> {
         let bytes = self.row_bytes();
         let step = row_loop::task_rows(bytes);
         let tasks = rows.chunks(step).zip(out.chunks_mut((step * bytes).max(1)));
@@ -235,27 +292,5 @@ impl Shards {
         let numbers = memory::collect(rows.map(|row| row as i64), "a block of rows")?;
         self.decode_rows(Access::Sequential, codec, &numbers, buffer)?;
         Ok(buffer)
-    }
-
-    /// Gives `take` these rows in order, a block at a time.
-    pub(super) fn scan(
-        &self,
-        rows: Range<usize>,
-        take: &mut dyn FnMut(&[u8]) -> Result<()>,
-    ) -> Result<()> {
-        if self.row_bytes() == 0 {
-            return Ok(());
-        }
-        // The numbers of narrow rows take more room than the rows.
-        let step = SCAN_BYTES.div_ceil(self.row_bytes().max(size_of::<i64>()));
-        let mut buffer =
-            memory::zeroed(step.min(rows.len()) * self.row_bytes(), "a block of rows")?;
-        self.while_unchanged(|| {
-            for start in rows.clone().step_by(step) {
-                interrupt::check()?;
-                take(self.block(None, start..rows.end.min(start + step), &mut buffer)?)?;
-            }
-            Ok(())
-        })
     }
 }

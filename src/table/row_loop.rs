@@ -1,4 +1,4 @@
-//! The gather loop: copies or decodes rows, given by number, to consecutive places on the host.
+//! The gather loop: copies or converts rows, given by number, into an output on the host.
 //!
 //! The numbers are cut into tasks for the pool. Each task asks for rows some way ahead of the one
 //! that it copies, since a gather spends its time waiting for memory. A large output is written
@@ -6,16 +6,16 @@
 
 use std::ops::Range;
 
-use super::codec::Codec;
+use super::format::{ABSENT, RowFormat, StoredValues};
 use super::write_mode::{self, WriteMode};
-use crate::array::Array;
+use crate::array::{Array, RowsMut};
 use crate::error::Result;
-use crate::host::parallel;
+use crate::host::{memory, parallel};
 use crate::simd::copy::{
     CACHE_LINE, LINES_AHEAD, STREAM_BYTES, STREAM_UNIT, copy_prefetched, finish_streaming,
     prefetch_row, stream,
 };
-use crate::simd::{self, InstructionSet};
+use crate::simd::{self, InstructionSet, Storage};
 
 /// Bytes that one task of a gather moves: about the time that it takes to wake another thread.
 const TASK_BYTES: usize = 256 << 10;
@@ -76,23 +76,91 @@ pub(super) fn copy_rows<'a>(
     })
 }
 
-/// [`copy_rows`] for rows that `codec` has encoded.
-pub(super) fn decode_rows<'a>(
+/// [`copy_rows`] for any format and any output. Where the format fills rows, a number may be
+/// [`ABSENT`].
+pub(super) fn convert_rows<'a>(
     row: impl Fn(usize) -> &'a [u8] + Sync,
-    codec: &Codec,
+    format: &RowFormat,
     rows: &[i64],
-    out: &mut [u8],
+    mut out: RowsMut,
 ) -> Result<()> {
+    let bytes = format.row_bytes();
+    if rows.is_empty() || bytes == 0 {
+        return Ok(());
+    }
+    assert!(out.len() == rows.len() && out.row_bytes() == bytes);
     let set = InstructionSet::chosen()?;
-    let bytes = codec.row_bytes();
-    assert_eq!(out.len(), rows.len() * bytes);
+    let streaming = rows.len() * bytes >= STREAM_BYTES;
+    // Standing in for absent rows, it keeps the loops free of branches.
+    let zeros = memory::zeroed(usize::from(format.fills()) * format.stored_row_bytes(), "a row")?;
     let step = task_rows(bytes);
-    let streaming = out.len() >= STREAM_BYTES;
-    parallel::for_each(rows.chunks(step).zip(out.chunks_mut(step * bytes)), |(rows, out)| {
-        let rows = Vec::from_iter(rows.iter().map(|&number| row(number as usize)));
-        simd::decode(set, codec.storage(), codec.dtype(), &rows, out, streaming);
+    parallel::for_each(rows.chunks(step).zip(out.chunks(step)), |(rows, mut out)| {
+        let source =
+            |&number: &i64| if number == ABSENT { &zeros[..] } else { row(number as usize) };
+        write_task(set, format, &Vec::from_iter(rows.iter().map(source)), &mut out, streaming);
+        if let Some(fill) = &format.fill {
+            for (_, out) in rows.iter().zip(out.iter_mut()).filter(|&(&number, _)| number == ABSENT)
+            {
+                let (whole, rest) = out.as_chunks_mut();
+                whole.fill(*fill);
+                rest.copy_from_slice(&fill[..rest.len()]);
+            }
+        }
         Ok(())
     })
+}
+
+fn write_task(
+    set: InstructionSet,
+    format: &RowFormat,
+    rows: &[&[u8]],
+    out: &mut RowsMut,
+    streaming: bool,
+) {
+    let bytes = format.row_bytes();
+    if !format.converts() {
+        return copy_apart(rows, out);
+    }
+    if let Some(packed) = out.as_packed() {
+        return convert_task(set, format, rows, packed, streaming);
+    }
+    let mut packed = vec![0; rows.len() * bytes];
+    convert_task(set, format, rows, &mut packed, false);
+    copy_apart(&Vec::from_iter(packed.chunks_exact(bytes)), out);
+}
+
+fn convert_task(
+    set: InstructionSet,
+    format: &RowFormat,
+    rows: &[&[u8]],
+    out: &mut [u8],
+    streaming: bool,
+) {
+    match format.stored {
+        StoredValues::Plain(dtype) => {
+            simd::convert_rows(set, [dtype, format.dtype], rows, out, streaming)
+        }
+        StoredValues::Int8(dtype) if dtype == format.dtype => {
+            simd::decode(set, Storage::Int8, dtype, rows, out, streaming);
+        }
+        StoredValues::Int8(dtype) => {
+            let bytes = format.values * dtype.size();
+            let mut decoded = vec![0; rows.len() * bytes];
+            simd::decode(set, Storage::Int8, dtype, rows, &mut decoded, false);
+            let rows = Vec::from_iter(decoded.chunks_exact(bytes));
+            simd::convert_rows(set, [dtype, format.dtype], &rows, out, streaming);
+        }
+    }
+}
+
+/// Copies rows to places that need not lie end to end.
+fn copy_apart(rows: &[&[u8]], out: &mut RowsMut) {
+    let bytes = out.row_bytes();
+    let ahead = LINES_AHEAD.div_ceil(bytes.div_ceil(CACHE_LINE));
+    for (i, (row, out)) in rows.iter().zip(out.iter_mut()).enumerate() {
+        prefetch_row(rows.get(i + ahead).unwrap_or(row).as_ptr(), bytes);
+        out.copy_from_slice(row);
+    }
 }
 
 /// A `mode` says that every row of `out` is aligned to [`STREAM_UNIT`], and a whole number of those.

@@ -239,6 +239,17 @@ impl Shard {
             .then(|| unsafe { slice::from_raw_parts(first, self.rows * self.row_bytes) })
     }
 
+    /// For a caller to read a plain shard in place: the address of row 0, and the bytes from one row
+    /// to the next. Memory of ours is lent through a mapping that cannot be written.
+    pub(super) fn lend(&self) -> Option<(*const u8, isize)> {
+        let first = match &self.place {
+            _ if self.readable == 0 => return None,
+            Place::Shared(memory) => memory.read_only_bytes().ok()?[self.offset..].as_ptr(),
+            _ => self.row(0).as_ptr(),
+        };
+        Some((first, self.stride))
+    }
+
     /// The addresses from the start of the lowest row to the end of the highest, if it is plain.
     pub(super) fn span(&self) -> Range<*const u8> {
         let Some(last) = self.readable.checked_sub(1) else { return ptr::null()..ptr::null() };

@@ -21,6 +21,8 @@ use crate::host::shared::SharedMemory;
 
 /// Each file costs a mapping, and this is half of those that Linux allows a process by default.
 pub(crate) const MAX_SHARDS: usize = 32_768;
+/// Runs of rows, of which one shard has many if it is a file of small batches.
+const MAX_EXTENTS: usize = 1 << 21;
 /// Working memory is often some number of rows, even for a table that has none.
 const MAX_ROW_BYTES: usize = 1 << 30;
 
@@ -83,6 +85,15 @@ pub(crate) fn ensure_shard_count(count: usize) -> Result<()> {
     Ok(())
 }
 
+pub(crate) fn ensure_extent_count(count: usize) -> Result<()> {
+    ensure!(
+        count <= MAX_EXTENTS,
+        InvalidArgument,
+        "the rows lie in {count} extents, but the limit is {MAX_EXTENTS}; write larger batches"
+    );
+    Ok(())
+}
+
 /// The addresses of a shard's rows, if they are plain or in the caller's GPU array.
 fn addresses(shard: &Shard) -> Range<u64> {
     let host = shard.span();
@@ -92,7 +103,11 @@ fn addresses(shard: &Shard) -> Range<u64> {
 impl Shards {
     pub(super) fn new(dtype: DType, row_shape: &[usize], mut list: Vec<Shard>) -> Result<Self> {
         list.retain(|shard| shard.rows() > 0);
-        ensure_shard_count(list.len())?;
+        ensure_extent_count(list.len())?;
+        let mut files = Vec::from_iter(list.iter().filter_map(Shard::file).cloned());
+        files.dedup_by(|one, other| Arc::ptr_eq(one, other));
+        let in_memory = list.iter().filter(|shard| shard.file().is_none());
+        ensure_shard_count(files.len() + in_memory.count())?;
         let mut starts = Vec::with_capacity(list.len());
         let mut rows = 0usize;
         for shard in &list {
@@ -100,8 +115,6 @@ impl Shards {
             rows = rows.saturating_add(shard.rows());
         }
         let shape = [&[rows], row_shape].concat();
-        let mut files = Vec::from_iter(list.iter().filter_map(Shard::file).cloned());
-        files.dedup_by(|one, other| Arc::ptr_eq(one, other));
         let in_files = list.iter().filter(|shard| shard.file().is_some());
         let unconverted = list.iter().any(Shard::needs_conversion).then(|| Unconverted {
             opened_by: Process::current(),

@@ -13,10 +13,13 @@ use super::Table;
 use super::codec::Storage;
 use super::gpu::views::GpuStats;
 use super::id_map::IdMap;
+use super::ids::Ids;
 use super::kind::HandleKind;
 use super::placement::Placement;
+use super::selection::selected_rows;
 use super::shard::Place;
 use super::shards::Shards;
+use super::string_ids::{StringIds, Strings};
 use super::tensor::Tensor;
 use super::tiers::Tiers;
 use crate::array::Array;
@@ -40,51 +43,75 @@ pub(crate) struct StoreOptions<'a> {
     pub(crate) id2index: Option<Array<'a>>,
     /// `ids[row]` is the id of `row`.
     pub(crate) ids: Option<Array<'a>>,
-    /// A store of as many rows, whose map is shared.
+    /// In place of `ids`, a string for each row.
+    pub(crate) string_ids: Option<Strings<'a>>,
+    /// A store of as many rows, whose ids are shared.
     pub(crate) ids_from: Option<&'a Store>,
     pub(crate) tiers: Tiers<'a>,
     pub(crate) storage: Option<Storage>,
 }
 
 impl StoreOptions<'_> {
-    /// The map that these options give to a table of that many rows.
-    pub(super) fn id_map(&self, rows: usize) -> Result<Option<IdMap>> {
-        if let Some(other) = self.ids_from {
-            ensure!(
-                self.id2index.is_none() && self.ids.is_none(),
+    /// The ids that these options give to a table of that many rows.
+    pub(super) fn ids(&self, rows: usize) -> Result<Option<Ids>> {
+        let sources = [
+            ("ids_from", self.ids_from.is_some()),
+            ("id2index", self.id2index.is_some()),
+            ("ids", self.ids.is_some()),
+            ("string_ids", self.string_ids.is_some()),
+        ];
+        let given = Vec::from_iter(sources.iter().filter(|source| source.1).map(|source| source.0));
+        if let [one, other, ..] = given[..] {
+            return Err(error!(
                 InvalidArgument,
-                "both ids_from and an id map are given; pass one of them"
-            );
+                "both {one} and {other} are given; pass one of them"
+            ));
+        }
+        if let Some(other) = self.ids_from {
             let count = other.len();
             ensure!(
                 count == rows,
                 InvalidArgument,
                 "ids_from is a store of {count} rows, but the table has {rows}"
             );
-            return Ok(other.id_map.clone());
+            return Ok(other.ids.clone());
         }
-        match (&self.id2index, &self.ids) {
-            (None, None) => Ok(None),
-            (Some(id2index), None) => IdMap::dense(id2index, rows).map(Some),
-            (None, Some(ids)) => IdMap::sparse(ids, rows).map(Some),
-            _ => Err(error!(InvalidArgument, "both id2index and ids are given; pass one of them")),
+        if let Some(strings) = &self.string_ids {
+            let count = strings.len();
+            ensure!(
+                count == rows,
+                InvalidArgument,
+                "ids has {count} entries, but the table has {rows} rows"
+            );
+            return Ok(Some(Ids::Strings(StringIds::new(rows, &|row| strings.get(row))?)));
         }
+        let id_map = match (&self.id2index, &self.ids) {
+            (Some(id2index), _) => IdMap::dense(id2index, rows)?,
+            (None, Some(ids)) => IdMap::sparse(ids, rows)?,
+            (None, None) => return Ok(None),
+        };
+        Ok(Some(Ids::Integers(id_map)))
     }
 }
 
-/// An id map as files hold it.
+/// A store's ids as files hold them.
 pub(crate) enum StoredIds {
     /// The row of each id.
     Id2Index(Tensor),
     /// The id of each row.
     Ids(Tensor),
+    /// The same as strings: their bytes end to end, and where each starts and the last ends.
+    Strings { text: Tensor, offsets: Tensor },
 }
 
 impl StoredIds {
-    pub(super) fn into_id_map(self, rows: usize) -> Result<IdMap> {
+    pub(super) fn into_ids(self, rows: usize) -> Result<Ids> {
         match self {
-            Self::Id2Index(id2index) => IdMap::from_dense(id2index.shards.clone(), rows),
-            Self::Ids(ids) => IdMap::from_saved_ids(&ids.shards, rows),
+            Self::Id2Index(map) => IdMap::from_dense(map.shards.clone(), rows).map(Ids::Integers),
+            Self::Ids(ids) => IdMap::from_saved_ids(&ids.shards, rows).map(Ids::Integers),
+            Self::Strings { text, offsets } => {
+                StringIds::from_saved(&text.shards, &offsets.shards, rows).map(Ids::Strings)
+            }
         }
     }
 }
@@ -106,8 +133,8 @@ pub(crate) struct StoreStats {
 impl Store {
     /// A store over the rows of `tensor`, without a copy unless their storage changes.
     pub(crate) fn new(tensor: &Tensor, options: &StoreOptions) -> Result<Self> {
-        let id_map = options.id_map(tensor.len())?;
-        Self::place(&tensor.stored_as(options.storage, &|row| row)?, id_map, &options.tiers)
+        let ids = options.ids(tensor.len())?;
+        Self::place(&tensor.stored_as(options.storage, &|row| row)?, ids, &options.tiers)
     }
 
     /// A store over what was saved as `origin`. An id map in `options` takes the place of its own.
@@ -117,39 +144,40 @@ impl Store {
         origin: &str,
         options: &StoreOptions,
     ) -> Result<Self> {
-        let id_map = match (options.id_map(rows.len())?, ids) {
-            (None, Some(ids)) => Some(ids.into_id_map(rows.len()).map_err(|e| e.about(origin))?),
+        let ids = match (options.ids(rows.len())?, ids) {
+            (None, Some(ids)) => Some(ids.into_ids(rows.len()).map_err(|e| e.about(origin))?),
             (given, _) => given,
         };
-        Self::keeping_storage(rows, id_map, options)
+        Self::keeping_storage(rows, ids, options)
     }
 
     /// A store whose rows stay as they are stored, unless `options` ask for another storage.
     pub(super) fn keeping_storage(
         rows: &Tensor,
-        id_map: Option<IdMap>,
+        ids: Option<Ids>,
         options: &StoreOptions,
     ) -> Result<Self> {
         if options.storage.is_none() || options.storage == rows.storage() {
-            return Self::place(rows, id_map, &options.tiers);
+            return Self::place(rows, ids, &options.tiers);
         }
-        Self::place(&rows.stored_as(options.storage, &|row| row)?, id_map, &options.tiers)
+        Self::place(&rows.stored_as(options.storage, &|row| row)?, ids, &options.tiers)
     }
 
     /// Puts all of `rows` on the host, and the hottest in its cache and on GPUs.
-    fn place(rows: &Tensor, id_map: Option<IdMap>, tiers: &Tiers) -> Result<Self> {
+    fn place(rows: &Tensor, ids: Option<Ids>, tiers: &Tiers) -> Result<Self> {
         let resident = rows.has_gpu_shards().then(|| rows.shards.clone());
         let shards = match &resident {
             Some(resident) => Arc::new(resident.on_host()?),
             None => rows.shards.clone(),
         };
-        let placement = Placement {
+        let plain =
+            Table::new(HandleKind::Store, shards, rows.codec.clone(), rows.selection.clone());
+        let placement = Arc::new(Placement {
             resident,
-            cache: tiers.host_cache(&shards)?,
-            hot: tiers.hot_rows(&shards)?,
-        };
-        let plain = Table::new(HandleKind::Store, shards, rows.codec.clone());
-        let store = Self(Arc::new(Table { id_map, placement, ..plain }));
+            cache: tiers.host_cache(&plain)?,
+            hot: tiers.hot_rows(&plain)?,
+        });
+        let store = Self(Arc::new(Table { ids, placement, ..plain }));
         if let Some(device) = tiers.device {
             store.prepare(device)?;
         }
@@ -158,7 +186,17 @@ impl Store {
 
     /// The same rows, by number. Compressed ones stay compressed.
     pub(crate) fn tensor(&self) -> Tensor {
-        Tensor::over(self.shards.clone(), self.codec.clone())
+        Tensor::selecting(self.shards.clone(), self.codec.clone(), self.selection.clone())
+    }
+
+    /// [`Tensor::select`] for a store. The rows keep their ids, and their copies in faster tiers.
+    pub(crate) fn select(&self, rows: &Array) -> Result<Self> {
+        let rows = selected_rows(rows, self.len())?;
+        let ids = self.ids.as_ref().map(|ids| ids.select(&rows)).transpose()?;
+        let selection = self.tensor().select_existing(&rows)?.selection.clone();
+        let plain =
+            Table::new(HandleKind::Store, self.shards.clone(), self.codec.clone(), selection);
+        Ok(Self(Arc::new(Table { ids, placement: self.placement.clone(), ..plain })))
     }
 
     pub(crate) fn stats(&self) -> Result<StoreStats> {
@@ -171,7 +209,7 @@ impl Store {
             }),
             file_bytes: bytes_in(&self.shards, |place| matches!(place, Place::File(_))),
             borrowed_bytes: bytes_in(&self.shards, |place| matches!(place, Place::Borrowed(_))),
-            id_map_bytes: self.id_map.as_ref().map_or(0, |id_map| id_map.bytes().len()),
+            id_map_bytes: self.ids.as_ref().map_or(0, Ids::size),
             cache_bytes: self.placement.cache.as_ref().map_or(0, |cache| cache.bytes().len()),
             host_hits: self.hits.host.load(Ordering::Relaxed),
             cache_hits: self.hits.cache.load(Ordering::Relaxed),

@@ -7,11 +7,12 @@ use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use super::Table;
-use super::codec::{Codec, Form};
+use super::codec::Codec;
 use super::extent::Extent;
 use super::kind::HandleKind;
+use super::selection::{Selection, selected_rows};
 use super::shard::{Lender, Place, Shard};
-use super::shards::{Shards, ensure_shard_count, row_bytes};
+use super::shards::{Shards, ensure_extent_count, row_bytes};
 use crate::array::Array;
 use crate::cuda::array::Input;
 use crate::dtype::DType;
@@ -39,7 +40,15 @@ impl From<Shards> for Tensor {
 
 impl Tensor {
     pub(super) fn over(shards: Arc<Shards>, codec: Option<Codec>) -> Self {
-        Self(Arc::new(Table::new(HandleKind::Tensor, shards, codec)))
+        Self::selecting(shards, codec, None)
+    }
+
+    pub(super) fn selecting(
+        shards: Arc<Shards>,
+        codec: Option<Codec>,
+        selection: Option<Selection>,
+    ) -> Self {
+        Self(Arc::new(Table::new(HandleKind::Tensor, shards, codec, selection)))
     }
 
     /// A copy of `rows`, from the host or a GPU, in shared memory.
@@ -81,11 +90,15 @@ impl Tensor {
         Shards::new(DType::F32, &[dim], vec![Shard::owning(values, dim)]).map(Self::from)
     }
 
-    /// The rows of an extent of a file or of shared memory, in place. Fails unless they fit it.
-    pub(crate) fn from_extent(place: Place, extent: &Extent) -> Result<Self> {
-        let row_bytes = row_bytes(extent.dtype, &extent.shape)?;
-        let shard = Shard::of_extent(place, extent, row_bytes)?;
-        Shards::new(extent.dtype, &extent.shape[1..], vec![shard]).map(Self::from)
+    /// The rows of extents of a file or of shared memory, in place. There is at least one, and all
+    /// have the dtype and the shape of row of the first. Fails unless they fit the place.
+    pub(crate) fn from_extents(place: &Place, extents: &[Extent]) -> Result<Self> {
+        let Extent { dtype, shape, .. } = &extents[0];
+        let shard = |extent: &Extent| {
+            Shard::of_extent(place.clone(), extent, row_bytes(*dtype, &extent.shape)?)
+        };
+        let list = extents.iter().map(shard).collect::<Result<_>>()?;
+        Shards::new(*dtype, &shape[1..], list).map(Self::from)
     }
 
     /// The rows of `parts`, one after another. Only compressed ones are copied, and only if the
@@ -98,19 +111,18 @@ impl Tensor {
     pub(crate) fn concat_named(parts: &[&Self], name: impl Fn(usize) -> String) -> Result<Self> {
         let model = parts[ensure_alike(parts, &name)?];
         let filled = || parts.iter().filter(|part| part.len() > 0);
-        ensure_shard_count(filled().map(|part| part.shards.list().len()).sum())?;
+        ensure_extent_count(filled().map(|part| part.shards.list().len()).sum())?;
         let stays_compressed = model.len() > 0 && filled().all(|part| part.codec == model.codec);
         let codec = model.codec.clone().filter(|_| stays_compressed);
-        let mut list = Vec::new();
-        for &part in filled() {
-            let part = if codec.is_some() { part.clone() } else { part.decoded()? };
-            list.extend_from_slice(part.shards.current().list());
-        }
+        let stored =
+            |&part: &&Self| if codec.is_some() { Ok(part.clone()) } else { part.decoded() };
+        let parts = filled().map(stored).collect::<Result<Vec<_>>>()?;
+        let list = parts.iter().flat_map(|part| part.shards.current().list()).cloned().collect();
         let shards = match codec {
             Some(_) => model.shards.with_list(list)?,
             None => Shards::new(model.dtype(), model.row_shape(), list)?,
         };
-        Ok(Self::over(Arc::new(shards), codec))
+        Ok(Self::selecting(Arc::new(shards), codec, joined_selection(&parts)?))
     }
 
     /// Consecutive rows, without a copy.
@@ -121,23 +133,57 @@ impl Tensor {
             BadId,
             "start is {start} and stop is {end}, but they must be in order, from 0 to {len}"
         );
-        let shards = self.shards.slice(start as usize..end as usize)?;
-        Ok(Self::over(Arc::new(shards), self.codec.clone()))
+        let rows = start as usize..end as usize;
+        let codec = self.codec.clone();
+        Ok(match &self.selection {
+            None => Self::over(Arc::new(self.shards.slice(rows)?), codec),
+            Some(all) => Self::selecting(self.shards.clone(), codec, Some(all.slice(rows)?)),
+        })
     }
 
-    /// A copy of the numbered rows in shared memory, stored as ours are.
-    pub(crate) fn select(&self, rows: &[i64]) -> Result<Self> {
-        let mut memory = SharedMemory::new(rows.len().saturating_mul(self.shards.row_bytes()))?;
-        self.read(rows, Form::Stored, memory.bytes_mut())?;
-        let shape = [&[rows.len()], self.shards.row_shape()].concat();
-        let shards = Shards::from_shared(memory, self.shards.dtype(), &shape)?;
-        Ok(Self::over(Arc::new(shards), self.codec.clone()))
+    /// Some of the rows, without a copy. `rows` has their numbers, or a bool for each row.
+    pub(crate) fn select(&self, rows: &Array) -> Result<Self> {
+        self.select_existing(&selected_rows(rows, self.len())?)
+    }
+
+    pub(super) fn select_existing(&self, rows: &[i64]) -> Result<Self> {
+        let mut shard_rows = rows.iter().map(|&row| self.shard_row(row as usize) as i64);
+        let selection = Selection::new(rows.len(), &mut shard_rows)?;
+        Ok(Self::selecting(self.shards.clone(), self.codec.clone(), Some(selection)))
     }
 
     /// A decoded copy on a GPU.
     pub(crate) fn to_device(&self, ordinal: i32) -> Result<Self> {
-        self.shards.select_on_gpu(self.codec(), ordinal, self.len(), &|row| row).map(Self::from)
+        let shard_row = |row| self.shard_row(row);
+        self.shards.select_on_gpu(self.codec(), ordinal, self.len(), &shard_row).map(Self::from)
     }
+
+    /// The address of row 0 and the bytes from one row to the next, if the rows are one plain run in
+    /// host memory. They stay there for as long as the table lives.
+    pub(crate) fn lend(&self) -> Result<Option<(*const u8, isize)>> {
+        self.ensure_unchanged()?;
+        Ok(match self.shards.current().list() {
+            [only] if self.codec.is_none() && self.selection.is_none() => only.lend(),
+            _ => None,
+        })
+    }
+}
+
+/// The selection of a table whose shards are those of all the parts, if any part has one.
+fn joined_selection(parts: &[Tensor]) -> Result<Option<Selection>> {
+    if let [only] = parts {
+        return Ok(only.selection.clone());
+    }
+    if parts.iter().all(|part| part.selection.is_none()) {
+        return Ok(None);
+    }
+    let mut next_first = 0;
+    let mut shard_rows = parts.iter().flat_map(|part| {
+        let first = next_first;
+        next_first += part.shards.len();
+        (0..part.len()).map(move |row| (first + part.shard_row(row)) as i64)
+    });
+    Selection::new(parts.iter().map(|part| part.len()).sum(), &mut shard_rows).map(Some)
 }
 
 /// Fails unless the parts that have rows agree in dtype and shape. Returns the first of them.

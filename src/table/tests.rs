@@ -6,8 +6,9 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::array::{Array, ArrayMut};
-use crate::cuda::array::Input;
+use crate::array::{Array, ArrayMut, RowsMut};
+use crate::cuda::Stream;
+use crate::cuda::array::{Input, Output};
 use crate::error::Kind;
 
 fn bytes_of(rows: Range<usize>, width: usize) -> Vec<u8> {
@@ -33,7 +34,8 @@ fn gather(table: &Table, ids: &[i64]) -> Result<Vec<u8>> {
     let mut out = vec![0u8; ids.len() * table.row_bytes()];
     let shape = [&[ids.len()], table.row_shape()].concat();
     let target = ArrayMut::from_bytes(&mut out, table.dtype(), &shape)?;
-    table.gather_to_host(&Array::from_slice("ids", ids, &[ids.len()]), target)?;
+    let ids = Input::Host(Array::from_slice("ids", ids, &[ids.len()]));
+    table.gather(&ids, &GatherOptions::default(), Output::Host(target), Stream::LEGACY)?;
     Ok(out)
 }
 
@@ -135,14 +137,16 @@ proptest! {
         extent.make_plain(&mut in_memory).unwrap();
         prop_assert_eq!(&in_memory, &plain);
 
-        let whole = Tensor::from_extent(file, &extent).unwrap();
+        let whole = Tensor::from_extents(&file, std::slice::from_ref(&extent)).unwrap();
         let halves = [0..rows as i64 / 2, rows as i64 / 2..rows as i64].map(|half| whole.slice(half).unwrap());
         let tensor = Tensor::concat(&[&halves[0], &halves[1]]).unwrap();
         let store = Store::new(&tensor, &StoreOptions::default()).unwrap();
         prop_assert_eq!(&block(&store, 0..rows), &plain);
         let mut merged = vec![0; 2 * row_bytes];
         let sources = [MergeSource::Packed(&plain), MergeSource::Table(&store)];
-        store.merge(&sources, &[1 << ROW_BITS | (rows as i64 - 1), 0], &mut merged).unwrap();
+        let slots = [1 << ROW_BITS | (rows as i64 - 1), 0];
+        let format = store.format(&GatherOptions::default()).unwrap();
+        store.merge(&sources, &slots, &format, RowsMut::packed(&mut merged, 2)).unwrap();
         prop_assert_eq!(merged, [bytes_of(rows - 1..rows, row_bytes), bytes_of(0..1, row_bytes)].concat());
         let revived = Store::deserialize(&mut reader(&serialized(&store))).unwrap();
         prop_assert_eq!(&block(&revived, 0..rows), &plain);
@@ -191,7 +195,7 @@ fn a_compressed_stores_tensor_gives_its_rows_and_stays_compressed() {
             Tensor::concat(&[&halves[0], &halves[1]]).unwrap(),
             Tensor::import(&tensor.export().unwrap(), &[]).unwrap(),
             Tensor::deserialize(&mut reader(&serialized(&tensor))).unwrap(),
-            tensor.select(&Vec::from_iter(0..40)).unwrap(),
+            tensor.select_existing(&Vec::from_iter(0..40)).unwrap(),
         ];
         for form in forms {
             assert_eq!(form.storage(), Some(storage));

@@ -2,9 +2,9 @@
 //!
 //! Rows are ranked by hotness. Each device group holds all the hot rows, dealt to its GPUs in turn.
 
-use super::host_cache;
 use super::placement::{HostCache, HotRows};
 use super::shards::Shards;
+use super::{Table, host_cache};
 use crate::array::Array;
 use crate::cuda::{self, Gpu};
 use crate::dtype::DType;
@@ -48,7 +48,7 @@ pub(crate) struct Tiers<'a> {
 }
 
 impl Tiers<'_> {
-    fn hot_row_count(&self, table: &Shards) -> Result<usize> {
+    fn hot_row_count(&self, table: &Table) -> Result<usize> {
         let Self { split_ratio: ratio, gpu_bytes, .. } = *self;
         ensure!(ratio >= 0.0, InvalidArgument, "split_ratio is {ratio}, but must be from 0 to 1");
         ensure!(
@@ -58,7 +58,7 @@ impl Tiers<'_> {
         );
         let by_ratio = (ratio * table.len() as f64).round() as usize;
         let rows = gpu_bytes
-            .checked_div(table.row_bytes())
+            .checked_div(table.shards.row_bytes())
             .map_or(0, |fit| fit.max(by_ratio).min(table.len()));
         let limit = u32::MAX;
         ensure!(
@@ -96,23 +96,37 @@ impl Tiers<'_> {
     }
 
     /// Copies the hottest rows of the table's files to shared memory, if there are to be any.
-    pub(super) fn host_cache(&self, table: &Shards) -> Result<Option<HostCache>> {
-        let table = table.current();
-        let count = host_cache::capacity(table, self.host_bytes)?;
+    pub(super) fn host_cache(&self, table: &Table) -> Result<Option<HostCache>> {
+        let shards = table.shards.current();
+        let count = host_cache::capacity(shards, self.host_bytes)?;
         if count == 0 {
             return Ok(None);
         }
-        let Some(scores) = &self.hotness else {
-            return host_cache::fill(table, count, &mut host_cache::file_rows(table)).map(Some);
+        let is_in_file = |row: usize| shards.is_in_file(table.shard_row(row));
+        let mut chosen = match (&self.hotness, &table.selection) {
+            (Some(scores), _) => hottest(scores, table.len(), &is_in_file, count)?,
+            (None, Some(_)) => {
+                let first = (0..table.len()).filter(|&row| is_in_file(row)).take(count);
+                memory::collect(first.map(|row| (0, row)), "the rows to cache")?
+            }
+            (None, None) => {
+                return host_cache::fill(shards, count, &mut host_cache::file_rows(shards))
+                    .map(Some);
+            }
         };
-        let mut chosen = hottest(scores, table.len(), &|row| table.is_in_file(row), count)?;
-        chosen.iter_mut().for_each(|(key, row)| *key = *row as u64);
-        let ascending = sort::lowest(chosen, count)?;
-        host_cache::fill(table, count, &mut ascending.into_iter().map(|(_, row)| row)).map(Some)
+        for entry in &mut chosen {
+            let shard_row = table.shard_row(entry.1);
+            *entry = (shard_row as u64, shard_row);
+        }
+        let mut ascending = sort::lowest(chosen, count)?;
+        // A selection may have a row twice.
+        ascending.dedup();
+        let count = ascending.len();
+        host_cache::fill(shards, count, &mut ascending.into_iter().map(|(_, row)| row)).map(Some)
     }
 
     /// Copies the hot rows of `table` to GPUs, if there are to be any.
-    pub(super) fn hot_rows(&self, table: &Shards) -> Result<Option<HotRows>> {
+    pub(super) fn hot_rows(&self, table: &Table) -> Result<Option<HotRows>> {
         let rows = self.hot_row_count(table)?;
         let hottest = self
             .hotness
@@ -125,17 +139,21 @@ impl Tiers<'_> {
         if rows == 0 {
             return Ok(None);
         }
-        let row_of = |rank: usize| hottest.as_ref().map_or(rank, |hottest| hottest[rank].1);
+        let row_of =
+            |rank: usize| table.shard_row(hottest.as_ref().map_or(rank, |all| all[rank].1));
         // Dealing ranks in turn gives each GPU an even share of the very hottest.
         let deal = |group: &Vec<i32>| {
             let parts = group.iter().enumerate().take(rows).map(|(part, &ordinal)| {
                 let count = (rows - part).div_ceil(group.len());
-                table.select_on_gpu(None, ordinal, count, &|i| row_of(part + i * group.len()))
+                table
+                    .shards
+                    .select_on_gpu(None, ordinal, count, &|i| row_of(part + i * group.len()))
             });
             parts.collect::<Result<Vec<_>>>()
         };
         let groups = groups.iter().map(deal).collect::<Result<_>>()?;
-        let ranks = hottest.map(|hottest| ranks(&hottest, table.len())).transpose()?;
+        let in_order = hottest.is_none() && table.selection.is_none();
+        let ranks = (!in_order).then(|| ranks(rows, &row_of, table.shards.len())).transpose()?;
         Ok(Some(HotRows { rows, ranks, groups }))
     }
 }
@@ -164,16 +182,17 @@ fn hottest(
     sort::lowest(keyed, count)
 }
 
-fn ranks(hottest: &[Keyed], rows: usize) -> Result<Shards> {
+/// The rank of each of the shards' `rows`, given the row of each of `hot` ranks.
+fn ranks(hot: usize, row_of: &dyn Fn(usize) -> usize, rows: usize) -> Result<Shards> {
     let mut memory = SharedMemory::new(rows * size_of::<u32>())?;
     let ranks: &mut [u32] = bytemuck::cast_slice_mut(memory.bytes_mut());
     for (row, rank) in ranks.iter_mut().enumerate() {
         interrupt::check_at(row)?;
         *rank = u32::MAX;
     }
-    for (rank, &(_, row)) in hottest.iter().enumerate() {
+    for rank in 0..hot {
         interrupt::check_at(rank)?;
-        ranks[row] = rank as u32;
+        ranks[row_of(rank)] = rank as u32;
     }
     Shards::from_shared(memory, DType::U32, &[rows])
 }

@@ -3,6 +3,8 @@
 //! Each check is one system call for each file. A short read checks the files that it touches
 //! before it starts. A long one checks them all, before and after.
 
+use std::sync::Arc;
+
 use super::Table;
 use super::shards::Shards;
 use crate::error::Result;
@@ -25,8 +27,10 @@ impl Shards {
         let mut touched = Vec::from_iter(rows.iter().map(|&row| self.shard_of(row as usize)));
         touched.sort_unstable();
         touched.dedup();
-        let mut files = touched.into_iter().filter_map(|position| current.list()[position].file());
-        files.try_for_each(|file| file.ensure_unchanged())
+        let files = touched.into_iter().filter_map(|position| current.list()[position].file());
+        let mut files = Vec::from_iter(files);
+        files.dedup_by(|one, other| Arc::ptr_eq(one, other));
+        files.into_iter().try_for_each(|file| file.ensure_unchanged())
     }
 
     /// Runs a long `read`, whose result counts only if no file changed meanwhile.

@@ -206,7 +206,8 @@ fn a_later_version_or_a_damaged_id_map_is_refused() {
         Store::open(&path, None, &StoreOptions::default())
     };
     assert_eq!(open(1, "ids", [4, 5]).unwrap().find_rows(&[5]).unwrap(), [1]);
-    assert_fails(open(3, "ids", [4, 5]), Kind::BadFormat, &["version \"3\""]);
+    assert_fails(open(4, "ids", [4, 5]), Kind::BadFormat, &["version \"4\""]);
+    assert_fails(open(3, "ids", [4, 5]), Kind::BadFormat, &["lacks its string ids"]);
     assert_fails(open(1, "ids", [4, 4]), Kind::InvalidArgument, &["duplicate"]);
     let found = open(1, "id2index", [0, 2]).and_then(|store| store.find_rows(&[1]));
     assert_fails(found, Kind::BadFormat, &["puts id 1 in row 2"]);

@@ -207,3 +207,20 @@ fn a_compressed_store_is_a_shard_of_decoded_rows() {
     let joined = Tensor::open(folder.path(), None).unwrap();
     assert_eq!(all_f32(&joined), [all_f32(&store), vec![0.1, 0.2]].concat());
 }
+
+#[test]
+fn a_star_may_be_in_any_part_and_two_stand_for_any_depth() {
+    let folder = TempFolder::new();
+    let names = ["day=2/a.npy", "day=2/b.npy", "day=10/a.npy", "day=10/late/a.npy"];
+    for (i, name) in names.iter().enumerate() {
+        std::fs::create_dir_all(folder.path().join(name).parent().unwrap()).unwrap();
+        folder.put(name, &npy_f32(&[i as f32; 6]));
+    }
+    assert_eq!(order(&folder, "day=*/a.npy").unwrap(), [0, 2]);
+    assert_eq!(order(&folder, "*/*/*.npy").unwrap(), [3]);
+    assert_fails(order(&folder, ""), Kind::BadFormat, &["late"]);
+    assert_fails(order(&folder, "night*/a.npy"), Kind::NotFound, &["night*"]);
+    // A link that leads back up brings no file a second time.
+    std::os::unix::fs::symlink("..", folder.path().join("day=2/up")).unwrap();
+    assert_eq!(order(&folder, "**/*.npy").unwrap(), [0, 1, 2, 3]);
+}

@@ -1,9 +1,11 @@
 //! Files that the tests write byte by byte. Those that NumPy, PyTorch and safetensors write are
 //! tested from Python.
 
+mod extents;
 mod files;
 mod folders;
 mod saves;
+mod writer;
 
 use crate::array::Array;
 use crate::table::{Form, Table, Tensor};

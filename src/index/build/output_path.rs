@@ -90,8 +90,7 @@ pub(super) fn ensure_no_rows_at(path: &Path) -> Result<()> {
     if faiss::is_index(file.bytes()) {
         return Ok(());
     }
-    let is_archive = file.bytes().starts_with(b"PK\x03\x04");
-    let is_table = is_archive || formats::detect(file.bytes(), path, None).is_ok();
+    let is_table = formats::holds_rows(file.bytes(), path);
     let real_path = file.path.clone();
     drop(file);
     ensure!(

@@ -29,7 +29,7 @@ pub(crate) fn is_index(file: &[u8]) -> bool {
 pub(crate) fn open(path: &Path) -> Result<(MappedFile, Model, InvertedLists)> {
     let file = MappedFile::open(path)?;
     let (model, lists) = read(file.bytes()).map_err(|error| {
-        let error = formats::git_lfs_pointer(file.bytes(), path).unwrap_or(error);
+        let error = formats::git_lfs_pointer(file.bytes()).unwrap_or(error);
         error.about(format_args!("cannot open {} as an index", path.display()))
     })?;
     Ok((file, model, lists))

@@ -2,7 +2,8 @@
 //!
 //! A request to one rank is made of 64-bit words: a status, and then for each lookup the table's
 //! position, the number of ids, and the ids. The reply is a status, and then each lookup's rows as
-//! they are stored, with padding. The first byte of either status is 0 unless its sender has failed.
+//! they are stored, with padding. The position has [`MAY_BE_ABSENT`] added if the reply is to say
+//! which ids are held. The first byte of either status is 0 unless its sender has failed.
 
 use std::ops::Range;
 
@@ -14,16 +15,19 @@ use crate::host::scratch::Scratch;
 use crate::partitioned::assemble::LookupTarget;
 use crate::partitioned::catalog::Catalog;
 use crate::partitioned::plan::LookupPlan;
+use crate::table::GatherOptions;
 
 /// The bytes of a reply's status. Each lookup's rows are padded to a multiple of this.
 pub(super) const STATUS: usize = 16;
 /// The bytes of each word of a request.
 pub(super) const WORD: usize = size_of::<i64>();
+pub(super) const MAY_BE_ABSENT: i64 = 1 << 32;
 
 /// One table's share of an exchange. Its output overlaps no other array of the exchange.
 pub(crate) struct ExchangeLookup<'a> {
     pub(crate) name: &'a str,
     pub(crate) ids: Input<'a>,
+    pub(crate) options: GatherOptions,
     pub(crate) out: Output<'a>,
 }
 
@@ -55,14 +59,13 @@ impl<'a> OutgoingRequests<'a> {
         let mut planned = Vec::new();
         let mut request_bytes = vec![WORD; ranks];
         let mut reply_bytes = vec![STATUS; ranks];
-        for ExchangeLookup { name, ids, out } in lookups {
-            let plan = LookupPlan::new(catalog, name, ids.to_host(stream)?.array())?;
+        for ExchangeLookup { name, ids, options, out } in lookups {
+            let plan = LookupPlan::new(catalog, name, ids.to_host(stream)?.array(), &options)?;
             let target = plan.target(catalog, out, stream)?;
-            let row_bytes = catalog.tables[plan.table].stored_row_bytes();
             for request in &plan.requests {
                 let rank = catalog.peers[request.peer].info.rank;
                 request_bytes[rank] += (2 + request.ids.len()) * WORD;
-                reply_bytes[rank] += (request.ids.len() * row_bytes).next_multiple_of(STATUS);
+                reply_bytes[rank] += plan.reply_bytes(catalog, request).next_multiple_of(STATUS);
             }
             planned.push(PlannedLookup { plan, target, replies: Vec::new() });
         }
@@ -77,16 +80,15 @@ impl<'a> OutgoingRequests<'a> {
         }
         let mut next_byte = Vec::from_iter(comm::parts(&reply_bytes).map(|at| at.start + STATUS));
         for PlannedLookup { plan, replies, .. } in &mut planned {
-            let row_bytes = catalog.tables[plan.table].stored_row_bytes();
             for request in &plan.requests {
                 let rank = catalog.peers[request.peer].info.rank;
                 let ids = plan.ids_of(request);
                 let words = &mut words[next_word[rank]..][..2 + ids.len()];
-                words[0] = plan.table as i64;
+                words[0] = plan.table as i64 + if plan.format.fills() { MAY_BE_ABSENT } else { 0 };
                 words[1] = ids.len() as i64;
                 words[2..].copy_from_slice(ids);
                 next_word[rank] += words.len();
-                let end = next_byte[rank] + ids.len() * row_bytes;
+                let end = next_byte[rank] + plan.reply_bytes(catalog, request);
                 replies.push(next_byte[rank]..end);
                 next_byte[rank] = end.next_multiple_of(STATUS);
             }

@@ -62,9 +62,9 @@ impl Exchanger {
             }
             rows::swap_on_host(comm, catalog, incoming, &mut outgoing)?;
         }
-        for mut lookup in outgoing.lookups {
+        for lookup in outgoing.lookups {
             let replies = lookup.replies.into_iter().map(|rows| &outgoing.replies[rows]);
-            lookup.plan.assemble(catalog, &Vec::from_iter(replies), &mut lookup.target, stream)?;
+            lookup.plan.assemble(catalog, &Vec::from_iter(replies), lookup.target, stream)?;
         }
         Ok(())
     }

@@ -5,10 +5,11 @@
 //! of a table goes into a path.
 //!
 //! `rows` picks each partition's rows, `manifest` reads and writes the manifest, and `staging` makes
-//! the folders appear only once all are complete.
+//! the folders appear only once all are complete. `shares` deals them to any number of ranks.
 
 mod manifest;
 mod rows;
+pub(super) mod shares;
 mod staging;
 
 use std::path::{Path, PathBuf};

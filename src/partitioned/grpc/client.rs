@@ -44,7 +44,9 @@ use crate::simd::copy::{STREAM_BYTES, copy_past_cache};
 pub(super) struct OwnedCall {
     table: u32,
     ids: Vec<i64>,
+    may_be_absent: bool,
     row_bytes: usize,
+    /// The rows, and then if ids may be absent, a byte for each.
     rows: Scratch,
     start: Instant,
     timeout: Duration,
@@ -54,11 +56,13 @@ impl OwnedCall {
     pub(super) fn new(call: &FetchCall) -> Result<Self> {
         let mut ids = memory::zeroed(call.ids.len(), "ids")?;
         ids.copy_from_slice(call.ids);
+        let bytes_per_id = call.row_bytes + usize::from(call.may_be_absent);
         Ok(Self {
             table: call.table as u32,
             ids,
+            may_be_absent: call.may_be_absent,
             row_bytes: call.row_bytes,
-            rows: Scratch::new(call.ids.len().saturating_mul(call.row_bytes))?,
+            rows: Scratch::new(call.ids.len().saturating_mul(bytes_per_id))?,
             start: Instant::now(),
             timeout: call.timeout,
         })
@@ -136,7 +140,8 @@ impl PeerClient {
     async fn send(&self, call: &mut OwnedCall) -> Result<()> {
         let time_left = call.time_left();
         let row_bytes = call.row_bytes;
-        let mut rest = &mut call.rows[..];
+        let may_be_absent = call.may_be_absent;
+        let (mut rest, mut rest_held) = call.rows.split_at_mut(call.ids.len() * row_bytes);
         let copy = match rest.len() >= STREAM_BYTES {
             true => copy_past_cache,
             false => |from: &[u8], to: &mut [u8]| to.copy_from_slice(from),
@@ -148,9 +153,11 @@ impl PeerClient {
             .max_decoding_message_size(CHUNK_BYTES.max(row_bytes) + 16);
         for ids in call.ids.chunks(MAX_IDS) {
             let mut missing = rest.split_off_mut(..ids.len() * row_bytes).expect("it has room");
+            let mut held = rest_held.split_off_mut(..ids.len()).unwrap_or_default();
             let permit = unanswered.clone().acquire_owned().await;
             let ids = memory::collect(ids.iter().copied(), "a request")?;
-            let mut request = tonic::Request::new(FetchRequest { table: call.table, ids });
+            let mut request =
+                tonic::Request::new(FetchRequest { table: call.table, ids, may_be_absent });
             request.metadata_mut().insert(TOKEN_KEY, self.token.clone());
             let mut client = client.clone();
             // A task of its own, so that it outlives a cancel.
@@ -163,11 +170,13 @@ impl PeerClient {
             let Ok(answer) = answer else { return std::future::pending().await };
             let mut replies = answer.map_err(error_of)?.into_inner();
             while let Some(reply) = replies.message().await.map_err(error_of)? {
-                let target = missing.split_off_mut(..reply.rows.len());
+                let unfilled = if missing.is_empty() { &mut held } else { &mut missing };
+                let target = unfilled.split_off_mut(..reply.rows.len());
                 let target = target.ok_or_else(|| error!(Peer, "its reply is too long"))?;
                 copy(&reply.rows, target);
             }
-            ensure!(missing.is_empty(), Peer, "its reply lacks {} bytes", missing.len());
+            let lacking = missing.len() + held.len();
+            ensure!(lacking == 0, Peer, "its reply lacks {lacking} bytes");
         }
         Ok(())
     }

@@ -37,7 +37,7 @@ use crate::host::sockets::{self, RegisteredSocket, SocketRegistration};
 use crate::host::{descriptor, memory, parallel};
 use crate::partitioned::catalog::Catalog;
 use crate::partitioned::credentials::Credentials;
-use crate::table::Form;
+use crate::table::ABSENT;
 
 /// Protobuf lets a caller send ids unpacked, each with a byte before it.
 const MAX_REQUEST_BYTES: usize = MAX_IDS * (1 + size_of::<i64>()) + 16;
@@ -269,7 +269,7 @@ impl Rows for FetchServer {
         &self,
         request: Request<FetchRequest>,
     ) -> tonic::Result<Response<Self::FetchStream>> {
-        let FetchRequest { table: position, ids } = request.into_inner();
+        let FetchRequest { table: position, ids, may_be_absent } = request.into_inner();
         self.activity.requests.fetch_add(1, Ordering::Relaxed);
         if ids.len() > MAX_IDS {
             let message = format!("the request has {} ids, but the limit is {MAX_IDS}", ids.len());
@@ -278,13 +278,17 @@ impl Rows for FetchServer {
         let table = self.catalog.tables.get(position as usize);
         let table =
             table.ok_or_else(|| Status::invalid_argument(format!("no table {position}")))?;
-        let rows = table.rows_for_peer(&ids).map_err(status)?;
+        let rows = table.rows_for_peer(&ids, may_be_absent).map_err(status)?;
         self.catalog.counters.served.add(rows.len());
         let row_bytes = table.stored_row_bytes();
         let store = table.store.clone();
         let in_progress = self.activity.replies.clone();
         // Each message is read when the connection has room for it.
         let chunk_rows = (CHUNK_BYTES / row_bytes.max(1)).max(1);
+        let held = may_be_absent.then(|| {
+            let held = Vec::from_iter(rows.iter().map(|&row| u8::from(row != ABSENT)));
+            Ok(FetchReply { rows: held.into() })
+        });
         let mut brought = 0;
         let replies = parallel::ranges(rows.len(), chunk_rows).map(move |chunk| {
             let _held_by_the_stream = &in_progress;
@@ -293,9 +297,9 @@ impl Rows for FetchServer {
                 store.bring_now(&rows[chunk.start..brought]).map_err(status)?;
             }
             let mut out = memory::zeroed(chunk.len() * row_bytes, "a reply").map_err(status)?;
-            store.read(&rows[chunk], Form::Stored, &mut out).map_err(status)?;
+            store.read_found(&rows[chunk], &mut out).map_err(status)?;
             Ok(FetchReply { rows: out.into() })
         });
-        Ok(Response::new(Box::pin(tokio_stream::iter(replies))))
+        Ok(Response::new(Box::pin(tokio_stream::iter(replies.chain(held)))))
     }
 }

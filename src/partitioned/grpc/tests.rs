@@ -41,7 +41,7 @@ impl Caller {
         table: u32,
         ids: usize,
     ) -> tonic::Result<Streaming<FetchReply>> {
-        self.send(token, FetchRequest { table, ids: vec![1; ids] }).await
+        self.send(token, FetchRequest { table, ids: vec![1; ids], may_be_absent: false }).await
     }
 
     async fn send(
@@ -106,7 +106,9 @@ fn a_request_that_is_too_long_or_names_no_table_is_refused() {
         for too_many in [MAX_IDS + 1, 2 * MAX_IDS] {
             assert_eq!(caller.call(token, 0, too_many).await.unwrap_err().code(), Code::OutOfRange);
         }
-        let absent = caller.send(token, FetchRequest { table: 0, ids: vec![0, 2] }).await;
+        let absent = caller
+            .send(token, FetchRequest { table: 0, ids: vec![0, 2], may_be_absent: false })
+            .await;
         assert_eq!(absent.unwrap_err().code(), Code::NotFound);
         assert_eq!(caller.call(token, 1, 1).await.unwrap_err().code(), Code::InvalidArgument);
         let first = caller.call(token, 0, MAX_IDS).await.unwrap().message().await.unwrap();
@@ -135,7 +137,11 @@ fn a_connection_has_only_so_many_requests_in_progress() {
 fn fuzz_fetch_requests() {
     let caller = Caller::new();
     let runtime = Builder::new_current_thread().enable_all().build().unwrap();
-    let seeds = [vec![], vec![1], vec![0, 1, 1, 0]].map(|ids| FetchRequest { table: 0, ids });
+    let seeds = [vec![], vec![1], vec![0, 1, 1, 0]].map(|ids| FetchRequest {
+        table: 0,
+        ids,
+        may_be_absent: false,
+    });
     crate::fuzz::run(&seeds.map(|request| request.encode_to_vec()), |input| {
         let request = FetchRequest::decode(input).map_err(|cause| error!(BadFormat, "{cause}"))?;
         let held = request.table == 0 && request.ids.iter().all(|id| (0..2).contains(id));

@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::cuda::Kernel;
 use crate::dtype::DType;
-use crate::table::codec::Codec;
+use crate::table::format::{GpuTarget, RowFormat, StoredValues};
 
 static GATHER: &str = include_str!("../../../kernels/gather.ptx");
 static ORDER: &str = include_str!("../../../kernels/order.ptx");
@@ -23,9 +23,10 @@ pub(super) fn gather_kernels() -> [Kernel; 5] {
     names.map(|name| Kernel { ptx: GATHER, name, threads: THREADS })
 }
 
-/// By the values that a lane decodes at once: 1 or 4.
-pub(super) fn decode_kernels() -> [Kernel; 2] {
-    [c"decode_1", c"decode_4"].map(|name| Kernel { ptx: GATHER, name, threads: THREADS })
+/// By what a lane converts at once: any one value, four of 16 or 8 bits, or four float32.
+pub(super) fn decode_kernels() -> [Kernel; 3] {
+    let names = [c"decode_1", c"decode_4", c"decode_4_floats"];
+    names.map(|name| Kernel { ptx: GATHER, name, threads: THREADS })
 }
 
 pub(super) fn sort_kernels() -> [Kernel; 3] {
@@ -75,6 +76,8 @@ pub(super) struct TableArguments {
     pub(super) map_kind: u64,
     pub(super) map: u64,
     pub(super) map_length: u64,
+    pub(super) selection: u64,
+    pub(super) selected_rows: u64,
     pub(super) hot_rows: u64,
     pub(super) hot_ranks: u64,
     pub(super) hot_parts: u64,
@@ -98,29 +101,48 @@ impl IdArguments {
     }
 }
 
+/// The `storage` of a [`Decoding`].
+pub(super) const STORED_AS_IS: u64 = 0;
+pub(super) const STORED_F16: u64 = 1;
+pub(super) const STORED_BF16: u64 = 2;
+pub(super) const STORED_INT8: u64 = 3;
+pub(super) const STORED_F32: u64 = 4;
+const STORED_F64: u64 = 5;
+
 /// All zeros for rows that are copied as they are.
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub(super) struct Decoding {
     pub(super) storage: u64,
+    table_dtype: u64,
     dtype: u64,
     pub(super) values: u64,
     pub(super) row_bytes: u64,
 }
 
-impl From<Option<&Codec>> for Decoding {
-    fn from(codec: Option<&Codec>) -> Self {
-        codec.map_or_else(Self::default, |codec| Self {
-            storage: codec.storage() as u64,
-            dtype: match codec.dtype() {
-                DType::F32 => 0,
-                DType::F64 => 1,
-                DType::F16 => 2,
-                _ => 3,
-            },
-            values: codec.values() as u64,
-            row_bytes: codec.row_bytes() as u64,
-        })
+impl From<&RowFormat> for Decoding {
+    fn from(format: &RowFormat) -> Self {
+        let code = |dtype| match dtype {
+            DType::F32 => 0,
+            DType::F64 => 1,
+            DType::F16 => 2,
+            _ => 3,
+        };
+        let (storage, table_dtype) = match format.stored {
+            _ if !format.converts() || format.values == 0 => return Self::default(),
+            StoredValues::Plain(DType::F16) => (STORED_F16, DType::F16),
+            StoredValues::Plain(DType::BF16) => (STORED_BF16, DType::BF16),
+            StoredValues::Plain(DType::F32) => (STORED_F32, DType::F32),
+            StoredValues::Plain(dtype) => (STORED_F64, dtype),
+            StoredValues::Int8(dtype) => (STORED_INT8, dtype),
+        };
+        Self {
+            storage,
+            table_dtype: code(table_dtype),
+            dtype: code(format.dtype),
+            values: format.values as u64,
+            row_bytes: format.row_bytes() as u64,
+        }
     }
 }
 
@@ -130,6 +152,8 @@ pub(super) struct GatherArguments {
     pub(super) table: TableArguments,
     pub(super) ids: IdArguments,
     pub(super) out: u64,
+    pub(super) out_stride: u64,
+    fill: [u64; 2],
     pub(super) tile: u64,
     pub(super) order: u64,
     pub(super) staging: u64,
@@ -137,6 +161,31 @@ pub(super) struct GatherArguments {
     pub(super) fault: u64,
     pub(super) hits: u64,
     pub(super) codec: Decoding,
+}
+
+impl GatherArguments {
+    pub(super) fn new(table: TableArguments, ids: IdArguments, out: &GpuTarget) -> Self {
+        Self {
+            table,
+            ids,
+            out: out.address,
+            out_stride: out.stride as u64,
+            fill: bytemuck::cast(out.format.fill.unwrap_or_default()),
+            codec: (&out.format).into(),
+            ..Self::default()
+        }
+    }
+
+    /// The same job for `count` of its ids, from `position` on.
+    pub(super) fn part(&self, position: usize, count: usize) -> Self {
+        let first = self.ids.first.wrapping_add_signed(position as i64 * self.ids.stride);
+        Self {
+            ids: IdArguments { first, count: count as u64, ..self.ids },
+            out: self.out + position as u64 * self.out_stride,
+            first_position: self.first_position + position as u64,
+            ..*self
+        }
+    }
 }
 
 #[repr(C)]

@@ -17,6 +17,7 @@ use crate::error::{Error, Result, ensure, error};
 use crate::host::{arrays, parallel};
 use crate::table::Table;
 use crate::table::codec::Form;
+use crate::table::format::{ABSENT, GpuTarget, RowFormat};
 use crate::table::id_map::check_row_numbers;
 
 impl Table {
@@ -24,6 +25,7 @@ impl Table {
     pub(in crate::table) fn gather_to_gpu(
         &self,
         ids: &Input,
+        format: &RowFormat,
         out: &DeviceArray,
         stream: Stream,
     ) -> Result<()> {
@@ -31,13 +33,13 @@ impl Table {
             Input::Host(ids) => ids.shape(),
             Input::Device(ids) => ids.shape(),
         };
-        let address = self.gpu_target(&[shape, self.row_shape()].concat(), out)?;
+        let target = self.gpu_target(&[shape, self.row_shape()].concat(), format, out)?;
         let context = out.gpu.enter()?;
         match ids {
             Input::Host(ids) => {
                 let ids = arrays::ids(ids)?;
-                let rows = self.rows_of(&ids, shape)?;
-                self.read_to_gpu(&context, &rows, Form::Decoded, address, stream)
+                let rows = self.rows_of(&ids, shape, format)?;
+                self.read_to_gpu(&context, &rows, &target, stream)
             }
             Input::Device(ids) => {
                 ensure!(
@@ -47,34 +49,39 @@ impl Table {
                     ids.gpu.ordinal,
                     out.gpu.ordinal
                 );
-                let overlap_start = ids.span().start.max(out.span().start);
-                let overlap_end = ids.span().end.min(out.span().end);
-                ensure!(overlap_start >= overlap_end, InvalidArgument, "out overlaps ids");
-                self.gather_by_gpu_ids(&context, ids, address, stream)
+                let overlaps = ids.footprint().overlaps(&out.footprint());
+                ensure!(!overlaps, InvalidArgument, "out overlaps ids");
+                self.gather_by_gpu_ids(&context, ids, &target, stream)
             }
         }
     }
 
-    /// The address of `out`, after a check that it can take a result of that shape from this table.
-    pub(crate) fn gpu_target(&self, shape: &[usize], out: &DeviceArray) -> Result<u64> {
-        let dtype = self.dtype();
-        let address = out.output_address(dtype, shape)?;
+    /// Where the rows go, after a check that `out` can take a result of that shape from this table.
+    pub(crate) fn gpu_target(
+        &self,
+        shape: &[usize],
+        format: &RowFormat,
+        out: &DeviceArray,
+    ) -> Result<GpuTarget> {
+        let dtype = format.dtype;
+        let stride = out.output_stride(dtype, shape, self.row_shape().len())?;
+        let address = out.span().start;
         self.ensure_apart(out.span(), "out")?;
         ensure!(
-            self.codec.is_none() || address.is_multiple_of(dtype.size() as u64),
+            !format.converts() || address.is_multiple_of(dtype.size() as u64),
             InvalidArgument,
             "out is not aligned for {dtype}"
         );
-        Ok(address)
+        Ok(GpuTarget { address, stride, format: *format })
     }
 
-    /// [`Self::read`] into the memory at `out` on the current GPU, queued on `stream`.
+    /// [`Self::read`] into memory of the current GPU, queued on `stream`. Where the format fills
+    /// rows, a number may be [`ABSENT`].
     pub(crate) fn read_to_gpu(
         &self,
         context: &Context,
         rows: &[i64],
-        form: Form,
-        out: u64,
+        out: &GpuTarget,
         stream: Stream,
     ) -> Result<()> {
         if rows.is_empty() {
@@ -89,8 +96,10 @@ impl Table {
         copy.copy_from_slice(rows);
         // The caller's memory may change at any time; this copy cannot.
         let rows = &*copy;
-        check_row_numbers(rows, self.len(), self.kind)?;
-        self.shards.ensure_rows_unchanged(rows)?;
+        if !out.format.fills() {
+            check_row_numbers(rows, self.len(), self.kind)?;
+        }
+        self.shards.ensure_rows_unchanged(&self.shard_rows(rows)?)?;
         // A kernel reads the numbers in place, unless a sort would read them again and again.
         let on_gpu;
         if view.sorts(rows.len() as u64) {
@@ -98,11 +107,11 @@ impl Table {
             context.send_pinned(on_gpu.address, address, bytes, stream)?;
             address = on_gpu.address;
         }
-        let mut job = view.job(IdArguments::packed(address, rows.len()), out, self.decoder(form));
+        let mut job = view.job(IdArguments::packed(address, rows.len()), out);
         job.table.map_kind = NO_ID_MAP;
         match view.bytes(Tier::Staged) {
             0 => view.launch(context, job, stream, false),
-            _ => self.stage(context, &view, job, form, &|i| Some(rows[i]), stream),
+            _ => self.stage(context, &view, job, &|i| rows[i], stream),
         }
     }
 
@@ -110,7 +119,7 @@ impl Table {
         &self,
         context: &Context,
         ids: &DeviceArray,
-        out: u64,
+        out: &GpuTarget,
         stream: Stream,
     ) -> Result<()> {
         arrays::ensure_id_dtype("ids", ids.dtype())?;
@@ -134,12 +143,14 @@ impl Table {
         let unsigned = ids.dtype().is_unsigned();
         let arguments =
             IdArguments { first, stride: stride as i64, width, unsigned: unsigned.into(), count };
-        let mut job = view.job(arguments, out, self.codec());
-        let shape = Vec::from_iter([0].into_iter().chain(ids.shape().iter().skip(1).copied()));
-        let own_stream = (!capturing).then_some(stream);
-        (job.fault, job.first_position) =
-            view.reports.record(context, own_stream, IdBatch { shape, unsigned })?;
-        self.gpu_views.note_unchecked_ids();
+        let mut job = view.job(arguments, out);
+        if !out.format.fills() {
+            let shape = Vec::from_iter([0].into_iter().chain(ids.shape().iter().skip(1).copied()));
+            let own_stream = (!capturing).then_some(stream);
+            (job.fault, job.first_position) =
+                view.reports.record(context, own_stream, IdBatch { shape, unsigned })?;
+            self.gpu_views.note_unchecked_ids();
+        }
         if view.bytes(Tier::Staged) == 0 {
             return view.launch(context, job, stream, capturing);
         }
@@ -147,25 +158,26 @@ impl Table {
         let copy = ids.download(stream)?;
         let ids = arrays::ids(copy.array())?;
         self.ensure_id_map_unchanged()?;
-        let row_at = |i: usize| self.row_of(i.into(), ids[i]).ok();
-        self.stage(context, &view, job, Form::Decoded, &row_at, stream)
+        let row_at = |i: usize| self.row_of(i.into(), ids[i]).unwrap_or(ABSENT);
+        self.stage(context, &view, job, &row_at, stream)
     }
 
     /// Runs the job in pieces, for each of which the host first copies the rows that the GPU
-    /// cannot read into pinned memory. `row_at` gives the row at a position, if its id is good.
+    /// cannot read into pinned memory. `row_at` gives the row at a position, or [`ABSENT`].
     fn stage(
         &self,
         context: &Context,
         view: &GpuView,
         job: GatherArguments,
-        form: Form,
-        row_at: &dyn Fn(usize) -> Option<i64>,
+        row_at: &dyn Fn(usize) -> i64,
         stream: Stream,
     ) -> Result<()> {
         let bytes = self.shards.row_bytes();
-        let is_staged = |&row: &i64| view.is_staged(row as usize, &self.placement);
+        let is_staged = |&row: &i64| {
+            row != ABSENT && view.is_staged(self.shard_row(row as usize), &self.placement)
+        };
         for piece in parallel::ranges(job.ids.count as usize, staged_rows(bytes)) {
-            let staged = |i| Some((i - piece.start, row_at(i).filter(is_staged)?));
+            let staged = |i| Some((i - piece.start, Some(row_at(i)).filter(is_staged)?));
             let (positions, rows): (Vec<_>, Vec<_>) = piece.clone().filter_map(staged).unzip();
             let mut staging = context.staging(piece.len() * bytes, stream)?;
             let buffer = staging.bytes_mut();
@@ -177,14 +189,8 @@ impl Table {
                     buffer.copy_within(packed * bytes..(packed + 1) * bytes, position * bytes);
                 }
             }
-            let first = job.ids.first.wrapping_add_signed(piece.start as i64 * job.ids.stride);
-            let part = GatherArguments {
-                ids: IdArguments { first, count: piece.len() as u64, ..job.ids },
-                out: job.out + (piece.start * self.row_bytes_as(form)) as u64,
-                staging: staging.address,
-                first_position: job.first_position + piece.start as u64,
-                ..job
-            };
+            let mut part = job.part(piece.start, piece.len());
+            part.staging = staging.address;
             view.launch(context, part, stream, false)?;
         }
         Ok(())
@@ -197,7 +203,13 @@ impl Table {
             self.ensure_unchanged()?;
             self.ensure_id_map_unchanged()?;
             self.shards.prepare_lookups()?;
-            GpuView::new(context, &self.shards, &self.placement, self.id_map.as_ref())
+            GpuView::new(
+                context,
+                &self.shards,
+                self.selection.as_ref(),
+                &self.placement,
+                self.id_map(),
+            )
         })
     }
 

@@ -5,7 +5,6 @@
 use super::arguments::{self, BUCKETS, Decoding, GatherArguments, SortArguments, THREADS, WARP};
 use crate::cuda::{Context, Kernel, Stream};
 use crate::error::Result;
-use crate::simd::Storage;
 
 /// Bytes of rows that pass through the host at a time.
 const STAGED_BYTES: usize = 8 << 20;
@@ -53,15 +52,21 @@ pub(super) fn sort(
 /// The widest kernel that the addresses allow, and the loads that it makes for one row.
 fn choose_kernel(job: &GatherArguments, misalignment: u64) -> (Kernel, u64) {
     let Decoding { storage, values, row_bytes, .. } = job.codec;
-    if storage == 0 {
-        let width = (misalignment | job.out | 16).trailing_zeros();
+    let out_misalignment = job.out | job.out_stride;
+    if storage == arguments::STORED_AS_IS {
+        let width = (misalignment | out_misalignment | 16).trailing_zeros();
         return (arguments::gather_kernels()[width as usize], job.table.row_bytes >> width);
     }
-    let load_bytes = if storage == Storage::Int8 as u64 { 4 } else { 8 };
+    let [one, four, four_floats] = arguments::decode_kernels();
+    let (kernel, load_bytes) = match storage {
+        arguments::STORED_INT8 => (four, 4),
+        arguments::STORED_F16 | arguments::STORED_BF16 => (four, 8),
+        arguments::STORED_F32 => (four_floats, 16),
+        _ => return (one, values),
+    };
     let store_bytes = 4 * row_bytes / values;
-    let [one, four] = arguments::decode_kernels();
-    match (values % 4, misalignment % load_bytes, job.out % store_bytes.min(16)) {
-        (0, 0, 0) => (four, values / 4),
+    match (values % 4, misalignment % load_bytes, out_misalignment % store_bytes.min(16)) {
+        (0, 0, 0) => (kernel, values / 4),
         _ => (one, values),
     }
 }

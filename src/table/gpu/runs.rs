@@ -7,7 +7,7 @@ use super::arguments::{GatherArguments, IdArguments, Segment, TableArguments, Ti
 use super::launch;
 use crate::cuda::{Context, Stream};
 use crate::error::Result;
-use crate::table::codec::Codec;
+use crate::table::format::GpuTarget;
 
 /// Rows that lie end to end, in memory that the current GPU can read.
 #[derive(Clone, Copy)]
@@ -16,17 +16,16 @@ pub(crate) struct GpuRun {
     pub(crate) rows: usize,
 }
 
-/// Queues a copy to `out` of the numbered `rows`, which count through the runs and must exist.
-/// They are decoded if there is a `codec`.
+/// Queues a copy to `out` of the numbered `rows`, which count through the runs. Any other number
+/// gets the row of an absent id.
 pub(crate) fn gather_runs(
     context: &Context,
     runs: &[GpuRun],
-    row_bytes: usize,
-    codec: Option<&Codec>,
     rows: &[i64],
-    out: u64,
+    out: &GpuTarget,
     stream: Stream,
 ) -> Result<()> {
+    let row_bytes = out.format.stored_row_bytes();
     if rows.is_empty() || row_bytes == 0 {
         return Ok(());
     }
@@ -48,13 +47,8 @@ pub(crate) fn gather_runs(
         segment_count: segments.len() as u64,
         ..TableArguments::default()
     };
-    let job = GatherArguments {
-        table,
-        ids: IdArguments::packed(staging.address + head as u64, rows.len()),
-        out,
-        codec: codec.into(),
-        ..GatherArguments::default()
-    };
+    let ids = IdArguments::packed(staging.address + head as u64, rows.len());
+    let job = GatherArguments::new(table, ids, out);
     let misalignment = segments.iter().fold(table.row_bytes, |bits, segment| bits | segment.base);
     launch::gather(context, job, misalignment, stream)
 }

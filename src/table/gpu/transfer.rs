@@ -18,6 +18,7 @@ use crate::host::shared::SharedMemory;
 use crate::host::{interrupt, memory, parallel};
 use crate::table::Table;
 use crate::table::codec::Codec;
+use crate::table::format::GpuTarget;
 use crate::table::shard::{Lender, Place, Shard};
 use crate::table::shards::{Shards, row_bytes};
 
@@ -41,18 +42,16 @@ fn download(shard: &Shard, allocation: &IpcAllocation, rows: &[i64], out: &mut [
         let start = head.len().next_multiple_of(16);
         let mut staging = context.staging(start + out.len(), stream.get())?;
         staging.bytes_mut()[..head.len()].copy_from_slice(&head);
-        let job = GatherArguments {
-            table: TableArguments {
-                rows: shard.rows() as u64,
-                row_bytes: row_bytes as u64,
-                segments: staging.address,
-                segment_count: 1,
-                ..TableArguments::default()
-            },
-            ids: IdArguments::packed(staging.address + size_of::<Segment>() as u64, rows.len()),
-            out: staging.address + start as u64,
-            ..GatherArguments::default()
+        let table = TableArguments {
+            rows: shard.rows() as u64,
+            row_bytes: row_bytes as u64,
+            segments: staging.address,
+            segment_count: 1,
+            ..TableArguments::default()
         };
+        let ids = IdArguments::packed(staging.address + size_of::<Segment>() as u64, rows.len());
+        let target = GpuTarget::bytes(staging.address + start as u64, row_bytes);
+        let job = GatherArguments::new(table, ids, &target);
         launch::gather(&context, job, misalignment, stream.get())?;
         context.wait(stream.get())?;
         out.copy_from_slice(&staging.bytes_mut()[start..][..out.len()]);
@@ -70,8 +69,13 @@ pub(crate) struct GpuShard {
 
 impl Table {
     /// The shards that are on GPUs, in order. It does not call CUDA if there are none.
+    ///
+    /// A selection has none, since its rows lie in no runs. The host reads them instead.
     pub(crate) fn gpu_shards(&self) -> Result<Vec<GpuShard>> {
         let mut found = Vec::new();
+        if self.selection.is_some() {
+            return Ok(found);
+        }
         for (shard, first) in self.shards.current().iter() {
             let Some(allocation) = shard.gpu_allocation() else { continue };
             let (gpu, start) = reader_of(allocation)?;

@@ -15,9 +15,10 @@ use super::segments::Backing;
 use crate::cuda::{Context, DeviceMemory, Gpu, Stream, ipc};
 use crate::error::Result;
 use crate::host::log::fallback;
-use crate::table::codec::Codec;
+use crate::table::format::GpuTarget;
 use crate::table::id_map::IdMap;
 use crate::table::placement::{HotRows, Placement};
+use crate::table::selection::Selection;
 use crate::table::shards::Shards;
 
 /// From this many ids on, sorting the reads of host rows is taken to be worth three more launches.
@@ -59,6 +60,7 @@ impl GpuView {
     pub(super) fn new(
         context: &Context,
         shards: &Shards,
+        selection: Option<&Selection>,
         placement: &Placement,
         id_map: Option<&IdMap>,
     ) -> Result<Self> {
@@ -75,7 +77,7 @@ impl GpuView {
         };
         let hot = placement.hot.as_ref().filter(|_| !hot_parts.is_empty());
         let reaches_all_hot = hot.is_some() && hot_parts.iter().all(|part| part.base != 0);
-        let all_are_hot = reaches_all_hot && hot.is_some_and(|hot| hot.rows == shards.len());
+        let all_are_hot = reaches_all_hot && hot.is_some_and(|hot| hot.has_all(shards.len()));
         let segments = if all_are_hot || shards.row_bytes() == 0 {
             // No byte is ever read through this one.
             vec![Segment::new(0, 0, 0, Tier::Local)]
@@ -85,8 +87,13 @@ impl GpuView {
 
         const LAYOUT: &str = "a table's layout";
         let ranks = hot.map(HotRows::rank_bytes).unwrap_or_default();
+        // The kernel needs an address for a selection of no rows too.
+        let selected =
+            selection.map_or(&[][..], |all| if all.len() == 0 { &[-1] } else { all.shard_rows() });
         let table = TableArguments {
             rows: shards.len() as u64,
+            selection: backing.upload(context, bytemuck::cast_slice(selected), "a selection")?,
+            selected_rows: selected.len() as u64,
             row_bytes: shards.row_bytes() as u64,
             segments: backing.upload(context, bytemuck::cast_slice(&segments), LAYOUT)?,
             segment_count: segments.len() as u64,
@@ -150,7 +157,7 @@ impl GpuView {
         self.tier_bytes[tier as usize]
     }
 
-    /// Whether the kernel will look for this row in the staging buffer. See `locate` there.
+    /// Whether the kernel will look for this row of the shards in the staging buffer. See `locate` there.
     pub(super) fn is_staged(&self, row: usize, placement: &Placement) -> bool {
         let rank = placement.hot.as_ref().map_or(row, |hot| hot.rank_of(row));
         if rank < self.table.hot_rows as usize
@@ -168,15 +175,10 @@ impl GpuView {
     }
 
     /// The arguments of a gather over this view.
-    pub(super) fn job(&self, ids: IdArguments, out: u64, codec: Option<&Codec>) -> GatherArguments {
-        GatherArguments {
-            table: self.table,
-            ids,
-            out,
-            hits: self.reports.counters.address,
-            codec: codec.into(),
-            ..GatherArguments::default()
-        }
+    pub(super) fn job(&self, ids: IdArguments, out: &GpuTarget) -> GatherArguments {
+        let mut job = GatherArguments::new(self.table, ids, out);
+        job.hits = self.reports.counters.address;
+        job
     }
 
     pub(super) fn launch(

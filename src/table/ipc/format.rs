@@ -42,6 +42,10 @@ pub(crate) enum SectionTag {
     Codec,
     CachedRows,
     CacheSlots,
+    Selection,
+    IdText,
+    IdOffsets,
+    IdBuckets,
 }
 
 #[derive(Serialize, Deserialize)]

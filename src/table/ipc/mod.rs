@@ -1,7 +1,7 @@
 //! IPC handles: short byte strings from which another process maps the same rows.
 //!
 //! A handle names each place that holds rows, and has a section for each part of the table: its
-//! shards, its codec, its id map and its faster tiers. `format` has the bytes of a handle, and
+//! shards, its selection, its codec, its ids and its faster tiers. `format` has the bytes of a handle, and
 //! `places` how another process reaches what one names.
 
 mod format;
@@ -14,12 +14,18 @@ pub(crate) use self::format::{Exporter, Importer, SectionTag, descriptors, is_li
 use super::Table;
 use super::codec::Codec;
 use super::id_map::{IdMap, IdMapKind};
+use super::ids::Ids;
 use super::kind::HandleKind;
 use super::placement::{HostCache, HotRows, Placement};
+use super::selection::Selection;
 use super::shards::Shards;
 use super::store::Store;
+use super::string_ids::StringIds;
 use super::tensor::Tensor;
 use crate::error::{Result, ensure};
+
+const STRING_ID_TAGS: [SectionTag; 3] =
+    [SectionTag::IdText, SectionTag::IdOffsets, SectionTag::IdBuckets];
 
 impl Exporter {
     /// Adds the rows of a plain tensor as the handle's own.
@@ -44,10 +50,11 @@ impl Table {
         if let Some(codec) = &self.codec {
             exporter.add_record(SectionTag::Codec, &codec.record());
         }
-        if let Some(id_map) = &self.id_map {
-            let is_sparse = id_map.kind() == IdMapKind::Sparse;
-            let tag = if is_sparse { SectionTag::SparseMap } else { SectionTag::DenseMap };
-            exporter.add(tag, id_map.entries())?;
+        if let Some(selection) = &self.selection {
+            exporter.add(SectionTag::Selection, selection.entries())?;
+        }
+        if let Some(ids) = &self.ids {
+            export_ids(ids, &mut exporter)?;
         }
         if let Some(resident) = &self.placement.resident {
             exporter.add(SectionTag::GpuRows, resident)?;
@@ -67,13 +74,10 @@ impl Table {
     fn import(kind: HandleKind, handle: &[u8], passed: &[RawFd]) -> Result<Arc<Self>> {
         let importer = Importer::new(handle, kind, passed)?;
         let shards = importer.own_shards()?;
-        let id_map = if let Some(entries) = importer.shards(SectionTag::DenseMap)? {
-            Some(IdMap::from_dense(Arc::new(entries), shards.len())?)
-        } else if let Some(entries) = importer.shards(SectionTag::SparseMap)? {
-            Some(IdMap::from_sparse(Arc::new(entries), shards.len())?)
-        } else {
-            None
-        };
+        let selection = importer.shards(SectionTag::Selection)?;
+        let selection =
+            selection.map(|entries| Selection::from_entries(entries, &shards)).transpose()?;
+        let ids = import_ids(&importer, selection.as_ref().map_or(shards.len(), Selection::len))?;
         let placement = Placement {
             resident: importer.shards(SectionTag::GpuRows)?.map(Arc::new),
             hot: import_hot_rows(&importer)?,
@@ -86,9 +90,7 @@ impl Table {
         };
         let is_whole = match kind {
             HandleKind::Store => !shards.has_gpu_shards() && placement.fits(&shards),
-            _ => {
-                id_map.is_none() && placement.cache.is_none() && placement.copies().next().is_none()
-            }
+            _ => ids.is_none() && placement.cache.is_none() && placement.copies().next().is_none(),
         };
         ensure!(
             is_whole,
@@ -101,7 +103,11 @@ impl Table {
             }
             None => None,
         };
-        let table = Self { id_map, placement, ..Self::new(kind, Arc::new(shards), codec) };
+        let table = Self {
+            ids,
+            placement: Arc::new(placement),
+            ..Self::new(kind, Arc::new(shards), codec, selection)
+        };
         table.ensure_alive()?;
         Ok(Arc::new(table))
     }
@@ -119,6 +125,34 @@ impl Store {
     pub(crate) fn import(handle: &[u8], passed: &[RawFd]) -> Result<Self> {
         Table::import(HandleKind::Store, handle, passed).map(Self)
     }
+}
+
+fn export_ids(ids: &Ids, exporter: &mut Exporter) -> Result<()> {
+    match ids {
+        Ids::Integers(id_map) => {
+            let is_sparse = id_map.kind() == IdMapKind::Sparse;
+            let tag = if is_sparse { SectionTag::SparseMap } else { SectionTag::DenseMap };
+            exporter.add(tag, id_map.entries())
+        }
+        Ids::Strings(StringIds { text, offsets, buckets }) => {
+            let mut parts = STRING_ID_TAGS.into_iter().zip([text, offsets, buckets]);
+            parts.try_for_each(|(tag, part)| exporter.add(tag, part))
+        }
+    }
+}
+
+fn import_ids(importer: &Importer, rows: usize) -> Result<Option<Ids>> {
+    if let Some(entries) = importer.shards(SectionTag::DenseMap)? {
+        return Ok(Some(Ids::Integers(IdMap::from_dense(Arc::new(entries), rows)?)));
+    }
+    if let Some(entries) = importer.shards(SectionTag::SparseMap)? {
+        return Ok(Some(Ids::Integers(IdMap::from_sparse(Arc::new(entries), rows)?)));
+    }
+    let [text, offsets, buckets] = STRING_ID_TAGS.map(|tag| importer.shards(tag));
+    let (Some(text), Some(offsets), Some(buckets)) = (text?, offsets?, buckets?) else {
+        return Ok(None);
+    };
+    Ok(Some(Ids::Strings(StringIds::from_exported([text, offsets, buckets], rows)?)))
 }
 
 fn export_hot_rows(hot: &HotRows, exporter: &mut Exporter) -> Result<()> {

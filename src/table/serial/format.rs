@@ -23,10 +23,11 @@ use crate::error::{Result, ensure, error};
 use crate::host::mapped_file::{FileIdentity, MappedFile};
 use crate::host::shared::SharedMemory;
 use crate::host::{interrupt, memory};
-use crate::table::codec::CodecRecord;
+use crate::table::codec::{CodecRecord, Form};
 use crate::table::kind::HandleKind;
 use crate::table::shard::{Place, Shard};
 use crate::table::shards::{Shards, row_bytes};
+use crate::table::tensor::Tensor;
 
 const MAGIC: &[u8] = b"RFS";
 const VERSION: u8 = 1;
@@ -49,6 +50,9 @@ pub(super) enum Role {
     Rows,
     Id2Index,
     Ids,
+    Selection,
+    IdText,
+    IdOffsets,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -128,7 +132,7 @@ pub(super) struct Serializer<'a> {
     header: SerialHeader,
     /// The position of each file in `header.files`, by its path.
     known: HashMap<Vec<u8>, usize>,
-    held: Vec<(&'a Shards, Range<usize>)>,
+    held: Vec<(&'a Tensor, Range<usize>)>,
 }
 
 impl<'a> Serializer<'a> {
@@ -137,13 +141,34 @@ impl<'a> Serializer<'a> {
         Self { header, known: HashMap::new(), held: Vec::new() }
     }
 
-    pub(super) fn add(&mut self, role: Role, shards: &'a Shards) -> Result<()> {
+    /// Adds the tensor's rows as they are stored. Those of a selection all go by value.
+    pub(super) fn add(&mut self, role: Role, tensor: &'a Tensor) -> Result<()> {
+        let shards = &tensor.shards;
         shards.ensure_unchanged()?;
+        let runs = if tensor.selection.is_some() {
+            self.held.push((tensor, 0..tensor.len()));
+            vec![RunRecord::Held { rows: tensor.len() }]
+        } else {
+            self.runs_of(tensor)?
+        };
+        let dtype = shards.dtype().to_dlpack();
+        let row_shape = shards.row_shape().to_vec();
+        self.header.lists.push(SerializedShards { role, dtype, row_shape, runs });
+        Ok(())
+    }
+
+    fn runs_of(&mut self, tensor: &'a Tensor) -> Result<Vec<RunRecord>> {
         let mut runs = Vec::new();
-        for (shard, first) in shards.iter() {
+        // A file is looked at once, however many extents it has.
+        let mut positions = HashMap::new();
+        for (shard, first) in tensor.shards.iter() {
             interrupt::check()?;
             let rows = shard.rows();
-            if let Some(file) = self.file_of(shard) {
+            let file = shard.file().filter(|_| !shard.needs_conversion());
+            let position = file.and_then(|file| {
+                *positions.entry(Arc::as_ptr(file)).or_insert_with(|| self.position_of(file))
+            });
+            if let Some(file) = position {
                 let (offset, stride) = shard.position();
                 runs.push(RunRecord::InFile { rows, file, offset, stride: stride as usize });
             } else if let (Some(RunRecord::Held { rows: count }), Some((_, range))) =
@@ -154,18 +179,15 @@ impl<'a> Serializer<'a> {
                 range.end += rows;
             } else {
                 runs.push(RunRecord::Held { rows });
-                self.held.push((shards, first..first + rows));
+                self.held.push((tensor, first..first + rows));
             }
         }
-        let dtype = shards.dtype().to_dlpack();
-        let row_shape = shards.row_shape().to_vec();
-        self.header.lists.push(SerializedShards { role, dtype, row_shape, runs });
-        Ok(())
+        Ok(runs)
     }
 
-    /// The position of the shard's file, if it has plain rows in one that is still at its path.
-    fn file_of(&mut self, shard: &Shard) -> Option<usize> {
-        let record = FileRecord::of(shard.file().filter(|_| !shard.needs_conversion())?)?;
+    /// The file's position in the header, if it is still at its path.
+    fn position_of(&mut self, file: &MappedFile) -> Option<usize> {
+        let record = FileRecord::of(file)?;
         let files = &mut self.header.files;
         Some(*self.known.entry(record.path.clone()).or_insert_with(|| {
             files.push(record);
@@ -184,7 +206,10 @@ impl<'a> Serializer<'a> {
         let mut head = [MAGIC, &[VERSION], &(size as u32).to_le_bytes(), &header].concat();
         head.extend(crc32fast::hash(&head).to_le_bytes());
         write(&head)?;
-        self.held.into_iter().try_for_each(|(shards, rows)| shards.scan(rows, write))
+        for (tensor, rows) in self.held {
+            tensor.slice(rows.start as i64..rows.end as i64)?.scan(Form::Stored, write)?;
+        }
+        Ok(())
     }
 }
 

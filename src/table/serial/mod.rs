@@ -12,21 +12,32 @@ use self::format::{ByteSink, ByteSource, Role, Serializer};
 use super::Table;
 use super::codec::Codec;
 use super::kind::HandleKind;
+use super::selection::Selection;
 use super::store::{Store, StoredIds};
 use super::tensor::Tensor;
 use crate::error::{Result, error};
 
 impl Table {
     pub(crate) fn serialize(&self, write: ByteSink) -> Result<()> {
-        let ids = self.stored_ids()?;
-        let mut serializer = Serializer::new(self.kind, self.codec().map(Codec::record));
-        serializer.add(Role::Rows, &self.shards)?;
-        match &ids {
+        // Rows in files cost only their paths. Of others, just the selected ones are written.
+        let selection = self.selection.as_ref().filter(|_| self.has_files());
+        let own_selection = self.selection.clone().filter(|_| selection.is_none());
+        let mut lists =
+            vec![(Role::Rows, Tensor::selecting(self.shards.clone(), None, own_selection))];
+        if let Some(selection) = selection {
+            lists.push((Role::Selection, Tensor::over(selection.entries().clone(), None)));
+        }
+        match self.stored_ids()? {
             None => {}
-            Some(StoredIds::Id2Index(id2index)) => {
-                serializer.add(Role::Id2Index, &id2index.shards)?
+            Some(StoredIds::Id2Index(id2index)) => lists.push((Role::Id2Index, id2index)),
+            Some(StoredIds::Ids(ids)) => lists.push((Role::Ids, ids)),
+            Some(StoredIds::Strings { text, offsets }) => {
+                lists.extend([(Role::IdText, text), (Role::IdOffsets, offsets)]);
             }
-            Some(StoredIds::Ids(ids)) => serializer.add(Role::Ids, &ids.shards)?,
+        }
+        let mut serializer = Serializer::new(self.kind, self.codec().map(Codec::record));
+        for (role, list) in &lists {
+            serializer.add(*role, list)?;
         }
         serializer.finish(write)
     }
@@ -36,16 +47,21 @@ impl Table {
         let Some(shards) = parts.take(Role::Rows) else {
             return Err(error!(BadFormat, "the serialized table has no rows"));
         };
-        let ids = match (parts.take(Role::Id2Index), parts.take(Role::Ids)) {
-            (Some(id2index), _) => Some(StoredIds::Id2Index(id2index.into())),
-            (None, ids) => ids.map(|ids| StoredIds::Ids(ids.into())),
-        };
-        let id_map = match ids {
-            Some(ids) if kind == HandleKind::Store => Some(ids.into_id_map(shards.len())?),
+        let selection = parts.take(Role::Selection);
+        let selection =
+            selection.map(|entries| Selection::from_entries(entries, &shards)).transpose()?;
+        let roles = [Role::Id2Index, Role::Ids, Role::IdText, Role::IdOffsets];
+        let stored = match roles.map(|role| parts.take(role).map(Tensor::from)) {
+            _ if kind != HandleKind::Store => None,
+            [Some(id2index), ..] => Some(StoredIds::Id2Index(id2index)),
+            [_, Some(ids), ..] => Some(StoredIds::Ids(ids)),
+            [.., Some(text), Some(offsets)] => Some(StoredIds::Strings { text, offsets }),
             _ => None,
         };
         let codec = parts.codec.map(|record| Codec::from_record(&record, &shards)).transpose()?;
-        Ok(Arc::new(Self { id_map, ..Self::new(kind, Arc::new(shards), codec) }))
+        let plain = Self::new(kind, Arc::new(shards), codec, selection);
+        let ids = stored.map(|stored| stored.into_ids(plain.len())).transpose()?;
+        Ok(Arc::new(Self { ids, ..plain }))
     }
 }
 

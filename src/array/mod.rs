@@ -3,8 +3,11 @@
 //! A view is a pointer, a dtype, a shape and strides in bytes, as in DLPack. Its constructor is the
 //! unsafe step, and checks that no index overflows. The other methods lend or copy the elements.
 
+mod rows;
+
 use std::{fmt, marker::PhantomData, ops::Range, ptr, slice};
 
+pub(crate) use self::rows::{Footprint, RowsMut};
 use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure, error};
 
@@ -202,7 +205,7 @@ impl<'a> Array<'a> {
     }
 
     /// Fails unless the array can take a result of that dtype and shape.
-    pub(crate) fn check_output(&self, dtype: DType, shape: &[usize]) -> Result<()> {
+    fn check_result(&self, dtype: DType, shape: &[usize]) -> Result<()> {
         let Self { name, dtype: has, shape: given, .. } = self;
         ensure!(*has == dtype, BadDtype, "{name} has dtype {has}, but the result is {dtype}");
         ensure!(
@@ -210,10 +213,17 @@ impl<'a> Array<'a> {
             InvalidArgument,
             "{name} has shape {given:?}, but the result has shape {shape:?}"
         );
+        Ok(())
+    }
+
+    /// The same, and unless it is contiguous.
+    pub(crate) fn check_output(&self, dtype: DType, shape: &[usize]) -> Result<()> {
+        self.check_result(dtype, shape)?;
         ensure!(
             self.is_contiguous(),
             InvalidArgument,
-            "{name} is strided; an output must be contiguous"
+            "{} is strided; an output must be contiguous",
+            self.name
         );
         Ok(())
     }
@@ -347,11 +357,6 @@ impl<'a> ArrayMut<'a> {
 
     pub(crate) fn name(&self) -> &'static str {
         self.0.name
-    }
-
-    pub(crate) fn overlaps(&self, other: Range<*const u8>) -> bool {
-        let own = self.0.span();
-        own.start.max(other.start) < own.end.min(other.end)
     }
 
     /// The bytes to fill, after a check that the array is contiguous and is what the call makes.

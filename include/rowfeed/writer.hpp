@@ -1,0 +1,47 @@
+// Part of rowfeed.hpp: streaming rows to a table file.
+#ifndef ROWFEED_WRITER_HPP
+#define ROWFEED_WRITER_HPP
+
+#include "table.hpp"
+
+namespace rowfeed {
+
+// The file appears on finish(). A writer that is destroyed before that leaves nothing behind.
+class TableWriter : public detail::Owner<rowfeed_table_writer, rowfeed_table_writer_free> {
+ public:
+  TableWriter(const std::string& path, rowfeed_dtype dtype, const Shape& row_shape,
+              int64_t storage = ROWFEED_STORAGE_PLAIN)
+      : Owner(detail::create<rowfeed_table_writer>(
+            rowfeed_table_writer_new, detail::text(path), dtype, row_shape.data(),
+            static_cast<int32_t>(row_shape.size()), storage)) {}
+
+  void append(const Array& rows) { check(rowfeed_table_writer_append(get(), rows.get())); }
+  void append(const Tensor& rows) { check(rowfeed_table_writer_append_tensor(get(), rows.get())); }
+
+  void finish() { check(rowfeed_table_writer_finish(get(), nullptr)); }
+
+  // The file gets the ids of that store, which has as many rows.
+  void finish(const Store& ids_from) { check(rowfeed_table_writer_finish(get(), ids_from.get())); }
+
+  // The same, given the id of each row.
+  void finish(const std::vector<int64_t>& ids) {
+    StoreOptions options;
+    options.ids = Array(ids);
+    finish(Store(empty_rows(ids.size()), options));
+  }
+
+  void finish(const std::vector<std::string>& ids) {
+    StoreOptions options;
+    options.string_ids = Strings(ids);
+    finish(Store(empty_rows(ids.size()), options));
+  }
+
+ private:
+  static Tensor empty_rows(size_t count) {
+    return Tensor::borrow({static_cast<const uint8_t*>(nullptr), {static_cast<int64_t>(count), 0}});
+  }
+};
+
+}  // namespace rowfeed
+
+#endif  // ROWFEED_WRITER_HPP
