@@ -5,12 +5,13 @@ and results, and adapts to Python's own tools: pickle, multiprocessing, loaders 
 modules, in reading order:
 
 - `_errors`, `_library`: exceptions, and how a C function is called.
+- `_strings`: string ids. `_formats`: Parquet, Arrow and PyTorch files, as C tensors.
 - `_arrays`, with `_dtypes`, `_plain_arrays`, `_producers`, `_cuda` and `_in_flight`: arrays as C
   sees them.
 - `_handle`: a C object, and the arrays that it borrows.
 - `_fetch` and `_fetch_output`: a lookup in the background, as a future.
-- `_quick_gather`, `_table`, then `_tensor` and `_store`: tables. `_pickles` and
-  `_multiprocessing` send them.
+- `_gather_options`, `_quick_gather`, `_table`, then `_tensor` and `_store`: tables. `_pickles` and
+  `_multiprocessing` send them. `_builder` and `_writer` make them block by block.
 - `_comm`, with an engine in each `_comm_*` module, and `_ctrl_c`: collectives between ranks.
 - `_arguments`, then `_cluster`, `_index` and `_index_builder`: k-means and indexes.
 - `_sampler`, then the `_sampler_*` modules: samplers, and how they follow loaders and trainers.
@@ -19,6 +20,7 @@ modules, in reading order:
 - `compat`, `pyg` and `_cli`: other libraries' interfaces, and the command.
 """
 
+from ._builder import TensorBuilder as TensorBuilder
 from ._cluster import *  # noqa: F403
 from ._comm import *  # noqa: F403
 from ._cuda import release_scratch as release_scratch
@@ -29,6 +31,7 @@ from ._library import __version__ as __version__
 from ._library import get_threads as get_threads
 from ._library import set_threads as set_threads
 from ._library import thread_limit as thread_limit
+from ._loader import Columns as Columns
 from ._loader import Loader as Loader
 from ._partitioned import *  # noqa: F403
 from ._partitioned_books import *  # noqa: F403
@@ -37,5 +40,5 @@ from ._paths import get_library as get_library
 from ._sampler_group import GroupSampler as GroupSampler
 from ._sampler_sequence import SequenceSampler as SequenceSampler
 from ._store import FeatureStore as FeatureStore
-from ._tensor import TensorBuilder as TensorBuilder
 from ._tensor import UnifiedTensor as UnifiedTensor
+from ._writer import TableWriter as TableWriter

@@ -11,9 +11,10 @@ from typing import Any, TypeAlias, TypeVar
 from . import _cuda, _library
 from ._arrays import Array, View, empty, is_shards, is_torch
 from ._errors import ArgumentError
+from ._formats import is_columnar
 from ._handle import Handle
 from ._library import CData, ffi, integer, lib
-from ._tensor import UnifiedTensor, tensor_handle
+from ._tensor import UnifiedTensor, named_tensor
 
 _T = TypeVar("_T")
 # None for where the rows are; "cpu"; a GPU, by ordinal, name or `torch.device`; or a list of GPUs.
@@ -52,14 +53,14 @@ def detached(value: Any) -> Any:
     return value.detach() if is_torch(value) else value
 
 
-def rows_handle(rows: Any) -> Handle:
-    return tensor_handle(detached(rows))
+def rows_handle(rows: Any, name: str | None = None) -> Handle:
+    return named_tensor(detached(rows), name)
 
 
 def matrix_view(value: Any, name: str) -> View:
     """A view of queries or centroids. A list of vectors holds rows, and any other list shards."""
     value = detached(value)
-    if is_shards(value) and len(getattr(value[0], "shape", ())) != 1:
+    if is_columnar(value) or (is_shards(value) and len(getattr(value[0], "shape", ())) != 1):
         value = UnifiedTensor(value)
     return View(value, name)
 

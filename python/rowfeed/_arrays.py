@@ -15,9 +15,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import _cuda, _dtypes, _in_flight, _plain_arrays, _producers
+from . import _cuda, _dtypes, _formats, _in_flight, _plain_arrays, _producers
 from ._errors import ArgumentError, DTypeError, Error, IdError
-from ._library import CData, Path, call, check, create, ffi, is_path, lib, result, text
+from ._library import CData, Path, check, create, ffi, is_path, lib, text
 from ._producers import ON_A_GPU, legacy_pointer
 
 # A NumPy array, a PyTorch tensor, or anything with `__dlpack__` or `__cuda_array_interface__`.
@@ -59,7 +59,9 @@ def is_shards(value: object) -> bool:
     first = value[0]
     if is_path(first) or is_shards(first):
         return True
-    return len(first.shape) > 0 if hasattr(first, "shape") else _producers.is_producer(first)
+    if hasattr(first, "shape"):
+        return len(first.shape) > 0
+    return _producers.is_producer(first) or _formats.is_columnar(first)
 
 
 class View:
@@ -92,22 +94,10 @@ class View:
     def _of_numpy(self, array: Array, name: str) -> None:
         try:
             self._owner = array.__dlpack__()
-        except (BufferError, TypeError):
-            self._describe(array, name)
+        except (BufferError, TypeError):  # it is read-only, or has a type of ml_dtypes
+            self.pointer, self._owner = _producers.describe_numpy(array, name)
         else:
             self.pointer = legacy_pointer(self._owner)
-
-    def _describe(self, array: Array, name: str) -> None:
-        """For what NumPy will not export: read-only arrays, and the types of ml_dtypes."""
-        dtype = _dtypes.to_c(array.dtype, name)
-        if not array.dtype.isnative or any(step % array.itemsize for step in array.strides):
-            array = array.astype(array.dtype.newbyteorder("="), order="C")
-        strides = [step // array.itemsize for step in array.strides]
-        host = (lib.ROWFEED_DEVICE_CPU, 0)
-        self.pointer, axes = _producers.describe(
-            array.ctypes.data, host, dtype, array.shape, strides
-        )
-        self._owner = (array, axes)
 
     @property
     def has_contiguous_rows(self) -> bool:
@@ -137,7 +127,7 @@ def _as_numpy(value: Any, name: str) -> Array:
             "must be an array; pick one array by its key"
         )
     if isinstance(value, TableBase):
-        return _read(value._as_tensor())
+        return _formats.Rows(value._as_tensor()).to_numpy()
     if is_path(value):
         return _read_file(value, name)
     for part in value if is_shards(value) else [value]:
@@ -150,20 +140,11 @@ def _as_numpy(value: Any, name: str) -> Array:
 
 def _read_file(path: Path, name: str) -> Array:
     try:
-        return _read(create("tensor", lib.rowfeed_tensor_open, text(path, name), ffi.NULL))
+        text(path, name)
+        opened: _formats.Rows = _formats.open_path(path, None)
+        return opened.to_numpy()
     except Error as error:
         raise type(error)(f"{name}, taken as a path: {error}") from None
-
-
-def _read(tensor: CData) -> Array:
-    """All the rows of a `rowfeed_tensor`, as a NumPy array."""
-    layout = result("layout", lib.rowfeed_tensor_get_layout, tensor)
-    shape = tuple(ffi.unpack(layout.shape, layout.ndim))
-    rows = empty(shape, _dtypes.name_of(layout.dtype), torch=False)
-    numbers = View(np.arange(shape[0]), "ids")
-    target = View(rows, "out")
-    call(lib.rowfeed_tensor_gather, tensor, numbers.pointer, target.pointer, ffi.NULL)
-    return rows
 
 
 def integers(value: Any, name: str, stream: Any = None) -> View:
@@ -181,6 +162,14 @@ def integers(value: Any, name: str, stream: Any = None) -> View:
     elif threading.active_count() > 1 and _is_movable(value):
         value = _copy_at_once(value)
     return View(value, name, stream)
+
+
+def selection(rows: Any) -> Any:
+    """Row numbers or a mask, as an array. A pandas or Arrow mask goes by position."""
+    if isinstance(rows, (list, tuple, range)) and not is_shards(rows):
+        return _listed_integers(rows, "rows")
+    rows = _plain_arrays.without_labels(rows)
+    return np.asarray(rows) if _formats.is_columnar(rows) else read_column(rows, "rows")
 
 
 def few_host_ids(ids: Any, most: int) -> Array | None:
@@ -250,6 +239,13 @@ def read_column(value: Any, name: str) -> Any:
     return value
 
 
+def int64_column(value: Any, name: str) -> Array:
+    """A `vector` as a new NumPy array."""
+    if isinstance(value, (list, tuple, range)) and not is_shards(value):
+        value = _listed_integers(value, name)
+    return _as_int64(_column(read_column(value, name), name), name)
+
+
 def scores(value: Any, name: str) -> Array:
     """Numbers for each row or id as one array. They may come in the same forms as a `vector`."""
     if is_shards(value):
@@ -264,7 +260,8 @@ def snapshot(value: Any, name: str) -> Array:
     if isinstance(value, np.ndarray) or not _producers.is_producer(value):
         return _as_numpy(value, name).copy()
     view = View(value, name)
-    return _read(create("tensor", lib.rowfeed_tensor_borrow, view.pointer, ffi.NULL, ffi.NULL))
+    tensor = create("tensor", lib.rowfeed_tensor_borrow, view.pointer, ffi.NULL, ffi.NULL)
+    return _formats.Rows(tensor).to_numpy()
 
 
 def immovable(value: Any, name: str) -> Any:
@@ -297,8 +294,8 @@ def output(value: Array, name: str, stream: Any = None) -> View:
     if isinstance(value, np.ndarray):
         if not value.flags.writeable:
             raise ArgumentError(f"{name} is read-only")
-        if not (value.flags.c_contiguous and value.dtype.isnative):
-            raise ArgumentError(f"{name} must be contiguous, in this machine's byte order")
+        if not value.dtype.isnative or any(step % value.itemsize for step in value.strides):
+            raise ArgumentError(f"{name} must have contiguous rows, in this machine's byte order")
     elif is_torch(value):
         if value.requires_grad or value.is_neg() or value.is_conj():
             raise ArgumentError(f"{name} must be a plain tensor that does not require grad")
@@ -339,12 +336,34 @@ def over(
     data: CData, size: int, owner: object, shape: tuple[int, ...], dtype: str, torch: bool
 ) -> Array:
     """A result in host memory of the library's, which is not empty. It keeps `owner` alive."""
-    # This destructor only holds the owner. One in Python would swallow a Ctrl-C, and leak.
-    memory = ffi.buffer(ffi.gc(data, {None: owner}.get), size)
+    memory = _buffer(data, size, owner)
     if torch:
         module = sys.modules["torch"]
         return module.frombuffer(memory, dtype=getattr(module, dtype)).view(shape).detach()
     return np.ndarray(shape, _dtypes.to_numpy(dtype), memory)
+
+
+def read_only_view(tensor: CData, owner: object) -> Array | None:
+    """A `rowfeed_tensor`'s rows in place, if they are one plain shard. It keeps `owner` alive."""
+    data = ffi.new("void **")
+    stride = ffi.new("int64_t *")
+    check(lib.rowfeed_tensor_get_data(tensor, data, stride))
+    shape, dtype = _formats.Rows(tensor).layout()
+    row_bytes = math.prod(shape[1:]) * _dtypes.size(dtype)
+    if not data[0] or row_bytes == 0:
+        return None
+    reach = (shape[0] - 1) * stride[0]
+    lowest = ffi.cast("char *", data[0]) + min(reach, 0)
+    memory = memoryview(_buffer(lowest, abs(reach) + row_bytes, (tensor, owner))).toreadonly()
+    steps = [math.prod(shape[axis + 1 :]) * _dtypes.size(dtype) for axis in range(1, len(shape))]
+    # Over an array, since NumPy would reach through a memoryview to what is writable behind it.
+    whole = np.frombuffer(memory, np.uint8)
+    return np.ndarray(shape, _dtypes.to_numpy(dtype), whole, -min(reach, 0), (stride[0], *steps))
+
+
+def _buffer(data: CData, size: int, owner: object) -> Any:
+    # This destructor only holds the owner. One in Python would swallow a Ctrl-C, and leak.
+    return ffi.buffer(ffi.gc(data, {None: owner}.get), size)
 
 
 def as_torch(array: Array) -> Array:

@@ -29,11 +29,13 @@ from ._arguments import (
     rows_handle,
     shape_of,
 )
-from ._arrays import Array, View, immovable, integers, scores, snapshot
+from ._arrays import Array, View, immovable, int64_column, integers, scores, snapshot
 from ._comm import Communicator, collective, collective_with_comm, pointer
 from ._errors import ArgumentError, DTypeError
 from ._handle import Handle
 from ._library import CData, Path, call, check, create, ffi, integer, lib
+from ._store import with_id_column
+from ._strings import as_strings
 
 __all__ = ["Assigner", "Assignment", "KMeansResult", "KMeansStats", "instruction_set", "kmeans"]
 
@@ -175,6 +177,7 @@ class KMeansResult:
     stats: list[KMeansStats]  # of the run that was kept
     ending: str  # "iteration_limit", "converged" or "few_distinct_rows"
     distinct_rows: int | None  # their number, if it is under k
+    ids: Array = None  # the id of each row, if `kmeans` was given those
 
     def __init__(self, handle: CData, rows: Handle, like: ResultKind, spherical: bool) -> None:
         self._handle = handle
@@ -255,6 +258,17 @@ class KMeansResult:
         return labels
 
 
+def _row_ids(ids: Any, rows: int) -> Array:
+    """None, or a NumPy array with an id for each row."""
+    if ids is None:
+        return None
+    strings = as_strings(ids)
+    found = int64_column(ids, "ids") if strings is None else strings.to_numpy()
+    if found.shape != (rows,):
+        raise ArgumentError(f"ids has shape {list(found.shape)}, but there are {rows} rows")
+    return found
+
+
 def _few_distinct_rows(k: int, distinct: int, rows: Handle) -> str:
     message = f"k is {k}, but the training rows have only {distinct} distinct values"
     layout = _library.result("layout", lib.rowfeed_tensor_get_layout, rows.get())
@@ -272,6 +286,8 @@ def kmeans(
     rows: Any,
     k: int,
     *,
+    name: str | None = None,
+    ids: Any = None,
     iterations: int = 25,
     seed: int = 1234,
     init: str | Array = "random",
@@ -288,6 +304,8 @@ def kmeans(
     checkpoint: "Path | None" = None,
 ) -> KMeansResult:
     """Clusters `rows`, an array, a table or a path, around `k` centroids.
+
+    `name` picks a column. `ids`, the name of another or an array, become the result's `ids`.
 
     `init` is "random", "kmeans++" or the centroids to start from. A positive `tolerance` ends a run
     once its objective improves by no more than that fraction. `max_rows_per_centroid` trains on a
@@ -323,7 +341,9 @@ def kmeans(
     if progress is not None:
         init = immovable(detached(init), "init")
         weights = immovable(weights, "weights")
-    tensor = rows_handle(rows)
+    table, name, ids = with_id_column(rows, name, ids)
+    tensor = rows_handle(table, name)
+    ids = _row_ids(ids, shape_of(tensor)[0])
     init_view = None if init is None else matrix_view(init, "init")
     weights_view = optional_view(weights, "weights")
     options.init_centroids = pointer_of(init_view)
@@ -347,6 +367,7 @@ def kmeans(
         "kmeans", lambda out: lib.rowfeed_kmeans_new(tensor.get(), k, options, out, stream)
     )
     result = KMeansResult(handle, tensor, ResultKind.of(rows), bool(spherical))
+    result.ids = ids
     if result.distinct_rows is not None:
         message = _few_distinct_rows(k, result.distinct_rows, tensor)
         warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -23,6 +23,18 @@ _CODES: dict[str, tuple[int, int]] = {
 _NAMES = {code: name for name, code in _CODES.items()}
 
 
+def is_known(name: str) -> bool:
+    return name in _CODES
+
+
+def is_native(dtype: Any) -> bool:
+    """Whether a dtype in any form has this machine's byte order."""
+    try:
+        return bool(np.dtype(dtype).isnative)
+    except TypeError:
+        return True
+
+
 def name_of(dtype: CData) -> str:
     """The name of a `rowfeed_dtype`."""
     return _NAMES[dtype.code, dtype.bits]

@@ -4,7 +4,10 @@ PyTorch moves a tensor's memory on `share_memory_()`, or on sending it to a work
 old. That may happen at any time between the start of a fetch and its end.
 """
 
+import collections
 import ctypes
+import itertools
+import operator
 from typing import Any
 
 from . import _arrays, _cuda
@@ -15,6 +18,8 @@ _LEGACY_STREAM = 1
 _PER_THREAD_STREAM = 2
 # A copy of this many bytes holds the GIL for about a millisecond.
 _PIECE_BYTES = 4 << 20
+# A shorter run takes as long to copy as one of this size.
+_LEAST_RUN_BYTES = 2048
 _copy_with_gil = ctypes.PYFUNCTYPE(
     ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 )(("memmove", ctypes.CDLL(None)))
@@ -72,9 +77,27 @@ class FetchOutput:
 
 def _copy_while_movable(source: Array, target: Array) -> None:
     """PyTorch frees the old memory only while it holds the GIL. So each address is taken and used
-    within one call of `next`, in which no bytecode runs that could give the GIL away."""
-    step = _PIECE_BYTES // source.element_size()
-    for piece, place in zip(source.view(-1).split(step), target.view(-1).split(step), strict=True):
-        addresses = map(type(piece).data_ptr, [place])
-        size = piece.numel() * piece.element_size()
-        next(map(_copy_with_gil, addresses, [piece.data_ptr()], [size]))
+    within one call of `deque`, in which no bytecode runs that could give the GIL away."""
+    offsets, size = _runs(target)
+    step = max(_PIECE_BYTES // max(size, _LEAST_RUN_BYTES), 1)
+    for first in range(0, len(offsets), step):
+        for skipped in range(0, size, _PIECE_BYTES):
+            places = [offset + skipped for offset in offsets[first : first + step]]
+            starts = map(type(target).data_ptr, itertools.repeat(target))
+            sources = itertools.count(source.data_ptr() + first * size + skipped, size)
+            sizes = itertools.repeat(min(size - skipped, _PIECE_BYTES))
+            collections.deque(
+                map(_copy_with_gil, map(operator.add, places, starts), sources, sizes), 0
+            )
+
+
+def _runs(tensor: Array) -> tuple[range, int]:
+    """Where each contiguous run of an output starts, and its bytes. They are evenly spaced."""
+    size = tensor.element_size()
+    for length, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        stride *= tensor.element_size()
+        if length > 1 and stride != size:
+            count = tensor.numel() * tensor.element_size() // size
+            return range(0, count * stride, stride), size
+        size *= length
+    return range(1), size

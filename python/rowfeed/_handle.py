@@ -32,6 +32,7 @@ class Lenders:
     arrays: Sequence[object] = ()  # all that must stay alive, perhaps in nested lists
     tensors: Sequence[Array] = ()  # the PyTorch tensors that hold rows, in the order of those rows
     stops: Sequence[int] = ()  # for each tensor, the table's row after its last
+    ordered: bool = True  # false for a selection, whose rows may be in any of the tensors
 
     def tensors_of_rows(self, rows: Array) -> set[int]:
         """The positions in `tensors` of those that hold these rows."""
@@ -41,7 +42,7 @@ class Lenders:
 
     def slice(self, start: int, stop: int) -> tuple["Lenders", range | None]:
         """The lenders of a slice of the table, and the `touched` with which to make it."""
-        if not self.tensors:
+        if not self.tensors or not self.ordered:
             return self, None
         if len(self.tensors) == 1:  # the usual table, which needs no search
             return Lenders(self.arrays, self.tensors, [stop - start]), None
@@ -68,7 +69,8 @@ class Handle:
     def __init__(self, make: Callable[[], CData], lenders: Lenders = NO_LENDERS) -> None:
         tensors = lenders.tensors
         self.lenders = lenders
-        self.follows_many = len(tensors) > _FEW_TENSORS  # it pays to pass `touched`
+        # Whether it pays to pass `touched`.
+        self.follows_many = len(tensors) > _FEW_TENSORS and lenders.ordered
         self._addresses = [tensor.data_ptr() for tensor in tensors]
         self._sizes = [tensor.untyped_storage().nbytes() for tensor in tensors]
         self._pointer = make()
@@ -156,6 +158,8 @@ def join_lenders(parts: Sequence[Handle], get_layout: Callable[..., int]) -> Len
     """
     arrays = [part.lenders.arrays for part in parts if part.lenders.arrays]
     tensors = [tensor for part in parts for tensor in part.lenders.tensors]
+    if not all(part.lenders.ordered for part in parts):
+        return Lenders(arrays, tensors, ordered=False)
     stops: list[int] = []
     first_row = 0
     for part in parts:

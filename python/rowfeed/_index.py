@@ -27,7 +27,8 @@ from ._arrays import Array, View, vector
 from ._errors import DTypeError, StaleHandleError
 from ._handle import Handle
 from ._library import CData, Path, call, create, ffi, integer, lib
-from ._store import rows_and_ids
+from ._store import rows_and_ids, with_id_column
+from ._strings import as_strings
 
 # A search for so few results is short enough that making its arrays shows in its time.
 _FEW_RESULTS = 1 << 12
@@ -45,13 +46,21 @@ def _shared_options(nprobe: int, ef_search: int) -> CData:
     return options
 
 
-def table_and_ids(rows: Any, ids: Any) -> tuple[Handle, View | None]:
-    """The rows of an index, with the `ids` if there are any, or else with a store's own."""
+def table_and_ids(rows: Any, ids: Any, name: str | None = None) -> tuple[Handle, View | None]:
+    """The rows of an index, with the `ids` if there are any, or else with a store's own.
+
+    An index cannot hold strings, so the rows of a store that has those go by their numbers.
+    """
     if ids is None:
-        table, ids = rows_and_ids(detached(rows))
-    else:
-        table = rows_handle(rows)
-    return table, None if ids is None else vector(ids, "ids")
+        table, ids = rows_and_ids(detached(rows), name)
+        return table, None if ids is None or ids.dtype == object else vector(ids, "ids")
+    rows, name, ids = with_id_column(rows, name, ids)
+    if as_strings(ids) is not None:
+        raise DTypeError(
+            "the ids are strings, but an index holds integers; leave them out, so that it gives "
+            "row numbers, and look those up in the `ids` of a store"
+        )
+    return rows_handle(rows, name), vector(ids, "ids")
 
 
 class Index:
@@ -188,18 +197,20 @@ class Index:
         queries: Array,
         k: int = 10,
         *,
+        name: str | None = None,
         ids: Array | None = None,
         nprobe: int | None = None,
         ef_search: int | None = None,
     ) -> float:
         """The share of the queries' `k` exact neighbours that `search` finds.
 
-        `rows` and `ids` are what the index was built from. Every query is compared with every row.
+        `rows`, `name` and `ids` are what the index was built from. Every query is compared with
+        every row.
         """
         k = integer(k, "k")
         options = _options(nprobe, ef_search)
         share = ffi.new("double *")
-        tensor, row_ids = table_and_ids(rows, ids)
+        tensor, row_ids = table_and_ids(rows, ids, name)
         given = matrix_view(queries, "queries")
         call(
             lib.rowfeed_index_recall,

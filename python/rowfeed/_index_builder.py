@@ -115,6 +115,7 @@ def build_index(
     path: Path,
     *,
     metric: str = "l2",
+    name: str | None = None,
     ids: Array | None = None,
     seed: int = 1234,
     work_dir: "Path | None" = None,
@@ -125,14 +126,15 @@ def build_index(
 ) -> None:
     """Trains an index on `rows`, an array, a table or a path, adds them, and writes it to `path`.
 
-    Rows keep the ids of their store, or of a saved store's file, unless there are `ids`.
+    Rows keep the ids of their store, or of a saved store's file, unless there are `ids`, which
+    may be the name of a column. `name` picks the column of the rows.
     With a `work_dir`, the same call goes on where a killed one was. See `IndexBuilder`.
     """
     options = _Options(metric, seed, device, comm, progress, block_rows)
     folder = ffi.NULL if work_dir is None else text(work_dir, "work_dir")
     c_spec = _string(spec, "spec")
     c_path = text(path, "path")
-    tensor, view = table_and_ids(rows, options.immovable_ids(ids))
+    tensor, view = table_and_ids(rows, options.immovable_ids(ids), name)
     with options.reading(tensor) as table:
         call(
             lib.rowfeed_index_build, table, pointer_of(view), c_spec, c_path, folder, options.struct

@@ -136,6 +136,12 @@ def listed(ctype: str, function: Callable[..., int], *arguments: object) -> CDat
     return values
 
 
+def listed_texts(function: Callable[..., int], *arguments: object) -> list[str]:
+    """`listed` for names or paths, each of which ends with a NUL."""
+    texts = bytes(ffi.buffer(listed("char", function, *arguments)))
+    return list(map(os.fsdecode, texts.split(b"\0")[:-1]))
+
+
 def shown(value: object) -> str:
     """An argument as a message quotes it. A handle may hold its job's token, so none is shown."""
     text = repr(value)
@@ -151,6 +157,15 @@ def integer(value: Any, name: str, bits: int = 64) -> int:
     if not -(1 << bits - 1) <= number < 1 << bits - 1:
         raise ArgumentError(f"{name} is {number}, which does not fit {bits} bits")
     return number
+
+
+def lengths_of(value: Any, name: str) -> list[int]:
+    """An argument that is a shape, or one length."""
+    try:
+        lengths = list(value)
+    except TypeError:
+        lengths = [value]
+    return [integer(length, name) for length in lengths]
 
 
 def is_path(value: object) -> bool:

@@ -9,14 +9,15 @@ import functools
 import logging
 import math
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import _arrays, _cuda, _dtypes, _library
-from ._arrays import Array
+from ._arrays import Array, View
 from ._errors import ArgumentError, DTypeError, Error
+from ._gather_options import GatherOptions, options_by_name
 from ._library import CData, call, check, ffi, integer, lib, owned, result
 from ._loader_iterables import IterableSource
 from ._loader_samplers import sampler_source
@@ -27,10 +28,25 @@ from ._table import Table
 _BATCHES = ffi.typeof("rowfeed_batch *[]")
 
 
+class Columns:
+    """Tables that fill one array of a `Loader`'s batch side by side, each with its rows as vectors.
+
+    They are looked up by the same ids, and must give one dtype.
+    """
+
+    def __init__(self, *tables: Any) -> None:
+        if not tables:
+            raise ArgumentError("there are no tables; pass at least one")
+        for table in tables:
+            _check_table(table)
+        self.tables = tables
+
+
 class _Settings(NamedTuple):
     """What every pass of a loader is made from."""
 
-    tables: list[Any]  # each is a `Table`, or a `PartitionedStore` with a name
+    tables: list[Columns]  # one for each array of a batch
+    options: list[GatherOptions]  # for each of those
     keys: list[Any] | None  # those of a dict of tables
     ahead: int
     gpu: int | None
@@ -41,8 +57,8 @@ class _Settings(NamedTuple):
 class Loader:
     """Gives `(ids, rows)` for each batch, and looks up the next batches during the training step.
 
-    `tables` is a tensor, a store, or a table of a partitioned store as `(parts, name)`. A dict of
-    those, or a whole `PartitionedStore`, gives a dict of rows.
+    `tables` is a tensor, a store, or a table of a partitioned store as `(parts, name)`, or
+    `Columns` of those. A dict of any of these, or a whole `PartitionedStore`, gives a dict of rows.
 
     `batches` is one of rowfeed's samplers, or any iterable of id arrays. With
     `sampler.batches(marked=True)`, `(ids, marks)` takes the place of `ids`. For a dict of tables,
@@ -52,6 +68,7 @@ class Loader:
     - `device`: a GPU or "cpu", for PyTorch tensors there. PyTorch's current stream waits for each
       batch. Without one, rows are on the host: PyTorch tensors for PyTorch ids, and otherwise NumPy
       arrays. Ids are always int64, on the host.
+    - `dtype`, `missing`: as for `gather`. Each is one for all tables, or a dict with their keys.
     - `timeout`: the seconds within which other ranks must answer.
 
     An error is raised at the batch that caused it. A batch stays valid for as long as it is held.
@@ -63,6 +80,8 @@ class Loader:
         batches: Iterable[Any],
         *,
         ahead: int = 2,
+        dtype: Any = None,
+        missing: Any = None,
         device: Any = None,
         timeout: float | None = TIMEOUT,
     ) -> None:
@@ -72,12 +91,16 @@ class Loader:
         listed = [tables] if keys is None else list(tables.values())
         if not listed:
             raise ArgumentError("there are no tables; pass at least one")
-        for table in listed:
-            _check_table(table)
+        listed = [table if isinstance(table, Columns) else Columns(table) for table in listed]
+        options = list(options_by_name(keys or [None], dtype, missing, keys or []).values())
         ahead = integer(ahead, "ahead", 32)
         gpu = _cuda.ordinal(device)
-        self._settings = _Settings(listed, keys, ahead, gpu, device is not None, seconds(timeout))
-        self._source: Source = sampler_source(batches) or IterableSource(batches, keys)
+        self._settings = _Settings(
+            listed, options, keys, ahead, gpu, device is not None, seconds(timeout)
+        )
+        self._source: Source = sampler_source(batches) or IterableSource(
+            batches, keys, list(map(_row_finder, listed, options))
+        )
         self._only_pass: _Pass | None = None
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
@@ -157,6 +180,8 @@ class _Pass:
         ids: Any = _copy(infos[0].ids, torch)
         if form.keyed and keys is not None:
             ids = {key: _copy(info.ids, torch) for key, info in zip(keys, infos, strict=True)}
+        if form.given is not None:
+            ids = form.given
         if form.marked:
             ids = ids, _copy(infos[0].marks, torch)
         rows = [_rows(info.rows, batch, torch) for info, batch in zip(infos, batches, strict=True)]
@@ -175,8 +200,11 @@ class _Pass:
         new, arguments = source.constructor()
         # Its threads read the tables' borrowed rows, and it calls the source, until it is freed.
         loader = owned(new, (*arguments, options), "loader", (settings.tables, arguments))
-        for key, table in zip(settings.keys or [None], settings.tables, strict=True):
-            _add(loader, table, key)
+        outputs = zip(settings.keys or [None], settings.tables, settings.options, strict=True)
+        for key, columns, gather_options in outputs:
+            for table in columns.tables:
+                _add(loader, table, key, gather_options.pointer)
+            check(lib.rowfeed_loader_join_columns(loader, len(columns.tables)))
         source.position(loader)
         return loader, source
 
@@ -216,6 +244,19 @@ def _check_table(table: Any) -> None:
             )
 
 
+def _row_finder(columns: Columns, options: GatherOptions) -> Callable[[Any], View] | None:
+    """For a store of string ids, what turns a batch's ids into the row numbers that C takes."""
+    if not any(isinstance(table, Table) and table._has_string_ids for table in columns.tables):
+        return None
+    if len(columns.tables) > 1:
+        raise ArgumentError(
+            "a store of string ids cannot share Columns, since the other tables' rows may be in "
+            "another order; give it a key of its own, or pass UnifiedTensor(store) and row numbers"
+        )
+    missing = options.pointer.missing if options.pointer and options.pointer.fill_missing else None
+    return functools.partial(columns.tables[0]._integer_ids, stream=None, missing=missing)
+
+
 @functools.cache
 def _log_copy() -> None:
     logging.getLogger("rowfeed").warning(
@@ -224,17 +265,21 @@ def _log_copy() -> None:
     )
 
 
-def _add(loader: CData, table: Any, key: object) -> None:
+def _add(loader: CData, table: Any, key: object, options: CData) -> None:
     if not isinstance(table, Table):
         parts, name = table
-        check(lib.rowfeed_loader_add_partitioned(loader, parts._handle, parts._table(name).name))
+        check(
+            lib.rowfeed_loader_add_partitioned(
+                loader, parts._handle, parts._table(name).name, options
+            )
+        )
         return
     handle = table._handle
     if handle.can_move:
         _log_copy()
         table.export()  # from now on it reads a copy
     label = ffi.NULL if key is None else str(key).encode(errors="replace")
-    check(getattr(lib, f"rowfeed_loader_add_{table._kind}")(loader, handle.get(), label))
+    check(getattr(lib, f"rowfeed_loader_add_{table._kind}")(loader, handle.get(), label, options))
 
 
 def _layout(array: CData) -> tuple[tuple[int, ...], str, int]:

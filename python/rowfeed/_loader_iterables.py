@@ -12,7 +12,7 @@ import copy
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from ._sampler import Batches, Sampler
 
 _VERSION = 1
 _END = object()
+# For each table that has string ids, what finds their rows.
+_RowFinders: TypeAlias = Sequence[Callable[[Any], _arrays.View] | None]
 
 
 @dataclasses.dataclass
@@ -44,13 +46,19 @@ class _ReadBatch(NamedTuple):
 
 class _IterablePass(SourcePass):
     def __init__(
-        self, items: Iterator[Any], place: _Place, stateful: Any, keys: list[Any] | None
+        self,
+        items: Iterator[Any],
+        place: _Place,
+        stateful: Any,
+        keys: list[Any] | None,
+        finders: _RowFinders,
     ) -> None:
         self._items = items
         self._place = place
         self._first_step = place.step
         self._stateful = stateful
         self._keys = keys
+        self._finders = finders
         self._read: dict[int, _ReadBatch] = {}
         self._failures: dict[int, Exception] = {}
         self._asked = -1
@@ -83,14 +91,20 @@ class _IterablePass(SourcePass):
         return 0
 
     def _set_ids(self, batch: CData, item: Any) -> IdsForm:
+        given = copy.copy(item) if any(self._finders) else None
         if self._keys is None or not isinstance(item, Mapping):
-            return IdsForm(torch=_set_ids(batch, -1, item))
+            if given is None:
+                return IdsForm(torch=_set_ids(batch, -1, item, None))
+            for table, finder in enumerate(self._finders):
+                _set_ids(batch, table, item, finder)
+            return IdsForm(given=given)
         if item.keys() != set(self._keys):
             raise ArgumentError(
                 f"a batch has ids for {list(item)}, but the tables are {self._keys}"
             )
-        from_torch = [_set_ids(batch, table, item[key]) for table, key in enumerate(self._keys)]
-        return IdsForm(torch=any(from_torch), keyed=True)
+        tables = enumerate(zip(self._keys, self._finders, strict=True))
+        from_torch = [_set_ids(batch, table, item[key], finder) for table, (key, finder) in tables]
+        return IdsForm(torch=any(from_torch), keyed=True, given=given)
 
     def form_of(self, step: int) -> IdsForm:
         return self._read[step].form
@@ -108,14 +122,16 @@ class _IterablePass(SourcePass):
         return self._failures.pop(step, None)
 
 
-def _set_ids(batch: CData, table: int, ids: Any) -> bool:
+def _set_ids(
+    batch: CData, table: int, ids: Any, finder: Callable[[Any], _arrays.View] | None
+) -> bool:
     """Says whether they were a PyTorch tensor. The library keeps its own error for the batch."""
-    if _arrays.is_shards(ids):  # which NumPy would stack, labels and all
+    if finder is None and _arrays.is_shards(ids):  # which NumPy would stack, labels and all
         raise DTypeError(
             f"a batch is a {type(ids).__name__} of {len(ids)} arrays, but must be one array of "
             "ids; give a DataLoader a data set of ids alone"
         )
-    view = _arrays.integers(ids, "ids")
+    view = _arrays.integers(ids, "ids") if finder is None else finder(ids)
     lib.rowfeed_batch_ids_set(batch, table, view.pointer, _cuda.stream_handle(None, view.gpu))
     return view.torch
 
@@ -136,7 +152,9 @@ def _stateful_part(batches: object) -> Any:
 
 
 class IterableSource(Source):
-    def __init__(self, batches: Iterable[Any], keys: list[Any] | None) -> None:
+    def __init__(
+        self, batches: Iterable[Any], keys: list[Any] | None, finders: _RowFinders
+    ) -> None:
         if not isinstance(batches, Iterable) or isinstance(batches, Mapping) or is_path(batches):
             raise DTypeError(
                 f"batches is a {type(batches).__name__}, but must be a sampler or an iterable of "
@@ -145,6 +163,7 @@ class IterableSource(Source):
         self.is_iterator = isinstance(batches, Iterator)
         self._batches = batches
         self._keys = keys
+        self._finders = finders
         self._stateful = _stateful_part(batches)
         self._indexed = isinstance(batches, Sequence | np.ndarray) or _arrays.is_torch(batches)
         self._epoch: int | None = None
@@ -157,7 +176,7 @@ class IterableSource(Source):
             items = itertools.islice(items, place.step, None)
         place.resume = False
         self._place = place
-        return _IterablePass(items, place, self._stateful, self._keys)
+        return _IterablePass(items, place, self._stateful, self._keys, self._finders)
 
     def length(self) -> int:
         if not isinstance(self._batches, Sized):

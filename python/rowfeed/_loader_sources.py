@@ -18,6 +18,7 @@ class IdsForm(NamedTuple):
     torch: bool = False  # they were a PyTorch tensor, and so the rows are
     keyed: bool = False  # as a dict, with each table's own
     marked: bool = False  # with a sampler's marks
+    given: Any = None  # a copy of the source's own, if some are strings
 
 
 class SourcePass(abc.ABC):

@@ -20,6 +20,7 @@ from ._comm import Communicator
 from ._errors import ArgumentError, DTypeError, IdError
 from ._fetch import FetchFuture
 from ._fetch_output import FetchOutput
+from ._gather_options import GatherOptions, gather_options, options_by_name
 from ._handle import NO_LENDERS, Handle
 from ._library import (
     CData,
@@ -54,11 +55,11 @@ class _PartitionedTable(NamedTuple):
     dtype: str
     local: FeatureStore
 
-    def room_for(self, ids: View, gpu: int | None, stream: Any) -> Array:
+    def room_for(self, ids: View, dtype: str | None, gpu: int | None, stream: Any) -> Array:
         shape = ids.shape + self.shape[1:]
         if gpu is None:
-            return _arrays.empty(shape, self.dtype, ids.torch)
-        return _cuda.empty(shape, self.dtype, gpu, stream)
+            return _arrays.empty(shape, dtype or self.dtype, ids.torch)
+        return _cuda.empty(shape, dtype or self.dtype, gpu, stream)
 
 
 class PartitionedStore:
@@ -116,7 +117,10 @@ class PartitionedStore:
         map_same_host: bool = True,
         encrypt: bool = True,
     ) -> "PartitionedStore":
-        """Collective. Maps this rank's folder of what `split_tables` wrote to `path`."""
+        """Collective. Maps this rank's share of what `split_tables` wrote to `path`.
+
+        Any number of ranks can open it: several hold one partition, or each holds several.
+        """
         with _comm.collective(comm) as ranks:
             settings, _listen = _options(partition, listen, map_same_host, encrypt)
             arguments = text(path, "path"), ranks, settings
@@ -176,6 +180,8 @@ class PartitionedStore:
         ids: Mapping[N, Array],
         *,
         out: Mapping[N, Array] | None = None,
+        dtype: Any = None,
+        missing: Any = None,
         device: Any = None,
         stream: Any = None,
     ) -> dict[N, Array]:
@@ -184,32 +190,42 @@ class PartitionedStore:
         Ranks may name different tables, or none. If one rank fails, all raise. A result is
         `out[name]` if there is one. Otherwise it is on `device`, or where PyTorch ids are. Work on
         a GPU is queued on `stream`, by default PyTorch's current one.
+
+        `dtype` and `missing` are as for `gather`. Each is one for all tables, or `{name: value}`.
         """
         _comm.ensure_in_step(self._comm)
         with _ctrl_c.shielded():
             try:
-                rows, names, inputs, outputs = self._lookups(ids, out, device, stream)
+                if not isinstance(ids, Mapping):
+                    raise DTypeError(f"ids is a {type(ids).__name__}, but must map names to ids")
+                settings = options_by_name(ids, dtype, missing, self.names)
+                rows, names, inputs, outputs = self._lookups(ids, settings, out, device, stream)
                 gpus = {view.gpu for view in inputs + outputs} - {None}
                 if len(gpus) > 1:
                     raise ArgumentError(f"the arrays are on GPUs {gpus}, but must share one")
                 gpu = next(iter(gpus), None)
                 queue = _cuda.stream_handle(stream, gpu)
-                pointers = [view.pointer for view in inputs], [view.pointer for view in outputs]
+                pointers = (
+                    [view.pointer for view in inputs],
+                    [one.pointer for one in settings.values()],
+                    [view.pointer for view in outputs],
+                )
             except BaseException as error:
                 lib.rowfeed_partitioned_decline_exchange(self._handle, *_comm.failure(error))
                 raise
-            check(
-                lib.rowfeed_partitioned_exchange(self._handle, names, *pointers, len(names), queue)
-            )
+            check(lib.rowfeed_partitioned_lookup(self._handle, names, *pointers, len(names), queue))
         if gpu is not None:
             _arrays.keep_until_done(outputs, gpu, stream)
         return rows
 
     def _lookups(
-        self, ids: Mapping[N, Array], out: Mapping[N, Array] | None, device: Any, stream: Any
+        self,
+        ids: Mapping[N, Array],
+        settings: Mapping[N, GatherOptions],
+        out: Mapping[N, Array] | None,
+        device: Any,
+        stream: Any,
     ) -> tuple[dict[N, Array], list[CData], list[View], list[View]]:
-        if not isinstance(ids, Mapping):
-            raise DTypeError(f"ids is a {type(ids).__name__}, but must map names to ids")
         if out is not None and not (isinstance(out, Mapping) and out.keys() <= ids.keys()):
             raise ArgumentError("out must map names that are in ids to arrays")
         rows = {}
@@ -225,7 +241,8 @@ class PartitionedStore:
                 rows[name] = out[name]
                 outputs.append(_arrays.output(rows[name], "out", stream))
             else:
-                rows[name] = table.room_for(view, _result_gpu(view, device), stream)
+                gpu = _result_gpu(view, device)
+                rows[name] = table.room_for(view, settings[name].dtype, gpu, stream)
                 outputs.append(View(rows[name], "out", stream))
         return rows, names, inputs, outputs
 
@@ -235,6 +252,8 @@ class PartitionedStore:
         ids: Array,
         *,
         out: Array = None,
+        dtype: Any = None,
+        missing: float | None = None,
         device: Any = None,
         stream: Any = None,
         timeout: float | None = TIMEOUT,
@@ -243,27 +262,37 @@ class PartitionedStore:
 
         The future fails with IndexError for a bad id, ConnectionError if a rank is dead, and
         TimeoutError if one has not answered within `timeout` seconds. Dropping it cancels it.
-        `out`, `device` and `stream` are as for `exchange`. `out` is filled at some time before the
-        future is done, so give each fetch in flight its own.
+        The other options are as for `exchange`. `out` is filled at some time before the future is
+        done, so give each fetch in flight its own.
         """
         table = self._table(name)
         view = _arrays.integers(ids, "ids", stream)
+        settings = gather_options(dtype, missing)
         given = out is not None
-        array = out if given else table.room_for(view, _result_gpu(view, device), stream)
+        array = (
+            out
+            if given
+            else table.room_for(view, settings.dtype, _result_gpu(view, device), stream)
+        )
         output = FetchOutput(array, given, stream)
         try:
-            return FetchFuture(self._start(table, view, stream, timeout), output)
+            return FetchFuture(self._start(table, view, settings.pointer, stream, timeout), output)
         except IdError as error:  # as it would be if another rank had found it
             failed: Future[Array] = Future()
             failed.set_exception(error)
             return failed
 
     def _start(
-        self, table: _PartitionedTable, ids: View, stream: Any, timeout: float | None
+        self,
+        table: _PartitionedTable,
+        ids: View,
+        settings: CData,
+        stream: Any,
+        timeout: float | None,
     ) -> CData:
         queue = _cuda.stream_handle(stream, ids.gpu)
-        arguments = self._handle, table.name, ids.pointer, seconds(timeout), queue
-        return owned(lib.rowfeed_fetch_new, arguments, "fetch", self._handle)
+        arguments = self._handle, table.name, ids.pointer, settings, seconds(timeout), queue
+        return owned(lib.rowfeed_partitioned_gather_async, arguments, "fetch", self._handle)
 
     def __getitem__(self, key: tuple[Name, Array]) -> Array:
         """`parts[name, ids]` fetches and waits."""
@@ -271,8 +300,8 @@ class PartitionedStore:
             raise DTypeError("index a partitioned store with a name and ids: parts[name, ids]")
         table = self._table(key[0])
         view = _arrays.integers(key[1], "ids")
-        output = FetchOutput(table.room_for(view, _result_gpu(view, None), None), False, None)
-        output.fill(self._start(table, view, None, TIMEOUT), in_background=False)
+        output = FetchOutput(table.room_for(view, None, _result_gpu(view, None), None), False, None)
+        output.fill(self._start(table, view, ffi.NULL, None, TIMEOUT), in_background=False)
         return output.array
 
     __iter__ = None

@@ -137,6 +137,9 @@ def split_tables(
         keep_storage(table, storage.get(name))
     codes = ffi.new("int64_t[]", [storage_code(storage.get(name)) for name in tables])
     wholes = [rows_and_ids(table) for table in rows]
+    for name, (_, ids) in zip(tables, wholes, strict=True):
+        if ids is not None and ids.dtype == object:
+            raise DTypeError(f"table {name!r} has strings as ids, but a book goes by integers")
     id_views = [None if ids is None else View(ids, "ids") for _, ids in wholes]
     score_views = [
         _hotness(hotness[name], book) if name in hotness else None

@@ -41,7 +41,7 @@ def ensure_plain(value: Any, name: str) -> None:
     sparse = sys.modules.get("scipy.sparse")
     if sparse and sparse.issparse(value):
         raise DTypeError(f"{name} is a sparse {type(value).__name__}; pass its .toarray()")
-    if _is_pandas(value) and value.index.dtype.kind in "iu":
+    if is_pandas(value) and value.index.dtype.kind in "iu":
         differs = np.flatnonzero(value.index != np.arange(len(value)))
         if len(differs):
             raise ArgumentError(
@@ -52,9 +52,9 @@ def ensure_plain(value: Any, name: str) -> None:
 
 def without_labels(value: Any) -> Any:
     """The values of a pandas object, for where its labels cannot be mistaken for anything."""
-    return value.to_numpy() if _is_pandas(value) else value
+    return value.to_numpy() if is_pandas(value) else value
 
 
-def _is_pandas(value: object) -> bool:
+def is_pandas(value: object) -> bool:
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(value, (pandas.Series, pandas.DataFrame))

@@ -61,6 +61,17 @@ def describe(
     return ffi.new(_ARRAY, fields), (lengths, steps)
 
 
+def describe_numpy(array: Any, name: str) -> tuple[CData, object]:
+    """`describe` for any NumPy array. One whose layout C cannot describe is copied."""
+    dtype = _dtypes.to_c(array.dtype, name)
+    if not array.dtype.isnative or any(step % array.itemsize for step in array.strides):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    strides = [step // array.itemsize for step in array.strides]
+    host = (lib.ROWFEED_DEVICE_CPU, 0)
+    pointer, axes = describe(array.ctypes.data, host, dtype, array.shape, strides)
+    return pointer, (array, axes)
+
+
 def is_producer(value: object) -> bool:
     return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 

@@ -5,15 +5,19 @@ functions, which `_source` picks: for a file, for a tensor, or for shards that m
 ids. `rows_and_ids` reads the same forms for those who need the rows and the ids apart.
 """
 
+import dataclasses
+import os
 from collections.abc import Callable, Collection, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from . import _arrays, _cuda, _plain_arrays
-from ._arrays import Array
-from ._errors import ArgumentError, DTypeError
+from . import _arrays, _cuda, _formats, _plain_arrays
+from ._arrays import Array, View
+from ._errors import ArgumentError, DTypeError, IdError
+from ._formats import Progress
+from ._formats.source import ensure_column
 from ._handle import NO_LENDERS, Handle, Lenders, join_lenders
 from ._library import (
     CData,
@@ -29,8 +33,19 @@ from ._library import (
     result,
     text,
 )
+from ._strings import Strings, as_strings
 from ._table import Table
-from ._tensor import check_shards, tensor_handle
+from ._tensor import (
+    UnifiedTensor,
+    are_decoded_together,
+    as_tensor,
+    check_shards,
+    handle_of,
+    named_tensor,
+    tensor_handle,
+)
+
+T = TypeVar("T", bound="FeatureStore")
 
 _STORAGES = {
     None: lib.ROWFEED_STORAGE_PLAIN,
@@ -58,12 +73,13 @@ def keep_storage(rows: object, storage: object) -> None:
 class FeatureStore(Table):
     """An immutable table whose rows are looked up by id.
 
-    `rows` is an array, which is borrowed, a table, a path, or a list of those as shards. Stores
-    among them, saved ones too, bring their ids. Otherwise an id is a row number, unless one of
-    these maps is given:
+    `rows` is what a `UnifiedTensor` takes, with its `name` and `progress`. Stores among the
+    shards, saved ones too, bring their ids. Otherwise an id is a row number, unless one of these
+    maps is given:
 
     - `id2index[id]` is the row of `id`, or negative if it has none.
-    - `ids[row]` is the id of `row`: any 64-bit values, but none twice.
+    - `ids[row]` is the id of `row`: any 64-bit values or any strings, but none twice. `ids` may
+      also be the name of a column of `rows`.
 
     A share of the rows, set by `split_ratio` or `gpu_bytes`, is also kept on GPUs: the first rows,
     or those with the highest `hotness`. It is split over the GPUs of each of the `device_groups`,
@@ -75,8 +91,6 @@ class FeatureStore(Table):
 
     With a `storage` of "f16", "bf16" or "int8" (scaled per row), the store holds a compressed copy
     of a float table in place of `rows`, on the host and on GPUs. Lookups decode it.
-
-    `name` picks one tensor of each .safetensors or .npz file.
     """
 
     _kind = "store"
@@ -95,6 +109,7 @@ class FeatureStore(Table):
         device: int | None = None,
         storage: str | None = None,
         name: str | None = None,
+        progress: Progress = None,
     ) -> None:
         if not isinstance(split_ratio, Real):
             raise DTypeError(f"split_ratio is {split_ratio!r}, but must be a number")
@@ -107,10 +122,15 @@ class FeatureStore(Table):
         for_gpus = (split_ratio or gpu_budget or gpu is not None) and storage is None
         copy = bool(for_gpus and _arrays.is_torch(rows) and rows.is_cpu and not rows.is_pinned())
         if id2index is not None or ids is not None:
-            rows = _plain_arrays.without_labels(rows)
-        source, lenders = _source(rows, name, copy)
-        maps = {"id2index": id2index, "ids": ids}
-        views = {k: _arrays.vector(v, k) for k, v in maps.items() if v is not None}
+            rows = _without_labels(rows, name, ids)
+        rows, name, ids = with_id_column(rows, name, ids, progress)
+        source, lenders = _source(rows, name, progress, copy)
+        strings = as_strings(ids)
+        if strings is not None and len(strings.shape) != 1:
+            raise ArgumentError(f"ids has shape {list(strings.shape)}, but needs one axis")
+        maps = {"id2index": id2index, "ids": ids if strings is None else None}
+        views: dict[str, Any] = {k: _arrays.vector(v, k) for k, v in maps.items() if v is not None}
+        views |= {} if strings is None else {"string_ids": strings}
         scores = None
         if hotness is not None:
             hotness = _arrays.scores(hotness, "hotness")
@@ -146,6 +166,52 @@ class FeatureStore(Table):
             compressed = self._handle.get()
             self._handle = Handle(lambda: compressed)
 
+    def _adopt(self: T, handle: Handle, device: int | None = None) -> T:
+        super()._adopt(handle, device)
+        self._has_string_ids = _string_ids(handle.get()) is not None
+        return self
+
+    def _integer_ids(self, ids: Array, stream: Any, missing: Any = None) -> View:
+        """The library takes the row numbers of string ids."""
+        if not self._has_string_ids:
+            return super()._integer_ids(ids, stream)
+        strings = _wanted_strings(ids)
+        rows = self._find_strings(strings)
+        if missing is None and rows.size and rows.min() < 0:
+            position = int(rows.argmin())
+            place = ", ".join(map(str, np.unravel_index(position, rows.shape or (1,))))
+            raise IdError(
+                f"ids[{place}] is {strings[position]!r}, which is absent from the store's ids"
+            )
+        return View(rows, "ids")
+
+    def _find_strings(self, ids: Strings) -> Array:
+        rows = np.empty(len(ids), np.int64)
+        target = ffi.from_buffer("int64_t[]", rows)
+        call(lib.rowfeed_store_find_strings, self._handle.get(), ids.pointer, target)
+        return rows.reshape(ids.shape)
+
+    def find(self, ids: Array) -> Array:
+        """The row number of each id as int64, or -1 for one that the store does not hold."""
+        if self._has_string_ids:
+            return self._find_strings(_wanted_strings(ids))
+        view = _arrays.integers(ids, "ids")
+        if view.torch and view.gpu is not None:
+            rows = _cuda.empty(view.shape, "int64", view.gpu)
+        else:
+            rows = _arrays.empty(view.shape, "int64", view.torch)
+        target = View(rows, "rows")
+        stream = _cuda.stream_handle(None, view.gpu)
+        call(lib.rowfeed_store_find, self._handle.get(), view.pointer, target.pointer, stream)
+        return rows
+
+    def contains(self, ids: Array) -> Array:
+        """A bool for each id, which says whether the store holds it."""
+        return self.find(ids) >= 0
+
+    def __contains__(self, one_id: object) -> bool:
+        return bool(self.contains([one_id]).item())
+
     def _as_tensor(self) -> CData:
         return create("tensor", lib.rowfeed_store_get_tensor, self._handle.get())
 
@@ -176,13 +242,15 @@ class FeatureStore(Table):
     def ids(self) -> Array:
         """Every id that the store holds, in the order of their rows, as a new NumPy array.
 
-        That is the id of each row, unless `id2index` gives a row no id or several.
+        That is the id of each row, unless `id2index` gives a row no id or several. Strings come as
+        an array of objects.
         """
-        return _ids(self._handle)
+        strings = _string_ids(self._handle.get())
+        return _ids(self._handle) if strings is None else strings.to_numpy()
 
     @classmethod
     def open(cls, path: Path, **options: Any) -> "FeatureStore":
-        """Maps a table file, or what `save` wrote. Options are the constructor's."""
+        """Opens table files, or what `save` wrote. Options are the constructor's."""
         return cls(text(path, "path"), **options)
 
     def save(self, path: Path) -> None:
@@ -196,6 +264,69 @@ class FeatureStore(Table):
         return {field: getattr(stats, field) for field in fields}
 
 
+def _wanted_strings(ids: Any) -> Strings:
+    """The ids of a lookup in a store of string ids."""
+    if isinstance(ids, str):
+        return Strings.of_list([ids], ())
+    if (strings := as_strings(ids)) is not None:
+        return strings
+    if 0 in (shape := tuple(ids.shape) if hasattr(ids, "shape") else np.shape(ids)):
+        return Strings.of_list([], shape)
+    raise DTypeError(
+        "the store's ids are strings, but those given are not; to go by row number, look them up "
+        "in UnifiedTensor(store)"
+    )
+
+
+def _string_ids(store: CData) -> Strings | None:
+    """A view of a `rowfeed_store`'s ids, if they are strings."""
+    strings = ffi.new("rowfeed_strings *")
+    check(lib.rowfeed_store_get_string_ids(store, strings))
+    return Strings.of_c(strings) if strings.starts else None
+
+
+def _without_labels(rows: Any, name: str | None, ids: Any) -> Any:
+    """Beside ids, the labels of a pandas object cannot be mistaken for anything."""
+    if not _plain_arrays.is_pandas(rows):
+        return rows
+    keeps_columns = name is not None or isinstance(ids, str) or _formats.is_columnar(rows)
+    return rows.reset_index(drop=True) if keeps_columns else rows.to_numpy()
+
+
+def id_column(sources: Sequence[_formats.Source], ids: Any) -> str | None:
+    """`ids` if it names a column of the sources, and None for anything else, such as a path."""
+    if not isinstance(ids, str):
+        return None
+    names = [column.name for column in sources[0].columns()]
+    if ids not in names and (os.path.exists(ids) or "*" in ids):
+        return None
+    if not names and isinstance(sources[0], _formats.NativeFile):
+        sources[0].in_place(None)  # a damaged file shows no columns, and this says why
+        return None
+    ensure_column(sources[0], ids)
+    return ids
+
+
+def with_id_column(
+    rows: Any, name: str | None, ids: Any, progress: Progress = None
+) -> tuple[Any, str | None, Any]:
+    """The same three arguments, with the ids read if they name a column of the rows."""
+    items = list(rows) if _arrays.is_shards(rows) else [rows]
+    if not isinstance(ids, str) or not all(map(_formats.has_columns, items)):
+        return rows, name, ids
+    sources = _formats.find_sources(items)
+    column = id_column(sources, ids)
+    if column is not None:
+        ids = _formats.load_ids(sources, column)
+    if all(isinstance(source, _formats.NativeFile) for source in sources):
+        return rows, name if column is None else _formats.pick_column(sources[0], name, column), ids
+    if column is None and not any(map(_formats.is_columnar, items)):
+        return rows, name, ids
+    # An Arrow stream can be read only once, so these sources are the ones to take the rows from.
+    loaded = _formats.load_rows(items, sources, name, progress, ids=column)
+    return as_tensor(handle_of(loaded)), None, ids
+
+
 def rows_and_ids(rows: Any, name: str | None = None) -> tuple[Handle, Array | None]:
     """A `rowfeed_tensor` over what `FeatureStore` takes, and the id of each of its rows.
 
@@ -203,15 +334,18 @@ def rows_and_ids(rows: Any, name: str | None = None) -> tuple[Handle, Array | No
     one that it gives several comes once for each.
     """
     shards = _shards(rows, name)
-    if not any(map(_may_have_ids, shards)):
-        return tensor_handle(rows), None
+    if are_decoded_together(shards) or not any(map(_may_have_ids, shards)):
+        return named_tensor(rows, name), None
     stores = {i: _store_handle(one, i, name) for i, one in enumerate(shards) if _may_have_ids(one)}
     shards = [_wrap(stores[i]) if i in stores else one for i, one in enumerate(shards)]
     if not any(map(_has_ids, stores.values())):
         return tensor_handle(shards), None
     joined = FeatureStore(shards)._handle
     function = lib.rowfeed_store_get_rows_of_ids
-    return Handle(lambda: create("tensor", function, joined.get()), joined.lenders), _ids(joined)
+    lenders = dataclasses.replace(joined.lenders, ordered=False)
+    tensor = Handle(lambda: create("tensor", function, joined.get()), lenders)
+    strings = _string_ids(joined.get())
+    return tensor, _ids(joined) if strings is None else strings.to_numpy()
 
 
 def _shards(rows: Any, name: str | None) -> list[Any]:
@@ -232,33 +366,42 @@ def _wrap(handle: Handle) -> FeatureStore:
     return FeatureStore.__new__(FeatureStore)._adopt(handle)
 
 
-def _store_handle(shard: Any, position: int, name: str | None) -> Handle:
+def _store_handle(shard: Any, position: int, name: str | None, progress: Progress = None) -> Handle:
     """A `rowfeed_store` over one shard, with the ids that it has."""
     if isinstance(shard, FeatureStore):
         return shard._handle
     if is_path(shard):
-        return Handle(lambda: _open(shard, name, ffi.NULL))
+        return Handle(lambda: _open(shard, name, progress, ffi.NULL))
+    if _formats.has_columns(shard):
+        shard = UnifiedTensor(shard, name=name)
     tensor = tensor_handle(shard, f"shards[{position}]")
     function = lib.rowfeed_store_new
     return Handle(lambda: create("store", function, tensor.get(), ffi.NULL), tensor.lenders)
 
 
-def _open(path: Path, name: str | None, settings: CData) -> CData:
-    file = text(path, "path")
-    tensor_name = ffi.NULL if name is None else text(name, "name")
-    return create("store", lib.rowfeed_store_open, file, tensor_name, settings)
+def _open(path: Path, name: str | None, progress: Progress, settings: CData) -> CData:
+    """A `rowfeed_store` over a path. If that is a saved store, it has its ids."""
+    arguments = text(path, "path"), ffi.NULL if name is None else text(name, "name"), settings
+    opened = _formats.open_path(
+        path, name, progress, lambda: create("store", lib.rowfeed_store_open, *arguments)
+    )
+    if isinstance(opened, _formats.Rows):
+        return create("store", lib.rowfeed_store_new, opened.tensor, settings)
+    return opened
 
 
-def _source(rows: Any, name: str | None, copy: bool) -> tuple[Callable[[CData], CData], Lenders]:
+def _source(
+    rows: Any, name: str | None, progress: Progress, copy: bool
+) -> tuple[Callable[[CData], CData], Lenders]:
     """What makes a `rowfeed_store` over `rows` from its options, and the arrays that it borrows."""
     if is_path(rows):
-        return lambda settings: _open(rows, name, settings), NO_LENDERS
+        return lambda settings: _open(rows, name, progress, settings), NO_LENDERS
     shards = _shards(rows, name)
-    if not any(map(_may_have_ids, shards)):
-        tensor = tensor_handle(rows, copy=copy)
+    if are_decoded_together(shards) or not any(map(_may_have_ids, shards)):
+        tensor = named_tensor(rows, name, progress, copy)
         new = lib.rowfeed_store_new
         return lambda settings: create("store", new, tensor.get(), settings), tensor.lenders
-    parts = [_store_handle(shard, i, name) for i, shard in enumerate(shards)]
+    parts = [_store_handle(shard, i, name, progress) for i, shard in enumerate(shards)]
 
     def concat(settings: CData) -> CData:
         pointers = [part.get() for part in parts]

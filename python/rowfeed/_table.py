@@ -14,12 +14,13 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from . import _arrays, _cuda, _dtypes, _in_flight, _multiprocessing, _pickles
+from . import _arrays, _cuda, _dtypes, _formats, _in_flight, _multiprocessing, _pickles
 from ._arrays import Array, View
-from ._errors import DTypeError, Error
+from ._errors import ArgumentError, DTypeError, Error
 from ._fetch import FetchFuture
 from ._fetch_output import FetchOutput
-from ._handle import Handle
+from ._gather_options import gather_options
+from ._handle import Handle, Lenders
 from ._library import CData, call, check, create, ffi, integer, lib, listed, options, owned, result
 from ._quick_gather import QuickGather, quick_gather
 
@@ -40,9 +41,10 @@ class Table(_arrays.TableBase):
         "__weakref__",
         "_dtype",
         "_find_tensors",
-        "_gather",
         "_gpus",
         "_handle",
+        "_has_string_ids",
+        "_lookup",
         "_quick",
         "_row_bytes",
         "_thread",
@@ -71,7 +73,8 @@ class Table(_arrays.TableBase):
         self.shape = tuple(ffi.unpack(layout.shape, layout.ndim))
         self._dtype = _dtypes.name_of(layout.dtype)
         self._row_bytes: int = layout.row_bytes
-        self._gather = self._function("gather")
+        self._lookup = self._function("lookup")
+        self._has_string_ids = False
         self._quick: dict[type, QuickGather | None] = {}
         self._find_tensors: Callable[[Array], Collection[int]] | None = None
         return self
@@ -105,8 +108,50 @@ class Table(_arrays.TableBase):
     # Python would otherwise iterate by trying ids from 0, and stop silently at an absent one.
     __iter__ = None
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """All the rows, read-only unless `copy` is true. One plain shard is not copied."""
+        # A view of a PyTorch tensor would dangle once that has been moved.
+        handle = self._handle
+        rows = None if handle.can_move else _arrays.read_only_view(self._as_tensor(), handle)
+        if rows is not None and not copy and (dtype is None or rows.dtype == dtype):
+            return rows
+        if copy is False:
+            raise ArgumentError(
+                "the rows are not one plain shard of that dtype, so they need a copy"
+            )
+        rows = _formats.Rows(self._as_tensor()).to_numpy()
+        rows = rows if dtype is None else rows.astype(dtype, copy=False)
+        rows.flags.writeable = bool(copy)
+        return rows
+
+    def select(self: T, rows: Array) -> T:
+        """A table of some of the rows, without a copy of them.
+
+        `rows` has their numbers, in any order, or a bool for each row. A store that has ids keeps
+        them. Otherwise the new table's rows are numbered from 0.
+        """
+        chosen = _arrays.snapshot(_arrays.selection(rows), "rows")
+        view = View(chosen, "rows")
+        whole = self._handle
+        select = self._function("select")
+        # The rows of a selection may lie in any of the tensors, so each lookup looks at them all.
+        lenders = Lenders(whole.lenders.arrays, whole.lenders.tensors, ordered=False)
+        made = Handle(lambda: create(self._kind, select, whole.get(), view.pointer), lenders)
+        return type(self).__new__(type(self))._adopt(made, self.device)
+
+    def _integer_ids(self, ids: Array, stream: Any, missing: Any = None) -> View:
+        """A view of the integers that the library takes for `ids`."""
+        return _arrays.integers(ids, "ids", stream)
+
     def gather(
-        self, ids: Array, out: Array = None, *, device: Any = None, stream: Any = None
+        self,
+        ids: Array,
+        out: Array = None,
+        *,
+        dtype: Any = None,
+        missing: float | None = None,
+        device: Any = None,
+        stream: Any = None,
     ) -> Array:
         """The rows of `ids`, with the shape of `ids` followed by that of a row.
 
@@ -115,16 +160,20 @@ class Table(_arrays.TableBase):
         give a NumPy array. Work on a GPU is queued on `stream`, by default PyTorch's current one.
         As under `torch.cuda.stream`, that stream waits for no other.
 
-        A bad id raises IndexError and leaves `out` as it was, unless both are on a GPU: then its
-        row is zeros, and `check` raises, or else the first gather after that one has run.
+        `out` may be some columns of a wider array. `dtype` converts between float types as the rows
+        are copied. With `missing`, an id that has no row gets one that is filled with that value.
+
+        Otherwise a bad id raises IndexError and leaves `out` as it was, unless both are on a GPU:
+        then its row is zeros, and `check` raises, or else the first gather after that one has run.
         """
-        view = _arrays.integers(ids, "ids", stream)
+        settings = gather_options(dtype, missing)
+        view = self._integer_ids(ids, stream, missing)
         shape = view.shape
         ids_gpu = view.gpu
         # To refuse an `out` that is one of the shards, the library must know where they all are.
         may_skip_shards = self._handle.follows_many and not _may_be_moved_rows(out)
         if out is None:
-            out, gpu = self._room_for(shape, ids_gpu, view.torch, device, stream)
+            out, gpu = self._room_for(view, settings.dtype, device, stream)
             target = View(out, "out")
         else:
             target = _arrays.output(out, "out", stream)
@@ -136,13 +185,13 @@ class Table(_arrays.TableBase):
         queue = _cuda.stream_handle(stream, ids_gpu if gpu is None else gpu)
         # The first gather by a GPU copies every borrowed shard, so it touches them all.
         on_host = gpu is None and ids_gpu is None
-        touched = self._touched(ids) if may_skip_shards and on_host else None
-        arrays = view.pointer, target.pointer
+        touched = self._touched(ids) if may_skip_shards and on_host and missing is None else None
+        arrays = view.pointer, settings.pointer, target.pointer
         try:
             if math.prod(shape) * max(self._row_bytes, _LEAST_ROW_BYTES) < _INTERRUPTIBLE_BYTES:
-                self._handle.use(lambda table: check(self._gather(table, *arrays, queue)), touched)
+                self._handle.use(lambda table: check(self._lookup(table, *arrays, queue)), touched)
             else:
-                self._handle.use(lambda table: call(self._gather, table, *arrays, queue), touched)
+                self._handle.use(lambda table: call(self._lookup, table, *arrays, queue), touched)
         except BaseException:
             if gpu is not None:  # some of the work may be queued
                 with contextlib.suppress(Error):
@@ -153,39 +202,48 @@ class Table(_arrays.TableBase):
         return out
 
     def _room_for(
-        self, shape: tuple[int, ...], ids_gpu: int | None, torch: bool, device: Any, stream: Any
+        self, ids: View, dtype: str | None, device: Any, stream: Any
     ) -> tuple[Array, int | None]:
-        """An uninitialised result for ids of that shape, and the GPU that it is on."""
-        default = (self.device if ids_gpu is None else ids_gpu) if torch else None
+        """An uninitialised result for those ids, and the GPU that it is on."""
+        default = (self.device if ids.gpu is None else ids.gpu) if ids.torch else None
         gpu = default if device is None else _cuda.ordinal(device)
+        shape = ids.shape + self.shape[1:]
         if gpu is None:
-            return _arrays.empty(shape + self.shape[1:], self._dtype, torch), None
-        return _cuda.empty(shape + self.shape[1:], self._dtype, gpu, stream), gpu
+            return _arrays.empty(shape, dtype or self._dtype, ids.torch), None
+        return _cuda.empty(shape, dtype or self._dtype, gpu, stream), gpu
 
     def prefetch(self, ids: Array, *, stream: Any = None) -> None:
         """Starts to read the rows of `ids` from their files, for a later gather, and returns.
 
         A bad id raises IndexError now. A read that fails is reported by that gather.
         """
-        view = _arrays.integers(ids, "ids", stream)
+        view = self._integer_ids(ids, stream)
         queue = _cuda.stream_handle(stream, view.gpu)
         prefetch = self._function("prefetch")
         self._handle.use(lambda table: call(prefetch, table, view.pointer, queue))
 
     def gather_async(
-        self, ids: Array, out: Array = None, *, device: Any = None, stream: Any = None
+        self,
+        ids: Array,
+        out: Array = None,
+        *,
+        dtype: Any = None,
+        missing: float | None = None,
+        device: Any = None,
+        stream: Any = None,
     ) -> Future[Array]:
         """`gather` in the background, as a future like that of `PartitionedStore.fetch`.
 
         A bad id raises IndexError now. Cancelling the future, or dropping it, leaves `out` as it
         was. `out` is filled at some time before the future is done, so give each its own.
         """
-        view = _arrays.integers(ids, "ids", stream)
+        settings = gather_options(dtype, missing)
+        view = self._integer_ids(ids, stream, missing)
         given = out is not None
         if not given:
-            out, _ = self._room_for(view.shape, view.gpu, view.torch, device, stream)
+            out, _ = self._room_for(view, settings.dtype, device, stream)
         output = FetchOutput(out, given, stream)
-        arguments = view.pointer, _cuda.stream_handle(stream, view.gpu)
+        arguments = view.pointer, settings.pointer, _cuda.stream_handle(stream, view.gpu)
 
         def start(table: CData) -> CData:
             fetch = owned(
@@ -205,6 +263,8 @@ class Table(_arrays.TableBase):
 
     def _touched(self, ids: Array) -> Collection[int] | None:
         """Which borrowed PyTorch tensors hold the rows of `ids`, or None for a look at them all."""
+        if self._has_string_ids:
+            return None
         few = _arrays.few_host_ids(ids, len(self._handle.lenders.tensors) // _TENSORS_PER_ID)
         if few is None:
             return None
@@ -234,7 +294,8 @@ class Table(_arrays.TableBase):
     def __getitem__(self, ids: Array) -> Array:
         kind = type(ids)
         if kind not in self._quick:
-            self._quick[kind] = quick_gather(kind, self._gather, self.shape[1:], self._dtype)
+            made = quick_gather(kind, self._function("gather"), self.shape[1:], self._dtype)
+            self._quick[kind] = None if self._has_string_ids else made
         quick = self._quick[kind] if self.device is None or kind is np.ndarray else None
         handle = self._handle
         if quick and handle.follows_many and (touched := self._touched(ids)) is not None:

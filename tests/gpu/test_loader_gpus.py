@@ -56,6 +56,17 @@ def test_the_stream_waits_for_each_batch_and_its_memory_for_the_stream(stream, a
         np.testing.assert_array_equal(y.read(stream), TABLE[ids] + 1)
 
 
+def test_tables_are_converted_and_filled_into_the_columns_of_one_batch(stream):
+    halves = FeatureStore(TABLE[:, :3].astype(np.float16), split_ratio=0.3, device_groups=[[0]])
+    parts = rowfeed.PartitionedStore({"y": (FeatureStore(TABLE + 1), np.zeros(300, int))})
+    columns = rowfeed.Columns(halves, (parts, "y"))
+    ids = np.array([4, -1, 299])
+    expected = np.hstack([TABLE[ids, :3].astype(np.float16), TABLE[ids] + 1])
+    expected[1] = 7
+    ((_, rows),) = Loader(columns, [ids], dtype="float32", missing=7, device=0)
+    np.testing.assert_array_equal(rows.queue_copy(stream).read(stream), expected)
+
+
 def test_kept_batches_outlive_their_loader_and_their_table(stream):
     kept = [rows for _, rows in Loader(FeatureStore(TABLE, storage="f16"), BATCHES, device=0)]
     for ids, rows in zip(BATCHES, kept, strict=True):

@@ -83,6 +83,32 @@ def test_compressed_rows_are_decoded_on_the_gpu_that_asked():
     on_nccl_ranks(3, decode, "int8")
 
 
+def convert_and_fill(join, missing):
+    parts, _ = connect(join, 3, map_same_host=join.rank != 2)
+    ids = some_ids(join.rank, 90)
+    expected = TABLES["x"][ids].astype("float64")
+    if missing is not None:
+        ids[::7] = -1
+        expected[::7] = missing
+    options = {"dtype": "float64", "missing": missing}
+    for way in "exchange", "fetch":
+        batch = cuda.filled((90, expected.shape[1] + 3), "float64", join.rank)
+        whole = batch.read().copy()
+        whole[:, 1:-2] = expected
+        out = batch.view(lambda all: all[:, 1:-2])
+        if way == "exchange":
+            parts.exchange({"x": ids}, out={"x": out}, **options)
+        else:
+            parts.fetch("x", ids, out=out, **options).result()
+        np.testing.assert_array_equal(batch.view(lambda all: all).read(), whole)
+    parts.exchange({})
+
+
+@pytest.mark.parametrize("missing", [None, 2.5])
+def test_rows_from_every_source_are_converted_into_some_columns(missing):
+    on_nccl_ranks(3, convert_and_fill, missing)
+
+
 def serve_from_tiers(join):
     (parts, tables), ids = connect(join, 2, map_same_host=False), owned_by(1 - join.rank, 2)
     exchange(parts, {"x": np.tile(ids, 2)}, join.rank)

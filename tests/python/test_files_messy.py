@@ -3,8 +3,6 @@
 import gzip
 import os
 import pickle
-import subprocess
-import sys
 import warnings
 import zipfile
 
@@ -110,7 +108,7 @@ def test_one_array_of_each_archive_is_picked_by_name(save, tmp_path):
         save(tmp_path / f"{i}.npz", größe=piece, labels=np.arange(20))
     assert_same(rows_of(tmp_path, name="größe"), TABLE)
     assert_same(rows_of([tmp_path / "0.npz", TABLE[20:]], name="größe"), TABLE)
-    with pytest.raises(ValueError, match=r'0.npz: .*\["größe", "labels"\].*UnifiedTensor\(path, n'):
+    with pytest.raises(ValueError, match=r'0.npz: .*\["größe", "labels"\].*pass the name of one'):
         rowfeed.kmeans(tmp_path, 2)
 
 
@@ -154,11 +152,6 @@ def test_a_read_only_folder(tmp_path):
         tmp_path.chmod(0o755)
 
 
-def text(delimiter, header="", encoding="utf-8", end="\n", point="."):
-    lines = [header] * bool(header) + [delimiter.join(map(repr, row)) for row in TABLE.tolist()]
-    return lambda file, _table: file.write(end.join(lines).replace(".", point).encode(encoding))
-
-
 def objects(file, table):
     np.save(file, np.fromiter(table, object, len(table)))
 
@@ -172,47 +165,18 @@ FOREIGN = {
     "pickle": (".pkl", "a pickle", lambda file, table: pickle.dump(table, file)),
     "pickle 0": (".npy", "a pickle", lambda file, table: pickle.dump(table, file, 0)),
     "objects": (".npy", "pickled array", objects),
-    "pt": (".pt", "a PyTorch file", lambda file, table: torch.save(torch.tensor(table), file)),
-    "csv": (".csv", "CSV text", text(",")),
-    "excel": (".CSV", "CSV text", text(";", "Title\r\n\r\né;b;c;d;e", "utf-8-sig", "\r\n", ",")),
-    "unicode text": (".txt", "CSV text", text("\t", "a\tb\tc\td\te", "utf-16", "\r\n")),
-    "spaces": ("", "CSV text", text("  ")),
+    "csv": (".CSV", "CSV or TSV text", lambda file, _: file.write("a\tb".encode("utf-16"))),
+    "spaces": ("", 'text that starts with "1 2"', lambda file, _: file.write(b"1 2\n3 4\n")),
     "gzip": (".npy.gz", "gzip", gzipped),
+    "hdf5": (".h5", "an HDF5 file", lambda file, _: file.write(b"\x89HDF\r\n\x1a\n\0\0")),
 }
-NAMES = ['-it\'s $(touch ran) `touch ran` "é" \\', os.fsdecode(b"a\n'; touch ran; '\xff")]
-
-
-@pytest.fixture
-def convert(tmp_path, monkeypatch):
-    """Runs the line in the error for a file, which must be named as given."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=":")
-
-    def run(name, named):
-        with pytest.raises(ValueError, match=named) as error:
-            rowfeed.kmeans(name, 2)
-        line = str(error.value).partition("convert it with: ")[2]
-        assert line and "\n" not in line
-        return subprocess.run(["bash", "-c", line], capture_output=True, text=True)
-
-    return run
-
-
-def test_converting_csv_drops_no_row_in_silence(convert, tmp_path):
-    (tmp_path / "t.csv").write_text("a,b\n1,2\n#N/A,4\n")
-    done = convert("t.csv", "rows start at line 2")
-    assert done.returncode and "#N/A" in done.stderr
 
 
 @pytest.mark.parametrize("kind", FOREIGN)
-def test_the_line_in_the_error_converts_the_file(kind, convert, tmp_path):
+def test_the_error_names_the_kind_of_file_and_points_to_convert(kind, tmp_path):
     extension, named, save = FOREIGN[kind]
-    for name in NAMES[: 1 if kind == "pt" else 2]:  # importing PyTorch is slow
-        path = one_file(name + extension, save)(tmp_path)
-        before, content = set(tmp_path.iterdir()), path.read_bytes()
-        convert(path.name, named).check_returncode()
-        (made,) = set(tmp_path.iterdir()) - before
-        assert np.array_equal(rows_of(made), TABLE) and path.read_bytes() == content
+    with pytest.raises(ValueError, match=f"t{extension}: .*{named}.*`rowfeed convert"):
+        rowfeed.kmeans(one_file("t" + extension, save)(tmp_path), 2)
 
 
 class Trap:

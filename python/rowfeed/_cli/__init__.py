@@ -1,8 +1,8 @@
 """The `rowfeed` command. Each command's module declares its flags, and runs it for a report.
 
 `flags` has the parser, `terminal` prints, `files` opens inputs and writes outputs, and `job` joins
-the other ranks under a launcher. The commands are `kmeans`, `index`, `partition`, `info` and
-`doctor`. `main` turns any failure into one line and an exit status.
+the other ranks under a launcher. The commands are `kmeans`, `index`, `partition`, `convert`,
+`info` and `doctor`. `main` turns any failure into one line and an exit status.
 """
 
 import contextlib
@@ -15,16 +15,18 @@ from typing import NoReturn
 
 from .._errors import Error
 from .._library import __version__
-from . import doctor, index, info, kmeans, partition, terminal
+from . import convert, doctor, index, info, kmeans, partition, terminal
 from .flags import DEFAULT_TIMEOUT, Parser, UsageError
 from .job import Job
 
 
 def parser() -> Parser:
-    root = Parser(prog="rowfeed", description="Cluster, index and partition tables of rows.")
+    root = Parser(
+        prog="rowfeed", description="Cluster, index, partition and convert tables of rows."
+    )
     root.add_argument("--version", action="version", version=f"rowfeed {__version__}")
     commands = root.commands()
-    for module in (kmeans, index, partition, info, doctor):
+    for module in (kmeans, index, partition, convert, info, doctor):
         module.declare(commands)
     return root
 

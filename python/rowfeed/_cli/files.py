@@ -11,17 +11,39 @@ import os
 import secrets
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from .._arrays import Array
 from .._errors import ArgumentError, Error, SystemCallError
-from .._store import FeatureStore
+from .._formats import Progress, list_shards
+from .._store import with_id_column
+from .._strings import Strings
 from .._tensor import UnifiedTensor, in_shard_order
+from .._writer import TableWriter
 
 
-def open_table(paths: Sequence[str], name: str | None = None) -> UnifiedTensor:
-    return UnifiedTensor(table_paths(paths), name=name)
+def open_table(
+    paths: Sequence[str], name: str | None = None, progress: Progress = None
+) -> UnifiedTensor:
+    return UnifiedTensor(table_paths(paths), name=name, progress=progress)
+
+
+def open_with_ids(
+    paths: Sequence[str], name: str | None, ids: str, progress: Progress
+) -> tuple[UnifiedTensor, Array]:
+    """A table and the id of each row. `ids` is the value of --ids: a column, or a file."""
+    rows, name, found = with_id_column(table_paths(paths), name, ids, progress)
+    table = UnifiedTensor(rows, name=name, progress=progress)
+    if isinstance(found, Strings):
+        return table, found.to_numpy()
+    return table, read_column("--ids", ids, len(table)) if isinstance(found, str) else found
+
+
+def ids_file(ids: str | None) -> str | None:
+    """The value of --ids, if it may be a file that is read."""
+    return ids if ids is not None and (os.path.exists(ids) or "*" in ids) else None
 
 
 def table_paths(paths: Sequence[str]) -> list[str]:
@@ -57,7 +79,12 @@ def read(table: UnifiedTensor) -> Array:
 
 def read_column(flag: str, path: str, rows: int, share: tuple[int, int] | None = None) -> Array:
     """A file with one value for each of a table's rows, or that share of it."""
-    column = UnifiedTensor(path)
+    try:
+        column = UnifiedTensor(path)
+    except ArgumentError as error:  # the file has several columns, and --name is the table's
+        raise ArgumentError(
+            f"{flag} needs a file of one column: {str(error).partition('; pass')[0]}"
+        ) from None
     if column.shape not in ((rows,), (rows, 1)):
         raise ArgumentError(
             f"{flag} {path} has shape {list(column.shape)}, but needs one value for each of the "
@@ -66,33 +93,30 @@ def read_column(flag: str, path: str, rows: int, share: tuple[int, int] | None =
     return read(column.slice(*share) if share else column).reshape(-1)
 
 
-def _shard_pattern(path: str) -> tuple[str, str] | None:
-    """The folder and the fnmatch pattern that an input stands for, unless it is one file."""
-    if os.path.isdir(path):
-        return path, "*"
-    folder, name = os.path.split(path)
-    if "*" in name and not os.path.exists(path):
-        return folder or ".", "*".join(map(glob.escape, name.split("*")))
-    return None
-
-
 def _is_same(one: str, other: str) -> bool:
     with contextlib.suppress(OSError):
         return os.path.samefile(one, other)
     return os.path.realpath(one) == os.path.realpath(other)
 
 
+def _would_be_a_shard(output: str, source: str) -> bool:
+    """Whether a folder or a pattern would take in a file at `output`."""
+    home, name = os.path.split(os.path.realpath(output))
+    if os.path.isdir(source):
+        return _is_same(home, source)
+    if "*" not in source or os.path.exists(source):
+        return False
+    folders, pattern = os.path.split("*".join(map(glob.escape, source.split("*"))))
+    is_inside = any(_is_same(home, folder) for folder in glob.glob(folders or ".", recursive=True))
+    return is_inside and fnmatch.fnmatchcase(name, pattern)
+
+
 def _ensure_not_an_input(flag: str, output: str, source: str) -> None:
-    files = [source]
-    if found := _shard_pattern(source):
-        folder, pattern = found
-        files += [f"{folder}/{name}" for name in fnmatch.filter(os.listdir(folder), pattern)]
-        home, name = os.path.split(os.path.realpath(output))
-        if _is_same(home, folder) and fnmatch.fnmatchcase(name, pattern):
-            raise ArgumentError(
-                f"{flag} {output} would lie among the shards of {source}; name another place"
-            )
-    if any(_is_same(output, file) for file in files):
+    if _would_be_a_shard(output, source):
+        raise ArgumentError(
+            f"{flag} {output} would lie among the shards of {source}; name another place"
+        )
+    if os.path.exists(output) and any(_is_same(output, file) for file in list_shards(source)):
         raise ArgumentError(f"{flag} {output} would overwrite the input {source}; name another")
 
 
@@ -140,20 +164,28 @@ def check_outputs(
             tempfile.TemporaryFile(dir=home).close()
 
 
-def save(arrays: Iterable[tuple[str | None, Array]]) -> None:
-    """Saves each array that has a path as .npy. No file is replaced until all are on the disk."""
+class Output(NamedTuple):
+    path: str | None  # None if it is not wanted
+    rows: Array
+    ids: Array = None  # with them it is a saved store, and otherwise a .npy file
+
+
+def save(outputs: Iterable[Output]) -> None:
+    """No file is replaced until all are on the disk."""
     drafts = []
     with contextlib.ExitStack() as cleanup:
-        for path, array in arrays:
+        for path, rows, ids in outputs:
             if path is None:
                 continue
             target = os.path.realpath(path)
-            draft = os.path.join(os.path.dirname(target), f".rowfeed-{secrets.token_hex(16)}.npy")
+            draft = os.path.join(os.path.dirname(target), f".rowfeed-{secrets.token_hex(16)}")
+            draft += ".npy" if ids is None else ".safetensors"
             cleanup.callback(_discard, draft)
             with _writing(path):
                 _inherit_access(target, draft)
             try:
-                FeatureStore(array).save(draft)
+                with TableWriter(draft, rows.dtype, rows.shape[1:]) as writer:
+                    writer.append(rows, ids)
             except Error as error:
                 raise type(error)(str(error).replace(draft, path)) from None
             drafts.append((path, draft, target))
@@ -163,7 +195,7 @@ def save(arrays: Iterable[tuple[str | None, Array]]) -> None:
 
 
 def _inherit_access(target: str, draft: str) -> None:
-    """Puts the old file at the draft's name too, so that `save` gives the draft its access."""
+    """Puts the old file at the draft's name too, so that the writer gives the draft its access."""
     try:
         os.link(target, draft)
     except FileNotFoundError:

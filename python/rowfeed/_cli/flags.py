@@ -38,7 +38,10 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             name, nargs="+", metavar=name.upper(), help="files, a folder of shards, or a pattern"
         )
-        self.add_argument("--name", help="the tensor to read, of files that hold several")
+        self.add_argument("--name", help="the column or tensor to read, of files that hold several")
+
+    def add_ids(self, help: str) -> None:
+        self.add_argument("--ids", metavar="COLUMN|FILE", help=help)
 
     def add_output(self, metavar: str, help: str, required: bool = True) -> None:
         self.add_argument("-o", "--output", metavar=metavar, required=required, help=help)

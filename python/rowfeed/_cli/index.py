@@ -12,6 +12,7 @@ import numpy as np
 
 from .._arrays import Array
 from .._errors import ArgumentError, Error
+from .._formats import find_sources, list_shards
 from .._index import Index
 from .._index_builder import IndexProgress, build_index
 from .._store import FeatureStore
@@ -33,7 +34,7 @@ def declare(commands: Commands) -> None:
     parser.add_argument("--spec", required=True, help="a factory string, such as IVF4096,PQ32")
     parser.add_output("FILE", "the index, in Faiss's format")
     parser.add_option(build_index, "metric", "the distance", choices=["l2", "ip"])
-    parser.add_option(build_index, "ids", "a file with each row's id", metavar="FILE")
+    parser.add_ids("the column with each row's id, or a file of them")
     parser.add_option(build_index, "seed", "decides every random choice", type=int, metavar="N")
     parser.add_option(build_index, "work_dir", "save progress here, and resume", metavar="FOLDER")
     parser.add_device()
@@ -49,19 +50,26 @@ def declare(commands: Commands) -> None:
     parser.add_option(Index.search, "ef_search", "the graph's breadth", type=positive, metavar="N")
     help = "measure recall against an exact search of the table that the index was built from"
     parser.add_argument("--recall", nargs="+", metavar="TABLE", help=help)
-    help = "with --recall, the file of ids that the index was built with"
-    parser.add_option(Index.recall, "ids", help, metavar="FILE")
+    help = "the column of that table (default: that of --name, if the table has it)"
+    parser.add_argument("--recall-name", metavar="NAME", help=help)
+    parser.add_ids("with --recall, the ids that the index was built with")
     parser.add_timeout()
 
 
 def _rows(
-    paths: list[str], name: str | None, ids: str | None
+    paths: list[str], name: str | None, ids: str | None, progress: Progress
 ) -> tuple[UnifiedTensor | FeatureStore, Array | None]:
-    """The rows of an index, and their ids from the file `ids`. Saved stores bring their own."""
+    """The rows of an index, and their ids from a column or a file. Saved stores bring their own."""
     if ids is None:
-        return FeatureStore(files.table_paths(paths), name=name), None
-    table = files.open_table(paths, name)
-    return table, files.read_column("--ids", ids, len(table))
+        return FeatureStore(files.table_paths(paths), name=name, progress=progress.decoding), None
+    return files.open_with_ids(paths, name, ids, progress.decoding)
+
+
+def _recall_name(flags: Flags) -> str | None:
+    if flags.recall_name is not None or flags.name is None:
+        return flags.recall_name  # type: ignore[no-any-return]
+    (source,) = find_sources(list_shards(flags.recall[0])[:1])
+    return flags.name if flags.name in [column.name for column in source.columns()] else None
 
 
 def build(flags: Flags, job: Job) -> Report:
@@ -69,10 +77,10 @@ def build(flags: Flags, job: Job) -> Report:
     start = time.monotonic()
     with Progress(job.rank == 0, "reading") as progress:
         with job.step():
-            table, ids = _rows(flags.table, flags.name, flags.ids)
+            table, ids = _rows(flags.table, flags.name, flags.ids, progress)
             if job.rank == 0:
                 files.check_outputs(
-                    [*flags.table, flags.ids],
+                    [*flags.table, files.ids_file(flags.ids)],
                     files={"--output": flags.output},
                     folders={"--work-dir": flags.work_dir},
                 )
@@ -121,17 +129,17 @@ def search(flags: Flags, job: Job) -> Report:
             if flags.ids is not None and flags.recall is None:
                 raise ArgumentError("--ids is for --recall; to save the ids found, pass --output")
             index = Index.open(flags.index)
-            queries = files.open_table(flags.queries, flags.name)
+            queries = files.open_table(flags.queries, flags.name, progress.decoding)
             if queries.shape[1:] != (index.dim,):
                 shape = list(queries.shape)
                 raise ArgumentError(f"the queries have shape {shape}, but need [n, {index.dim}]")
             if flags.recall is not None:
                 if not len(queries):
                     raise ArgumentError("--recall needs at least one query")
-                table, table_ids = _rows(flags.recall, None, flags.ids)
+                table, table_ids = _rows(flags.recall, _recall_name(flags), flags.ids, progress)
             if job.rank == 0:
                 files.check_outputs(
-                    [flags.index, *flags.queries, *(flags.recall or []), flags.ids],
+                    [flags.index, *flags.queries, *(flags.recall or []), files.ids_file(flags.ids)],
                     arrays={"--output": flags.output, "--distances": flags.distances},
                 )
         share = job.share(len(queries))
@@ -153,7 +161,9 @@ def search(flags: Flags, job: Job) -> Report:
             report["recall"] = round(float(weighted.sum()) / len(queries), 9)
         with job.step():
             if job.rank == 0:
-                files.save([(flags.output, ids), (flags.distances, distances)])
+                files.save(
+                    [files.Output(flags.output, ids), files.Output(flags.distances, distances)]
+                )
     if flags.output is flags.distances is flags.recall is None:
         report["neighbours"] = [
             {"ids": found[found != -1].tolist(), "distances": how_far[found != -1].tolist()}

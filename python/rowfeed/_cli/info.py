@@ -1,13 +1,19 @@
 """`rowfeed info`: describes what a path holds.
 
-A folder of partitions is known by its names. Any other path is tried as a store, then as an index.
+A folder of partitions is known by its names. Files that have columns are described without being
+decoded. Any other path is tried as a store, then as an index.
 """
 
 import math
 import os
 import re
+from typing import NamedTuple
 
-from .._errors import FormatError
+from .. import _dtypes, _formats
+from .._errors import ArgumentError, Error, FormatError
+from .._formats.decode import LabelledPiece, RowLayout
+from .._formats.load import column_names
+from .._formats.source import Column
 from .._index import Index
 from .._partitioned import PartitionedStore
 from .._store import FeatureStore
@@ -25,19 +31,77 @@ def declare(commands: Commands) -> None:
 def run(flags: Flags, _job: Job) -> Report:
     """Describe a table, a saved store, a folder of partitions or an index."""
     path, *others = flags.path
-    if others:
-        return _table(FeatureStore(files.open_table(flags.path, flags.name)))
-    if present := _partitions_in(path):
+    if not others and (present := _partitions_in(path)):
         return _partitions(path, present)
     home, name = os.path.split(os.path.realpath(path))
-    if re.fullmatch(_PARTITION, name) and os.path.isfile(f"{path}/manifest.json"):
+    if not others and re.fullmatch(_PARTITION, name) and os.path.isfile(f"{path}/manifest.json"):
         return _partitions(home, [int(name[5:])])
+    paths = files.table_paths(flags.path)
+    sources = _formats.find_sources(paths)
+    if not all(isinstance(source, _formats.NativeFile) for source in sources):
+        return _columns(sources, flags.name)
+    if flags.name is None and len(sources[0].columns()) > 1:
+        return _columns(sources, None)
+    if others:
+        return _table(FeatureStore(files.open_table(flags.path, flags.name)))
     try:
         return _table(FeatureStore.open(path, name=flags.name))
     except FormatError:
         if not _starts_like_an_index(path):
             raise
     return index(path)
+
+
+def _columns(sources: list[_formats.Source], name: str | None) -> Report:
+    """Lists the first file's columns, and describes the one that is meant, if one is."""
+    first = sources[0]
+    columns = [{"name": one.name, "type": _type_of(first, one)} for one in first.columns()]
+    report: Report = {"kind": "columns", "files": len(sources), "columns": columns}
+    try:
+        names = column_names(sources, name, None)
+    except ArgumentError:
+        if name is not None:
+            raise
+        return report
+    layouts = [_layout(source, column) for source, column in zip(sources, names, strict=True)]
+    shape, dtype, _ = next((layout for layout in layouts if layout.shape[0]), layouts[0])
+    row_bytes = math.prod(shape[1:]) * _dtypes.size(dtype)
+    rows = sum(layout.shape[0] for layout in layouts)
+    mapped = sum(layout.shape[0] for layout in layouts if layout.is_mapped)
+    return report | {
+        "kind": "table",
+        "name": names[0],
+        "shape": [rows, *shape[1:]],
+        "dtype": dtype,
+        "bytes": rows * row_bytes,
+        "mapped_bytes": mapped * row_bytes,
+        "converted_bytes": (rows - mapped) * row_bytes,
+    }
+
+
+def _type_of(source: _formats.Source, column: Column) -> str:
+    if not isinstance(source, _formats.NativeFile):
+        return column.type
+    try:
+        shape, dtype = source.in_place(column.name).layout()
+    except Error:
+        return "no table"
+    return f"{dtype} {list(shape)}"
+
+
+class _Layout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    is_mapped: bool
+
+
+def _layout(source: _formats.Source, column: str | None) -> _Layout:
+    if (rows := source.in_place(column)) is not None:
+        return _Layout(*rows.layout(), is_mapped=True)
+    pieces = [piece for piece in source.pieces(column) if piece.rows]
+    layout = RowLayout.of(LabelledPiece(source.label, pieces[0]))
+    shape = sum(piece.rows for piece in pieces), *layout.row_shape
+    return _Layout(shape, layout.dtype, is_mapped=False)
 
 
 def _starts_like_an_index(path: str) -> bool:

@@ -7,8 +7,11 @@ import os
 import time
 from typing import Any
 
+from .._arrays import Array
 from .._cluster import KMeansStats, kmeans
 from .._errors import ArgumentError
+from .._store import FeatureStore
+from .._tensor import UnifiedTensor
 from . import files
 from .flags import Commands, Flags, Report, command, positive
 from .job import Job
@@ -36,12 +39,25 @@ def declare(commands: Commands) -> None:
     parser.add_argument("-k", "--k", type=positive, required=True, help="the number of centroids")
     parser.add_output("FILE", "the .npy file for the centroids")
     parser.add_argument("--labels", metavar="FILE", help="the .npy file for each row's centroid")
+    parser.add_ids("the column or the file with each row's id; --labels is then a saved store")
     parser.add_option(kmeans, "init", "random, kmeans++, or a file of centroids")
     parser.add_option(kmeans, "weights", "a file with a weight for each row", metavar="FILE")
     for name, (help, more) in _OPTIONS.items():
         parser.add_option(kmeans, name, help, **more)
     parser.add_device()
     parser.add_timeout()
+
+
+def _open(flags: Flags, progress: Progress) -> tuple[UnifiedTensor, Array | None]:
+    if flags.ids is None:
+        return files.open_table(flags.table, flags.name, progress.decoding), None
+    if not (flags.labels or "").lower().endswith(".safetensors"):
+        raise ArgumentError(
+            "with --ids, the labels are saved by id; pass --labels FILE.safetensors"
+        )
+    table, ids = files.open_with_ids(flags.table, flags.name, flags.ids, progress.decoding)
+    FeatureStore(table, ids=ids)  # an id that comes twice is refused now, and not after the work
+    return table, ids
 
 
 def run(flags: Flags, job: Job) -> Report:
@@ -54,12 +70,13 @@ def run(flags: Flags, job: Job) -> Report:
                 raise ArgumentError(
                     f"--init is {init_file}, but must be random, kmeans++ or a file that exists"
                 )
-            table = files.open_table(flags.table, flags.name)
+            table, ids = _open(flags, progress)
             if job.rank == 0:
+                labels_file = {"--labels": flags.labels}
                 files.check_outputs(
-                    [*flags.table, init_file, flags.weights],
-                    arrays={"--output": flags.output, "--labels": flags.labels},
-                    files={"--checkpoint": flags.checkpoint},
+                    [*flags.table, init_file, flags.weights, files.ids_file(flags.ids)],
+                    arrays={"--output": flags.output} | (labels_file if ids is None else {}),
+                    files={"--checkpoint": flags.checkpoint} | ({} if ids is None else labels_file),
                 )
         share = job.share(len(table))
         with job.step():
@@ -92,7 +109,12 @@ def run(flags: Flags, job: Job) -> Report:
             labels = job.collect(labels)
         with job.step():
             if job.rank == 0:
-                files.save([(flags.output, result.centroids), (flags.labels, labels)])
+                files.save(
+                    [
+                        files.Output(flags.output, result.centroids),
+                        files.Output(flags.labels, labels, ids),
+                    ]
+                )
     last = result.stats[-1] if result.stats else None
     return {
         "rows": len(table),

@@ -21,6 +21,7 @@ from .terminal import Progress
 def declare(commands: Commands) -> None:
     parser = command(commands, "partition", run)
     parser.add_table()
+    parser.add_ids("the column with each row's id, or a file of them")
     owners = parser.add_mutually_exclusive_group(required=True)
     owners.add_argument(
         "--partitions",
@@ -47,9 +48,13 @@ def run(flags: Flags, _job: Job) -> Report:
     """Split a table into a folder for each partition."""
     start = time.monotonic()
     name = flags.table_name
-    with Progress(True, "partitioning"):
-        table = FeatureStore(files.table_paths(flags.table), name=flags.name)
-        inputs = [*flags.table, flags.book, flags.hotness]
+    with Progress(True, "reading") as progress:
+        paths = files.table_paths(flags.table)
+        table = FeatureStore(paths, name=flags.name, ids=flags.ids, progress=progress.decoding)
+        if table._has_string_ids:
+            raise ArgumentError("the table's ids are strings, but only integers can be partitioned")
+        progress.update("partitioning")
+        inputs = [*flags.table, flags.book, flags.hotness, files.ids_file(flags.ids)]
         files.check_outputs(inputs, folders={"--output": flags.output})
         ids = np.sort(table.ids) if table.stats()["id_map_bytes"] else None
         rows = len(table) if ids is None else len(ids)

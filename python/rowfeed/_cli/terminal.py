@@ -103,6 +103,10 @@ class Progress:
                 self._bar.close()
                 self._start(stage, done, total, note)
 
+    def decoding(self, done: int, total: int) -> None:
+        """The `progress` of a table that is being opened."""
+        self.update("decoding", done, total)
+
     def _start(self, stage: str, done: int, total: int, note: str) -> None:
         """Each stage has its own bar, and so its own rate and time left."""
         self._stage = stage, total
