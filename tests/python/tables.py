@@ -38,3 +38,19 @@ def assert_same(found, expected):
     found, expected = contents(found), contents(expected)
     assert found[:2] == expected[:2]
     assert bool(found[2] == expected[2]), "the bytes differ"
+
+
+def before_each_gather(table, action):
+    """Has a new table call `action` just before it calls C, on the short path or the general."""
+
+    def preceded(function):
+        def call(*arguments):
+            action()
+            return function(*arguments)
+
+        return call
+
+    gather = preceded(table._function("gather"))
+    function = table._function
+    table._function = lambda verb: gather if verb == "gather" else function(verb)
+    table._lookup = preceded(table._lookup)

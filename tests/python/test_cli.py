@@ -145,7 +145,7 @@ def test_doctor_without_a_gpu():
         ("kmeans t.npy -k 2 --output=", "--output is empty"),
         ("partition t.npy --partitions 2 --output=", "--output is empty"),
         ("kmeans t.npy -k 121 -o c.npy", "k is 121"),
-        ("info t.csv", "CSV text.* convert it with: python -c"),
+        ("info t.csv", "CSV or TSV text; `rowfeed convert` makes"),
         ("partition t.npy --partitions 121 -o out", "only 120 rows"),
         ("partition t.npy --partitions 2 -o full", "name a new or empty folder"),
         # These would run for ever if outputs were not checked first.

@@ -176,7 +176,9 @@ def test_another_ranks_lookup_goes_through_the_cache_and_reads_just_its_pages(fo
             store = FeatureStore.open(folder / "ids.safetensors", host_bytes=TABLE.nbytes // 2)
         tables = {"x": (store, rowfeed.RangeBook([0, 0, ROWS]))}
         parts = rowfeed.PartitionedStore(tables, comm, listen=LOOPBACK, map_same_host=mapped)
-        parts.fetch("x", [0]).result()
+        # The code's own pages may have to be read too, so it runs once first, on cached rows.
+        parts.fetch("x", IDS // 2).result()
+        dist.barrier()
         make_cold(folder / "ids.safetensors")
         before = bytes_read()
         dist.barrier()

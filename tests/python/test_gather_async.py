@@ -10,6 +10,7 @@ import rowfeed
 import torch
 from cold import PAGE, bytes_read, folder_on_disk, make_cold, read_by
 from processes import in_child
+from tables import before_each_gather
 from torch.utils.data import DataLoader
 
 TABLE = np.arange(4000 * PAGE // 4, dtype=np.float32).reshape(4000, -1)
@@ -129,11 +130,10 @@ def test_a_data_loader_gets_the_same_batches_as_row_by_row(kind, shape, batch):
         assert ours == plain if collate else described([ours]) == described([plain])
 
 
-def test_a_data_loaders_batch_is_one_gather(monkeypatch):
+def test_a_data_loaders_batch_is_one_gather():
     store = rowfeed.FeatureStore(TABLE)
     calls = []
-    gather = store._gather
-    monkeypatch.setattr(store, "_gather", lambda *given: calls.append(1) or gather(*given))
+    before_each_gather(store, lambda: calls.append(1))
     assert len(list(DataLoader(store, batch_size=1000))) == len(calls) == 4
     with pytest.raises(IndexError, match=r"ids\[1\] is 9223372036854775808"):
         store.__getitems__([-1, 2**63])

@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import gc
 import multiprocessing
 import os
 import pickle
@@ -177,7 +178,9 @@ def test_a_file_is_found_after_it_is_replaced_but_not_after_it_is_rewritten(tmp_
 
 
 def test_export_copies_borrowed_rows_once_and_nothing_leaks():
-    before, descriptors = memory_files(), len(os.listdir("/proc/self/fd"))
+    gc.collect()
+    before = memory_files()
+    descriptors = len(os.listdir("/proc/self/fd"))
     store = FeatureStore(TABLE)
     assert copy.deepcopy(store) is store and memory_files() == before
     for _ in range(100):

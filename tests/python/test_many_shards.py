@@ -12,6 +12,7 @@ import pytest
 import torch
 from processes import run_python
 from rowfeed import FeatureStore, UnifiedTensor
+from tables import before_each_gather
 
 COUNTER = """
 #define _GNU_SOURCE
@@ -170,13 +171,7 @@ def test_an_output_may_not_lie_where_a_shard_has_moved_to(view):
 def test_another_thread_may_move_a_shard_during_a_small_gather():
     arrays, shards = numbered(100)
     tensor = UnifiedTensor(shards)
-    gather = tensor._gather
-
-    def move_and_gather(*arguments):
-        move(arrays[2], shards[2])
-        return gather(*arguments)
-
-    tensor._gather = move_and_gather
+    before_each_gather(tensor, lambda: move(arrays[2], shards[2]))
     assert tensor[np.array([1, 2])].tolist() == [1, 2]
 
 

@@ -199,4 +199,4 @@ def test_a_lookup_of_many_narrow_rows_can_be_interrupted(monkeypatch):
 
     monkeypatch.setattr(rowfeed._table, "call", call)
     assert store[np.zeros(300_000, np.int32)].all()
-    assert interruptible == [store._gather]
+    assert interruptible == [store._lookup]

@@ -8,7 +8,7 @@ import pytest
 import rowfeed
 import torch
 from rowfeed import TensorBuilder, UnifiedTensor
-from tables import DTYPES, assert_same, random_table, to_torch
+from tables import DTYPES, assert_same, before_each_gather, random_table, to_torch
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, "complex128"])
@@ -269,17 +269,16 @@ def test_memory_that_another_thread_moves_during_a_gather_gives_no_wrong_row(mov
     old = {"rows": np.arange(10), "ids": np.arange(count) % 10}
     tensors = {name: torch.from_numpy(array) for name, array in old.items()}
     tensor = UnifiedTensor(tensors["rows"])
-    gather = tensor._gather
 
-    def move_and_gather(*arguments):
+    def move():
         tensors[moved].share_memory_()
         old[moved][:] = 1
-        return gather(*arguments)
 
-    tensor._gather = move_and_gather
+    before_each_gather(tensor, move)
     with ThreadPoolExecutor(1) as other_thread:
         other_thread.submit(int).result()
         assert torch.equal(tensor[tensors["ids"]], torch.arange(count) % 10)
+    assert tensors[moved].is_shared()
 
 
 def test_a_builder_takes_blocks_in_any_order_from_any_thread():

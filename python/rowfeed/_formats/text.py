@@ -91,6 +91,12 @@ class TextFile:
 
     def _check_header(self) -> None:
         line = self._options.skip_lines + 1
+        if self._options.columns is None and "" in self.columns:
+            raise ArgumentError(
+                f"{self._path}: column {self._names.index('') + 1} has no name in line {line}; "
+                "pass --ids '' if it is an index, or list the others with --columns, or pass over "
+                "a title with --skip-lines"
+            )
         for name in self.columns + ([] if self._ids is None else [self._ids]):
             if self._names.count(name) != 1:
                 raise ArgumentError(
@@ -101,11 +107,6 @@ class TextFile:
             raise ArgumentError(
                 f"{self._path}: line {line} has numbers, so it may be a row or name the columns; "
                 "pass --no-header or --header"
-            )
-        if self._options.columns is None and "" in self.columns:
-            raise ArgumentError(
-                f"{self._path}: column {self._names.index('') + 1} has no name, so it may be an "
-                "index; pass --ids '' to take it for the ids, or list the others with --columns"
             )
         if not self.columns:
             raise ArgumentError(f"{self._path}: it has no column but that of the ids")

@@ -218,7 +218,7 @@ fn a_star_may_be_in_any_part_and_two_stand_for_any_depth() {
     }
     assert_eq!(order(&folder, "day=*/a.npy").unwrap(), [0, 2]);
     assert_eq!(order(&folder, "*/*/*.npy").unwrap(), [3]);
-    assert_fails(order(&folder, ""), Kind::BadFormat, &["late"]);
+    assert_fails(order(&folder, ""), Kind::Io, &["late"]);
     assert_fails(order(&folder, "night*/a.npy"), Kind::NotFound, &["night*"]);
     // A link that leads back up brings no file a second time.
     std::os::unix::fs::symlink("..", folder.path().join("day=2/up")).unwrap();
