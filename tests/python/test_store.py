@@ -71,7 +71,7 @@ def test_the_first_bad_id_is_named_and_nothing_is_written(options, bad, message)
         ({"id2index": [0, 3]}, IndexError, r"id2index\[1\] is 3, but the store has 3 rows"),
         ({"id2index": np.zeros(2, "bool")}, TypeError, "id2index has dtype bool"),
         ({"id2index": [0], "ids": [1, 2, 3]}, ValueError, "both id2index and ids"),
-        ({"name": "x"}, ValueError, "only files have named tensors"),
+        ({"name": "x"}, ValueError, "only files and Arrow tables have named"),
     ],
 )
 def test_bad_options_are_named(options, error, message):
