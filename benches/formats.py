@@ -1,5 +1,6 @@
 """Data as people hold it: Parquet, Arrow, Hugging Face and PyTorch files, floats and string ids."""
 
+import collections
 import functools
 import multiprocessing
 import tempfile
@@ -128,6 +129,11 @@ def race(
     result.add(*cells, *times, *harness.speedup(peer / ours, target))
 
 
+def in_batches(look_up: Callable[[Any], Any], batches: Any) -> Callable[[], Any]:
+    """A loop that looks each batch up and drops it. It gives the last."""
+    return lambda: collections.deque(map(look_up, batches), maxlen=1)[0]
+
+
 def embeddings_of(dataset: Any, ids: Any) -> Any:
     return dataset[ids]["embedding"]
 
@@ -137,22 +143,22 @@ def hugging_face(folder: Path, settings: harness.Settings) -> harness.Table:
 
     result = harness.Table(
         "Lookups in a Hugging Face folder",
-        ["Ids", '`with_format("numpy")[ids]`', "`store[ids]`", "Speed-up", "Target"],
+        ["Batch", '`with_format("numpy")[ids]`', "`store[ids]`", "Speed-up", "Target"],
         note=f"{DATASET_ROWS:,} x {WIDTH} float32 from `save_to_disk`, warm. The data set has only "
-        "that column.",
+        "that column. A time is for 50,000 uniform ids.",
     )
     datasets.disable_progress_bars()
     table = as_arrow(embeddings(DATASET_ROWS)).select(["embedding"])
     datasets.Dataset(table).save_to_disk(folder)
     dataset = datasets.load_from_disk(folder).with_format("numpy")
     store = rowfeed.FeatureStore.open(folder)
-    for count in (1024, 25_000):
-        ids = np.random.default_rng(count).integers(DATASET_ROWS, size=count)
+    for size in (1000, 25_000):
+        batches = np.random.default_rng(size).integers(DATASET_ROWS, size=(50_000 // size, size))
         contenders: Contenders = {
-            "datasets": functools.partial(embeddings_of, dataset, ids),
-            "rowfeed": functools.partial(store.__getitem__, ids),
+            "datasets": in_batches(functools.partial(embeddings_of, dataset), batches),
+            "rowfeed": in_batches(store.__getitem__, batches),
         }
-        race(result, [f"{count:,}"], contenders, 20, settings)
+        race(result, [f"{size:,}"], contenders, 20, settings)
     return result
 
 
@@ -163,19 +169,21 @@ def widened(table: Any, ids: Any) -> Any:
 def convert(_folder: Path, settings: harness.Settings) -> harness.Table:
     result = harness.Table(
         "Gathering float16 rows as float32",
-        ["Row", "Ids", "`index_select` and `.float()`", "`gather(dtype=)`", "Speed-up", "Target"],
-        note="Uniform ids in a 1 GiB table, which the store borrows. Both make a new output.",
+        ["Row", "Batch", "`index_select` and `.float()`", "`gather(dtype=)`", "Speed-up", "Target"],
+        note="A time is for 250,000 uniform ids in a 1 GiB table, which the store borrows. Both make "
+        "a new output for each batch.",
     )
     for width in (128, 768):
         table = torch.randn((1 << 29) // width, width, dtype=torch.float16)
         store = rowfeed.FeatureStore(table)
-        for count in (5000, 250_000):
-            ids = torch.randint(len(table), (count,))
+        gather = functools.partial(store.gather, dtype=torch.float32)
+        for size in (5000, 250_000):
+            batches = torch.randint(len(table), (250_000 // size, size))
             contenders: Contenders = {
-                "PyTorch": functools.partial(widened, table, ids),
-                "rowfeed": functools.partial(store.gather, ids, dtype=torch.float32),
+                "PyTorch": in_batches(functools.partial(widened, table), batches),
+                "rowfeed": in_batches(gather, batches),
             }
-            race(result, [f"{width} f16", f"{count:,}"], contenders, 2, settings)
+            race(result, [f"{width} f16", f"{size:,}"], contenders, 2, settings)
     return result
 
 

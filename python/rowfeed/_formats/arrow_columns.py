@@ -76,6 +76,25 @@ def _is_number(kind: Any) -> bool:
     )
 
 
+def _values(array: Any) -> Any:
+    """A read-only view of numbers that have no nulls, or a copy of bools.
+
+    PyArrow's `to_numpy` would import pandas, which takes more memory than all the rest of an open.
+    """
+    import pyarrow as pa
+
+    kind = array.type
+    if pa.types.is_boolean(kind):
+        return array.to_numpy(zero_copy_only=False)
+    letter = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
+    dtype = np.dtype(f"{letter}{kind.byte_width}")
+    if len(array) == 0:
+        return np.empty(0, dtype)
+    values = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+    values.flags.writeable = False
+    return values
+
+
 def columns_of(schema: Any) -> list[Column]:
     # pandas saves a frame's labels as a column.
     labels = (schema.pandas_metadata or {}).get("index_columns", [])
@@ -121,7 +140,7 @@ class ColumnReader:
             known = row_shape[len(shape) - 1 :] if row_shape and not is_tensor else ()
             shape.append(self._length(array, first, math.prod(shape[1:]), *known[:1]))
             array = array.flatten()
-        rows = array.to_numpy(zero_copy_only=False)
+        rows = _values(array)
         if not is_tensor:
             return rows.reshape(shape)
         axes = self._kind.permutation or range(len(self._kind.shape))
@@ -145,9 +164,9 @@ class ColumnReader:
         if hasattr(lists.type, "list_size"):
             lengths = np.array([lists.type.list_size])
         elif hasattr(lists, "sizes"):
-            lengths = lists.sizes.to_numpy()
+            lengths = _values(lists.sizes)
         else:
-            lengths = np.diff(lists.offsets.to_numpy()) if len(lists) else np.zeros(1, int)
+            lengths = np.diff(_values(lists.offsets)) if len(lists) else np.zeros(1, int)
         expected = int(lengths[0]) if expected is None else expected
         if (lengths != expected).any():
             position = int(np.argmax(lengths != expected))
