@@ -170,8 +170,8 @@ def convert(_folder: Path, settings: harness.Settings) -> harness.Table:
     result = harness.Table(
         "Gathering float16 rows as float32",
         ["Row", "Batch", "`index_select` and `.float()`", "`gather(dtype=)`", "Speed-up", "Target"],
-        note="A time is for 250,000 uniform ids in a 1 GiB table, which the store borrows. Both make "
-        "a new output for each batch.",
+        note="A time is for 250,000 uniform ids in a 1 GiB table, which the store borrows. Both "
+        "make a new output for each batch.",
     )
     for width in (128, 768):
         table = torch.randn((1 << 29) // width, width, dtype=torch.float16)
