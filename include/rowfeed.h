@@ -2160,6 +2160,25 @@ rowfeed_status rowfeed_comm_new_nccl(const uint8_t *id,
 rowfeed_status rowfeed_comm_from_nccl(void *nccl_comm, double timeout, struct rowfeed_comm **comm);
 
 /**
+ * Collective. Replaces the `size` bytes at `data`, in host memory, with rank 0's.
+ *
+ * Every rank passes the same `size`.
+ */
+rowfeed_status rowfeed_comm_broadcast(const struct rowfeed_comm *comm, void *data, size_t size);
+
+/**
+ * Collective. Fills `all` on rank 0 with every rank's `size` bytes, end to end in rank order.
+ *
+ * Both are in host memory. On rank 0 `all_size` is the sum of the sizes. The other ranks pass NULL
+ * and 0.
+ */
+rowfeed_status rowfeed_comm_gather(const struct rowfeed_comm *comm,
+                                   const void *mine,
+                                   size_t size,
+                                   void *all,
+                                   size_t all_size);
+
+/**
  * Makes a book of a copy of `owners`: a vector of any integer type with the partition of each id
  * from 0, or a negative value for an id that has none.
  */

@@ -202,6 +202,8 @@ void communicators() {
   PROBE(comm_get_stats, w.comm(), w.sized<rowfeed_comm_stats>());
   PROBE(comm_agree, maybe(w.comm()), ROWFEED_OK, maybe("fine"));
   PROBE(comm_sync_random_seed, maybe(w.comm()), w.keep(uint64_t{7}));
+  PROBE(comm_broadcast, w.comm(), room(w), kRoom);
+  PROBE(comm_gather, w.comm(), room(w), kRoom, room(w), kRoom);
   PROBE(comm_check, w.comm(), kRoom);
   PROBE(comm_nccl_unique_id, w.keep(rowfeed::NcclId())->data());
   PROBE(comm_new_nccl, nccl_id(w), 0, 1, 0, 0.5, w.slot(rowfeed_comm_free));

@@ -10,6 +10,7 @@ import functools
 import math
 import numbers
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
@@ -121,6 +122,11 @@ class Communicator:
         return cls._wrap(create("comm", lib.rowfeed_comm_from_nccl, comm, seconds))
 
     @property
+    def c_pointer(self) -> int:
+        """The address of this object's `const rowfeed_comm *`, for an extension."""
+        return _library.address(self._handle)
+
+    @property
     def broken(self) -> bool:
         """Whether the engine has failed. Every collective call then raises."""
         return bool(self._stats().broken)
@@ -153,6 +159,36 @@ class Communicator:
                 raise ArgumentError(f"bytes is {length}, but must be at least 0")
             check(lib.rowfeed_comm_check(handle, length))
 
+    def broadcast(self, array: Any) -> None:
+        """Collective. Replaces the values of a contiguous NumPy array with rank 0's."""
+        with collective(self) as handle:
+            if not _numbers(array).flags.carray:
+                raise ArgumentError("array must be contiguous and writable")
+            check(lib.rowfeed_comm_broadcast(handle, _data(array), array.nbytes))
+
+    def gather(self, array: Any) -> Any:
+        """Collective. On rank 0, the rows of every rank's NumPy array in order. Elsewhere None."""
+        with collective(self):
+            mine = np.ascontiguousarray(_numbers(array))
+        layout = zlib.crc32(f"{mine.dtype.str} {mine.shape[1:]}".encode())
+        headers = self._gather_rows(np.array([[len(mine), layout]]), self.world_size)
+        with collective(self):
+            if (differs := headers[:, 1] != layout).any():
+                raise ArgumentError(
+                    f"the array of rank {differs.argmax()} has another dtype or shape of row than "
+                    f"rank 0's, which is {mine.dtype} {list(mine.shape[1:])}"
+                )
+        joined = self._gather_rows(mine, headers[:, 0].sum())
+        return joined if self.rank == 0 else None
+
+    def _gather_rows(self, mine: Any, total: int) -> Any:
+        """The other ranks get no rows."""
+        with collective(self) as handle:
+            joined = np.empty((total if self.rank == 0 else 0, *mine.shape[1:]), mine.dtype)
+            buffers = _data(mine), mine.nbytes, _data(joined), joined.nbytes
+            check(lib.rowfeed_comm_gather(handle, *buffers))
+        return joined
+
     def _stats(self) -> CData:
         return _library.result("comm_stats", lib.rowfeed_comm_get_stats, self._handle)
 
@@ -165,6 +201,26 @@ class Communicator:
 
     def __repr__(self) -> str:
         return f"<rowfeed.Communicator: rank {self.rank} of {self.world_size}>"
+
+
+def _numbers(array: object) -> Any:
+    if not isinstance(array, np.ndarray) or array.dtype.hasobject:
+        raise DTypeError(f"array is a {type(array).__name__}, but must be a NumPy array of numbers")
+    return array
+
+
+def _data(array: Any) -> CData:
+    return ffi.cast("void *", array.ctypes.data)
+
+
+def torch_world(device: Any = None) -> Communicator | None:
+    """A communicator over torch.distributed, if that is set up."""
+    distributed = sys.modules.get("torch.distributed")
+    if not (distributed and distributed.is_available() and distributed.is_initialized()):
+        return None
+    from ._comm_torch import TorchEngine
+
+    return Communicator._from_engine(TorchEngine(None, device))
 
 
 def _seconds(timeout: object, default: float) -> float:
@@ -248,11 +304,7 @@ def sync_random_seed(
     The ranks are those of `comm`, or else of torch.distributed if that is set up. `device` is the
     GPU through which an NCCL group sends it, by default the group's or else the current one.
     """
-    distributed = sys.modules.get("torch.distributed")
-    if comm is None and distributed and distributed.is_available() and distributed.is_initialized():
-        from ._comm_torch import TorchEngine
-
-        comm = Communicator._from_engine(TorchEngine(None, device))
+    comm = torch_world(device) if comm is None else comm
     with collective(comm) as handle:
         mine = integer(np.random.randint(2**31) if seed is None else seed, "seed", 65)
         if not 0 <= mine < 2**64:

@@ -50,6 +50,7 @@ pub mod clone;
 pub mod comm;
 
 pub mod comm_nccl;
+pub mod comm_root;
 
 pub mod book;
 

@@ -43,6 +43,18 @@ pub(super) unsafe fn list<'a, T>(pointer: *const T, len: usize, name: &str) -> R
     Ok(slice::from_raw_parts(pointer, len))
 }
 
+/// [`list`] for elements that the call writes.
+pub(super) unsafe fn list_mut<'a, T>(
+    pointer: *mut T,
+    len: usize,
+    name: &str,
+) -> Result<&'a mut [T]> {
+    if list(pointer, len, name)?.is_empty() {
+        return Ok(&mut []);
+    }
+    Ok(slice::from_raw_parts_mut(pointer, len))
+}
+
 /// Hands back a list whose length the caller cannot know: sets `*len`, and fills `buffer` unless
 /// it is NULL.
 pub(super) unsafe fn put_list<T: Copy>(

@@ -3,11 +3,11 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use super::check;
 use super::communicator::Communicator;
 use super::monitor::Traffic;
 use super::monitored::Monitored;
 use super::nccl::{self, NcclEngine, UniqueId};
+use super::{check, root};
 use crate::error::Result;
 
 /// One rank's end of the collectives between the ranks of a job.
@@ -79,6 +79,16 @@ impl Comm {
         self.0.sum(&mut first)?;
         *seed = first[0].cast_unsigned();
         Ok(())
+    }
+
+    /// Collective. Replaces the bytes with rank 0's.
+    pub(crate) fn broadcast(&self, bytes: Result<&mut [u8]>) -> Result<()> {
+        root::broadcast(&*self.0, bytes)
+    }
+
+    /// Collective. Fills rank 0's second buffer with every rank's first, in rank order.
+    pub(crate) fn gather(&self, buffers: Result<(&[u8], &mut [u8])>) -> Result<()> {
+        root::gather(&*self.0, buffers)
     }
 
     /// Collective. Runs every collective on known bytes, of which the longest message has `bytes`.

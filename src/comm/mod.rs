@@ -11,6 +11,7 @@
 //! - `monitor`, `monitored`: the rules that hold for every engine, and the wrapper that applies
 //!   them.
 //! - `begin`: the first collective of every call.
+//! - `root`: a broadcast from rank 0, and a gather to it.
 //! - `check`: a test of an engine on known bytes.
 //! - `nccl`: the NCCL engine.
 //! - `handle`: [`Comm`], the type behind `rowfeed_comm`.
@@ -23,6 +24,7 @@ mod handle;
 mod monitor;
 mod monitored;
 pub(crate) mod nccl;
+mod root;
 #[cfg(test)]
 mod tests;
 #[cfg(test)]

@@ -154,7 +154,7 @@ def test_without_a_gpu_only_asking_for_one_is_an_error():
 def test_under_torchrun_a_feature_leaves_the_other_ranks_gpus_alone(monkeypatch, ranks, groups):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(compat, "FeatureStore", lambda rows, **options: options)
+    monkeypatch.setattr(rowfeed._compat_feature, "FeatureStore", lambda rows, **options: options)
     options = compat.Feature(TABLE, split_ratio=0.5, device=1).store
     assert (options["device"], options.get("device_groups")) == (1, groups)
 
