@@ -17,7 +17,7 @@ modules, in reading order:
 - `_sampler`, then the `_sampler_*` modules: samplers, and how they follow loaders and trainers.
 - `_partitioned`, then the `_partitioned_*` modules: tables over many ranks.
 - `_loader_sources`, the other `_loader_*` modules, then `_loader`: batches looked up ahead.
-- `compat`, `pyg` and `_cli`: other libraries' interfaces, and the command.
+- `torch`: the operator. `compat` and `pyg`: other libraries' interfaces. `_cli`: the command.
 """
 
 from ._builder import TensorBuilder as TensorBuilder

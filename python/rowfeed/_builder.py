@@ -11,7 +11,7 @@ import numpy as np
 from . import _arrays, _dtypes
 from ._arrays import Array, View, is_shards
 from ._handle import Handle
-from ._library import call, create, ffi, integer, lengths_of, lib
+from ._library import address, call, create, ffi, integer, lengths_of, lib
 from ._tensor import UnifiedTensor, as_tensor
 
 
@@ -28,6 +28,11 @@ class TensorBuilder:
         self._builder = create("tensor_builder", new, lengths, len(lengths), c_dtype)
         self._row_shape = tuple(lengths[1:])
         self._dtype = _dtypes.name_of(ffi.new("rowfeed_dtype *", c_dtype))
+
+    @property
+    def c_pointer(self) -> int:
+        """The address of this object's `rowfeed_tensor_builder *`, for an extension."""
+        return address(self._builder)
 
     def write(self, first_row: int, rows: Array) -> None:
         """Copies `rows` in from `first_row` on."""

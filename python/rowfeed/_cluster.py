@@ -33,7 +33,7 @@ from ._arrays import Array, View, immovable, int64_column, integers, scores, sna
 from ._comm import Communicator, collective, collective_with_comm, pointer
 from ._errors import ArgumentError, DTypeError
 from ._handle import Handle
-from ._library import CData, Path, call, check, create, ffi, integer, lib
+from ._library import CData, Path, address, call, check, create, ffi, integer, lib
 from ._store import with_id_column
 from ._strings import as_strings
 
@@ -116,6 +116,16 @@ class Assigner:
     def __reduce__(self) -> NoReturn:
         raise DTypeError("an assigner cannot be pickled; send its table, and make another")
 
+    @property
+    def c_pointer(self) -> int:
+        """The address of this object's `const rowfeed_assigner *`, for an extension."""
+        if self._handle.can_move:
+            raise ArgumentError(
+                "PyTorch could move the assigner's rows from under an extension; make it over "
+                "UnifiedTensor(rows, copy=True)"
+            )
+        return address(self._handle.get())
+
     def count(self) -> int:
         """The number of rows."""
         count = ffi.new("int64_t *")
@@ -194,6 +204,11 @@ class KMeansResult:
         ]
         self.ending = _ENDINGS[info.ending]
         self.distinct_rows = info.distinct_rows or None
+
+    @property
+    def c_pointer(self) -> int:
+        """The address of this object's `const rowfeed_kmeans *`, for an extension."""
+        return address(self._handle)
 
     @property
     def labels(self) -> Array:
