@@ -5,6 +5,7 @@ ROWFEED_TEST_GPU is `real`, or the folder of the simulated driver, by default th
 
 import contextlib
 import ctypes
+import dataclasses
 import gc
 import os
 import re
@@ -227,6 +228,38 @@ def calls(*names):
     """How often those calls have been made; with no name, all calls."""
     driver.cudasim_calls.restype = c_uint64
     return sum(driver.cudasim_calls(name and name.encode()) for name in names or [None])
+
+
+@dataclasses.dataclass
+class Costs:
+    """What would cost time on a GPU. tests/cuda_sim/README.md says what each one counts."""
+
+    launches: int = 0
+    synchronizations: int = 0
+    allocation_calls: int = 0
+    host_to_device_bytes: int = 0
+    device_to_host_bytes: int = 0
+    sectors: int = 0
+    sector_requests: int = 0
+
+    def __sub__(self, earlier):
+        return Costs(**{name: total - getattr(earlier, name) for name, total in vars(self).items()})
+
+
+def costs_so_far():
+    """This process's totals, once all queued work has run. Running it is no synchronisation."""
+    driver.cudasim_drain()
+    return Costs(**{field.name: count(field.name) for field in dataclasses.fields(Costs)})
+
+
+@contextlib.contextmanager
+def costs():
+    """Gives `Costs` that are filled in, when the block ends, with those of the work that it did."""
+    gc.collect()  # freeing an earlier test's memory would count as a synchronisation
+    spent = Costs()
+    before = costs_so_far()
+    yield spent
+    vars(spent).update(vars(costs_so_far() - before))
 
 
 def configure(**settings):

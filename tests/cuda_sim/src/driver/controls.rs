@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::{CStr, c_char};
 
+use super::costs::Costs;
 use super::lock;
 use super::memory::MemoryKind;
 use crate::error::*;
@@ -35,6 +36,7 @@ pub(super) struct Controls {
     violations: u64,
     last_violation: String,
     pub instructions: u64,
+    pub costs: Costs,
     /// By the kernel's name.
     pub launches: HashMap<String, u64>,
 }
@@ -71,6 +73,7 @@ impl Default for Controls {
             violations: 0,
             last_violation: String::new(),
             instructions: 0,
+            costs: Costs::default(),
             launches: HashMap::new(),
         }
     }
@@ -187,7 +190,10 @@ pub unsafe extern "C" fn cudasim_count(name: *const c_char) -> i64 {
         "pending" => Some(driver.queue.len()),
         "instructions" => Some(driver.controls.instructions as usize),
         "violations" => Some(driver.controls.violations as usize),
-        name => live.iter().find(|entry| entry.0 == name).map(|entry| entry.1),
+        name => match driver.controls.costs.get(name) {
+            Some(total) => Some(total as usize),
+            None => live.iter().find(|entry| entry.0 == name).map(|entry| entry.1),
+        },
     };
     count.map_or(-1, |count| count as i64)
 }

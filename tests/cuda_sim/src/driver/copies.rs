@@ -119,6 +119,11 @@ impl Driver {
             // SAFETY: both ranges were just checked, but for a pageable target, which the call
             // waits for.
             unsafe { to.copy_from(from, size) };
+            match (source == MemoryType::Device, target == MemoryType::Device) {
+                (false, true) => d.controls.costs.host_to_device_bytes += size as u64,
+                (true, false) => d.controls.costs.device_to_host_bytes += size as u64,
+                _ => {}
+            }
             Ok(())
         };
         self.enqueue(key, Arc::new(work))?;

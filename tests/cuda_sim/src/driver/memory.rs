@@ -169,8 +169,8 @@ pub(super) fn is_device_address(address: u64) -> bool {
 }
 
 impl Driver {
-    /// The memory at an address, if a kernel on this GPU may touch it.
-    pub(super) fn reach(&self, gpu: Gpu, address: u64) -> Result<Span> {
+    /// The memory at an address and whether it is the host's, if a kernel on this GPU may touch it.
+    pub(super) fn reach(&self, gpu: Gpu, address: u64) -> Result<(Span, bool)> {
         let Some(region) = self.memory.at(address) else {
             return Err(violation!(ILLEGAL_ADDRESS, "{}", self.memory.explain(address)));
         };
@@ -183,7 +183,7 @@ impl Driver {
             "GPU {gpu} has no peer access to {address:#x}, which is in the context of GPU {}",
             region.gpu
         );
-        Ok(region.span)
+        Ok((region.span, region.on_host()))
     }
 
     fn free_bytes(&self, gpu: Gpu) -> usize {
@@ -197,6 +197,7 @@ impl Driver {
         if size > self.free_bytes(gpu) {
             return Err(OUT_OF_MEMORY.into());
         }
+        self.controls.costs.allocation_calls += 1;
         let start = Some(self.memory.reserve(size));
         let address =
             self.memory.insert(Region::owning(MemoryKind::Device, gpu, start, fresh(size)?));

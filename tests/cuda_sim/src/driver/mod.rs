@@ -31,6 +31,7 @@ macro_rules! exports {
 mod capture;
 mod controls;
 mod copies;
+mod costs;
 mod devices;
 mod ipc;
 mod memory;
@@ -143,7 +144,11 @@ fn call(name: &'static str, body: impl FnOnce(&mut Driver) -> Result) -> Status 
     if let Some(fault) = driver.fault.filter(|_| !survives_fault(name)) {
         return fault;
     }
-    let Err(error) = body(&mut driver) else { return SUCCESS };
+    driver.controls.costs.call_has_waited = false;
+    let outcome = body(&mut driver);
+    let costs = &mut driver.controls.costs;
+    costs.synchronizations += u64::from(costs.call_has_waited);
+    let Err(error) = outcome else { return SUCCESS };
     if let Some(why) = error.violation {
         driver.controls.report(format!("{name}: {why}"));
     }

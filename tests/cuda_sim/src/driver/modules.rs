@@ -87,7 +87,9 @@ impl Driver {
                 "{} was unloaded",
                 launch.kernel.name
             );
-            d.controls.instructions += launch.run(&|address| d.reach(gpu, address))?;
+            let (instructions, traffic) = launch.run(&|address| d.reach(gpu, address))?;
+            d.controls.instructions += instructions;
+            d.controls.costs.add_launch(traffic);
             Ok(())
         };
         self.enqueue(stream, Arc::new(work))

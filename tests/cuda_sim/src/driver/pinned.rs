@@ -39,6 +39,7 @@ impl Driver {
         let gpu = self.current()?;
         self.forbid_in_capture()?;
         self.check_pin_limit(size)?;
+        self.controls.costs.allocation_calls += 1;
         // CUDA promises that this memory has the same address on the device.
         Ok(self.memory.insert(Region::owning(MemoryKind::HostAllocation, gpu, None, fresh(size)?)))
     }
@@ -83,6 +84,7 @@ exports!(
             return Err(INVALID_VALUE.into());
         }
         d.check_pin_limit(size)?;
+        d.controls.costs.allocation_calls += 1;
         let start = match d.controls.setting("host_pointers") {
             0 => d.memory.reserve(size) + host % 4096,
             _ => host,

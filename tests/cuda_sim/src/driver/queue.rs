@@ -24,6 +24,8 @@ struct Task {
 pub(super) struct Queue {
     tasks: BTreeMap<TaskId, Task>,
     last: TaskId,
+    /// What the last poll found unfinished, until more work is queued.
+    awaited: Vec<TaskId>,
 }
 
 impl Queue {
@@ -32,6 +34,7 @@ impl Queue {
     }
 
     pub fn push(&mut self, gpu: Gpu, work: Work, after: Vec<TaskId>) -> TaskId {
+        self.awaited.clear();
         self.last += 1;
         self.tasks.insert(self.last, Task { gpu, work, after, polled: false });
         self.last
@@ -74,6 +77,7 @@ impl Driver {
     }
 
     pub(super) fn finish(&mut self, goals: Vec<TaskId>) -> Result {
+        self.controls.costs.call_has_waited = true;
         self.queue.needed(goals).into_iter().try_for_each(|task_id| {
             loop {
                 match self.run(task_id) {
@@ -95,6 +99,9 @@ impl Driver {
 
     /// A task is never ready at the first poll that concerns it, and is run at the second.
     pub(super) fn poll(&mut self, goals: Vec<TaskId>) -> Result {
+        // A host that asks again and again, and queues nothing meanwhile, is waiting.
+        let is_spinning = self.queue.awaited == goals;
+        self.queue.awaited.clone_from(&goals);
         let mut ready = true;
         for task_id in self.queue.needed(goals) {
             // What a polled task needs was polled with it, so it has run by now.
@@ -109,6 +116,11 @@ impl Driver {
                 ready = false;
             }
         }
-        if ready { Ok(()) } else { Err(NOT_READY.into()) }
+        if !ready {
+            return Err(NOT_READY.into());
+        }
+        self.queue.awaited.clear();
+        self.controls.costs.call_has_waited = is_spinning;
+        Ok(())
     }
 }

@@ -3,6 +3,7 @@
 mod collective;
 mod races;
 mod spaces;
+mod traffic;
 mod warp;
 
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use crate::error::{Result, require};
 use crate::ptx::{Kernel, Operation, SINK, SPECIAL, each};
 use spaces::Spaces;
 pub use spaces::{Lookup, POISON, Span};
+pub use traffic::Traffic;
 use warp::Warp;
 
 pub struct Launch {
@@ -31,8 +33,8 @@ fn coordinates(index: u64, size: [u32; 3]) -> [u64; 3] {
 }
 
 impl Launch {
-    /// Returns the number of thread-instructions run.
-    pub fn run(&self, lookup: Lookup) -> Result<u64> {
+    /// Returns the number of thread-instructions run, and the use of global memory.
+    pub fn run(&self, lookup: Lookup) -> Result<(u64, Traffic)> {
         #[cfg(target_arch = "x86_64")]
         let _mode = DefaultFloatMode::enter();
         let threads = volume(self.block) as usize;
@@ -52,7 +54,8 @@ impl Launch {
                 error
             })?;
         }
-        Ok(warps.iter().map(|warp| warp.instructions).sum())
+        let instructions = warps.iter().map(|warp| warp.instructions).sum();
+        Ok((instructions, spaces.meter.traffic))
     }
 
     fn warp(&self, first: usize) -> Warp<'_> {

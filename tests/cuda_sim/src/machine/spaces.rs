@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use super::Launch;
 use super::races::{AccessKind, Races};
+use super::traffic::TrafficMeter;
 use crate::error::{Error, Result, require};
 use crate::ptx::{Access, DYNAMIC_SHARED, Effect, Lanes, Operation, Space, each};
 
@@ -39,18 +40,21 @@ impl Span {
     }
 }
 
-/// Finds the global memory at an address, or says why the kernel may not touch it.
-pub type Lookup<'a> = &'a dyn Fn(u64) -> Result<Span>;
+/// Finds the global memory at an address and whether it is the host's, or says why the kernel may
+/// not touch it.
+pub type Lookup<'a> = &'a dyn Fn(u64) -> Result<(Span, bool)>;
 
 pub struct Spaces<'a> {
     launch: &'a Launch,
     lookup: Lookup<'a>,
     /// What the last lookup gave.
     global: Span,
+    global_is_on_host: bool,
     /// The static part, then the dynamic one.
     shared: Vec<u64>,
     local: Vec<u64>,
     pub races: Races,
+    pub meter: TrafficMeter,
 }
 
 impl<'a> Spaces<'a> {
@@ -67,6 +71,8 @@ impl<'a> Spaces<'a> {
             launch,
             lookup,
             global: Span::reading(0, &[]),
+            global_is_on_host: false,
+            meter: TrafficMeter::new(),
             shared: vec![0; shared.div_ceil(8)],
             local: vec![0; kernel.local_bytes.div_ceil(8) * threads],
             races: Races::new(shared, widths.min().unwrap_or(8), threads),
@@ -95,7 +101,9 @@ impl<'a> Spaces<'a> {
                 _ => self.transfer::<8>(access, registers, lane, first + lane),
             }
             .map_err(|error| (lane, error))
-        })
+        })?;
+        self.meter.end_request();
+        Ok(())
     }
 
     #[inline(always)]
@@ -161,6 +169,14 @@ impl<'a> Spaces<'a> {
                 AccessKind::Write
             }
         };
+        if matches!(space, Space::Global | Space::Generic) {
+            self.meter.touch(address);
+            if self.global_is_on_host {
+                let reads = !matches!(access.effect, Effect::Store);
+                self.meter.traffic.host_bytes_read += u64::from(reads) * size as u64;
+                self.meter.traffic.host_bytes_written += u64::from(writes) * size as u64;
+            }
+        }
         if space == Space::Shared {
             let offset = bytes.addr() - self.shared.as_ptr().addr();
             self.races.touch(offset, size, thread, touch, access.strong)?;
@@ -181,7 +197,7 @@ impl<'a> Spaces<'a> {
         let span = match space {
             Space::Global | Space::Generic => {
                 if !self.global.holds(address) {
-                    self.global = (self.lookup)(address)?;
+                    (self.global, self.global_is_on_host) = (self.lookup)(address)?;
                 }
                 self.global
             }

@@ -1,5 +1,6 @@
 //! The simulated driver, tested through its exports.
 
+mod costs;
 mod faults;
 mod kernels;
 mod memory;
