@@ -20,7 +20,7 @@ version=$(sed -n '/^version = /{s/.*"\(.*\)"/\1/p;q;}' Cargo.toml)
 
 mkdir -p -- "$prefix/include/rowfeed" "$prefix/share/doc/rowfeed" "$lib/pkgconfig" "$lib/cmake/rowfeed"
 install -m 644 -- include/*.h include/*.hpp "$prefix/include"
-install -m 644 -- include/rowfeed/*.hpp "$prefix/include/rowfeed"
+install -m 644 -- include/rowfeed/*.h include/rowfeed/*.hpp "$prefix/include/rowfeed"
 install -m 644 -- LICENSE "$prefix/share/doc/rowfeed"
 install -m 755 -- "$1" "$lib/librowfeed.so.1"
 ln -sf -- librowfeed.so.1 "$lib/librowfeed.so"

@@ -35,9 +35,18 @@ struct Assignment {
 
 class Assigner : public detail::Owner<rowfeed_assigner, rowfeed_assigner_free> {
  public:
+  using Owner::Owner;
+
   explicit Assigner(const Tensor& rows, const AssignerOptions& options = {})
-      : Owner(detail::create<rowfeed_assigner>(rowfeed_assigner_new, rows.get(), &options)),
-        shape_(rows.shape()) {}
+      : Owner(detail::create<rowfeed_assigner>(rowfeed_assigner_new, rows.get(), &options)) {}
+
+  // Those of this rank's rows.
+  Shape shape() const { return detail::shape_of(layout()); }
+  rowfeed_dtype dtype() const { return layout().dtype; }
+
+  rowfeed_assigner_options options() const {
+    return detail::filled<rowfeed_assigner_options>(rowfeed_assigner_get_options, get());
+  }
 
   int64_t count() const {
     int64_t rows = 0;
@@ -65,13 +74,14 @@ class Assigner : public detail::Owner<rowfeed_assigner, rowfeed_assigner_free> {
 
   Assignment assign(const Array& centroids) const {
     const rowfeed_array& given = *centroids.get();
-    const int64_t dim = shape_[1];
+    const int64_t* own_shape = layout().shape;
+    const int64_t dim = own_shape[1];
     // Centroids of any other shape are the library's to refuse.
     const bool fits = given.ndim == 2 && given.shape && given.shape[0] > 0 && given.shape[1] == dim;
     const int64_t k = fits ? given.shape[0] : 0;
     Assignment out;
     try {
-      out.labels.resize(static_cast<size_t>(shape_[0]));
+      out.labels.resize(static_cast<size_t>(own_shape[0]));
       out.distances.resize(out.labels.size());
       out.counts.resize(static_cast<size_t>(k));
       out.sums.resize(out.counts.size() * static_cast<size_t>(dim));
@@ -90,7 +100,9 @@ class Assigner : public detail::Owner<rowfeed_assigner, rowfeed_assigner_free> {
     rowfeed_assigner_assign(get(), nullptr, nullptr, nullptr, nullptr, nullptr, nullptr);
   }
 
-  Shape shape_;
+  rowfeed_layout layout() const {
+    return detail::filled<rowfeed_layout>(rowfeed_assigner_get_layout, get());
+  }
 };
 
 // Constructing one runs k-means.
@@ -98,6 +110,7 @@ class KMeans : public detail::Owner<rowfeed_kmeans, rowfeed_kmeans_free> {
  public:
   // Returns whether to go on. If it throws, the run stops and the constructor throws the same.
   using Progress = std::function<bool(const rowfeed_kmeans_stats&)>;
+  using Owner::Owner;
 
   KMeans(const Tensor& rows, int64_t k, const KMeansOptions& options = {},
          const Progress& progress = nullptr, void* stream = nullptr)
@@ -113,6 +126,10 @@ class KMeans : public detail::Owner<rowfeed_kmeans, rowfeed_kmeans_free> {
 
   rowfeed_kmeans_info info() const {
     return detail::filled<rowfeed_kmeans_info>(rowfeed_kmeans_get_info, get());
+  }
+
+  rowfeed_kmeans_options options() const {
+    return detail::filled<rowfeed_kmeans_options>(rowfeed_kmeans_get_options, get());
   }
 
   // One for each iteration.
@@ -156,8 +173,6 @@ class KMeans : public detail::Owner<rowfeed_kmeans, rowfeed_kmeans_free> {
   }
 
  private:
-  explicit KMeans(rowfeed_kmeans* handle) : Owner(handle) {}
-
   // No exception may unwind through the library.
   struct Relay {
     const Progress* progress;

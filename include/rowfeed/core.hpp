@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "../rowfeed.h"
+#include "functions.h"
 
 namespace rowfeed {
 
@@ -275,20 +276,61 @@ class ArrayOption {
   std::shared_ptr<const Array> array_;
 };
 
-// Owns a C handle. It can be moved, not copied.
+// One overload of retain() for each kind of handle.
+#define ROWFEED_RETAIN(kind) \
+  inline void retain(const rowfeed_##kind* handle) { check(rowfeed_##kind##_retain(handle)); }
+ROWFEED_FOR_EACH_HANDLE(ROWFEED_RETAIN)
+#undef ROWFEED_RETAIN
+
+// One reference to a C handle, or none. A copy is another reference to the same object. The library
+// refuses a call on an empty one, as it refuses NULL.
 template <class T, void (*Free)(T*)>
 class Owner {
  public:
-  // Takes over a handle from the C interface.
-  explicit Owner(T* handle) : handle_(handle) {}
-  T* get() const { return handle_.get(); }
-  T* release() { return handle_.release(); }
+  using Handle = T;
+
+  Owner() noexcept = default;
+
+  // Takes over a reference from the C interface. To leave it to its owner, use borrow().
+  explicit Owner(T* handle) noexcept : handle_(handle) {}
+
+  Owner(const Owner& other) : handle_(other.handle_) {
+    if (handle_) retain(handle_);
+  }
+
+  Owner(Owner&& other) noexcept : handle_(other.release()) {}
+
+  Owner& operator=(const Owner& other) {
+    if (this != &other) *this = Owner(other);
+    return *this;
+  }
+
+  Owner& operator=(Owner&& other) noexcept {
+    reset(other.release());
+    return *this;
+  }
+
+  ~Owner() { reset(nullptr); }
+
+  explicit operator bool() const noexcept { return handle_ != nullptr; }
+
+  T* get() const noexcept { return handle_; }
+
+  // Leaves this one empty, and its reference for the caller to free.
+  T* release() noexcept {
+    T* const handle = handle_;
+    handle_ = nullptr;
+    return handle;
+  }
 
  private:
-  struct Deleter {
-    void operator()(T* handle) const { Free(handle); }
-  };
-  std::unique_ptr<T, Deleter> handle_;
+  void reset(T* handle) noexcept {
+    T* const earlier = release();
+    handle_ = handle;
+    if (earlier) Free(earlier);
+  }
+
+  T* handle_ = nullptr;
 };
 
 // Calls a function whose last argument receives a new handle.
@@ -364,6 +406,22 @@ class TextOption {
 };
 
 }  // namespace detail
+
+// A further reference to a handle that stays its owner's: borrow<Store>(pointer).
+template <class Wrapper>
+Wrapper borrow(const typename Wrapper::Handle* handle) {
+  detail::retain(handle);
+  return Wrapper(const_cast<typename Wrapper::Handle*>(handle));
+}
+
+// The same from an address, such as a Python object's c_pointer.
+template <class Wrapper, class Address,
+          class = typename std::enable_if<std::is_integral<Address>::value>::type>
+Wrapper borrow(Address address) {
+  static_assert(sizeof(Address) >= sizeof(void*), "an address does not fit this type");
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return borrow<Wrapper>(reinterpret_cast<const typename Wrapper::Handle*>(address));
+}
 
 // What rowfeed finds on this machine, as JSON.
 inline std::string describe_system() {

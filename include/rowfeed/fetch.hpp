@@ -7,7 +7,7 @@
 
 namespace rowfeed {
 
-// A lookup in progress. Destroying it cancels it.
+// A lookup in progress. Destroying its last copy cancels it.
 class Fetch : public detail::Owner<rowfeed_fetch, rowfeed_fetch_free> {
  public:
   using Owner::Owner;

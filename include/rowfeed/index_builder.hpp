@@ -122,24 +122,25 @@ class IndexBuilder : public detail::Owner<rowfeed_index_builder, rowfeed_index_b
  public:
   // Calls `set` on the block. If it throws, the add stops and throws the same.
   using ReadBlock = detail::IndexRelay::ReadBlock;
+  using Owner::Owner;
 
   IndexBuilder(const std::string& spec, int64_t dim, const std::string& work_dir,
                const IndexBuilderOptions& options = {}, IndexProgress progress = nullptr)
-      : IndexBuilder(Relay(new detail::IndexRelay(std::move(progress))), options,
+      : IndexBuilder(std::make_shared<detail::IndexRelay>(std::move(progress)), options,
                      rowfeed_index_builder_new, detail::text(spec), dim, detail::text(work_dir)) {}
 
   // Adds to the trained index in a file.
   static IndexBuilder open(const std::string& path, const std::string& work_dir,
                            const IndexBuilderOptions& options = {},
                            IndexProgress progress = nullptr) {
-    return IndexBuilder(Relay(new detail::IndexRelay(std::move(progress))), options,
+    return IndexBuilder(std::make_shared<detail::IndexRelay>(std::move(progress)), options,
                         rowfeed_index_builder_open, detail::text(path), detail::text(work_dir));
   }
 
-  void train(const Tensor& rows) { relay_->finish(rowfeed_index_builder_train(get(), rows.get())); }
+  void train(const Tensor& rows) { relay().finish(rowfeed_index_builder_train(get(), rows.get())); }
 
   void add(const Tensor& rows, const rowfeed_array* ids = nullptr) {
-    relay_->finish(rowfeed_index_builder_add(get(), rows.get(), ids));
+    relay().finish(rowfeed_index_builder_add(get(), rows.get(), ids));
   }
 
   // The rows keep the store's ids, if it has any.
@@ -150,11 +151,11 @@ class IndexBuilder : public detail::Owner<rowfeed_index_builder, rowfeed_index_b
 
   void add(int64_t count, const ReadBlock& read_block, const rowfeed_array* ids = nullptr,
            const char* fingerprint = nullptr) {
-    relay_->finish(relay_->add(get(), count, read_block, ids, fingerprint));
+    relay().finish(relay().add(get(), count, read_block, ids, fingerprint));
   }
 
   void write(const std::string& path) {
-    relay_->finish(rowfeed_index_builder_write(get(), detail::text(path)));
+    relay().finish(rowfeed_index_builder_write(get(), detail::text(path)));
   }
 
   int64_t count() const {
@@ -163,8 +164,12 @@ class IndexBuilder : public detail::Owner<rowfeed_index_builder, rowfeed_index_b
     return rows;
   }
 
+  rowfeed_index_builder_options options() const {
+    return detail::filled<rowfeed_index_builder_options>(rowfeed_index_builder_get_options, get());
+  }
+
  private:
-  using Relay = std::unique_ptr<detail::IndexRelay>;
+  using Relay = std::shared_ptr<detail::IndexRelay>;
 
   template <class Function, class... Arguments>
   IndexBuilder(Relay relay, const IndexBuilderOptions& options, Function make,
@@ -176,6 +181,12 @@ class IndexBuilder : public detail::Owner<rowfeed_index_builder, rowfeed_index_b
   static rowfeed_index_builder* create(const IndexBuilderOptions& options, Function make,
                                        Arguments... arguments) {
     return detail::create<rowfeed_index_builder>(make, arguments..., &options);
+  }
+
+  // A builder that came as a C handle has none at first.
+  detail::IndexRelay& relay() {
+    if (!relay_) relay_ = std::make_shared<detail::IndexRelay>(nullptr);
+    return *relay_;
   }
 
   Relay relay_;

@@ -23,6 +23,9 @@ class Batch : public detail::Owner<rowfeed_batch, rowfeed_batch_free> {
 
   const rowfeed_array& rows() const { return *info().rows; }
 
+  rowfeed_dtype dtype() const { return rows().dtype; }
+  Shape shape() const { return Shape(rows().shape, rows().shape + rows().ndim); }
+
   // The first row, on the host or on the loader's GPU.
   void* data() const { return rows().data; }
 
@@ -105,7 +108,7 @@ class Loader : public detail::Owner<rowfeed_loader, rowfeed_loader_free> {
 
   // `source` is called inside next(), some batches ahead. What it throws is thrown at its batch.
   explicit Loader(std::function<void(const BatchIds&)> source, const Options& options = Options())
-      : Loader(std::unique_ptr<detail::IdSource>(new detail::IdSource{std::move(source), {}}),
+      : Loader(std::make_shared<detail::IdSource>(detail::IdSource{std::move(source), {}}),
                options) {}
 
   // Tables are added before the first batch. `name` is for messages.
@@ -155,6 +158,10 @@ class Loader : public detail::Owner<rowfeed_loader, rowfeed_loader_free> {
     return detail::filled<rowfeed_loader_info>(rowfeed_loader_get_info, get());
   }
 
+  rowfeed_loader_options options() const {
+    return detail::filled<rowfeed_loader_options>(rowfeed_loader_get_options, get());
+  }
+
   // The state after the batches that have been handed out.
   std::string save() const {
     const std::vector<char> state = detail::listed<char>(rowfeed_loader_save, get());
@@ -166,7 +173,7 @@ class Loader : public detail::Owner<rowfeed_loader, rowfeed_loader_free> {
   }
 
  private:
-  Loader(std::unique_ptr<detail::IdSource> source, const Options& options)
+  Loader(std::shared_ptr<detail::IdSource> source, const Options& options)
       : Owner(detail::create<rowfeed_loader>(rowfeed_loader_new, detail::IdSource::call,
                                              source.get(), &options)),
         source_(std::move(source)) {}
@@ -180,7 +187,7 @@ class Loader : public detail::Owner<rowfeed_loader, rowfeed_loader_free> {
     std::rethrow_exception(thrown);
   }
 
-  std::unique_ptr<detail::IdSource> source_;
+  std::shared_ptr<detail::IdSource> source_;
 };
 
 }  // namespace rowfeed

@@ -43,6 +43,12 @@ inline std::vector<int> ipc_descriptors(const IpcHandle& handle) {
 // Pooled host memory for a large output.
 class Buffer : public detail::Owner<rowfeed_buffer, rowfeed_buffer_free> {
  public:
+  Buffer() = default;
+
+  // A template, so that Buffer(0) is a size and not a null pointer.
+  template <class T, class = typename std::enable_if<std::is_same<T, Handle>::value>::type>
+  explicit Buffer(T* handle) : Owner(handle) {}
+
   explicit Buffer(size_t bytes)
       : Owner(detail::create<rowfeed_buffer>(rowfeed_buffer_new, bytes)) {}
   void* data() const { return rowfeed_buffer_get_data(get()); }
@@ -50,15 +56,16 @@ class Buffer : public detail::Owner<rowfeed_buffer, rowfeed_buffer_free> {
 
 namespace detail {
 
+inline Shape shape_of(const rowfeed_layout& layout) {
+  return Shape(layout.shape, layout.shape + layout.ndim);
+}
+
 template <class T, void (*Free)(T*), rowfeed_status (*GetLayout)(const T*, rowfeed_layout*)>
 class Table : public Owner<T, Free> {
  public:
-  explicit Table(T* handle) : Owner<T, Free>(handle) {}
+  using Owner<T, Free>::Owner;
 
-  Shape shape() const {
-    const rowfeed_layout found = layout();
-    return Shape(found.shape, found.shape + found.ndim);
-  }
+  Shape shape() const { return shape_of(layout()); }
   int64_t rows() const { return layout().shape[0]; }
   int64_t row_bytes() const { return layout().row_bytes; }
   rowfeed_dtype dtype() const { return layout().dtype; }
@@ -204,6 +211,8 @@ class Tensor
 // Any number of threads may fill it at once.
 class TensorBuilder : public detail::Owner<rowfeed_tensor_builder, rowfeed_tensor_builder_free> {
  public:
+  using Owner::Owner;
+
   TensorBuilder(const Shape& shape, rowfeed_dtype dtype)
       : Owner(detail::create<rowfeed_tensor_builder>(rowfeed_tensor_builder_new, shape.data(),
                                                      static_cast<int32_t>(shape.size()), dtype)) {}
@@ -347,6 +356,10 @@ class Store : public detail::Table<rowfeed_store, rowfeed_store_free, rowfeed_st
     int64_t found = ROWFEED_STORAGE_PLAIN;
     rowfeed::check(rowfeed_store_get_storage(get(), &found));
     return found;
+  }
+
+  rowfeed_store_options options() const {
+    return detail::filled<rowfeed_store_options>(rowfeed_store_get_options, get());
   }
 
   rowfeed_store_stats stats() const {

@@ -6,9 +6,11 @@
 
 namespace rowfeed {
 
-// The file appears on finish(). A writer that is destroyed before that leaves nothing behind.
+// The file appears on finish(). If the last copy of a writer goes before that, nothing is left.
 class TableWriter : public detail::Owner<rowfeed_table_writer, rowfeed_table_writer_free> {
  public:
+  using Owner::Owner;
+
   TableWriter(const std::string& path, rowfeed_dtype dtype, const Shape& row_shape,
               int64_t storage = ROWFEED_STORAGE_PLAIN)
       : Owner(detail::create<rowfeed_table_writer>(

@@ -6,9 +6,10 @@ use std::ptr::null;
 use super::array::{self, rowfeed_array};
 use super::comm::{self, rowfeed_comm};
 use super::guard::guard;
+use super::kept::Kept;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
-use super::tensor::rowfeed_tensor;
+use super::tensor::{rowfeed_layout, rowfeed_tensor, write_layout};
 use super::{handle, ptr};
 use crate::cluster::{AssignOutputs, Assigner};
 use crate::comm::Communicator;
@@ -27,7 +28,10 @@ pub const ROWFEED_METRIC_INNER_PRODUCT: i64 = 1;
 pub const ROWFEED_ON_CPU: i32 = -1;
 
 /// Labels a table's rows with their nearest centroids, and adds them up per centroid.
-pub struct rowfeed_assigner(Assigner);
+pub struct rowfeed_assigner {
+    assigner: Assigner,
+    options: Kept<rowfeed_assigner_options>,
+}
 
 /// How an assigner compares and weighs rows.
 #[repr(C)]
@@ -68,6 +72,13 @@ pub(super) fn metric(code: i64) -> Result<Metric> {
         ROWFEED_METRIC_L2 => Ok(Metric::L2),
         ROWFEED_METRIC_INNER_PRODUCT => Ok(Metric::InnerProduct),
         _ => Err(error!(InvalidArgument, "metric is {code}, but must be a ROWFEED_METRIC_ code")),
+    }
+}
+
+pub(super) fn metric_code(metric: Metric) -> i64 {
+    match metric {
+        Metric::L2 => ROWFEED_METRIC_L2,
+        Metric::InnerProduct => ROWFEED_METRIC_INNER_PRODUCT,
     }
 }
 
@@ -134,7 +145,14 @@ pub unsafe extern "C" fn rowfeed_assigner_new(
         let (rows, metric, weights, devices) =
             or_fail_on_all_ranks(&*comm, Assigner::NEW_CALL, arguments)?;
         let weights = weights.as_ref().map(HostCopy::array);
-        Assigner::new(rows, metric, weights, devices, comm).map(rowfeed_assigner)
+        let assigner = Assigner::new(rows, metric, weights, devices, comm)?;
+        let options = Kept::new(devices, |devices| rowfeed_assigner_options {
+            weights: null(),
+            comm: null(),
+            devices,
+            ..options
+        });
+        Ok(rowfeed_assigner { assigner, options })
     })
 }
 
@@ -144,13 +162,35 @@ pub unsafe extern "C" fn rowfeed_assigner_free(assigner: *mut rowfeed_assigner) 
     handle::free(assigner);
 }
 
+/// The options that it was made with. Their pointers are NULL, but for devices, which lasts as long
+/// as the handle.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_assigner_get_options(
+    assigner: *const rowfeed_assigner,
+    options: *mut rowfeed_assigner_options,
+) -> rowfeed_status {
+    guard(|| handle::get(assigner, "assigner")?.options.write(options))
+}
+
+/// The shape and the dtype of this rank's rows.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_assigner_get_layout(
+    assigner: *const rowfeed_assigner,
+    layout: *mut rowfeed_layout,
+) -> rowfeed_status {
+    guard(|| {
+        let rows = handle::get(assigner, "assigner")?.assigner.table();
+        write_layout(rows.dtype(), rows.shape(), layout)
+    })
+}
+
 /// The number of rows.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_assigner_get_count(
     assigner: *const rowfeed_assigner,
     count: *mut i64,
 ) -> rowfeed_status {
-    guard(|| ptr::put(count, "count", handle::get(assigner, "assigner")?.0.count() as i64))
+    guard(|| ptr::put(count, "count", handle::get(assigner, "assigner")?.assigner.count() as i64))
 }
 
 /// Fills `out`, float32 [m, d], with the rows that `ids`, m integers, number.
@@ -165,7 +205,7 @@ pub unsafe extern "C" fn rowfeed_assigner_subset(
 ) -> rowfeed_status {
     let stream = Stream::from_raw(stream);
     guard(|| {
-        let assigner = &handle::get(assigner, "assigner")?.0;
+        let assigner = &handle::get(assigner, "assigner")?.assigner;
         let arguments = || {
             array::ensure_apart(&[(out, "out")], &[(ids, "ids")])?;
             array::ensure_apart_from_table(&[(out, "out")], assigner.table())?;
@@ -198,7 +238,7 @@ pub unsafe extern "C" fn rowfeed_assigner_assign(
 ) -> rowfeed_status {
     let stream = Stream::from_raw(stream);
     guard(|| {
-        let assigner = &handle::get(assigner, "assigner")?.0;
+        let assigner = &handle::get(assigner, "assigner")?.assigner;
         let arguments = || {
             let named =
                 [(labels, "labels"), (distances, "distances"), (sums, "sums"), (counts, "counts")];

@@ -3,10 +3,13 @@
 //! A process may have two copies of the library, which share no state and perhaps no layout. So
 //! each handle is preceded by the address of [`THIS_COPY`] in the copy that made it.
 //!
+//! A handle that the caller frees is inside an `Arc`, whose count `_retain` raises and `_free` lowers.
+//!
 //! Each function requires that its pointer is NULL, or a live handle of that type from any copy.
 
 use std::ffi::{CStr, c_void};
 use std::mem::{MaybeUninit, offset_of};
+use std::sync::Arc;
 
 use super::guard::{catch, guard};
 use super::ptr;
@@ -86,7 +89,12 @@ pub(super) unsafe fn optional<'a, T>(handle: *const T, name: &str) -> Result<Opt
 
 /// A handle for the caller to free.
 pub(super) fn give<T>(value: T) -> *mut T {
-    Tagged::handle(Box::into_raw(Box::new(Tagged::new(value))))
+    Tagged::handle(Arc::into_raw(Arc::new(Tagged::new(value))).cast_mut())
+}
+
+/// What [`give`] got from `Arc::into_raw` for this handle.
+fn counted<T>(handle: *const T) -> *const Tagged<T> {
+    handle.wrapping_byte_sub(size_of::<Maker>()).cast()
 }
 
 /// The whole body of an export that makes a handle. `*out` is NULL unless `make` succeeds.
@@ -110,6 +118,15 @@ pub(super) unsafe fn new_with<T>(
     })
 }
 
+/// The whole body of an export that adds a reference to a handle.
+pub(super) unsafe fn retain<T>(handle: *const T, name: &str) -> rowfeed_status {
+    guard(|| {
+        ensure_ours(handle, name)?;
+        Arc::increment_strong_count(counted(handle));
+        Ok(())
+    })
+}
+
 /// The whole body of an export that frees a handle.
 pub(super) unsafe fn free<T>(handle: *mut T) {
     if handle.is_null() {
@@ -118,7 +135,7 @@ pub(super) unsafe fn free<T>(handle: *mut T) {
     // A `_free` has no way to report a failure.
     let _ = catch(|| {
         match ensure_ours(handle, "a handle") {
-            Ok(()) => drop(Box::from_raw(handle.byte_sub(size_of::<Maker>()).cast::<Tagged<T>>())),
+            Ok(()) => Arc::decrement_strong_count(counted(handle)),
             Err(error) => fallback!("{error}; it is not freed"),
         }
         Ok(())

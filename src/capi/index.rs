@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use std::sync::Mutex;
 
 use super::array::{self, rowfeed_array};
-use super::assigner::{ROWFEED_METRIC_INNER_PRODUCT, ROWFEED_METRIC_L2};
+use super::assigner::metric_code;
 use super::guard::guard;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
@@ -13,7 +13,6 @@ use super::tensor::rowfeed_tensor;
 use super::{handle, ptr};
 use crate::cuda::Stream;
 use crate::cuda::array::HostCopy;
-use crate::distance::Metric;
 use crate::error::Result;
 use crate::host::fork::ProcessLocal;
 use crate::index::{Index, MAX_K, SearchParameters};
@@ -136,10 +135,7 @@ pub unsafe extern "C" fn rowfeed_index_get_info(
         let value = rowfeed_index_info {
             struct_size: 0,
             spec: spec.as_ptr(),
-            metric: match found.metric {
-                Metric::L2 => ROWFEED_METRIC_L2,
-                Metric::InnerProduct => ROWFEED_METRIC_INNER_PRODUCT,
-            },
+            metric: metric_code(found.metric),
             dim: found.dim as i64,
             count: found.count as i64,
             lists: found.lists as i64,

@@ -8,6 +8,7 @@ use super::array::{self, rowfeed_array};
 use super::assigner::{self, ROWFEED_METRIC_L2};
 use super::comm::{self, rowfeed_comm};
 use super::guard::guard;
+use super::kept::Kept;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
 use super::tensor::rowfeed_tensor;
@@ -21,7 +22,10 @@ use crate::index::build::{self, BlockRequest, BuildStage, IndexBuilder};
 /// Trains and fills an index in Faiss's format, and keeps its progress in a work folder.
 ///
 /// After a failure or a kill, make the same calls again: each skips the work that it had finished.
-pub struct rowfeed_index_builder(IndexBuilder);
+pub struct rowfeed_index_builder {
+    builder: IndexBuilder,
+    options: Kept<rowfeed_index_builder_options>,
+}
 
 /// Where a callback of rowfeed_index_builder_add_blocks puts its rows.
 pub struct rowfeed_index_block(BlockRequest);
@@ -54,7 +58,7 @@ pub struct rowfeed_index_builder_options {
     /// The rows that are read, encoded and saved at a time. The default, 0, is 65536, or fewer for
     /// rows of over 128 columns. The index does not depend on it.
     pub block_rows: i64,
-    /// Makes all but _get_count and _free collective, or NULL. All ranks pass the same tables
+    /// Makes all but _get_, _retain and _free collective, or NULL. All ranks pass the same tables
     /// and ids, and share the work folder. Rank 0 writes the index.
     pub comm: *const rowfeed_comm,
     /// The ordinals of the GPUs to work on, or ROWFEED_ON_CPU alone. With none, the default, a
@@ -135,8 +139,20 @@ unsafe fn new_builder<'a, A>(
             can_return.and(ptr::get(work_dir, "work_dir"))?;
             Ok((arguments()?, ptr::path(work_dir)?))
         };
+        let given = sized::read(options)?;
         with_options(options, arguments, |(arguments, work_dir), options| {
-            make(arguments, work_dir, options).map(rowfeed_index_builder)
+            let devices = options.devices.clone();
+            let builder = make(arguments, work_dir, options)?;
+            let metric = assigner::metric_code(builder.metric()?);
+            let options = Kept::new(&devices, |devices| rowfeed_index_builder_options {
+                metric,
+                comm: null(),
+                devices,
+                progress: None,
+                progress_context: null_mut(),
+                ..given
+            });
+            Ok(rowfeed_index_builder { builder, options })
         })
     })
 }
@@ -148,7 +164,7 @@ unsafe fn on_builder<A>(
     work: impl FnOnce(&IndexBuilder, A) -> Result<()>,
 ) -> rowfeed_status {
     guard(|| {
-        let builder = &handle::get(builder, "builder")?.0;
+        let builder = &handle::get(builder, "builder")?.builder;
         match arguments() {
             Ok(arguments) => work(builder, arguments),
             Err(error) => builder.refuse(error),
@@ -342,11 +358,20 @@ pub unsafe extern "C" fn rowfeed_index_builder_write(
     on_builder(builder, || ptr::path(path), IndexBuilder::write)
 }
 
+/// As rowfeed_assigner_get_options. For a builder that opened a file, the metric is the file's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_index_builder_get_options(
+    builder: *const rowfeed_index_builder,
+    options: *mut rowfeed_index_builder_options,
+) -> rowfeed_status {
+    guard(|| handle::get(builder, "builder")?.options.write(options))
+}
+
 /// The number of rows that rowfeed_index_builder_write would write.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_index_builder_get_count(
     builder: *const rowfeed_index_builder,
     count: *mut i64,
 ) -> rowfeed_status {
-    guard(|| ptr::put(count, "count", handle::get(builder, "builder")?.0.count()? as i64))
+    guard(|| ptr::put(count, "count", handle::get(builder, "builder")?.builder.count()? as i64))
 }

@@ -7,6 +7,7 @@ use super::array::{self, rowfeed_array};
 use super::assigner::{optional_output, or_fail_on_all_ranks};
 use super::comm::{self, rowfeed_comm};
 use super::guard::guard;
+use super::kept::Kept;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
 use super::tensor::rowfeed_tensor;
@@ -30,7 +31,26 @@ pub const ROWFEED_KMEANS_CONVERGED: i64 = 1;
 pub const ROWFEED_KMEANS_FEW_DISTINCT_ROWS: i64 = 2;
 
 /// The result of k-means: centroids, and how they came about.
-pub struct rowfeed_kmeans(KMeans);
+pub struct rowfeed_kmeans {
+    kmeans: KMeans,
+    options: Kept<rowfeed_kmeans_options>,
+}
+
+impl rowfeed_kmeans {
+    fn new(kmeans: KMeans, given: rowfeed_kmeans_options, devices: &[i32]) -> Self {
+        let options = Kept::new(devices, |devices| rowfeed_kmeans_options {
+            init_centroids: null(),
+            weights: null(),
+            progress: None,
+            progress_context: null_mut(),
+            comm: null(),
+            devices,
+            checkpoint: null(),
+            ..given
+        });
+        Self { kmeans, options }
+    }
+}
 
 /// What happened in one iteration.
 #[repr(C)]
@@ -260,7 +280,8 @@ pub unsafe extern "C" fn rowfeed_kmeans_new(
                     == 0
             })
         };
-        KMeans::new(rows, k, &settings, &*comm, &mut progress).map(rowfeed_kmeans)
+        let fitted = KMeans::new(rows, k, &settings, &*comm, &mut progress)?;
+        Ok(rowfeed_kmeans::new(fitted, options, settings.devices))
     })
 }
 
@@ -277,10 +298,11 @@ pub unsafe extern "C" fn rowfeed_kmeans_from_centroids(
     let stream = Stream::from_raw(stream);
     handle::new(kmeans, "kmeans", || {
         let no_arrays = OptionArrays::default();
-        let options = convert(&sized::read(options)?, &no_arrays)?;
+        let options = sized::read(options)?;
+        let settings = convert(&options, &no_arrays)?;
         let centroids = array::any_input(centroids, "centroids")?.to_host(stream)?;
-        KMeans::from_centroids(centroids.array(), options.spherical, options.devices)
-            .map(rowfeed_kmeans)
+        let made = KMeans::from_centroids(centroids.array(), settings.spherical, settings.devices)?;
+        Ok(rowfeed_kmeans::new(made, options, settings.devices))
     })
 }
 
@@ -297,7 +319,7 @@ pub unsafe extern "C" fn rowfeed_kmeans_get_info(
     info: *mut rowfeed_kmeans_info,
 ) -> rowfeed_status {
     guard(|| {
-        let kmeans = &handle::get(kmeans, "kmeans")?.0;
+        let kmeans = &handle::get(kmeans, "kmeans")?.kmeans;
         let (ending, distinct_rows) = match kmeans.ending {
             Ending::IterationLimit => (ROWFEED_KMEANS_ITERATION_LIMIT, 0),
             Ending::Converged => (ROWFEED_KMEANS_CONVERGED, 0),
@@ -315,6 +337,15 @@ pub unsafe extern "C" fn rowfeed_kmeans_get_info(
     })
 }
 
+/// As rowfeed_assigner_get_options.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_kmeans_get_options(
+    kmeans: *const rowfeed_kmeans,
+    options: *mut rowfeed_kmeans_options,
+) -> rowfeed_status {
+    guard(|| handle::get(kmeans, "kmeans")?.options.write(options))
+}
+
 /// What happened in one iteration, counted from 0, of the run that was kept.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_kmeans_get_stats(
@@ -323,7 +354,7 @@ pub unsafe extern "C" fn rowfeed_kmeans_get_stats(
     stats: *mut rowfeed_kmeans_stats,
 ) -> rowfeed_status {
     guard(|| {
-        let found = handle::get(kmeans, "kmeans")?.0.stats(iteration)?;
+        let found = handle::get(kmeans, "kmeans")?.kmeans.stats(iteration)?;
         sized::write(stats, "stats", found.into())
     })
 }
@@ -337,7 +368,7 @@ pub unsafe extern "C" fn rowfeed_kmeans_get_centroids(
 ) -> rowfeed_status {
     let stream = Stream::from_raw(stream);
     guard(|| {
-        let kmeans = &handle::get(kmeans, "kmeans")?.0;
+        let kmeans = &handle::get(kmeans, "kmeans")?.kmeans;
         kmeans.get_centroids(array::any_output(out, "out")?, stream)
     })
 }
@@ -354,7 +385,7 @@ pub unsafe extern "C" fn rowfeed_kmeans_checksum_rows(
     checksum: *mut u64,
 ) -> rowfeed_status {
     guard(|| {
-        let kmeans = &handle::get(kmeans, "kmeans")?.0;
+        let kmeans = &handle::get(kmeans, "kmeans")?.kmeans;
         ptr::put(checksum, "checksum", 0)?;
         ptr::put(checksum, "checksum", kmeans.checksum_rows(handle::get(rows, "rows")?.0.clone())?)
     })
@@ -373,7 +404,7 @@ pub unsafe extern "C" fn rowfeed_kmeans_predict(
 ) -> rowfeed_status {
     let stream = Stream::from_raw(stream);
     guard(|| {
-        let kmeans = &handle::get(kmeans, "kmeans")?.0;
+        let kmeans = &handle::get(kmeans, "kmeans")?.kmeans;
         let rows = &handle::get(rows, "rows")?.0;
         let named = [(labels, "labels"), (distances, "distances")];
         array::ensure_apart(&named, &[])?;

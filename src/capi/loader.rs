@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::array::{self, rowfeed_array};
 use super::batch::rowfeed_batch;
@@ -346,6 +347,28 @@ pub unsafe extern "C" fn rowfeed_loader_get_info(
             failed_step: loader.failed_step().map_or(-1, |step| step as i64),
         };
         sized::write(info, "info", value)
+    })
+}
+
+/// The options that it was made with.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_get_options(
+    loader: *const rowfeed_loader,
+    options: *mut rowfeed_loader_options,
+) -> rowfeed_status {
+    guard(|| {
+        let kept = handle::get(loader, "loader")?.0.options;
+        let value = rowfeed_loader_options {
+            struct_size: 0,
+            ahead: kept.ahead as i32,
+            device: kept.device.unwrap_or(-1),
+            timeout: if kept.timeout == Duration::MAX {
+                f64::INFINITY
+            } else {
+                kept.timeout.as_secs_f64()
+            },
+        };
+        sized::write(options, "options", value)
     })
 }
 
