@@ -6,8 +6,10 @@
  * - A fallible call returns ROWFEED_OK or an error status, with the detail in rowfeed_last_error().
  *   After a failure every handle is still usable, and a handle that was to be made is NULL.
  * - Pointers are used only during the call. The caller allocates outputs, which are contiguous.
+ *   An output has the shape of its result, or one axis with as many elements.
  * - A handle keeps what it needs of the handles that it was made from, which you may then free.
- * - Free each handle once, with its own _free, in any order. Freeing NULL does nothing.
+ * - Free each handle with its own _free, in any order: once, and once more for each _retain.
+ *   Freeing NULL does nothing.
  * - Threads may share a const handle. A handle passed without const needs exclusive access.
  * - A child made by fork() can use the handles that it inherits, but no communicator, and no GPU
  *   once the parent has used one.
@@ -1159,7 +1161,7 @@ typedef struct rowfeed_index_builder_options {
    */
   int64_t block_rows;
   /**
-   * Makes all but _get_count and _free collective, or NULL. All ranks pass the same tables
+   * Makes all but _get_, _retain and _free collective, or NULL. All ranks pass the same tables
    * and ids, and share the work folder. Rank 0 writes the index.
    */
   const struct rowfeed_comm *comm;
@@ -1845,6 +1847,13 @@ rowfeed_status rowfeed_store_get_layout(const struct rowfeed_store *store,
 rowfeed_status rowfeed_store_get_storage(const struct rowfeed_store *store, int64_t *storage);
 
 /**
+ * The storage, split_ratio and host_bytes that the store has, however it was made: the last two
+ * are those of the whole rows that it holds. The other options are left at their defaults.
+ */
+rowfeed_status rowfeed_store_get_options(const struct rowfeed_store *store,
+                                         struct rowfeed_store_options *options);
+
+/**
  * Makes a new handle to the store's table, in which rows go by number. Nothing is copied:
  * compressed rows stay so, and are decoded as they are read.
  */
@@ -2069,22 +2078,6 @@ rowfeed_status rowfeed_store_serialize(const struct rowfeed_store *store,
 rowfeed_status rowfeed_store_deserialize(rowfeed_read_callback read,
                                          void *context,
                                          struct rowfeed_store **store);
-
-/**
- * Makes another handle to the same tensor.
- */
-rowfeed_status rowfeed_tensor_clone(const struct rowfeed_tensor *tensor,
-                                    struct rowfeed_tensor **clone);
-
-/**
- * Makes another handle to the same store.
- */
-rowfeed_status rowfeed_store_clone(const struct rowfeed_store *store, struct rowfeed_store **clone);
-
-/**
- * Makes another handle to the same book.
- */
-rowfeed_status rowfeed_book_clone(const struct rowfeed_book *book, struct rowfeed_book **clone);
 
 /**
  * Makes a communicator of an engine's collectives. It is not collective.
@@ -2501,6 +2494,19 @@ rowfeed_status rowfeed_assigner_new(const struct rowfeed_tensor *rows,
 void rowfeed_assigner_free(struct rowfeed_assigner *assigner);
 
 /**
+ * The options that it was made with. Their pointers are NULL, but for devices, which lasts as long
+ * as the handle.
+ */
+rowfeed_status rowfeed_assigner_get_options(const struct rowfeed_assigner *assigner,
+                                            struct rowfeed_assigner_options *options);
+
+/**
+ * The shape and the dtype of this rank's rows.
+ */
+rowfeed_status rowfeed_assigner_get_layout(const struct rowfeed_assigner *assigner,
+                                           struct rowfeed_layout *layout);
+
+/**
  * The number of rows.
  */
 rowfeed_status rowfeed_assigner_get_count(const struct rowfeed_assigner *assigner, int64_t *count);
@@ -2572,6 +2578,12 @@ void rowfeed_kmeans_free(struct rowfeed_kmeans *kmeans);
  */
 rowfeed_status rowfeed_kmeans_get_info(const struct rowfeed_kmeans *kmeans,
                                        struct rowfeed_kmeans_info *info);
+
+/**
+ * As rowfeed_assigner_get_options.
+ */
+rowfeed_status rowfeed_kmeans_get_options(const struct rowfeed_kmeans *kmeans,
+                                          struct rowfeed_kmeans_options *options);
 
 /**
  * What happened in one iteration, counted from 0, of the run that was kept.
@@ -2781,6 +2793,12 @@ rowfeed_status rowfeed_index_block_set(struct rowfeed_index_block *block,
  * this builder read or wrote it.
  */
 rowfeed_status rowfeed_index_builder_write(struct rowfeed_index_builder *builder, const char *path);
+
+/**
+ * As rowfeed_assigner_get_options. For a builder that opened a file, the metric is the file's.
+ */
+rowfeed_status rowfeed_index_builder_get_options(const struct rowfeed_index_builder *builder,
+                                                 struct rowfeed_index_builder_options *options);
 
 /**
  * The number of rows that rowfeed_index_builder_write would write.
@@ -3044,6 +3062,12 @@ rowfeed_status rowfeed_loader_get_info(const struct rowfeed_loader *loader,
                                        struct rowfeed_loader_info *info);
 
 /**
+ * The options that it was made with.
+ */
+rowfeed_status rowfeed_loader_get_options(const struct rowfeed_loader *loader,
+                                          struct rowfeed_loader_options *options);
+
+/**
  * The state after the batches that have been handed out: a versioned JSON object of a few hundred
  * bytes, without a NUL. Sets `*size`, and fills `state` unless it is NULL.
  */
@@ -3073,8 +3097,210 @@ rowfeed_status rowfeed_batch_get_info(const struct rowfeed_batch *batch,
  */
 void rowfeed_batch_free(struct rowfeed_batch *batch);
 
+/**
+ * Adds a reference to the handle, which then needs one more _free. Any thread may call it.
+ *
+ * The pointer stays the same, and nothing is copied. What a _free is said to do happens at the
+ * last one. Memory and callbacks that the object was only lent must last until then.
+ */
+rowfeed_status rowfeed_tensor_retain(const struct rowfeed_tensor *tensor);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_tensor_builder_retain(const struct rowfeed_tensor_builder *builder);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_buffer_retain(const struct rowfeed_buffer *buffer);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_store_retain(const struct rowfeed_store *store);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_table_writer_retain(const struct rowfeed_table_writer *writer);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_event_retain(const struct rowfeed_event *event);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_comm_retain(const struct rowfeed_comm *comm);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_book_retain(const struct rowfeed_book *book);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_partitioned_retain(const struct rowfeed_partitioned *parts);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_fetch_retain(const struct rowfeed_fetch *fetch);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_fetch_queue_retain(const struct rowfeed_fetch_queue *queue);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_assigner_retain(const struct rowfeed_assigner *assigner);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_kmeans_retain(const struct rowfeed_kmeans *kmeans);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_index_retain(const struct rowfeed_index *index);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_index_builder_retain(const struct rowfeed_index_builder *builder);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_group_sampler_retain(const struct rowfeed_group_sampler *sampler);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_sequence_sampler_retain(const struct rowfeed_sequence_sampler *sampler);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_loader_retain(const struct rowfeed_loader *loader);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_batch_retain(const struct rowfeed_batch *batch);
+
 #ifdef __cplusplus
 }  // extern "C"
 #endif  // __cplusplus
+
+/* The release of this header. rowfeed_version() gives that of the library. */
+#define ROWFEED_VERSION "0.1.0"
+#define ROWFEED_VERSION_MAJOR 0
+#define ROWFEED_VERSION_MINOR 1
+#define ROWFEED_VERSION_PATCH 0
+
+/* Whether this header is of that release or a later one. It works in #if. */
+#define ROWFEED_VERSION_AT_LEAST(major, minor, patch)                                         \
+  (ROWFEED_VERSION_MAJOR * 1000000 + ROWFEED_VERSION_MINOR * 1000 + ROWFEED_VERSION_PATCH >= \
+   (major) * 1000000 + (minor) * 1000 + (patch))
+
+#ifdef __cplusplus
+#define ROWFEED_MAKE_DTYPE(code, bits) (rowfeed_dtype{code, bits, 1})
+#else
+#define ROWFEED_MAKE_DTYPE(code, bits) ((rowfeed_dtype){code, bits, 1})
+#endif
+
+/* Every rowfeed_dtype. */
+#define ROWFEED_BOOL ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_BOOL, 8)
+#define ROWFEED_INT8 ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_INT, 8)
+#define ROWFEED_INT16 ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_INT, 16)
+#define ROWFEED_INT32 ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_INT, 32)
+#define ROWFEED_INT64 ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_INT, 64)
+#define ROWFEED_UINT8 ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_UINT, 8)
+#define ROWFEED_UINT16 ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_UINT, 16)
+#define ROWFEED_UINT32 ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_UINT, 32)
+#define ROWFEED_UINT64 ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_UINT, 64)
+#define ROWFEED_FLOAT16 ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_FLOAT, 16)
+#define ROWFEED_FLOAT32 ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_FLOAT, 32)
+#define ROWFEED_FLOAT64 ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_FLOAT, 64)
+#define ROWFEED_BFLOAT16 ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_BFLOAT, 16)
+#define ROWFEED_COMPLEX64 ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_COMPLEX, 64)
+#define ROWFEED_COMPLEX128 ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_COMPLEX, 128)
+#define ROWFEED_FLOAT8_E4M3FN ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_FLOAT8_E4M3FN, 8)
+#define ROWFEED_FLOAT8_E4M3FNUZ ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_FLOAT8_E4M3FNUZ, 8)
+#define ROWFEED_FLOAT8_E5M2 ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_FLOAT8_E5M2, 8)
+#define ROWFEED_FLOAT8_E5M2FNUZ ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_FLOAT8_E5M2FNUZ, 8)
+#define ROWFEED_FLOAT8_E8M0FNU ROWFEED_MAKE_DTYPE(ROWFEED_DTYPE_FLOAT8_E8M0FNU, 8)
+
+/* Whether two dtypes are the same. It evaluates each more than once. */
+#define ROWFEED_SAME_DTYPE(a, b) \
+  ((a).code == (b).code && (a).bits == (b).bits && (a).lanes == (b).lanes)
+
+/*
+ * A contiguous array in host memory, from its data, its dtype and the length of each axis:
+ *
+ *   rowfeed_store_gather(store, &ROWFEED_ARRAY(ids, ROWFEED_INT64, n),
+ *                        &ROWFEED_ARRAY(out, ROWFEED_FLOAT32, n, 128), NULL);
+ *
+ * To keep one, declare it as rowfeed_array in C, where it lasts until the end of the block, and as
+ * auto in C++. In both languages, & gives what the functions take.
+ */
+#define ROWFEED_ARRAY(data, dtype, ...) \
+  ROWFEED_ARRAY_ON(ROWFEED_DEVICE_CPU, 0, data, dtype, __VA_ARGS__)
+
+/* The same in the memory of the GPU with that ordinal. */
+#define ROWFEED_GPU_ARRAY(gpu, data, dtype, ...) \
+  ROWFEED_ARRAY_ON(ROWFEED_DEVICE_CUDA, gpu, data, dtype, __VA_ARGS__)
+
+#ifdef __cplusplus
+extern "C++" {
+/* C++ has no compound literals, so this holds the shape. It neither throws nor allocates. */
+template <size_t Axes>
+class rowfeed_shaped_array {
+ public:
+  template <class... Lengths>
+  rowfeed_shaped_array(rowfeed_device device, const void *data, rowfeed_dtype dtype,
+                       Lengths... lengths)
+      : shape_{static_cast<int64_t>(lengths)...},
+        array_{const_cast<void *>(data), device, Axes, dtype, shape_, nullptr, 0} {}
+
+  rowfeed_shaped_array(const rowfeed_shaped_array &other) { *this = other; }
+
+  rowfeed_shaped_array &operator=(const rowfeed_shaped_array &other) {  // NOLINT: safe on itself
+    for (size_t axis = 0; axis < Axes; ++axis) shape_[axis] = other.shape_[axis];
+    array_ = other.array_;
+    array_.shape = shape_;
+    return *this;
+  }
+
+  const rowfeed_array *operator&() const { return &array_; }
+
+ private:
+  int64_t shape_[Axes];
+  rowfeed_array array_;
+};
+
+struct rowfeed_shaped_arrays {
+  template <class... Lengths>
+  static rowfeed_shaped_array<sizeof...(Lengths)> make(rowfeed_device device, const void *data,
+                                                       rowfeed_dtype dtype, Lengths... lengths) {
+    return {device, data, dtype, lengths...};
+  }
+};
+}
+#define ROWFEED_ARRAY_ON(type, id, data, dtype, ...) \
+  rowfeed_shaped_arrays::make(rowfeed_device{type, id}, data, dtype, __VA_ARGS__)
+#else
+#define ROWFEED_ARRAY_ON(type, id, data, dtype, ...)                                 \
+  ((rowfeed_array){(void *)(data), {type, id},                                       \
+                   (int32_t)(sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t)),    \
+                   dtype, (const int64_t[]){__VA_ARGS__}, NULL, 0})
+#endif
 
 #endif  /* ROWFEED_H */

@@ -50,7 +50,6 @@ void tensors() {
   PROBE(tensor_open, w.saved(), nullptr, w.slot(rowfeed_tensor_free));
   PROBE(shards_get_order, w.list(w.saved()), kOne, w.keep(kOne));
   PROBE(tensor_concat, w.list(w.tensor()), kOne, w.slot(rowfeed_tensor_free));
-  PROBE(tensor_clone, w.tensor(), w.slot(rowfeed_tensor_free));
   PROBE(tensor_slice, w.tensor(), 1, 3, w.slot(rowfeed_tensor_free));
   PROBE(tensor_to_device, w.tensor(), 0, w.slot(rowfeed_tensor_free));
   PROBE(tensor_get_layout, w.tensor(), w.sized<rowfeed_layout>());
@@ -125,7 +124,6 @@ void stores() {
   PROBE(store_check, w.store(), 0, nullptr);
   PROBE(store_prepare, w.store(), 0);
   PROBE(store_concat, w.list(w.store()), kOne, OPTIONS(store), w.slot(rowfeed_store_free));
-  PROBE(store_clone, w.store(), w.slot(rowfeed_store_free));
   PROBE(store_has_ids, w.store(), w.keep(0));
   PROBE(store_get_ids, w.store(), w.keep(std::vector<int64_t>(kRoom))->data(), kRoom, w.keep(kOne));
   PROBE(store_get_rows_of_ids, w.store(), w.slot(rowfeed_tensor_free));
@@ -233,7 +231,6 @@ rowfeed_fetch_queue* queue(World& w, bool filled) {
 void partitions() {
   PROBE(book_new, w.ids(), w.slot(rowfeed_book_free));
   PROBE(book_new_ranges, w.bounds(), size_t{2}, w.slot(rowfeed_book_free));
-  PROBE(book_clone, w.book(), w.slot(rowfeed_book_free));
   PROBE_FREE(book);
   PROBE_INIT(partitioned);
   PROBE(partitioned_new, w.list("x"), w.list(w.store()), w.list(w.book()), kOne, maybe(w.comm()),
@@ -460,11 +457,57 @@ void loaders() {
   }
 }
 
+// The world frees the handle too, so the sanitizer sees a reference too few or too many.
+template <class T>
+void probe_retain(const char* name, rowfeed_status (*retain)(const T*), void (*release)(T*),
+                  T* handle) {
+  test::probed().insert(name);
+  CHECK(retain(nullptr) == ROWFEED_ERROR_INVALID_ARGUMENT);
+  CHECK(retain(handle) == ROWFEED_OK);
+  release(handle);
+}
+
+#define PROBE_RETAIN(kind, handle) \
+  probe_retain("rowfeed_" #kind "_retain", rowfeed_##kind##_retain, rowfeed_##kind##_free, handle)
+
+void references() {
+  World w;
+  PROBE_RETAIN(tensor, w.tensor());
+  PROBE_RETAIN(tensor_builder, builder(w, false));
+  PROBE_RETAIN(buffer, w.make(rowfeed_buffer_free, rowfeed_buffer_new, kRoom));
+  PROBE_RETAIN(store, w.store());
+  PROBE_RETAIN(table_writer, writer(w, false));
+  PROBE_RETAIN(event, w.make(rowfeed_event_free, rowfeed_event_record, 0, nullptr));
+  PROBE_RETAIN(comm, w.comm());
+  PROBE_RETAIN(book, w.book());
+  PROBE_RETAIN(partitioned, w.parts());
+  PROBE_RETAIN(fetch, fetch(w));
+  PROBE_RETAIN(fetch_queue, queue(w, false));
+  PROBE_RETAIN(assigner, assigner(w));
+  PROBE_RETAIN(kmeans, kmeans(w));
+  PROBE_RETAIN(index, opened(w));
+  PROBE_RETAIN(index_builder, index_builder(w));
+  PROBE_RETAIN(group_sampler, grouped(w));
+  PROBE_RETAIN(sequence_sampler, sequenced(w));
+  PROBE_RETAIN(loader, loader(w, false));
+  PROBE_RETAIN(batch, batch(w));
+}
+
+void reports() {
+  PROBE(store_get_options, w.store(), w.sized<rowfeed_store_options>());
+  PROBE(assigner_get_options, assigner(w), w.sized<rowfeed_assigner_options>());
+  PROBE(assigner_get_layout, assigner(w), w.sized<rowfeed_layout>());
+  PROBE(kmeans_get_options, kmeans(w), w.sized<rowfeed_kmeans_options>());
+  PROBE(index_builder_get_options, index_builder(w), w.sized<rowfeed_index_builder_options>());
+  PROBE(loader_get_options, loader(w, false), w.sized<rowfeed_loader_options>());
+}
+
 }  // namespace
 
 TEST(every_function_survives_every_spoilt_argument) {
-  for (const auto area : {library, tensors, files, stores, serial, gpus, ipc, communicators,
-                          partitions, clustering, indexes, samplers, loaders}) {
+  for (const auto area :
+       {library, tensors, files, stores, serial, gpus, ipc, communicators, partitions, clustering,
+        indexes, samplers, loaders, references, reports}) {
     area();
   }
   std::ifstream header("include/rowfeed.h");

@@ -31,12 +31,6 @@ class Book : public detail::Owner<rowfeed_book, rowfeed_book_free> {
 
 namespace detail {
 
-// Another owner of the same object. An empty owner stays empty, for the library to refuse.
-template <class T, class Handle>
-std::shared_ptr<const T> shared(const T& owner, rowfeed_status (*clone)(const Handle*, Handle**)) {
-  return std::make_shared<T>(owner.get() ? create<Handle>(clone, owner.get()) : nullptr);
-}
-
 // Text for a collective call, where a throw on one rank would strand the others. The library
 // refuses NULL on all ranks.
 inline const char* text_or_null(const std::string& value) {
@@ -54,8 +48,8 @@ class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_parti
 
    public:
     Table(std::string table, const Store& local, const Book& owners)
-        : store_(detail::shared(local, rowfeed_store_clone)),
-          book_(detail::shared(owners, rowfeed_book_clone)),
+        : store_(std::make_shared<Store>(local)),
+          book_(std::make_shared<Book>(owners)),
           name(std::move(table)),
           store(*store_),
           book(*book_) {}
@@ -182,8 +176,8 @@ class WholeTable {
   // An id is a row number. `scores`, the hotness, may be null.
   WholeTable(std::string table, const Tensor& whole, const Book& owners,
              const Array* scores = nullptr)
-      : rows_(detail::shared(whole, rowfeed_tensor_clone)),
-        book_(detail::shared(owners, rowfeed_book_clone)),
+      : rows_(std::make_shared<Tensor>(whole)),
+        book_(std::make_shared<Book>(owners)),
         hotness_(scores ? std::make_shared<Array>(*scores) : nullptr),
         name(std::move(table)),
         rows(*rows_),

@@ -8,6 +8,7 @@
 
 mod guard;
 mod handle;
+mod kept;
 mod ptr;
 mod sized;
 mod table;
@@ -45,8 +46,6 @@ pub mod ipc;
 
 pub mod serial;
 
-pub mod clone;
-
 pub mod comm;
 
 pub mod comm_nccl;
@@ -77,3 +76,5 @@ pub mod sequence_sampler;
 pub mod loader;
 
 pub mod batch;
+
+pub mod retain;

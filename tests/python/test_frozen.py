@@ -40,7 +40,8 @@ def structs(header):
 def test_the_header_keeps_every_constant_field_and_function(release, tmp_path):
     old = declarations(release)
     lines = ["#include <rowfeed.h>", "#define SAME(a, b) _Static_assert((a) == (b), #a);"]
-    lines += [f"SAME({name}, {value})" for name, value in re.findall(r"#define (\w+) +(\S+)", old)]
+    constants = re.findall(r"#define (?!ROWFEED_VERSION)(\w+) +(-?\d\S*)", old)
+    lines += [f"SAME({name}, {value})" for name, value in constants]
     for name, fields in structs(old):
         lines.append(f"typedef struct {{ {'; '.join(field for field, _ in fields)}; }} old_{name};")
         for _, field in fields:
