@@ -274,6 +274,25 @@ pub unsafe extern "C" fn rowfeed_store_get_storage(
     })
 }
 
+/// The storage, split_ratio and host_bytes that the store has, however it was made: the last two
+/// are those of the whole rows that it holds. The other options are left at their defaults.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_store_get_options(
+    store: *const rowfeed_store,
+    options: *mut rowfeed_store_options,
+) -> rowfeed_status {
+    guard(|| {
+        let store = &handle::get(store, "store")?.0;
+        let value = rowfeed_store_options {
+            storage: store.storage().map_or(ROWFEED_STORAGE_PLAIN, |storage| storage as i64),
+            split_ratio: store.split_ratio(),
+            host_bytes: store.host_bytes() as u64,
+            ..rowfeed_store_options::DEFAULT
+        };
+        sized::write(options, "options", value)
+    })
+}
+
 /// Makes a new handle to the store's table, in which rows go by number. Nothing is copied:
 /// compressed rows stay so, and are decoded as they are read.
 #[unsafe(no_mangle)]

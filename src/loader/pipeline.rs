@@ -21,6 +21,7 @@ use crate::error::{Error, Kind, Result, ensure};
 const MAX_AHEAD: i64 = 1024;
 const MAX_THREADS: usize = 16;
 
+#[derive(Clone, Copy)]
 pub(crate) struct LoaderOptions {
     /// How many batches are looked up while the caller works on one.
     pub(crate) ahead: i64,
@@ -40,6 +41,7 @@ enum Upcoming {
 pub(crate) struct Loader {
     source: Box<dyn IdSource>,
     lookup: BatchLookup,
+    pub(crate) options: LoaderOptions,
     ahead: usize,
     /// After the last batch that was handed out. This is what a state holds.
     place: BatchPlace,
@@ -67,6 +69,7 @@ impl Loader {
         Ok(Self {
             source,
             lookup: BatchLookup { outputs: Vec::new(), gpu_memory, timeout },
+            options,
             ahead,
             place: BatchPlace::default(),
             asked: BatchPlace::default(),

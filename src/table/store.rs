@@ -199,6 +199,16 @@ impl Store {
         Ok(Self(Arc::new(Table { ids, placement: self.placement.clone(), ..plain })))
     }
 
+    /// The fraction of the rows that each device group holds.
+    pub(crate) fn split_ratio(&self) -> f64 {
+        self.placement.hot.as_ref().map_or(0.0, |hot| hot.rows as f64 / self.len().max(1) as f64)
+    }
+
+    /// The bytes of rows from files that it holds in shared memory.
+    pub(crate) fn host_bytes(&self) -> usize {
+        self.placement.cache.as_ref().map_or(0, |cache| cache.bytes().len())
+    }
+
     pub(crate) fn stats(&self) -> Result<StoreStats> {
         let on_live_gpu =
             |place: &Place| matches!(place, Place::Gpu(allocation) if allocation.is_alive());

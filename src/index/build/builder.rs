@@ -16,6 +16,7 @@ use super::work_folder::WorkFolder;
 use super::{input, output_path};
 use crate::array::Array;
 use crate::cluster;
+use crate::distance::Metric;
 use crate::error::{Error, Result, ensure, error};
 use crate::table::Tensor;
 
@@ -130,6 +131,11 @@ impl IndexBuilder {
 
     pub(crate) fn write(&self, path: &Path) -> Result<()> {
         self.call("write an index", |state, context, _| state.write(context, path))
+    }
+
+    /// That of the options, or of the file that was opened.
+    pub(crate) fn metric(&self) -> Result<Metric> {
+        Ok(self.claim()?.model_metric().unwrap_or(self.options.metric))
     }
 
     /// The rows that [`Self::write`] would write. Not collective.

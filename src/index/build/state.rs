@@ -156,6 +156,10 @@ impl BuildState {
         (held, self.adds.get(held..).unwrap_or_default())
     }
 
+    pub(super) fn model_metric(&self) -> Option<Metric> {
+        self.model.as_ref().map(|(model, _)| model.metric)
+    }
+
     pub(super) fn count(&self) -> usize {
         let base = self.base.as_ref().map_or(0, |base| base.lists.rows());
         self.held_and_new().1.last().map_or(base, |add| add.first + add.count)
