@@ -204,12 +204,18 @@ impl<'a> Array<'a> {
         }
     }
 
-    /// Fails unless the array can take a result of that dtype and shape.
+    /// Whether the array is one contiguous axis with as many elements as that shape.
+    fn is_flat_form_of(&self, shape: &[usize]) -> bool {
+        let count = shape.iter().try_fold(1, |count: usize, &length| count.checked_mul(length));
+        count.is_some_and(|count| self.shape == [count]) && self.is_contiguous()
+    }
+
+    /// Fails unless the array can take a result of that dtype and shape, as it is or flattened.
     fn check_result(&self, dtype: DType, shape: &[usize]) -> Result<()> {
         let Self { name, dtype: has, shape: given, .. } = self;
         ensure!(*has == dtype, BadDtype, "{name} has dtype {has}, but the result is {dtype}");
         ensure!(
-            given == shape,
+            given == shape || self.is_flat_form_of(shape),
             InvalidArgument,
             "{name} has shape {given:?}, but the result has shape {shape:?}"
         );

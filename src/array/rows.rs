@@ -44,6 +44,9 @@ impl<'a> Array<'a> {
         row_axes: usize,
     ) -> Result<usize> {
         self.check_result(dtype, shape)?;
+        if self.is_flat_form_of(shape) {
+            return Ok(shape[shape.len() - row_axes..].iter().product::<usize>() * dtype.size());
+        }
         let (_, stride) = self.runs_from(shape.len() - row_axes).ok_or_else(|| {
             error!(
                 InvalidArgument,
