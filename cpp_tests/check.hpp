@@ -2,6 +2,10 @@
 #ifndef ROWFEED_TESTS_CHECK_HPP
 #define ROWFEED_TESTS_CHECK_HPP
 
+#include <ftw.h>
+
+#include <cstdio>
+#include <cstdlib>
 #include <functional>
 #include <rowfeed.hpp>
 #include <stdexcept>
@@ -40,6 +44,23 @@ inline void expect_error(int line, rowfeed_status status, const std::string& par
   }
   expect(false, line, "nothing was thrown");
 }
+
+// A new folder, which is removed with all that is in it.
+class Folder {
+ public:
+  Folder() { expect(mkdtemp(&path_.front()) != nullptr, __LINE__, "cannot make " + path_); }
+  Folder(const Folder&) = delete;
+  Folder& operator=(const Folder&) = delete;
+  ~Folder() {
+    const auto erase = [](const char* path, const struct stat*, int, FTW*) { return remove(path); };
+    nftw(path_.c_str(), erase, 8, FTW_DEPTH | FTW_PHYS);
+  }
+
+  std::string operator/(const std::string& name) const { return path_ + "/" + name; }
+
+ private:
+  std::string path_ = "/tmp/rowfeed-test-XXXXXX";
+};
 
 }  // namespace test
 

@@ -1,5 +1,3 @@
-#include <ftw.h>
-
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
@@ -23,23 +21,16 @@ const char* const kSpec = "OPQ1,IVF4_HNSW4,SQ8";
 class Grid {
  public:
   Grid() {
-    CHECK(mkdtemp(&folder_[0]) != nullptr);
     for (int row = 0; row < 300; ++row) {
       const int across = row % 20, down = row / 20;
       values_.insert(values_.end(), {static_cast<float>(across), static_cast<float>(down)});
     }
   }
-  Grid(const Grid&) = delete;
-  Grid& operator=(const Grid&) = delete;
-  ~Grid() {
-    const auto erase = [](const char* path, const struct stat*, int, FTW*) { return remove(path); };
-    nftw(folder_.c_str(), erase, 8, FTW_DEPTH | FTW_PHYS);
-  }
 
   Array rows(int64_t start = 0, int64_t stop = 300) const {
     return Array(values_.data() + 2 * start, {stop - start, 2});
   }
-  std::string path(const std::string& name) const { return folder_ + "/" + name; }
+  std::string path(const std::string& name) const { return folder_ / name; }
   std::string bytes(const std::string& name) const {
     std::ifstream file(path(name), std::ios::binary);
     return {std::istreambuf_iterator<char>(file), {}};
@@ -49,7 +40,7 @@ class Grid {
   }
 
  private:
-  std::string folder_ = "/tmp/rowfeed-build-XXXXXX";
+  test::Folder folder_;
   std::vector<float> values_;
 };
 

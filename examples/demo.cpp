@@ -77,10 +77,9 @@ rowfeed::Tensor make_table() {
 
 // For each row: its cluster, and a checksum for the workers to compare with what they get.
 rowfeed::Store describe(const rowfeed::Store& store, const std::vector<int64_t>& labels) {
-  const rowfeed::Buffer row(static_cast<size_t>(store.row_bytes()));
   std::vector<int64_t> facts;
   for (int64_t id = 0; id < store.rows(); ++id) {
-    store.gather({&id, {1}}, {row.data(), store.dtype(), {1, store.shape()[1]}});
+    const rowfeed::Rows row = store.gather({id});
     facts.push_back(labels[static_cast<size_t>(id)]);
     facts.push_back(checksum(row.data(), 0, store.row_bytes()));
   }
@@ -92,9 +91,9 @@ void work(int rank, const std::string& rows_handle, const std::string& facts_han
   const rowfeed::Store store = import_store(rows_handle), facts = import_store(facts_handle);
   const double import_ms = importing.milliseconds();
 
-  std::vector<int64_t> all(static_cast<size_t>(facts.rows())), known(2 * all.size());
+  std::vector<int64_t> all(static_cast<size_t>(facts.rows()));
   std::iota(all.begin(), all.end(), 0);
-  facts.gather(all, {known.data(), facts.shape()});
+  const rowfeed::Rows known = facts.gather(all);
 
   rowfeed::GroupSampler::Options options;
   options.batch_size = kBatchSize;

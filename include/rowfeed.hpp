@@ -1,5 +1,5 @@
-// C++11 wrappers over rowfeed.h: handles that free themselves, and exceptions for statuses.
-// The contracts are those of the C functions, and stand in rowfeed.h.
+// C++11 wrappers over rowfeed.h: handles that are shared and free themselves, and exceptions for
+// statuses. The contracts are those of the C functions, and stand in rowfeed.h.
 #ifndef ROWFEED_HPP
 #define ROWFEED_HPP
 
@@ -12,6 +12,7 @@
 #include "rowfeed/loader.hpp"
 #include "rowfeed/partitioned.hpp"
 #include "rowfeed/process.hpp"
+#include "rowfeed/rows.hpp"
 #include "rowfeed/sampler.hpp"
 #include "rowfeed/strings.hpp"
 #include "rowfeed/table.hpp"

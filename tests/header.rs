@@ -108,7 +108,9 @@ fn generate_lists(header: &str) -> String {
     }
     text += "\n\n/* X(name without rowfeed_), for each type that has a _retain and a _free. */\n";
     text += "#define ROWFEED_FOR_EACH_HANDLE(X)";
-    for kind in kinds_with("_retain", &functions) {
+    // A second name for a type is left out, since C++ could not overload on it.
+    let is_own_type = |kind: &&str| header.contains(&format!("typedef struct rowfeed_{kind} "));
+    for kind in kinds_with("_retain", &functions).into_iter().filter(is_own_type) {
         text += &format!(" \\\n  X({kind})");
     }
     text + "\n\n#endif /* ROWFEED_FUNCTIONS_H */\n"

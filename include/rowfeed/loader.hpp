@@ -24,7 +24,7 @@ class Batch : public detail::Owner<rowfeed_batch, rowfeed_batch_free> {
   const rowfeed_array& rows() const { return *info().rows; }
 
   rowfeed_dtype dtype() const { return rows().dtype; }
-  Shape shape() const { return Shape(rows().shape, rows().shape + rows().ndim); }
+  Shape shape() const { return detail::shape_of(rows()); }
 
   // The first row, on the host or on the loader's GPU.
   void* data() const { return rows().data; }

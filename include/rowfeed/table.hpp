@@ -7,6 +7,7 @@
 
 #include "core.hpp"
 #include "fetch.hpp"
+#include "rows.hpp"
 #include "strings.hpp"
 
 namespace rowfeed {
@@ -40,27 +41,11 @@ inline std::vector<int> ipc_descriptors(const IpcHandle& handle) {
   return detail::listed<int>(rowfeed_ipc_get_descriptors, handle.data(), handle.size());
 }
 
-// Pooled host memory for a large output.
-class Buffer : public detail::Owner<rowfeed_buffer, rowfeed_buffer_free> {
- public:
-  Buffer() = default;
-
-  // A template, so that Buffer(0) is a size and not a null pointer.
-  template <class T, class = typename std::enable_if<std::is_same<T, Handle>::value>::type>
-  explicit Buffer(T* handle) : Owner(handle) {}
-
-  explicit Buffer(size_t bytes)
-      : Owner(detail::create<rowfeed_buffer>(rowfeed_buffer_new, bytes)) {}
-  void* data() const { return rowfeed_buffer_get_data(get()); }
-};
-
 namespace detail {
 
-inline Shape shape_of(const rowfeed_layout& layout) {
-  return Shape(layout.shape, layout.shape + layout.ndim);
-}
-
-template <class T, void (*Free)(T*), rowfeed_status (*GetLayout)(const T*, rowfeed_layout*)>
+template <class T, void (*Free)(T*), rowfeed_status (*GetLayout)(const T*, rowfeed_layout*),
+          rowfeed_status (*Lookup)(const T*, const rowfeed_array*, const rowfeed_gather_options*,
+                                   const rowfeed_array*, void*)>
 class Table : public Owner<T, Free> {
  public:
   using Owner<T, Free>::Owner;
@@ -69,6 +54,34 @@ class Table : public Owner<T, Free> {
   int64_t rows() const { return layout().shape[0]; }
   int64_t row_bytes() const { return layout().row_bytes; }
   rowfeed_dtype dtype() const { return layout().dtype; }
+
+  void gather(const Array& ids, const Output& out, void* stream = nullptr) const {
+    rowfeed::check(Lookup(this->get(), ids.get(), nullptr, out.get(), stream));
+  }
+
+  // The rows in new host memory.
+  Rows gather(const Array& ids) const { return lookup(ids, GatherOptions()); }
+
+  // The same end to end, for a table whose elements are of that type.
+  template <class Element>
+  std::vector<Element> gather(const Array& ids) const {
+    std::vector<Element> out(byte_size(result_shape(ids, shape()), sizeof(Element)) /
+                             sizeof(Element));
+    gather(ids, out);
+    return out;
+  }
+
+  // gather() with options.
+  void lookup(const Array& ids, const GatherOptions& options, const Output& out,
+              void* stream = nullptr) const {
+    rowfeed::check(Lookup(this->get(), ids.get(), &options, out.get(), stream));
+  }
+
+  Rows lookup(const Array& ids, const GatherOptions& options) const {
+    Rows out(options.dtype.bits != 0 ? options.dtype : dtype(), result_shape(ids, shape()));
+    lookup(ids, options, out);
+    return out;
+  }
 
  private:
   rowfeed_layout layout() const { return filled<rowfeed_layout>(GetLayout, this->get()); }
@@ -100,8 +113,8 @@ inline int32_t read_from(void* stream, void* data, size_t size) try {
 
 }  // namespace detail
 
-class Tensor
-    : public detail::Table<rowfeed_tensor, rowfeed_tensor_free, rowfeed_tensor_get_layout> {
+class Tensor : public detail::Table<rowfeed_tensor, rowfeed_tensor_free, rowfeed_tensor_get_layout,
+                                    rowfeed_tensor_lookup> {
  public:
   using Table::Table;
 
@@ -151,16 +164,6 @@ class Tensor
 
   static Tensor deserialize(std::istream& in) {
     return Tensor(make(rowfeed_tensor_deserialize, detail::read_from, &in));
-  }
-
-  void gather(const Array& ids, const Output& out, void* stream = nullptr) const {
-    rowfeed::check(rowfeed_tensor_gather(get(), ids.get(), out.get(), stream));
-  }
-
-  // gather() with options.
-  void lookup(const Array& ids, const GatherOptions& options, const Output& out,
-              void* stream = nullptr) const {
-    rowfeed::check(rowfeed_tensor_lookup(get(), ids.get(), &options, out.get(), stream));
   }
 
   // Starts to read those rows from their files, for a later gather.
@@ -235,7 +238,8 @@ class TensorBuilder : public detail::Owner<rowfeed_tensor_builder, rowfeed_tenso
   }
 };
 
-class Store : public detail::Table<rowfeed_store, rowfeed_store_free, rowfeed_store_get_layout> {
+class Store : public detail::Table<rowfeed_store, rowfeed_store_free, rowfeed_store_get_layout,
+                                   rowfeed_store_lookup> {
  public:
   using Table::Table;
 
@@ -266,16 +270,6 @@ class Store : public detail::Table<rowfeed_store, rowfeed_store_free, rowfeed_st
 
   static Store deserialize(std::istream& in) {
     return Store(make(rowfeed_store_deserialize, detail::read_from, &in));
-  }
-
-  void gather(const Array& ids, const Output& out, void* stream = nullptr) const {
-    rowfeed::check(rowfeed_store_gather(get(), ids.get(), out.get(), stream));
-  }
-
-  // gather() with options.
-  void lookup(const Array& ids, const GatherOptions& options, const Output& out,
-              void* stream = nullptr) const {
-    rowfeed::check(rowfeed_store_lookup(get(), ids.get(), &options, out.get(), stream));
   }
 
   // Starts to read those rows from their files, for a later gather.

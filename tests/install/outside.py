@@ -86,6 +86,10 @@ def lend(python, requirements):
             lend(python, distribution.requires or [])
 
 
+def headers(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.h*")}
+
+
 def check_package(python, folder):
     """The main job in Python and in C++, against the package's own files, and its command."""
     source = consumer(folder)
@@ -99,6 +103,9 @@ def check_package(python, folder):
     link = ["librowfeed.so.1", "-Wl,-rpath,$ORIGIN"]
     run("c++", "-std=c++11", "-I", include, "job.cpp", *link, "-o", "job", cwd=source)
     assert run(source / "job") == SUMS
+    run("c++", "-I", include, "-include", "rowfeed_dlopen.hpp", "job.cpp", "-ldl", cwd=source)
+    assert run(source / "a.out", LD_LIBRARY_PATH=source) == SUMS
+    assert headers(Path(include)) == headers(ROOT / "include")
     assert (Path(include).parent / "py.typed").exists()
 
 

@@ -11,6 +11,7 @@ from outside import (
     check_library,
     configure,
     consumer,
+    headers,
     manual,
     run,
 )
@@ -51,7 +52,7 @@ def test_pkg_config(moved, tmp_path):
 
 
 def test_the_manuals_commands(tmp_path):
-    installing, compiling, _ = manual("sh")  # test_torch_extension.py runs the last
+    installing, compiling = manual("sh")
     # Cargo would not find its files under another home, so it is left off the path.
     run("sh", "-ec", installing, cwd=ROOT, HOME=tmp_path, PATH="/usr/bin:/bin")
     source = consumer(tmp_path)
@@ -76,11 +77,7 @@ def test_a_prefix_is_only_a_path(tmp_path):
     name = """it's "$HOME" $(words a) `b` & c|d;#%\\"""
     install(f"PREFIX=~/{name}", HOME=tmp_path, PATH="/usr/bin:/bin")  # as under sudo
     assert [path.name for path in tmp_path.iterdir()] == [name]
-    installed, shipped = (
-        {path.relative_to(top): path.read_bytes() for path in top.rglob("*.h*")}
-        for top in (tmp_path / name / "include", ROOT / "include")
-    )
-    assert installed == shipped
+    assert headers(tmp_path / name / "include") == headers(ROOT / "include")
 
 
 @pytest.mark.parametrize("setting", ["PREFIX=", "LIBDIR=/usr/lib", "LIBDIR=../lib", "LIBDIR="])

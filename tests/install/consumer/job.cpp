@@ -9,8 +9,7 @@ int main() {
   rowfeed::GroupSampler::Options options;
   options.batch_size = 3;
   const rowfeed::GroupSampler sampler(rowfeed::KMeans(table, 2).predict(table), options);
-  std::vector<float> found(6);
-  rowfeed::Store(table).gather(sampler.indices(0), {found.data(), {6, 1}});
+  const auto found = rowfeed::Store(table).gather<float>(sampler.indices(0));
   const std::set<float> sums = {found[0] + found[1] + found[2], found[3] + found[4] + found[5]};
   for (const float sum : sums) std::printf("%g\n", sum);
 }
