@@ -1,4 +1,4 @@
-"""Builds and loads gather.cpp, and wraps its operator as a module that torch.compile can trace.
+"""Builds and loads gather.cpp, and wraps its gather as a module that torch.compile can trace.
 
 To try it:  python examples/torch_extension/rowfeed_gather.py
 """
@@ -25,7 +25,7 @@ def build(folder: Path) -> Path:
 
 
 def load(extension: Path) -> None:
-    """Registers the operator. Call it once in each process."""
+    """Registers the operators. Call it once in each process."""
     torch.ops.load_library(str(extension))
 
     @torch.library.register_fake("rowfeed_example::gather")
@@ -56,4 +56,6 @@ if __name__ == "__main__":
         load(build(Path(folder)))
     features = rowfeed.FeatureStore(torch.rand(1000, 16))
     model = torch.nn.Sequential(Gather(features), torch.nn.Linear(16, 2))
-    print(torch.compile(model, fullgraph=True)(torch.tensor([5, 999, 5])))
+    sampler = rowfeed.GroupSampler(torch.arange(1000) % 3, batch_size=4)
+    first_batch = torch.ops.rowfeed_example.samples(sampler.c_pointer, 0, 0, 4)
+    print(torch.compile(model, fullgraph=True)(first_batch))

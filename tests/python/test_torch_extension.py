@@ -1,4 +1,4 @@
-"""examples/torch_extension, built against the installed PyTorch's stable ABI."""
+"""rowfeed_torch.hpp, and examples/torch_extension on the installed PyTorch's stable ABI."""
 
 import functools
 import gc
@@ -8,11 +8,14 @@ import runpy
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import rowfeed
 import torch
-from native import ROOT
+from native import INCLUDE, ROOT, build_and_run
+from partitions import LOOPBACK
+from ranks import on_ranks, raised
 from tables import DTYPES, assert_same, random_table, to_torch
 
 sys.path.insert(0, str(ROOT / "examples/torch_extension"))
@@ -25,7 +28,7 @@ IDS = torch.tensor([[5, 99, 5], [0, 1, 42]])
 @pytest.fixture(scope="module", autouse=True)
 def extension(tmp_path_factory):
     """Built and loaded by the manual's command, which runs here so that one build serves all."""
-    page = (ROOT / "docs/install.md").read_text()
+    page = (ROOT / "docs/cpp.md").read_text()
     (script,) = re.findall(r"^```sh\npython (\S+) *(?:#.*)?\n```", page, re.MULTILINE)
     folder, load = tmp_path_factory.mktemp("an extension"), torch.ops.load_library
     with pytest.MonkeyPatch.context() as patch:
@@ -67,6 +70,7 @@ def test_errors_are_pythons():
         (store.c_pointer, IDS.float(), [2, 3], torch.float32, "ids has dtype float32"),
         (store.c_pointer, IDS, [6], torch.float32, "out has shape"),
         (store.c_pointer, IDS, [2, 3], torch.int32, "out has dtype int32"),
+        (store.c_pointer, IDS, [2, 3], torch.float4_e2m1fn_x2, "no dtype for Float4"),
         (0, IDS, [2, 3], torch.float32, "store is NULL"),
     ]:
         with pytest.raises(RuntimeError, match=message):
@@ -99,3 +103,36 @@ def test_torch_compile_traces_it_as_one_graph():
         for ids in [IDS[0], IDS.flatten()]:
             (gradient,) = torch.autograd.grad(loss(module, ids), weight)
             assert torch.equal(gradient, table[ids].view(-1, 3).sum(0).float())
+
+
+def test_it_reads_the_sampler_that_python_made():
+    sampler = rowfeed.GroupSampler(torch.arange(50) % 3, batch_size=4, seed=5)
+    sampler.set_epoch(2)
+    samples = functools.partial(torch.ops.rowfeed_example.samples, sampler.c_pointer, 2)
+    assert samples(8, 12).tolist() == list(sampler)[8:20]
+    with pytest.raises(RuntimeError, match="1000"):
+        samples(1000, 4)
+
+
+def test_it_exchanges_rows_and_a_rank_that_cannot_strands_no_other():
+    def work(comm):
+        mine = torch.arange(comm.rank, 100, 2)
+        store = rowfeed.FeatureStore(TABLE[mine].double(), ids=mine)
+        tables = {"x": (store, torch.arange(100) % 2)}
+        parts = rowfeed.PartitionedStore(tables, comm, listen=LOOPBACK, map_same_host=False)
+        exchange = functools.partial(torch.ops.rowfeed_example.exchange, parts.c_pointer)
+        assert "'y'" in str(raised(exchange, "y" if comm.rank else "x", IDS))
+        assert isinstance(raised(exchange, "x", IDS + 100), IndexError)
+        ids = IDS.t() if comm.rank else IDS[0]
+        rows = exchange("x", ids)
+        assert rows.dtype == torch.float64 and torch.equal(rows, TABLE[ids].double())
+
+    on_ranks(2, work)
+
+
+def test_the_header_takes_aten_tensors_too(tmp_path):
+    pytorch = Path(torch.__file__).parent
+    flags = ["-std=c++20", f"-I{INCLUDE}", "-isystem", pytorch / "include", f"-L{pytorch}/lib"]
+    flags += [f"-Wl,-rpath,{pytorch}/lib", "-Wl,--no-as-needed", "-ltorch_cpu", "-lc10"]
+    source = Path(__file__).with_name("aten_program.cpp")
+    assert build_and_run(source, tmp_path, *flags) == "all is well\n"
