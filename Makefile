@@ -13,7 +13,7 @@ SANITIZE := -g -fsanitize=address,undefined -fno-sanitize-recover=all
 CPP_TESTS := $(patsubst cpp_tests/%.cpp,$(BUILD)/%.o,$(wildcard cpp_tests/*_test.cpp))
 CPP_SOURCES := $(wildcard cpp_tests/*.c cpp_tests/*.cpp cpp_tests/*/*.cpp examples/*.cpp \
 	tests/install/consumer/*.c* tests/frozen/*/*.c*)
-TORCH_SOURCES := $(wildcard examples/torch_extension/*.cpp)
+TORCH_SOURCES := $(wildcard examples/torch_extension/*.cpp tests/python/*.cpp)
 TEST_HEADERS := $(wildcard cpp_tests/*.hpp cpp_tests/*/*.hpp)
 CPP_FORMATTED := $(CPP_SOURCES) $(TORCH_SOURCES) $(TEST_HEADERS) $(filter-out %/rowfeed.h,$(HEADERS)) \
 	$(wildcard kernels/*.cu* tests/cuda_sim/kernels/*.cu*)
@@ -107,13 +107,21 @@ $(BUILD)/%.o: cpp_tests/%.cpp cpp_tests/check.hpp $(HEADERS) | $(LIBRARY)
 $(BUILD)/linked: $(BUILD)/main.o $(CPP_TESTS)
 	$(COMPILE) $(SANITIZE) $^ -o $@ $(LINK)
 
-$(BUILD)/dlopened: cpp_tests/dlopened.c include/rowfeed.h | $(LIBRARY)
+$(BUILD)/dlopened: cpp_tests/dlopened.c $(HEADERS) | $(LIBRARY)
 	$(CC) -std=c99 $(WARNINGS) -Iinclude $(SANITIZE) $< -o $@ -ldl
 
+$(BUILD)/no_exceptions: cpp_tests/dlopened.c $(HEADERS) | $(LIBRARY)
+	$(COMPILE) -fno-exceptions -fno-rtti $(SANITIZE) -xc++ $< -o $@ -ldl
+
+$(BUILD)/unlinked: cpp_tests/unlinked.cpp $(BUILD)/main.o $(HEADERS)
+	$(COMPILE) -std=c++20 $(SANITIZE) $< $(BUILD)/main.o -o $@ -ldl
+
 test-cpp: export ASAN_OPTIONS := detect_leaks=1
-test-cpp: $(BUILD)/linked $(BUILD)/dlopened $(BUILD)/demo
+test-cpp: $(BUILD)/linked $(BUILD)/dlopened $(BUILD)/no_exceptions $(BUILD)/unlinked $(BUILD)/demo
 	$(BUILD)/linked
 	$(BUILD)/dlopened $(LIBRARY)
+	$(BUILD)/no_exceptions $(LIBRARY)
+	ROWFEED_TEST_LIBRARY=$(LIBRARY) $(BUILD)/unlinked
 	$(BUILD)/demo
 
 # The library itself is instrumented here. A stable compiler does that only with RUSTC_BOOTSTRAP.
@@ -275,7 +283,8 @@ lint-cpp: .venv/.dev $(patsubst %,$(TIDY)/%.ok,$(CPP_SOURCES) $(TORCH_SOURCES))
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FORMATTED)
 
 $(TIDY)/%.ok: TIDY_FLAGS = $(MPI_INCLUDES)
-$(TIDY)/examples/torch_extension/%.ok: TIDY_FLAGS = -std=c++20 \
+$(TIDY)/cpp_tests/unlinked.cpp.ok: TIDY_FLAGS = -std=c++20
+$(TORCH_SOURCES:%=$(TIDY)/%.ok): TIDY_FLAGS = -std=c++20 \
 	-isystem .venv/lib/python*/site-packages/torch/include
 $(TIDY)/%.ok: % $(HEADERS) $(TEST_HEADERS) .clang-tidy .venv/.dev
 	$(BIN)/clang-tidy --quiet $< -- -Iinclude $(TIDY_FLAGS)

@@ -6,7 +6,7 @@ _PACKAGE = Path(__file__).absolute().parent
 
 
 def get_include() -> str:
-    """The folder that has rowfeed.h, rowfeed.hpp and rowfeed_mpi.h."""
+    """The folder that has rowfeed.h, rowfeed.hpp and the other headers."""
     return str(_PACKAGE / "include")
 
 
