@@ -43,7 +43,7 @@ static void use(const rowfeed_api* api) {
   api->tensor_free(tensor);
   CHECK(api->store_retain(store) == ROWFEED_OK);
   api->store_free(store);
-  CHECK(api->store_gather(store, &asked, &ROWFEED_ARRAY(found, ROWFEED_INT32, 2 * ROWS), NULL) ==
+  CHECK(api->store_gather(store, &asked, &ROWFEED_ARRAY(found, ROWFEED_INT32, 2L * ROWS), NULL) ==
         ROWFEED_OK);
   for (int32_t i = 0; i < ROWS; ++i) CHECK(found[2 * i + 1] == 3 * ids[i]);
 

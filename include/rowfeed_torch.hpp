@@ -72,7 +72,7 @@ inline GetStream find_get_stream() {
 
 }  // namespace detail
 
-inline rowfeed_dtype dtype(ScalarType type) {
+inline rowfeed_dtype dtype_of(ScalarType type) {
   for (const detail::SameType& same : detail::kTypes) {
     if (same.theirs == type) return same.ours;
   }
@@ -81,7 +81,7 @@ inline rowfeed_dtype dtype(ScalarType type) {
                                            "; convert the tensor");
 }
 
-inline ScalarType scalar_type(rowfeed_dtype type) {
+inline ScalarType scalar_type_of(rowfeed_dtype type) {
   for (const detail::SameType& same : detail::kTypes) {
     if (ROWFEED_SAME_DTYPE(same.ours, type)) return same.theirs;
   }
@@ -90,7 +90,7 @@ inline ScalarType scalar_type(rowfeed_dtype type) {
 }
 
 template <class TorchTensor>
-rowfeed_device device(const TorchTensor& tensor) {
+rowfeed_device device_holding(const TorchTensor& tensor) {
   if (tensor.is_cuda()) return {ROWFEED_DEVICE_CUDA, static_cast<int32_t>(tensor.get_device())};
   if (tensor.is_cpu()) return {ROWFEED_DEVICE_CPU, 0};
   throw Error(ROWFEED_ERROR_INVALID_ARGUMENT,
@@ -105,10 +105,10 @@ Array array(const TorchTensor& tensor) {
     throw Error(ROWFEED_ERROR_INVALID_ARGUMENT,
                 "a tensor is a conjugated or negated view; call resolve_conj and resolve_neg");
   }
-  const rowfeed_device place = device(tensor);
+  const rowfeed_device place = device_holding(tensor);
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
-  const Array view(tensor.data_ptr(), dtype(tensor.scalar_type()),
+  const Array view(tensor.data_ptr(), dtype_of(tensor.scalar_type()),
                    Shape(sizes.begin(), sizes.end()), Shape(strides.begin(), strides.end()), place);
   return Array(view, std::make_shared<const TorchTensor>(tensor));
 }
@@ -119,7 +119,7 @@ void* current_stream(const TorchTensor& tensor) {
   if (!tensor.is_cuda()) return nullptr;
   static const detail::GetStream get = detail::find_get_stream();
   void* stream = nullptr;
-  if (get(device(tensor).device_id, &stream) != 0) {
+  if (get(device_holding(tensor).device_id, &stream) != 0) {
     throw Error(ROWFEED_ERROR_DEVICE, "PyTorch gave no current stream");
   }
   return stream;

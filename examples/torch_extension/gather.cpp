@@ -47,7 +47,7 @@ Tensor exchange(int64_t pointer, const std::string& table, const Tensor& ids) {
   try {
     const rowfeed::Array wanted = pytorch::array(torch::stable::contiguous(ids));
     rows = torch::stable::new_empty(ids, rowfeed::result_shape(wanted, parts.shape(table)),
-                                    pytorch::scalar_type(parts.local(table).dtype()));
+                                    pytorch::scalar_type_of(parts.local(table).dtype()));
     lookups.push_back({table, wanted, pytorch::array(rows)});
   } catch (const std::exception& error) {
     parts.decline_exchange(error.what());  // or else the other ranks would wait

@@ -14,6 +14,10 @@ from rowfeed_gather import Gather, build, load
 TABLE = torch.arange(4000.0).view(-1, 4)
 IDS = torch.randint(1000, (500,), generator=torch.Generator().manual_seed(0))
 
+needs_hardware = pytest.mark.skipif(
+    "ROWFEED_BENCH_REHEARSE" in os.environ, reason="PyTorch cannot run on the simulated driver"
+)
+
 
 @pytest.fixture(scope="module", autouse=True)
 def extension(tmp_path_factory):
@@ -24,9 +28,7 @@ def test_it_builds_against_this_pytorch_and_reads_on_the_host():
     assert torch.equal(Gather(rowfeed.FeatureStore(TABLE))(IDS), TABLE[IDS])
 
 
-@pytest.mark.skipif(
-    "ROWFEED_BENCH_REHEARSE" in os.environ, reason="PyTorch cannot run on the simulated driver"
-)
+@needs_hardware
 def test_it_gathers_on_pytorchs_current_stream():
     gather = Gather(rowfeed.FeatureStore(TABLE, split_ratio=0.5, device_groups=[[0]]))
     final = IDS.cuda()
@@ -39,3 +41,11 @@ def test_it_gathers_on_pytorchs_current_stream():
         found = gather(ids)
     torch.cuda.synchronize()
     assert found.is_cuda and torch.equal(found.cpu(), TABLE[IDS])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_hardware)])
+def test_it_exchanges_rows_on_the_device_of_the_ids(device):
+    tables = {"x": (rowfeed.FeatureStore(TABLE), torch.zeros(len(TABLE), dtype=torch.int64))}
+    parts = rowfeed.PartitionedStore(tables)
+    found = torch.ops.rowfeed_example.exchange(parts.c_pointer, "x", IDS.to(device))
+    assert found.device.type == device and torch.equal(found.cpu(), TABLE[IDS])

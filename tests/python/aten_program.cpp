@@ -5,6 +5,7 @@
 
 #include <rowfeed_torch.hpp>
 
+#undef CHECK  // PyTorch has one too
 #include "../../cpp_tests/check.hpp"
 
 namespace pytorch = rowfeed::pytorch;
@@ -18,12 +19,12 @@ int main() {
                pytorch::current_stream(columns));
   const float* values = wide.data_ptr<float>();
   CHECK(std::vector<float>(values, values + 6) == std::vector<float>{0, 1, 4, 0, 2, 5});
-  CHECK(pytorch::scalar_type(table.dtype()) == at::kFloat);
+  CHECK(pytorch::scalar_type_of(table.dtype()) == at::kFloat);
 
   const auto invalid = ROWFEED_ERROR_INVALID_ARGUMENT;
   CHECK_ERROR(invalid, "undefined", pytorch::array(at::Tensor()));
   CHECK_ERROR(invalid, "conjugated", pytorch::array(wide.to(at::kComplexFloat).conj()));
   CHECK_ERROR(invalid, "neither on the CPU", pytorch::array(wide.to(at::kMeta)));
-  CHECK_ERROR(ROWFEED_ERROR_BAD_DTYPE, "QInt8", pytorch::dtype(at::kQInt8));
+  CHECK_ERROR(ROWFEED_ERROR_BAD_DTYPE, "QInt8", pytorch::dtype_of(at::kQInt8));
   std::puts("all is well");
 }
