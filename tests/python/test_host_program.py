@@ -183,6 +183,7 @@ def test_a_second_copy_of_the_library_takes_ipc_handles_and_refuses_pointers(tmp
         assert other.rowfeed_store_save(pointer, b"saved.npy") != 0
         message = other.rowfeed_last_error().decode()
         assert rowfeed.get_library() in message and "second.so" in message, message
+        assert other.rowfeed_store_retain(pointer) != 0
         other.rowfeed_store_free(pointer)
         handle = store.export()
         size = ctypes.c_size_t(len(handle))
