@@ -505,11 +505,12 @@ void reports() {
 }  // namespace
 
 TEST(every_function_survives_every_spoilt_argument) {
-  for (const auto area :
-       {library, tensors, files, stores, serial, gpus, ipc, communicators, partitions, clustering,
-        indexes, samplers, loaders, references, reports}) {
+  for (const auto area : {library, tensors, files, stores, serial, gpus, ipc, communicators,
+                          partitions, clustering, indexes, samplers, loaders}) {
     area();
   }
+  references();
+  reports();
   std::ifstream header("include/rowfeed.h");
   size_t declared = 0;
   for (std::string line; std::getline(header, line);) {
