@@ -96,6 +96,8 @@
   X(rowfeed_status, comm_nccl_unique_id, (uint8_t *id), (id)) \
   X(rowfeed_status, comm_new_nccl, (const uint8_t *id, int32_t rank, int32_t world_size, int32_t device, double timeout, struct rowfeed_comm **comm), (id, rank, world_size, device, timeout, comm)) \
   X(rowfeed_status, comm_from_nccl, (void *nccl_comm, double timeout, struct rowfeed_comm **comm), (nccl_comm, timeout, comm)) \
+  X(rowfeed_status, comm_broadcast, (const struct rowfeed_comm *comm, void *data, size_t size), (comm, data, size)) \
+  X(rowfeed_status, comm_gather, (const struct rowfeed_comm *comm, const void *mine, size_t size, void *all, size_t all_size), (comm, mine, size, all, all_size)) \
   X(rowfeed_status, book_new, (const struct rowfeed_array *owners, struct rowfeed_book **book), (owners, book)) \
   X(rowfeed_status, book_new_ranges, (const int64_t *bounds, size_t count, struct rowfeed_book **book), (bounds, count, book)) \
   X(void, book_free, (struct rowfeed_book *book), (book)) \
