@@ -47,9 +47,19 @@ impl KeyedRng {
         mix(self.0 ^ mix(counter.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)))
     }
 
+    /// The key, for a kernel that does what [`Self::at`] does.
+    pub(crate) fn key(self) -> u64 {
+        self.0
+    }
+
+    /// A number of 128 bits.
+    pub(crate) fn wide(self) -> u128 {
+        u128::from(self.at(0)) << 64 | u128::from(self.at(1))
+    }
+
     /// A number under `limit`, which is far under `2^128`.
     pub(crate) fn below(self, limit: u128) -> u128 {
-        (u128::from(self.at(0)) << 64 | u128::from(self.at(1))) % limit
+        self.wide() % limit
     }
 
     /// The first `wanted` swaps of a Fisher-Yates shuffle, which settle that many items.

@@ -23,7 +23,7 @@ pub(crate) struct PrimaryContext {
     pub(crate) uuid: [u8; 16],
     pub(crate) multiprocessors: usize,
     device: CUdevice,
-    handle: CUcontext,
+    pub(super) handle: CUcontext,
 }
 
 // SAFETY: the handle is only passed to the driver, which lets any thread use a context.
@@ -86,7 +86,7 @@ impl ContextGuard {
     }
 
     /// Lets this GPU's kernels read the memory of `peer`, and says whether they can.
-    pub(super) fn enable_peer_access(&self, peer: &PrimaryContext) -> Result<bool> {
+    pub(crate) fn enable_peer_access(&self, peer: &PrimaryContext) -> Result<bool> {
         if peer.ordinal == self.ordinal {
             return Ok(true);
         }

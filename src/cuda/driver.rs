@@ -58,6 +58,7 @@ entry_points! {
     cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream) -> Status;
     cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream) -> Status;
     cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream) -> Status;
+    cuMemcpyPeerAsync(CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, usize, CUstream) -> Status;
     cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream) -> Status;
     cuIpcGetMemHandle(*mut CUipcMemHandle, CUdeviceptr) -> Status;
     cuIpcOpenMemHandle_v2(*mut CUdeviceptr, CUipcMemHandle, u32) -> Status;

@@ -134,6 +134,23 @@ impl ContextGuard {
         unsafe { cuda!(self.driver, cuMemcpyDtoDAsync_v2(to, from, len, stream.0)) }
     }
 
+    /// Queues a copy between two GPUs. The driver takes it through the host unless they are peers.
+    pub(crate) fn copy_between(
+        &self,
+        (to_gpu, to): (&PrimaryContext, u64),
+        (from_gpu, from): (&PrimaryContext, u64),
+        len: usize,
+        stream: Stream,
+    ) -> Result<()> {
+        // SAFETY: it takes no host pointer, and both contexts are retained for good.
+        unsafe {
+            cuda!(
+                self.driver,
+                cuMemcpyPeerAsync(to, to_gpu.handle, from, from_gpu.handle, len, stream.0)
+            )
+        }
+    }
+
     /// Queues a copy to the device from the address of [`PinnedMemory`].
     pub(crate) fn send_pinned(&self, to: u64, from: u64, len: usize, stream: Stream) -> Result<()> {
         let from = from as *const c_void;
