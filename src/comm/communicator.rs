@@ -16,6 +16,9 @@ use crate::error::{Error, Result, ensure, error};
 /// The most values in one call of [`Communicator::sum`], unless a single item needs more.
 pub(crate) const BLOCK: usize = 1 << 20;
 
+/// Queues the replacement of so many `i64`, at an address on a GPU, with their sums over the ranks.
+pub(crate) type QueueSum<'a> = &'a dyn Fn(u64, usize) -> Result<()>;
+
 /// What an engine provides. Every rank makes the same calls, with the same lengths, in one order.
 pub(crate) trait Communicator: Send + Sync {
     fn rank(&self) -> usize;
@@ -48,6 +51,20 @@ pub(crate) trait Communicator: Send + Sync {
         _stream: *mut c_void,
     ) -> Result<()> {
         Err(error!(Internal, "this engine takes no GPU memory"))
+    }
+    /// Whether it has [`Self::sum_on_gpu`].
+    fn sums_on_gpu(&self) -> bool {
+        false
+    }
+    /// Lets `work` queue sums between its own kernels on `stream`, and then waits for that stream.
+    /// The sums have `values` values in all. An error of `work` counts as the engine's.
+    fn sum_on_gpu(
+        &self,
+        _values: usize,
+        _stream: *mut c_void,
+        _work: &mut dyn FnMut(QueueSum) -> Result<()>,
+    ) -> Result<()> {
+        Err(error!(Internal, "this engine sums no GPU memory"))
     }
     /// Only what `Monitored` wraps has one.
     fn monitor(&self) -> Option<&Monitor> {

@@ -31,5 +31,5 @@ mod tests;
 pub(crate) mod threads;
 
 pub(crate) use self::begin::{MIN_PAYLOAD_BYTES, OpeningMessages};
-pub(crate) use self::communicator::{Alone, BLOCK, Communicator, check_rank, parts};
+pub(crate) use self::communicator::{Alone, BLOCK, Communicator, QueueSum, check_rank, parts};
 pub(crate) use self::handle::Comm;

@@ -3,7 +3,7 @@
 
 use std::ffi::c_void;
 
-use super::communicator::Communicator;
+use super::communicator::{Communicator, QueueSum};
 use super::monitor::Monitor;
 use crate::error::Result;
 
@@ -97,6 +97,20 @@ impl<E: Communicator> Communicator for Monitored<E> {
         self.monitor.run(sent, received, || {
             self.engine().all_to_all_on_gpu(send, send_counts, receive, receive_counts, stream)
         })
+    }
+
+    fn sums_on_gpu(&self) -> bool {
+        self.engine().sums_on_gpu()
+    }
+
+    fn sum_on_gpu(
+        &self,
+        values: usize,
+        stream: *mut c_void,
+        work: &mut dyn FnMut(QueueSum) -> Result<()>,
+    ) -> Result<()> {
+        let bytes = if self.size() == 1 { 0 } else { values * size_of::<i64>() };
+        self.monitor.run(bytes, bytes, || self.engine().sum_on_gpu(values, stream, work))
     }
 
     fn monitor(&self) -> Option<&Monitor> {

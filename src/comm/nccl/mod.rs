@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 use self::deadline::Deadline;
 use self::library::{IN_PROGRESS, NcclLibrary, SUCCESS};
 use self::nccl_comm::NcclComm;
-use super::communicator::{Communicator, check_rank, parts};
+use super::communicator::{Communicator, QueueSum, check_rank, parts};
 use crate::cuda::entry_points::Status;
 use crate::cuda::{Context, DeviceMemory, Gpu, OwnStream, Stream};
 use crate::error::{Result, ensure, error};
@@ -215,6 +215,16 @@ impl Collective<'_> {
         self.comm.wait("in a collective", self.deadline, || self.context.is_reached(&event))
     }
 
+    /// Queues the sum over the ranks, in place, of `count` values at a device address.
+    fn queue_sum(&self, address: u64, count: usize) -> Result<()> {
+        let NcclComm { library, handle, .. } = self.comm;
+        let buffer = address as *mut c_void;
+        // SAFETY: the communicator is open, and the values lie within GPU memory.
+        self.queued(unsafe {
+            (library.ncclAllReduce)(buffer, buffer, count, ncclInt64, ncclSum, handle, self.stream)
+        })
+    }
+
     /// Queues one round of an all-to-all, between the buffers at two device addresses.
     fn send_and_receive(&self, send: u64, receive: u64, round: &AllToAllRound) -> Result<()> {
         let NcclComm { library, handle, .. } = self.comm;
@@ -290,28 +300,30 @@ impl Communicator for NcclEngine {
 
     fn sum(&self, values: &mut [i64]) -> Result<()> {
         self.run(None, |call| {
-            let NcclComm { library, handle, .. } = call.comm;
             let address = call.staging.send_address();
-            let buffer = address as *mut c_void;
             for chunk in values.chunks_mut(ROUND / size_of::<i64>()) {
-                let count = chunk.len();
                 call.context.write(address, bytemuck::cast_slice(chunk), call.stream())?;
-                // SAFETY: the communicator is open, and the chunk fits the staging.
-                call.queued(unsafe {
-                    (library.ncclAllReduce)(
-                        buffer,
-                        buffer,
-                        count,
-                        ncclInt64,
-                        ncclSum,
-                        handle,
-                        call.stream,
-                    )
-                })?;
+                call.queue_sum(address, chunk.len())?;
                 call.finish()?;
                 call.context.read(address, bytemuck::cast_slice_mut(chunk), call.stream())?;
             }
             Ok(())
+        })
+    }
+
+    fn sums_on_gpu(&self) -> bool {
+        true
+    }
+
+    fn sum_on_gpu(
+        &self,
+        _values: usize,
+        stream: *mut c_void,
+        work: &mut dyn FnMut(QueueSum) -> Result<()>,
+    ) -> Result<()> {
+        self.run(Some(stream), |call| {
+            work(&|address, count| call.queue_sum(address, count))?;
+            call.finish()
         })
     }
 
