@@ -17,6 +17,9 @@ constexpr u32 kTeams = kThreads / kLanes;
 enum Type : u32 { kF32, kF16, kBf16, kF64, kU8, kI8 };
 
 __device__ inline float infinity() { return __int_as_float(0x7f800000); }
+__device__ inline double power_of_two(i64 exponent) {
+  return __longlong_as_double((exponent + 1023) << 52);
+}
 __device__ inline u32 lane() { return threadIdx.x % kLanes; }
 __device__ inline u32 team() { return threadIdx.x / kLanes; }
 __device__ inline u32 team_mask() { return 0xffffu << (threadIdx.x & kLanes); }
@@ -51,6 +54,44 @@ template <class Visit>
 __device__ void for_each_in_team(u64 count, Visit visit) {
   const u64 teams = static_cast<u64>(gridDim.x) * kTeams;
   for (u64 i = static_cast<u64>(blockIdx.x) * kTeams + team(); i < count; i += teams) visit(i);
+}
+
+// Calls `visit` with each number under `count` that falls to this thread.
+template <class Visit>
+__device__ void for_each_in_grid(u64 count, Visit visit) {
+  const u64 threads = static_cast<u64>(gridDim.x) * kThreads;
+#pragma unroll 1
+  for (u64 i = static_cast<u64>(blockIdx.x) * kThreads + threadIdx.x; i < count; i += threads) {
+    visit(i);
+  }
+}
+
+// Whether the host has called off the queued work. The whole block asks, and gets one answer.
+__device__ inline bool is_stopped(const volatile u32* stop) {
+  return __syncthreads_or(threadIdx.x == 0 && *stop != 0);
+}
+
+// The Euclidean length of the team's `dim` values, in the order of src/distance/norm.rs.
+template <class Value>
+__device__ double length(u64 dim, Value value_at) {
+  double part = 0, sum = 0;
+#pragma unroll 1
+  for (u64 j = lane(); j < dim; j += kLanes) {
+    const double value = value_at(j);
+    part += value * value;
+  }
+  for (u32 source = 0; source < kLanes; ++source) sum += from_lane(part, source);
+  return sqrt(sum);
+}
+
+__device__ inline void raise_to(u64* field, u64 value) {
+  if (value > *static_cast<volatile u64*>(field)) atomicMax(field, value);
+}
+
+// Raises the field to the largest of the team's values.
+__device__ inline void raise_to_largest(u64* field, u64 value) {
+  value = fold(value, [](u64 a, u64 b) { return max(a, b); });
+  if (lane() == 0) raise_to(field, value);
 }
 
 struct Row {

@@ -15,7 +15,7 @@ constexpr u32 kUnlabelled = 0xffffffff;
 
 struct CentroidsArgs {
   const float* values;  // [k][dim]
-  const float* centre;  // [dim]; zeros for the inner product
+  float* centre;        // [dim]; zeros for the inner product
   float* factors;       // [tiles][steps * kDepth][kTile]; zero where there is no value
   float* biases;        // [tiles][kTile]
   u64 k;
@@ -37,6 +37,7 @@ struct NearestArgs {
   u64* sums;  // for each centroid [columns.limbs][dim], then [weight.limbs]; or null
   FixedPointArgs columns;
   FixedPointArgs weight;
+  const u32* stop;
 };
 
 // Writes `factor` times the centred row down a column of a tile, and returns its squared norm.
@@ -49,6 +50,22 @@ __device__ float transpose(const CentroidsArgs& centroids, Row row, float factor
     sum = fmaf(value, value, sum);
   }
   return total(sum);
+}
+
+// Each column's median over a few evenly spaced centroids. It affects the speed alone.
+extern "C" __global__ void nearest_centre(const CentroidsArgs args) {
+  const u32 count = min(args.k, static_cast<u64>(kLanes));
+  const u64 label = min(lane(), count - 1) * (args.k / count);
+  for_each_in_team(args.dim, [&](u64 j) {
+    const float mine = args.values[label * args.dim + j];
+    u32 before = 0;
+#pragma unroll 1
+    for (u32 source = 0; source < count; ++source) {
+      const float other = from_lane(mine, source);
+      before += other < mine || (other == mine && source < lane());
+    }
+    if (lane() < count && before == count / 2) args.centre[j] = mine;
+  });
 }
 
 extern "C" __global__ void nearest_pack(const CentroidsArgs args) {
@@ -241,6 +258,7 @@ __device__ void move(const NearestArgs& args, Row row, float weight, u32 from, u
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2) nearest(const NearestArgs args) {
   __shared__ Shared shared;
+  if (is_stopped(args.stop)) return;
   float* panel = args.panels + blockIdx.x * args.centroids.steps() * kDepth * kTile;
   const u64 stride = static_cast<u64>(gridDim.x) * kTile;
   for (u64 start = static_cast<u64>(blockIdx.x) * kTile; start < args.rows.count; start += stride) {

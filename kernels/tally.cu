@@ -1,5 +1,4 @@
-// The passes of clustering that read each row once: its check, its distance from a few centroids,
-// and its share of the objective.
+// The passes of clustering that read each row once: its check, and its share of the objective.
 #include "cluster.cuh"
 
 // Each field only grows, and starts at zero.
@@ -33,56 +32,9 @@ extern "C" __global__ void tally_check(const CheckArgs args) {
       if (bits != 0) depth = max(depth, 128 + 151 - max(bits >> 23, 1u) - __ffs(bits | 1 << 23));
     }
   });
-  const auto report = [](u64* field, u64 value) {
-    value = fold(value, [](u64 a, u64 b) { return max(a, b); });
-    if (lane() == 0 && value > *static_cast<volatile u64*>(field)) atomicMax(field, value);
-  };
-  report(&args.result->refused, refused);
-  report(&args.result->largest, largest);
-  report(&args.result->depth, depth);
-}
-
-struct MinDistancesArgs {
-  RowsArgs rows;
-  const float* centroids;
-  u64 count;          // of centroids
-  const u32* labels;  // the one centroid to measure each row from, or null for the nearest
-  u64 spherical;      // whether a row stands for its direction
-  float* distances;
-};
-
-// What src/distance/norm.rs multiplies the row by: infinity for zeros.
-__device__ double inverse_length(Row row, u64 dim) {
-  double part = 0, sum = 0;
-#pragma unroll 1
-  for (u64 j = lane(); j < dim; j += kLanes) {
-    const double value = row[j];
-    part += value * value;
-  }
-  for (u32 source = 0; source < kLanes; ++source) sum += from_lane(part, source);
-  return 1.0 / sqrt(sum);
-}
-
-extern "C" __global__ void tally_min_distances(const MinDistancesArgs args) {
-  for_each_in_team(args.rows.count, [&](u64 i) {
-    const Row row = args.rows[i];
-    const u64 dim = args.rows.dim, first = args.labels ? args.labels[i] : 0;
-    const double scale = args.spherical ? inverse_length(row, dim) : 1.0;
-    float nearest = infinity();
-#pragma unroll 1
-    for (u64 label = first; label < (args.labels ? first + 1 : args.count); ++label) {
-      float sum = 0;
-#pragma unroll 2
-      for (u64 j = lane(); j < dim; j += kLanes) {
-        float value = row[j];
-        if (args.spherical) value = scale == infinity() ? j == 0 : __double2float_rn(value * scale);
-        const float difference = value - args.centroids[label * dim + j];
-        sum = fmaf(difference, difference, sum);
-      }
-      nearest = fminf(nearest, total(sum));
-    }
-    if (lane() == 0) args.distances[i] = nearest;
-  });
+  raise_to_largest(&args.result->refused, refused);
+  raise_to_largest(&args.result->largest, largest);
+  raise_to_largest(&args.result->depth, depth);
 }
 
 struct ObjectiveArgs {

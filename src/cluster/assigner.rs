@@ -144,7 +144,7 @@ impl Assigner {
                 distances.map(|out| out.into_slice(&[len])).transpose()?,
                 sums.map(|out| out.into_slice::<f64>(&[k, dim])).transpose()?,
                 counts.map(|out| out.into_slice::<f64>(&[k])).transpose()?,
-                self.rows.engine(self.metric, if summed { k } else { 0 }, 0)?,
+                self.rows.engine(self.metric, k, summed, 0)?,
                 memory::zeroed(k, "the clusters' weights")?,
             ))
         };
@@ -166,13 +166,15 @@ impl Assigner {
         for (out, &weight) in counts.into_iter().flatten().zip(&weights) {
             *out = scale.undo(weight);
         }
-        let pieces =
-            labels.unwrap_or_default().chunks_mut(1 << 16).zip(engine.labels().chunks(1 << 16));
-        comm.agree(parallel::for_each(pieces, |(out, labels)| {
-            out.iter_mut().zip(labels).for_each(|(out, &label)| *out = label.into());
-            Ok(())
-        }))
+        comm.agree(labels.map_or(Ok(()), |out| widen(engine.labels()?, out)))
     }
+}
+
+fn widen(labels: &[u32], out: &mut [i64]) -> Result<()> {
+    parallel::for_each(out.chunks_mut(1 << 16).zip(labels.chunks(1 << 16)), |(out, labels)| {
+        out.iter_mut().zip(labels).for_each(|(out, &label)| *out = label.into());
+        Ok(())
+    })
 }
 
 /// The label of each row, and nothing else. Not collective.
@@ -187,7 +189,7 @@ pub(crate) fn label(
         let dim = rows.dim;
         return Err(input::refusal("centroids", at / dim, at % dim, centroids[at], dim));
     }
-    let mut engine = rows.engine(metric, 0, 0)?;
+    let mut engine = rows.engine(metric, centroids.len() / rows.dim, false, 0)?;
     engine.assign(centroids, None)?;
-    memory::collect(engine.labels().iter().copied(), "labels")
+    memory::collect(engine.labels()?.iter().copied(), "labels")
 }

@@ -1,16 +1,23 @@
 //! Evens out the clusters of a hierarchical fit: the centroids of the lightest go to halve the
 //! heaviest. Each such pair becomes two centroids on either side of the heavy cluster's old one.
 
+use super::engine::Engine;
 use super::seeding::Seeder;
 use crate::distance;
 use crate::error::Result;
-use crate::host::{interrupt, memory};
+use crate::host::memory;
 use crate::random::KeyedRng;
 
 /// A cluster is halved if it is over this many times as heavy as the one that it is paired with.
 const RATIO: f64 = 6.0;
 /// How far the halves start from the old centroid, as a part of the way to one of its rows.
 const PERTURBATION: f32 = 1.0 / 64.0;
+
+/// Whether [`Seeder::balance`] would find a pair among clusters of these weights.
+pub(super) fn is_needed(weights: &[f64]) -> bool {
+    let filled = weights.iter().copied().filter(|&weight| weight > 0.0);
+    filled.clone().fold(0.0, f64::max) > RATIO * filled.fold(f64::INFINITY, f64::min)
+}
 
 impl Seeder<'_> {
     /// Collective. Returns how many clusters it halved. Empty ones are for [`Self::split`].
@@ -21,32 +28,18 @@ impl Seeder<'_> {
     pub(super) fn balance(
         self,
         rng: KeyedRng,
-        labels: &[u32],
+        engine: &dyn Engine,
         weights: &[f64],
         centroids: &mut [f32],
     ) -> Result<usize> {
         let Self { rows, comm, .. } = self;
         let pairs = comm.agree(pairs(weights))?;
-        if pairs.is_empty() {
-            return Ok(0);
-        }
-        // In each heavy cluster, the row that draws the highest key.
-        let draw_keys = || {
-            let mut pair_of = memory::filled(usize::MAX, weights.len(), "the clusters")?;
-            pairs.iter().enumerate().for_each(|(pair, &(_, heavy))| pair_of[heavy] = pair);
-            let mut keys = memory::filled((0, 0), pairs.len(), "the clusters")?;
-            for (i, &label) in labels.iter().enumerate() {
-                interrupt::check_at(i)?;
-                if let Some(key) = keys.get_mut(pair_of[label as usize])
-                    && rows.weight(i) > 0.0
-                {
-                    *key = (rng.at((rows.first + i) as u64), rows.first + i).max(*key);
-                }
-            }
-            Ok(keys)
+        let heavy = memory::collect(pairs.iter().map(|&(_, heavy)| heavy), "the clusters");
+        let all = comm.share(heavy.and_then(|heavy| engine.draw_members(rng, &heavy)))?;
+        let winner = |pair: usize| {
+            let best = all.iter().map(|members| members[pair]).max();
+            best.map_or(0, |member| member.row as usize)
         };
-        let all = comm.share(draw_keys())?;
-        let winner = |pair: usize| all.iter().fold((0, 0), |best, keys| keys[pair].max(best)).1;
         let dim = rows.dim;
         let limit = distance::value_limit(rows.dim);
         let mut found = comm.agree(memory::zeroed(pairs.len() * dim, "new centroids"))?;

@@ -4,14 +4,13 @@
 
 use super::dataset::Dataset;
 use crate::error::Result;
-use crate::host::{memory, parallel};
+use crate::host::parallel;
 use crate::random::mix;
 
 /// Of this rank's rows. Those on a GPU stay there: their distances from `centroid` stand for them.
 pub(super) fn of(rows: &Dataset, centroid: &[f32]) -> Result<u64> {
     if rows.stays_on_gpus() {
-        let mut distances = memory::filled(f32::MAX, rows.len, "distances")?;
-        rows.lower_min_distances(false, centroid, None, &mut distances)?;
+        let distances = rows.distances_on_gpus(centroid)?;
         return Ok(crc32fast::hash(bytemuck::cast_slice(&distances)).into());
     }
     let start = || Ok((0u64, rows.buffer()?));

@@ -8,11 +8,13 @@ use std::sync::Arc;
 
 use once_cell::race::OnceBox;
 
-use super::cpu::{self, CpuEngine};
+use super::cpu::{CpuEngine, CpuOdds};
 use super::devices::choose_gpus;
 use super::engine::Engine;
-use super::gpu::{self, GpuEngine, RowDistribution};
+use super::gpu::{self, GpuEngine, GpuOdds, GpuUpdater, RankSum, RowDistribution};
+use super::odds::Odds;
 use super::rows::{RankRows, SumRanges};
+use super::updater::{HostUpdater, MeanRule, Updater};
 use super::weights;
 use crate::array::Array;
 use crate::comm::Communicator;
@@ -25,7 +27,7 @@ use crate::table::Tensor;
 /// Derefs to its rows.
 pub(super) struct Dataset {
     pub(super) rows: RankRows,
-    /// Those that work on the rows; none for the CPU.
+    /// Those that work on the rows; none for the CPU. The first adds up what all have found.
     pub(super) gpus: Vec<&'static Gpu>,
     /// Made at first need.
     distribution: OnceBox<RowDistribution>,
@@ -48,6 +50,7 @@ impl Dataset {
         comm: &dyn Communicator,
     ) -> Result<Self> {
         let mut dataset = comm.agree(Self::unchecked(table, devices))?;
+        dataset.gpus.sort_by_key(|gpu| Some(gpu.ordinal) != comm.gpu());
         comm.ensure_same(&[("the number of columns", &dataset.dim)])?;
         if let Some((weights, scale)) = weights::read(dataset.set, weights, dataset.len, comm)? {
             dataset.rows.weights = Some(Arc::new(weights));
@@ -82,32 +85,72 @@ impl Dataset {
         Ok(SumRanges { terms: gpu::check_values(&self.rows, &self.gpus)?, weights })
     }
 
-    /// The engine for these devices. [`CpuEngine::new`] explains the arguments.
+    /// The engine for these devices, and `k` centroids. Unless `summed`, it only labels. It may
+    /// spend `spare` bytes on speed.
     pub(super) fn engine(
         &self,
         metric: Metric,
-        summed: usize,
+        k: usize,
+        summed: bool,
         spare: usize,
     ) -> Result<Box<dyn Engine + '_>> {
         if self.gpus.is_empty() {
+            let summed = if summed { k } else { 0 };
             return Ok(Box::new(CpuEngine::new(&self.rows, metric, summed, spare)?));
         }
-        Ok(Box::new(GpuEngine::new(&self.rows, self.distribution()?, metric, summed)?))
+        Ok(Box::new(GpuEngine::new(&self.rows, self.distribution()?, metric, k, summed)?))
     }
 
-    /// [`cpu::lower_min_distances`], on these devices.
-    pub(super) fn lower_min_distances(
-        &self,
-        spherical: bool,
-        centroids: &[f32],
-        labels: Option<&[u32]>,
-        min_distances: &mut [f32],
-    ) -> Result<()> {
+    /// Collective. The updater for these devices and ranks.
+    pub(super) fn updater<'a>(
+        &'a self,
+        comm: &'a dyn Communicator,
+        metric: Metric,
+        k: usize,
+        rule: MeanRule,
+        spare: usize,
+    ) -> Result<Box<dyn Updater + 'a>> {
+        let Some(rank_sum) = RankSum::choose(comm, &self.gpus)? else {
+            let engine = comm.agree(self.engine(metric, k, true, spare))?;
+            return Ok(Box::new(HostUpdater { rows: self, comm, engine, rule }));
+        };
+        let on_gpus = || {
+            let engine = GpuEngine::new(&self.rows, self.distribution()?, metric, k, true)?;
+            GpuUpdater::new(engine, comm, rank_sum, rule)
+        };
+        Ok(Box::new(comm.agree(on_gpus())?))
+    }
+
+    /// The odds of rows that are far from every centroid, to be lowered by one centroid at a time.
+    pub(super) fn odds(&self, spherical: bool) -> Result<Box<dyn Odds + '_>> {
         if self.gpus.is_empty() {
-            return cpu::lower_min_distances(self, spherical, centroids, labels, min_distances);
+            return Ok(Box::new(CpuOdds::new(self, spherical, f32::MAX)?));
         }
-        let distribution = self.distribution()?;
-        gpu::lower_min_distances(self, distribution, spherical, centroids, labels, min_distances)
+        Ok(Box::new(GpuOdds::new(self, self.distribution()?, spherical, 1)?))
+    }
+
+    /// Collective. [`gpu::try_plus_plus`], if the ranks' GPUs can add up without the host.
+    pub(super) fn try_plus_plus_on_gpus(
+        &self,
+        comm: &dyn Communicator,
+        spherical: bool,
+        point: &dyn Fn(usize) -> u128,
+        centroids: &mut [f32],
+    ) -> Result<bool> {
+        let Some(rank_sum @ (RankSum::Alone | RankSum::Queued)) =
+            RankSum::choose(comm, &self.gpus)?
+        else {
+            return Ok(false);
+        };
+        let distribution = comm.agree(self.distribution())?;
+        gpu::try_plus_plus(self, distribution, comm, rank_sum, spherical, point, centroids)
+    }
+
+    /// Each row's squared distance from a centroid. Only for a dataset that has GPUs.
+    pub(super) fn distances_on_gpus(&self, centroid: &[f32]) -> Result<Vec<f32>> {
+        let mut odds = GpuOdds::new(self, self.distribution()?, false, 1)?;
+        odds.lower(centroid)?;
+        odds.distances()
     }
 
     /// Only for a dataset that has GPUs.

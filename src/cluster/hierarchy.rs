@@ -110,6 +110,7 @@ pub(super) struct Hierarchy<'a> {
 
 impl Hierarchy<'_> {
     /// Collective, like all else here. There must be `k` distinct rows of positive weight.
+    /// `report` is this rank's own, and may fail on it alone.
     pub(super) fn run(
         &self,
         report: &mut dyn FnMut(&IterationStats) -> Result<()>,
@@ -155,7 +156,7 @@ impl Hierarchy<'_> {
             if let Some(checkpoint) = self.checkpoint {
                 checkpoint.save(&state, &[&state.coarse, &state.centroids])?;
             }
-            report(&step)?;
+            comm.agree(report(&step))?;
             comm.agree(rows.table.ensure_unchanged())?;
             began = Instant::now();
         }
@@ -197,7 +198,7 @@ impl Hierarchy<'_> {
             seeder = self.seeder;
         }
         let lloyd = Lloyd { seeder, k, options, given: &[], distinct: None, spare };
-        Ok(lloyd.run(None, &mut |_, _| Ok(()))?.centroids)
+        Ok(lloyd.run(None, None, &mut |_| Ok(()))?.centroids)
     }
 
     /// This rank's row numbers, by group and then ascending, and the groups, with no shares yet.
@@ -208,14 +209,15 @@ impl Hierarchy<'_> {
             // A GPU that kept all the rows would have no room for a group's.
             let rows = &rows.alias()?;
             rows.table.ensure_unchanged()?;
-            let mut engine = rows.engine(self.options.metric(), 0, 0)?;
+            let mut engine = rows.engine(self.options.metric(), count, false, 0)?;
             let mut distances = memory::zeroed(rows.len, "distances")?;
             // It has room for a weight too, which is the product of that weight and 1.
             let format = engine.assign(coarse, Some(&mut distances))?.format.objective;
+            let labels = engine.labels()?;
             let width = 2 * format.limbs + 1;
             let mut totals: Vec<i64> = memory::zeroed(count * width, "the groups")?;
             let mut lens: Vec<usize> = memory::zeroed(count, "the groups")?;
-            for (i, (&label, distance)) in engine.labels().iter().zip(distances).enumerate() {
+            for (i, (&label, distance)) in labels.iter().zip(distances).enumerate() {
                 interrupt::check_at(i)?;
                 let totals = &mut totals[label as usize * width..];
                 let weight = rows.weight(i);
@@ -226,7 +228,7 @@ impl Hierarchy<'_> {
             }
             let mut members = memory::zeroed(lens.iter().sum(), "the groups' rows")?;
             let mut next: Vec<_> = parts(&lens).map(|part| part.start).collect();
-            for (i, &label) in engine.labels().iter().enumerate() {
+            for (i, &label) in labels.iter().enumerate() {
                 interrupt::check_at(i)?;
                 if rows.weight(i) > 0.0 {
                     members[next[label as usize]] = i;
@@ -324,7 +326,7 @@ impl Hierarchy<'_> {
         let seeder = Seeder { rows, comm, ..self.seeder };
         let options = &self.options_of(1 + number);
         let lloyd = Lloyd { seeder, k, options, given: &[], distinct: None, spare };
-        let run = lloyd.run(None, &mut |_, _| Ok(()))?;
+        let run = lloyd.run(None, None, &mut |_| Ok(()))?;
         fit.centroids.copy_from_slice(&run.centroids);
         for iteration in run.iterations {
             *fit.outcome = GroupStats {

@@ -99,11 +99,9 @@ impl KMeans {
             rows.total
         );
         let distinct = distinct.filter(|_| options.iterations > 0);
-        let report = &mut |iteration: &IterationStats| {
-            comm.agree(match progress(iteration) {
-                true => Ok(()),
-                false => Err(error!(Cancelled, "the progress callback cancelled k-means")),
-            })
+        let report = &mut |iteration: &IterationStats| match progress(iteration) {
+            true => Ok(()),
+            false => Err(error!(Cancelled, "the progress callback cancelled k-means")),
         };
         let checkpoint = checkpoint.as_ref();
         let LloydRun { centroids, iterations, ending } =
@@ -197,7 +195,7 @@ fn run_flat(
     report: &mut dyn FnMut(&IterationStats) -> Result<()>,
 ) -> Result<LloydRun> {
     let Some(checkpoint) = checkpoint else {
-        return lloyd.run(None, &mut |_, iteration| report(iteration));
+        return lloyd.run(None, None, report);
     };
     let resumed = checkpoint.load(|LloydState { current, best, .. }, arrays| {
         for run in std::iter::once(current).chain(best) {
@@ -205,9 +203,9 @@ fn run_flat(
         }
         Some(())
     })?;
-    lloyd.run(resumed, &mut |state, iteration| {
+    let save = |state: &LloydState| {
         let runs = std::iter::once(&state.current).chain(&state.best);
-        checkpoint.save(state, &runs.map(|run| &run.centroids[..]).collect::<Vec<_>>())?;
-        report(iteration)
-    })
+        checkpoint.save(state, &runs.map(|run| &run.centroids[..]).collect::<Vec<_>>())
+    };
+    lloyd.run(resumed, Some(&save), report)
 }

@@ -1,17 +1,17 @@
 //! Lloyd's algorithm, written once for any engine and any number of ranks.
 //!
-//! An iteration has the engine label and sum this rank's rows, adds up the ranks' sums, moves each
-//! centroid to its mean, and refills empty clusters. A *run* is the iterations from one start.
+//! An iteration has an [`Updater`] move each centroid to the mean of its rows, and then refills
+//! empty clusters. The updater may keep the centroids to itself until they are asked for. A *run*
+//! is the iterations from one start.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::engine::Engine;
+use super::balance;
 use super::options::{Init, KMeansOptions};
 use super::seeding::Seeder;
-use crate::distance;
+use super::updater::{MeanRule, Update, Updater};
 use crate::error::Result;
 use crate::host::memory;
 use crate::random::{KeyedRng, Purpose};
@@ -56,6 +56,9 @@ pub(super) struct LloydState {
     pub(super) best: Option<LloydRun>,
 }
 
+/// Collective. Keeps the state after an iteration.
+type Save<'a> = &'a dyn Fn(&LloydState) -> Result<()>;
+
 /// One flat clustering, with its restarts.
 pub(super) struct Lloyd<'a> {
     pub(super) seeder: Seeder<'a>,
@@ -70,23 +73,31 @@ pub(super) struct Lloyd<'a> {
 }
 
 impl Lloyd<'_> {
-    /// Collective. Goes on from `resumed`, calls `after` each iteration, and returns the best run.
+    /// Collective. Goes on from `resumed`, and returns the best run. Each iteration is saved, and
+    /// then goes to `report`, which is this rank's own and may fail on it alone.
     pub(super) fn run(
         &self,
         resumed: Option<LloydState>,
-        after: &mut dyn FnMut(&LloydState, &IterationStats) -> Result<()>,
+        save: Option<Save>,
+        report: &mut dyn FnMut(&IterationStats) -> Result<()>,
     ) -> Result<LloydRun> {
-        let Self { seeder: Seeder { rows, comm, .. }, k, options, .. } = *self;
-        let engine = &mut *comm.agree(rows.engine(options.metric(), k, self.spare))?;
+        let Self { seeder: Seeder { rows, comm, spherical }, k, options, .. } = *self;
+        let rule = MeanRule { spherical, frozen: self.distinct.is_some() };
+        let updater = &mut *rows.updater(comm, options.metric(), k, rule, self.spare)?;
         let mut state = match resumed {
             Some(state) => state,
             None => LloydState { restart: 0, current: self.start(0)?, best: None },
         };
         loop {
             while state.current.ending.is_none() {
-                let iteration = self.advance(engine, state.restart, &mut state.current)?;
-                after(&state, &iteration)?;
+                let iteration = self.advance(updater, state.restart, &mut state.current)?;
+                if let Some(save) = save {
+                    updater.download(&mut state.current.centroids)?;
+                    save(&state)?;
+                }
+                updater.agree_soon(report(&iteration))?;
             }
+            updater.download(&mut state.current.centroids)?;
             let LloydState { restart, current, best } = state;
             let best = match best {
                 Some(best) if self.cost(&best) <= self.cost(&current) => best,
@@ -129,14 +140,14 @@ impl Lloyd<'_> {
     /// Adds an iteration to `run`, and decides whether that ends it.
     fn advance(
         &self,
-        engine: &mut dyn Engine,
+        updater: &mut dyn Updater,
         restart: usize,
         run: &mut LloydRun,
     ) -> Result<IterationStats> {
         let KMeansOptions { tolerance, iterations, .. } = *self.options;
         let before = self.cost(run);
         let number = run.iterations.len();
-        let (iteration, moved) = self.iterate(engine, restart, number, &mut run.centroids)?;
+        let (iteration, moved) = self.iterate(updater, restart, number, &mut run.centroids)?;
         run.iterations.push(iteration);
         let slowed = before.zip(self.cost(run)).is_some_and(|(before, now)| {
             tolerance > 0.0 && before - now <= tolerance * before.abs()
@@ -156,61 +167,47 @@ impl Lloyd<'_> {
     /// Labels the rows and moves the centroids. Also returns whether any mean has changed.
     fn iterate(
         &self,
-        engine: &mut dyn Engine,
+        updater: &mut dyn Updater,
         restart: usize,
         number: usize,
         centroids: &mut [f32],
     ) -> Result<(IterationStats, bool)> {
         let began = Instant::now();
-        let Seeder { rows, comm, spherical } = self.seeder;
+        let Seeder { rows, comm, .. } = self.seeder;
         let centroids_are_final = self.distinct.is_some();
-        let weights = memory::zeroed(self.k, "the clusters' weights");
-        let local = weights.and_then(|weights| {
-            Ok((weights, rows.while_unchanged(|| engine.assign(centroids, None))?))
-        });
-        let (mut weights, sums) = comm.agree(local)?;
-        let limit = distance::value_limit(rows.dim);
-        let moved = AtomicBool::new(false);
-        let objective = sums.reduce(comm, centroids, &mut weights, |sums, weight, centroid| {
-            let divisor = if spherical { distance::length(sums) } else { weight };
-            if divisor == 0.0 || centroids_are_final {
-                return;
-            }
-            let mut changed = false;
-            for (value, sum) in centroid.iter_mut().zip(sums) {
-                // Products with weights are rounded, which can carry a mean past the rows' limit.
-                let mean = ((sum / divisor) as f32).clamp(-limit, limit);
-                changed |= std::mem::replace(value, mean) != mean;
-            }
-            moved.fetch_or(changed, Ordering::Relaxed);
-        })?;
+        let Update { objective, weights, moved } = updater.update(centroids)?;
         let objective = rows.scale.undo(objective);
 
-        // All ranks have the same weights, so they meet only if some cluster is empty.
-        let empty = (0..self.k).filter(|&label| weights[label] == 0.0);
-        let empty = match weights.contains(&0.0) {
-            true => comm.agree(memory::collect(empty, "the empty clusters"))?,
-            false => Vec::new(),
-        };
+        // All ranks have the same weights, so they meet only if some cluster needs a new centroid.
         let rng =
             |purpose| KeyedRng::new(self.options.seed, purpose).branch(restart).branch(number);
-        let mut splits = match empty.is_empty() || centroids_are_final {
-            true => 0,
-            false => self.seeder.split(rng(Purpose::Split), engine.labels(), &empty, centroids)?,
-        };
+        let mut splits = 0;
+        if !centroids_are_final && weights.contains(&0.0) {
+            let empty = (0..self.k).filter(|&label| weights[label] == 0.0);
+            let empty = comm.agree(memory::collect(empty, "the empty clusters"))?;
+            updater.download(centroids)?;
+            splits +=
+                self.seeder.split(rng(Purpose::Split), updater.engine(), &empty, centroids)?;
+        }
         // The halves of a cluster need two more iterations to settle.
         if self.options.hierarchical
             && !centroids_are_final
             && number + 2 < self.options.iterations as usize
+            && balance::is_needed(&weights)
         {
-            splits +=
-                self.seeder.balance(rng(Purpose::Balance), engine.labels(), &weights, centroids)?;
+            updater.download(centroids)?;
+            splits += self.seeder.balance(
+                rng(Purpose::Balance),
+                updater.engine(),
+                &weights,
+                centroids,
+            )?;
         }
         let (total, squares) =
             weights.iter().fold((0.0, 0.0), |sums, w| (sums.0 + w, sums.1 + w * w));
         let imbalance = self.k as f64 * squares / (total * total);
         let seconds = began.elapsed().as_secs_f64();
         let stats = IterationStats { restart, number, objective, seconds, imbalance, splits };
-        Ok((stats, moved.into_inner()))
+        Ok((stats, moved))
     }
 }

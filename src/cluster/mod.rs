@@ -10,9 +10,11 @@
 //! | `assigner`, `kmeans`, `options` | The two handles, and the stages of a fit |
 //! | `lloyd`, `hierarchy` | Lloyd's iterations, and k-means in two levels |
 //! | `seeding`, `balance` | The first centroids, and new ones for empty or light clusters |
+//! | `odds` | What those two draw rows by |
 //! | `dataset`, `devices` | Checked rows with the devices that work on them; the choice of engine |
 //! | `engine`, `cpu/`, `gpu/` | One pass: labels, and sums for each centroid |
 //! | `sums` | Those sums, and their totals over all ranks |
+//! | `updater` | From a pass to the next centroids, on the host or on GPUs |
 //! | `rows`, `weights`, `input` | One rank's rows as blocks of `f32`; checks of callers' numbers |
 //! | `budget`, `checkpoint`, `checksum` | `memory_budget`, saved fits, and a test for changed rows |
 
@@ -30,12 +32,14 @@ mod hierarchy;
 pub(crate) mod input;
 mod kmeans;
 mod lloyd;
+mod odds;
 mod options;
 mod rows;
 mod seeding;
 mod sums;
 #[cfg(test)]
 mod tests;
+mod updater;
 mod weights;
 
 pub(crate) use assigner::{AssignOutputs, Assigner, label};

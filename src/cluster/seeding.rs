@@ -5,15 +5,15 @@
 
 use std::collections::HashSet;
 
+use super::cpu::CpuOdds;
 use super::dataset::Dataset;
+use super::engine::Engine;
+use super::odds::Odds;
 use crate::comm::Communicator;
-use crate::distance::{self, power_of_two};
+use crate::distance;
 use crate::error::{Error, Result, error};
 use crate::host::{interrupt, memory, parallel};
 use crate::random::{KeyedRng, Permutation, mix};
-
-/// Rows whose odds are added up, or searched, at a time.
-const DRAW_BLOCK: usize = 1 << 14;
 
 /// The training rows as candidates for centroids. Every method is collective.
 #[derive(Clone, Copy)]
@@ -34,16 +34,16 @@ impl Seeder<'_> {
         let Self { rows, comm, .. } = self;
         let k = centroids.len() / rows.dim;
         // 1 for a row that has not been drawn, and 0 for one that has.
-        let mut undrawn = comm.agree(memory::filled(1.0, rows.len, "the start"))?;
+        let mut undrawn = comm.agree(CpuOdds::new(rows, self.spherical, 1.0))?;
         let mut chosen = comm.agree(memory::with_capacity(k, "the start"))?;
         while chosen.len() < k {
-            let mut drawn = self.draw(&undrawn, rng.branch(chosen.len()), k - chosen.len())?;
+            let mut drawn = self.draw(&mut undrawn, rng.branch(chosen.len()), k - chosen.len())?;
             if drawn.is_empty() {
                 break;
             }
             drawn.dedup();
             for own in drawn.iter().filter_map(|row| row.checked_sub(rows.first)) {
-                if let Some(slot) = undrawn.get_mut(own) {
+                if let Some(slot) = undrawn.factors.get_mut(own) {
                     *slot = 0.0;
                 }
             }
@@ -74,13 +74,18 @@ impl Seeder<'_> {
 
     /// k-means++: a row's odds are its weight times its squared distance from those chosen so far.
     pub(super) fn plus_plus(self, rng: KeyedRng, centroids: &mut [f32]) -> Result<()> {
-        let mut min_distances =
-            self.comm.agree(memory::filled(f32::MAX, self.rows.len, "distances"))?;
-        for (number, centroid) in centroids.chunks_mut(self.rows.dim).enumerate() {
-            let drawn = self.draw(&min_distances, rng.branch(number), 1)?;
+        let Self { rows, comm, spherical } = self;
+        // The random number that `draw` uses for each centroid.
+        let point = |number: usize| rng.branch(number).branch(0).wide();
+        if rows.try_plus_plus_on_gpus(comm, spherical, &point, centroids)? {
+            return Ok(());
+        }
+        let odds = &mut *comm.agree(rows.odds(spherical))?;
+        for (number, centroid) in centroids.chunks_mut(rows.dim).enumerate() {
+            let drawn = self.draw(odds, rng.branch(number), 1)?;
             // If every row is on a centroid already, any will do.
             self.fetch(|_| drawn.first().map_or(0, |&row| row), centroid)?;
-            self.lower(&mut min_distances, centroid, None)?;
+            comm.agree(odds.lower(centroid))?;
         }
         Ok(())
     }
@@ -93,17 +98,15 @@ impl Seeder<'_> {
     pub(super) fn split(
         self,
         rng: KeyedRng,
-        labels: &[u32],
+        engine: &dyn Engine,
         empty: &[usize],
         centroids: &mut [f32],
     ) -> Result<usize> {
         let dim = self.rows.dim;
-        let mut min_distances =
-            self.comm.agree(memory::filled(f32::MAX, self.rows.len, "distances"))?;
-        self.lower(&mut min_distances, centroids, Some(labels))?;
+        let odds = &mut *self.comm.agree(engine.odds(self.spherical, centroids))?;
         let mut filled = 0;
         loop {
-            let drawn = self.draw(&min_distances, rng.branch(filled), empty.len() - filled)?;
+            let drawn = self.draw(odds, rng.branch(filled), empty.len() - filled)?;
             let mut found = self.comm.agree(memory::zeroed(drawn.len() * dim, "new centroids"))?;
             self.fetch(|position| drawn[position], &mut found)?;
             // Equal rows would make a cluster empty again, so another round replaces repeats.
@@ -115,7 +118,7 @@ impl Seeder<'_> {
             if found.is_empty() || filled == empty.len() {
                 return Ok(filled);
             }
-            self.lower(&mut min_distances, &found, None)?;
+            self.comm.agree(odds.lower(&found))?;
         }
     }
 
@@ -180,81 +183,32 @@ impl Seeder<'_> {
         }
     }
 
-    /// Lowers each row's entry to its distance from the nearest of `centroids`, or with `labels`
-    /// from its own.
-    fn lower(
-        self,
-        min_distances: &mut [f32],
-        centroids: &[f32],
-        labels: Option<&[u32]>,
-    ) -> Result<()> {
-        self.comm.agree(self.rows.lower_min_distances(
-            self.spherical,
-            centroids,
-            labels,
-            min_distances,
-        ))
-    }
-
-    /// The global numbers, ascending, of `count` rows drawn with replacement in proportion to
-    /// weight times factor. Empty if that is zero for every row.
-    ///
-    /// Odds are cut to integers, of which the largest has 53 bits, and laid end to end in global
-    /// row order. Where a random point falls among them cannot depend on threads or shards.
-    fn draw(self, factors: &[f32], rng: KeyedRng, count: usize) -> Result<Vec<usize>> {
-        let mass = |i: usize| f64::from(self.rows.weight(i)) * f64::from(factors[i]);
-        let blocks = || parallel::ranges(factors.len(), DRAW_BLOCK);
-        // Numbers that are not negative sort as their bits do.
-        let largest = parallel::fold(
-            blocks(),
-            || Ok(0),
-            |largest, range| {
-                *largest = range.map(|i| mass(i).to_bits()).fold(*largest, u64::max);
-                Ok(())
-            },
-        );
-        let largest = self.comm.share(largest.map(|all| all.into_iter().fold(0, u64::max)))?;
-        let largest = largest.into_iter().fold(0, u64::max);
+    /// The global numbers, ascending, of `count` rows drawn with replacement in proportion to their
+    /// odds. Empty if no row has any.
+    fn draw(self, odds: &mut dyn Odds, rng: KeyedRng, count: usize) -> Result<Vec<usize>> {
+        let largest = self.comm.share(odds.largest())?.into_iter().fold(0, u64::max);
         if largest == 0 {
             return Ok(Vec::new());
         }
-        let scale = power_of_two(52 + 1023 - (largest >> 52) as i32);
-        let odds = |i: usize| u128::from((mass(i) * scale) as u64);
-
-        let prepare = || {
-            let mut sums: Vec<u128> = memory::zeroed(blocks().len(), "random draws")?;
-            parallel::for_each(blocks().zip(&mut sums), |(range, sum)| {
-                *sum = range.map(odds).sum();
-                Ok(())
-            })?;
+        let allocate = || {
             let points: Vec<u128> = memory::with_capacity(count, "random draws")?;
-            Ok((sums, points, memory::zeroed::<i64>(count, "random draws")?))
+            Ok((points, memory::zeroed::<i64>(count, "random draws")?))
         };
-        let prepared = prepare();
-        let own = prepared.as_ref().map(|(sums, ..)| sums.iter().sum::<u128>());
-        let totals = self.comm.share(own.map_err(Error::clone))?;
-        let (sums, mut points, mut drawn) = prepared?;
+        let allocated = allocate();
+        let own = allocated.as_ref().map_err(Error::clone).and_then(|_| odds.total(largest));
+        let totals = self.comm.share(own)?;
+        let (mut points, mut drawn) = allocated?;
         let total = totals.iter().sum();
         points.extend((0..count).map(|draw| rng.branch(draw).below(total)));
         points.sort_unstable();
 
-        let mut passed: u128 = totals[..self.comm.rank()].iter().sum();
-        let mut next = points.partition_point(|&point| point < passed);
-        let located = blocks().zip(sums).try_for_each(|(range, sum)| {
-            if next == count || points[next] >= passed + sum {
-                passed += sum;
-                return Ok(());
-            }
-            for i in range {
-                passed += odds(i);
-                while next < count && points[next] < passed {
-                    drawn[next] = (self.rows.first + i) as i64;
-                    next += 1;
-                }
-            }
-            interrupt::check()
-        });
-        self.comm.agree(located)?;
+        let start: u128 = totals[..self.comm.rank()].iter().sum();
+        let end = start + totals[self.comm.rank()];
+        let points_before = |bound| points.partition_point(|&point| point < bound);
+        let own = points_before(start)..points_before(end);
+        let points = &mut points[own.clone()];
+        points.iter_mut().for_each(|point| *point -= start);
+        self.comm.agree(odds.locate(points, &mut drawn[own]))?;
         self.comm.sum(&mut drawn)?;
         Ok(bytemuck::cast_vec(drawn))
     }

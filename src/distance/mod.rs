@@ -41,5 +41,5 @@ pub(crate) use shortlist::{
     CentroidGroups, Precision, RowBatch, ShortlistCounts, ShortlistScratch, ShortlistSearch, drifts,
 };
 pub(crate) use tiles::{
-    MAX_COLUMNS, TILE_ROWS, TileScratch, TileSearch, median_of_a_few, tile_margins, value_limit,
+    MAX_COLUMNS, TILE_ROWS, TileScratch, TileSearch, tile_margins, value_limit,
 };

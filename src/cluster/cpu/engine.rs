@@ -6,16 +6,19 @@
 
 use std::sync::Mutex;
 
+use super::odds::CpuOdds;
 use super::search::{SearchScratch, block_and_task};
 use super::strategy::SearchStrategy;
-use crate::cluster::engine::Engine;
+use crate::cluster::engine::{Engine, Member};
+use crate::cluster::odds::Odds;
 use crate::cluster::rows::RankRows;
 use crate::cluster::sums::CentroidSums;
 use crate::distance::{Metric, RowBatch};
 use crate::error::{Result, error};
 use crate::host::fork::lock;
 use crate::host::log::fallback;
-use crate::host::{memory, parallel};
+use crate::host::{interrupt, memory, parallel};
+use crate::random::KeyedRng;
 use crate::simd::Line;
 
 /// The label of a row that is in no sum yet.
@@ -175,7 +178,34 @@ impl Engine for CpuEngine<'_> {
         Ok(sums)
     }
 
-    fn labels(&self) -> &[u32] {
-        &self.labels
+    fn labels(&mut self) -> Result<&[u32]> {
+        Ok(&self.labels)
+    }
+
+    fn odds(&self, spherical: bool, centroids: &[f32]) -> Result<Box<dyn Odds + '_>> {
+        let mut odds = CpuOdds::new(self.rows, spherical, f32::MAX)?;
+        odds.lower_by_labels(centroids, Some(&self.labels))?;
+        Ok(Box::new(odds))
+    }
+
+    fn draw_members(&self, rng: KeyedRng, clusters: &[usize]) -> Result<Vec<Member>> {
+        let rows = self.rows;
+        let k = clusters.iter().fold(0, |k, label| k.max(label + 1));
+        let mut position_of = memory::filled(usize::MAX, k, "the clusters")?;
+        for (position, &label) in clusters.iter().enumerate() {
+            position_of[label] = position;
+        }
+        let mut members: Vec<Member> = memory::zeroed(clusters.len(), "the clusters")?;
+        for (i, &label) in self.labels.iter().enumerate() {
+            interrupt::check_at(i)?;
+            if let Some(&position) = position_of.get(label as usize)
+                && let Some(member) = members.get_mut(position)
+                && rows.weight(i) > 0.0
+            {
+                let row = (rows.first + i) as u64;
+                *member = Member { key: rng.at(row), row }.max(*member);
+            }
+        }
+        Ok(members)
     }
 }

@@ -6,7 +6,8 @@
 use std::slice;
 
 use super::arguments::{self, CheckResult, ClusterKernel};
-use super::distribution::{RowChunk, RowDistribution, chunk_rows};
+use super::distribution::{GpuShare, RowChunk, RowDistribution, chunk_rows};
+use super::group::GpuGroup;
 use super::workspace::Workspace;
 use crate::cluster::rows::RankRows;
 use crate::cuda::{Context, Gpu};
@@ -16,14 +17,17 @@ use crate::error::{Result, error};
 /// The bit range of weight times value, or the error for the first value that is refused.
 pub(in crate::cluster) fn check_values(rows: &RankRows, gpus: &[&'static Gpu]) -> Result<BitRange> {
     let distribution = RowDistribution::new(rows, gpus, false)?;
-    let mut workspaces = Vec::new();
-    for share in &distribution.shares {
-        workspaces.push(Workspace::new(share, [size_of::<CheckResult>()], "checking rows")?);
-    }
-    distribution.for_each_chunk(rows, chunk_rows(rows, 1), &mut |context, chunk| {
-        queue(context, chunk, workspaces[chunk.share].1[0])
+    let allocate = |share: &GpuShare| {
+        let bytes = [size_of::<CheckResult>()];
+        let (workspace, [check_result]) = Workspace::new(share.gpu, bytes, "checking rows")?;
+        Ok((workspace, check_result))
+    };
+    let group = GpuGroup::new(distribution.shares.iter().map(allocate), 0)?;
+    distribution.for_each_chunk(rows, chunk_rows(rows, 1), &group, &mut |context, chunk| {
+        queue(context, chunk, group.members[chunk.share].1)
     })?;
-    conclude(rows, workspaces.iter().map(|(workspace, [check_result])| (workspace, *check_result)))
+    group.wait()?;
+    conclude(rows, &group, |&check_result| check_result)
 }
 
 /// Adds what is found in the chunk to the [`CheckResult`] at that address.
@@ -36,15 +40,16 @@ pub(super) fn queue(context: &Context, chunk: &RowChunk, check_result: u64) -> R
 }
 
 /// The result of [`check_values`], from each GPU's result.
-pub(super) fn conclude<'a>(
+pub(super) fn conclude<A>(
     rows: &RankRows,
-    all: impl Iterator<Item = (&'a Workspace, u64)>,
+    group: &GpuGroup<A>,
+    check_result: impl Fn(&A) -> u64,
 ) -> Result<BitRange> {
     let mut range = BitRange::EMPTY;
     let mut refused = 0;
-    for (workspace, address) in all {
+    for (workspace, arrays) in &group.members {
         let mut found = CheckResult::default();
-        workspace.read(address, slice::from_mut(&mut found))?;
+        workspace.read(check_result(arrays), slice::from_mut(&mut found))?;
         let low = BitRange::EMPTY.low - found.depth as i32;
         range = range.join(BitRange { largest: found.largest as u32, low });
         refused = refused.max(found.refused);

@@ -6,7 +6,11 @@
 
 use std::ops::Range;
 
-use super::arguments;
+use bytemuck::Pod;
+
+use super::arguments::{self, RowsArgs};
+use super::group::GpuGroup;
+use super::workspace::STREAMS;
 use crate::cluster::rows::RankRows;
 use crate::cuda::{Context, DeviceMemory, Gpu, Stream};
 use crate::error::Result;
@@ -18,10 +22,8 @@ use crate::table::Form;
 const BLOCK_BYTES: usize = 16 << 20;
 /// The most rows in such a block, whose numbers take more room than very narrow rows do.
 const BLOCK_ROWS: usize = 1 << 20;
-/// A row's weight, label and distance, and another label and distance while seeding.
+/// A row's weight, label and distance, and another distance and a share of the odds while seeding.
 const BYTES_PER_ROW: usize = 20;
-/// The streams on each GPU. One's block is on its way while the other's is worked on.
-pub(super) const STREAMS: usize = 2;
 
 /// Where a kernel finds the rows of a run.
 enum RunLocation {
@@ -39,7 +41,7 @@ enum RunLocation {
     Streamed,
 }
 
-/// Consecutive rows that reach the GPU in one way.
+/// Consecutive rows that reach the GPU in one way. There is at least one.
 struct RowRun {
     rows: Range<usize>,
     /// How many of the share's rows come before it.
@@ -61,13 +63,13 @@ pub(super) struct GpuShare {
 
 /// The shares of all GPUs.
 pub(in crate::cluster) struct RowDistribution {
-    /// None is empty.
+    /// One for each GPU, even if it has no rows.
     pub(super) shares: Vec<GpuShare>,
 }
 
 /// Rows that are ready for the kernels that are queued on `stream`.
 pub(super) struct RowChunk {
-    pub(super) rows: arguments::RowsArgs,
+    pub(super) rows: RowsArgs,
     pub(super) stream: Stream,
     /// Under [`STREAMS`]. The chunks of one stream never run at the same time.
     pub(super) stream_index: usize,
@@ -110,86 +112,125 @@ impl RowDistribution {
         for (share, foreign) in shares.iter_mut().zip(foreign) {
             share.add_foreign_rows(rows, foreign, keep_copies)?;
         }
-        shares.retain(|share| share.len > 0);
         Ok(Self { shares })
     }
 
-    /// Has `queue` queue work on every row, in chunks of at most `most`, and waits for that work.
-    pub(super) fn for_each_chunk(
+    /// Whether some rows have to be sent again in every pass.
+    pub(super) fn streams_rows(&self) -> bool {
+        self.shares.iter().any(GpuShare::streams_rows)
+    }
+
+    /// Each run as one chunk on its GPU's main stream, in the order of the rows. Kernels cannot
+    /// read the values of a run that streams, but can read its weights.
+    pub(super) fn runs<A>(&self, rows: &RankRows, group: &GpuGroup<A>) -> Vec<RowChunk> {
+        let mut chunks = Vec::new();
+        for (number, share) in self.shares.iter().enumerate() {
+            let whole = |run: &RowRun| self.chunk(rows, group, number, run, 0..run.rows.len());
+            chunks.extend(share.runs.iter().map(whole));
+        }
+        chunks.sort_by_key(|chunk| chunk.first);
+        chunks
+    }
+
+    /// The number of chunks that [`Self::runs`] gives.
+    pub(super) fn run_count(&self) -> usize {
+        self.shares.iter().map(|share| share.runs.len()).sum()
+    }
+
+    /// Has `queue` queue work on every row, in chunks of at most `most`. Later work on a GPU's main
+    /// stream comes after all of it. The host waits only for room for rows that stream.
+    pub(super) fn for_each_chunk<A>(
         &self,
         rows: &RankRows,
         most: usize,
+        group: &GpuGroup<A>,
         queue: &mut dyn FnMut(&Context, &RowChunk) -> Result<()>,
     ) -> Result<()> {
         rows.table.ensure_alive()?;
-        let mut progress = Vec::new();
-        for share in &self.shares {
-            let context = share.gpu.enter()?;
-            let streams: [_; STREAMS] = [context.new_stream()?, context.new_stream()?];
-            progress.push((share.chunks(most).enumerate(), streams));
-        }
+        let streaming = self.shares.iter().zip(&group.members);
+        let streaming = streaming.filter(|(share, _)| share.streams_rows());
+        streaming.clone().try_for_each(|(_, (workspace, _))| workspace.fork())?;
+        let mut remaining =
+            Vec::from_iter(self.shares.iter().map(|share| share.chunks(most).enumerate()));
         // The GPUs take turns, so that all have work queued.
         let mut unfinished = true;
         while std::mem::take(&mut unfinished) {
-            for (number, (share, (chunks, streams))) in
-                self.shares.iter().zip(&mut progress).enumerate()
-            {
+            for (number, chunks) in remaining.iter_mut().enumerate() {
                 let Some((turn, (run, part))) = chunks.next() else { continue };
                 unfinished = true;
-                interrupt::check()?;
-                let context = share.gpu.enter()?;
-                let stream_index = turn % STREAMS;
-                let stream = streams[stream_index].get();
-                let offset = run.offset + part.start;
-                let own = run.rows.start + part.start..run.rows.start + part.end;
-                context.wait(stream)?;
+                group.check_interrupt()?;
+                let workspace = &group.members[number].0;
+                let context = workspace.enter()?;
+                let mut chunk = self.chunk(rows, group, number, run, part.clone());
                 let block;
-                let (base, stride, picks) = match &run.location {
-                    &RunLocation::Strided { base, stride } => {
-                        (advance(base, part.start, stride), stride, 0)
-                    }
-                    RunLocation::Indexed { base, stride, picks } => {
-                        (*base, *stride, picks.address + 8 * part.start as u64)
-                    }
-                    RunLocation::Streamed => {
-                        let row_bytes = sent_row_bytes(rows);
-                        block = context.scratch(own.len() * row_bytes, stream)?;
-                        send(&context, rows, own.clone(), block.address, stream)?;
-                        (block.address, row_bytes as isize, 0)
-                    }
-                };
-                let weights =
-                    share.weights.as_ref().map_or(0, |all| all.address + 4 * offset as u64);
-                let rows = arguments::RowsArgs {
-                    base,
-                    stride: stride as i64,
-                    picks,
-                    weights,
-                    count: own.len() as u64,
-                    dim: rows.dim as u64,
-                    type_code: arguments::kernel_type(rows.table.dtype()).1,
-                };
-                let chunk = RowChunk {
-                    rows,
-                    stream,
-                    stream_index,
-                    share: number,
-                    offset,
-                    first: own.start,
-                };
+                if matches!(run.location, RunLocation::Streamed) {
+                    chunk.stream_index = turn % STREAMS;
+                    chunk.stream = workspace.streams[chunk.stream_index].get();
+                    group.wait_for(workspace, chunk.stream)?;
+                    block = context.scratch(part.len() * sent_row_bytes(rows), chunk.stream)?;
+                    chunk.rows.base = block.address;
+                    let own = chunk.first..chunk.first + part.len();
+                    send(&context, rows, own, block.address, chunk.stream)?;
+                }
                 queue(&context, &chunk)?;
             }
         }
-        for (share, (_, streams)) in self.shares.iter().zip(&progress) {
-            let context = share.gpu.enter()?;
-            streams.iter().try_for_each(|stream| context.wait(stream.get()))?;
+        streaming.clone().try_for_each(|(_, (workspace, _))| workspace.join())
+    }
+
+    /// Brings to the host an `array` in which each GPU has four bytes for each of its rows.
+    pub(super) fn download<A, T: Pod>(
+        &self,
+        group: &GpuGroup<A>,
+        array: impl Fn(&A) -> u64,
+        out: &mut [T],
+    ) -> Result<()> {
+        for (share, (workspace, arrays)) in self.shares.iter().zip(&group.members) {
+            for run in &share.runs {
+                workspace
+                    .read(array(arrays) + 4 * run.offset as u64, &mut out[run.rows.clone()])?;
+            }
         }
         Ok(())
     }
+
+    /// A part of a run of the share with this number, on the main stream.
+    fn chunk<A>(
+        &self,
+        rows: &RankRows,
+        group: &GpuGroup<A>,
+        share: usize,
+        run: &RowRun,
+        part: Range<usize>,
+    ) -> RowChunk {
+        let (base, stride, picks) = match &run.location {
+            &RunLocation::Strided { base, stride } => {
+                (advance(base, part.start, stride), stride, 0)
+            }
+            RunLocation::Indexed { base, stride, picks } => {
+                (*base, *stride, picks.address + 8 * part.start as u64)
+            }
+            RunLocation::Streamed => (0, sent_row_bytes(rows) as isize, 0),
+        };
+        let offset = run.offset + part.start;
+        let weights = self.shares[share].weights.as_ref();
+        let rows = RowsArgs {
+            base,
+            stride: stride as i64,
+            picks,
+            weights: weights.map_or(0, |all| all.address + 4 * offset as u64),
+            count: part.len() as u64,
+            dim: rows.dim as u64,
+            type_code: arguments::kernel_type(rows.table.dtype()).1,
+        };
+        let stream = group.members[share].0.stream();
+        let first = run.rows.start + part.start;
+        RowChunk { rows, stream, stream_index: 0, share, offset, first }
+    }
 }
 
-/// The rows that a GPU compares with `k` centroids in some tens of milliseconds, after which an
-/// interrupt is seen.
+/// The rows that a GPU compares with `k` centroids in some tens of milliseconds, after which it can
+/// be stopped.
 pub(super) fn chunk_rows(rows: &RankRows, k: usize) -> usize {
     (1usize << 39).div_ceil(k.max(arguments::TILE).saturating_mul(rows.dim))
 }
@@ -283,6 +324,9 @@ impl GpuShare {
     }
 
     fn push(&mut self, rows: Range<usize>, location: RunLocation) {
+        if rows.is_empty() {
+            return;
+        }
         let offset = self.len;
         self.len += rows.len();
         self.runs.push(RowRun { rows, offset, location });
@@ -361,14 +405,13 @@ impl GpuShare {
         Ok(copy)
     }
 
+    fn streams_rows(&self) -> bool {
+        self.runs.iter().any(|run| matches!(run.location, RunLocation::Streamed))
+    }
+
     /// The numbers of its rows, in its own order.
     fn rows(&self) -> impl Iterator<Item = usize> {
         self.runs.iter().flat_map(|run| run.rows.clone())
-    }
-
-    /// Each run's rows, and the address of its part of an `array` with four bytes for each row.
-    pub(super) fn parts(&self, array: u64) -> impl Iterator<Item = (Range<usize>, u64)> {
-        self.runs.iter().map(move |run| (run.rows.clone(), array + 4 * run.offset as u64))
     }
 
     fn chunks(&self, most: usize) -> impl Iterator<Item = (&RowRun, Range<usize>)> {

@@ -25,9 +25,15 @@ fn expected(metric: Metric, values: &[f32], centroids: &[f32], dim: usize) -> Ve
 
 /// Each row's label and the bits of its distance.
 fn run_pass(engine: &mut CpuEngine, centroids: &[f32]) -> Vec<(u32, u32)> {
-    let mut distances = vec![0.0; engine.labels().len()];
+    let mut distances = vec![0.0; engine.labels().unwrap().len()];
     engine.assign(centroids, Some(&mut distances)).unwrap();
-    engine.labels().iter().zip(distances).map(|(&label, found)| (label, found.to_bits())).collect()
+    engine
+        .labels()
+        .unwrap()
+        .iter()
+        .zip(distances)
+        .map(|(&label, found)| (label, found.to_bits()))
+        .collect()
 }
 
 /// Runs the passes on each instruction set and with each coding.
