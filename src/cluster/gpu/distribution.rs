@@ -22,7 +22,7 @@ use crate::table::Form;
 const BLOCK_BYTES: usize = 16 << 20;
 /// The most rows in such a block, whose numbers take more room than very narrow rows do.
 const BLOCK_ROWS: usize = 1 << 20;
-/// A row's weight, label and distance, and another distance and a share of the odds while seeding.
+/// A row's weight, label and distance, and what seeding adds to those.
 const BYTES_PER_ROW: usize = 20;
 
 /// Where a kernel finds the rows of a run.
@@ -138,8 +138,19 @@ impl RowDistribution {
     }
 
     /// Has `queue` queue work on every row, in chunks of at most `most`. Later work on a GPU's main
-    /// stream comes after all of it. The host waits only for room for rows that stream.
+    /// stream comes after all of it. The host waits only for room for rows that stream. A failure
+    /// calls off what has been queued.
     pub(super) fn for_each_chunk<A>(
+        &self,
+        rows: &RankRows,
+        most: usize,
+        group: &GpuGroup<A>,
+        queue: &mut dyn FnMut(&Context, &RowChunk) -> Result<()>,
+    ) -> Result<()> {
+        self.queue_chunks(rows, most, group, queue).inspect_err(|_| group.call_off())
+    }
+
+    fn queue_chunks<A>(
         &self,
         rows: &RankRows,
         most: usize,
@@ -158,7 +169,7 @@ impl RowDistribution {
             for (number, chunks) in remaining.iter_mut().enumerate() {
                 let Some((turn, (run, part))) = chunks.next() else { continue };
                 unfinished = true;
-                group.check_interrupt()?;
+                interrupt::check()?;
                 let workspace = &group.members[number].0;
                 let context = workspace.enter()?;
                 let mut chunk = self.chunk(rows, group, number, run, part.clone());

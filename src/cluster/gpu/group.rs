@@ -122,8 +122,14 @@ impl<A> GpuGroup<A> {
 
     /// Fails if the call is interrupted, and then calls off the work that is queued.
     pub(super) fn check_interrupt(&self) -> Result<()> {
-        // If that fails, the work only takes longer to end.
-        let call_off = |(workspace, _): &(Workspace, A)| drop(workspace.call_off());
-        interrupt::check().inspect_err(|_| self.members.iter().for_each(call_off))
+        interrupt::check().inspect_err(|_| self.call_off())
+    }
+
+    /// Has the long kernels that are queued do nothing. The group is of no further use.
+    pub(super) fn call_off(&self) {
+        for (workspace, _) in &self.members {
+            // If this fails, the work only takes longer to end.
+            let _ = workspace.call_off();
+        }
     }
 }

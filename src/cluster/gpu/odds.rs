@@ -4,8 +4,6 @@
 //! odds. Slots are in the order of the rows. A GPU fills its own and leaves zeros in the others, so
 //! adding up the GPUs' arrays fills them all.
 
-use std::ops::Range;
-
 use super::arguments::{self, ClusterKernel, DRAW_BLOCK, LocateArgs, LowerArgs, OddsArgs};
 use super::distribution::{GpuShare, RowChunk, RowDistribution, chunk_rows};
 use super::group::GpuGroup;
@@ -47,17 +45,18 @@ impl<'a> GpuOdds<'a> {
         most: usize,
     ) -> Result<Self> {
         // There is a slot even if there are no rows.
-        let slots = 0..distribution.run_count().max(1);
-        Self::with_slots(rows, distribution, spherical, most, slots)
+        let slots = distribution.run_count().max(1);
+        Self::with_slots(rows, distribution, spherical, most, 0, slots)
     }
 
-    /// [`Self::new`] for a rank whose first slot is `slots.start`, of `slots.end` in all.
+    /// [`Self::new`] for a rank whose slots start at `first_slot`, among the `slots` of all ranks.
     pub(super) fn with_slots(
         rows: &'a RankRows,
         distribution: &'a RowDistribution,
         spherical: bool,
         most: usize,
-        Range { start: first_slot, end: slots }: Range<usize>,
+        first_slot: usize,
+        slots: usize,
     ) -> Result<Self> {
         let centroid_words = rows.dim.div_ceil(2);
         let allocate = |share: &GpuShare| {

@@ -38,10 +38,11 @@ pub(in crate::cluster) fn try_plus_plus(
     let Some(runs) = comm.share(Ok(own_runs))?.into_iter().collect::<Option<Vec<_>>>() else {
         return Ok(false);
     };
-    let slots = runs[..comm.rank()].iter().sum()..runs.iter().sum();
+    let first_slot = runs[..comm.rank()].iter().sum();
+    let slots = runs.iter().sum();
     let k = centroids.len() / rows.dim;
     let start = || {
-        let odds = GpuOdds::with_slots(rows, distribution, spherical, k, slots)?;
+        let odds = GpuOdds::with_slots(rows, distribution, spherical, k, first_slot, slots)?;
         let draws = PlusPlus { odds, words: rows.dim.div_ceil(2), k };
         draws.prepare(point)?;
         Ok(draws)
