@@ -10,6 +10,7 @@ from nccl import on_nccl_ranks
 
 ROWS = np.random.default_rng(0).standard_normal((400, 9), "float32")
 IDS = np.random.default_rng(1).integers(400, size=50)
+FIT = {"iterations": 2, "init": "kmeans++"}
 
 
 class UniqueId(ctypes.Structure):
@@ -29,7 +30,7 @@ def cluster_and_exchange(join):
     comm = join()
     for length in (0, 1, 100_003):
         comm.check(length)
-    centroids = rowfeed.kmeans(cuda.Array(ROWS), 5, iterations=2, comm=comm).centroids
+    centroids = rowfeed.kmeans(cuda.Array(ROWS), 5, comm=comm, **FIT).centroids
     store = rowfeed.FeatureStore(ROWS, split_ratio=0.5, device_groups=[[0]])
     tables = {"x": (store, rowfeed.RangeBook([0, len(ROWS)]))}
     out = cuda.filled((len(IDS), 9), "float32")
@@ -40,7 +41,7 @@ def cluster_and_exchange(join):
 
 def test_collectives_clustering_and_an_exchange():
     centroids, rows = on_one_rank(cluster_and_exchange)
-    assert np.array_equal(centroids, rowfeed.kmeans(ROWS, 5, iterations=2).centroids)
+    assert np.array_equal(centroids, rowfeed.kmeans(ROWS, 5, **FIT).centroids)
     assert np.array_equal(rows, ROWS[IDS])
 
 
@@ -68,3 +69,19 @@ def count_calls(join):
 def test_one_rank_does_call_each_collective():
     counts = on_one_rank(count_calls)
     assert all(counts), counts
+
+
+def count_sums(join):
+    comm = join()
+
+    def sums(k, iterations):
+        before = cuda.calls("ncclAllReduce")
+        rowfeed.kmeans(ROWS, k, init="kmeans++", iterations=iterations, device=0, comm=comm)
+        return cuda.calls("ncclAllReduce") - before
+
+    return sums(5, 2) - sums(5, 1), sums(5, 0) - sums(4, 0)
+
+
+@pytest.mark.simulated
+def test_one_rank_sums_over_nccl_once_in_an_iteration_and_three_times_in_a_draw():
+    assert on_one_rank(count_sums) == (1, 3)
