@@ -62,7 +62,21 @@ def cluster():
     assert np.array_equal(found.labels, distances.argmin(1))
 
 
-LAUNCHERS = [gather_at_each_width, decode_one_and_four_values, sort_the_reads_of_host_rows, cluster]
+def cluster_in_two_levels_on_two_gpus():
+    # Far rows start clusters light enough to be evened out.
+    rows = ROWS[:100, :2] ** 5
+    options = {"hierarchical": True, "iterations": 3}
+    found = rowfeed.kmeans(rows, 8, device=list(range(min(cuda.gpu_count(), 2))), **options)
+    assert np.array_equal(found.centroids, rowfeed.kmeans(rows, 8, **options).centroids)
+
+
+LAUNCHERS = [
+    gather_at_each_width,
+    decode_one_and_four_values,
+    sort_the_reads_of_host_rows,
+    cluster,
+    cluster_in_two_levels_on_two_gpus,
+]
 
 
 @pytest.mark.parametrize("launch", LAUNCHERS)
