@@ -22,7 +22,8 @@ pub(super) trait Engine {
     /// Odds by each row's squared distance from the one of `centroids` that its label names.
     fn odds(&self, spherical: bool, centroids: &[f32]) -> Result<Box<dyn Odds + '_>>;
 
-    /// For each of `clusters`, the row with weight that draws the highest key. Zeros if it has none.
+    /// For each of `clusters`, the row with weight that draws the highest key. Zeros if it has
+    /// none.
     fn draw_members(&self, rng: KeyedRng, clusters: &[usize]) -> Result<Vec<Member>>;
 }
 

@@ -1,9 +1,9 @@
 //! The odds of one rank's rows in a random draw. `cpu` and `gpu` implement them, and draw alike.
 //!
 //! A row's *mass* is its weight times a factor, which is usually its squared distance from the
-//! nearest centroid. Its *odds* are that mass cut to an integer, at the scale that gives the largest
-//! mass of all ranks 53 bits. Odds are laid end to end in global row order, so where a random point
-//! falls among them cannot depend on threads, devices or shards.
+//! nearest centroid. Its *odds* are that mass cut to an integer, at the scale that gives the
+//! largest mass of all ranks 53 bits. Odds are laid end to end in global row order, so where a
+//! random point falls among them cannot depend on threads, devices or shards.
 
 use crate::error::Result;
 

@@ -1,7 +1,8 @@
 //! Labels rows and adds them up on GPUs. Each keeps the labels and the sums of its own share.
 //!
 //! A pass copies the centroids from the lead to the other GPUs, and launches the `nearest` and
-//! `objective` kernels on each chunk of rows. Its results stay on the GPUs until they are asked for.
+//! `objective` kernels on each chunk of rows. Its results stay on the GPUs until they are asked
+//! for.
 
 use super::arguments::{self, CheckResult, ClusterKernel, DEPTH, TILE};
 use super::check;

@@ -1,7 +1,7 @@
 //! The GPUs of one rank at work on one job, and the sums and copies between them.
 //!
-//! The first GPU is the *lead*. It adds up the others' arrays and sends them results, all on its own
-//! main stream. Events keep the GPUs in order, so the host never has to wait in between.
+//! The first GPU is the *lead*. It adds up the others' arrays and sends them results, all on its
+//! own main stream. Events keep the GPUs in order, so the host never has to wait in between.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -57,8 +57,8 @@ impl<A> GpuGroup<A> {
         self.others().iter().try_for_each(|(other, _)| self.lead().0.follow(other))
     }
 
-    /// Queues the sum of the `words` that each GPU has at `from` into `totals`, which is on the lead.
-    /// That may be the lead's own `from`.
+    /// Queues the sum of the `words` that each GPU has at `from` into `totals`, which is on the
+    /// lead. That may be the lead's own `from`.
     pub(super) fn add_up(&self, from: impl Fn(&A) -> u64, words: usize, totals: u64) -> Result<()> {
         self.converge()?;
         let (lead, arrays) = self.lead();
@@ -88,7 +88,8 @@ impl<A> GpuGroup<A> {
         context.launch(ClusterKernel::Add.kernel(), blocks, &args, lead.stream())
     }
 
-    /// Queues a copy of the `bytes` that the lead has at `array` to the same array of each other GPU.
+    /// Queues a copy of the `bytes` that the lead has at `array` to the same array of each other
+    /// GPU.
     pub(super) fn broadcast(&self, array: impl Fn(&A) -> u64, bytes: usize) -> Result<()> {
         self.converge()?;
         let (lead, own) = self.lead();

@@ -163,8 +163,8 @@ impl<'a> GpuOdds<'a> {
         })
     }
 
-    /// Has each run look for `count` points, from that with the number `first` on. Its GPU must have
-    /// all totals. `output` says where the results go.
+    /// Has each run look for `count` points, from that with the number `first` on. Its GPU must
+    /// have all totals. `output` says where the results go.
     pub(super) fn queue_locate(
         &self,
         first: usize,

@@ -1,8 +1,8 @@
 //! Moves the centroids without bringing them, or their sums, to the host.
 //!
-//! The host waits twice in an update. First it waits for the pass. Then the lead adds up the sums of
-//! all GPUs and ranks and rounds them to centroids, and the host waits for a *report*: the clusters'
-//! weights, the objective, and whether a centroid has moved.
+//! The host waits twice in an update. First it waits for the pass. Then the lead adds up the sums
+//! of all GPUs and ranks and rounds them to centroids, and the host waits for a *report*: the
+//! clusters' weights, the objective, and whether a centroid has moved.
 
 use std::mem;
 use std::sync::atomic::{AtomicU64, Ordering};
