@@ -368,6 +368,11 @@ typedef struct rowfeed_gather_options {
    * A value that the result's dtype has, or for a float can be rounded to. The default is 0.
    */
   double missing;
+  /**
+   * The most streaming multiprocessors that a gather into a GPU occupies, so that slow reads over
+   * PCIe leave the others to training. The default, 0, is all of them. The host ignores it.
+   */
+  uint64_t max_sms;
 } rowfeed_gather_options;
 
 /**
@@ -558,6 +563,12 @@ typedef struct rowfeed_store_options {
    * a store take row numbers, which rowfeed_store_find_strings gives.
    */
   const struct rowfeed_strings *string_ids;
+  /**
+   * Unless it is 0, the default, rows that are on GPUs are not kept on the host as well. Reading
+   * them then needs CUDA, and in an importer a live exporter. With a share on GPUs, the other
+   * rows that are in host memory are copied, so that the memory which they came from can be freed.
+   */
+  int64_t no_host_copy;
 } rowfeed_store_options;
 
 /**
@@ -628,6 +639,10 @@ typedef struct rowfeed_store_stats {
    * Rows that it has read from a file instead, whether or not the kernel had that page in memory.
    */
   uint64_t disk_hits;
+  /**
+   * Bytes of rows that are on GPUs and not on the host. Only no_host_copy gives any.
+   */
+  uint64_t gpu_only_bytes;
 } rowfeed_store_stats;
 
 /**
@@ -1803,8 +1818,8 @@ rowfeed_status rowfeed_store_options_init(struct rowfeed_store_options *options,
 
 /**
  * Makes a store over the rows of `tensor`, without a copy unless it compresses them, or they are
- * a compressed store's. Shards on GPUs also get a copy on the host, so that a lookup into host
- * memory never needs CUDA.
+ * a compressed store's. Unless `options` has no_host_copy, shards on GPUs also get a copy on the
+ * host, so that a lookup into host memory never needs CUDA.
  */
 rowfeed_status rowfeed_store_new(const struct rowfeed_tensor *tensor,
                                  const struct rowfeed_store_options *options,

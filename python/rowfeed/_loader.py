@@ -69,6 +69,7 @@ class Loader:
       batch. Without one, rows are on the host: PyTorch tensors for PyTorch ids, and otherwise NumPy
       arrays. Ids are always int64, on the host.
     - `dtype`, `missing`: as for `gather`. Each is one for all tables, or a dict with their keys.
+    - `max_sms`: the most multiprocessors of the GPU that a batch's gather takes from training.
     - `timeout`: the seconds within which other ranks must answer.
 
     An error is raised at the batch that caused it. A batch stays valid for as long as it is held.
@@ -83,6 +84,7 @@ class Loader:
         dtype: Any = None,
         missing: Any = None,
         device: Any = None,
+        max_sms: int | None = None,
         timeout: float | None = TIMEOUT,
     ) -> None:
         if isinstance(tables, PartitionedStore):
@@ -92,7 +94,8 @@ class Loader:
         if not listed:
             raise ArgumentError("there are no tables; pass at least one")
         listed = [table if isinstance(table, Columns) else Columns(table) for table in listed]
-        options = list(options_by_name(keys or [None], dtype, missing, keys or []).values())
+        by_key = options_by_name(keys or [None], dtype, missing, keys or [], max_sms)
+        options = list(by_key.values())
         ahead = integer(ahead, "ahead", 32)
         gpu = _cuda.ordinal(device)
         self._settings = _Settings(

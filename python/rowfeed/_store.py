@@ -84,7 +84,8 @@ class FeatureStore(Table):
     A share of the rows, set by `split_ratio` or `gpu_bytes`, is also kept on GPUs: the first rows,
     or those with the highest `hotness`. It is split over the GPUs of each of the `device_groups`,
     which by default follow peer access, or under torchrun are this rank's own GPU. `device` is the
-    GPU that lookups by PyTorch ids go to.
+    GPU that lookups by PyTorch ids go to. With `host_copy=False`, rows that are on GPUs are not
+    kept on the host as well, so reading them needs CUDA.
 
     Of the rows that are in files, `host_bytes` are also held in shared memory, again the first or
     the hottest. Workers that import the store share them. The rest are read as they are looked up.
@@ -105,6 +106,7 @@ class FeatureStore(Table):
         split_ratio: float = 0.0,
         gpu_bytes: int | None = None,
         host_bytes: int | None = None,
+        host_copy: bool = True,
         device_groups: Sequence[Sequence[int]] | None = None,
         device: int | None = None,
         storage: str | None = None,
@@ -113,6 +115,8 @@ class FeatureStore(Table):
     ) -> None:
         if not isinstance(split_ratio, Real):
             raise DTypeError(f"split_ratio is {split_ratio!r}, but must be a number")
+        if not isinstance(host_copy, (bool, np.bool_)):
+            raise DTypeError(f"host_copy is {host_copy!r}, but must be True or False")
         gpu_budget = _byte_count(gpu_bytes, "gpu_bytes")
         host_budget = _byte_count(host_bytes, "host_bytes")
         gpu = _cuda.ordinal(device)
@@ -120,6 +124,7 @@ class FeatureStore(Table):
         code = storage_code(storage)
         # GPUs read a copy anyway. Made now, it spares them a second tier if PyTorch moves `rows`.
         for_gpus = (split_ratio or gpu_budget or gpu is not None) and storage is None
+        for_gpus = for_gpus and (host_copy or not (split_ratio or gpu_budget))
         copy = bool(for_gpus and _arrays.is_torch(rows) and rows.is_cpu and not rows.is_pinned())
         if id2index is not None or ids is not None:
             rows = _without_labels(rows, name, ids)
@@ -145,6 +150,7 @@ class FeatureStore(Table):
             settings.split_ratio = float(split_ratio)
             settings.gpu_bytes = gpu_budget
             settings.host_bytes = host_budget
+            settings.no_host_copy = not host_copy
             settings.group_devices = group_devices
             settings.group_sizes = group_sizes
             settings.group_count = len(group_sizes)
@@ -162,9 +168,12 @@ class FeatureStore(Table):
             return made[-1]
 
         self._adopt(Handle(make, lenders), gpu)
-        if self.storage:  # it no longer reads `rows`, so let them go
-            compressed = self._handle.get()
-            self._handle = Handle(lambda: compressed)
+        has_moved_rows = not host_copy and not self.stats()["borrowed_bytes"]
+        if has_moved_rows and split_ratio < 1:  # the other rows of a GPU array stay where they are
+            has_moved_rows = not _has_gpu_array(lenders.arrays)
+        if has_moved_rows or self.storage:
+            own = self._handle.get()  # it no longer reads `rows`, so let them go
+            self._handle = Handle(lambda: own)
 
     def _adopt(self: T, handle: Handle, device: int | None = None) -> T:
         super()._adopt(handle, device)
@@ -262,6 +271,15 @@ class FeatureStore(Table):
         stats = result("store_stats", lib.rowfeed_store_get_stats, self._handle.get())
         fields = [field for field, _ in ffi.typeof(stats).item.fields if field != "struct_size"]
         return {field: getattr(stats, field) for field in fields}
+
+
+def _has_gpu_array(lender: Any) -> bool:
+    """Whether any of a table's `Lenders.arrays` is on a GPU."""
+    if isinstance(lender, (list, tuple)):
+        return any(map(_has_gpu_array, lender))
+    if isinstance(lender, View):
+        return lender.gpu is not None
+    return _arrays.is_torch(lender) and bool(lender.is_cuda)
 
 
 def _wanted_strings(ids: Any) -> Strings:
