@@ -204,7 +204,9 @@ def kmeans(repeats: int) -> harness.Table:
 WORKLOADS = {"gather": gather, "tiers": tiers, "kmeans": kmeans}
 
 
-def run(settings: harness.Settings) -> Iterator[harness.Table]:
+def run_on_gpu(
+    workloads: Mapping[str, Callable[[int], harness.Table]], settings: harness.Settings
+) -> Iterator[harness.Table]:
     if not REHEARSAL and not torch.cuda.is_available():
         print("PyTorch sees no GPU, so the GPU benchmarks did not run.\n")
         return
@@ -214,7 +216,11 @@ def run(settings: harness.Settings) -> Iterator[harness.Table]:
     torch.set_num_threads(settings.threads)
     torch.manual_seed(0)
     for name in settings.workloads:
-        yield WORKLOADS[name](settings.repeats)
+        yield workloads[name](settings.repeats)
+
+
+def run(settings: harness.Settings) -> Iterator[harness.Table]:
+    return run_on_gpu(WORKLOADS, settings)
 
 
 if __name__ == "__main__":

@@ -83,6 +83,27 @@ TEST(an_imported_store_serves_its_hot_rows_from_the_gpu) {
   CHECK(store.stats().gpu_hits == 2 && store.stats().pinned_hits == 1);
 }
 
+TEST(a_store_without_a_host_copy_outlives_its_source_and_takes_a_capped_gather) {
+  Values values(100);
+  std::iota(values.begin(), values.end(), 0.0F);
+  rowfeed::StoreOptions options;
+  options.split_ratio = 0.9;
+  options.device = 0;
+  options.no_host_copy = 1;
+  const rowfeed::Store store(rowfeed::Tensor::borrow(rowfeed::Array(values)), options);
+  values.assign(100, -1);
+  CHECK(store.stats().gpu_only_bytes == 360 && store.stats().shared_bytes == 40);
+
+  Values on_host(3);
+  store.gather(Ids{90, 89, 1}, on_host);
+  CHECK(on_host == Values{90, 89, 1});
+  rowfeed::GatherOptions capped;
+  capped.max_sms = 1;
+  const OnGpu<float> out(Values(3));
+  store.lookup(Ids{90, 89, 1}, capped, out.array());
+  CHECK(out.read() == on_host);
+}
+
 TEST(clustering_on_a_gpu_gives_what_the_cpu_gives) {
   const Values values{0, 1, 1, 0, 9, 8, 8, 9, 0, 0};
   const rowfeed::Tensor host{rowfeed::Array(values.data(), {5, 2})};

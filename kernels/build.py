@@ -1,7 +1,7 @@
 """Compiles each CUDA source to the PTX that is committed beside it.
 
     python kernels/build.py            write the PTX
-    python kernels/build.py --check    fail if it is stale, does not assemble, or spills
+    python kernels/build.py --check    fail if it is stale, does not assemble, or uses local memory
 
 Neither needs a GPU or a CUDA toolkit: the compilers come from NVIDIA's wheels.
 """
@@ -15,7 +15,8 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-FOLDERS = [ROOT / "kernels", ROOT / "tests/cuda_sim/kernels"]
+TEST_KERNELS = ROOT / "tests/cuda_sim/kernels"
+FOLDERS = [ROOT / "kernels", TEST_KERNELS]
 # An old NVRTC writes PTX that old drivers load; a new ptxas knows the new GPUs.
 NVRTC = "nvidia-cuda-nvrtc-cu12==12.0.140"
 PTXAS = "nvidia-cuda-nvcc==13.0.88"
@@ -86,6 +87,9 @@ def assemble(ptx: Path, architecture: str) -> int:
     """Returns the most registers that a kernel of the file uses on this architecture."""
     ptxas = wheel(PTXAS) / "nvidia/cu13/bin/ptxas"
     flags = [f"--gpu-name={architecture}", "--verbose", "--warn-on-spills", "--warning-as-error"]
+    # The simulated driver's own kernels use local memory on purpose.
+    if ptx.resolve().parent != TEST_KERNELS:
+        flags.append("--warn-on-local-memory-usage")
     with tempfile.NamedTemporaryFile() as cubin:
         done = subprocess.run(
             [ptxas, *flags, "-o", cubin.name, ptx], capture_output=True, text=True

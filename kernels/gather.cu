@@ -30,6 +30,7 @@ struct GatherArguments {
   Fault* fault;  // unless the ids are known to be good, or may be absent
   u64* hits;     // for each tier, if wanted
   Decoding codec;
+  u64 max_sms;  // for the launch alone
 };
 
 // Moves rows as they are. The movers in decode.cuh have the same members.
@@ -133,18 +134,17 @@ __device__ void copy(const GatherArguments& args) {
   gather(args, Copy<Unit>{args.table.row_bytes});
 }
 
+// A gather that is capped to some multiprocessors has the largest blocks.
+#define KERNEL extern "C" __global__ void __launch_bounds__(1024)
+
 // One for each alignment that all the addresses and the row size may have in common.
-extern "C" __global__ void gather_1(const GatherArguments args) { copy<u8>(args); }
-extern "C" __global__ void gather_2(const GatherArguments args) { copy<u16>(args); }
-extern "C" __global__ void gather_4(const GatherArguments args) { copy<u32>(args); }
-extern "C" __global__ void gather_8(const GatherArguments args) { copy<uint2>(args); }
-extern "C" __global__ void gather_16(const GatherArguments args) { copy<uint4>(args); }
-extern "C" __global__ void decode_1(const GatherArguments args) {
-  gather(args, DecodeOne{args.codec});
-}
-extern "C" __global__ void decode_4(const GatherArguments args) {
-  gather(args, DecodeFour{{args.codec}});
-}
-extern "C" __global__ void decode_4_floats(const GatherArguments args) {
+KERNEL gather_1(const GatherArguments args) { copy<u8>(args); }
+KERNEL gather_2(const GatherArguments args) { copy<u16>(args); }
+KERNEL gather_4(const GatherArguments args) { copy<u32>(args); }
+KERNEL gather_8(const GatherArguments args) { copy<uint2>(args); }
+KERNEL gather_16(const GatherArguments args) { copy<uint4>(args); }
+KERNEL decode_1(const GatherArguments args) { gather(args, DecodeOne{args.codec}); }
+KERNEL decode_4(const GatherArguments args) { gather(args, DecodeFour{{args.codec}}); }
+KERNEL decode_4_floats(const GatherArguments args) {
   gather(args, DecodeFourFloats{{{args.codec}}});
 }

@@ -6,6 +6,7 @@ ones if the program has started PyTorch's CUDA. Only a result on a GPU needs PyT
 
 import contextlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from . import _in_flight
@@ -33,12 +34,19 @@ def _torch_cuda() -> Any:
     return torch.cuda if torch is not None and torch.cuda.is_initialized() else None
 
 
+def current_stream_getter(cuda: Any) -> Callable[[int], int]:
+    """A function from a GPU to the handle of the current stream of `torch.cuda` there."""
+    # Triton and Inductor use this one too. The public way makes a Stream, which takes microseconds.
+    raw = getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", None)
+    return raw or (lambda gpu: int(cuda.current_stream(gpu).cuda_stream))
+
+
 def stream_number(stream: Any, gpu: int | None) -> int:
     """A stream's handle: by default PyTorch's current one on that GPU, else CUDA's default."""
     if stream is None:
         if gpu is None or (cuda := _torch_cuda()) is None:
             return 0
-        stream = cuda.current_stream(gpu)
+        return current_stream_getter(cuda)(gpu)
     return integer(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)), "stream")
 
 

@@ -1,4 +1,4 @@
-"""The options that any lookup takes: `dtype` and `missing`."""
+"""The options that any lookup takes: `dtype`, `missing` and `max_sms`."""
 
 import numbers
 from collections.abc import Collection, Iterable, Mapping
@@ -8,7 +8,7 @@ import numpy as np
 
 from . import _dtypes
 from ._errors import ArgumentError, DTypeError
-from ._library import CData, ffi, options
+from ._library import CData, ffi, integer, options
 
 
 class GatherOptions(NamedTuple):
@@ -19,10 +19,14 @@ class GatherOptions(NamedTuple):
 _DEFAULTS = GatherOptions(ffi.NULL, None)
 
 
-def gather_options(dtype: Any, missing: Any) -> GatherOptions:
-    if dtype is None and missing is None:
+def gather_options(dtype: Any, missing: Any, max_sms: int | None = None) -> GatherOptions:
+    if dtype is None and missing is None and max_sms is None:
         return _DEFAULTS
     struct = options("gather")
+    if max_sms is not None:
+        if integer(max_sms, "max_sms") < 1:
+            raise ArgumentError(f"max_sms is {max_sms}, but must be at least 1, or None for all")
+        struct.max_sms = int(max_sms)
     if missing is not None:
         struct.fill_missing = True
         struct.missing = _exact_float(missing)
@@ -33,9 +37,13 @@ def gather_options(dtype: Any, missing: Any) -> GatherOptions:
 
 
 def options_by_name(
-    names: Iterable[Any], dtype: Any, missing: Any, known: Collection[Any]
+    names: Iterable[Any],
+    dtype: Any,
+    missing: Any,
+    known: Collection[Any],
+    max_sms: int | None = None,
 ) -> dict[Any, GatherOptions]:
-    """The options of several tables. Each is one value for all, or a dict with `known` names."""
+    """The options of several tables. `dtype` and `missing` may be dicts with `known` names."""
     for option, values in (("dtype", dtype), ("missing", missing)):
         for name in values if isinstance(values, Mapping) else ():
             if name not in known:
@@ -44,7 +52,10 @@ def options_by_name(
     def value_of(values: Any, name: Any) -> Any:
         return values.get(name) if isinstance(values, Mapping) else values
 
-    return {name: gather_options(value_of(dtype, name), value_of(missing, name)) for name in names}
+    return {
+        name: gather_options(value_of(dtype, name), value_of(missing, name), max_sms)
+        for name in names
+    }
 
 
 def _exact_float(missing: Any) -> float:

@@ -1,11 +1,13 @@
 """What tensors and stores have in common: lookups, IPC handles and pickles.
 
 The C functions of the two differ only in their names, so a subclass just sets `_kind`. `gather` is
-the general lookup. `table[ids]` first tries a shorter path, for a few ids on the host.
+the general lookup. `table[ids]` first tries a shorter path for a few ids on the host, and `gather`
+one for PyTorch's tensors on a GPU.
 """
 
 import contextlib
 import math
+import sys
 import threading
 import types
 from collections.abc import Callable, Collection, Sequence
@@ -19,17 +21,13 @@ from ._arrays import Array, View
 from ._errors import ArgumentError, DTypeError, Error
 from ._fetch import FetchFuture
 from ._fetch_output import FetchOutput
-from ._gather_options import gather_options
+from ._gather_options import GatherOptions, gather_options
 from ._handle import Handle, Lenders
 from ._library import CData, call, check, create, ffi, integer, lib, listed, options, owned, result
-from ._quick_gather import QuickGather, quick_gather
+from ._quick_gather import QuickGather, QuickGpuGather, interruptible_from, quick_gather
 
 T = TypeVar("T", bound="Table")
 
-# A gather smaller than this ends too soon for Ctrl-C to be worth a microsecond.
-_INTERRUPTIBLE_BYTES = 16 << 20
-# A narrower row takes as long as one of this size, a cache line.
-_LEAST_ROW_BYTES = 64
 # Finding the PyTorch tensor that holds one id takes as long as a look at this many tensors.
 _TENSORS_PER_ID = 4
 
@@ -44,8 +42,10 @@ class Table(_arrays.TableBase):
         "_gpus",
         "_handle",
         "_has_string_ids",
+        "_interruptible_from",
         "_lookup",
         "_quick",
+        "_quick_on_gpus",
         "_row_bytes",
         "_thread",
         "shape",
@@ -73,9 +73,11 @@ class Table(_arrays.TableBase):
         self.shape = tuple(ffi.unpack(layout.shape, layout.ndim))
         self._dtype = _dtypes.name_of(layout.dtype)
         self._row_bytes: int = layout.row_bytes
+        self._interruptible_from = interruptible_from(layout.row_bytes)
         self._lookup = self._function("lookup")
         self._has_string_ids = False
         self._quick: dict[type, QuickGather | None] = {}
+        self._quick_on_gpus: dict[tuple[object, ...], QuickGpuGather] = {}
         self._find_tensors: Callable[[Array], Collection[int]] | None = None
         return self
 
@@ -152,13 +154,15 @@ class Table(_arrays.TableBase):
         missing: float | None = None,
         device: Any = None,
         stream: Any = None,
+        max_sms: int | None = None,
     ) -> Array:
         """The rows of `ids`, with the shape of `ids` followed by that of a row.
 
         The result is `out` if that is given. Otherwise it is on `device`, a GPU or "cpu". Without
         one, PyTorch ids give a PyTorch tensor, on their GPU or else on the table's, and other ids
         give a NumPy array. Work on a GPU is queued on `stream`, by default PyTorch's current one.
-        As under `torch.cuda.stream`, that stream waits for no other.
+        As under `torch.cuda.stream`, that stream waits for no other. `max_sms` is the most
+        multiprocessors that the work occupies.
 
         `out` may be some columns of a wider array. `dtype` converts between float types as the rows
         are copied. With `missing`, an id that has no row gets one that is filled with that value.
@@ -166,7 +170,10 @@ class Table(_arrays.TableBase):
         Otherwise a bad id raises IndexError and leaves `out` as it was, unless both are on a GPU:
         then its row is zeros, and `check` raises, or else the first gather after that one has run.
         """
-        settings = gather_options(dtype, missing)
+        settings = gather_options(dtype, missing, max_sms)
+        is_steady = self._gpus and device is None and stream is None
+        if is_steady and (rows := self._gather_quickly(ids, settings, out)) is not None:
+            return rows
         view = self._integer_ids(ids, stream, missing)
         shape = view.shape
         ids_gpu = view.gpu
@@ -179,16 +186,14 @@ class Table(_arrays.TableBase):
             target = _arrays.output(out, "out", stream)
             gpu = target.gpu
         if gpu is not None:
-            for gpus in (self._gpus, vars(self._thread).setdefault("gpus", {})):
-                gpus.pop(gpu, None)
-                gpus[gpu] = None
+            self._note_gpu(gpu)
         queue = _cuda.stream_handle(stream, ids_gpu if gpu is None else gpu)
         # The first gather by a GPU copies every borrowed shard, so it touches them all.
         on_host = gpu is None and ids_gpu is None
         touched = self._touched(ids) if may_skip_shards and on_host and missing is None else None
         arrays = view.pointer, settings.pointer, target.pointer
         try:
-            if math.prod(shape) * max(self._row_bytes, _LEAST_ROW_BYTES) < _INTERRUPTIBLE_BYTES:
+            if math.prod(shape) < self._interruptible_from:
                 self._handle.use(lambda table: check(self._lookup(table, *arrays, queue)), touched)
             else:
                 self._handle.use(lambda table: call(self._lookup, table, *arrays, queue), touched)
@@ -200,6 +205,40 @@ class Table(_arrays.TableBase):
         if gpu is not None:
             _arrays.keep_until_done((view, target), gpu, stream)
         return out
+
+    def _gather_quickly(self, ids: Array, settings: GatherOptions, out: Array) -> Array | None:
+        """The result, if it is a PyTorch tensor on a GPU that has been gathered to before."""
+        torch = sys.modules.get("torch")
+        if torch is None or type(ids) is not torch.Tensor or self._has_string_ids:
+            return None
+        ids_gpu = ids.get_device() if ids.is_cuda else None
+        if out is None:
+            gpu = self.device if ids_gpu is None else ids_gpu
+        else:
+            gpu = out.get_device() if type(out) is torch.Tensor and out.is_cuda else None
+        if gpu is None or gpu not in self._gpus:
+            return None
+        if ids_gpu is None and not ids.is_cpu:
+            return None
+        kind = ids_gpu, ids.dtype, gpu, settings.dtype
+        quick = self._quick_on_gpus.get(kind)
+        if quick is None:
+            if ids.dtype not in (torch.int64, torch.int32):
+                return None
+            dtype = settings.dtype or self._dtype
+            quick = QuickGpuGather(self._lookup, self.shape[1:], dtype, ids, gpu)
+            self._quick_on_gpus[kind] = quick
+        if len(self._gpus) > 1 or not hasattr(self._thread, "gpus"):
+            self._note_gpu(gpu)
+        table = self._handle.get()
+        rows = quick.run(table, ids, settings.pointer, out)
+        return rows if self._handle.get() is table else None
+
+    def _note_gpu(self, gpu: int) -> None:
+        """Makes it the latest that has been gathered to, by this thread and by any."""
+        for gpus in (self._gpus, vars(self._thread).setdefault("gpus", {})):
+            gpus.pop(gpu, None)
+            gpus[gpu] = None
 
     def _room_for(
         self, ids: View, dtype: str | None, device: Any, stream: Any
@@ -231,13 +270,14 @@ class Table(_arrays.TableBase):
         missing: float | None = None,
         device: Any = None,
         stream: Any = None,
+        max_sms: int | None = None,
     ) -> Future[Array]:
         """`gather` in the background, as a future like that of `PartitionedStore.fetch`.
 
         A bad id raises IndexError now. Cancelling the future, or dropping it, leaves `out` as it
         was. `out` is filled at some time before the future is done, so give each its own.
         """
-        settings = gather_options(dtype, missing)
+        settings = gather_options(dtype, missing, max_sms)
         view = self._integer_ids(ids, stream, missing)
         given = out is not None
         if not given:

@@ -1,5 +1,7 @@
 //! The options of one lookup, in any kind of table.
 
+use std::num::NonZero;
+
 use super::array::rowfeed_dtype;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
@@ -21,6 +23,9 @@ pub struct rowfeed_gather_options {
     pub fill_missing: i32,
     /// A value that the result's dtype has, or for a float can be rounded to. The default is 0.
     pub missing: f64,
+    /// The most streaming multiprocessors that a gather into a GPU occupies, so that slow reads over
+    /// PCIe leave the others to training. The default, 0, is all of them. The host ignores it.
+    pub max_sms: u64,
 }
 
 // SAFETY: numbers, without padding.
@@ -32,6 +37,7 @@ impl Options for rowfeed_gather_options {
         dtype: rowfeed_dtype { code: 0, bits: 0, lanes: 0 },
         fill_missing: 0,
         missing: 0.0,
+        max_sms: 0,
     };
 }
 
@@ -40,6 +46,7 @@ pub(super) unsafe fn read(options: *const rowfeed_gather_options) -> Result<Gath
     Ok(GatherOptions {
         dtype: (options.dtype.bits != 0).then(|| options.dtype.parse()).transpose()?,
         missing: (options.fill_missing != 0).then_some(options.missing),
+        max_sms: NonZero::new(options.max_sms as usize),
     })
 }
 

@@ -87,6 +87,10 @@ pub struct rowfeed_store_options {
     /// In place of ids, a string for each row: each of at most 1 MiB, and none twice. Gathers from such
     /// a store take row numbers, which rowfeed_store_find_strings gives.
     pub string_ids: *const rowfeed_strings,
+    /// Unless it is 0, the default, rows that are on GPUs are not kept on the host as well. Reading
+    /// them then needs CUDA, and in an importer a live exporter. With a share on GPUs, the other
+    /// rows that are in host memory are copied, so that the memory which they came from can be freed.
+    pub no_host_copy: i64,
 }
 
 // SAFETY: integers and pointers, without padding.
@@ -108,6 +112,7 @@ impl Options for rowfeed_store_options {
         ids_from: null(),
         host_bytes: 0,
         string_ids: null(),
+        no_host_copy: 0,
     };
 }
 
@@ -144,6 +149,7 @@ unsafe fn make(
         hotness,
         groups: read_groups(&options)?,
         device: (options.device != -1).then_some(options.device),
+        no_host_copy: options.no_host_copy != 0,
     };
     let storage = read_storage(options.storage)?;
     let ids_from = handle::optional(options.ids_from, "ids_from")?.map(|other| &other.0);
@@ -187,6 +193,8 @@ pub struct rowfeed_store_stats {
     pub cache_hits: u64,
     /// Rows that it has read from a file instead, whether or not the kernel had that page in memory.
     pub disk_hits: u64,
+    /// Bytes of rows that are on GPUs and not on the host. Only no_host_copy gives any.
+    pub gpu_only_bytes: u64,
 }
 
 // SAFETY: integers, without padding.
@@ -202,8 +210,8 @@ pub unsafe extern "C" fn rowfeed_store_options_init(
 }
 
 /// Makes a store over the rows of `tensor`, without a copy unless it compresses them, or they are
-/// a compressed store's. Shards on GPUs also get a copy on the host, so that a lookup into host
-/// memory never needs CUDA.
+/// a compressed store's. Unless `options` has no_host_copy, shards on GPUs also get a copy on the
+/// host, so that a lookup into host memory never needs CUDA.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_store_new(
     tensor: *const rowfeed_tensor,
@@ -343,6 +351,7 @@ pub unsafe extern "C" fn rowfeed_store_get_stats(
             cache_bytes: found.cache_bytes as u64,
             cache_hits: found.cache_hits,
             disk_hits: found.disk_hits,
+            gpu_only_bytes: found.gpu_only_bytes as u64,
         };
         sized::write(stats, "stats", value)
     })

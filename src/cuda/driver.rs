@@ -19,8 +19,8 @@ use crate::host::fork::Process;
 
 /// Only the versioned name: `libcuda.so` may be a toolkit's stub.
 const LIBRARY: &str = "libcuda.so.1";
-const FORKED: &str = "CUDA cannot be used in a child forked after it started; look rows up into host \
-                      memory there, or start the child by spawn";
+const FORKED: &str = "CUDA cannot be used in a child forked after it started; start the child by \
+                      spawn, or there look up only rows that are on the host, into host memory";
 
 pub(super) const SUCCESS: Status = CUresult::CUDA_SUCCESS as Status;
 const OUT_OF_MEMORY: Status = CUresult::CUDA_ERROR_OUT_OF_MEMORY as Status;

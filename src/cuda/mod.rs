@@ -9,6 +9,7 @@
 //! The files, each using only those before it:
 //!
 //! - `entry_points`: opens one of NVIDIA's libraries and finds its functions.
+//! - `nvtx`: named ranges for a profiler. It needs no driver.
 //! - `driver`: the driver's functions, and the `cuda!` macro that calls them.
 //! - `device`: what can be asked about the GPUs without making a context.
 //! - `context`: a GPU's primary context, and the guard that makes it current.
@@ -33,6 +34,7 @@ mod gpu;
 pub(crate) mod ipc;
 mod kernel;
 mod memory;
+mod nvtx;
 pub(crate) mod pinning;
 mod pool;
 mod recorded_event;
@@ -42,5 +44,6 @@ pub(crate) use device::peer_groups;
 pub(crate) use gpu::{Context, Gpu};
 pub(crate) use kernel::Kernel;
 pub(crate) use memory::{DeviceMemory, PinnedMemory};
+pub(crate) use nvtx::NvtxRange;
 pub(crate) use recorded_event::RecordedEvent;
 pub(crate) use stream::{Event, OwnStream, Stream};

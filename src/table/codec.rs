@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use super::shards::{Shards, row_bytes};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
-use crate::host::mapped_file::Access;
 use crate::simd::SCALE_BYTES;
 pub(crate) use crate::simd::Storage;
 
@@ -93,7 +92,7 @@ impl Codec {
         })?;
         let codec = Self::new(storage, dtype, &[&[encoded.len()], &row_shape[..]].concat());
         let fits = |codec: &Self| {
-            encoded.plain(Access::Sequential).is_some()
+            encoded.unconverted.is_none()
                 && encoded.dtype() == storage.element()
                 && encoded.shape() == codec.encoded_shape(encoded.len())
         };

@@ -3,6 +3,8 @@
 //! Decoding a compressed row and converting a plain one are the same work. So a [`RowFormat`] says
 //! both at once, for the host's loop and for a GPU's kernel.
 
+use std::num::NonZero;
+
 use half::{bf16, f16};
 
 use super::codec::{Codec, FLOATS, Storage};
@@ -20,6 +22,8 @@ pub(crate) struct GatherOptions {
     pub(crate) dtype: Option<DType>,
     /// Each value in the row of an absent id. Without it, such an id is an error.
     pub(crate) missing: Option<f64>,
+    /// The most multiprocessors that a gather on a GPU occupies.
+    pub(crate) max_sms: Option<NonZero<usize>>,
 }
 
 /// The values of a stored row.
@@ -41,12 +45,14 @@ pub(crate) struct RowFormat {
     /// In a row.
     pub(super) values: usize,
     pub(super) fill: Option<Fill>,
+    /// It changes no byte, but goes wherever the format does.
+    pub(super) max_sms: Option<NonZero<usize>>,
 }
 
 impl RowFormat {
     /// Rows that are copied as they are.
     pub(super) fn plain(dtype: DType, values: usize) -> Self {
-        Self { stored: StoredValues::Plain(dtype), dtype, values, fill: None }
+        Self { stored: StoredValues::Plain(dtype), dtype, values, fill: None, max_sms: None }
     }
 
     /// The same for rows of that size, whatever they hold.
@@ -75,6 +81,7 @@ impl RowFormat {
             self.dtype = dtype;
         }
         self.fill = options.missing.map(|value| fill(self.dtype, value)).transpose()?;
+        self.max_sms = options.max_sms;
         Ok(self)
     }
 

@@ -13,8 +13,8 @@ use super::format::{ABSENT, GatherOptions, RowFormat};
 use super::id_map::{check_row_number, check_row_numbers};
 use super::look_ahead::look_up;
 use crate::array::{Array, ArrayMut, Position, RowsMut};
-use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
+use crate::cuda::{NvtxRange, Stream};
 use crate::error::{Kind, Result, ensure};
 use crate::host::arrays;
 
@@ -27,6 +27,7 @@ impl Table {
         out: Output,
         stream: Stream,
     ) -> Result<()> {
+        let _range = NvtxRange::push(c"rowfeed gather");
         self.report_earlier_bad_id()?;
         let format = self.format(options)?;
         match (ids, out) {

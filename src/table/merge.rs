@@ -41,7 +41,7 @@ pub(crate) enum MergeSource<'a> {
 enum ReadySource<'a> {
     Packed(&'a [u8]),
     Sharded(PlainShards<'a>),
-    /// The rows that were wanted of a table that needs a conversion.
+    /// The rows that were wanted of a table that needs a conversion, or has rows on GPUs.
     Converted(Vec<u8>),
 }
 

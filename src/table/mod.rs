@@ -21,6 +21,7 @@
 //! | `codec`, `compress` | Compressed rows |
 //! | `ids`, `id_map`, `string_ids`, `look_ahead` | From ids to row numbers |
 //! | `placement`, `tiers`, `host_cache`, `gpu/` | Copies of hot rows, and gathers into GPUs |
+//! | `gpu_only` | Stores whose hot rows have no copy on the host |
 //! | `ipc/`, `serial/` | A table as bytes, for another process now or later |
 
 #[allow(unsafe_code)]
@@ -32,6 +33,7 @@ mod disk;
 mod extent;
 mod format;
 mod gpu;
+mod gpu_only;
 mod host_cache;
 mod id_map;
 mod ids;
@@ -93,7 +95,7 @@ use crate::host::mapped_file::MappedFile;
 pub(crate) struct Table {
     /// First, so that queued gathers are waited for before the rows go.
     gpu_views: GpuViews,
-    /// All on the host if there is a codec, an id map or a placement.
+    /// A store's are all on the host, unless it was made without a host copy.
     shards: Arc<Shards>,
     /// Without one, the table has all the rows of its shards, in their order.
     selection: Option<Selection>,

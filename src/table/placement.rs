@@ -1,9 +1,10 @@
 //! Which rows of a store also have a copy in a faster tier: on GPUs, or for a file's, in memory.
 //!
 //! Of the places that have a row, a GPU uses the first within its reach: a hot copy, the shard that
-//! the store was made from, and then the host. The host uses its cache, and then the file.
+//! the store was made from, and then the store's own shard. The host uses its cache, and then the file.
 //! `tiers.rs` chooses the rows.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::shards::Shards;
@@ -98,9 +99,9 @@ impl HotRows {
         ranks.get(row).map_or(row, |&rank| u32::from_ne_bytes(rank) as usize)
     }
 
-    /// Whether each of that many rows of the shards has a copy. A selection may have one twice.
-    pub(super) fn has_all(&self, rows: usize) -> bool {
-        self.rows >= rows && (0..rows).all(|row| self.rank_of(row) < self.rows)
+    /// Whether each of those rows of the shards has a copy. A selection may have one twice.
+    pub(super) fn has_all(&self, mut rows: Range<usize>) -> bool {
+        self.rows >= rows.len() && rows.all(|row| self.rank_of(row) < self.rows)
     }
 
     fn fits(&self, shards: &Shards) -> bool {

@@ -10,8 +10,8 @@ use super::format::{GatherOptions, RowFormat};
 use super::store::Store;
 use super::tensor::Tensor;
 use crate::array::Array;
-use crate::cuda::Stream;
 use crate::cuda::array::Output;
+use crate::cuda::{NvtxRange, Stream};
 use crate::error::Result;
 use crate::host::{arrays, memory};
 
@@ -57,6 +57,7 @@ impl PlannedGather {
 
     /// Brings any rows that are not in memory, and fills `out`. Work on a GPU is queued on `stream`.
     pub(crate) fn finish(&self, out: Output, stream: Stream) -> Result<()> {
+        let _range = NvtxRange::push(c"rowfeed gather");
         let Self { table, rows, shape, format } = self;
         match out {
             Output::Host(out) => table.serve(rows, format, table.host_target(shape, format, out)?),

@@ -223,7 +223,7 @@ impl Shards {
         self.decode_rows(Access::Scattered, codec, rows, out)
     }
 
-    /// [`Self::copy_rows`], through the codec if there is one. Compressed shards are always plain.
+    /// [`Self::copy_rows`], through the codec if there is one.
     fn decode_rows(
         &self,
         access: Access,
@@ -232,9 +232,16 @@ impl Shards {
         out: &mut [u8],
     ) -> Result<()> {
         let Some(codec) = codec else { return self.copy_rows(access, rows, out) };
-        let shards = self.plain(access).expect("compressed rows are plain");
         let format = RowFormat::decoding(codec);
         let out = RowsMut::packed(out, rows.len());
+        let Some(shards) = self.plain(access) else {
+            let bytes = self.row_bytes();
+            let mut stored = memory::zeroed(rows.len() * bytes, "rows from a GPU")?;
+            self.copy_rows(access, rows, &mut stored)?;
+            let in_order = memory::collect(0..rows.len() as i64, "row numbers")?;
+            let row = |i: usize| &stored[i * bytes..][..bytes];
+            return row_loop::convert_rows(row, &format, &in_order, out);
+        };
         match shards.only() {
             Some(only) => {
                 row_loop::convert_rows(|row| only.row_for(access, row), &format, rows, out)

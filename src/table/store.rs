@@ -1,9 +1,9 @@
 //! The feature store: a table whose rows are looked up by id.
 //!
 //! A store is made from a tensor in three steps: its ids get a map, its rows get their storage, and
-//! the hottest get copies in faster tiers. It always has every row on the host, so that a lookup
-//! into host memory never calls CUDA. What it shares with tensors is on the [`Table`] that it
-//! dereferences to.
+//! the hottest get copies in faster tiers. By default it has every row on the host, so that a
+//! lookup into host memory never calls CUDA; `gpu_only.rs` makes one that has not. What it shares
+//! with tensors is on the [`Table`] that it dereferences to.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering;
 use super::Table;
 use super::codec::Storage;
 use super::gpu::views::GpuStats;
+use super::gpu_only::without_host_copy;
 use super::id_map::IdMap;
 use super::ids::Ids;
 use super::kind::HandleKind;
@@ -127,6 +128,7 @@ pub(crate) struct StoreStats {
     pub(crate) cache_hits: u64,
     pub(crate) disk_hits: u64,
     pub(crate) gpu_bytes: usize,
+    pub(crate) gpu_only_bytes: usize,
     pub(crate) gpus: GpuStats,
 }
 
@@ -163,20 +165,24 @@ impl Store {
         Self::place(&rows.stored_as(options.storage, &|row| row)?, ids, &options.tiers)
     }
 
-    /// Puts all of `rows` on the host, and the hottest in its cache and on GPUs.
+    /// Puts the hottest of `rows` on GPUs and in the cache, and by default all of them on the host.
     fn place(rows: &Tensor, ids: Option<Ids>, tiers: &Tiers) -> Result<Self> {
-        let resident = rows.has_gpu_shards().then(|| rows.shards.clone());
+        let resident = (rows.has_gpu_shards() && !tiers.no_host_copy).then(|| rows.shards.clone());
         let shards = match &resident {
             Some(resident) => Arc::new(resident.on_host()?),
             None => rows.shards.clone(),
         };
-        let plain =
+        let whole =
             Table::new(HandleKind::Store, shards, rows.codec.clone(), rows.selection.clone());
-        let placement = Arc::new(Placement {
-            resident,
-            cache: tiers.host_cache(&plain)?,
-            hot: tiers.hot_rows(&plain)?,
-        });
+        let (plain, hot) = match tiers.hot_copies(&whole)? {
+            None => (whole, None),
+            Some(copies) if tiers.no_host_copy => without_host_copy(&whole, copies)?,
+            Some(copies) => {
+                let hot = copies.into_tier_of(&whole)?;
+                (whole, Some(hot))
+            }
+        };
+        let placement = Arc::new(Placement { resident, hot, cache: tiers.host_cache(&plain)? });
         let store = Self(Arc::new(Table { ids, placement, ..plain }));
         if let Some(device) = tiers.device {
             store.prepare(device)?;
@@ -212,6 +218,11 @@ impl Store {
     pub(crate) fn stats(&self) -> Result<StoreStats> {
         let on_live_gpu =
             |place: &Place| matches!(place, Place::Gpu(allocation) if allocation.is_alive());
+        let gpu_only_bytes = bytes_in(&self.shards, on_live_gpu);
+        let copies = self.placement.copies().map(|copy| bytes_in(copy, on_live_gpu));
+        // Without a host copy, the first device group's rows are among the store's own.
+        let first_group = self.placement.hot.iter().flat_map(|hot| &hot.groups[0]);
+        let counted_twice = first_group.map(|part| bytes_in(part, on_live_gpu)).sum::<usize>();
         Ok(StoreStats {
             // Rows that have been copied count both where they were and in shared memory.
             shared_bytes: bytes_in(self.shards.current(), |place| {
@@ -224,7 +235,8 @@ impl Store {
             host_hits: self.hits.host.load(Ordering::Relaxed),
             cache_hits: self.hits.cache.load(Ordering::Relaxed),
             disk_hits: self.hits.disk.load(Ordering::Relaxed),
-            gpu_bytes: self.placement.copies().map(|copy| bytes_in(copy, on_live_gpu)).sum(),
+            gpu_bytes: copies.sum::<usize>() + gpu_only_bytes.saturating_sub(counted_twice),
+            gpu_only_bytes,
             gpus: self.gpu_views.stats()?,
         })
     }

@@ -103,7 +103,9 @@ impl Store {
     /// some, and their storage, if they share one.
     pub(crate) fn concat(parts: &[&Self], options: &StoreOptions) -> Result<Self> {
         let source = |part: &&Self| match &part.placement.resident {
-            Some(resident) => Tensor::selecting(resident.clone(), None, part.selection.clone()),
+            Some(resident) => {
+                Tensor::selecting(resident.clone(), part.codec.clone(), part.selection.clone())
+            }
             None => part.tensor(),
         };
         let mut tensors = Vec::from_iter(parts.iter().map(source));

@@ -45,6 +45,8 @@ pub(crate) struct Tiers<'a> {
     /// Empty to find them from peer access, or under a launcher to use this rank's GPU.
     pub(crate) groups: Vec<Vec<i32>>,
     pub(crate) device: Option<i32>,
+    /// Whether rows that are on GPUs are left off the host.
+    pub(crate) no_host_copy: bool,
 }
 
 impl Tiers<'_> {
@@ -126,7 +128,7 @@ impl Tiers<'_> {
     }
 
     /// Copies the hot rows of `table` to GPUs, if there are to be any.
-    pub(super) fn hot_rows(&self, table: &Table) -> Result<Option<HotRows>> {
+    pub(super) fn hot_copies(&self, table: &Table) -> Result<Option<HotCopies>> {
         let rows = self.hot_row_count(table)?;
         let hottest = self
             .hotness
@@ -139,8 +141,8 @@ impl Tiers<'_> {
         if rows == 0 {
             return Ok(None);
         }
-        let row_of =
-            |rank: usize| table.shard_row(hottest.as_ref().map_or(rank, |all| all[rank].1));
+        let mut copies = HotCopies { rows, hottest, groups: Vec::new() };
+        let row_of = |rank: usize| table.shard_row(copies.row_of(rank));
         // Dealing ranks in turn gives each GPU an even share of the very hottest.
         let deal = |group: &Vec<i32>| {
             let parts = group.iter().enumerate().take(rows).map(|(part, &ordinal)| {
@@ -151,10 +153,31 @@ impl Tiers<'_> {
             });
             parts.collect::<Result<Vec<_>>>()
         };
-        let groups = groups.iter().map(deal).collect::<Result<_>>()?;
-        let in_order = hottest.is_none() && table.selection.is_none();
-        let ranks = (!in_order).then(|| ranks(rows, &row_of, table.shards.len())).transpose()?;
-        Ok(Some(HotRows { rows, ranks, groups }))
+        copies.groups = groups.iter().map(deal).collect::<Result<_>>()?;
+        Ok(Some(copies).filter(|copies| !copies.groups.is_empty()))
+    }
+}
+
+/// A table's hot rows, once they have been copied to GPUs. [`HotRows`] explains the fields.
+pub(super) struct HotCopies {
+    pub(super) rows: usize,
+    /// The table's row of each rank. Without it they are the first rows.
+    hottest: Option<Vec<Keyed>>,
+    pub(super) groups: Vec<Vec<Shards>>,
+}
+
+impl HotCopies {
+    /// The table's row that has that rank.
+    pub(super) fn row_of(&self, rank: usize) -> usize {
+        self.hottest.as_ref().map_or(rank, |all| all[rank].1)
+    }
+
+    /// As a faster tier of the table, which keeps all its own rows.
+    pub(super) fn into_tier_of(self, table: &Table) -> Result<HotRows> {
+        let row_of = |rank: usize| table.shard_row(self.row_of(rank));
+        let in_order = self.hottest.is_none() && table.selection.is_none();
+        let ranks = (!in_order).then(|| ranks(self.rows, &row_of, table.shards.len()));
+        Ok(HotRows { rows: self.rows, ranks: ranks.transpose()?, groups: self.groups })
     }
 }
 
@@ -183,7 +206,7 @@ fn hottest(
 }
 
 /// The rank of each of the shards' `rows`, given the row of each of `hot` ranks.
-fn ranks(hot: usize, row_of: &dyn Fn(usize) -> usize, rows: usize) -> Result<Shards> {
+pub(super) fn ranks(hot: usize, row_of: &dyn Fn(usize) -> usize, rows: usize) -> Result<Shards> {
     let mut memory = SharedMemory::new(rows * size_of::<u32>())?;
     let ranks: &mut [u32] = bytemuck::cast_slice_mut(memory.bytes_mut());
     for (row, rank) in ranks.iter_mut().enumerate() {

@@ -235,6 +235,7 @@ class Costs:
     """What would cost time on a GPU. tests/cuda_sim/README.md says what each one counts."""
 
     launches: int = 0
+    blocks: int = 0
     synchronizations: int = 0
     allocation_calls: int = 0
     host_to_device_bytes: int = 0
@@ -255,10 +256,13 @@ def costs_so_far():
 @contextlib.contextmanager
 def costs():
     """Gives `Costs` that are filled in, when the block ends, with those of the work that it did."""
-    gc.collect()  # freeing an earlier test's memory would count as a synchronisation
     spent = Costs()
     before = costs_so_far()
-    yield spent
+    gc.disable()  # freeing an earlier test's memory would count as a synchronisation
+    try:
+        yield spent
+    finally:
+        gc.enable()
     vars(spent).update(vars(costs_so_far() - before))
 
 

@@ -169,3 +169,12 @@ def test_a_loaders_batches_are_safe_on_a_stream_that_runs_late():
             sums.append(rows.double().sum())
         assert rows.is_cuda and rows.dtype == TABLE.dtype
         assert_same(torch.stack(sums), TABLE[batches].double().sum((1, 2)))
+
+
+@pytest.mark.parametrize("max_sms", [None, 2])
+def test_later_gathers_take_the_short_path_to_the_same_rows(max_sms):
+    store = tiered(device=0, host_copy=False)
+    out = torch.zeros(100, 100, device="cuda")
+    for ids in (IDS.cuda(), IDS.cuda().int(), IDS[:999], IDS.cuda()):
+        assert_same(store.gather(ids, max_sms=max_sms), TABLE[ids.cpu()])
+        assert_same(store.gather(ids[-100:], out, max_sms=max_sms), TABLE[ids[-100:].cpu()])

@@ -11,6 +11,8 @@ static GATHER: &str = include_str!("../../../kernels/gather.ptx");
 static ORDER: &str = include_str!("../../../kernels/order.ptx");
 
 pub(super) const THREADS: usize = 256;
+/// The most that the gather kernels can have in a block. It fills a multiprocessor's registers.
+pub(super) const MAX_THREADS: usize = 1024;
 pub(super) const WARP: usize = 32;
 pub(super) const BUCKETS: usize = 16384;
 pub(super) const TIERS: usize = 4;
@@ -59,6 +61,11 @@ impl Segment {
     /// Rows from `first` on that the GPU cannot read in place.
     pub(super) fn staged(first: usize) -> Self {
         Self::new(first, 0, 0, Tier::Staged)
+    }
+
+    /// Rows from `first` on that are never read through their segment.
+    pub(super) fn unused(first: usize) -> Self {
+        Self::new(first, 0, 0, Tier::Local)
     }
 
     pub(super) fn is(&self, tier: Tier) -> bool {
@@ -161,6 +168,8 @@ pub(super) struct GatherArguments {
     pub(super) fault: u64,
     pub(super) hits: u64,
     pub(super) codec: Decoding,
+    /// The most multiprocessors to occupy, or 0 for all. Only the launch reads it.
+    pub(super) max_sms: u64,
 }
 
 impl GatherArguments {
@@ -172,6 +181,7 @@ impl GatherArguments {
             out_stride: out.stride as u64,
             fill: bytemuck::cast(out.format.fill.unwrap_or_default()),
             codec: (&out.format).into(),
+            max_sms: out.format.max_sms.map_or(0, |sms| sms.get() as u64),
             ..Self::default()
         }
     }

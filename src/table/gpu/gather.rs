@@ -12,7 +12,7 @@ use super::reports::{BadId, IdBatch};
 use super::view::GpuView;
 use crate::array::Position;
 use crate::cuda::array::{DeviceArray, Input, refuse_capture};
-use crate::cuda::{Context, Gpu, Stream, ipc};
+use crate::cuda::{Context, Gpu, NvtxRange, Stream, ipc};
 use crate::error::{Error, Result, ensure, error};
 use crate::host::{arrays, parallel};
 use crate::table::Table;
@@ -99,7 +99,9 @@ impl Table {
         if !out.format.fills() {
             check_row_numbers(rows, self.len(), self.kind)?;
         }
-        self.shards.ensure_rows_unchanged(&self.shard_rows(rows)?)?;
+        if self.has_files() {
+            self.shards.ensure_rows_unchanged(&self.shard_rows(rows)?)?;
+        }
         // A kernel reads the numbers in place, unless a sort would read them again and again.
         let on_gpu;
         if view.sorts(rows.len() as u64) {
@@ -172,6 +174,7 @@ impl Table {
         row_at: &dyn Fn(usize) -> i64,
         stream: Stream,
     ) -> Result<()> {
+        let _range = NvtxRange::push(c"rowfeed stage rows");
         let bytes = self.shards.row_bytes();
         let is_staged = |&row: &i64| {
             row != ABSENT && view.is_staged(self.shard_row(row as usize), &self.placement)
@@ -200,6 +203,7 @@ impl Table {
     fn view(&self, context: &Context) -> Result<Arc<GpuView>> {
         let is_current = |view: &GpuView| view.is_current(&self.shards, &self.placement);
         self.gpu_views.get_or_make(context.ordinal, is_current, || {
+            let _range = NvtxRange::push(c"rowfeed prepare");
             self.ensure_unchanged()?;
             self.ensure_id_map_unchanged()?;
             self.shards.prepare_lookups()?;

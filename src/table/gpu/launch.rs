@@ -1,8 +1,12 @@
 //! Queues the gather kernels: chooses the widest that the addresses allow, and sizes its grid.
 //!
-//! A large gather from pinned memory is sorted by row first, so that reads over PCIe go in order.
+//! A large gather of narrow rows from pinned memory is sorted by row first, so that reads over PCIe
+//! go in order. CUDA cannot keep a kernel off a multiprocessor, so a gather that is capped to some
+//! has just that many blocks, each as large as a block can be.
 
-use super::arguments::{self, BUCKETS, Decoding, GatherArguments, SortArguments, THREADS, WARP};
+use super::arguments::{
+    self, BUCKETS, Decoding, GatherArguments, MAX_THREADS, SortArguments, THREADS, WARP,
+};
 use crate::cuda::{Context, Kernel, Stream};
 use crate::error::Result;
 
@@ -16,8 +20,21 @@ pub(super) fn staged_rows(row_bytes: usize) -> usize {
     STAGED_BYTES.div_ceil(row_bytes.max(64))
 }
 
-fn blocks(context: &Context, threads: usize) -> usize {
-    threads.div_ceil(THREADS).min(context.multiprocessors * BLOCKS_PER_MULTIPROCESSOR)
+/// The largest grid that a job may have.
+struct Grid {
+    blocks: usize,
+    threads_per_block: usize,
+}
+
+impl Grid {
+    fn of(context: &Context, job: &GatherArguments) -> Self {
+        let cap = job.max_sms as usize;
+        if (1..context.multiprocessors).contains(&cap) {
+            return Self { blocks: cap, threads_per_block: MAX_THREADS };
+        }
+        let blocks = context.multiprocessors * BLOCKS_PER_MULTIPROCESSOR;
+        Self { blocks, threads_per_block: THREADS }
+    }
 }
 
 /// The scratch memory that [`sort`] needs for that many ids.
@@ -41,7 +58,7 @@ pub(super) fn sort(
         shift: job.table.rows.div_ceil(BUCKETS as u64).next_power_of_two().ilog2().into(),
     };
     let [count, scan, place] = arguments::sort_kernels();
-    let blocks = blocks(context, job.ids.count as usize);
+    let blocks = (job.ids.count as usize).div_ceil(THREADS).min(Grid::of(context, job).blocks);
     context.zero(scratch, counts_bytes, stream)?;
     context.launch(count, blocks, &sort, stream)?;
     context.launch(scan, 1, &sort, stream)?;
@@ -81,9 +98,12 @@ pub(super) fn gather(
     let (kernel, loads) = choose_kernel(&job, misalignment);
     // A full tile for each warp, unless that would leave multiprocessors idle.
     let count = job.ids.count as usize;
-    let warps = blocks(context, usize::MAX) * THREADS / WARP;
+    let grid = Grid::of(context, &job);
+    let threads = grid.threads_per_block;
+    let warps = grid.blocks * threads / WARP;
     let narrow = WARP / (loads as usize).max(1);
     let tile = count.div_ceil(warps).max(narrow).clamp(1, WARP);
     job.tile = tile as u64;
-    context.launch(kernel, blocks(context, count.div_ceil(tile) * WARP), &job, stream)
+    let blocks = (count.div_ceil(tile) * WARP).div_ceil(threads).min(grid.blocks);
+    context.launch(Kernel { threads, ..kernel }, blocks, &job, stream)
 }

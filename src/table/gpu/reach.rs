@@ -10,7 +10,7 @@ pub(super) fn ensure_alive(allocation: &IpcAllocation) -> Result<()> {
     ensure!(
         allocation.is_alive(),
         StaleHandle,
-        "the tensor's GPU rows are gone: their exporter has ended, or freed them before the import"
+        "the table's GPU rows are gone: their exporter has ended, or freed them before the import"
     );
     Ok(())
 }
@@ -31,6 +31,6 @@ pub(super) fn reader_of(allocation: &IpcAllocation) -> Result<(&'static Gpu, u64
     let cause = allocation.refusal().map_or(String::new(), |cause| format!(" ({cause})"));
     Err(error!(
         Device,
-        "no GPU here can read the tensor's rows on GPU {uuid:032x}{cause}; is it visible, or a peer?"
+        "no GPU here can read the table's rows on GPU {uuid:032x}{cause}; is it visible, or a peer?"
     ))
 }

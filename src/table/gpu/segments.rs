@@ -83,17 +83,26 @@ impl Backing {
         Ok(Vec::new())
     }
 
-    /// The segments of all the rows, apart from any hot copies.
+    /// The segments of all the rows, apart from any hot copies. `within_reach` has those, if this
+    /// GPU can read them all.
     pub(super) fn segments(
         &mut self,
         context: &Context,
         shards: &Shards,
         placement: &Placement,
+        within_reach: Option<&HotRows>,
     ) -> Result<Vec<Segment>> {
         let resident = placement.resident.as_deref().map_or(shards, Shards::current);
         let mut segments = Vec::new();
         let mut can_copy = true;
         for (position, (mut shard, first)) in shards.iter().enumerate() {
+            // Without a host copy, the first device group's rows are shards, which others need not reach.
+            let rows = first..first + shard.rows();
+            if shard.gpu_allocation().is_some() && within_reach.is_some_and(|hot| hot.has_all(rows))
+            {
+                segments.push(Segment::unused(first));
+                continue;
+            }
             if let Some(segment) = self.on_gpu(context, &resident.list()[position], first)? {
                 segments.push(segment);
                 continue;

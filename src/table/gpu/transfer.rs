@@ -27,7 +27,8 @@ const ROWS_AT_ONCE: usize = 1 << 18;
 
 /// Fills `out` with the numbered rows of a shard that is in `allocation`, counted from its first.
 fn download(shard: &Shard, allocation: &IpcAllocation, rows: &[i64], out: &mut [u8]) -> Result<()> {
-    let (gpu, address) = reader_of(allocation)?;
+    let (gpu, address) =
+        reader_of(allocation).map_err(|e| e.about("the rows are only on a GPU"))?;
     let context = gpu.enter()?;
     let stream = context.new_stream()?;
     let row_bytes = out.len() / rows.len();
@@ -70,10 +71,11 @@ pub(crate) struct GpuShard {
 impl Table {
     /// The shards that are on GPUs, in order. It does not call CUDA if there are none.
     ///
-    /// A selection has none, since its rows lie in no runs. The host reads them instead.
+    /// A selection has none, since its rows lie in no runs, and nor has a compressed table. The host
+    /// reads those rows instead.
     pub(crate) fn gpu_shards(&self) -> Result<Vec<GpuShard>> {
         let mut found = Vec::new();
-        if self.selection.is_some() {
+        if self.selection.is_some() || self.codec.is_some() {
             return Ok(found);
         }
         for (shard, first) in self.shards.current().iter() {

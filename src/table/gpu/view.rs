@@ -23,6 +23,8 @@ use crate::table::shards::Shards;
 
 /// From this many ids on, sorting the reads of host rows is taken to be worth three more launches.
 const SORTED_FROM: u64 = 16384;
+/// Sorting saves address translations, which a wider row takes too few of, for its bytes, to gain.
+const WIDEST_SORTED_ROW: u64 = 512;
 
 pub(super) struct GpuView {
     pub(super) gpu: &'static Gpu,
@@ -77,12 +79,16 @@ impl GpuView {
         };
         let hot = placement.hot.as_ref().filter(|_| !hot_parts.is_empty());
         let reaches_all_hot = hot.is_some() && hot_parts.iter().all(|part| part.base != 0);
-        let all_are_hot = reaches_all_hot && hot.is_some_and(|hot| hot.has_all(shards.len()));
+        let all_are_hot = reaches_all_hot && hot.is_some_and(|hot| hot.has_all(0..shards.len()));
         let segments = if all_are_hot || shards.row_bytes() == 0 {
-            // No byte is ever read through this one.
-            vec![Segment::new(0, 0, 0, Tier::Local)]
+            vec![Segment::unused(0)]
         } else {
-            backing.segments(context, shards.current(), placement)?
+            backing.segments(
+                context,
+                shards.current(),
+                placement,
+                hot.filter(|_| reaches_all_hot),
+            )?
         };
 
         const LAYOUT: &str = "a table's layout";
@@ -122,8 +128,8 @@ impl GpuView {
         }
         if placement.hot.is_some() && !reaches_all_hot {
             fallback!(
-                "GPU {} cannot reach all of a store's rows on other GPUs, so it reads those from \
-                 the host; give it a device group of its own",
+                "GPU {} cannot reach all of a store's rows on other GPUs, so it reads those by way \
+                 of the host; give it a device group of its own",
                 context.ordinal
             );
         }
@@ -171,7 +177,9 @@ impl GpuView {
 
     /// Whether a gather of that many ids is sorted first.
     pub(super) fn sorts(&self, count: u64) -> bool {
-        self.bytes(Tier::Pinned) > 0 && (SORTED_FROM..=u32::MAX.into()).contains(&count)
+        self.bytes(Tier::Pinned) > 0
+            && self.table.row_bytes <= WIDEST_SORTED_ROW
+            && (SORTED_FROM..=u32::MAX.into()).contains(&count)
     }
 
     /// The arguments of a gather over this view.

@@ -89,7 +89,7 @@ impl Table {
             },
         };
         let is_whole = match kind {
-            HandleKind::Store => !shards.has_gpu_shards() && placement.fits(&shards),
+            HandleKind::Store => placement.fits(&shards),
             _ => ids.is_none() && placement.cache.is_none() && placement.copies().next().is_none(),
         };
         ensure!(

@@ -68,8 +68,11 @@ def test_parts(simulator: Path | None) -> list[Part]:
 
 def all_parts(simulator: Path | None) -> list[Part]:
     parts = test_parts(simulator)
-    for name in ["gather", "tiers", "kmeans"]:
-        command = [sys.executable, "-m", "benches.gpu", "--repeats=3", name]
+    benchmarks = {name: ["benches.gpu", name] for name in ["gather", "tiers", "kmeans"]}
+    for path in sorted((ROOT / "benches").glob("gpu_*.py")):
+        benchmarks[path.stem.removeprefix("gpu_")] = [f"benches.{path.stem}"]
+    for name, arguments in benchmarks.items():
+        command = [sys.executable, "-m", *arguments, "--repeats=3"]
         parts.append(Part(f"bench_{name}", "benchmarks", command, 50))
     command = [sys.executable, "-m", "benches.gpu_kmeans", "--repeats=3"]
     parts.append(Part("bench_gpu_kmeans", "benchmarks", command, 50))
@@ -149,10 +152,13 @@ def execute(part: Part, environment: dict[str, str], log: Path) -> tuple[int | N
     return status, log.read_bytes()[start:].decode(errors="replace")
 
 
-def benchmark_rows(lines: list[str]) -> list[str]:
-    """The rows of a table, each cell under its column's name."""
-    grid = [[c.strip() for c in line.strip("|").split("|")] for line in lines if line[0] == "|"]
-    return [", ".join(map(" ".join, zip(grid[0], row, strict=False))) for row in grid[2:]]
+def benchmark_rows(text: str) -> list[str]:
+    """The rows of each table, each cell under its column's name."""
+    rows = []
+    for table in re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE):
+        grid = [[c.strip() for c in line.strip("|").split("|")] for line in table.splitlines()]
+        rows += [", ".join(map(" ".join, zip(grid[0], row, strict=False))) for row in grid[2:]]
+    return rows
 
 
 def judge(status: int | None, text: str) -> Result:
@@ -165,7 +171,7 @@ def judge(status: int | None, text: str) -> Result:
     details = [", ".join(f"{count} {kind}" for kind, count in counts.items())] if counts else []
     details += failures[:3]
     details += [f"{count} skipped: {reason}" for reason, count in reasons.items()]
-    details += benchmark_rows(lines)
+    details += benchmark_rows(text)
     if status is None or status < 0:
         started = [what for kind, what in events if kind == "started"]
         frame = re.search(r'most recent call first.*\n  File ".*?([^/]+)", (line \d+)', text)
@@ -199,7 +205,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Part]]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help="run only these (default: all)")
     parser.add_argument("--logs", type=Path, metavar="DIR", help="where to write the logs")
-    parser.add_argument("--seconds", type=float, default=560, help="the limit for the whole run")
+    parser.add_argument("--seconds", type=float, default=470, help="the limit for the whole run")
     parser.add_argument("--rehearse", type=Path, metavar="DIR", help="a simulated driver's folder")
     arguments = parser.parse_args()
     arguments.rehearse = arguments.rehearse and arguments.rehearse.resolve()

@@ -6,6 +6,7 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, MutexGuard};
+use std::time::Instant;
 
 use crate::error::*;
 
@@ -124,6 +125,7 @@ fn survives_fault(name: &str) -> bool {
 }
 
 fn call(name: &'static str, body: impl FnOnce(&mut Driver) -> Result) -> Status {
+    let start = Instant::now();
     if IN_HOST_FUNCTION.get() {
         return NOT_PERMITTED;
     }
@@ -148,6 +150,7 @@ fn call(name: &'static str, body: impl FnOnce(&mut Driver) -> Result) -> Status 
     let outcome = body(&mut driver);
     let costs = &mut driver.controls.costs;
     costs.synchronizations += u64::from(costs.call_has_waited);
+    costs.driver_nanoseconds += start.elapsed().as_nanos() as u64;
     let Err(error) = outcome else { return SUCCESS };
     if let Some(why) = error.violation {
         driver.controls.report(format!("{name}: {why}"));

@@ -89,7 +89,7 @@ impl Driver {
             );
             let (instructions, traffic) = launch.run(&|address| d.reach(gpu, address))?;
             d.controls.instructions += instructions;
-            d.controls.costs.add_launch(traffic);
+            d.controls.costs.add_launch(grid, traffic);
             Ok(())
         };
         self.enqueue(stream, Arc::new(work))
