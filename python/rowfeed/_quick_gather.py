@@ -175,12 +175,15 @@ class QuickGpuGather:
             address = ids.data_ptr()
             if out is None:
                 out = self._new_empty(count, *self._row_shape)
-            elif out.dtype is not self._dtype or out.shape != (count, *self._row_shape):
-                return None
-            elif not out.is_contiguous() or out.requires_grad or out.is_neg() or out.is_conj():
-                return None
-            else:
+            elif (
+                out.dtype is self._dtype
+                and out.shape == (count, *self._row_shape)
+                and out.is_contiguous()
+                and not (out.requires_grad or out.is_neg() or out.is_conj())
+            ):
                 self._increment_version(out)  # so that autograd notices if it had saved `out`
+            else:
+                return None
             out_address = out.data_ptr()
         except RuntimeError:
             return None

@@ -35,11 +35,11 @@ impl<'a> DeviceArray<'a> {
     /// of a graph's own allocation, as from `cudaMallocAsync`, has no memory until the graph runs.
     pub(crate) fn new(view: Array<'a>, ordinal: i32, stream: Option<Stream>) -> Result<Self> {
         let name = view.name;
-        let gpu = Gpu::get(ordinal).map_err(|error| error.about(name))?;
+        let context = Gpu::enter_ordinal(ordinal).map_err(|error| error.about(name))?;
+        let gpu = context.gpu;
         if view.len() == 0 {
             return Ok(Self { gpu, view });
         }
-        let context = gpu.enter()?;
         let address = view.address() as u64;
         let attribute = |attribute| context.pointer_attribute(attribute, address);
         let Some(memory_type) = attribute(CU_POINTER_ATTRIBUTE_MEMORY_TYPE)? else {

@@ -47,7 +47,11 @@ impl PrimaryContext {
     /// Makes the context current until the result is dropped. It fails in a forked child, so that
     /// no destructor calls the driver there.
     pub(super) fn push(&'static self) -> Result<ContextGuard> {
-        let driver = Driver::get()?;
+        self.push_on(Driver::get()?)
+    }
+
+    /// [`Self::push`], for a caller that has just got the driver, and so knows it is no forked child.
+    pub(super) fn push_on(&'static self, driver: &'static Driver) -> Result<ContextGuard> {
         // SAFETY: the context is retained for good.
         unsafe { cuda!(driver, cuCtxPushCurrent_v2(self.handle))? };
         let mut guard =

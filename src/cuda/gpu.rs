@@ -38,11 +38,21 @@ impl Deref for Gpu {
 impl Gpu {
     /// The GPU with that ordinal. The first call makes its context.
     pub(crate) fn get(ordinal: i32) -> Result<&'static Self> {
+        Ok(Self::with_driver(ordinal)?.0)
+    }
+
+    /// [`Self::get`] and then [`Self::enter`], but with one look for a fork, which is a system call.
+    pub(super) fn enter_ordinal(ordinal: i32) -> Result<Context> {
+        let (gpu, driver) = Self::with_driver(ordinal)?;
+        Ok(Context { gpu, guard: gpu.primary.push_on(driver)? })
+    }
+
+    fn with_driver(ordinal: i32) -> Result<(&'static Self, &'static Driver)> {
         // This comes before the lock, which a forked child must not take.
-        Driver::get().map_err(|error| error.about(format_args!("GPU {ordinal}")))?;
+        let driver = Driver::get().map_err(|error| error.about(format_args!("GPU {ordinal}")))?;
         let mut in_use = IN_USE.lock();
         if let Some(gpu) = in_use.iter().find(|gpu| gpu.ordinal == ordinal) {
-            return Ok(gpu);
+            return Ok((gpu, driver));
         }
         let idle_limit = pool::idle_limit()?;
         let gpu = Box::leak(Box::new(Self {
@@ -53,7 +63,7 @@ impl Gpu {
             spare_events: Mutex::default(),
         }));
         in_use.push(gpu);
-        Ok(gpu)
+        Ok((gpu, driver))
     }
 
     /// Makes this GPU current until the result is dropped. It fails in a forked child.
