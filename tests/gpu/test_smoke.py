@@ -46,6 +46,9 @@ def decode_one_and_four_values():
         store = rowfeed.FeatureStore(table, storage="f16", split_ratio=1, device_groups=[[0]])
         expected = table.astype("float16").astype("float32")[IDS]
         assert np.array_equal(cuda.gather(store, cuda.Array(IDS)), expected), f"{columns} columns"
+        out = cuda.filled(expected.shape, "float16")
+        rowfeed.UnifiedTensor([table], [0]).gather(cuda.Array(IDS), out, dtype="float16")
+        assert np.array_equal(out.read(), expected), f"{columns} columns of float32"
 
 
 def sort_the_reads_of_host_rows():
