@@ -70,7 +70,7 @@ def all_parts(simulator: Path | None) -> list[Part]:
     parts = test_parts(simulator)
     benchmarks = {name: ["benches.gpu", name] for name in ["gather", "tiers", "kmeans"]}
     for path in sorted((ROOT / "benches").glob("gpu_*.py")):
-        benchmarks[path.stem.removeprefix("gpu_")] = [f"benches.{path.stem}"]
+        benchmarks[path.stem] = [f"benches.{path.stem}"]
     for name, arguments in benchmarks.items():
         command = [sys.executable, "-m", *arguments, "--repeats=3"]
         parts.append(Part(f"bench_{name}", "benchmarks", command, 50))
