@@ -43,7 +43,7 @@ def host_copy(repeats: int) -> harness.Table:
             for name in ("with", "without")
         }
         gathers = {name: functools.partial(one.gather, ids_on_gpu) for name, one in stores.items()}
-        contenders = {"torch": lambda: table[ids].to(DEVICE), **gathers}
+        contenders: dict[str, Any] = {"torch": lambda: table[ids].to(DEVICE), **gathers}
         seconds = per_call(contenders, same_bytes, repeats, calls=3)
         held = [f"{store.stats()['shared_bytes'] >> 20}" for store in stores.values()]
         result.add(f"{ratio:.0%}", *map(harness.duration, seconds.values()), *held)
