@@ -225,6 +225,50 @@ TEST(a_split_keeps_a_stores_ids_and_its_tables_outlive_their_temporaries) {
   remove_folder(folder);
 }
 
+TEST(sparse_ids_are_split_by_a_hash_or_by_a_list) {
+  char folder[] = "/tmp/rowfeed-split-XXXXXX";
+  CHECK(mkdtemp(folder) != nullptr);
+  const Ids ids{int64_t{1} << 55, -3, 7, 123456789012}, listed{1, 1, 0, 1};
+  const Ids rows{int64_t{10} << 55, -30, 70, 1234567890120};
+  const Book hash = Book::hashed(2), list = Book::sparse(ids, listed);
+  CHECK(list.ids() == ids && list.info().id_count == 4 && hash.info().partitions == 2);
+  rowfeed::split_tables({{"hash", store_of(ids), hash}, {"list", store_of(ids), list}}, folder);
+  on_two_ranks([&](const Communicator& comm) {
+    const PartitionedStore parts = PartitionedStore::open(folder, &comm);
+    Ids hashed(4), found(4);
+    parts.exchange({{"hash", ids, hashed}, {"list", ids, found}});
+    CHECK(hashed == rows && found == rows && parts.shape("hash") == rowfeed::Shape{-1});
+    CHECK(parts.owner("list", ids) == listed && parts.owner("list", {8}) == Ids{-1});
+    CHECK(parts.owner("hash", ids) == hash.owner(ids));
+  });
+  remove_folder(folder);
+}
+
+TEST(a_tuple_name_may_be_spelt_in_any_way) {
+  on_two_ranks([](const Communicator& comm) {
+    const char* name = comm.rank() == 0 ? R"(["a","b"])" : R"([ "a" , "b" ])";
+    const PartitionedStore parts({{name, store_of({comm.rank()}), Book::ranges({0, 1, 2})}}, &comm);
+    Ids out(2);
+    parts.exchange({{"[\"a\",\n\"b\"]", Ids{1, 0}, out}});
+    CHECK(out == Ids{10, 0} && parts.names() == std::vector<std::string>{R"(["a", "b"])"});
+  });
+}
+
+TEST(a_partitioned_store_reports_its_options_and_dtypes) {
+  on_two_ranks([](const Communicator& comm) {
+    for (const bool mapped : {false, true}) {
+      const PartitionedStore parts = connect(comm, mapped);
+      const PartitionedStore imported = PartitionedStore::from_handle(parts.export_handle());
+      const rowfeed_partitioned_options options = imported.options();
+      CHECK(options.map_same_host == int{mapped} && options.encrypt == 1);
+      CHECK(options.partition == comm.rank() &&
+            std::string(options.listen) == parts.info().address);
+      CHECK(parts.dtype("x").code == ROWFEED_DTYPE_INT && parts.dtype("x").bits == 64);
+      parts.exchange({});
+    }
+  });
+}
+
 TEST(a_vector_of_tables_outlives_the_stores_and_books_that_made_it) {
   std::vector<PartitionedStore::Table> tables;
   tables.push_back({"x", store_of({1, 0}), Book::owners(Ids{0, 0})});

@@ -27,6 +27,34 @@ class Book : public detail::Owner<rowfeed_book, rowfeed_book_free> {
     return Book(
         detail::create<rowfeed_book>(rowfeed_book_new_ranges, bounds.data(), bounds.size()));
   }
+
+  // Spreads all int64 ids evenly over the partitions.
+  static Book hashed(int64_t partitions) {
+    return Book(detail::create<rowfeed_book>(rowfeed_book_new_hashed, partitions));
+  }
+
+  // From any distinct int64 ids, and the partition of each.
+  static Book sparse(const Array& ids, const Array& owners) {
+    return Book(detail::create<rowfeed_book>(rowfeed_book_new_sparse, ids.get(), owners.get()));
+  }
+
+  // Fills `out`, int64 of the shape of `ids`, with the partition of each id, or -1 for none.
+  void owner(const Array& ids, const Output& out, void* stream = nullptr) const {
+    check(rowfeed_book_find_owners(get(), ids.get(), out.get(), stream));
+  }
+
+  std::vector<int64_t> owner(const std::vector<int64_t>& ids) const {
+    std::vector<int64_t> found(ids.size());
+    owner(ids, found);
+    return found;
+  }
+
+  // Those of a sparse book. Other books list none.
+  std::vector<int64_t> ids() const { return detail::listed<int64_t>(rowfeed_book_get_ids, get()); }
+
+  rowfeed_book_info info() const {
+    return detail::filled<rowfeed_book_info>(rowfeed_book_get_info, get());
+  }
 };
 
 namespace detail {
@@ -135,11 +163,33 @@ class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_parti
         detail::create<rowfeed_store>(rowfeed_partitioned_get_store, get(), detail::text(table)));
   }
 
-  // The number of ids that the book covers, then the shape of a row.
+  Book book(const std::string& table) const {
+    return Book(
+        detail::create<rowfeed_book>(rowfeed_partitioned_get_book, get(), detail::text(table)));
+  }
+
+  // The partition of each id, or -1 for none. It asks no other rank.
+  std::vector<int64_t> owner(const std::string& table, const std::vector<int64_t>& ids) const {
+    return book(table).owner(ids);
+  }
+
+  // Sorted.
+  std::vector<std::string> names() const {
+    const rowfeed_partitioned_info found = info();
+    return std::vector<std::string>(found.tables, found.tables + found.table_count);
+  }
+
+  // The number of ids that the book covers, or -1 for a hash, then the shape of a row.
   Shape shape(const std::string& table) const {
-    const auto layout =
-        detail::filled<rowfeed_layout>(rowfeed_partitioned_get_layout, get(), detail::text(table));
-    return Shape(layout.shape, layout.shape + layout.ndim);
+    const rowfeed_layout found = layout(table);
+    return Shape(found.shape, found.shape + found.ndim);
+  }
+
+  rowfeed_dtype dtype(const std::string& table) const { return layout(table).dtype; }
+
+  // With the address that the rank got, and the partition that it holds.
+  rowfeed_partitioned_options options() const {
+    return detail::filled<rowfeed_partitioned_options>(rowfeed_partitioned_get_options, get());
   }
 
   rowfeed_partitioned_info info() const {
@@ -149,6 +199,11 @@ class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_parti
   void close(double timeout = 30) const { check(rowfeed_partitioned_close(get(), timeout)); }
 
  private:
+  rowfeed_layout layout(const std::string& table) const {
+    return detail::filled<rowfeed_layout>(rowfeed_partitioned_get_layout, get(),
+                                          detail::text(table));
+  }
+
   static rowfeed_partitioned* connect(const std::vector<Table>& tables, const Communicator* comm,
                                       const PartitionedOptions& options) {
     std::vector<const char*> names;

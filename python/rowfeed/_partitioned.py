@@ -37,7 +37,7 @@ from ._library import (
     result,
     text,
 )
-from ._partitioned_books import Name, decode, encode, unpack
+from ._partitioned_books import Name, decode, encode, find_owners, unpack
 from ._store import FeatureStore
 
 __all__ = ["PartitionedStore"]
@@ -54,6 +54,7 @@ class _PartitionedTable(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     local: FeatureStore
+    book: CData
 
     def room_for(self, ids: View, dtype: str | None, gpu: int | None, stream: Any) -> Array:
         shape = ids.shape + self.shape[1:]
@@ -67,7 +68,7 @@ class PartitionedStore:
 
     `tables` is `{name: (local_store, book)}`, where a name is a string or a tuple of strings. The
     local store is looked up by global id, and may also hold other partitions' rows as a cache. The
-    book is an array with the partition of each id, or a `RangeBook`.
+    book is an array with the partition of each id, a `Book`, a `RangeBook` or a `HashBook`.
 
     - `comm`: without one, only local rows are served.
     - `partition`: the one that this rank holds, by default its rank. Ranks may share one.
@@ -147,7 +148,8 @@ class PartitionedStore:
             lenders = NO_LENDERS if given is None else given._handle.lenders
             local = FeatureStore.__new__(FeatureStore)._adopt(Handle(_constant(store), lenders))
             shape = tuple(ffi.unpack(layout.shape, layout.ndim))
-            table = _PartitionedTable(name, shape, _dtypes.name_of(layout.dtype), local)
+            book = create("book", lib.rowfeed_partitioned_get_book, self._handle, name)
+            table = _PartitionedTable(name, shape, _dtypes.name_of(layout.dtype), local, book)
             self._tables[decode(ffi.string(name))] = table
         self.names = tuple(self._tables)
         return self
@@ -164,12 +166,25 @@ class PartitionedStore:
             raise IdError(f"there is no table {name!r}; the tables are {known}") from None
 
     def shape(self, name: Name) -> tuple[int, ...]:
-        """The number of ids that the table's book covers, then the shape of a row."""
+        """The number of ids that the table's book covers, -1 for a hash, then a row's shape."""
         return self._table(name).shape
 
     def dtype(self, name: Name) -> np.dtype[Any]:
         """The table's element type, as a NumPy dtype."""
         return _dtypes.to_numpy(self._table(name).dtype)
+
+    def owner(self, name: Name, ids: Array) -> Array:
+        """The partition that the table's book gives each id, as int64, or -1 for none.
+
+        It asks no other rank. This rank's own ids are those whose owner is `self.partition`.
+        """
+        return find_owners(self._table(name).book, ids)
+
+    @property
+    def c_pointer(self) -> int:
+        """The address of this object's `const rowfeed_partitioned *`, for code that calls
+        `get_library()`. It is valid in this process while this object lives."""
+        return int(ffi.cast("uintptr_t", self._handle))
 
     def local(self, name: Name, ids: Array) -> Array:
         """The rows of `ids` in this rank's own store. Any other id raises IndexError."""

@@ -1,25 +1,73 @@
 """Partition books and table names on their way to C, and the splitting of tables by books."""
 
-import functools
 import json
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import _arrays
+from . import _arrays, _cuda
 from ._arrays import Array, View
 from ._errors import ArgumentError, DTypeError
-from ._library import CData, Path, call, create, ffi, integer, lib, options, text
+from ._handle import Handle
+from ._library import CData, Path, call, create, ffi, integer, lib, listed, options, result, text
 from ._store import keep_storage, rows_and_ids, storage_code
 
-__all__ = ["RangeBook", "split_tables"]
+__all__ = ["Book", "HashBook", "RangeBook", "split_tables"]
 
 # A tuple names an edge type.
 Name: TypeAlias = str | tuple[str, ...]
 
 
-class RangeBook:
+class BookBase:
+    """Says which partition owns each id. Several tables may share one book."""
+
+    _handle: CData
+
+    def owner(self, ids: Array) -> Array:
+        """The partition of each id as int64, or -1 for one that has none."""
+        return find_owners(self._handle, ids)
+
+    @property
+    def partitions(self) -> int:
+        """One more than the highest partition that the book names."""
+        return int(_info(self._handle).partitions)
+
+    @property
+    def c_pointer(self) -> int:
+        """The address of this object's `const rowfeed_book *`, for code that calls
+        `get_library()`. It is valid in this process while this object lives."""
+        return int(ffi.cast("uintptr_t", self._handle))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_handle"}
+
+
+class Book(BookBase):
+    """A copy of `owners`, which has the partition of each id, or a negative number for none.
+
+    The ids count from 0, unless `ids` lists them. Those may be any distinct int64.
+    """
+
+    def __init__(self, owners: Any, *, ids: Any = None) -> None:
+        self._handle = _copy_of(owners, ids)
+
+    def __repr__(self) -> str:
+        info = _info(self._handle)
+        return f"Book({info.id_count} ids, {info.partitions} partitions)"
+
+    def __getstate__(self) -> dict[str, Any]:
+        listing = listed("int64_t", lib.rowfeed_book_get_ids, self._handle)
+        ids = np.frombuffer(ffi.buffer(listing), np.int64) if len(listing) else None
+        owners = self.owner(np.arange(_info(self._handle).id_count) if ids is None else ids)
+        return {**super().__getstate__(), "_owners": owners.astype(np.int32), "_ids": ids}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._handle = _copy_of(vars(self).pop("_owners"), vars(self).pop("_ids"))
+
+
+class RangeBook(BookBase):
     """A book in which partition `p` owns the ids from `bounds[p]` up to `bounds[p + 1]`."""
 
     bounds: tuple[int, ...]
@@ -27,18 +75,59 @@ class RangeBook:
     def __init__(self, bounds: Any) -> None:
         if not np.iterable(bounds):
             raise DTypeError(f"bounds is {bounds!r}, but must be a sequence of integers")
-        self.bounds = tuple(integer(bound, f"bounds[{i}]") for i, bound in enumerate(bounds))
-        _ = self._handle  # checks the bounds
-
-    @functools.cached_property
-    def _handle(self) -> CData:
-        return create("book", lib.rowfeed_book_new_ranges, self.bounds, len(self.bounds))
+        numbers = tuple(integer(bound, f"bounds[{i}]") for i, bound in enumerate(bounds))
+        self.__setstate__({"bounds": numbers})
 
     def __repr__(self) -> str:
         return f"RangeBook({list(self.bounds)})"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_handle"}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._handle = create("book", lib.rowfeed_book_new_ranges, self.bounds, len(self.bounds))
+
+
+class HashBook(BookBase):
+    """A book that spreads all int64 ids evenly over the partitions, and takes no memory for an id.
+
+    `ids[book.owner(ids) == rank]` are the ids that a rank should hold.
+    """
+
+    _partitions: int
+
+    def __init__(self, partitions: int) -> None:
+        self.__setstate__({"_partitions": integer(partitions, "partitions")})
+
+    def __repr__(self) -> str:
+        return f"HashBook({self.partitions})"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._handle = create("book", lib.rowfeed_book_new_hashed, self._partitions)
+
+
+def _copy_of(owners: Any, ids: Any) -> CData:
+    owners_view = _arrays.vector(owners, "book")
+    if ids is None:
+        return create("book", lib.rowfeed_book_new, owners_view.pointer)
+    ids_view = _arrays.vector(ids, "ids")
+    return create("book", lib.rowfeed_book_new_sparse, ids_view.pointer, owners_view.pointer)
+
+
+def _info(book: CData) -> CData:
+    return result("book_info", lib.rowfeed_book_get_info, book)
+
+
+def find_owners(book: CData, ids: Array) -> Array:
+    """The owners are a PyTorch tensor, on the same device, if the ids are one."""
+    view = _arrays.integers(ids, "ids")
+    if view.torch and view.gpu is not None:
+        owners = _cuda.empty(view.shape, "int64", view.gpu)
+    else:
+        owners = _arrays.empty(view.shape, "int64", view.torch)
+    target = View(owners, "owners")
+    stream = _cuda.stream_handle(None, view.gpu)
+    call(lib.rowfeed_book_find_owners, book, view.pointer, target.pointer, stream)
+    return owners
 
 
 def encode(name: object) -> bytes:
@@ -80,10 +169,7 @@ def unpack(tables: object, first: str) -> tuple[list[CData], list[Any], list[CDa
 
 
 def _book_handle(book: Any) -> CData:
-    if isinstance(book, RangeBook):
-        return book._handle
-    view = _arrays.vector(book, "book")
-    return create("book", lib.rowfeed_book_new, view.pointer)
+    return book._handle if isinstance(book, BookBase) else _copy_of(book, None)
 
 
 def _by_table(values: object, what: str, tables: Mapping[Any, Any]) -> Mapping[Any, Any]:
@@ -96,15 +182,15 @@ def _by_table(values: object, what: str, tables: Mapping[Any, Any]) -> Mapping[A
     return values
 
 
-def _hotness(value: Any, book: Any) -> View:
+def _hotness(value: Any, book: CData, rows: Handle) -> View:
     """A list of arrays is shards if together they have a score for each id. Otherwise it is a row
     for each partition, which takes as many times more scores as there are partitions."""
     if not _arrays.is_shards(value):
         return View(value, "hotness")
     parts = [_arrays.scores([part], "hotness") for part in value]
-    count = (
-        book.bounds[-1] if isinstance(book, RangeBook) else _arrays.vector(book, "book").shape[0]
-    )
+    count = _info(book).id_count
+    if count < 0 or len(listed("int64_t", lib.rowfeed_book_get_ids, book)):
+        count = result("layout", lib.rowfeed_tensor_get_layout, rows.get()).shape[0]
     lengths = list(map(len, parts))
     is_rows = sum(lengths) != count and len(set(lengths)) == 1
     return View(np.stack(parts) if is_rows else np.concatenate(parts), "hotness")
@@ -128,7 +214,8 @@ def split_tables(
     hotness go by those; otherwise an id is a row number. `path` must be new or an empty folder, and
     a failure leaves nothing there. In each table that `hotness` names, a partition also gets the
     `cache_rows` hottest rows of the others. A hotness has a score for each id, or a row of such
-    scores for each partition. The tables that `storage` names are compressed, as by `FeatureStore`.
+    scores for each partition. With a `HashBook`, or a `Book` that has `ids`, the scores are for
+    each row of the table. The tables that `storage` names are compressed, as by `FeatureStore`.
     """
     names, rows, books = unpack(tables, "rows")
     hotness = _by_table(hotness, "hotness", tables)
@@ -142,8 +229,8 @@ def split_tables(
             raise DTypeError(f"table {name!r} has strings as ids, but a book goes by integers")
     id_views = [None if ids is None else View(ids, "ids") for _, ids in wholes]
     score_views = [
-        _hotness(hotness[name], book) if name in hotness else None
-        for name, (_, book) in tables.items()
+        _hotness(hotness[name], book, tensor) if name in hotness else None
+        for name, book, (tensor, _) in zip(tables, books, wholes, strict=True)
     ]
     settings = options("split")
     settings.ids = _ids = _pointers(id_views)

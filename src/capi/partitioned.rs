@@ -181,6 +181,9 @@ pub unsafe extern "C" fn rowfeed_partitioned_options_init(
 /// All ranks need the same names, dtypes and row shapes, in any order. Books may differ. With a
 /// NULL `comm`, only local rows are served. rowfeed_comm_agree with a failure can take the place of
 /// this call.
+///
+/// A name that is a JSON list of strings is a tuple in Python. However it is spaced or escaped, it
+/// names the same table, and is reported as ["a", "b"].
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_partitioned_new(
     tables: *const *const c_char,
@@ -266,7 +269,28 @@ pub unsafe extern "C" fn rowfeed_partitioned_get_info(
     })
 }
 
-/// The shape and element type of a whole table. Its first axis has the ids that the book covers.
+/// The options with which the rank connected. `listen` is the address that it got, and lasts as long
+/// as the handle. `partition` is the one that it holds. Set `options->struct_size` first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_partitioned_get_options(
+    parts: *const rowfeed_partitioned,
+    options: *mut rowfeed_partitioned_options,
+) -> rowfeed_status {
+    guard(|| {
+        let rowfeed_partitioned { parts, address, .. } = handle::get(parts, "parts")?;
+        let value = rowfeed_partitioned_options {
+            struct_size: 0,
+            listen: address.as_ref().map_or(null(), |address| address.as_ptr()),
+            partition: parts.info().partition as i32,
+            map_same_host: parts.map_same_host.into(),
+            encrypt: parts.encrypts().into(),
+        };
+        sized::write(options, "options", value)
+    })
+}
+
+/// The shape and element type of a whole table. Its first axis has the ids that the book covers, and
+/// is -1 for a hash.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_partitioned_get_layout(
     parts: *const rowfeed_partitioned,
@@ -287,6 +311,17 @@ pub unsafe extern "C" fn rowfeed_partitioned_get_store(
     store: *mut *mut rowfeed_store,
 ) -> rowfeed_status {
     handle::new(store, "store", || Ok(rowfeed_store(self::table(parts, table)?.store.clone())))
+}
+
+/// Makes a new handle to a table's book, for rowfeed_book_find_owners. Where a split was opened on
+/// fewer ranks than it has partitions, the book names the joined partitions.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_partitioned_get_book(
+    parts: *const rowfeed_partitioned,
+    table: *const c_char,
+    book: *mut *mut rowfeed_book,
+) -> rowfeed_status {
+    handle::new(book, "book", || Ok(rowfeed_book(self::table(parts, table)?.book.clone())))
 }
 
 /// Collective. For each i below `count`, fills `outs[i]` with the rows of `ids[i]` in `tables[i]`,

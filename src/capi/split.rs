@@ -21,7 +21,8 @@ pub struct rowfeed_split_options {
     /// Set by rowfeed_split_options_init.
     pub struct_size: usize,
     /// NULL, or for each table NULL or its hotness: a score for each id, or a row of such scores
-    /// for each partition, of any real type. Ties go to the lowest id.
+    /// for each partition, of any real type. With a hashed or sparse book, it has a score for each
+    /// row. Ties go to the lowest id.
     pub hotness: *const *const rowfeed_array,
     /// How many of the hottest rows to cache, in each table that has a hotness.
     pub cache_rows: i64,

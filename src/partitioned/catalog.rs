@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use serde::{Deserialize, Serialize};
 
 use super::borrowed::BorrowedSpans;
-use super::table::{PartitionedTable, listed};
+use super::names::{canonical, listed};
+use super::table::PartitionedTable;
 use crate::error::{Result, error};
 use crate::table::Store;
 
@@ -68,7 +69,8 @@ impl Catalog {
 
     /// The position of the table with that name.
     pub(super) fn position(&self, name: &str) -> Result<usize> {
-        self.tables.binary_search_by(|table| table.name.as_str().cmp(name)).map_err(|_| {
+        let find = |name: &str| self.tables.binary_search_by(|table| table.name.as_str().cmp(name));
+        find(name).or_else(|_| find(&canonical(name))).map_err(|_| {
             let names = listed(self.tables.iter().map(|table| table.name.as_str()));
             error!(BadId, "there is no table '{name}'; the tables are {names}")
         })

@@ -18,8 +18,9 @@ use super::credentials::{self, Credentials, PrivateKey, PublicKey, TlsKeys};
 use super::exchange::Exchanger;
 use super::folders;
 use super::grpc::{self, FetchListener};
+use super::names::{ensure_distinct, listed};
 use super::store::Partitioned;
-use super::table::{PartitionedTable, ensure_distinct, listed};
+use super::table::PartitionedTable;
 use crate::comm::Communicator;
 use crate::error::{Error, Kind, Result, ensure, error};
 use crate::host::descriptor;
@@ -169,7 +170,8 @@ fn connect(comm: &Arc<dyn Communicator>, setup: Result<LocalSetup>) -> Result<Pa
         let catalog = Catalog::new(tables, mine.info.clone(), peers);
         let credentials = Credentials::new(all[0].token, keys);
         let exchanger = Exchanger::new(comm.clone(), all[0].job)?;
-        let parts = Partitioned::from_catalog(catalog, credentials, Some(exchanger));
+        let parts =
+            Partitioned::from_catalog(catalog, credentials, mine.map_same_host, Some(exchanger));
         if let Some(listener) = listener {
             parts.network.serve(listener, &parts.catalog, &parts.credentials)?;
         }

@@ -1,7 +1,7 @@
 //! The IPC handle of a partitioned store, from which a loader's worker fetches as its rank does.
 //!
-//! It has one [`PartitionedRecord`], and nested handles: for each table its store and its book of
-//! owners, if it has one, and then for each mapped peer its stores. Its own rows are the
+//! It has one [`PartitionedRecord`], and nested handles: for each table its store and its book, unless
+//! the record has all of that, and then for each mapped peer its stores. Its own rows are the
 //! [`Credentials`].
 
 use std::os::fd::RawFd;
@@ -21,10 +21,35 @@ use crate::table::{Form, HandleKind, Store, Tensor};
 #[derive(Serialize, Deserialize)]
 struct PartitionedRecord {
     me: RankInfo,
-    /// Each table's name, and its bounds if its book is of ranges.
-    tables: Vec<(String, Option<Vec<i64>>)>,
+    /// Each table's name and book.
+    tables: Vec<(String, BookRecord)>,
     /// Each peer, and whether it is mapped.
     peers: Vec<(RankInfo, bool)>,
+    map_same_host: bool,
+}
+
+/// The order of the variants is the format. Those without a value have a nested handle.
+#[derive(Serialize, Deserialize)]
+enum BookRecord {
+    Owners,
+    Ranges(Vec<i64>),
+    Hashed(Vec<u32>),
+    Sparse,
+}
+
+fn export_book(book: &Book, exporter: &mut Exporter) -> Result<BookRecord> {
+    Ok(match book {
+        Book::Owners(owners) => {
+            exporter.add_record(SectionTag::Nested, &owners.export()?);
+            BookRecord::Owners
+        }
+        Book::Ranges(bounds) => BookRecord::Ranges(bounds.to_vec()),
+        Book::Hashed(buckets) => BookRecord::Hashed(buckets.to_vec()),
+        Book::Sparse(owners) => {
+            exporter.add_record(SectionTag::Nested, &owners.export()?);
+            BookRecord::Sparse
+        }
+    })
 }
 
 impl Partitioned {
@@ -35,10 +60,7 @@ impl Partitioned {
         let mut tables = Vec::new();
         for table in &self.catalog.tables {
             exporter.add_record(SectionTag::Nested, &table.store.export()?);
-            if let Book::Owners(owners) = &table.book {
-                exporter.add_record(SectionTag::Nested, &owners.export()?);
-            }
-            tables.push((table.name.clone(), table.book.bounds().map(Vec::from)));
+            tables.push((table.name.clone(), export_book(&table.book, &mut exporter)?));
         }
         let mut peers = Vec::new();
         for peer in &self.catalog.peers {
@@ -47,7 +69,8 @@ impl Partitioned {
             }
             peers.push((peer.info.clone(), peer.mapped.is_some()));
         }
-        let record = PartitionedRecord { me: self.catalog.me.clone(), tables, peers };
+        let me = self.catalog.me.clone();
+        let record = PartitionedRecord { me, tables, peers, map_same_host: self.map_same_host };
         exporter.add_record(SectionTag::Partitions, &record);
         exporter.finish()
     }
@@ -62,11 +85,17 @@ impl Partitioned {
         let mut next_handle = || nested.next().ok_or_else(incomplete)?;
 
         let mut tables = Vec::new();
-        for (name, bounds) in record.tables {
+        for (name, book) in record.tables {
             let store = Store::import(&next_handle()?, descriptors)?;
-            let book = match bounds {
-                Some(bounds) => Book::new_ranges(&bounds)?,
-                None => Book::from_tensor(Tensor::import(&next_handle()?, descriptors)?)?,
+            let book = match book {
+                BookRecord::Owners => {
+                    Book::from_tensor(Tensor::import(&next_handle()?, descriptors)?)?
+                }
+                BookRecord::Ranges(bounds) => Book::new_ranges(&bounds)?,
+                BookRecord::Hashed(buckets) => Book::from_buckets(buckets)?,
+                BookRecord::Sparse => {
+                    Book::from_store(Store::import(&next_handle()?, descriptors)?)?
+                }
             };
             tables.push(PartitionedTable::new(&name, store, book));
         }
@@ -84,6 +113,7 @@ impl Partitioned {
             };
             peers.push(Peer { info, mapped });
         }
-        Ok(Self::from_catalog(Catalog::new(tables, record.me, peers), credentials, None))
+        let catalog = Catalog::new(tables, record.me, peers);
+        Ok(Self::from_catalog(catalog, credentials, record.map_same_host, None))
     }
 }

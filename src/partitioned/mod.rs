@@ -11,6 +11,7 @@
 //! | File | What it does |
 //! |---|---|
 //! | `book` | Says which partition owns each id |
+//! | `names` | The one spelling of a table's name |
 //! | `table` | One named table: its local store and its book |
 //! | `borrowed` | Refuses an output that lies over a table's rows |
 //! | `catalog` | What a rank knows of the job: its tables and its peers |
@@ -36,6 +37,7 @@ pub(crate) mod folders;
 #[cfg_attr(not(feature = "grpc"), path = "offline.rs")]
 mod grpc;
 mod ipc;
+mod names;
 mod plan;
 mod store;
 mod table;

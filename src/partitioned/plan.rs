@@ -133,13 +133,15 @@ fn no_owner(
     id: i64,
     owner: i64,
 ) -> Error {
-    let covered = table.shape[0];
     let me = &catalog.me;
     let reason = match usize::try_from(owner) {
         Ok(owner) if owner == me.partition => return not_held(index, id, owner, me.rank),
         Ok(owner) => format!("which the book gives to partition {owner}, but no rank holds that"),
-        Err(_) if (id as usize) < covered => "to which the book gives no owner".into(),
-        Err(_) => format!("but the book covers only the {covered} ids from 0"),
+        Err(_) => match table.book.first_uncovered(&[id]) {
+            Ok(None) => "to which the book gives no owner".into(),
+            Ok(Some(_)) => format!("but the book covers only {}", table.book.describe_ids()),
+            Err(error) => return error,
+        },
     };
     error!(BadId, "ids[{index}] is {id}, {reason}")
 }

@@ -20,6 +20,8 @@ const DRAIN_ON_DROP: Duration = Duration::from_secs(5);
 pub(crate) struct Partitioned {
     pub(super) catalog: Arc<Catalog>,
     pub(super) credentials: Credentials,
+    /// As the rank was given it.
+    pub(crate) map_same_host: bool,
     /// `None` in a store that was imported from a handle.
     exchanger: Option<Exchanger>,
     pub(super) network: Network,
@@ -30,11 +32,13 @@ impl Partitioned {
     pub(super) fn from_catalog(
         catalog: Catalog,
         credentials: Credentials,
+        map_same_host: bool,
         exchanger: Option<Exchanger>,
     ) -> Self {
         Self {
             catalog: Arc::new(catalog),
             credentials,
+            map_same_host,
             exchanger,
             network: Network::new(),
             closed: AtomicBool::new(false),
@@ -53,6 +57,10 @@ impl Partitioned {
     /// The rank that connected.
     pub(crate) fn info(&self) -> &RankInfo {
         &self.catalog.me
+    }
+
+    pub(crate) fn encrypts(&self) -> bool {
+        self.credentials.keys.is_some()
     }
 
     pub(crate) fn counters(&self) -> &RowCounters {

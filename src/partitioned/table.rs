@@ -2,21 +2,23 @@
 //! the rows, and the book that says where the others are.
 
 use super::book::Book;
+use super::names::canonical;
 use crate::error::{Result, ensure, error};
 use crate::table::{Form, Store};
 
 pub(crate) struct PartitionedTable {
     pub(crate) name: String,
-    /// Of the whole table: the ids that the book covers, then the shape of a row.
+    /// Of the whole table: the ids that the book covers, then the shape of a row. A hash covers
+    /// every id, and counts as `usize::MAX`, which C reads as -1.
     pub(crate) shape: Vec<usize>,
     pub(crate) store: Store,
-    pub(super) book: Book,
+    pub(crate) book: Book,
 }
 
 impl PartitionedTable {
     pub(crate) fn new(name: &str, store: Store, book: Book) -> Self {
-        let shape = [&[book.len()], &store.shape()[1..]].concat();
-        Self { name: name.into(), shape, store, book }
+        let shape = [&[book.id_count().unwrap_or(usize::MAX)], &store.shape()[1..]].concat();
+        Self { name: canonical(name).into(), shape, store, book }
     }
 
     /// Rows cross between ranks as they are stored, so compressed ones stay compressed.
@@ -57,7 +59,7 @@ impl PartitionedTable {
             return Ok(());
         }
         let rows = self.store.len();
-        match self.book.next_id_of(partition, rows)? {
+        match self.book.id_beyond_rows(partition, rows)? {
             None => Ok(()),
             Some(id) => Err(error!(
                 InvalidArgument,
@@ -76,23 +78,4 @@ impl PartitionedTable {
             Some(storage) => format!("{rows} with storage {}", storage.name()),
         }
     }
-}
-
-/// Fails unless there is a table, and each has a name of its own.
-pub(super) fn ensure_distinct<'a>(names: impl Iterator<Item = &'a str>) -> Result<()> {
-    let mut names = Vec::from_iter(names);
-    names.sort_unstable();
-    ensure!(!names.is_empty(), InvalidArgument, "there are no tables; pass at least one");
-    match names.windows(2).find(|pair| pair[0] == pair[1]) {
-        None => Ok(()),
-        Some(pair) => Err(error!(InvalidArgument, "two tables are named '{}'", pair[0])),
-    }
-}
-
-/// The names of tables, as a message lists them.
-pub(super) fn listed<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> String {
-    const SHOWN: usize = 20;
-    let more = if names.len() > SHOWN { ", ..." } else { "" };
-    let quoted = Vec::from_iter(names.take(SHOWN).map(|name| format!("'{name}'")));
-    format!("{}{more}", quoted.join(", "))
 }

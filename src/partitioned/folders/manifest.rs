@@ -8,9 +8,10 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result, ensure, error};
 use crate::host::atomic_file::AtomicFile;
 use crate::host::descriptor;
+use crate::partitioned::book::Book;
 
 const FILE_NAME: &str = "manifest.json";
-pub(super) const VERSION: u64 = 2;
+const VERSION: u64 = 3;
 
 /// All that can be read of a later version.
 #[derive(Deserialize)]
@@ -37,6 +38,14 @@ pub(super) struct ManifestTable {
     /// Those of its book, if that is of ranges.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) bounds: Option<Vec<i64>>,
+    /// The owner of each bucket of its book, if that is a hash.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) buckets: Option<Vec<u32>>,
+}
+
+/// The oldest version that has all these kinds of book, so that older releases open what they can.
+pub(super) fn version_for<'a>(mut books: impl Iterator<Item = &'a Book>) -> u64 {
+    if books.all(|book| book.ids_from_zero().is_some()) { 2 } else { VERSION }
 }
 
 impl PartitionManifest {

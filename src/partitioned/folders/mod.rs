@@ -1,8 +1,8 @@
 //! Splits tables by their books into one folder for each partition, and loads such a folder.
 //!
 //! `part-N/manifest.json` lists the tables. The one at position `i` has its rows and their ids in
-//! `table-i.safetensors`, and unless its book is of ranges, that in `book-i.safetensors`. No name
-//! of a table goes into a path.
+//! `table-i.safetensors`, and unless its book is of ranges or a hash, that in `book-i.safetensors`.
+//! No name of a table goes into a path.
 //!
 //! `rows` picks each partition's rows, `manifest` reads and writes the manifest, and `staging` makes
 //! the folders appear only once all are complete. `shares` deals them to any number of ranks.
@@ -21,7 +21,8 @@ pub(crate) use self::rows::WholeTable;
 use self::rows::{PartitionRows, RowsById};
 use self::staging::StagingFolder;
 use super::book::Book;
-use super::table::{PartitionedTable, ensure_distinct};
+use super::names::{canonical, ensure_distinct};
+use super::table::PartitionedTable;
 use crate::array::Array;
 use crate::error::{Error, Result, ensure, error};
 use crate::formats;
@@ -64,9 +65,11 @@ fn write_table(
     table.rows.read(&picked.rows, Form::Decoded, memory.bytes_mut())?;
     let shape = [&[count], table.rows.row_shape()].concat();
     let storage = table.storage.map_or("", Storage::name);
-    let layout = format!("{} {} {shape:?} {storage}", table.name, table.rows.dtype());
+    let layout = format!("{} {} {shape:?} {storage}", canonical(table.name), table.rows.dtype());
     let ids = bytemuck::cast_slice(&picked.ids);
-    for bytes in [layout.as_bytes(), table.book.bytes(), ids, memory.bytes_mut()] {
+    let listed = table.book.listed_ids()?;
+    let listed = bytemuck::cast_slice(&listed);
+    for bytes in [layout.as_bytes(), table.book.bytes(), listed, ids, memory.bytes_mut()] {
         add_to_checksum(checksum, bytes)?;
     }
 
@@ -74,10 +77,40 @@ fn write_table(
     let rows = rows.stored_as(table.storage, &|row| picked.rows[row] as usize)?;
     let ids = StoredIds::Ids(Tensor::copy(&Array::from_slice("ids", &picked.ids, &[count]))?);
     formats::save(&file_of(folder, "table", position), &rows, Some(&ids))?;
+    let path = file_of(folder, "book", position);
     match table.book {
-        Book::Ranges(_) => Ok(()),
-        Book::Owners(owners) => formats::save(&file_of(folder, "book", position), owners, None),
+        Book::Ranges(_) | Book::Hashed(_) => Ok(()),
+        Book::Owners(owners) => formats::save(&path, owners, None),
+        Book::Sparse(owners) => formats::save(&path, owners, owners.stored_ids()?.as_ref()),
     }
+}
+
+fn manifest_entry(table: &WholeTable) -> ManifestTable {
+    ManifestTable {
+        name: canonical(table.name).into(),
+        bounds: table.book.bounds().map(Vec::from),
+        buckets: match table.book {
+            Book::Hashed(buckets) => Some(buckets.to_vec()),
+            _ => None,
+        },
+    }
+}
+
+/// The book of the table at `position`.
+fn load_book(entry: &ManifestTable, folder: &Path, position: usize) -> Result<Book> {
+    let book = match (&entry.bounds, &entry.buckets) {
+        (Some(bounds), _) => Book::new_ranges(bounds),
+        (None, Some(buckets)) => Book::from_buckets(buckets.clone()),
+        (None, None) => {
+            let path = file_of(folder, "book", position);
+            let owners = Store::open(&path, None, &StoreOptions::default())?;
+            match owners.has_ids() {
+                true => Book::from_store(owners),
+                false => Book::from_tensor(owners.tensor()),
+            }
+        }
+    };
+    book.map_err(|error| error!(BadFormat, "{}: {error}", folder.display()))
 }
 
 /// Writes all the folders under `root`, or none. Each partition also gets the `cache_rows` hottest
@@ -116,16 +149,12 @@ pub(crate) fn split(tables: &[WholeTable], cache_rows: usize, root: &Path) -> Re
         table.rows.ensure_unchanged()?;
     }
 
-    let entry = |table: &WholeTable| ManifestTable {
-        name: table.name.into(),
-        bounds: table.book.bounds().map(Vec::from),
-    };
     let mut manifest = PartitionManifest {
-        version: manifest::VERSION,
+        version: manifest::version_for(tables.iter().map(|table| table.book)),
         split: Some(format!("{:08x}", checksum.finalize())),
         partition: 0,
         partitions,
-        tables: tables.iter().map(entry).collect(),
+        tables: tables.iter().map(manifest_entry).collect(),
     };
     for partition in 0..partitions {
         manifest.partition = partition;
@@ -139,16 +168,12 @@ pub(crate) fn load(root: &Path, partition: usize) -> Result<PartitionFolder> {
     let folder = folder_of(root, partition);
     let manifest = PartitionManifest::read(&folder, partition)?;
     let mut tables = Vec::new();
-    for (position, ManifestTable { name, bounds }) in manifest.tables.into_iter().enumerate() {
+    for (position, entry) in manifest.tables.iter().enumerate() {
         let path = file_of(&folder, "table", position);
         let store = Store::open(&path, None, &StoreOptions::default())?;
         ensure!(store.has_ids(), BadFormat, "{} has rows, but not their ids", path.display());
-        let book = match bounds {
-            Some(bounds) => Book::new_ranges(&bounds),
-            None => Book::from_tensor(Tensor::open(&file_of(&folder, "book", position), None)?),
-        };
-        let book = book.map_err(|error| error!(BadFormat, "{}: {error}", folder.display()))?;
-        tables.push(PartitionedTable::new(&name, store, book));
+        let book = load_book(entry, &folder, position)?;
+        tables.push(PartitionedTable::new(&entry.name, store, book));
     }
     let split = match manifest.split {
         Some(split) => split,

@@ -19,7 +19,8 @@ pub(crate) struct WholeTable<'a> {
     /// The id of each row. Without them, an id is a row number.
     pub(crate) ids: Option<Array<'a>>,
     pub(crate) book: &'a Book,
-    /// A score for each id, or a row of such scores for each partition.
+    /// A score for each id from 0, or with a hashed or sparse book for each row. Or a row of such
+    /// scores for each partition.
     pub(crate) hotness: Option<Array<'a>>,
     pub(crate) storage: Option<Storage>,
 }
@@ -34,56 +35,84 @@ pub(super) struct PartitionRows {
 /// A table's rows in the order of their ids. A row's place in that order is its position.
 pub(super) struct RowsById<'a> {
     pub(super) table: &'a WholeTable<'a>,
-    /// The id and the row at each position, unless all three are the same.
+    /// The [`key_of`] the id, and the row, at each position, unless all three are the same.
     order: Option<Vec<Keyed>>,
+}
+
+/// A key that rises with the id, negative ones included.
+fn key_of(id: i64) -> u64 {
+    (id ^ i64::MIN) as u64
+}
+
+fn id_of(key: u64) -> i64 {
+    key as i64 ^ i64::MIN
+}
+
+/// Fails unless the book covers the id of every row.
+fn ensure_covered(book: &Book, ids: &[i64]) -> Result<()> {
+    let Some(row) = book.first_uncovered(ids)? else { return Ok(()) };
+    Err(error!(
+        InvalidArgument,
+        "row {row} has id {}, but the book covers only {}; a book gives the partition of each id, \
+         not of each row",
+        ids[row],
+        book.describe_ids()
+    ))
 }
 
 impl<'a> RowsById<'a> {
     pub(super) fn new(table: &'a WholeTable<'a>) -> Result<Self> {
-        let covered = table.book.len();
         let rows = table.rows.len();
         let Some(ids) = &table.ids else {
-            ensure!(
-                covered == rows,
-                InvalidArgument,
-                "the book covers {covered} ids, but there are {rows} rows"
-            );
+            match table.book.ids_from_zero() {
+                Some(covered) => ensure!(
+                    covered == rows,
+                    InvalidArgument,
+                    "the book covers {covered} ids, but there are {rows} rows"
+                ),
+                None => ensure_covered(table.book, &memory::collect(0..rows as i64, "ids")?)?,
+            }
             return Ok(Self { table, order: None });
         };
         let count = ids.vector_len()?;
         ensure!(count == rows, InvalidArgument, "there are {count} ids, but {rows} rows");
+        let ids = arrays::ids(ids)?;
+        ensure_covered(table.book, &ids)?;
         let mut order = memory::with_capacity(rows, "ids")?;
-        for (row, &id) in arrays::ids(ids)?.iter().enumerate() {
+        for (row, &id) in ids.iter().enumerate() {
             interrupt::check_at(row + 1)?;
-            ensure!(
-                (0..covered as i64).contains(&id),
-                InvalidArgument,
-                "row {row} has id {id}, but the book covers only the {covered} ids from 0; a book \
-                 gives the partition of each id, not of each row"
-            );
-            order.push((id as u64, row));
+            order.push((key_of(id), row));
         }
         let order = lowest(order, rows)?;
         match order.windows(2).find(|pair| pair[0].0 == pair[1].0) {
-            Some(&[(id, one), (_, other)]) => Err(error!(
+            Some(&[(key, one), (_, other)]) => Err(error!(
                 InvalidArgument,
-                "rows {one} and {other} both have id {id}; each row needs an id of its own"
+                "rows {one} and {other} both have id {}; each row needs an id of its own",
+                id_of(key)
             )),
             _ => Ok(Self { table, order: Some(order) }),
         }
     }
 
     fn id(&self, position: usize) -> i64 {
-        self.order.as_ref().map_or(position as i64, |order| order[position].0 as i64)
+        self.order.as_ref().map_or(position as i64, |order| id_of(order[position].0))
     }
 
     fn row(&self, position: usize) -> i64 {
         self.order.as_ref().map_or(position, |order| order[position].1) as i64
     }
 
-    /// How much `partition` wants each id.
+    /// Where the score of the row at `position` is.
+    fn score_index(&self, position: usize) -> usize {
+        match self.table.book.ids_from_zero() {
+            Some(_) => self.id(position) as usize,
+            None => self.row(position) as usize,
+        }
+    }
+
+    /// How much `partition` wants each id, or each row.
     fn scores(&self, hotness: &Array, partition: usize, partitions: usize) -> Result<Vec<f64>> {
-        let ids = self.table.book.len();
+        let ids = self.table.book.ids_from_zero().unwrap_or(self.table.rows.len());
         let shape = hotness.shape();
         ensure!(
             shape == [ids] || shape == [partitions, ids],
@@ -117,7 +146,7 @@ impl<'a> RowsById<'a> {
             interrupt::check()?;
             let ids = memory::collect(block.clone().map(|position| self.id(position)), "ids")?;
             for ((position, owner), &id) in block.zip(book.owners(&ids)?).zip(&ids) {
-                let score = scores.as_ref().map(|scores| scores[id as usize]);
+                let score = scores.as_ref().map(|scores| scores[self.score_index(position)]);
                 ensure!(
                     !score.is_some_and(f64::is_nan),
                     InvalidArgument,

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::{WholeTable, load, split};
 use crate::array::Array;
+use crate::cuda::array::Input;
 use crate::dtype::Element;
 use crate::error::Kind;
 use crate::fuzz::assert_fails;
@@ -15,6 +16,7 @@ use crate::partitioned::{Book, Partitioned};
 use crate::table::{Form, Store, Tensor};
 
 const CITES: &str = r#"["paper", "cites", "paper"]"#;
+const SPARSE_IDS: [i64; 4] = [i64::MAX, -5, 1 << 40, 3];
 
 fn tensor<T: Element>(values: &[T], shape: &[usize]) -> Tensor {
     Tensor::copy(&Array::from_slice("rows", values, shape)).unwrap()
@@ -47,6 +49,17 @@ fn split_as_the_fixture(root: &Path) {
     split(&tables, 1, root).unwrap();
 }
 
+/// Writes what `tests/data/partitions-v3` holds.
+fn split_sparse_ids(root: &Path) {
+    let ids = Array::from_slice("ids", &SPARSE_IDS, &[4]);
+    let rows = tensor(&[10u8, 11, 12, 13], &[4]);
+    let hashed = Book::new_hashed(2).unwrap();
+    let owners = Input::Host(Array::from_slice("book", &[1i8, 0, 1, 0], &[4]));
+    let listed = Book::new_sparse(&Input::Host(ids.clone()), &owners).unwrap();
+    let with_ids = |name, book| WholeTable { ids: Some(ids.clone()), ..whole(name, &rows, book) };
+    split(&[with_ids("hashed", &hashed), with_ids("listed", &listed)], 0, root).unwrap();
+}
+
 fn fixture(version: usize) -> PathBuf {
     format!("tests/data/partitions-v{version}").into()
 }
@@ -66,17 +79,36 @@ fn change_manifest(folder: &Path, fields: &Value) {
     fs::write(path, manifest.to_string()).unwrap();
 }
 
-#[test]
-fn version_2_is_what_is_written() {
+fn assert_writes_fixture(version: usize, write: fn(&Path)) {
     let root = tempfile::tempdir().unwrap();
-    split_as_the_fixture(root.path());
-    assert_eq!(names_in(root.path()), names_in(&fixture(2)));
+    write(root.path());
+    assert_eq!(names_in(root.path()), names_in(&fixture(version)));
     for partition in names_in(root.path()) {
         let written = root.path().join(&partition);
-        let kept = fixture(2).join(&partition);
+        let kept = fixture(version).join(&partition);
         assert_eq!(names_in(&written), names_in(&kept));
         for name in names_in(&written) {
             assert!(fs::read(written.join(&name)).unwrap() == fs::read(kept.join(&name)).unwrap());
+        }
+    }
+}
+
+#[test]
+fn version_3_is_written_only_for_the_books_that_need_it() {
+    assert_writes_fixture(2, split_as_the_fixture);
+    assert_writes_fixture(3, split_sparse_ids);
+}
+
+#[test]
+fn version_3_loads() {
+    for partition in 0..2 {
+        let tables = load(&fixture(3), partition).unwrap().tables;
+        assert_eq!(tables[1].book.owners(&SPARSE_IDS).unwrap(), [1, 0, 1, 0]);
+        for table in &tables {
+            let owners = table.book.owners(&SPARSE_IDS).unwrap();
+            for row in (0..4).filter(|&row| owners[row] == partition as i64) {
+                assert_eq!(stored(&table.store, &[SPARSE_IDS[row]]), [10 + row as u8]);
+            }
         }
     }
 }
@@ -225,7 +257,8 @@ fn folders_of_different_splits_do_not_connect_but_those_of_equal_ones_do() {
 #[test]
 fn a_damaged_or_newer_folder_is_refused() {
     let changes = [
-        (json!({"rowfeed.partition": 3, "tables": null}), "version 3"),
+        (json!({"rowfeed.partition": 4, "tables": null}), "version 4"),
+        (json!({"tables": [{"name": "x", "buckets": []}]}), "no buckets"),
         (json!({"split": null}), "names no split"),
         (json!({"partition": 1}), "is of partition 1, not of 0"),
         (json!({"tables": 5}), "damaged"),
