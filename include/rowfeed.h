@@ -778,6 +778,24 @@ typedef struct rowfeed_comm_stats {
 } rowfeed_comm_stats;
 
 /**
+ * What a book is.
+ */
+typedef struct rowfeed_book_info {
+  /**
+   * Set this to sizeof(rowfeed_book_info).
+   */
+  size_t struct_size;
+  /**
+   * How many ids it covers, or -1 for a hash, which covers them all.
+   */
+  int64_t id_count;
+  /**
+   * One more than the highest partition that it names.
+   */
+  int64_t partitions;
+} rowfeed_book_info;
+
+/**
  * How a rank joins a partitioned store. Ranks must agree only on `encrypt`.
  */
 typedef struct rowfeed_partitioned_options {
@@ -863,7 +881,8 @@ typedef struct rowfeed_split_options {
   size_t struct_size;
   /**
    * NULL, or for each table NULL or its hotness: a score for each id, or a row of such scores
-   * for each partition, of any real type. Ties go to the lowest id.
+   * for each partition, of any real type. With a hashed or sparse book, it has a score for each
+   * row. Ties go to the lowest id.
    */
   const struct rowfeed_array *const *hotness;
   /**
@@ -2201,6 +2220,45 @@ rowfeed_status rowfeed_book_new_ranges(const int64_t *bounds,
                                        struct rowfeed_book **book);
 
 /**
+ * Makes a book that spreads all 64-bit ids evenly over 1 to 2^20 `partitions`, and takes no memory
+ * for an id. The owner is SplitMix64's finaliser of the id's 64 bits, modulo `partitions`.
+ */
+rowfeed_status rowfeed_book_new_hashed(int64_t partitions, struct rowfeed_book **book);
+
+/**
+ * Makes a book of a copy of two integer vectors: distinct `ids`, which may be any int64, and the
+ * partition of each, or a negative value for none. Other ids have no owner.
+ */
+rowfeed_status rowfeed_book_new_sparse(const struct rowfeed_array *ids,
+                                       const struct rowfeed_array *owners,
+                                       struct rowfeed_book **book);
+
+/**
+ * Fills `owners`, int64 of the shape of `ids`, with the partition of each id, or with -1 if it has
+ * none. Arrays on a GPU are copied in the order of `stream`.
+ */
+rowfeed_status rowfeed_book_find_owners(const struct rowfeed_book *book,
+                                        const struct rowfeed_array *ids,
+                                        const struct rowfeed_array *owners,
+                                        void *stream);
+
+/**
+ * How many ids and partitions the book has. It reads all of a book that lists its owners.
+ */
+rowfeed_status rowfeed_book_get_info(const struct rowfeed_book *book,
+                                     struct rowfeed_book_info *info);
+
+/**
+ * Lists the ids that rowfeed_book_new_sparse was given. Other books list none.
+ *
+ * `*count` is set to their number. Call with a NULL `ids` and a `capacity` of 0 to learn it.
+ */
+rowfeed_status rowfeed_book_get_ids(const struct rowfeed_book *book,
+                                    int64_t *ids,
+                                    size_t capacity,
+                                    size_t *count);
+
+/**
  * Frees the handle.
  */
 void rowfeed_book_free(struct rowfeed_book *book);
@@ -2217,6 +2275,9 @@ rowfeed_status rowfeed_partitioned_options_init(struct rowfeed_partitioned_optio
  * All ranks need the same names, dtypes and row shapes, in any order. Books may differ. With a
  * NULL `comm`, only local rows are served. rowfeed_comm_agree with a failure can take the place of
  * this call.
+ *
+ * A name that is a JSON list of strings is a tuple in Python. However it is spaced or escaped, it
+ * names the same table, and is reported as ["a", "b"].
  */
 rowfeed_status rowfeed_partitioned_new(const char *const *tables,
                                        const struct rowfeed_store *const *stores,
@@ -2261,7 +2322,15 @@ rowfeed_status rowfeed_partitioned_get_info(const struct rowfeed_partitioned *pa
                                             struct rowfeed_partitioned_info *info);
 
 /**
- * The shape and element type of a whole table. Its first axis has the ids that the book covers.
+ * The options with which the rank connected. `listen` is the address that it got, and lasts as long
+ * as the handle. `partition` is the one that it holds. Set `options->struct_size` first.
+ */
+rowfeed_status rowfeed_partitioned_get_options(const struct rowfeed_partitioned *parts,
+                                               struct rowfeed_partitioned_options *options);
+
+/**
+ * The shape and element type of a whole table. Its first axis has the ids that the book covers, and
+ * is -1 for a hash.
  */
 rowfeed_status rowfeed_partitioned_get_layout(const struct rowfeed_partitioned *parts,
                                               const char *table,
@@ -2273,6 +2342,14 @@ rowfeed_status rowfeed_partitioned_get_layout(const struct rowfeed_partitioned *
 rowfeed_status rowfeed_partitioned_get_store(const struct rowfeed_partitioned *parts,
                                              const char *table,
                                              struct rowfeed_store **store);
+
+/**
+ * Makes a new handle to a table's book, for rowfeed_book_find_owners. Where a split was opened on
+ * fewer ranks than it has partitions, the book names the joined partitions.
+ */
+rowfeed_status rowfeed_partitioned_get_book(const struct rowfeed_partitioned *parts,
+                                            const char *table,
+                                            struct rowfeed_book **book);
 
 /**
  * Collective. For each i below `count`, fills `outs[i]` with the rows of `ids[i]` in `tables[i]`,

@@ -231,6 +231,11 @@ rowfeed_fetch_queue* queue(World& w, bool filled) {
 void partitions() {
   PROBE(book_new, w.ids(), w.slot(rowfeed_book_free));
   PROBE(book_new_ranges, w.bounds(), size_t{2}, w.slot(rowfeed_book_free));
+  PROBE(book_new_hashed, int64_t{2}, w.slot(rowfeed_book_free));
+  PROBE(book_new_sparse, w.ids(), w.ids(), w.slot(rowfeed_book_free));
+  PROBE(book_find_owners, w.book(), w.ids(), w.ids(), nullptr);
+  PROBE(book_get_ids, w.book(), w.keep(std::vector<int64_t>(kRoom))->data(), kRoom, w.keep(kOne));
+  PROBE(book_get_info, w.book(), w.sized<rowfeed_book_info>());
   PROBE_FREE(book);
   PROBE_INIT(partitioned);
   PROBE(partitioned_new, w.list("x"), w.list(w.store()), w.list(w.book()), kOne, maybe(w.comm()),
@@ -240,6 +245,8 @@ void partitions() {
   PROBE(partitioned_close, w.parts(), 1.0);
   PROBE(partitioned_get_info, w.parts(), w.sized<rowfeed_partitioned_info>());
   PROBE(partitioned_get_layout, w.parts(), "x", w.sized<rowfeed_layout>());
+  PROBE(partitioned_get_options, w.parts(), w.sized<rowfeed_partitioned_options>());
+  PROBE(partitioned_get_book, w.parts(), "x", w.slot(rowfeed_book_free));
   PROBE(partitioned_get_store, w.parts(), "x", w.slot(rowfeed_store_free));
   PROBE(partitioned_exchange, w.parts(), w.list("x"), w.list(w.ids()), w.list(w.rows(2)), kOne,
         nullptr);
