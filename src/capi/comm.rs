@@ -185,6 +185,7 @@ impl Communicator for CallerEngine {
         receive: u64,
         receive_counts: &[usize],
         stream: *mut c_void,
+        _all_use_gpus: bool,
     ) -> Result<()> {
         let send = send as *const c_void;
         let receive = receive as *mut c_void;

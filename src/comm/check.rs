@@ -101,7 +101,7 @@ fn check_all_to_all(comm: &dyn Communicator, bytes: usize) -> Result<()> {
                 let from = buffers.send.address;
                 let to = buffers.receive.address;
                 let stream = std::ptr::null_mut();
-                comm.all_to_all_on_gpu(from, &send_counts, to, &receive_counts, stream)?;
+                comm.all_to_all_on_gpu(from, &send_counts, to, &receive_counts, stream, false)?;
                 buffers.gpu.enter().and_then(|gpu| gpu.read(to, &mut receive, Stream::LEGACY))
             }
             None => {

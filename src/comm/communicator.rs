@@ -36,12 +36,17 @@ pub(crate) trait Communicator: Send + Sync {
         receive: &mut [u8],
         receive_counts: &[usize],
     ) -> Result<()>;
+    /// The most bytes that go between two ranks at once, in an all-to-all that some rank makes on the
+    /// host. Longer parts go in several rounds.
+    fn chunk_bytes(&self) -> usize {
+        usize::MAX
+    }
     /// The GPU that [`Self::all_to_all_on_gpu`] works on. Without one, go through the host.
     fn gpu(&self) -> Option<i32> {
         None
     }
     /// [`Self::all_to_all`] between addresses on that GPU, in the order of `stream`, a CUDA stream
-    /// there. Other ranks may answer it with either of the two.
+    /// there. Other ranks may answer it with either of the two, unless all say that `all_use_gpus`.
     fn all_to_all_on_gpu(
         &self,
         _send: u64,
@@ -49,6 +54,7 @@ pub(crate) trait Communicator: Send + Sync {
         _receive: u64,
         _receive_counts: &[usize],
         _stream: *mut c_void,
+        _all_use_gpus: bool,
     ) -> Result<()> {
         Err(error!(Internal, "this engine takes no GPU memory"))
     }

@@ -80,6 +80,10 @@ impl<E: Communicator> Communicator for Monitored<E> {
         })
     }
 
+    fn chunk_bytes(&self) -> usize {
+        self.engine().chunk_bytes()
+    }
+
     fn gpu(&self) -> Option<i32> {
         self.engine().gpu()
     }
@@ -91,11 +95,19 @@ impl<E: Communicator> Communicator for Monitored<E> {
         receive: u64,
         receive_counts: &[usize],
         stream: *mut c_void,
+        all_use_gpus: bool,
     ) -> Result<()> {
         let sent = self.remote(send_counts.iter().sum(), send_counts);
         let received = self.remote(receive_counts.iter().sum(), receive_counts);
         self.monitor.run(sent, received, || {
-            self.engine().all_to_all_on_gpu(send, send_counts, receive, receive_counts, stream)
+            self.engine().all_to_all_on_gpu(
+                send,
+                send_counts,
+                receive,
+                receive_counts,
+                stream,
+                all_use_gpus,
+            )
         })
     }
 

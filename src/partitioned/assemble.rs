@@ -7,18 +7,35 @@ use std::borrow::Cow;
 
 use super::catalog::Catalog;
 use super::plan::{LookupPlan, RowSource};
+use super::table::PartitionedTable;
 use crate::array::RowsMut;
 use crate::comm;
-use crate::cuda::array::{Output, refuse_capture};
+use crate::cuda::array::{DeviceArray, Output, refuse_capture};
 use crate::cuda::{Context, Gpu, Stream};
 use crate::error::Result;
 use crate::host::memory;
-use crate::table::{ABSENT, GpuRun, GpuTarget, MergeSource, Store, gather_runs, split_slot};
+use crate::table::{
+    ABSENT, GpuRun, GpuTarget, MergeSource, RowFormat, Store, gather_runs, split_slot,
+};
 
 /// An output that fits its lookup.
 pub(super) enum LookupTarget<'a> {
     Host(RowsMut<'a>),
     Gpu(&'static Gpu, GpuTarget),
+}
+
+/// Checks that `out` can take a result of that shape from the table.
+pub(super) fn gpu_target(
+    catalog: &Catalog,
+    table: &PartitionedTable,
+    shape: &[usize],
+    format: &RowFormat,
+    out: &DeviceArray,
+    stream: Stream,
+) -> Result<GpuTarget> {
+    catalog.borrowed.ensure_apart(out.span(), &catalog.tables)?;
+    refuse_capture(&out.gpu.enter()?, stream, "a partitioned lookup")?;
+    table.store.gpu_target(shape, format, out).map_err(|error| table.about(error))
 }
 
 impl LookupPlan {
@@ -30,22 +47,18 @@ impl LookupPlan {
         stream: Stream,
     ) -> Result<LookupTarget<'a>> {
         let table = &catalog.tables[self.table];
-        let span = match &out {
-            Output::Host(out) => out.span().start as u64..out.span().end as u64,
-            Output::Device(out) => out.span(),
-        };
-        catalog.borrowed.ensure_apart(span, &catalog.tables)?;
-        let checked = match out {
+        match out {
             Output::Host(out) => {
-                table.store.host_target(&self.shape, &self.format, out).map(LookupTarget::Host)
+                let span = out.span().start as u64..out.span().end as u64;
+                catalog.borrowed.ensure_apart(span, &catalog.tables)?;
+                let target = table.store.host_target(&self.shape, &self.format, out);
+                target.map(LookupTarget::Host).map_err(|error| table.about(error))
             }
             Output::Device(out) => {
-                refuse_capture(&out.gpu.enter()?, stream, "a partitioned lookup")?;
-                let target = table.store.gpu_target(&self.shape, &self.format, &out);
-                target.map(|target| LookupTarget::Gpu(out.gpu, target))
+                let target = gpu_target(catalog, table, &self.shape, &self.format, &out, stream)?;
+                Ok(LookupTarget::Gpu(out.gpu, target))
             }
-        };
-        checked.map_err(|error| error.about(format_args!("table '{}'", table.name)))
+        }
     }
 
     /// For each source its store, or `None` for the reply to the next request.

@@ -54,7 +54,7 @@ struct ConnectMessage {
     key: Option<PublicKey>,
     /// Rank 0's token and job id become those of all ranks.
     token: u128,
-    job: u64,
+    job: u32,
 }
 
 impl ConnectMessage {
@@ -114,7 +114,7 @@ impl LocalSetup {
             split: None,
             key: private_key.as_ref().map(grpc::public_key),
             token: credentials::random()?,
-            job: credentials::random()? as u64,
+            job: credentials::random()? as u32,
         };
         Ok(Self { tables, listener, private_key, message })
     }

@@ -58,16 +58,11 @@ impl LookupPlan {
     ) -> Result<Self> {
         let position = catalog.position(name)?;
         Self::route(catalog, position, ids, options)
-            .map_err(|error| error.about(format_args!("table '{name}'")))
+            .map_err(|error| catalog.tables[position].about(error))
     }
 
     pub(super) fn ids_of(&self, request: &PeerRequest) -> &[i64] {
         &self.remote_ids[request.ids.clone()]
-    }
-
-    /// The bytes of the reply to a request.
-    pub(super) fn reply_bytes(&self, catalog: &Catalog, request: &PeerRequest) -> usize {
-        catalog.tables[self.table].reply_bytes(request.ids.len(), self.format.fills())
     }
 
     fn route(

@@ -3,7 +3,7 @@
 
 use super::book::Book;
 use super::names::canonical;
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::table::{Form, Store};
 
 pub(crate) struct PartitionedTable {
@@ -19,6 +19,11 @@ impl PartitionedTable {
     pub(crate) fn new(name: &str, store: Store, book: Book) -> Self {
         let shape = [&[book.id_count().unwrap_or(usize::MAX)], &store.shape()[1..]].concat();
         Self { name: canonical(name).into(), shape, store, book }
+    }
+
+    /// Says which table an error is about.
+    pub(super) fn about(&self, error: Error) -> Error {
+        error.about(format_args!("table '{}'", self.name))
     }
 
     /// Rows cross between ranks as they are stored, so compressed ones stay compressed.

@@ -136,7 +136,7 @@ def fail_and_go_on(join):
     if cuda.SIMULATED:
         if rank == 1:
             cuda.fail("cuLaunchKernel")
-        with pytest.raises(RuntimeError, match="rank 1: asked by rank 0"):
+        with pytest.raises(RuntimeError, match="rank 1: cuLaunchKernel failed"):
             exchange(parts, {"x": good}, rank)
     exchange(parts, {"x": good}, rank)
 

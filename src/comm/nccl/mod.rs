@@ -2,7 +2,8 @@
 //!
 //! Host memory goes through staging buffers of a fixed size, so that no rank can run out of memory
 //! halfway through a collective. A long message therefore goes in rounds, one chunk in each. GPU
-//! memory goes directly, but in the same rounds, so ranks may mix the two.
+//! memory goes directly. If some ranks use the host, it goes in the same rounds, since NCCL needs all
+//! ranks to group their calls alike. Otherwise an all-to-all is one group, however long.
 //!
 //! `library` has NCCL's functions, `deadline` paces the polling, and `nccl_comm` opens, polls and
 //! closes one `ncclComm_t`. This file has the collectives.
@@ -152,11 +153,6 @@ impl NcclEngine {
             error.message += "; call ncclCommAbort on your communicator to end its kernels";
         }
         Err(error.about(format_args!("on rank {}", self.rank)))
-    }
-
-    /// The most bytes between two ranks in one round.
-    fn chunk_bytes(&self) -> usize {
-        (ROUND / self.size).max(1)
     }
 }
 
@@ -381,6 +377,10 @@ impl Communicator for NcclEngine {
         })
     }
 
+    fn chunk_bytes(&self) -> usize {
+        (ROUND / self.size).max(1)
+    }
+
     fn gpu(&self) -> Option<i32> {
         Some(self.gpu)
     }
@@ -392,9 +392,11 @@ impl Communicator for NcclEngine {
         receive: u64,
         receive_counts: &[usize],
         stream: *mut c_void,
+        all_use_gpus: bool,
     ) -> Result<()> {
+        let chunk_bytes = if all_use_gpus { isize::MAX as usize } else { self.chunk_bytes() };
         self.run(Some(stream), |call| {
-            for round in rounds(send_counts, receive_counts, self.chunk_bytes()) {
+            for round in rounds(send_counts, receive_counts, chunk_bytes) {
                 call.send_and_receive(send, receive, &round)?;
             }
             call.finish()

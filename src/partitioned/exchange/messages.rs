@@ -1,27 +1,28 @@
-//! The messages of an exchange, and the requests that this rank sends.
+//! The messages of an exchange, which are laid out alike on the host and on a GPU.
 //!
-//! A request to one rank is made of 64-bit words: a status, and then for each lookup the table's
-//! position, the number of ids, and the ids. The reply is a status, and then each lookup's rows as
-//! they are stored, with padding. The position has [`MAY_BE_ABSENT`] added if the reply is to say
-//! which ids are held. The first byte of either status is 0 unless its sender has failed.
+//! A request to one rank is made of 64-bit words: a status, a descriptor for each lookup, and then
+//! each lookup's ids. A descriptor is the table's position and the number of ids. The position has
+//! [`MAY_BE_ABSENT`] added if the reply is to say which ids are held. Descriptors come first so that
+//! the host can read them from a GPU without the ids.
+//!
+//! The reply is a status, and then each lookup's rows as they are stored, with padding. The first
+//! byte of either status is 0 unless its sender has failed.
 
 use std::ops::Range;
 
 use crate::comm::{self, Communicator};
-use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
 use crate::error::{Error, Result, error};
 use crate::host::scratch::Scratch;
-use crate::partitioned::assemble::LookupTarget;
 use crate::partitioned::catalog::Catalog;
-use crate::partitioned::plan::LookupPlan;
 use crate::table::GatherOptions;
 
 /// The bytes of a reply's status. Each lookup's rows are padded to a multiple of this.
 pub(super) const STATUS: usize = 16;
 /// The bytes of each word of a request.
 pub(super) const WORD: usize = size_of::<i64>();
-pub(super) const MAY_BE_ABSENT: i64 = 1 << 32;
+const DESCRIPTOR: usize = 2 * WORD;
+const MAY_BE_ABSENT: i64 = 1 << 32;
 
 /// One table's share of an exchange. Its output overlaps no other array of the exchange.
 pub(crate) struct ExchangeLookup<'a> {
@@ -31,70 +32,139 @@ pub(crate) struct ExchangeLookup<'a> {
     pub(crate) out: Output<'a>,
 }
 
-pub(super) struct PlannedLookup<'a> {
-    pub(super) plan: LookupPlan,
-    pub(super) target: LookupTarget<'a>,
-    /// For each of the plan's requests, where its rows will be in [`OutgoingRequests::replies`].
-    pub(super) replies: Vec<Range<usize>>,
+/// What one rank asks another for, in one table.
+#[derive(Clone, Copy)]
+pub(super) struct TableRequest {
+    /// The other rank.
+    pub(super) rank: usize,
+    /// The table's position in the catalog.
+    pub(super) table: usize,
+    pub(super) may_be_absent: bool,
+    /// Of ids.
+    pub(super) count: usize,
 }
 
-/// All that a rank can do and allocate before it hears from the others.
-pub(super) struct OutgoingRequests<'a> {
-    pub(super) lookups: Vec<PlannedLookup<'a>>,
-    /// The request to each rank, end to end, and the length of each.
-    pub(super) requests: Scratch,
+/// The first word of a descriptor.
+pub(super) fn table_word(table: usize, may_be_absent: bool) -> i64 {
+    table as i64 + if may_be_absent { MAY_BE_ABSENT } else { 0 }
+}
+
+/// The bytes of a request that come before its ids, if it has that many descriptors.
+pub(super) fn bytes_before_ids(descriptors: usize) -> usize {
+    WORD + descriptors * DESCRIPTOR
+}
+
+/// A [`TableRequest`], and its bytes among all the requests and among all the replies.
+pub(super) struct PlacedRequest {
+    pub(super) request: TableRequest,
+    pub(super) descriptor: usize,
+    pub(super) ids: Range<usize>,
+    pub(super) reply: Range<usize>,
+}
+
+impl PlacedRequest {
+    /// Where the reply's byte for each id starts, if it has those.
+    pub(super) fn held(&self) -> Option<usize> {
+        self.request.may_be_absent.then(|| self.reply.end - self.request.count)
+    }
+}
+
+/// The messages between this rank and each rank in one direction. They lie end to end.
+pub(super) struct MessageSizes {
+    pub(super) descriptors: Vec<usize>,
     pub(super) request_bytes: Vec<usize>,
-    /// Room for the reply from each rank, and the length of each.
-    pub(super) replies: Scratch,
     pub(super) reply_bytes: Vec<usize>,
 }
 
-impl<'a> OutgoingRequests<'a> {
+impl MessageSizes {
+    fn of(catalog: &Catalog, ranks: usize, requests: &[TableRequest]) -> Self {
+        let mut sizes = Self {
+            descriptors: vec![0; ranks],
+            request_bytes: vec![WORD; ranks],
+            reply_bytes: vec![STATUS; ranks],
+        };
+        for &TableRequest { rank, table, may_be_absent, count } in requests {
+            let reply = catalog.tables[table].reply_bytes(count, may_be_absent);
+            sizes.descriptors[rank] += 1;
+            sizes.request_bytes[rank] += DESCRIPTOR + count * WORD;
+            sizes.reply_bytes[rank] += reply.next_multiple_of(STATUS);
+        }
+        sizes
+    }
+
+    /// Where each of the `requests` that make up these messages lies.
+    fn place(&self, catalog: &Catalog, requests: &[TableRequest]) -> Vec<PlacedRequest> {
+        let mut next_descriptor = Vec::new();
+        let mut next_id = Vec::new();
+        for (message, &descriptors) in comm::parts(&self.request_bytes).zip(&self.descriptors) {
+            next_descriptor.push(message.start + WORD);
+            next_id.push(message.start + bytes_before_ids(descriptors));
+        }
+        let replies = comm::parts(&self.reply_bytes);
+        let mut next_reply = Vec::from_iter(replies.map(|message| message.start + STATUS));
+        let place = |&request: &TableRequest| {
+            let TableRequest { rank, table, may_be_absent, count } = request;
+            let reply_bytes = catalog.tables[table].reply_bytes(count, may_be_absent);
+            let placed = PlacedRequest {
+                request,
+                descriptor: next_descriptor[rank],
+                ids: next_id[rank]..next_id[rank] + count * WORD,
+                reply: next_reply[rank]..next_reply[rank] + reply_bytes,
+            };
+            next_descriptor[rank] += DESCRIPTOR;
+            next_id[rank] = placed.ids.end;
+            next_reply[rank] = placed.reply.end.next_multiple_of(STATUS);
+            placed
+        };
+        requests.iter().map(place).collect()
+    }
+
+    /// What the other ranks ask for. It reads no ids of their `requests`.
+    pub(super) fn parse(&self, catalog: &Catalog, requests: &[u8]) -> Vec<PlacedRequest> {
+        let mut found = Vec::new();
+        for (rank, message) in comm::parts(&self.request_bytes).enumerate() {
+            let bytes = &requests[message][WORD..bytes_before_ids(self.descriptors[rank])];
+            for &[word, count] in bytemuck::cast_slice::<u8, [i64; 2]>(bytes) {
+                let table = (word % MAY_BE_ABSENT) as usize;
+                let may_be_absent = word >= MAY_BE_ABSENT;
+                found.push(TableRequest { rank, table, may_be_absent, count: count as usize });
+            }
+        }
+        self.place(catalog, &found)
+    }
+}
+
+/// The requests that this rank sends, and room for their replies.
+///
+/// An exchange between GPUs has this host memory too, and touches only the starts of the messages. So
+/// a rank that cannot go on with its GPU can still answer each all-to-all.
+pub(super) struct OutgoingMessages {
+    pub(super) sizes: MessageSizes,
+    pub(super) requests: Scratch,
+    pub(super) replies: Scratch,
+    /// Whether the requests are written on the GPU, and not here.
+    pub(super) on_gpu: bool,
+}
+
+impl OutgoingMessages {
+    /// The caller is left to write the ids, where the second result says.
     pub(super) fn new(
         catalog: &Catalog,
         ranks: usize,
-        lookups: Vec<ExchangeLookup<'a>>,
-        stream: Stream,
-    ) -> Result<Self> {
-        let mut planned = Vec::new();
-        let mut request_bytes = vec![WORD; ranks];
-        let mut reply_bytes = vec![STATUS; ranks];
-        for ExchangeLookup { name, ids, options, out } in lookups {
-            let plan = LookupPlan::new(catalog, name, ids.to_host(stream)?.array(), &options)?;
-            let target = plan.target(catalog, out, stream)?;
-            for request in &plan.requests {
-                let rank = catalog.peers[request.peer].info.rank;
-                request_bytes[rank] += (2 + request.ids.len()) * WORD;
-                reply_bytes[rank] += plan.reply_bytes(catalog, request).next_multiple_of(STATUS);
-            }
-            planned.push(PlannedLookup { plan, target, replies: Vec::new() });
+        table_requests: &[TableRequest],
+    ) -> Result<(Self, Vec<PlacedRequest>)> {
+        let sizes = MessageSizes::of(catalog, ranks, table_requests);
+        let placed = sizes.place(catalog, table_requests);
+        let mut requests = Scratch::new(sizes.request_bytes.iter().sum())?;
+        let replies = Scratch::new(sizes.reply_bytes.iter().sum())?;
+        for message in comm::parts(&sizes.request_bytes) {
+            requests[message][..WORD].fill(0);
         }
-
-        let mut requests = Scratch::new(request_bytes.iter().sum())?;
-        let words: &mut [i64] = bytemuck::cast_slice_mut(&mut requests);
-        // For each rank, the next word of its request and the next byte of its reply.
-        let mut next_word = Vec::new();
-        for request in comm::parts(&request_bytes) {
-            words[request.start / WORD] = 0;
-            next_word.push(request.start / WORD + 1);
+        for PlacedRequest { request, descriptor, .. } in &placed {
+            let words = [table_word(request.table, request.may_be_absent), request.count as i64];
+            requests[*descriptor..][..DESCRIPTOR].copy_from_slice(bytemuck::bytes_of(&words));
         }
-        let mut next_byte = Vec::from_iter(comm::parts(&reply_bytes).map(|at| at.start + STATUS));
-        for PlannedLookup { plan, replies, .. } in &mut planned {
-            for request in &plan.requests {
-                let rank = catalog.peers[request.peer].info.rank;
-                let ids = plan.ids_of(request);
-                let words = &mut words[next_word[rank]..][..2 + ids.len()];
-                words[0] = plan.table as i64 + if plan.format.fills() { MAY_BE_ABSENT } else { 0 };
-                words[1] = ids.len() as i64;
-                words[2..].copy_from_slice(ids);
-                next_word[rank] += words.len();
-                let end = next_byte[rank] + plan.reply_bytes(catalog, request);
-                replies.push(next_byte[rank]..end);
-                next_byte[rank] = end.next_multiple_of(STATUS);
-            }
-        }
-        let replies = Scratch::new(reply_bytes.iter().sum())?;
-        Ok(Self { lookups: planned, requests, request_bytes, replies, reply_bytes })
+        Ok((Self { sizes, requests, replies, on_gpu: false }, placed))
     }
 }
 
@@ -104,7 +174,7 @@ pub(super) fn any_failed(messages: &[u8], lengths: &[usize]) -> bool {
 }
 
 /// Collective. The error of the lowest rank that has one, once all know that some rank has.
-pub(super) fn share_failure<T>(comm: &dyn Communicator, mine: Result<T>) -> Error {
-    let shared = comm.share(mine.map(drop));
+pub(super) fn share_failure(comm: &dyn Communicator, mine: Result<()>) -> Error {
+    let shared = comm.share(mine);
     shared.err().unwrap_or_else(|| error!(Internal, "a rank failed, but gave no cause"))
 }
