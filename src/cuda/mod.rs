@@ -45,5 +45,6 @@ pub(crate) use gpu::{Context, Gpu};
 pub(crate) use kernel::Kernel;
 pub(crate) use memory::{DeviceMemory, PinnedMemory};
 pub(crate) use nvtx::NvtxRange;
+pub(crate) use pool::PooledMemory;
 pub(crate) use recorded_event::RecordedEvent;
 pub(crate) use stream::{Event, OwnStream, Stream};

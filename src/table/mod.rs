@@ -70,6 +70,9 @@ pub(crate) use self::builder::TensorBuilder;
 pub(crate) use self::codec::{Codec, Form, STORAGES, Storage};
 pub(crate) use self::extent::Extent;
 pub(crate) use self::format::{ABSENT, GatherOptions, GpuTarget, RowFormat};
+pub(crate) use self::gpu::resident_ids::{
+    GpuIds, GpuTable, GpuTableArguments, gather_runs_by_gpu_ids,
+};
 pub(crate) use self::gpu::runs::{GpuRun, gather_runs};
 use self::gpu::views::GpuViews;
 use self::id_map::IdMap;

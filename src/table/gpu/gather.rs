@@ -200,7 +200,7 @@ impl Table {
     }
 
     /// The current GPU's view of this table.
-    fn view(&self, context: &Context) -> Result<Arc<GpuView>> {
+    pub(super) fn view(&self, context: &Context) -> Result<Arc<GpuView>> {
         let is_current = |view: &GpuView| view.is_current(&self.shards, &self.placement);
         self.gpu_views.get_or_make(context.ordinal, is_current, || {
             let _range = NvtxRange::push(c"rowfeed prepare");

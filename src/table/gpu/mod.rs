@@ -10,6 +10,7 @@
 //! | `launch`, `arguments` | Which kernel runs, and what it is passed |
 //! | `reports`, `in_flight` | What kernels report back, and when they are over |
 //! | `runs` | A gather from rows that belong to no table |
+//! | `resident_ids` | A table for other modules' kernels, and gathers by the ids that those write |
 //! | `transfer`, `reach` | Shards that are made on a GPU, or read from one by the host |
 
 mod arguments;
@@ -18,6 +19,7 @@ mod in_flight;
 mod launch;
 mod reach;
 mod reports;
+pub(super) mod resident_ids;
 pub(super) mod runs;
 mod segments;
 mod transfer;

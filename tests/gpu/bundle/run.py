@@ -74,8 +74,6 @@ def all_parts(simulator: Path | None) -> list[Part]:
     for name, arguments in benchmarks.items():
         command = [sys.executable, "-m", *arguments, "--repeats=3"]
         parts.append(Part(f"bench_{name}", "benchmarks", command, 50))
-    command = [sys.executable, "-m", "benches.gpu_kmeans", "--repeats=3"]
-    parts.append(Part("bench_gpu_kmeans", "benchmarks", command, 50))
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
     kernels = [*PYTEST, "tests/gpu/test_smoke.py", "tests/gpu/test_gather.py"]
     parts.append(Part("compute-sanitizer", "sanitizer", sanitizer + kernels, 70))
