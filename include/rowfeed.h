@@ -198,6 +198,26 @@
 #define ROWFEED_ORDER_DEFAULT 2
 
 /**
+ * From rowfeed_group_sampler_new or rowfeed_group_sampler_new_count.
+ */
+#define ROWFEED_SAMPLER_GROUP 0
+
+/**
+ * From rowfeed_sampler_new_weighted.
+ */
+#define ROWFEED_SAMPLER_WEIGHTED 1
+
+/**
+ * From rowfeed_sampler_new_mixture or rowfeed_sampler_new_mixture_sizes.
+ */
+#define ROWFEED_SAMPLER_MIXTURE 2
+
+/**
+ * From rowfeed_sampler_new_token.
+ */
+#define ROWFEED_SAMPLER_TOKEN 3
+
+/**
  * Labels a table's rows with their nearest centroids, and adds them up per centroid.
  */
 typedef struct rowfeed_assigner rowfeed_assigner;
@@ -252,8 +272,7 @@ typedef struct rowfeed_fetch rowfeed_fetch;
 typedef struct rowfeed_fetch_queue rowfeed_fetch_queue;
 
 /**
- * Deals shuffled epochs to ranks, so that each batch comes from one group. It communicates
- * nothing, and keeps no place: the epoch and the position in it are the caller's.
+ * A rowfeed_sampler. The two are one type, whose tag is the name of its first kind.
  */
 typedef struct rowfeed_group_sampler rowfeed_group_sampler;
 
@@ -1220,6 +1239,97 @@ typedef struct rowfeed_index_builder_options {
 } rowfeed_index_builder_options;
 
 /**
+ * Deals epochs of batches to ranks: a group, weighted, mixture or token sampler. It communicates
+ * nothing. Take batch after batch from its cursor, or ask for any part of any epoch.
+ */
+typedef struct rowfeed_group_sampler rowfeed_sampler;
+
+/**
+ * A sampler's options, and the size of its epochs.
+ */
+typedef struct rowfeed_sampler_info {
+  /**
+   * Set this to sizeof(rowfeed_sampler_info).
+   */
+  size_t struct_size;
+  /**
+   * A ROWFEED_SAMPLER_.
+   */
+  int64_t kind;
+  /**
+   * Samples in one rank's batch. For a token sampler, in the largest batch of any epoch and rank.
+   */
+  int64_t batch_size;
+  /**
+   * The number of ranks.
+   */
+  int64_t world_size;
+  /**
+   * The rank whose samples it gives.
+   */
+  int64_t rank;
+  /**
+   * As it was given.
+   */
+  uint64_t seed;
+  /**
+   * The order in force: ROWFEED_ORDER_ELASTIC, or for a group sampler ROWFEED_ORDER_REFERENCE.
+   */
+  int64_t order;
+  /**
+   * The batches in an epoch. It is the same for all ranks and epochs.
+   */
+  int64_t steps;
+  /**
+   * The samples in an epoch over all ranks, without padding.
+   */
+  int64_t samples;
+  /**
+   * A group sampler's option, as 0 or 1. Otherwise 1.
+   */
+  int64_t shuffle;
+  /**
+   * A group sampler's option, as 0 or 1. Otherwise 0.
+   */
+  int64_t drop_last;
+  /**
+   * A weighted sampler's option, as 0 or 1. Otherwise 0.
+   */
+  int64_t replacement;
+  /**
+   * A token sampler's budget. Otherwise 0.
+   */
+  int64_t max_tokens;
+  /**
+   * A token sampler's option. Otherwise 0.
+   */
+  int64_t max_batch_size;
+} rowfeed_sampler_info;
+
+/**
+ * A place in a sampler's epochs. To make one, set the epoch and the step, and leave the rest 0.
+ */
+typedef struct rowfeed_sampler_place {
+  /**
+   * Counted from 0.
+   */
+  uint64_t epoch;
+  /**
+   * The batches of that epoch before the place.
+   */
+  int64_t step;
+  /**
+   * This rank's samples of the next batch that are before it too. For a token sampler it is 0.
+   */
+  int64_t offset;
+  /**
+   * Not 0 only after restoring a state of another global batch, and only for the rest of that
+   * epoch. It moves the steps along the global stream, so that nothing is repeated or lost.
+   */
+  int64_t shift;
+} rowfeed_sampler_place;
+
+/**
  * Options of rowfeed_group_sampler_new. All but the rank must be the same on every rank.
  */
 typedef struct rowfeed_group_sampler_options {
@@ -1247,7 +1357,109 @@ typedef struct rowfeed_group_sampler_options {
    * A ROWFEED_ORDER_. Default ROWFEED_ORDER_DEFAULT.
    */
   int64_t order;
+  /**
+   * If 0, every epoch has the groups and their samples in ascending order. Only for the elastic
+   * order. Default 1.
+   */
+  int64_t shuffle;
+  /**
+   * If not 0, each group is cut down to whole global batches instead of being padded. Only for the
+   * elastic order. Default 0.
+   */
+  int64_t drop_last;
 } rowfeed_group_sampler_options;
+
+/**
+ * Options of rowfeed_sampler_new_weighted. All but the rank must be the same on every rank.
+ */
+typedef struct rowfeed_weighted_sampler_options {
+  /**
+   * Set by rowfeed_weighted_sampler_options_init.
+   */
+  size_t struct_size;
+  /**
+   * Samples in one rank's batch. Default 1.
+   */
+  int64_t batch_size;
+  /**
+   * The number of ranks. Default 1.
+   */
+  int64_t world_size;
+  /**
+   * The rank whose samples to give. Default 0.
+   */
+  int64_t rank;
+  /**
+   * Default 0.
+   */
+  uint64_t seed;
+  /**
+   * The draws in an epoch over all ranks, up to 2^60. With 0, the default, there is one for each
+   * weight, or without replacement for each that is not 0.
+   */
+  int64_t samples;
+  /**
+   * If 0, no sample is drawn twice in an epoch. Default 1.
+   */
+  int64_t replacement;
+} rowfeed_weighted_sampler_options;
+
+/**
+ * Options of a mixture sampler. All but the rank must be the same on every rank.
+ */
+typedef struct rowfeed_mixture_sampler_options {
+  /**
+   * Set by rowfeed_mixture_sampler_options_init.
+   */
+  size_t struct_size;
+  /**
+   * Samples in one rank's batch. Default 1.
+   */
+  int64_t batch_size;
+  /**
+   * The number of ranks. Default 1.
+   */
+  int64_t world_size;
+  /**
+   * The rank whose samples to give. Default 0.
+   */
+  int64_t rank;
+  /**
+   * Default 0.
+   */
+  uint64_t seed;
+  /**
+   * The draws in an epoch over all ranks, up to 2^60. With 0, the default, they are as many as the
+   * groups have samples.
+   */
+  int64_t samples;
+} rowfeed_mixture_sampler_options;
+
+/**
+ * Options of rowfeed_sampler_new_token. All but the rank must be the same on every rank.
+ */
+typedef struct rowfeed_token_sampler_options {
+  /**
+   * Set by rowfeed_token_sampler_options_init.
+   */
+  size_t struct_size;
+  /**
+   * The number of ranks. Default 1.
+   */
+  int64_t world_size;
+  /**
+   * The rank whose samples to give. Default 0.
+   */
+  int64_t rank;
+  /**
+   * Default 0.
+   */
+  uint64_t seed;
+  /**
+   * The most samples in a batch, or 0, the default, for no limit.
+   */
+  int64_t max_batch_size;
+} rowfeed_token_sampler_options;
 
 /**
  * Options of rowfeed_sequence_sampler_new. All but the rank must be the same on every rank.
@@ -1359,7 +1571,7 @@ typedef struct rowfeed_loader_info {
    */
   int64_t step;
   /**
-   * The batches in an epoch of a group sampler, or else -1.
+   * The batches in an epoch of a rowfeed_sampler, or else -1.
    */
   int64_t steps;
   /**
@@ -2899,14 +3111,103 @@ rowfeed_status rowfeed_index_builder_get_count(const struct rowfeed_index_builde
                                                int64_t *count);
 
 /**
+ * Frees a sampler of any kind.
+ */
+void rowfeed_sampler_free(rowfeed_sampler *sampler);
+
+/**
+ * The sampler's options, and the size of its epochs.
+ */
+rowfeed_status rowfeed_sampler_get_info(const rowfeed_sampler *sampler,
+                                        struct rowfeed_sampler_info *info);
+
+/**
+ * Writes the batch at the cursor, and moves the cursor on. After an epoch's last batch, that is to
+ * the first of the next epoch. The cursor starts at step 0 of epoch 0.
+ *
+ * `indices` is int64 of shape `[n]`, where n is at least the info's batch_size. The batch fills its
+ * first `*count` elements. `padding` is NULL, or bool of the same shape. It marks the repeats that
+ * only fill a step. A call that fails takes no step.
+ *
+ * Calls from several threads take turns. A forked child goes on from its parent's place, on its own.
+ */
+rowfeed_status rowfeed_sampler_next(const rowfeed_sampler *sampler,
+                                    const struct rowfeed_array *indices,
+                                    const struct rowfeed_array *padding,
+                                    int64_t *count);
+
+/**
+ * The cursor: the place of the batch that rowfeed_sampler_next gives.
+ */
+rowfeed_status rowfeed_sampler_get_place(const rowfeed_sampler *sampler,
+                                         struct rowfeed_sampler_place *place);
+
+/**
+ * Moves the cursor, ahead or back. The end of an epoch stands for the start of the next.
+ */
+rowfeed_status rowfeed_sampler_seek(const rowfeed_sampler *sampler,
+                                    const struct rowfeed_sampler_place *place);
+
+/**
+ * This rank's samples from `place` to the end of its epoch, padding included.
+ */
+rowfeed_status rowfeed_sampler_get_length(const rowfeed_sampler *sampler,
+                                          const struct rowfeed_sampler_place *place,
+                                          int64_t *length);
+
+/**
+ * Fills `sizes`, int64 of shape `[n]`, with the sizes of this rank's n batches from `place` on.
+ * They must be in that epoch. The cursor does not move.
+ */
+rowfeed_status rowfeed_sampler_batch_sizes(const rowfeed_sampler *sampler,
+                                           const struct rowfeed_sampler_place *place,
+                                           const struct rowfeed_array *sizes);
+
+/**
+ * Writes this rank's n samples from `place` on, batch after batch. They must be in that epoch. The
+ * cursor does not move. `indices` (int64) and `padding` (bool) have the shape `[n]`, or are NULL.
+ *
+ * Time and memory follow n. But without replacement, the first call for an epoch draws all of it,
+ * and the reference order shuffles the whole epoch for each call.
+ */
+rowfeed_status rowfeed_sampler_slice(const rowfeed_sampler *sampler,
+                                     const struct rowfeed_sampler_place *place,
+                                     const struct rowfeed_array *indices,
+                                     const struct rowfeed_array *padding);
+
+/**
+ * The state of a job that goes on at `place`, or at the cursor if that is NULL: a versioned JSON
+ * object of a few hundred bytes, without a NUL. Sets `*size`, and fills `state` unless it is NULL.
+ */
+rowfeed_status rowfeed_sampler_save(const rowfeed_sampler *sampler,
+                                    const struct rowfeed_sampler_place *place,
+                                    char *state,
+                                    size_t capacity,
+                                    size_t *size);
+
+/**
+ * Moves the cursor to where a saved job goes on, and gives that place unless `place` is NULL. Fails,
+ * naming the difference, unless this sampler gives the order that the state is of. A group sampler
+ * with ROWFEED_ORDER_DEFAULT gives the state's order from then on.
+ *
+ * The state of a weighted, mixture or token sampler fits any number of ranks and any batch_size.
+ */
+rowfeed_status rowfeed_sampler_restore(const rowfeed_sampler *sampler,
+                                       const char *state,
+                                       size_t size,
+                                       struct rowfeed_sampler_place *place);
+
+/**
  * Fills in the defaults. `struct_size` is sizeof *options.
  */
 rowfeed_status rowfeed_group_sampler_options_init(struct rowfeed_group_sampler_options *options,
                                                   size_t struct_size);
 
 /**
- * Makes a sampler. `flags[i]` is the group of sample i: a bool, or a non-negative integer of any
- * dtype and size. There must be at least one sample.
+ * Makes a sampler whose batches each come from one group. `flags[i]` is the group of sample i: a
+ * bool, or a non-negative integer of any dtype and size. There must be at least one sample.
+ *
+ * All rowfeed_sampler_ functions take it. The rowfeed_group_sampler_ ones take no other kind.
  */
 rowfeed_status rowfeed_group_sampler_new(const struct rowfeed_array *flags,
                                          const struct rowfeed_group_sampler_options *options,
@@ -2968,15 +3269,75 @@ rowfeed_status rowfeed_group_sampler_save(const struct rowfeed_group_sampler *sa
                                           size_t *size);
 
 /**
- * Gives the epoch, and this rank's position in it, at which a saved job goes on. Fails, naming the
- * difference, unless this sampler gives the order that the state is of. With ROWFEED_ORDER_DEFAULT,
- * later calls give the state's order.
+ * As rowfeed_sampler_restore. It gives the epoch, and this rank's position in it, at which a saved
+ * job goes on.
  */
 rowfeed_status rowfeed_group_sampler_restore(const struct rowfeed_group_sampler *sampler,
                                              const char *state,
                                              size_t size,
                                              uint64_t *epoch,
                                              int64_t *position);
+
+/**
+ * Fills in the defaults. `struct_size` is sizeof *options.
+ */
+rowfeed_status rowfeed_weighted_sampler_options_init(struct rowfeed_weighted_sampler_options *options,
+                                                     size_t struct_size);
+
+/**
+ * Makes a sampler that draws sample i with a probability in proportion to `weights[i]`. The weights
+ * are finite numbers from 0, of any real dtype and any range. A weight of 0 is never drawn.
+ */
+rowfeed_status rowfeed_sampler_new_weighted(const struct rowfeed_array *weights,
+                                            const struct rowfeed_weighted_sampler_options *options,
+                                            rowfeed_sampler **sampler);
+
+/**
+ * Fills in the defaults. `struct_size` is sizeof *options.
+ */
+rowfeed_status rowfeed_mixture_sampler_options_init(struct rowfeed_mixture_sampler_options *options,
+                                                    size_t struct_size);
+
+/**
+ * Makes a sampler in whose global stream each group is always within two samples of its share. A
+ * group's samples come in a shuffled order, and are reshuffled when all have come. That goes on
+ * across epochs.
+ *
+ * `flags[i]` is the group of sample i, of any integer dtype. A negative flag leaves the sample out.
+ * `shares[g]` is the part of group g: a finite number from 0, in any unit. A group without samples
+ * needs a share of 0. If `shares` is NULL, all groups that have samples get the same.
+ */
+rowfeed_status rowfeed_sampler_new_mixture(const struct rowfeed_array *flags,
+                                           const struct rowfeed_array *shares,
+                                           const struct rowfeed_mixture_sampler_options *options,
+                                           rowfeed_sampler **sampler);
+
+/**
+ * Makes the mixture sampler in which group 0 is the first `sizes[0]` samples, group 1 the next
+ * `sizes[1]`, and so on. It takes no memory for a sample. The sizes add up to at most 2^60.
+ */
+rowfeed_status rowfeed_sampler_new_mixture_sizes(const struct rowfeed_array *sizes,
+                                                 const struct rowfeed_array *shares,
+                                                 const struct rowfeed_mixture_sampler_options *options,
+                                                 rowfeed_sampler **sampler);
+
+/**
+ * Fills in the defaults. `struct_size` is sizeof *options.
+ */
+rowfeed_status rowfeed_token_sampler_options_init(struct rowfeed_token_sampler_options *options,
+                                                  size_t struct_size);
+
+/**
+ * Makes a sampler of batches of similar length, whose count of samples times their longest length
+ * is at most `max_tokens`. `lengths[i]` is that of sample i: an integer from 0 to `max_tokens`.
+ *
+ * Every sample comes once in an epoch. The ranks take the batches in turn, and whole batches are
+ * repeated as padding until all ranks have the same number.
+ */
+rowfeed_status rowfeed_sampler_new_token(const struct rowfeed_array *lengths,
+                                         int64_t max_tokens,
+                                         const struct rowfeed_token_sampler_options *options,
+                                         rowfeed_sampler **sampler);
 
 /**
  * Fills in the defaults. `struct_size` is sizeof *options.
@@ -2997,6 +3358,13 @@ rowfeed_status rowfeed_sequence_sampler_new(const struct rowfeed_array *flags,
  * Frees a sequence sampler.
  */
 void rowfeed_sequence_sampler_free(struct rowfeed_sequence_sampler *sampler);
+
+/**
+ * The options that the sampler was made with, and as their order the one in force. Set
+ * `options->struct_size` first.
+ */
+rowfeed_status rowfeed_sequence_sampler_get_options(const struct rowfeed_sequence_sampler *sampler,
+                                                    struct rowfeed_sequence_sampler_options *options);
 
 /**
  * Writes this rank's next batch to `indices`, int64 of shape `[batch_size]`, or its next n batches
@@ -3070,12 +3438,12 @@ rowfeed_status rowfeed_batch_ids_set(struct rowfeed_batch_ids *batch,
                                      void *stream);
 
 /**
- * rowfeed_loader_new for the epochs of a group sampler. The loader's state is a state of that
- * sampler.
+ * rowfeed_loader_new for the epochs of a sampler, from its cursor on. The cursor stays where it
+ * is. The loader's state is a state of that sampler.
  */
-rowfeed_status rowfeed_loader_new_group(const struct rowfeed_group_sampler *sampler,
-                                        const struct rowfeed_loader_options *options,
-                                        struct rowfeed_loader **loader);
+rowfeed_status rowfeed_loader_new_sampler(const rowfeed_sampler *sampler,
+                                          const struct rowfeed_loader_options *options,
+                                          struct rowfeed_loader **loader);
 
 /**
  * rowfeed_loader_new for the endless batches of a sequence sampler, from its present step on. The

@@ -99,8 +99,9 @@ class Loader : public detail::Owner<rowfeed_loader, rowfeed_loader_free> {
   using Options = detail::Options<rowfeed_loader_options, rowfeed_loader_options_init>;
   using Owner::Owner;
 
-  explicit Loader(const GroupSampler& sampler, const Options& options = Options())
-      : Owner(detail::create<rowfeed_loader>(rowfeed_loader_new_group, sampler.get(), &options)) {}
+  explicit Loader(const Sampler& sampler, const Options& options = Options())
+      : Owner(detail::create<rowfeed_loader>(rowfeed_loader_new_sampler, sampler.get(), &options)) {
+  }
 
   explicit Loader(const SequenceSampler& sampler, const Options& options = Options())
       : Owner(

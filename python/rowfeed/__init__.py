@@ -39,6 +39,9 @@ from ._paths import get_include as get_include
 from ._paths import get_library as get_library
 from ._sampler_group import GroupSampler as GroupSampler
 from ._sampler_sequence import SequenceSampler as SequenceSampler
+from ._sampler_streams import MixtureSampler as MixtureSampler
+from ._sampler_streams import TokenSampler as TokenSampler
+from ._sampler_streams import WeightedSampler as WeightedSampler
 from ._store import FeatureStore as FeatureStore
 from ._tensor import UnifiedTensor as UnifiedTensor
 from ._writer import TableWriter as TableWriter

@@ -160,7 +160,7 @@ class InfiniteGroupEachSampleInBatchSampler(SequenceSampler, _OverDataset):
         )
         if seed is not None and seed != shared:
             self._options["cut_seed_offset"] = (int(seed) - shared) % 2**64
-            self._handle = self._create(self._flags, self._world, self._order)
+            self._handle = self._create(self._input, self._world, self._order)
         self._describe(dataset, shared)
         self.size = len(dataset)
         self.seq_split_num = seq_split_num

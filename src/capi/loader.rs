@@ -8,9 +8,9 @@ use std::time::Duration;
 use super::array::{self, rowfeed_array};
 use super::batch::rowfeed_batch;
 use super::gather_options::{self, rowfeed_gather_options};
-use super::group_sampler::rowfeed_group_sampler;
 use super::guard::guard;
 use super::partitioned::{rowfeed_partitioned, seconds, text};
+use super::sampler::rowfeed_sampler;
 use super::sequence_sampler::rowfeed_sequence_sampler;
 use super::sized::{self, Options, Versioned};
 use super::status::{self, ROWFEED_OK, rowfeed_status};
@@ -22,7 +22,7 @@ use crate::cuda::Stream;
 use crate::error::{Error, Kind, Result, ensure, error};
 use crate::host::float_mode;
 use crate::loader::{
-    self, BatchIds, CallbackSource, GroupSource, IdSource, Loader, LoaderTable, SequenceSource,
+    self, BatchIds, CallbackSource, EpochSource, IdSource, Loader, LoaderTable, SequenceSource,
 };
 
 /// Hands out the batches of a source of ids, with their rows in one table or several. Threads of its
@@ -88,7 +88,7 @@ pub struct rowfeed_loader_info {
     pub epoch: u64,
     /// The step after that of the last batch handed out in it. Reading ahead does not count.
     pub step: i64,
-    /// The batches in an epoch of a group sampler, or else -1.
+    /// The batches in an epoch of a rowfeed_sampler, or else -1.
     pub steps: i64,
     /// If the latest rowfeed_loader_next returned a batch's failure, that batch's step, or else -1.
     pub failed_step: i64,
@@ -176,16 +176,16 @@ pub unsafe extern "C" fn rowfeed_batch_ids_set(
     })
 }
 
-/// rowfeed_loader_new for the epochs of a group sampler. The loader's state is a state of that
-/// sampler.
+/// rowfeed_loader_new for the epochs of a sampler, from its cursor on. The cursor stays where it
+/// is. The loader's state is a state of that sampler.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rowfeed_loader_new_group(
-    sampler: *const rowfeed_group_sampler,
+pub unsafe extern "C" fn rowfeed_loader_new_sampler(
+    sampler: *const rowfeed_sampler,
     options: *const rowfeed_loader_options,
     loader: *mut *mut rowfeed_loader,
 ) -> rowfeed_status {
     handle::new(loader, "loader", || {
-        let source = GroupSource::new(handle::get(sampler, "sampler")?.0.clone());
+        let source = EpochSource::new(handle::get(sampler, "sampler")?.0.clone());
         new(Box::new(source), options).map(rowfeed_loader)
     })
 }

@@ -69,7 +69,11 @@ pub mod index;
 
 pub mod index_builder;
 
+pub mod sampler;
+
 pub mod group_sampler;
+
+pub mod stream_samplers;
 
 pub mod sequence_sampler;
 

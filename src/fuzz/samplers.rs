@@ -3,7 +3,10 @@
 use super::run;
 use crate::array::{Array, ArrayMut};
 use crate::error::Result;
-use crate::sampler::{BatchLayout, Cuts, GroupSampler, Order, SamplerOptions, SequenceSampler};
+use crate::sampler::{
+    BatchLayout, Cuts, GroupOptions, Order, Place, Sampler, SamplerOptions, SequenceSampler,
+    TokenOptions,
+};
 
 const SAMPLES: usize = 40;
 
@@ -11,30 +14,48 @@ const SAMPLES: usize = 40;
 fn sampler_states() {
     let flags = Vec::from_iter((0..SAMPLES as i64).map(|i| i / 5));
     let flags = Array::from_slice("flags", &flags, &[SAMPLES]);
-    let layout = BatchLayout::new(2, 2, 1);
-    let options = |order| SamplerOptions { layout: layout.clone().unwrap(), order, seed: 7 };
-    let samplers = [Some(Order::Reference), Some(Order::Elastic), None].map(|order| {
+    let options = |order, batch_size| {
+        let layout = BatchLayout::new(batch_size, 2, 1).unwrap();
+        SamplerOptions { layout, order, seed: 7 }
+    };
+    let orders = [Some(Order::Reference), Some(Order::Elastic), None];
+    let sequences = orders.map(|order| {
         let cuts = Cuts::new(2, 3, 4, 0).unwrap();
-        let sequence = SequenceSampler::new(&flags, options(order), cuts, false).unwrap();
-        (GroupSampler::new(&flags, options(order)).unwrap(), sequence)
+        SequenceSampler::new(&flags, options(order, 2), cuts, false).unwrap()
     });
-    let seeds = samplers.iter().flat_map(|(group, sequence)| [group.save(3, 5), sequence.save(9)]);
+    let groups = orders.map(|order| Sampler::group(&flags, Default::default(), options(order, 2)));
+    let others = [
+        Sampler::group(&flags, GroupOptions { shuffle: false, drop_last: true }, options(None, 2)),
+        Sampler::weighted(&flags, None, false, options(None, 2)),
+        Sampler::mixture(&flags, None, None, options(None, 2)),
+        Sampler::token(
+            &flags,
+            TokenOptions { max_tokens: 9, max_batch_size: None },
+            options(None, 1),
+        ),
+    ];
+    let samplers = Vec::from_iter(groups.into_iter().chain(others).map(Result::unwrap));
+    let saved = samplers.iter().map(|sampler| {
+        let offset = sampler.options().layout.batch_size as u64 - 1;
+        sampler.save(Place { offset, ..Place::new(3, 2) })
+    });
+    let seeds = saved.chain(sequences.iter().map(|sequence| sequence.save(9)));
     run(&Vec::from_iter(seeds.map(|state| state.unwrap().into_bytes())), |state| {
-        let mut batch = [0i64; 2];
-        let outcomes = Vec::from_iter(samplers.iter().flat_map(|(group, sequence)| {
-            let grouped = group.restore(state).map(|(epoch, position)| {
-                let left = batch.len().min(group.length() - position as usize);
-                let out = ArrayMut::from_slice("out", &mut batch[..left], &[left]);
-                group.slice(epoch, position, Some(out), None).unwrap();
-            });
-            // A far step is replayed, which takes time in proportion.
-            let played = sequence.restore(state).map(|()| {
-                if sequence.step() < 1000 {
-                    sequence.next(ArrayMut::from_slice("out", &mut batch, &[2]), None).unwrap();
-                }
-            });
+        let mut batch = [0i64; SAMPLES];
+        let mut outcomes = Vec::from_iter(samplers.iter().map(|sampler| {
+            sampler.restore(state)?;
+            sampler.next(ArrayMut::from_slice("out", &mut batch, &[SAMPLES]), None).unwrap();
             assert!(batch.iter().all(|index| (0..SAMPLES as i64).contains(index)));
-            [grouped, played]
+            Ok(())
+        }));
+        outcomes.extend(sequences.iter().map(|sequence| {
+            sequence.restore(state)?;
+            // A far step is replayed, which takes time in proportion.
+            if sequence.step() < 1000 {
+                sequence.next(ArrayMut::from_slice("out", &mut batch[..2], &[2]), None).unwrap();
+            }
+            assert!(batch.iter().all(|index| (0..SAMPLES as i64).contains(index)));
+            Ok(())
         }));
         outcomes.into_iter().reduce(Result::or).unwrap()
     });

@@ -66,13 +66,14 @@ impl Loader {
             Some(ordinal) => Some(BatchMemoryPool::new(ordinal, ahead.min(MAX_THREADS) + 1)?),
             None => None,
         };
+        let place = source.first_place();
         Ok(Self {
             source,
             lookup: BatchLookup { outputs: Vec::new(), gpu_memory, timeout },
             options,
             ahead,
-            place: BatchPlace::default(),
-            asked: BatchPlace::default(),
+            place,
+            asked: place,
             upcoming: VecDeque::new(),
             workers: None,
             failed_step: None,
