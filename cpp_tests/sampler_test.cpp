@@ -161,7 +161,7 @@ TEST(an_elastic_epoch_resumes_on_another_world) {
   second.slice(place.epoch, place.position, rest);
   CHECK(rest == Indices{all[6], all[7], all[10], all[11]});
   const rowfeed_status invalid = ROWFEED_ERROR_INVALID_ARGUMENT;
-  CHECK_ERROR(invalid, "4 samples from position 3 pass the end", second.slice(7, 3, rest));
+  CHECK_ERROR(invalid, "4 samples from step 1 pass the end", second.slice(7, 3, rest));
   CHECK_ERROR(invalid, "position is -1", second.slice(7, -1, rest));
   CHECK_ERROR(invalid, "position is 7", second.save({0, 7}));
   GroupSampler::Options reference;
@@ -275,4 +275,114 @@ TEST(a_sampler_fills_no_const_vector_and_keeps_no_temporary_flags) {
   Indices epoch = groups.indices(0);
   std::sort(epoch.begin(), epoch.end());
   CHECK(fixed == Indices{7} && frames.step() == 0 && epoch == Indices{0, 1});
+}
+
+namespace {
+
+// One sampler of each kind with epochs.
+std::vector<rowfeed::Sampler> each_kind(int64_t batch_size, int64_t world_size, int64_t rank) {
+  const std::vector<int> numbers = {1, 0, 2, 1, 2, 2, 1, 2, 0, 2, 1};
+  rowfeed::WeightedSampler::Options weighted;
+  rowfeed::MixtureSampler::Options mixture;
+  rowfeed::TokenSampler::Options token;
+  GroupSampler::Options group;
+  weighted.batch_size = mixture.batch_size = group.batch_size = batch_size;
+  weighted.world_size = mixture.world_size = token.world_size = group.world_size = world_size;
+  weighted.rank = mixture.rank = token.rank = group.rank = rank;
+  std::vector<rowfeed::Sampler> samplers;
+  samplers.push_back(rowfeed::WeightedSampler(numbers, weighted));
+  samplers.push_back(rowfeed::MixtureSampler(numbers, std::vector<double>{1, 0.5, 2}, mixture));
+  samplers.push_back(rowfeed::TokenSampler(numbers, 4, token));
+  samplers.push_back(GroupSampler(numbers, group));
+  return samplers;
+}
+
+}  // namespace
+
+TEST(a_cursor_rolls_over_epochs) {
+  for (rowfeed::Sampler& sampler : each_kind(2, 2, 1)) {
+    for (uint64_t epoch = 0; epoch < 3; ++epoch) {
+      Indices samples;
+      Indices sizes;
+      while (sampler.place().epoch == epoch) {
+        const Indices batch = sampler.next();
+        samples.insert(samples.end(), batch.begin(), batch.end());
+        sizes.push_back(static_cast<int64_t>(batch.size()));
+      }
+      CHECK(samples == sampler.indices(epoch));
+      CHECK(sizes == sampler.batch_sizes(epoch));
+      CHECK(sampler.padding(epoch).size() == samples.size());
+    }
+    sampler.seek({1, 1});
+    const std::string state = sampler.save();
+    const Indices batch = sampler.next();
+    CHECK(state == sampler.save({1, 1}));
+    sampler.restore(state);
+    CHECK(sampler.next() == batch);
+    CHECK_ERROR(ROWFEED_ERROR_INVALID_ARGUMENT, "step is -1", sampler.seek({0, -1}));
+  }
+}
+
+TEST(a_stream_goes_on_at_its_next_item_on_another_world) {
+  for (size_t kind = 0; kind < 3; ++kind) {
+    rowfeed::Sampler alone = std::move(each_kind(1, 1, 0)[kind]);
+    alone.next();
+    const std::string state = alone.save();
+    for (int64_t rank = 0; rank < 3; ++rank) {
+      rowfeed::Sampler resumed = std::move(each_kind(1, 3, rank)[kind]);
+      resumed.restore(state);
+      CHECK(resumed.next() == alone.next());
+    }
+  }
+}
+
+TEST(a_loader_starts_at_the_cursor_and_leaves_it_there) {
+  const std::vector<float> rows(11);
+  for (rowfeed::Sampler& sampler : each_kind(2, 1, 0)) {
+    sampler.seek({4, 1});
+    rowfeed::Loader loader(sampler);
+    loader.add(rowfeed::Tensor::borrow(rows));
+    for (std::vector<rowfeed::Batch> batch; loader.next(batch);) {
+      CHECK(batch[0].ids() == sampler.next());
+    }
+    CHECK(loader.save() == sampler.save());
+  }
+}
+
+TEST(samplers_report_their_options) {
+  GroupSampler::Options options;
+  options.batch_size = 2;
+  options.seed = 9;
+  options.shuffle = 0;
+  options.drop_last = 1;
+  GroupSampler in_order = GroupSampler::from_count(5, options);
+  const rowfeed_sampler_info group = in_order.info();
+  CHECK(group.kind == ROWFEED_SAMPLER_GROUP && group.batch_size == 2 && group.seed == 9);
+  CHECK(group.shuffle == 0 && group.drop_last == 1 && group.samples == 4 && group.steps == 2);
+  CHECK(in_order.next() == Indices{0, 1});
+  CHECK(in_order.save() == in_order.save({0, 2}));
+  CHECK(in_order.save() == in_order.save(in_order.place()));
+
+  const rowfeed_sampler_info token = rowfeed::TokenSampler(Indices{3, 3, 3, 7}, 9).info();
+  CHECK(token.kind == ROWFEED_SAMPLER_TOKEN && token.max_tokens == 9 && token.batch_size == 3);
+  const int64_t trillion = 1000000000000;
+  CHECK(rowfeed::MixtureSampler::from_sizes(Indices{trillion, 5}).info().samples == trillion + 5);
+  SequenceSampler::Options playing;
+  playing.pieces = 5;
+  CHECK(SequenceSampler(Indices{0}, playing).options().pieces == 5);
+}
+
+TEST(next_marks_padding_and_needs_room_for_a_batch) {
+  rowfeed::MixtureSampler::Options options;
+  options.batch_size = 3;
+  rowfeed::MixtureSampler sampler(Indices{-1, 4}, options);
+  Indices indices(2);
+  CHECK_ERROR(ROWFEED_ERROR_INVALID_ARGUMENT, "room for 2 samples", sampler.next(indices));
+  indices.assign(4, -1);
+  bool padding[4] = {true, false, false, false};
+  CHECK(sampler.next(indices, {padding, {4}}) == 3);
+  CHECK(indices == Indices{1, 1, 1, -1});
+  CHECK(!padding[0] && padding[1] && padding[2]);
+  int64_t length = 0;
+  CHECK(rowfeed_group_sampler_get_length(sampler.get(), &length) == ROWFEED_ERROR_INVALID_ARGUMENT);
 }

@@ -12,6 +12,11 @@ pub(crate) enum Purpose {
     Passes = 34,
     Cuts = 35,
     Pieces = 36,
+    Draws = 37,
+    Turns = 38,
+    Walks = 39,
+    Pools = 40,
+    Bundles = 41,
     // Clustering and indexes.
     Sample = 1,
     Start = 2,

@@ -12,21 +12,22 @@ from ._errors import DTypeError
 from ._library import CData, check, lib
 from ._loader_sources import IdsForm, Source, SourcePass
 from ._sampler import Batches, state_text, wrapping
-from ._sampler_group import GroupSampler
+from ._sampler_epochs import EpochSampler
 from ._sampler_sequence import SequenceSampler
+from ._sampler_streams import TokenSampler
 
 
-class _GroupPass(SourcePass):
-    def __init__(self, sampler: GroupSampler, form: IdsForm) -> None:
+class _EpochPass(SourcePass):
+    def __init__(self, sampler: EpochSampler, form: IdsForm) -> None:
         self._sampler = sampler
         self._form = form
         self._place = sampler._start_loader_pass()
 
     def constructor(self) -> tuple[Callable[..., int], tuple[object, ...]]:
-        return lib.rowfeed_loader_new_group, (self._sampler._handle,)
+        return lib.rowfeed_loader_new_sampler, (self._sampler._handle,)
 
     def position(self, loader: CData) -> None:
-        state = state_text(self._sampler._save(self._place.epoch, self._place.position))
+        state = state_text(self._sampler._save(self._place, self._place.position))
         check(lib.rowfeed_loader_restore(loader, state, len(state)))
         self._place.resume = False
 
@@ -34,7 +35,7 @@ class _GroupPass(SourcePass):
         return self._form
 
     def note_handed(self, step: int) -> None:
-        self._place.position = (step + 1) * self._sampler.batch_size
+        self._place.position = (step + 1) * self._sampler._step_items
 
     def note_end(self) -> None:
         self._place.ended = True
@@ -63,22 +64,22 @@ class _SequencePass(SourcePass):
 
 
 class _SamplerSource(Source):
-    def __init__(self, sampler: GroupSampler | SequenceSampler, marked: bool) -> None:
+    def __init__(self, sampler: EpochSampler | SequenceSampler, marked: bool) -> None:
         self._sampler = sampler
         self._form = IdsForm(marked=marked)
 
     def start_pass(self) -> SourcePass:
-        if isinstance(self._sampler, GroupSampler):
-            return _GroupPass(self._sampler, self._form)
+        if isinstance(self._sampler, EpochSampler):
+            return _EpochPass(self._sampler, self._form)
         return _SequencePass(self._sampler, self._form)
 
     def length(self) -> int:
-        if not isinstance(self._sampler, GroupSampler):
+        if not isinstance(self._sampler, EpochSampler):
             raise DTypeError("the loader has no length, since a SequenceSampler is endless")
         return len(self._sampler.batches())
 
     def set_epoch(self, epoch: int) -> None:
-        if isinstance(self._sampler, GroupSampler):
+        if isinstance(self._sampler, EpochSampler):
             self._sampler.set_epoch(epoch)
         else:
             wrapping(epoch, "epoch")  # a sequence has no epochs
@@ -95,6 +96,6 @@ def sampler_source(batches: Any) -> Source | None:
     iterate = getattr(type(batches), "__iter__", None)
     if iterate is Batches.__iter__:
         return _SamplerSource(batches.sampler, batches._marked)
-    if iterate in (GroupSampler.__iter__, SequenceSampler.__iter__):
+    if iterate in (EpochSampler.__iter__, TokenSampler.__iter__, SequenceSampler.__iter__):
         return _SamplerSource(batches, marked=False)
     return None

@@ -1,4 +1,4 @@
-"""What the two samplers share: their arguments, their world, their state and their batches.
+"""What all samplers share: their arguments, their world, their state and their batches.
 
 A C sampler is made for one world, which is a number of ranks and this process's rank. The world may
 become known only after the sampler is made, from a process group or a trainer. So a `Sampler` keeps
@@ -18,7 +18,7 @@ import numpy as np
 from . import _arrays, _library
 from ._arrays import Array
 from ._errors import ArgumentError, DTypeError, FormatError
-from ._library import CData, check, ffi, integer, lib
+from ._library import CData, ffi, integer, lib
 from ._sampler_callers import Callers, World, rebuilt_by_lightning
 from ._sampler_lightning import apparent_class
 
@@ -27,6 +27,7 @@ _ORDERS = {
     "reference": lib.ROWFEED_ORDER_REFERENCE,
     "elastic": lib.ROWFEED_ORDER_ELASTIC,
 }
+_SWITCHES = {"drop_last", "replacement", "shuffle", "split_groups"}
 _FLAGS_BLOCK = 1 << 20
 _TRAINERS = {"accelerate", "lightning", "pytorch_lightning"}
 
@@ -50,8 +51,8 @@ def process_group_world() -> World | None:
     return None
 
 
-def _compact_copy(flags: Array) -> Array:
-    """Valid flags in the smallest dtype that holds them."""
+def compact_copy(flags: Array) -> Array:
+    """Valid flags or lengths in the smallest dtype that holds them. Negative ones become -1."""
     if _arrays.is_torch(flags):
         flags = flags.numpy(force=True)
     elif hasattr(flags, "__dlpack__") and not isinstance(flags, np.ndarray):
@@ -61,9 +62,11 @@ def _compact_copy(flags: Array) -> Array:
         return flags.copy()
     # In blocks, since NumPy runs no signal handler within a call.
     blocks = [slice(first, first + _FLAGS_BLOCK) for first in range(0, len(flags), _FLAGS_BLOCK)]
-    compact = np.empty(len(flags), np.min_scalar_type(max(flags[block].max() for block in blocks)))
+    largest = max(flags[block].max() for block in blocks)
+    signed = flags.dtype.kind == "i" and any(flags[block].min() < 0 for block in blocks)
+    compact = np.empty(len(flags), np.min_scalar_type(-1 - int(largest) if signed else largest))
     for block in blocks:
-        compact[block] = flags[block]
+        compact[block] = np.maximum(flags[block], -1) if signed else flags[block]
     return compact
 
 
@@ -77,9 +80,26 @@ def state_text(state: Mapping[str, Any]) -> bytes:
         raise FormatError(f"the state is not a sampler's: {cause}") from None
 
 
-def repeated(items: Iterator[Any], batch_size: int, copies: int) -> Iterator[Any]:
-    """Each batch of the items that many times. Accelerate keeps one, and drops the other ranks'."""
+def described(found: CData, names: str) -> dict[str, Any]:
+    """The options that all samplers have, and these others, from a struct that C has filled."""
+    options = {name: getattr(found, name) for name in f"{names} world_size rank seed".split()}
+    for name in _SWITCHES.intersection(options):
+        options[name] = bool(options[name])
+    if "order" in options:
+        options["order"] = next(name for name, code in _ORDERS.items() if code == found.order)
+    return options
+
+
+def repeated(items: Iterator[Any], batch_size: int, copies: int, drop_last: bool) -> Iterator[Any]:
+    """Each batch of the items that many times. Accelerate keeps one, and drops the other ranks'.
+
+    It cuts the copies apart by their size, so a short last batch is filled, as Accelerate would.
+    """
     while batch := list(itertools.islice(items, batch_size)):
+        if len(batch) < batch_size:
+            if drop_last:
+                return
+            batch = list(itertools.islice(itertools.cycle(batch), batch_size))
         for _ in range(copies):
             yield from batch
 
@@ -114,7 +134,7 @@ def _blank(kind: type) -> Any:
 class Sampler:
     """A C sampler for the world that the program is in, and the arguments to make one again."""
 
-    _kind: str
+    _kind: str  # as in the name of its C options
 
     def __new__(cls, *arguments: Any, **options: Any) -> Any:
         if "drop_last" in options and (original := rebuilt_by_lightning(cls)) is not None:
@@ -124,18 +144,16 @@ class Sampler:
 
     def __init__(
         self,
-        flags: Array,
-        batch_size: int,
+        source: Array,
         world_size: int | None,
         rank: int | None,
         seed: int,
         order: str | None,
-        **more: int,
+        **options: int,
     ) -> None:
         if not isinstance(order, str | None) or order not in _ORDERS:
             raise ArgumentError(f"order is {order!r}, but must be 'reference' or 'elastic'")
-        self._options = {name: integer(value, name) for name, value in more.items()}
-        self._options["batch_size"] = integer(batch_size, "batch_size")
+        self._options = {name: integer(value, name) for name, value in options.items()}
         self._options["seed"] = wrapping(seed, "seed")
         self._given_world_size = None if world_size is None else integer(world_size, "world_size")
         self._given_rank = None if rank is None else integer(rank, "rank")
@@ -146,10 +164,19 @@ class Sampler:
         self._restored: dict[str, Any] | None = None  # a state that no pass has started from yet
         self._count_problem: str | None = None
         self._overread: Callable[[], bool] | None = None  # a wrapper has more than the loop has
-        flags = _arrays.read_column(flags, "flags")
+        self._lent: list[CData] = []  # the handles that `c_pointer` has given out
+        source = self._read(source)
         self._world = self._current_world(None)
-        self._handle = self._create(flags, self._world, order)
-        self._flags = _compact_copy(flags)
+        self._handle = self._create(source, self._world, order)
+        self._input = self._keep(source)
+
+    def _read(self, source: Array) -> Array:
+        """The flags, or what this kind has in their place, as `_create` takes them."""
+        return _arrays.read_column(source, "flags")
+
+    def _keep(self, source: Array) -> Array:
+        """The same, once they are known to be valid, in memory of the sampler's own."""
+        return compact_copy(source)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -159,20 +186,36 @@ class Sampler:
         options = _library.options(self._kind)
         options.world_size = world.size
         options.rank = world.rank
-        options.order = _ORDERS[order]
+        if hasattr(options, "order"):
+            options.order = _ORDERS[order]
         for name, value in self._options.items():
             setattr(options, name, value)
         return options
 
-    def _create(self, flags: Array, world: World, order: str | None) -> CData:
-        view = _arrays.integers(flags, "flags")
-        new = getattr(lib, f"rowfeed_{self._kind}_new")
-        return _library.create(self._kind, new, view.pointer, self._c_options(world, order))
+    def _create(self, source: Array, world: World, order: str | None) -> CData:
+        raise NotImplementedError
 
-    def _count(self, function: Any) -> int:
-        count = ffi.new("int64_t *")
-        check(function(self._handle, count))
-        return int(count[0])
+    @property
+    def c_pointer(self) -> int:
+        """The address of this object's `const rowfeed_sampler *`, or of a sequence sampler's
+        `const rowfeed_sequence_sampler *`, for code that calls `get_library()`.
+
+        It is valid in this process while this object lives, and stands where the sampler does. Ask
+        again after moving the sampler or restoring a state, and once the world is known.
+        """
+        self._find_world()
+        self._prepare_to_lend()
+        if not self._lent or self._lent[-1] is not self._handle:
+            self._lent.append(self._handle)
+        return int(ffi.cast("uintptr_t", self._handle))
+
+    def _prepare_to_lend(self) -> None:
+        """Moves the C sampler to this one's place, unless it is always there."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments in force, with the defaults filled in."""
+        raise NotImplementedError
 
     # The world
 
@@ -182,7 +225,7 @@ class Sampler:
         self._process_world = process_group_world() or self._process_world
         found = self._trainer_world or self._process_world
         if restored is not None and self._world_may_change():
-            return _world_of(restored, self._options["batch_size"], found)
+            return _world_of(restored, self._step_items, found)
         size = found.size if self._given_world_size is None else self._given_world_size
         rank = found.rank if self._given_rank is None else self._given_rank
         return World(size, rank)
@@ -196,7 +239,7 @@ class Sampler:
     def _find_world(self, final: bool = False) -> World:
         world = self._current_world(None if final else self._restored)
         if world != self._world:
-            handle = self._create(self._flags, world, self._order)
+            handle = self._create(self._input, world, self._order)
             if self._restored is not None:
                 self._restore(handle, state_text(self._restored))
             self._carry_place_to(handle)
@@ -252,6 +295,11 @@ class Sampler:
         return copies
 
     @property
+    def _step_items(self) -> int:
+        """What a rank takes at each step: the samples of a batch, or one batch of any size."""
+        return self._options.get("batch_size", 1)
+
+    @property
     def batch_size(self) -> int:
         """Samples in one rank's batch."""
         return self._options["batch_size"]
@@ -266,9 +314,8 @@ class Sampler:
 
     # The state
 
-    def _save(self, *place: int) -> dict[str, Any]:
-        save = getattr(lib, f"rowfeed_{self._kind}_save")
-        return dict(json.loads(ffi.buffer(_library.listed("char", save, self._handle, *place))[:]))
+    def _save_with(self, save: Callable[..., int], place: object) -> dict[str, Any]:
+        return dict(json.loads(ffi.buffer(_library.listed("char", save, self._handle, place))[:]))
 
     def _uncounted(self) -> str | None:
         """Why the place that the loop has reached is unknown, if it is."""
@@ -290,12 +337,16 @@ class Sampler:
     def _restore(self, handle: CData, text: bytes) -> Any:
         raise NotImplementedError
 
+    def _handle_to_restore(self, world: World) -> CData:
+        """A new C sampler, since a restore may change the order under a pass that is running."""
+        return self._create(self._input, world, self._given_order)
+
     def _load(self, state: Mapping[str, Any]) -> Any:
         """Takes a state's order, and returns what `_restore` does. A failure changes nothing."""
         text = state_text(state)
         saved = json.loads(text)
         world = self._current_world(saved)
-        handle = self._create(self._flags, world, self._given_order)
+        handle = self._handle_to_restore(world)
         place = self._restore(handle, text)
         self._handle = handle
         self._world = world
@@ -320,14 +371,14 @@ class Sampler:
     def __getstate__(self) -> dict[str, Any]:
         self._find_world()
         state = {name: value for name, value in vars(self).items() if name != "_handle"}
-        return {**state, "_count_problem": self._uncounted(), "_overread": None}
+        return {**state, "_count_problem": self._uncounted(), "_overread": None, "_lent": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._handle = self._create(self._flags, self._world, self._order)
+        self._handle = self._create(self._input, self._world, self._order)
 
     def __repr__(self) -> str:
-        samples = len(self._flags) if self._flags.ndim else self._flags
+        samples = len(self._input) if self._input.ndim else self._input
         world = self._current_world(self._restored)
         shown = {**self._options, "world_size": world.size, "rank": world.rank}
         options = ", ".join(f"{name}={value}" for name, value in shown.items())

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Array, View
-from ._library import CData, call, check, integer, lib
-from ._sampler import Batches, Sampler
-from ._sampler_callers import Callers, called_by_torchdata
+from ._arrays import Array, View, integers
+from ._library import CData, call, check, create, ffi, integer, lib, result
+from ._sampler import Batches, Sampler, described
+from ._sampler_callers import Callers, World, called_by_torchdata
 from ._sampler_lightning import Training
 
 
@@ -51,11 +51,24 @@ class SequenceSampler(Sampler):
     ) -> None:
         cuts = {"pieces": pieces, "warmup_pieces": warmup_pieces, "warmup_steps": warmup_steps}
         cuts["split_groups"] = bool(split_groups)
-        super().__init__(flags, batch_size, world_size, rank, seed, order, **cuts)
+        super().__init__(flags, world_size, rank, seed, order, **cuts, batch_size=batch_size)
         self._moved = False  # by a restore or a seek, since the latest pass began
         # The loop's step, if its loader reads ahead.
         self._received: Callable[[], int] | None = None
         self._lightning_start = 0  # the step of Lightning's first batch
+
+    def _create(self, source: Array, world: World, order: str | None) -> CData:
+        view = integers(source, "flags")
+        options = self._c_options(world, order)
+        return create(self._kind, lib.rowfeed_sequence_sampler_new, view.pointer, options)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments in force, with the defaults filled in."""
+        self._find_world()
+        get_options = lib.rowfeed_sequence_sampler_get_options
+        found = result("sequence_sampler_options", get_options, self._handle)
+        return described(found, "batch_size order pieces warmup_pieces warmup_steps split_groups")
 
     def __iter__(self) -> Iterator[list[int]]:
         """Lists of `batch_size` samples. All iterators draw on one sequence; none restarts it."""
@@ -118,7 +131,9 @@ class SequenceSampler(Sampler):
 
     @property
     def _given(self) -> int:
-        return self._count(lib.rowfeed_sequence_sampler_get_step)
+        step = ffi.new("int64_t *")
+        check(lib.rowfeed_sequence_sampler_get_step(self._handle, step))
+        return int(step[0])
 
     @property
     def step(self) -> int:
@@ -151,6 +166,9 @@ class SequenceSampler(Sampler):
             return self._save(self._given)
         self._ensure_counted()
         return self._save(self.step)
+
+    def _save(self, step: int) -> dict[str, Any]:
+        return self._save_with(lib.rowfeed_sequence_sampler_save, step)
 
     def _restore(self, handle: CData, text: bytes) -> None:
         check(lib.rowfeed_sequence_sampler_restore(handle, text, len(text)))

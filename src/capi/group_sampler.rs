@@ -1,42 +1,15 @@
-//! The group sampler, whose batches are each of one group. Shims over `GroupSampler`.
+//! The group sampler, whose batches are each of one group. How to make one, and the calls that
+//! count its places in samples.
 
 use std::ffi::c_char;
-use std::sync::Arc;
 
 use super::array::{self, rowfeed_array};
 use super::guard::guard;
+use super::sampler::{ROWFEED_ORDER_DEFAULT, rowfeed_group_sampler, sampler_options};
 use super::status::rowfeed_status;
 use super::{handle, ptr, sized};
-use crate::error::{Result, error};
-use crate::sampler::{BatchLayout, GroupSampler, Order, SamplerOptions};
-
-/// The order of the tool that a sampler replaces, index for index: MMDetection's
-/// DistributedGroupSampler, or StreamPETR's InfiniteGroupEachSampleInBatchSampler.
-pub const ROWFEED_ORDER_REFERENCE: i64 = 0;
-/// An order whose global batches do not depend on how they are split over ranks. Its state restores
-/// on any rank of any world with the same batch_size * world_size.
-pub const ROWFEED_ORDER_ELASTIC: i64 = 1;
-/// The elastic order, until a state of the reference order is restored: the sampler then goes on in
-/// the order of that state.
-pub const ROWFEED_ORDER_DEFAULT: i64 = 2;
-
-pub(super) fn sampler_options(
-    layout: BatchLayout,
-    order: i64,
-    seed: u64,
-) -> Result<SamplerOptions> {
-    let order = match order {
-        ROWFEED_ORDER_REFERENCE => Some(Order::Reference),
-        ROWFEED_ORDER_ELASTIC => Some(Order::Elastic),
-        ROWFEED_ORDER_DEFAULT => None,
-        _ => return Err(error!(InvalidArgument, "order is {order}, but must be a ROWFEED_ORDER_")),
-    };
-    Ok(SamplerOptions { layout, order, seed })
-}
-
-/// Deals shuffled epochs to ranks, so that each batch comes from one group. It communicates
-/// nothing, and keeps no place: the epoch and the position in it are the caller's.
-pub struct rowfeed_group_sampler(pub(super) Arc<GroupSampler>);
+use crate::error::Result;
+use crate::sampler::{BatchLayout, GroupOptions, Sampler, SamplerOptions};
 
 /// Options of rowfeed_group_sampler_new. All but the rank must be the same on every rank.
 #[repr(C)]
@@ -54,6 +27,12 @@ pub struct rowfeed_group_sampler_options {
     pub seed: u64,
     /// A ROWFEED_ORDER_. Default ROWFEED_ORDER_DEFAULT.
     pub order: i64,
+    /// If 0, every epoch has the groups and their samples in ascending order. Only for the elastic
+    /// order. Default 1.
+    pub shuffle: i64,
+    /// If not 0, each group is cut down to whole global batches instead of being padded. Only for the
+    /// elastic order. Default 0.
+    pub drop_last: i64,
 }
 
 // SAFETY: `repr(C)`, and all fields are 8-byte integers.
@@ -67,10 +46,16 @@ impl sized::Options for rowfeed_group_sampler_options {
         rank: 0,
         seed: 0,
         order: ROWFEED_ORDER_DEFAULT,
+        shuffle: 1,
+        drop_last: 0,
     };
 }
 
 impl rowfeed_group_sampler_options {
+    fn group_options(self) -> GroupOptions {
+        GroupOptions { shuffle: self.shuffle != 0, drop_last: self.drop_last != 0 }
+    }
+
     fn sampler_options(self) -> Result<SamplerOptions> {
         sampler_options(
             BatchLayout::new(self.batch_size, self.world_size, self.rank)?,
@@ -89,8 +74,10 @@ pub unsafe extern "C" fn rowfeed_group_sampler_options_init(
     sized::init(options, struct_size)
 }
 
-/// Makes a sampler. `flags[i]` is the group of sample i: a bool, or a non-negative integer of any
-/// dtype and size. There must be at least one sample.
+/// Makes a sampler whose batches each come from one group. `flags[i]` is the group of sample i: a
+/// bool, or a non-negative integer of any dtype and size. There must be at least one sample.
+///
+/// All rowfeed_sampler_ functions take it. The rowfeed_group_sampler_ ones take no other kind.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_group_sampler_new(
     flags: *const rowfeed_array,
@@ -98,9 +85,10 @@ pub unsafe extern "C" fn rowfeed_group_sampler_new(
     sampler: *mut *mut rowfeed_group_sampler,
 ) -> rowfeed_status {
     handle::new(sampler, "sampler", || {
-        let sampler_options = sized::read(options)?.sampler_options()?;
-        GroupSampler::new(&array::input(flags, "flags")?, sampler_options)
-            .map(|sampler| rowfeed_group_sampler(Arc::new(sampler)))
+        let options = sized::read(options)?;
+        let shared = options.sampler_options()?;
+        Sampler::group(&array::input(flags, "flags")?, options.group_options(), shared)
+            .map(Into::into)
     })
 }
 
@@ -113,8 +101,9 @@ pub unsafe extern "C" fn rowfeed_group_sampler_new_count(
     sampler: *mut *mut rowfeed_group_sampler,
 ) -> rowfeed_status {
     handle::new(sampler, "sampler", || {
-        GroupSampler::new_count(samples, sized::read(options)?.sampler_options()?)
-            .map(|sampler| rowfeed_group_sampler(Arc::new(sampler)))
+        let options = sized::read(options)?;
+        Sampler::group_of_count(samples, options.group_options(), options.sampler_options()?)
+            .map(Into::into)
     })
 }
 
@@ -131,7 +120,10 @@ pub unsafe extern "C" fn rowfeed_group_sampler_get_length(
     sampler: *const rowfeed_group_sampler,
     length: *mut i64,
 ) -> rowfeed_status {
-    guard(|| ptr::put(length, "length", handle::get(sampler, "sampler")?.0.length() as i64))
+    guard(|| {
+        let positions = handle::get(sampler, "sampler")?.0.positions()?;
+        ptr::put(length, "length", positions.length() as i64)
+    })
 }
 
 /// Writes this rank's part of an epoch. Each output has the shape `[length]`, and may be NULL.
@@ -149,7 +141,7 @@ pub unsafe extern "C" fn rowfeed_group_sampler_epoch(
         let sampler = &handle::get(sampler, "sampler")?.0;
         let indices = array::optional_output(indices, "indices")?;
         let padding = array::optional_output(padding, "padding")?;
-        sampler.epoch(epoch, indices, padding)
+        sampler.positions()?.epoch(epoch, indices, padding)
     })
 }
 
@@ -169,7 +161,8 @@ pub unsafe extern "C" fn rowfeed_group_sampler_slice(
     guard(|| {
         let indices = array::optional_output(indices, "indices")?;
         let padding = array::optional_output(padding, "padding")?;
-        handle::get(sampler, "sampler")?.0.slice(epoch, position, indices, padding)
+        let sampler = &handle::get(sampler, "sampler")?.0;
+        sampler.slice(sampler.positions()?.place(epoch, position)?, indices, padding)
     })
 }
 
@@ -185,14 +178,14 @@ pub unsafe extern "C" fn rowfeed_group_sampler_save(
     size: *mut usize,
 ) -> rowfeed_status {
     guard(|| {
-        let text = handle::get(sampler, "sampler")?.0.save(epoch, position)?;
+        let sampler = &handle::get(sampler, "sampler")?.0;
+        let text = sampler.save(sampler.positions()?.place(epoch, position)?)?;
         ptr::put_list(text.as_bytes(), state.cast(), capacity, (size, "size"))
     })
 }
 
-/// Gives the epoch, and this rank's position in it, at which a saved job goes on. Fails, naming the
-/// difference, unless this sampler gives the order that the state is of. With ROWFEED_ORDER_DEFAULT,
-/// later calls give the state's order.
+/// As rowfeed_sampler_restore. It gives the epoch, and this rank's position in it, at which a saved
+/// job goes on.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_group_sampler_restore(
     sampler: *const rowfeed_group_sampler,
@@ -203,8 +196,10 @@ pub unsafe extern "C" fn rowfeed_group_sampler_restore(
 ) -> rowfeed_status {
     guard(|| {
         let state = ptr::list(state.cast(), size, "state")?;
-        let (saved_epoch, saved_position) = handle::get(sampler, "sampler")?.0.restore(state)?;
-        ptr::put(epoch, "epoch", saved_epoch)?;
-        ptr::put(position, "position", saved_position)
+        let sampler = &handle::get(sampler, "sampler")?.0;
+        let positions = sampler.positions()?;
+        let place = sampler.restore(state)?;
+        ptr::put(epoch, "epoch", place.epoch)?;
+        ptr::put(position, "position", positions.position(place))
     })
 }

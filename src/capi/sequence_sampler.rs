@@ -3,8 +3,8 @@
 use std::ffi::c_char;
 
 use super::array::{self, rowfeed_array};
-use super::group_sampler::{ROWFEED_ORDER_DEFAULT, sampler_options};
 use super::guard::guard;
+use super::sampler::{ROWFEED_ORDER_DEFAULT, order_code, sampler_options};
 use super::status::rowfeed_status;
 use super::{handle, ptr, sized};
 use crate::sampler::{BatchLayout, Cuts, SequenceSampler};
@@ -101,6 +101,34 @@ pub unsafe extern "C" fn rowfeed_sequence_sampler_new(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_sequence_sampler_free(sampler: *mut rowfeed_sequence_sampler) {
     handle::free(sampler);
+}
+
+/// The options that the sampler was made with, and as their order the one in force. Set
+/// `options->struct_size` first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_sequence_sampler_get_options(
+    sampler: *const rowfeed_sequence_sampler,
+    options: *mut rowfeed_sequence_sampler_options,
+) -> rowfeed_status {
+    guard(|| {
+        let sampler = &handle::get(sampler, "sampler")?.0;
+        let shared = sampler.options();
+        let cuts = sampler.cuts();
+        let value = rowfeed_sequence_sampler_options {
+            struct_size: 0,
+            batch_size: shared.layout.batch_size as i64,
+            world_size: shared.layout.world_size as i64,
+            rank: shared.layout.rank as i64,
+            seed: shared.seed,
+            pieces: cuts.pieces as i64,
+            warmup_pieces: cuts.warmup_pieces as i64,
+            warmup_steps: cuts.warmup_steps as i64,
+            order: order_code(sampler.order()),
+            split_groups: sampler.splits_groups().into(),
+            cut_seed_offset: cuts.seed_offset,
+        };
+        sized::write(options, "options", value)
+    })
 }
 
 /// Writes this rank's next batch to `indices`, int64 of shape `[batch_size]`, or its next n batches

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::source::{BatchIds, BatchPlace, IdSource};
 use crate::error::{Result, ensure, error};
-use crate::sampler::state::{SavedState, VERSION};
+use crate::sampler::state::{FIRST_VERSION, SavedState};
 
 const NAME: &str = "callback";
 
@@ -34,7 +34,9 @@ impl IdSource for CallbackSource {
     }
 
     fn save(&self, BatchPlace { epoch, step, .. }: BatchPlace) -> Result<String> {
-        Ok(format!(r#"{{"version":{VERSION},"sampler":"{NAME}","epoch":{epoch},"step":{step}}}"#))
+        Ok(format!(
+            r#"{{"version":{FIRST_VERSION},"sampler":"{NAME}","epoch":{epoch},"step":{step}}}"#
+        ))
     }
 
     fn restore(&mut self, state: &[u8]) -> Result<BatchPlace> {

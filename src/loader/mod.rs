@@ -28,7 +28,7 @@ mod workers;
 pub(crate) use self::batch::{Batch, BatchRows};
 pub(crate) use self::callback::CallbackSource;
 pub(crate) use self::pipeline::{Loader, LoaderOptions};
-pub(crate) use self::samplers::{GroupSource, SequenceSource};
+pub(crate) use self::samplers::{EpochSource, SequenceSource};
 pub(crate) use self::source::{BatchIds, IdSource};
 pub(crate) use self::tables::LoaderTable;
 

@@ -8,31 +8,17 @@ use std::sync::Arc;
 use crate::array::Array;
 use crate::error::{Result, ensure};
 use crate::host::{arrays, memory};
-
-/// A batch of an epoch.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct BatchPlace {
-    pub(crate) epoch: u64,
-    /// Counted from 0.
-    pub(crate) step: u64,
-    /// The samples of this batch that a restored state has already used.
-    pub(super) offset: usize,
-}
-
-impl BatchPlace {
-    pub(super) fn new(epoch: u64, step: u64) -> Self {
-        Self { epoch, step, offset: 0 }
-    }
-
-    pub(super) fn next(self) -> Self {
-        Self::new(self.epoch, self.step.saturating_add(1))
-    }
-}
+pub(crate) use crate::sampler::Place as BatchPlace;
 
 pub(crate) trait IdSource {
     /// The ids of the batch at `place` for each of that many `tables`, or `None` at the epoch's end.
     /// An error of the kind `Cancelled` is an interrupt, and any other belongs to the batch.
     fn ids(&mut self, place: BatchPlace, tables: usize) -> Result<Option<Vec<Arc<BatchIds>>>>;
+
+    /// Where a new loader starts.
+    fn first_place(&self) -> BatchPlace {
+        BatchPlace::default()
+    }
 
     /// The batches in an epoch, if that is known.
     fn steps(&self) -> Option<u64> {

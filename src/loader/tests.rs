@@ -11,7 +11,9 @@ use crate::cuda::Stream;
 use crate::dtype::DType;
 use crate::error::{Kind, Result, error};
 use crate::fuzz::assert_fails;
-use crate::sampler::{BatchLayout, Cuts, GroupSampler, Order, SamplerOptions, SequenceSampler};
+use crate::sampler::{
+    BatchLayout, Cuts, GroupOptions, Order, Place, Sampler, SamplerOptions, SequenceSampler,
+};
 use crate::table::{Table, Tensor};
 
 const ROWS: usize = 9001;
@@ -64,8 +66,8 @@ fn flags() -> Vec<i64> {
     Vec::from_iter((0..ROWS as i64).map(|sample| sample / 700))
 }
 
-fn grouped(options: SamplerOptions) -> Arc<GroupSampler> {
-    Arc::new(GroupSampler::new(&vector(&flags()), options).unwrap())
+fn grouped(options: SamplerOptions) -> Arc<Sampler> {
+    Arc::new(Sampler::group(&vector(&flags()), GroupOptions::default(), options).unwrap())
 }
 
 fn samples_from(count: usize, fill: impl FnOnce(ArrayMut, ArrayMut) -> Result<()>) -> Samples {
@@ -76,16 +78,17 @@ fn samples_from(count: usize, fill: impl FnOnce(ArrayMut, ArrayMut) -> Result<()
     indices.into_iter().zip(marks).collect()
 }
 
-fn epoch_of(sampler: &GroupSampler, epoch: u64) -> Samples {
-    samples_from(sampler.length(), |ids, marks| sampler.epoch(epoch, Some(ids), Some(marks)))
+fn epoch_of(sampler: &Sampler, epoch: u64) -> Samples {
+    let positions = sampler.positions().unwrap();
+    samples_from(positions.length(), |ids, marks| positions.epoch(epoch, Some(ids), Some(marks)))
 }
 
 #[test]
 fn epochs_follow_each_other_as_the_group_sampler_gives_them() {
     for (order, ahead) in [(Order::Elastic, 0), (Order::Elastic, 40), (Order::Reference, 2)] {
         let sampler = grouped(options(order, 96, 1, 0));
-        let mut loader = loader_of(GroupSource::new(sampler.clone()), ahead);
-        assert_eq!(loader.steps(), Some(sampler.length() as u64 / 96));
+        let mut loader = loader_of(EpochSource::new(sampler.clone()), ahead);
+        assert_eq!(loader.steps(), Some(epoch_of(&sampler, 0).len() as u64 / 96));
         assert!(take(&mut loader, usize::MAX) == epoch_of(&sampler, 0));
         assert!(take(&mut loader, 3) == epoch_of(&sampler, 1)[..3 * 96]);
         loader.set_epoch(1);
@@ -100,29 +103,29 @@ fn epochs_follow_each_other_as_the_group_sampler_gives_them() {
 #[test]
 fn a_state_skips_nothing_that_was_read_ahead_and_resumes_on_more_ranks() {
     let whole = grouped(options(Order::Elastic, 96, 1, 0));
-    let mut loader = loader_of(GroupSource::new(whole.clone()), 5);
+    let mut loader = loader_of(EpochSource::new(whole.clone()), 5);
     loader.set_epoch(3);
     take(&mut loader, 4);
     let state = loader.save().unwrap();
-    assert_eq!(state, whole.save(3, 4 * 96).unwrap());
+    assert_eq!(state, whole.save(Place::new(3, 4)).unwrap());
 
     for rank in 0..2 {
         let half = grouped(options(Order::Elastic, 48, 2, rank));
-        let mut resumed = loader_of(GroupSource::new(half.clone()), 2);
+        let mut resumed = loader_of(EpochSource::new(half.clone()), 2);
         take(&mut resumed, 1);
         resumed.restore(state.as_bytes()).unwrap();
         resumed.set_epoch(3);
         assert!(take(&mut resumed, usize::MAX) == epoch_of(&half, 3)[4 * 48..]);
     }
-    let mut other = loader_of(GroupSource::new(grouped(options(Order::Elastic, 8, 1, 0))), 2);
+    let mut other = loader_of(EpochSource::new(grouped(options(Order::Elastic, 8, 1, 0))), 2);
     assert_fails(other.restore(state.as_bytes()), Kind::InvalidArgument, &["global_batch"]);
 }
 
 #[test]
 fn a_state_from_within_a_batch_resumes_with_the_rest_of_that_batch() {
     let sampler = grouped(options(Order::Elastic, 96, 1, 0));
-    let mut loader = loader_of(GroupSource::new(sampler.clone()), 2);
-    let state = sampler.save(0, 100).unwrap();
+    let mut loader = loader_of(EpochSource::new(sampler.clone()), 2);
+    let state = sampler.save(sampler.positions().unwrap().place(0, 100).unwrap()).unwrap();
     loader.restore(state.as_bytes()).unwrap();
     assert_eq!(loader.save().unwrap(), state);
     assert!(take(&mut loader, 2) == epoch_of(&sampler, 0)[100..3 * 96]);
@@ -203,7 +206,7 @@ fn a_callback_resumes_at_its_step_and_refuses_a_samplers_state() {
     resumed.restore(loader.save().unwrap().as_bytes()).unwrap();
     assert_eq!((take(&mut resumed, 1), resumed.place().epoch), (vec![(6, 0)], 4));
 
-    let foreign = grouped(options(Order::Elastic, 8, 1, 0)).save(0, 0).unwrap();
+    let foreign = grouped(options(Order::Elastic, 8, 1, 0)).save(Place::default()).unwrap();
     assert_fails(resumed.restore(foreign.as_bytes()), Kind::InvalidArgument, &["from a callback"]);
     assert_eq!(take(&mut resumed, 1), [(7, 0)]);
 }

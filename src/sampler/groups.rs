@@ -46,11 +46,20 @@ impl SampleIndex for usize {
     }
 }
 
-/// Tells apart flags that group their samples differently.
+/// Tells apart inputs that give different orders.
 #[derive(Clone, Copy)]
-pub(super) struct FlagsFingerprint {
+pub(super) struct InputFingerprint {
     pub(super) samples: usize,
     pub(super) fingerprint: u64,
+}
+
+/// What a negative flag means.
+#[derive(Clone, Copy)]
+pub(super) enum Negatives {
+    /// It is an error, for this reason.
+    Refused(&'static str),
+    /// The sample is in no group.
+    LeftOut,
 }
 
 /// The groups that have samples, in ascending order of flag.
@@ -58,32 +67,49 @@ pub(super) struct SampleGroups<N> {
     /// Group after group, each in ascending order. Empty for a [`Self::single`] group.
     pub(super) members: Vec<N>,
     /// Where each group starts in `members`, and where the last one ends.
-    starts: Vec<usize>,
-    pub(super) largest_flag: u64,
-    /// The least number that is no sample's flag.
-    pub(super) first_unused_flag: u64,
+    pub(super) starts: Vec<usize>,
+    /// Each group's flag, until the groups are split.
+    pub(super) flags: Vec<u64>,
 }
 
 impl<N: SampleIndex> SampleGroups<N> {
     /// `N` must hold every sample's number. Memory follows the number of flags, not their values.
     pub(super) fn new(flags: &Array) -> Result<Self> {
-        let samples = flags.vector_len()?;
-        ensure!(samples > 0, InvalidArgument, "flags is empty, but a sampler needs a sample");
-        let mut members = memory::zeroed(samples, "the samples of each group")?;
+        Self::sort(flags, Negatives::Refused("groups are numbered from 0"))
+    }
+
+    pub(super) fn sort(array: &Array, negatives: Negatives) -> Result<Self> {
+        let name = array.name;
+        let len = array.vector_len()?;
+        ensure!(len > 0, InvalidArgument, "{name} is empty, but a sampler needs a sample");
+        let flags = FlagReader { array, negatives };
+        let mut samples = 0;
         let mut largest_flag = 0;
-        each_flag(flags, |_, flag| largest_flag = flag.max(largest_flag))?;
-        let (starts, first_unused_flag) = if largest_flag < samples as u64 {
-            sort_by_counting(flags, largest_flag as usize + 1, &mut members)?
+        flags.for_each(|_, flag| {
+            samples += 1;
+            largest_flag = flag.max(largest_flag);
+        })?;
+        ensure!(
+            samples > 0,
+            InvalidArgument,
+            "all {len} {name} are negative, but a sampler needs a sample that is not left out"
+        );
+        let members = memory::zeroed(samples, "the samples of each group")?;
+        if largest_flag < samples as u64 {
+            sort_by_counting(flags, largest_flag as usize + 1, members)
         } else {
-            sort_by_comparing(flags, &mut members)?
-        };
-        Ok(Self { members, starts, largest_flag, first_unused_flag })
+            sort_by_comparing(flags, members)
+        }
     }
 
     /// One group, in constant memory.
     pub(super) fn single(samples: usize) -> Self {
-        let starts = vec![0, samples];
-        Self { members: Vec::new(), starts, largest_flag: 0, first_unused_flag: 1 }
+        Self { members: Vec::new(), starts: vec![0, samples], flags: vec![0] }
+    }
+
+    /// The least number that is no sample's flag.
+    pub(super) fn first_unused_flag(&self) -> u64 {
+        self.flags.iter().zip(0..).take_while(|&(&flag, number)| flag == number).count() as u64
     }
 
     /// The sample at a place in `members`.
@@ -108,7 +134,7 @@ impl<N: SampleIndex> SampleGroups<N> {
         self.starts.windows(2).map(|ends| ends[1] - ends[0]).max().unwrap_or(0)
     }
 
-    pub(super) fn fingerprint(&self) -> Result<FlagsFingerprint> {
+    pub(super) fn fingerprint(&self) -> Result<InputFingerprint> {
         // The first group is whatever the others leave, so a single one needs no members.
         let first = self.starts[1];
         let mut group = 0;
@@ -121,7 +147,7 @@ impl<N: SampleIndex> SampleGroups<N> {
             }
             fingerprint = fingerprint.wrapping_add(mix(key ^ self.members[first + i].get() as u64));
         })?;
-        Ok(FlagsFingerprint { samples: self.samples(), fingerprint })
+        Ok(InputFingerprint { samples: self.samples(), fingerprint })
     }
 
     /// Splits groups into even runs until there are at least `wanted`, which is at most the number
@@ -159,95 +185,109 @@ impl<N: SampleIndex> SampleGroups<N> {
     }
 }
 
-/// Fills `members`, and returns the groups' starts and the first unused flag.
+/// Fills `members`. All flags are under `bound`.
 fn sort_by_counting<N: SampleIndex>(
-    flags: &Array,
+    reader: FlagReader,
     bound: usize,
-    members: &mut [N],
-) -> Result<(Vec<usize>, u64)> {
+    mut members: Vec<N>,
+) -> Result<SampleGroups<N>> {
     // First each flag's count of samples, then the place of its next sample.
     let mut places = memory::zeroed::<usize>(bound, "the sizes of the groups")?;
     let mut groups = 0;
-    each_flag(flags, |_, flag| {
+    reader.for_each(|_, flag| {
         groups += usize::from(places[flag as usize] == 0);
         places[flag as usize] += 1;
     })?;
     let mut starts = memory::with_capacity(groups + 1, "the starts of the groups")?;
-    let mut first_unused = bound;
+    let mut flags = memory::with_capacity(groups, "the flags of the groups")?;
     let mut total = 0;
-    interruptible::for_each(bound, |flag| match std::mem::replace(&mut places[flag], total) {
-        0 => first_unused = first_unused.min(flag),
-        size => {
+    interruptible::for_each(bound, |flag| {
+        let size = std::mem::replace(&mut places[flag], total);
+        if size > 0 {
             starts.push(total);
+            flags.push(flag as u64);
             total += size;
         }
     })?;
     starts.push(total);
-    each_flag(flags, |sample, flag| {
+    reader.for_each(|sample, flag| {
         let place = &mut places[flag as usize];
         members[*place] = N::new(sample);
         *place += 1;
     })?;
-    Ok((starts, first_unused as u64))
+    Ok(SampleGroups { members, starts, flags })
 }
 
 /// [`sort_by_counting`] for flags too far apart to count in a table.
 fn sort_by_comparing<N: SampleIndex>(
-    flags: &Array,
-    members: &mut [N],
-) -> Result<(Vec<usize>, u64)> {
-    let mut pairs = memory::zeroed::<[u64; 2]>(members.len(), "sorting the flags")?;
-    each_flag(flags, |sample, flag| pairs[sample] = [flag, sample as u64])?;
+    reader: FlagReader,
+    mut members: Vec<N>,
+) -> Result<SampleGroups<N>> {
+    let mut pairs = memory::with_capacity::<[u64; 2]>(members.len(), "sorting the flags")?;
+    reader.for_each(|sample, flag| pairs.push([flag, sample as u64]))?;
     interruptible::sort(&mut pairs)?;
     let starts_a_group = |place: usize| place == 0 || pairs[place - 1][0] != pairs[place][0];
     let mut groups = 0;
     interruptible::for_each(pairs.len(), |place| groups += usize::from(starts_a_group(place)))?;
     let mut starts = memory::with_capacity(groups + 1, "the starts of the groups")?;
-    let mut first_unused = 0;
+    let mut flags = memory::with_capacity(groups, "the flags of the groups")?;
     interruptible::for_each(pairs.len(), |place| {
         let [flag, sample] = pairs[place];
         members[place] = N::new(sample as usize);
         if starts_a_group(place) {
             starts.push(place);
-            first_unused += u64::from(flag == first_unused);
+            flags.push(flag);
         }
     })?;
     starts.push(pairs.len());
-    Ok((starts, first_unused))
+    Ok(SampleGroups { members, starts, flags })
 }
 
-/// Calls `visit(sample, flag)` for each sample in order. Fails at a negative flag.
-fn each_flag(flags: &Array, visit: impl FnMut(usize, u64)) -> Result<()> {
-    match flags.dtype() {
-        DType::Bool | DType::U8 => each::<u8>(flags, visit),
-        DType::U16 => each::<u16>(flags, visit),
-        DType::U32 => each::<u32>(flags, visit),
-        DType::U64 => each::<u64>(flags, visit),
-        DType::I8 => each::<i8>(flags, visit),
-        DType::I16 => each::<i16>(flags, visit),
-        DType::I32 => each::<i32>(flags, visit),
-        DType::I64 => each::<i64>(flags, visit),
-        other => Err(error!(BadDtype, "flags has dtype {other}, but must hold integers")),
-    }
+/// The caller's flags, of any integer type and stride.
+#[derive(Clone, Copy)]
+struct FlagReader<'a> {
+    array: &'a Array<'a>,
+    negatives: Negatives,
 }
 
-fn each<T: Pod + Into<i128>>(flags: &Array, mut visit: impl FnMut(usize, u64)) -> Result<()> {
-    let mut block = [T::zeroed(); BLOCK];
-    for samples in parallel::ranges(flags.len(), BLOCK) {
-        interrupt::check()?;
-        let block = &mut block[..samples.len()];
-        flags.copy_rows(samples.clone(), bytemuck::cast_slice_mut(block));
-        for (sample, &flag) in samples.zip(&*block) {
-            match flag.into() {
-                flag @ 0.. => visit(sample, flag as u64),
-                flag => return negative(sample, flag),
+impl FlagReader<'_> {
+    /// Calls `visit(sample, flag)` in order for each sample whose flag is not negative.
+    fn for_each(self, visit: impl FnMut(usize, u64)) -> Result<()> {
+        match self.array.dtype() {
+            DType::Bool | DType::U8 => self.each::<u8>(visit),
+            DType::U16 => self.each::<u16>(visit),
+            DType::U32 => self.each::<u32>(visit),
+            DType::U64 => self.each::<u64>(visit),
+            DType::I8 => self.each::<i8>(visit),
+            DType::I16 => self.each::<i16>(visit),
+            DType::I32 => self.each::<i32>(visit),
+            DType::I64 => self.each::<i64>(visit),
+            other => {
+                let name = self.array.name;
+                Err(error!(BadDtype, "{name} has dtype {other}, but must hold integers"))
             }
         }
     }
-    Ok(())
-}
 
-#[cold]
-fn negative(sample: usize, flag: i128) -> Result<()> {
-    Err(error!(InvalidArgument, "flags[{sample}] is {flag}, but groups are numbered from 0"))
+    fn each<T: Pod + Into<i128>>(self, mut visit: impl FnMut(usize, u64)) -> Result<()> {
+        let mut block = [T::zeroed(); BLOCK];
+        for samples in parallel::ranges(self.array.len(), BLOCK) {
+            interrupt::check()?;
+            let block = &mut block[..samples.len()];
+            self.array.copy_rows(samples.clone(), bytemuck::cast_slice_mut(block));
+            for (sample, &flag) in samples.zip(&*block) {
+                match (flag.into(), self.negatives) {
+                    (flag @ 0.., _) => visit(sample, flag as u64),
+                    (_, Negatives::LeftOut) => {}
+                    (flag, Negatives::Refused(reason)) => return self.refuse(sample, flag, reason),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn refuse(self, sample: usize, flag: i128, reason: &str) -> Result<()> {
+        Err(error!(InvalidArgument, "{}[{sample}] is {flag}, but {reason}", self.array.name))
+    }
 }

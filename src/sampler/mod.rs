@@ -1,28 +1,48 @@
 //! Decides which samples each rank trains on next. `docs/sampler-orders.md` defines the orders.
 //!
-//! Every rank works out its own batches from the same flags and seed, so nothing is communicated.
-//! There are two samplers, and each has two orders. The reference order reproduces another tool's,
+//! Every rank works out its own batches from the same input and seed, so nothing is communicated.
+//! Four kinds of sampler have epochs, and are one type, [`Sampler`]. The sequence sampler is
+//! endless. It and the group sampler have two orders. The reference order reproduces another tool's,
 //! index for index. The elastic order has the same global batches on any number of ranks.
 //!
-//! - `options`: the batch size, the ranks, the order and the seed.
-//! - `groups`: sorts the samples into groups by their flags.
-//! - `state`: saves and checks a sampler's position, as JSON.
-//! - `group`: the group sampler, which gives shuffled epochs.
-//! - `sequence`: the sequence sampler, which plays scenes frame by frame.
-//! - `randperm` and `mersenne_twister`: PyTorch's permutations, for the reference orders.
-//! - `interruptible`: long loops that Ctrl-C can stop.
+//! | File | What it does |
+//! |---|---|
+//! | `options` | The batch size, the ranks, the order and the seed |
+//! | `groups`, `sorted`, `weights` | Read and check the input |
+//! | `state` | Saves and checks a sampler's place, as JSON |
+//! | `place`, `stream` | A place in an epoch; how a global stream is dealt to the ranks |
+//! | `epoch_order`, `epochs` | What each kind implements; [`Sampler`], which adds all the rest |
+//! | `group`, `weighted`, `mixture`, `token` | The four kinds |
+//! | `sequence` | The sequence sampler, which plays scenes frame by frame |
+//! | `shuffle` | Shuffles that take no memory |
+//! | `randperm`, `mersenne_twister` | PyTorch's permutations, for the reference orders |
+//! | `interruptible`, `latest` | Long loops that Ctrl-C can stop; a cache of one value |
 
+mod epoch_order;
+mod epochs;
 mod group;
 mod groups;
 mod interruptible;
+mod latest;
 mod mersenne_twister;
+mod mixture;
 mod options;
+mod place;
 mod randperm;
 mod sequence;
+mod shuffle;
+mod sorted;
 pub(crate) mod state;
+mod stream;
 #[cfg(test)]
 mod tests;
+mod token;
+mod weighted;
+mod weights;
 
-pub(crate) use group::GroupSampler;
+pub(crate) use epoch_order::{GroupOptions, SamplerKind, TokenOptions};
+pub(crate) use epochs::{BatchBlock, Sampler};
+pub(crate) use latest::Latest;
 pub(crate) use options::{BatchLayout, Order, SamplerOptions};
+pub(crate) use place::Place;
 pub(crate) use sequence::{Cuts, SequenceSampler};

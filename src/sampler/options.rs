@@ -1,4 +1,4 @@
-//! The options that both samplers have, and their checks: how a global batch is divided among the
+//! The options that all samplers have, and their checks: how a global batch is divided among the
 //! ranks, which order to give, and the seed.
 
 use crate::error::{Result, ensure, error};
@@ -18,7 +18,7 @@ impl Order {
     }
 }
 
-/// The options that both samplers have.
+/// The options that all samplers have.
 #[derive(Clone, Copy)]
 pub(crate) struct SamplerOptions {
     pub(crate) layout: BatchLayout,
@@ -30,9 +30,9 @@ pub(crate) struct SamplerOptions {
 /// How a global batch is divided among the ranks, and which of them this is.
 #[derive(Clone, Copy)]
 pub(crate) struct BatchLayout {
-    pub(super) batch_size: usize,
-    pub(super) world_size: usize,
-    pub(super) rank: usize,
+    pub(crate) batch_size: usize,
+    pub(crate) world_size: usize,
+    pub(crate) rank: usize,
     /// `batch_size * world_size`.
     pub(super) global_batch: usize,
 }

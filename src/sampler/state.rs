@@ -3,16 +3,20 @@
 //! The object is flat: `version`, then every setting that decides the order, then the position.
 //! Restoring compares each setting with the sampler's own, so that an error can name the one that
 //! differs.
+//!
+//! Version 2 added the weighted, mixture and token samplers, and the group sampler's `shuffle` and
+//! `drop_last`. A state that needs none of those is still of version 1, so any release reads it.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::{Map, Value};
 
-use super::groups::FlagsFingerprint;
+use super::groups::InputFingerprint;
 use super::options::{BatchLayout, Order, SamplerOptions};
 use crate::error::{Result, ensure, error};
 
-pub(crate) const VERSION: u64 = 1;
+pub(crate) const FIRST_VERSION: u64 = 1;
+const NEWEST_VERSION: u64 = 2;
 /// A state of ours has about 300 bytes.
 const MAX_BYTES: usize = 4096;
 
@@ -22,9 +26,15 @@ type Field = (&'static str, Value);
 pub(super) struct OrderSettings {
     sampler: &'static str,
     options: SamplerOptions,
-    flags: FlagsFingerprint,
+    /// What the caller calls the array that `input` is of.
+    input_name: &'static str,
+    input: InputFingerprint,
+    /// Whether the order is a global stream, whose states fit any world.
+    is_stream: bool,
     /// What only this kind of sampler has.
     extra_fields: Vec<Field>,
+    /// Settings that version 1 lacks, each with the value that a state without it stands for.
+    later_fields: Vec<(Field, Value)>,
     /// Whether the order in force is the reference order.
     is_reference: AtomicBool,
 }
@@ -33,10 +43,40 @@ impl OrderSettings {
     pub(super) fn new(
         sampler: &'static str,
         options: SamplerOptions,
-        flags: FlagsFingerprint,
+        flags: InputFingerprint,
     ) -> Self {
         let is_reference = AtomicBool::new(options.order == Some(Order::Reference));
-        Self { sampler, options, flags, extra_fields: Vec::new(), is_reference }
+        Self {
+            sampler,
+            options,
+            input_name: "flags",
+            input: flags,
+            is_stream: false,
+            extra_fields: Vec::new(),
+            later_fields: Vec::new(),
+            is_reference,
+        }
+    }
+
+    /// The settings of a global stream, whose one order is elastic.
+    pub(super) fn of_stream(
+        sampler: &'static str,
+        options: SamplerOptions,
+        input_name: &'static str,
+        input: InputFingerprint,
+    ) -> Self {
+        let options = SamplerOptions { order: Some(Order::Elastic), ..options };
+        Self { input_name, is_stream: true, ..Self::new(sampler, options, input) }
+    }
+
+    /// Adds a switch that a state has only if it is not `usual`.
+    pub(super) fn with_later_field(mut self, name: &'static str, value: bool, usual: bool) -> Self {
+        self.later_fields.push(((name, u8::from(value).into()), u8::from(usual).into()));
+        self
+    }
+
+    pub(super) fn options(&self) -> SamplerOptions {
+        self.options
     }
 
     pub(super) fn with_field(mut self, name: &'static str, value: impl Into<Value>) -> Self {
@@ -46,7 +86,8 @@ impl OrderSettings {
 
     pub(super) fn copy(&self) -> Self {
         let is_reference = AtomicBool::new(self.order() == Order::Reference);
-        Self { extra_fields: self.extra_fields.clone(), is_reference, ..*self }
+        let extra_fields = self.extra_fields.clone();
+        Self { extra_fields, later_fields: self.later_fields.clone(), is_reference, ..*self }
     }
 
     pub(super) fn order(&self) -> Order {
@@ -63,11 +104,12 @@ impl OrderSettings {
         let mut fields: Vec<Field> = vec![
             ("sampler", self.sampler.into()),
             ("order", order.name().into()),
-            ("samples", self.flags.samples.into()),
-            ("flags", format!("{:016x}", self.flags.fingerprint).into()),
+            ("samples", self.input.samples.into()),
+            (self.input_name, format!("{:016x}", self.input.fingerprint).into()),
             ("seed", self.options.seed.into()),
         ];
         match order {
+            Order::Elastic if self.is_stream => {}
             Order::Elastic => fields.push(("global_batch", global_batch.into())),
             Order::Reference => fields.extend([
                 ("world_size", world_size.into()),
@@ -80,10 +122,15 @@ impl OrderSettings {
     }
 
     pub(super) fn save(&self, place: &[(&str, u64)]) -> String {
-        let fields = self.fields(self.order());
+        let mut fields = self.fields(self.order());
+        let mut version = if self.is_stream { NEWEST_VERSION } else { FIRST_VERSION };
+        for (field, _) in self.later_fields.iter().filter(|((_, own), usual)| own != usual) {
+            fields.push(field.clone());
+            version = NEWEST_VERSION;
+        }
         let settings = fields.iter().map(|(name, value)| format!(",\"{name}\":{value}"));
         let place = place.iter().map(|(name, value)| format!(",\"{name}\":{value}"));
-        format!("{{\"version\":{VERSION}{}}}", settings.chain(place).collect::<String>())
+        format!("{{\"version\":{version}{}}}", settings.chain(place).collect::<String>())
     }
 
     /// The state in `text` and its order, if it was saved with these settings.
@@ -91,21 +138,31 @@ impl OrderSettings {
         let state = SavedState::parse(text)?;
         let order = self.options.order.unwrap_or_else(|| state.order());
         for (name, own) in &self.fields(order) {
-            let saved = state.field(name)?;
-            let advice = match *name {
-                "samples" | "flags" => "the flags must group the samples as they did",
-                "world_size" | "batch_size" => "only the elastic order resumes on another world",
-                "rank" => "in the reference order, each rank loads its own state",
-                "global_batch" => "batch_size times world_size must stay the same",
-                _ => "make the sampler as the saved one was made",
-            };
-            ensure!(
-                saved == own,
-                InvalidArgument,
-                "the state's {name} is {saved}, but this sampler's is {own}; {advice}"
-            );
+            self.ensure_same(name, state.field(name)?, own)?;
+        }
+        for ((name, own), usual) in &self.later_fields {
+            self.ensure_same(name, state.field(name).unwrap_or(usual), own)?;
         }
         Ok((state, order))
+    }
+
+    fn ensure_same(&self, name: &str, saved: &Value, own: &Value) -> Result<()> {
+        let advice = match name {
+            "samples" | "flags" if self.input_name == "flags" => {
+                "the flags must group the samples as they did"
+            }
+            "world_size" | "batch_size" => "only the elastic order resumes on another world",
+            "rank" => "in the reference order, each rank loads its own state",
+            "global_batch" => "batch_size times world_size must stay the same",
+            "epoch_samples" => "the option samples must stay the same",
+            _ => "make the sampler as the saved one was made",
+        };
+        ensure!(
+            saved == own,
+            InvalidArgument,
+            "the state's {name} is {saved}, but this sampler's is {own}; {advice}"
+        );
+        Ok(())
     }
 }
 
@@ -124,9 +181,10 @@ impl SavedState {
             .map_err(|cause| error!(BadFormat, "the state is not a sampler's: {cause}"))?;
         let version = state.number("version")?;
         ensure!(
-            version == VERSION,
+            (FIRST_VERSION..=NEWEST_VERSION).contains(&version),
             BadFormat,
-            "the state's version is {version}, but this rowfeed reads only {VERSION}; upgrade it"
+            "the state's version is {version}, but this rowfeed reads only {FIRST_VERSION} to \
+             {NEWEST_VERSION}; upgrade it"
         );
         Ok(state)
     }

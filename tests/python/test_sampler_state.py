@@ -119,7 +119,7 @@ def test_damaged_states_and_bad_steps(make):
     good = sampler.state_dict(step=2)
     damaged = [({k: v for k, v in good.items() if k != name}, f"no {name}") for name in good]
     damaged += [({**good, "step": step}, "step is") for step in [-1, 1.5, "2", None, 2**63, 2**70]]
-    damaged += [({**good, "version": 2}, "version is 2"), ({**good, "x": "y" * 5000}, "at most")]
+    damaged += [({**good, "version": 3}, "version is 3"), ({**good, "x": "y" * 5000}, "at most")]
     damaged += [({**good, "step": object()}, "not a sampler's"), ([], "state is a list")]
     for state, message in damaged:
         with pytest.raises(rowfeed.Error, match=message):

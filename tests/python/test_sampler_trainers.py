@@ -378,3 +378,95 @@ def test_the_trainer_trains_on_each_sample_once_and_resumes(tmp_path, workers, a
         return whole
 
     assert_whole_epochs(on_two_ranks(work))
+
+
+# The weighted, mixture and token samplers
+
+STREAMS = {
+    "weighted": lambda **world: rowfeed.WeightedSampler(SCENES, BATCH, samples=30, **world),
+    "mixture": lambda **world: rowfeed.MixtureSampler(FLAGS, [1, 3], BATCH, samples=30, **world),
+    "token": lambda **world: rowfeed.TokenSampler(SCENES, 50, **world),
+}
+
+
+def stream_loader(sampler, dataset=SAMPLES):
+    if isinstance(sampler, rowfeed.TokenSampler):
+        return DataLoader(dataset, batch_sampler=sampler)
+    return DataLoader(dataset, BATCH, sampler=sampler)
+
+
+def stream_epochs(make, rank):
+    sampler = make(world_size=2, rank=rank)
+    return [batch for _ in range(3) for batch in sampler.batches()]
+
+
+def test_the_streams_under_lightning(tmp_path):
+    def work(rank):
+        for name, make in STREAMS.items():
+            whole = stream_epochs(make, rank)
+            for step in [None, 6]:
+                seen = fit(stream_loader(make()), tmp_path / name, step, every=6)
+                assert seen == whole[step:], (name, step)
+        # Where no groups are at stake, the sampler need not know the loader's batch size.
+        unbatched = rowfeed.WeightedSampler(SCENES, samples=30)
+        direct = rowfeed.WeightedSampler(SCENES, samples=30, world_size=2, rank=rank)
+        assert fit(stream_loader(unbatched), tmp_path) == passes(stream_loader(direct))
+
+    on_two_ranks(work)
+
+
+def test_the_streams_under_accelerate_also_from_the_state_of_one_rank():
+    def work(rank):
+        for name, make in STREAMS.items():
+            sampler = make()
+            loader = prepared(stream_loader(sampler))
+            whole = stream_epochs(make, rank)
+            assert len(loader) * 3 == len(whole)
+            seen = [*passes(loader, 2), next(iter(loader)).tolist()]
+            assert seen == whole[: len(seen)], name
+            resumed = make()
+            resumed.load_state_dict(sampler.state_dict())
+            assert passes(prepared(stream_loader(resumed)), 1) == whole[len(seen) :], name
+
+            alone = make(world_size=1, rank=0)
+            resumed = make()
+            resumed.load_state_dict(alone.state_dict(1))
+            rest = list(alone.batches())[1 + rank :: 2]
+            assert passes(prepared(stream_loader(resumed)), 1)[: len(rest)] == rest, name
+
+        unbatched = prepared(stream_loader(rowfeed.WeightedSampler(SCENES, samples=30)))
+        direct = rowfeed.WeightedSampler(SCENES, samples=30, world_size=2, rank=rank)
+        for _ in range(2):
+            seen = passes(unbatched, 1)
+            assert len(seen) == len(unbatched) and np.ravel(seen)[:15].tolist() == list(direct)
+
+    on_two_ranks(work)
+
+
+def test_the_streams_under_the_trainer(tmp_path):
+    def train(sampler, folder, resume):
+        class StreamTrainer(Trainer):
+            def _get_train_sampler(self, train_dataset=None):
+                return sampler
+
+        class BudgetTrainer(Trainer):
+            def get_train_dataloader(self):
+                return self.accelerator.prepare(stream_loader(sampler, self.train_dataset))
+
+        options = {"per_device_train_batch_size": BATCH, "save_steps": 6, "disable_tqdm": True}
+        arguments = TrainingArguments(folder, use_cpu=True, **options)
+        model = Model()
+        kind = BudgetTrainer if isinstance(sampler, rowfeed.TokenSampler) else StreamTrainer
+        trainer = kind(model, arguments, train_dataset=[{"sample": i} for i in SAMPLES])
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train(resume and str(folder / f"checkpoint-{resume}"))
+        return model.seen
+
+    def work(rank):
+        for name, make in STREAMS.items():
+            for step in [None, 6]:
+                assert train(make(), tmp_path / name, step) == stream_epochs(make, rank)[step:], (
+                    name
+                )
+
+    on_two_ranks(work)

@@ -1,44 +1,48 @@
 //! Maps a position in an epoch to a group, and to an offset in that group.
 //!
 //! Before they are shuffled, the batches of all groups lie end to end, each group padded to whole
-//! global batches. That list is never built. A binary search finds a batch's group, and an offset
-//! past the group's end wraps around to its start.
+//! global batches, or cut down to them. That list is never built. A binary search finds a batch's
+//! group, and an offset past the group's end wraps around to its start.
 
 use std::ops::Range;
 
 use crate::error::{Result, ensure};
 use crate::host::{memory, parallel};
+use crate::sampler::epoch_order::GroupOptions;
 use crate::sampler::groups::{SampleGroups, SampleIndex};
 use crate::sampler::interruptible;
-use crate::sampler::options::BatchLayout;
+use crate::sampler::options::{BatchLayout, SamplerOptions};
+use crate::sampler::place::Place;
 
 /// Elements that are worth a task of their own.
 pub(super) const ITEMS_PER_TASK: usize = 1 << 16;
-
-/// The part of an epoch that a call asks for. Outputs have the same length.
-pub(super) struct EpochSlice<'a> {
-    pub(super) seed: u64,
-    pub(super) epoch: u64,
-    pub(super) first: usize,
-    pub(super) indices: Option<&'a mut [i64]>,
-    pub(super) padding: Option<&'a mut [u8]>,
-}
 
 /// What all epochs have in common.
 pub(super) struct EpochLayout<N> {
     pub(super) groups: SampleGroups<N>,
     pub(super) layout: BatchLayout,
+    pub(super) seed: u64,
+    pub(super) shuffles: bool,
     /// Each group's first batch before batches are shuffled, and the number of batches.
     first_batch: Vec<usize>,
 }
 
 impl<N: SampleIndex> EpochLayout<N> {
-    pub(super) fn new(groups: SampleGroups<N>, layout: BatchLayout) -> Result<Self> {
+    pub(super) fn new(
+        groups: SampleGroups<N>,
+        own: GroupOptions,
+        options: SamplerOptions,
+    ) -> Result<Self> {
+        let SamplerOptions { layout, seed, .. } = options;
         let BatchLayout { batch_size, world_size, global_batch, .. } = layout;
         let mut first_batch = memory::zeroed(groups.count() + 1, "the batches of each group")?;
         let mut padded = 0usize;
         interruptible::for_each(groups.count(), |group| {
-            let size = groups.range(group).len().checked_next_multiple_of(global_batch);
+            let size = groups.range(group).len();
+            let size = match own.drop_last {
+                true => Some(size - size % global_batch),
+                false => size.checked_next_multiple_of(global_batch),
+            };
             padded = padded.saturating_add(size.unwrap_or(usize::MAX));
             first_batch[group + 1] = padded / batch_size;
         })?;
@@ -49,7 +53,14 @@ impl<N: SampleIndex> EpochLayout<N> {
              {batch_size} times world_size {world_size}, is too large: it cannot be addressed",
             groups.samples()
         );
-        Ok(Self { groups, layout, first_batch })
+        ensure!(
+            padded > 0,
+            InvalidArgument,
+            "drop_last leaves no batch, since the largest group has {} samples, fewer than \
+             batch_size {batch_size} times world_size {world_size}; use a smaller batch",
+            groups.largest_size()
+        );
+        Ok(Self { groups, layout, seed, shuffles: own.shuffle, first_batch })
     }
 
     /// The batches in an epoch, over all ranks.
@@ -61,8 +72,9 @@ impl<N: SampleIndex> EpochLayout<N> {
         self.batches() / self.layout.world_size
     }
 
-    pub(super) fn len(&self) -> usize {
-        self.steps() * self.layout.batch_size
+    /// This rank's samples before a place in its epoch.
+    pub(super) fn position(&self, place: Place) -> usize {
+        place.step as usize * self.layout.batch_size + place.offset as usize
     }
 
     /// Calls `write(group, offsets, part)` for each batch's part of `out`, which starts at position
@@ -97,10 +109,10 @@ impl<N: SampleIndex> EpochLayout<N> {
     pub(super) fn mark_padding(
         &self,
         first: usize,
-        padding: Option<&mut [u8]>,
+        padding: &mut [u8],
         batch_at: impl Fn(usize) -> usize + Sync,
     ) -> Result<()> {
-        self.fill(first, padding.unwrap_or_default(), batch_at, |group, offsets, out| {
+        self.fill(first, padding, batch_at, |group, offsets, out| {
             let size = self.groups.range(group).len();
             out.iter_mut().zip(offsets).for_each(|(out, offset)| *out = u8::from(offset >= size));
         })

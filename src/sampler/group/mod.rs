@@ -5,45 +5,42 @@
 //!
 //! - `layout`: which group each batch belongs to before the shuffle.
 //! - `elastic` and `reference`: the two ways to shuffle.
+//! - `positions`: places as counts of samples, which `rowfeed_group_sampler_*` take.
 
 mod elastic;
 mod layout;
+mod positions;
 mod reference;
 
-use self::layout::{EpochLayout, EpochSlice};
+use self::layout::EpochLayout;
+use super::epoch_order::{EpochOrder, EpochSlice, GroupOptions, SamplerKind, SamplerShape};
+use super::epochs::Sampler;
 use super::groups::{SampleGroups, SampleIndex};
 use super::options::{Order, SamplerOptions, positive};
 use super::state::OrderSettings;
-use crate::array::{Array, ArrayMut};
-use crate::dtype::DType;
-use crate::error::{Result, ensure, error};
+use super::stream::GlobalStream;
+use crate::array::Array;
+use crate::error::{Result, ensure};
 
-pub(crate) struct GroupSampler {
-    epochs: AnyEpochLayout,
-    options: SamplerOptions,
-    settings: OrderSettings,
-}
-
-/// Samples and batches are numbered in 32 bits where they fit.
-enum AnyEpochLayout {
-    U32(EpochLayout<u32>),
-    Usize(EpochLayout<usize>),
-}
-
-impl GroupSampler {
-    pub(crate) fn new(flags: &Array, options: SamplerOptions) -> Result<Self> {
+impl Sampler {
+    /// Samples and batches are numbered in 32 bits where they fit.
+    pub(crate) fn group(flags: &Array, own: GroupOptions, options: SamplerOptions) -> Result<Self> {
         let fits = |count| u32::try_from(count).is_ok();
         if fits(flags.len()) {
-            let epochs = EpochLayout::new(SampleGroups::new(flags)?, options.layout)?;
+            let epochs = EpochLayout::<u32>::new(SampleGroups::new(flags)?, own, options)?;
             if fits(epochs.batches()) {
-                return Self::of(epochs, AnyEpochLayout::U32, options);
+                return Self::of_layout(epochs, own, options);
             }
         }
-        Self::wide(SampleGroups::new(flags)?, options)
+        Self::wide_group(SampleGroups::new(flags)?, own, options)
     }
 
     /// As if from `samples` equal flags.
-    pub(crate) fn new_count(samples: i64, options: SamplerOptions) -> Result<Self> {
+    pub(crate) fn group_of_count(
+        samples: i64,
+        own: GroupOptions,
+        options: SamplerOptions,
+    ) -> Result<Self> {
         ensure!(
             options.order != Some(Order::Reference),
             InvalidArgument,
@@ -51,139 +48,59 @@ impl GroupSampler {
              for the reference order, pass that many zeros"
         );
         let options = SamplerOptions { order: Some(Order::Elastic), ..options };
-        Self::wide(SampleGroups::single(positive("the sample count", samples)?), options)
+        Self::wide_group(SampleGroups::single(positive("the sample count", samples)?), own, options)
     }
 
     /// The sampler that billions of samples get.
-    pub(super) fn wide(groups: SampleGroups<usize>, options: SamplerOptions) -> Result<Self> {
-        Self::of(EpochLayout::new(groups, options.layout)?, AnyEpochLayout::Usize, options)
-    }
-
-    fn of<N: SampleIndex>(
-        epochs: EpochLayout<N>,
-        width: fn(EpochLayout<N>) -> AnyEpochLayout,
+    pub(super) fn wide_group(
+        groups: SampleGroups<usize>,
+        own: GroupOptions,
         options: SamplerOptions,
     ) -> Result<Self> {
-        let settings = OrderSettings::new("group", options, epochs.groups.fingerprint()?);
-        Ok(Self { epochs: width(epochs), options, settings })
+        Self::of_layout(EpochLayout::new(groups, own, options)?, own, options)
     }
 
-    /// This rank's samples per epoch, padding included.
-    pub(crate) fn length(&self) -> usize {
-        match &self.epochs {
-            AnyEpochLayout::U32(epochs) => epochs.len(),
-            AnyEpochLayout::Usize(epochs) => epochs.len(),
+    fn of_layout<N: SampleIndex>(
+        epochs: EpochLayout<N>,
+        own: GroupOptions,
+        mut options: SamplerOptions,
+    ) -> Result<Self> {
+        let usual = GroupOptions::default();
+        if own != usual {
+            ensure!(
+                options.order != Some(Order::Reference),
+                InvalidArgument,
+                "{}, but the reference order always shuffles and pads; use the elastic order",
+                if own.drop_last { "drop_last is set" } else { "shuffle is off" }
+            );
+            options.order = Some(Order::Elastic);
         }
-    }
-
-    pub(crate) fn batch_size(&self) -> usize {
-        self.options.layout.batch_size
-    }
-
-    /// The order in force, which a restore may change.
-    pub(crate) fn order(&self) -> Order {
-        self.settings.order()
-    }
-
-    /// Writes all of this rank's samples in an epoch, as [`Self::slice`] does.
-    pub(crate) fn epoch(
-        &self,
-        epoch: u64,
-        indices: Option<ArrayMut>,
-        padding: Option<ArrayMut>,
-    ) -> Result<()> {
-        self.write(epoch, 0, self.length(), indices, padding)
-    }
-
-    /// Fills `indices` with this rank's samples from `position` on, and `padding` with which of
-    /// them are repeats that only fill a batch.
-    pub(crate) fn slice(
-        &self,
-        epoch: u64,
-        position: i64,
-        indices: Option<ArrayMut>,
-        padding: Option<ArrayMut>,
-    ) -> Result<()> {
-        let count = match indices.as_ref().or(padding.as_ref()) {
-            Some(output) => output.vector_len()?,
-            None => 0,
+        let settings = OrderSettings::new("group", options, epochs.groups.fingerprint()?)
+            .with_later_field("shuffle", own.shuffle, usual.shuffle)
+            .with_later_field("drop_last", own.drop_last, usual.drop_last);
+        let samples = match own.drop_last {
+            true => epochs.steps() * options.layout.global_batch,
+            false => epochs.groups.samples(),
         };
-        self.write(epoch, position, count, indices, padding)
+        let largest_batch = options.layout.batch_size;
+        let shape = SamplerShape { kind: SamplerKind::Group(own), samples, largest_batch };
+        Ok(Self::new(Box::new(epochs), shape, settings))
+    }
+}
+
+impl<N: SampleIndex> EpochOrder for EpochLayout<N> {
+    fn steps(&self) -> usize {
+        EpochLayout::steps(self)
     }
 
-    fn write(
-        &self,
-        epoch: u64,
-        position: i64,
-        count: usize,
-        indices: Option<ArrayMut>,
-        padding: Option<ArrayMut>,
-    ) -> Result<()> {
-        let first = self.position(position)?;
-        let len = self.length();
-        ensure!(
-            count <= len - first,
-            InvalidArgument,
-            "{count} samples from position {first} pass the end of this rank's epoch, which has {len}"
-        );
-        let indices = indices.map(|out| out.into_slice(&[count])).transpose()?;
-        let padding = padding.map(|out| out.into_bytes(DType::Bool, &[count])).transpose()?;
-        let part = EpochSlice { seed: self.options.seed, epoch, first, indices, padding };
-        match (&self.epochs, self.settings.order()) {
-            (AnyEpochLayout::U32(epochs), Order::Reference) => epochs.reference(part),
-            (AnyEpochLayout::Usize(epochs), Order::Reference) => epochs.reference(part),
-            (AnyEpochLayout::U32(epochs), Order::Elastic) => epochs.elastic(part),
-            (AnyEpochLayout::Usize(epochs), Order::Elastic) => epochs.elastic(part),
+    fn stream(&self) -> Option<GlobalStream> {
+        None
+    }
+
+    fn write(&self, part: EpochSlice) -> Result<()> {
+        match part.order {
+            Order::Reference => self.reference(part),
+            Order::Elastic => self.elastic(part),
         }
-    }
-
-    fn position(&self, position: i64) -> Result<usize> {
-        let len = self.length();
-        usize::try_from(position).ok().filter(|&position| position <= len).ok_or_else(|| {
-            error!(InvalidArgument, "position is {position}, but must be from 0 to {len}")
-        })
-    }
-
-    /// The state after `position` of this rank's samples in `epoch`.
-    pub(crate) fn save(&self, epoch: u64, position: i64) -> Result<String> {
-        let position = self.position(position)?;
-        let batch_size = self.options.layout.batch_size;
-        let step = position / batch_size;
-        let offset = position % batch_size;
-        // Whole steps mean the same on every world. A part of one needs to say of what.
-        let unit = if offset > 0 { batch_size } else { 0 };
-        Ok(self.settings.save(&[
-            ("epoch", epoch),
-            ("step", step as u64),
-            ("offset", offset as u64),
-            ("offset_of", unit as u64),
-        ]))
-    }
-
-    /// The epoch and this rank's position in it. Later calls give the state's order.
-    pub(crate) fn restore(&self, state: &[u8]) -> Result<(u64, i64)> {
-        let (state, order) = self.settings.restore(state)?;
-        let step = state.number("step")?;
-        let offset = state.number("offset")?;
-        let unit = state.number("offset_of")?;
-        let batch_size = self.options.layout.batch_size as u64;
-        ensure!(
-            offset == 0 || unit == batch_size,
-            InvalidArgument,
-            "the state was saved {offset} samples into a batch of {unit}, but this sampler's \
-             batch_size is {batch_size}; only a state saved between batches fits another"
-        );
-        let position = step.saturating_mul(batch_size).saturating_add(offset);
-        let len = self.length();
-        ensure!(
-            offset < batch_size && position <= len as u64,
-            BadFormat,
-            "the state's step is {step} and its offset {offset}, but an epoch has {} steps of \
-             {batch_size} samples",
-            len as u64 / batch_size
-        );
-        let epoch = state.number("epoch")?;
-        self.settings.set_order(order);
-        Ok((epoch, position as i64))
     }
 }

@@ -7,10 +7,11 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 
-use super::layout::{EpochLayout, EpochSlice, ITEMS_PER_TASK, look_up, wrapped};
+use super::layout::{EpochLayout, ITEMS_PER_TASK, look_up, wrapped};
 use crate::error::Result;
 use crate::host::scratch::Scratch;
 use crate::host::{memory, parallel};
+use crate::sampler::epoch_order::EpochSlice;
 use crate::sampler::groups::SampleIndex;
 use crate::sampler::interruptible;
 use crate::sampler::randperm::TorchGenerator;
@@ -27,23 +28,25 @@ impl<N: SampleIndex> EpochLayout<N> {
     }
 
     pub(super) fn reference(&self, part: EpochSlice) -> Result<()> {
-        let EpochSlice { seed, epoch, first, indices, padding } = part;
+        let EpochSlice { place, indices, padding, .. } = part;
+        let first = self.position(place);
         // Faulting in fresh pages would take a third of the time.
         let allocate = |len: usize, purpose: &str| {
             Scratch::new(len.saturating_mul(size_of::<N>())).map_err(|error| error.about(purpose))
         };
         let mut batches = allocate(self.batches(), "shuffling the batches of all ranks")?;
         let mut order = None;
-        if indices.is_some() {
+        if !indices.is_empty() {
             order = Some(allocate(self.groups.samples(), "shuffling the samples")?);
         }
         let batches: &mut [N] = cast_slice_mut(&mut batches);
         let mut order: Option<&mut [N]> = order.as_deref_mut().map(cast_slice_mut);
-        self.shuffle(TorchGenerator::new(seed.wrapping_add(epoch)), order.as_deref_mut(), batches)?;
+        let generator = TorchGenerator::new(self.seed.wrapping_add(place.epoch));
+        self.shuffle(generator, order.as_deref_mut(), batches)?;
 
         let batches = &batches[self.own_batches()];
         let batch_at = |step: usize| batches[step].get();
-        if let Some((indices, order)) = indices.zip(order) {
+        if let Some(order) = order {
             self.fill(first, indices, batch_at, |group, offsets, out| {
                 let group = self.groups.range(group);
                 for (out, offset) in out.iter_mut().zip(offsets) {

@@ -9,11 +9,11 @@ use crate::sampler::options::positive;
 /// How groups are cut into pieces.
 #[derive(Clone, Copy)]
 pub(crate) struct Cuts {
-    pub(super) pieces: usize,
-    pub(super) warmup_pieces: usize,
-    pub(super) warmup_steps: u64,
+    pub(crate) pieces: usize,
+    pub(crate) warmup_pieces: usize,
+    pub(crate) warmup_steps: u64,
     /// Added to the seed of the reference order's cut generator.
-    pub(super) seed_offset: u64,
+    pub(crate) seed_offset: u64,
 }
 
 impl Cuts {

@@ -42,6 +42,7 @@ const INTERRUPT_INTERVAL: usize = 1 << 18;
 pub(crate) struct SequenceSampler {
     input: Arc<SequenceInput>,
     settings: OrderSettings,
+    split_groups: bool,
     /// Written only under the player's lock.
     steps: AtomicU64,
     player: ProcessLocal<Mutex<Option<Box<dyn Player>>>>,
@@ -59,8 +60,8 @@ impl SequenceSampler {
         let options = SamplerOptions { order: options.order.or(implied), ..options };
         let is_reference = options.order == Some(Order::Reference);
         let mut groups = SampleGroups::new(flags)?;
-        let unused = groups.first_unused_flag;
-        let largest = groups.largest_flag;
+        let unused = groups.first_unused_flag();
+        let largest = groups.flags[groups.count() - 1];
         ensure!(
             unused > largest || !is_reference,
             InvalidArgument,
@@ -94,7 +95,7 @@ impl SequenceSampler {
         let steps = AtomicU64::new(0);
         let player = ProcessLocal::new();
         let input = Arc::new(SequenceInput { groups, options, cuts });
-        Ok(Self { input, settings, steps, player })
+        Ok(Self { input, settings, split_groups, steps, player })
     }
 
     /// A sampler with the same order and step, which then moves on its own.
@@ -102,6 +103,7 @@ impl SequenceSampler {
         Self {
             input: self.input.clone(),
             settings: self.settings.copy(),
+            split_groups: self.split_groups,
             steps: AtomicU64::new(self.step()),
             player: ProcessLocal::new(),
         }
@@ -109,6 +111,23 @@ impl SequenceSampler {
 
     pub(crate) fn batch_size(&self) -> usize {
         self.input.options.layout.batch_size
+    }
+
+    pub(crate) fn options(&self) -> SamplerOptions {
+        self.input.options
+    }
+
+    /// The order in force, which a restore may change.
+    pub(crate) fn order(&self) -> Order {
+        self.settings.order()
+    }
+
+    pub(crate) fn cuts(&self) -> Cuts {
+        self.input.cuts
+    }
+
+    pub(crate) fn splits_groups(&self) -> bool {
+        self.split_groups
     }
 
     pub(crate) fn step(&self) -> u64 {

@@ -61,7 +61,7 @@ fn group_epochs_are_the_models_on_every_world() {
         let seed = choices.next();
         let epoch = choices.next();
         let batches = on_every_world(size, seed, |options| {
-            let sampler = GroupSampler::new(&vector(&flags), options).unwrap();
+            let sampler = grouped(&vector(&flags), options).unwrap();
             epoch_batches(&sampler, epoch, options.layout.batch_size)
         });
         assert!(batches == elastic_model::group_epoch(&flags, size, seed, epoch), "case {case}");
@@ -82,7 +82,7 @@ fn seed_and_epoch_are_separate_and_all_their_bits_matter() {
     let mut orders = BTreeSet::new();
     for seed in values {
         let options = SamplerOptions { seed, ..options(Order::Elastic, 1, 1, 0) };
-        let sampler = GroupSampler::new_count(50, options).unwrap();
+        let sampler = counted(50, options).unwrap();
         orders.extend(values.map(|epoch| indices(&sampler, epoch)));
     }
     assert_eq!(orders.len(), 16);
@@ -91,8 +91,7 @@ fn seed_and_epoch_are_separate_and_all_their_bits_matter() {
 #[test]
 fn each_sample_is_as_likely_at_each_position() {
     for size in [5, 100] {
-        let sampler =
-            GroupSampler::new_count(size as i64, options(Order::Elastic, size, 1, 0)).unwrap();
+        let sampler = counted(size as i64, options(Order::Elastic, size, 1, 0)).unwrap();
         let mut counts = vec![0.0f64; size * size];
         for epoch in 0..2000 {
             for (position, sample) in indices(&sampler, epoch).into_iter().enumerate() {
@@ -111,17 +110,15 @@ fn each_sample_is_as_likely_at_each_position() {
 #[test]
 fn a_count_stands_for_equal_flags() {
     let elastic = options(Order::Elastic, 3, 1, 0);
-    let counted = GroupSampler::new_count(100, elastic).unwrap();
-    let flagged = GroupSampler::new(&vector(&[7; 100]), elastic).unwrap();
-    assert_eq!(indices(&counted, 0), indices(&flagged, 0));
-    assert_eq!(counted.save(0, 4).unwrap(), flagged.save(0, 4).unwrap());
+    let of_count = counted(100, elastic).unwrap();
+    let flagged = grouped(&vector(&[7; 100]), elastic).unwrap();
+    assert_eq!(indices(&of_count, 0), indices(&flagged, 0));
+    let place = Place { offset: 1, ..Place::new(0, 1) };
+    assert_eq!(of_count.save(place).unwrap(), flagged.save(place).unwrap());
     let reference = options(Order::Reference, 3, 1, 0);
-    assert_refused(
-        GroupSampler::new_count(100, reference),
-        "(100) can stand for the flags only in the elastic",
-    );
-    assert_refused(GroupSampler::new_count(0, elastic), "sample count is 0");
-    assert_refused(GroupSampler::new_count(i64::MAX, elastic), "cannot be addressed");
+    assert_refused(counted(100, reference), "(100) can stand for the flags only in the elastic");
+    assert_refused(counted(0, elastic), "sample count is 0");
+    assert_refused(counted(i64::MAX, elastic), "cannot be addressed");
 }
 
 #[test]

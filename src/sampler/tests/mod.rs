@@ -1,9 +1,10 @@
-//! Both samplers against the recorded output of the samplers that they replace, and what the other
+//! The samplers against the recorded output of the samplers that they replace, and what the other
 //! test files share.
 
 mod elastic;
 mod elastic_model;
 mod state;
+mod streams;
 
 use std::ffi::c_void;
 use std::ptr;
@@ -55,10 +56,19 @@ fn vector(flags: &[i64]) -> Array<'_> {
     Array::from_slice("flags", flags, &[flags.len()])
 }
 
-fn indices(sampler: &GroupSampler, epoch: u64) -> Vec<i64> {
-    let mut indices = vec![-1; sampler.length()];
-    let out = ArrayMut::from_slice("indices", &mut indices, &[sampler.length()]);
-    sampler.epoch(epoch, Some(out), None).unwrap();
+fn grouped(flags: &Array, options: SamplerOptions) -> Result<Sampler> {
+    Sampler::group(flags, GroupOptions::default(), options)
+}
+
+fn counted(samples: i64, options: SamplerOptions) -> Result<Sampler> {
+    Sampler::group_of_count(samples, GroupOptions::default(), options)
+}
+
+fn indices(sampler: &Sampler, epoch: u64) -> Vec<i64> {
+    let mut indices = vec![-1; sampler.positions().unwrap().length()];
+    let out =
+        ArrayMut::from_slice("indices", &mut indices, &[sampler.positions().unwrap().length()]);
+    sampler.positions().unwrap().epoch(epoch, Some(out), None).unwrap();
     indices
 }
 
@@ -70,10 +80,12 @@ fn marked_batches(indices: &[i64], marks: &[u8], batch_size: usize) -> Vec<Marke
     Vec::from_iter(samples).chunks(batch_size).map(<[_]>::to_vec).collect()
 }
 
-fn epoch_batches(sampler: &GroupSampler, epoch: u64, batch_size: usize) -> Vec<MarkedBatch> {
-    let mut padding = vec![2; sampler.length()];
-    let out = ArrayMut::from_bytes(&mut padding, DType::Bool, &[sampler.length()]).unwrap();
-    sampler.epoch(epoch, None, Some(out)).unwrap();
+fn epoch_batches(sampler: &Sampler, epoch: u64, batch_size: usize) -> Vec<MarkedBatch> {
+    let mut padding = vec![2; sampler.positions().unwrap().length()];
+    let out =
+        ArrayMut::from_bytes(&mut padding, DType::Bool, &[sampler.positions().unwrap().length()])
+            .unwrap();
+    sampler.positions().unwrap().epoch(epoch, None, Some(out)).unwrap();
     marked_batches(&indices(sampler, epoch), &padding, batch_size)
 }
 
@@ -113,10 +125,14 @@ fn group_epochs_are_the_recorded_ones_at_either_width_and_for_spread_out_flags()
             let options =
                 SamplerOptions { layout, order: Some(Order::Reference), seed: case.seed as u64 };
             for sampler in [
-                GroupSampler::new(&vector(&case.flags), options).unwrap(),
-                GroupSampler::new(&vector(&spread), options).unwrap(),
-                GroupSampler::wide(SampleGroups::new(&vector(&case.flags)).unwrap(), options)
-                    .unwrap(),
+                grouped(&vector(&case.flags), options).unwrap(),
+                grouped(&vector(&spread), options).unwrap(),
+                Sampler::wide_group(
+                    SampleGroups::new(&vector(&case.flags)).unwrap(),
+                    GroupOptions::default(),
+                    options,
+                )
+                .unwrap(),
             ] {
                 assert_eq!(&indices(&sampler, case.epoch), expected);
             }
@@ -156,7 +172,7 @@ fn groups_are_the_same_for_dense_and_for_spread_out_flags() {
     for flags in [dense, spread] {
         let groups = SampleGroups::<usize>::new(&vector(&flags)).unwrap();
         assert!(groups.members == members);
-        assert_eq!((groups.count(), groups.first_unused_flag), (4, 2));
+        assert_eq!((groups.count(), groups.first_unused_flag()), (4, 2));
     }
 }
 

@@ -8,8 +8,8 @@ fn flags() -> Vec<i64> {
     (0..45).map(|sample| sample % 7).collect()
 }
 
-fn group(flags: &[i64], options: SamplerOptions) -> GroupSampler {
-    GroupSampler::new(&vector(flags), options).unwrap()
+fn group(flags: &[i64], options: SamplerOptions) -> Sampler {
+    grouped(&vector(flags), options).unwrap()
 }
 
 fn sequence(flags: &[i64], options: SamplerOptions) -> SequenceSampler {
@@ -72,7 +72,10 @@ fn a_mismatch_is_named_and_changes_nothing() {
     ] {
         let reason = &format!("the state's {reason}");
         let other = group(flags, loader);
-        assert_refused(other.restore(group(&same, saver).save(0, 6).unwrap().as_bytes()), reason);
+        assert_refused(
+            other.restore(group(&same, saver).save(Place::new(0, 3)).unwrap().as_bytes()),
+            reason,
+        );
         assert_eq!(indices(&other, 0), indices(&group(flags, loader), 0));
 
         let other = sequence(flags, loader);
@@ -98,7 +101,7 @@ fn other_cuts_and_the_other_samplers_state_are_named() {
             let other = SequenceSampler::new(&vector(&flags), options, cuts.unwrap(), false);
             assert_refused(other.unwrap().restore(state.as_bytes()), reason);
         }
-        let state = group(&flags, options).save(0, 0).unwrap();
+        let state = group(&flags, options).save(Place::default()).unwrap();
         assert_refused(
             sequence(&flags, options).restore(state.as_bytes()),
             r#"sampler is "group", but this sampler's is "sequence""#,
@@ -110,9 +113,12 @@ fn other_cuts_and_the_other_samplers_state_are_named() {
 fn part_of_a_batch_does_not_fit_another_batch_size() {
     let saver = group(&flags(), options(Order::Elastic, 2, 3, 1));
     let loader = group(&flags(), options(Order::Elastic, 3, 2, 1));
-    assert_eq!(loader.restore(saver.save(5, 4).unwrap().as_bytes()).unwrap(), (5, 6));
+    assert_eq!(
+        loader.restore(saver.save(Place::new(5, 2)).unwrap().as_bytes()).unwrap(),
+        Place::new(5, 2)
+    );
     assert_refused(
-        loader.restore(saver.save(5, 3).unwrap().as_bytes()),
+        loader.restore(saver.save(Place { offset: 1, ..Place::new(5, 1) }).unwrap().as_bytes()),
         "1 samples into a batch of 2, but this sampler's batch_size is 3",
     );
 }
