@@ -404,7 +404,42 @@ void samplers() {
     const auto* state = w.keep(listed<char>(rowfeed_sequence_sampler_save, sequenced(w), 5));
     return std::make_tuple(sequenced(w), test::Bytes{state->data()}, state->size());
   });
+  PROBE(sequence_sampler_get_options, sequenced(w), w.sized<rowfeed_sequence_sampler_options>());
   PROBE_FREE(sequence_sampler);
+}
+
+rowfeed_sampler* budgeted(World& w) {
+  return w.make(rowfeed_sampler_free, rowfeed_sampler_new_token, w.ids(kRows), 4 * kRows, nullptr);
+}
+
+void samplers_with_epochs() {
+  using Place = rowfeed_sampler_place;
+  PROBE_INIT(weighted_sampler);
+  PROBE_INIT(mixture_sampler);
+  PROBE_INIT(token_sampler);
+  PROBE(sampler_new_weighted, w.ids(kRows), OPTIONS(weighted_sampler),
+        w.slot(rowfeed_sampler_free));
+  PROBE(sampler_new_mixture, w.ids(kRows), maybe(w.ids(kRows)), OPTIONS(mixture_sampler),
+        w.slot(rowfeed_sampler_free));
+  PROBE(sampler_new_mixture_sizes, w.ids(kRows), maybe(w.ids(kRows)), OPTIONS(mixture_sampler),
+        w.slot(rowfeed_sampler_free));
+  PROBE(sampler_new_token, w.ids(kRows), kRows, OPTIONS(token_sampler),
+        w.slot(rowfeed_sampler_free));
+  PROBE(sampler_get_info, budgeted(w), w.sized<rowfeed_sampler_info>());
+  PROBE(sampler_next, budgeted(w), w.ids(kRows), maybe(w.array<bool>({kRows})), w.keep(kRows));
+  PROBE(sampler_get_place, budgeted(w), w.keep(Place{}));
+  PROBE(sampler_seek, budgeted(w), w.keep(Place{}));
+  PROBE(sampler_get_length, budgeted(w), w.keep(Place{}), w.keep(kRows));
+  PROBE(sampler_batch_sizes, budgeted(w), w.keep(Place{}), w.ids(1));
+  PROBE(sampler_slice, budgeted(w), w.keep(Place{}), maybe(w.ids()), maybe(w.array<bool>({2})));
+  PROBE(sampler_save, budgeted(w), maybe(w.keep(Place{})), room(w), kRoom, w.keep(kOne));
+  test::probe("rowfeed_sampler_restore", rowfeed_sampler_restore, [](World& w) {
+    const auto* state =
+        w.keep(rowfeed::detail::listed<char>(rowfeed_sampler_save, budgeted(w), nullptr));
+    return std::make_tuple(budgeted(w), test::Bytes{state->data()}, state->size(),
+                           maybe(w.keep(Place{})));
+  });
+  PROBE_FREE(sampler);
 }
 
 // Each batch spoils rowfeed_batch_ids_set in another way, and the last one is good.
@@ -418,7 +453,7 @@ rowfeed_status give_ids(void* /*context*/, uint64_t /*epoch*/, int64_t step,
 }
 
 rowfeed_loader* loader(World& w, bool filled) {
-  auto* made = w.make(rowfeed_loader_free, rowfeed_loader_new_group, grouped(w), nullptr);
+  auto* made = w.make(rowfeed_loader_free, rowfeed_loader_new_sampler, grouped(w), nullptr);
   if (filled) rowfeed::check(rowfeed_loader_add_store(made, w.store(), nullptr, nullptr));
   return made;
 }
@@ -432,7 +467,7 @@ rowfeed_batch* batch(World& w) {
 void loaders() {
   PROBE_INIT(loader);
   PROBE(loader_new, give_ids, nullptr, OPTIONS(loader), w.slot(rowfeed_loader_free));
-  PROBE(loader_new_group, grouped(w), OPTIONS(loader), w.slot(rowfeed_loader_free));
+  PROBE(loader_new_sampler, grouped(w), OPTIONS(loader), w.slot(rowfeed_loader_free));
   PROBE(loader_new_sequence, sequenced(w), OPTIONS(loader), w.slot(rowfeed_loader_free));
   PROBE(loader_add_tensor, loader(w, false), w.tensor(), maybe("x"), OPTIONS(gather));
   PROBE(loader_add_store, loader(w, false), w.store(), maybe("x"), OPTIONS(gather));
@@ -512,8 +547,9 @@ void reports() {
 }  // namespace
 
 TEST(every_function_survives_every_spoilt_argument) {
-  for (const auto area : {library, tensors, files, stores, serial, gpus, ipc, communicators,
-                          partitions, clustering, indexes, samplers, loaders}) {
+  for (const auto area :
+       {library, tensors, files, stores, serial, gpus, ipc, communicators, partitions, clustering,
+        indexes, samplers, samplers_with_epochs, loaders}) {
     area();
   }
   references();
