@@ -54,6 +54,11 @@ TEST(every_collective_carries_its_bytes_in_place_and_through_copies) {
     for (const size_t bytes : {0u, 1u, 1000u, 4096u, 100003u}) comm.check(bytes);
     CHECK(comm.world_size() == 3);
     CHECK(comm.sync_random_seed(UINT64_MAX - static_cast<uint64_t>(comm.rank())) == UINT64_MAX);
+    int32_t number = 7 + comm.rank();
+    std::vector<int32_t> all(comm.rank() == 0 ? 3 : 0);
+    comm.gather(&number, sizeof(number), all.data(), all.size() * sizeof(number));
+    comm.broadcast(&number, sizeof(number));
+    CHECK(number == 7 && (comm.rank() > 0 || all == std::vector<int32_t>{7, 8, 9}));
   }
 }
 

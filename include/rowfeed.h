@@ -2093,8 +2093,8 @@ rowfeed_status rowfeed_store_get_layout(const struct rowfeed_store *store,
 rowfeed_status rowfeed_store_get_storage(const struct rowfeed_store *store, int64_t *storage);
 
 /**
- * The storage, split_ratio and host_bytes that the store has, however it was made: the last two
- * are those of the whole rows that it holds. The other options are left at their defaults.
+ * The storage, no_host_copy, split_ratio and host_bytes that the store has, however it was made: the
+ * last two are those of the whole rows that it holds. The other options are left at their defaults.
  */
 rowfeed_status rowfeed_store_get_options(const struct rowfeed_store *store,
                                          struct rowfeed_store_options *options);
@@ -3634,6 +3634,11 @@ rowfeed_status rowfeed_index_retain(const struct rowfeed_index *index);
  * As rowfeed_tensor_retain.
  */
 rowfeed_status rowfeed_index_builder_retain(const struct rowfeed_index_builder *builder);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_sampler_retain(const rowfeed_sampler *sampler);
 
 /**
  * As rowfeed_tensor_retain.

@@ -529,6 +529,7 @@ void references() {
   PROBE_RETAIN(kmeans, kmeans(w));
   PROBE_RETAIN(index, opened(w));
   PROBE_RETAIN(index_builder, index_builder(w));
+  PROBE_RETAIN(sampler, budgeted(w));
   PROBE_RETAIN(group_sampler, grouped(w));
   PROBE_RETAIN(sequence_sampler, sequenced(w));
   PROBE_RETAIN(loader, loader(w, false));

@@ -55,6 +55,16 @@ class Communicator : public detail::Owner<rowfeed_comm, rowfeed_comm_free> {
     return seed;
   }
 
+  // Collective. Replaces the bytes with rank 0's.
+  void broadcast(void* data, size_t size) const {
+    rowfeed::check(rowfeed_comm_broadcast(get(), data, size));
+  }
+
+  // Collective. Fills `all` on rank 0 with every rank's bytes. The other ranks leave it out.
+  void gather(const void* mine, size_t size, void* all = nullptr, size_t all_size = 0) const {
+    rowfeed::check(rowfeed_comm_gather(get(), mine, size, all, all_size));
+  }
+
   // Collective. Tests the engine and its links.
   void check(size_t bytes = 65536) const { rowfeed::check(rowfeed_comm_check(get(), bytes)); }
 

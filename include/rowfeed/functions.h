@@ -100,6 +100,11 @@
   X(rowfeed_status, comm_gather, (const struct rowfeed_comm *comm, const void *mine, size_t size, void *all, size_t all_size), (comm, mine, size, all, all_size)) \
   X(rowfeed_status, book_new, (const struct rowfeed_array *owners, struct rowfeed_book **book), (owners, book)) \
   X(rowfeed_status, book_new_ranges, (const int64_t *bounds, size_t count, struct rowfeed_book **book), (bounds, count, book)) \
+  X(rowfeed_status, book_new_hashed, (int64_t partitions, struct rowfeed_book **book), (partitions, book)) \
+  X(rowfeed_status, book_new_sparse, (const struct rowfeed_array *ids, const struct rowfeed_array *owners, struct rowfeed_book **book), (ids, owners, book)) \
+  X(rowfeed_status, book_find_owners, (const struct rowfeed_book *book, const struct rowfeed_array *ids, const struct rowfeed_array *owners, void *stream), (book, ids, owners, stream)) \
+  X(rowfeed_status, book_get_info, (const struct rowfeed_book *book, struct rowfeed_book_info *info), (book, info)) \
+  X(rowfeed_status, book_get_ids, (const struct rowfeed_book *book, int64_t *ids, size_t capacity, size_t *count), (book, ids, capacity, count)) \
   X(void, book_free, (struct rowfeed_book *book), (book)) \
   X(rowfeed_status, partitioned_options_init, (struct rowfeed_partitioned_options *options, size_t struct_size), (options, struct_size)) \
   X(rowfeed_status, partitioned_new, (const char *const *tables, const struct rowfeed_store *const *stores, const struct rowfeed_book *const *books, size_t count, const struct rowfeed_comm *comm, const struct rowfeed_partitioned_options *options, struct rowfeed_partitioned **parts), (tables, stores, books, count, comm, options, parts)) \
@@ -107,8 +112,10 @@
   X(rowfeed_status, partitioned_close, (const struct rowfeed_partitioned *parts, double timeout), (parts, timeout)) \
   X(void, partitioned_free, (struct rowfeed_partitioned *parts), (parts)) \
   X(rowfeed_status, partitioned_get_info, (const struct rowfeed_partitioned *parts, struct rowfeed_partitioned_info *info), (parts, info)) \
+  X(rowfeed_status, partitioned_get_options, (const struct rowfeed_partitioned *parts, struct rowfeed_partitioned_options *options), (parts, options)) \
   X(rowfeed_status, partitioned_get_layout, (const struct rowfeed_partitioned *parts, const char *table, struct rowfeed_layout *layout), (parts, table, layout)) \
   X(rowfeed_status, partitioned_get_store, (const struct rowfeed_partitioned *parts, const char *table, struct rowfeed_store **store), (parts, table, store)) \
+  X(rowfeed_status, partitioned_get_book, (const struct rowfeed_partitioned *parts, const char *table, struct rowfeed_book **book), (parts, table, book)) \
   X(rowfeed_status, partitioned_exchange, (const struct rowfeed_partitioned *parts, const char *const *tables, const struct rowfeed_array *const *ids, const struct rowfeed_array *const *outs, size_t count, void *stream), (parts, tables, ids, outs, count, stream)) \
   X(rowfeed_status, partitioned_lookup, (const struct rowfeed_partitioned *parts, const char *const *tables, const struct rowfeed_array *const *ids, const struct rowfeed_gather_options *const *options, const struct rowfeed_array *const *outs, size_t count, void *stream), (parts, tables, ids, options, outs, count, stream)) \
   X(rowfeed_status, partitioned_decline_exchange, (const struct rowfeed_partitioned *parts, rowfeed_status status, const char *message), (parts, status, message)) \
@@ -170,6 +177,16 @@
   X(rowfeed_status, index_builder_write, (struct rowfeed_index_builder *builder, const char *path), (builder, path)) \
   X(rowfeed_status, index_builder_get_options, (const struct rowfeed_index_builder *builder, struct rowfeed_index_builder_options *options), (builder, options)) \
   X(rowfeed_status, index_builder_get_count, (const struct rowfeed_index_builder *builder, int64_t *count), (builder, count)) \
+  X(void, sampler_free, (rowfeed_sampler *sampler), (sampler)) \
+  X(rowfeed_status, sampler_get_info, (const rowfeed_sampler *sampler, struct rowfeed_sampler_info *info), (sampler, info)) \
+  X(rowfeed_status, sampler_next, (const rowfeed_sampler *sampler, const struct rowfeed_array *indices, const struct rowfeed_array *padding, int64_t *count), (sampler, indices, padding, count)) \
+  X(rowfeed_status, sampler_get_place, (const rowfeed_sampler *sampler, struct rowfeed_sampler_place *place), (sampler, place)) \
+  X(rowfeed_status, sampler_seek, (const rowfeed_sampler *sampler, const struct rowfeed_sampler_place *place), (sampler, place)) \
+  X(rowfeed_status, sampler_get_length, (const rowfeed_sampler *sampler, const struct rowfeed_sampler_place *place, int64_t *length), (sampler, place, length)) \
+  X(rowfeed_status, sampler_batch_sizes, (const rowfeed_sampler *sampler, const struct rowfeed_sampler_place *place, const struct rowfeed_array *sizes), (sampler, place, sizes)) \
+  X(rowfeed_status, sampler_slice, (const rowfeed_sampler *sampler, const struct rowfeed_sampler_place *place, const struct rowfeed_array *indices, const struct rowfeed_array *padding), (sampler, place, indices, padding)) \
+  X(rowfeed_status, sampler_save, (const rowfeed_sampler *sampler, const struct rowfeed_sampler_place *place, char *state, size_t capacity, size_t *size), (sampler, place, state, capacity, size)) \
+  X(rowfeed_status, sampler_restore, (const rowfeed_sampler *sampler, const char *state, size_t size, struct rowfeed_sampler_place *place), (sampler, state, size, place)) \
   X(rowfeed_status, group_sampler_options_init, (struct rowfeed_group_sampler_options *options, size_t struct_size), (options, struct_size)) \
   X(rowfeed_status, group_sampler_new, (const struct rowfeed_array *flags, const struct rowfeed_group_sampler_options *options, struct rowfeed_group_sampler **sampler), (flags, options, sampler)) \
   X(rowfeed_status, group_sampler_new_count, (int64_t samples, const struct rowfeed_group_sampler_options *options, struct rowfeed_group_sampler **sampler), (samples, options, sampler)) \
@@ -179,9 +196,17 @@
   X(rowfeed_status, group_sampler_slice, (const struct rowfeed_group_sampler *sampler, uint64_t epoch, int64_t position, const struct rowfeed_array *indices, const struct rowfeed_array *padding), (sampler, epoch, position, indices, padding)) \
   X(rowfeed_status, group_sampler_save, (const struct rowfeed_group_sampler *sampler, uint64_t epoch, int64_t position, char *state, size_t capacity, size_t *size), (sampler, epoch, position, state, capacity, size)) \
   X(rowfeed_status, group_sampler_restore, (const struct rowfeed_group_sampler *sampler, const char *state, size_t size, uint64_t *epoch, int64_t *position), (sampler, state, size, epoch, position)) \
+  X(rowfeed_status, weighted_sampler_options_init, (struct rowfeed_weighted_sampler_options *options, size_t struct_size), (options, struct_size)) \
+  X(rowfeed_status, sampler_new_weighted, (const struct rowfeed_array *weights, const struct rowfeed_weighted_sampler_options *options, rowfeed_sampler **sampler), (weights, options, sampler)) \
+  X(rowfeed_status, mixture_sampler_options_init, (struct rowfeed_mixture_sampler_options *options, size_t struct_size), (options, struct_size)) \
+  X(rowfeed_status, sampler_new_mixture, (const struct rowfeed_array *flags, const struct rowfeed_array *shares, const struct rowfeed_mixture_sampler_options *options, rowfeed_sampler **sampler), (flags, shares, options, sampler)) \
+  X(rowfeed_status, sampler_new_mixture_sizes, (const struct rowfeed_array *sizes, const struct rowfeed_array *shares, const struct rowfeed_mixture_sampler_options *options, rowfeed_sampler **sampler), (sizes, shares, options, sampler)) \
+  X(rowfeed_status, token_sampler_options_init, (struct rowfeed_token_sampler_options *options, size_t struct_size), (options, struct_size)) \
+  X(rowfeed_status, sampler_new_token, (const struct rowfeed_array *lengths, int64_t max_tokens, const struct rowfeed_token_sampler_options *options, rowfeed_sampler **sampler), (lengths, max_tokens, options, sampler)) \
   X(rowfeed_status, sequence_sampler_options_init, (struct rowfeed_sequence_sampler_options *options, size_t struct_size), (options, struct_size)) \
   X(rowfeed_status, sequence_sampler_new, (const struct rowfeed_array *flags, const struct rowfeed_sequence_sampler_options *options, struct rowfeed_sequence_sampler **sampler), (flags, options, sampler)) \
   X(void, sequence_sampler_free, (struct rowfeed_sequence_sampler *sampler), (sampler)) \
+  X(rowfeed_status, sequence_sampler_get_options, (const struct rowfeed_sequence_sampler *sampler, struct rowfeed_sequence_sampler_options *options), (sampler, options)) \
   X(rowfeed_status, sequence_sampler_next, (const struct rowfeed_sequence_sampler *sampler, const struct rowfeed_array *indices, const struct rowfeed_array *starts), (sampler, indices, starts)) \
   X(rowfeed_status, sequence_sampler_get_step, (const struct rowfeed_sequence_sampler *sampler, int64_t *step), (sampler, step)) \
   X(rowfeed_status, sequence_sampler_seek, (const struct rowfeed_sequence_sampler *sampler, int64_t step), (sampler, step)) \
@@ -190,7 +215,7 @@
   X(rowfeed_status, loader_options_init, (struct rowfeed_loader_options *options, size_t struct_size), (options, struct_size)) \
   X(rowfeed_status, loader_new, (rowfeed_batch_callback callback, void *context, const struct rowfeed_loader_options *options, struct rowfeed_loader **loader), (callback, context, options, loader)) \
   X(rowfeed_status, batch_ids_set, (struct rowfeed_batch_ids *batch, int64_t table, const struct rowfeed_array *ids, void *stream), (batch, table, ids, stream)) \
-  X(rowfeed_status, loader_new_group, (const struct rowfeed_group_sampler *sampler, const struct rowfeed_loader_options *options, struct rowfeed_loader **loader), (sampler, options, loader)) \
+  X(rowfeed_status, loader_new_sampler, (const rowfeed_sampler *sampler, const struct rowfeed_loader_options *options, struct rowfeed_loader **loader), (sampler, options, loader)) \
   X(rowfeed_status, loader_new_sequence, (const struct rowfeed_sequence_sampler *sampler, const struct rowfeed_loader_options *options, struct rowfeed_loader **loader), (sampler, options, loader)) \
   X(void, loader_free, (struct rowfeed_loader *loader), (loader)) \
   X(rowfeed_status, loader_add_tensor, (struct rowfeed_loader *loader, const struct rowfeed_tensor *tensor, const char *name, const struct rowfeed_gather_options *options), (loader, tensor, name, options)) \
@@ -221,6 +246,7 @@
   X(rowfeed_status, kmeans_retain, (const struct rowfeed_kmeans *kmeans), (kmeans)) \
   X(rowfeed_status, index_retain, (const struct rowfeed_index *index), (index)) \
   X(rowfeed_status, index_builder_retain, (const struct rowfeed_index_builder *builder), (builder)) \
+  X(rowfeed_status, sampler_retain, (const rowfeed_sampler *sampler), (sampler)) \
   X(rowfeed_status, group_sampler_retain, (const struct rowfeed_group_sampler *sampler), (sampler)) \
   X(rowfeed_status, sequence_sampler_retain, (const struct rowfeed_sequence_sampler *sampler), (sampler)) \
   X(rowfeed_status, loader_retain, (const struct rowfeed_loader *loader), (loader)) \

@@ -9,13 +9,13 @@ use super::comm::rowfeed_comm;
 use super::fetch::rowfeed_fetch;
 use super::fetch_queue::rowfeed_fetch_queue;
 use super::gpu::rowfeed_event;
-use super::group_sampler::rowfeed_group_sampler;
 use super::handle;
 use super::index::rowfeed_index;
 use super::index_builder::rowfeed_index_builder;
 use super::kmeans::rowfeed_kmeans;
 use super::loader::rowfeed_loader;
 use super::partitioned::rowfeed_partitioned;
+use super::sampler::{rowfeed_group_sampler, rowfeed_sampler};
 use super::sequence_sampler::rowfeed_sequence_sampler;
 use super::status::rowfeed_status;
 use super::store::rowfeed_store;
@@ -125,6 +125,12 @@ pub unsafe extern "C" fn rowfeed_index_builder_retain(
     builder: *const rowfeed_index_builder,
 ) -> rowfeed_status {
     handle::retain(builder, "builder")
+}
+
+/// As rowfeed_tensor_retain.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_sampler_retain(sampler: *const rowfeed_sampler) -> rowfeed_status {
+    handle::retain(sampler, "sampler")
 }
 
 /// As rowfeed_tensor_retain.

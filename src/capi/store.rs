@@ -282,8 +282,8 @@ pub unsafe extern "C" fn rowfeed_store_get_storage(
     })
 }
 
-/// The storage, split_ratio and host_bytes that the store has, however it was made: the last two
-/// are those of the whole rows that it holds. The other options are left at their defaults.
+/// The storage, no_host_copy, split_ratio and host_bytes that the store has, however it was made: the
+/// last two are those of the whole rows that it holds. The other options are left at their defaults.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_store_get_options(
     store: *const rowfeed_store,
@@ -295,6 +295,7 @@ pub unsafe extern "C" fn rowfeed_store_get_options(
             storage: store.storage().map_or(ROWFEED_STORAGE_PLAIN, |storage| storage as i64),
             split_ratio: store.split_ratio(),
             host_bytes: store.host_bytes() as u64,
+            no_host_copy: (store.stats()?.gpu_only_bytes > 0).into(),
             ..rowfeed_store_options::DEFAULT
         };
         sized::write(options, "options", value)

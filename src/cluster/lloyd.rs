@@ -12,6 +12,7 @@ use super::balance;
 use super::options::{Init, KMeansOptions};
 use super::seeding::Seeder;
 use super::updater::{MeanRule, Update, Updater};
+use crate::cuda::NvtxRange;
 use crate::error::Result;
 use crate::host::memory;
 use crate::random::{KeyedRng, Purpose};
@@ -144,6 +145,7 @@ impl Lloyd<'_> {
         restart: usize,
         run: &mut LloydRun,
     ) -> Result<IterationStats> {
+        let _range = NvtxRange::push(c"rowfeed k-means iteration");
         let KMeansOptions { tolerance, iterations, .. } = *self.options;
         let before = self.cost(run);
         let number = run.iterations.len();

@@ -77,12 +77,12 @@ pub(super) fn sum_by_all_to_all<A>(
     let slice = words / comm.size();
     let counts = vec![8 * slice; comm.size()];
     let later_slices = || (1..comm.size()).map(|rank| spare + (8 * slice * rank) as u64);
-    comm.all_to_all_on_gpu(values, &counts, spare, &counts, lead.stream().raw())?;
+    comm.all_to_all_on_gpu(values, &counts, spare, &counts, lead.stream().raw(), true)?;
     let add_and_repeat = || {
         later_slices().try_for_each(|from| group.add(spare, from, slice))?;
         later_slices().try_for_each(|to| lead.enter()?.copy(to, spare, 8 * slice, lead.stream()))
     };
     let added = add_and_repeat();
-    comm.all_to_all_on_gpu(spare, &counts, values, &counts, lead.stream().raw())?;
+    comm.all_to_all_on_gpu(spare, &counts, values, &counts, lead.stream().raw(), true)?;
     Ok(added)
 }

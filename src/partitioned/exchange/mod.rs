@@ -24,7 +24,7 @@ use self::planned::PlannedExchange;
 use self::requests::{ExchangeHeaders, IncomingBuffers, RESERVED_BYTES};
 use super::catalog::Catalog;
 use crate::comm::Communicator;
-use crate::cuda::Stream;
+use crate::cuda::{NvtxRange, Stream};
 use crate::error::{Result, error};
 use crate::host::scratch::Scratch;
 
@@ -58,6 +58,7 @@ impl Exchanger {
         lookups: Result<Vec<ExchangeLookup>>,
         raw_stream: *mut c_void,
     ) -> Result<()> {
+        let _range = NvtxRange::push(c"rowfeed exchange");
         let comm = &*self.comm;
         let _turn = comm.claim()?;
         let ExchangeMemory { reserved, books } = &mut *self.lock_memory()?;
