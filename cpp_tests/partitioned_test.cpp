@@ -153,6 +153,20 @@ TEST(ranks_exchange_and_fetch_with_and_without_mapping) {
   });
 }
 
+TEST(lookups_return_their_rows_and_a_rank_that_cannot_strands_no_other) {
+  on_two_ranks([](const Communicator& comm) {
+    const PartitionedStore parts = connect(comm, false);
+    const Ids ids{5, 0, 4, 1}, expected{50, 0, 40, 10};
+    const auto rows = parts.exchange("x", Array(ids.data(), {2, 2}));
+    CHECK(rows.shape() == rowfeed::Shape{2, 2} && rows.to_vector<int64_t>() == expected);
+    CHECK(parts.gather("x", ids).to_vector<int64_t>() == expected);
+    CHECK_ERROR(ROWFEED_ERROR_BAD_ID, "there is no table 'y'",
+                parts.exchange(comm.rank() == 1 ? "y" : "x", ids));
+    const auto both = parts.exchange_rows({{"x", Ids{3}}, {"x", Ids{}}});
+    CHECK(both.size() == 2 && both[0].to_vector<int64_t>() == Ids{30} && both[1].size() == 0);
+  });
+}
+
 TEST(a_bad_argument_on_one_rank_fails_the_exchange_on_both) {
   on_two_ranks([](const Communicator& comm) {
     using Lookups = std::vector<PartitionedStore::Lookup>;

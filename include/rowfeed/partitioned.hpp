@@ -2,6 +2,8 @@
 #ifndef ROWFEED_PARTITIONED_HPP
 #define ROWFEED_PARTITIONED_HPP
 
+#include <new>
+
 #include "comm.hpp"
 #include "table.hpp"
 
@@ -93,6 +95,11 @@ class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_parti
     Output out;
   };
 
+  struct Request {
+    std::string table;
+    Array ids;
+  };
+
   using Owner::Owner;
 
   // Collective. Without a communicator, only local rows are served.
@@ -122,6 +129,31 @@ class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_parti
     lookup(lookups, {}, stream);
   }
 
+  // Collective. The rows of one table, in new host memory.
+  Rows exchange(const std::string& table, const Array& ids) const {
+    return exchange_rows({Request{table, ids}}).front();
+  }
+
+  // Collective. The same for any number of tables, in the order of the requests.
+  std::vector<Rows> exchange_rows(const std::vector<Request>& requests) const {
+    std::vector<Rows> rows;
+    std::vector<Lookup> lookups;
+    try {
+      for (const Request& request : requests) {
+        rows.push_back(room_for(request.table, request.ids));
+        lookups.push_back({request.table, request.ids, rows.back()});
+      }
+    } catch (const Error& error) {
+      decline_exchange(error.what(), error.status());  // or else the other ranks would wait
+      throw;
+    } catch (const std::bad_alloc& error) {
+      rowfeed_partitioned_decline_exchange(get(), ROWFEED_ERROR_OUT_OF_MEMORY, error.what());
+      throw;
+    }
+    exchange(lookups);
+    return rows;
+  }
+
   // Collective. exchange() with options for the first lookups, or for all.
   void lookup(const std::vector<Lookup>& lookups, const std::vector<GatherOptions>& options,
               void* stream = nullptr) const {
@@ -148,6 +180,13 @@ class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_parti
               void* stream = nullptr) const {
     return Fetch(detail::create<rowfeed_fetch>(rowfeed_fetch_new, get(), detail::text(table),
                                                ids.get(), timeout, stream));
+  }
+
+  // Fetches and waits. The rows are in new host memory.
+  Rows gather(const std::string& table, const Array& ids, double timeout = 60) const {
+    Rows rows = room_for(table, ids);
+    fetch(table, ids, timeout).read(rows);
+    return rows;
   }
 
   // fetch() with options.
@@ -180,10 +219,7 @@ class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_parti
   }
 
   // The number of ids that the book covers, or -1 for a hash, then the shape of a row.
-  Shape shape(const std::string& table) const {
-    const rowfeed_layout found = layout(table);
-    return Shape(found.shape, found.shape + found.ndim);
-  }
+  Shape shape(const std::string& table) const { return detail::shape_of(layout(table)); }
 
   rowfeed_dtype dtype(const std::string& table) const { return layout(table).dtype; }
 
@@ -199,6 +235,10 @@ class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_parti
   void close(double timeout = 30) const { check(rowfeed_partitioned_close(get(), timeout)); }
 
  private:
+  Rows room_for(const std::string& table, const Array& ids) const {
+    return Rows(dtype(table), result_shape(ids, shape(table)));
+  }
+
   rowfeed_layout layout(const std::string& table) const {
     return detail::filled<rowfeed_layout>(rowfeed_partitioned_get_layout, get(),
                                           detail::text(table));
