@@ -242,8 +242,8 @@ TEST(a_split_keeps_a_stores_ids_and_its_tables_outlive_their_temporaries) {
 TEST(sparse_ids_are_split_by_a_hash_or_by_a_list) {
   char folder[] = "/tmp/rowfeed-split-XXXXXX";
   CHECK(mkdtemp(folder) != nullptr);
-  const Ids ids{int64_t{1} << 55, -3, 7, 123456789012}, listed{1, 1, 0, 1};
-  const Ids rows{int64_t{10} << 55, -30, 70, 1234567890120};
+  const Ids ids{36000000000000001, -3, 7, 123456789012}, listed{1, 1, 0, 1};
+  const Ids rows{360000000000000010, -30, 70, 1234567890120};
   const Book hash = Book::hashed(2), list = Book::sparse(ids, listed);
   CHECK(list.ids() == ids && list.info().id_count == 4 && hash.info().partitions == 2);
   rowfeed::split_tables({{"hash", store_of(ids), hash}, {"list", store_of(ids), list}}, folder);
