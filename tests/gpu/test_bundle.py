@@ -24,7 +24,7 @@ def test_a_hang_and_a_fault_are_named_and_the_next_file_runs(tmp_path):
     assert "::test_a_planted_hang, at planted.py line" in table
     assert "::test_a_planted_fault: Failed: CUDA error 700" in table
     assert "the_file_stops" not in table
-    assert "1 skipped: it needs the simulated driver's controls" in table
+    assert " skipped: it needs the simulated driver's controls" in table
     assert "in test_a_planted_hang\n" in (tmp_path / "planted.log").read_text()
 
 

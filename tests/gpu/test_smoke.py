@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import rowfeed
 from processes import run_python
+from thread_ranks import on_threads
 
 ROWS = np.random.default_rng(0).standard_normal((300, 8), "float32")
 IDS = np.random.default_rng(1).integers(300, size=100)
@@ -73,12 +74,25 @@ def cluster_in_two_levels_on_two_gpus():
     assert np.array_equal(found.centroids, rowfeed.kmeans(rows, 8, **options).centroids)
 
 
+def exchange_between_three_ranks():
+    def exchange(comm, _engine):
+        mine = np.arange(100) + 100 * comm.rank
+        table = rowfeed.FeatureStore(ROWS[mine], ids=mine), rowfeed.RangeBook([0, 100, 200, 300])
+        parts = rowfeed.PartitionedStore({"x": table}, comm, map_same_host=False)
+        out = cuda.filled((len(IDS), 8), "float32")
+        parts.exchange({"x": cuda.Array(IDS)}, out={"x": out})
+        assert np.array_equal(out.read(), ROWS[IDS])
+
+    on_threads(exchange)
+
+
 LAUNCHERS = [
     gather_at_each_width,
     decode_one_and_four_values,
     sort_the_reads_of_host_rows,
     cluster,
     cluster_in_two_levels_on_two_gpus,
+    exchange_between_three_ranks,
 ]
 
 
