@@ -11,7 +11,7 @@ const SMALL: usize = 64;
 /// Below this length the network has twice the rounds, for the same reason.
 const NARROW: usize = 1 << 12;
 /// Positions whose rounds the processor can overlap.
-const LANES: usize = 4;
+const LANES: usize = 8;
 
 /// Replaces each position, which is under `len`, by the item that the shuffle has there.
 pub(super) fn shuffle_positions(rng: KeyedRng, len: usize, positions: &mut [i64]) {

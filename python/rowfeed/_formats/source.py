@@ -14,7 +14,7 @@ Shape: TypeAlias = tuple[int, ...]
 Progress: TypeAlias = Callable[[int, int], object] | None
 
 # The values in a block that is decoded at a time. With their bookkeeping they stay in cache.
-BLOCK_VALUES = 1 << 17
+BLOCK_VALUES = 1 << 18
 _LISTED_COLUMNS = 20
 
 
