@@ -37,10 +37,18 @@ def same_bytes(outputs: Mapping[str, Any]) -> None:
         raise harness.BenchmarkError("the contenders give different rows")
 
 
-def measure(table: torch.Tensor, repeats: int) -> dict[str, float]:
+def stores_and_ids(
+    table: torch.Tensor,
+) -> tuple[rowfeed.FeatureStore, rowfeed.FeatureStore, torch.Tensor]:
+    """The table in shared memory, the table borrowed, and the ids to look up in both."""
     shared = rowfeed.FeatureStore(rowfeed.UnifiedTensor(table, copy=True))
     borrowed = rowfeed.FeatureStore(table)
     ids = torch.randint(len(table), (IDS,), generator=torch.Generator().manual_seed(0))
+    return shared, borrowed, ids
+
+
+def measure(table: torch.Tensor, repeats: int) -> dict[str, float]:
+    shared, borrowed, ids = stores_and_ids(table)
     outs = [table.new_zeros(IDS, table.shape[1]) for _ in range(3)]
     reused = {
         "index_select(out=)": lambda: torch.index_select(table, 0, ids, out=outs[0]),
@@ -84,9 +92,7 @@ def large_lookups(names: list[str], repeats: int) -> Iterator[harness.Table]:
 
 
 def measure_after_operator(table: torch.Tensor, repeats: int) -> dict[str, float]:
-    shared = rowfeed.FeatureStore(rowfeed.UnifiedTensor(table, copy=True))
-    borrowed = rowfeed.FeatureStore(table)
-    ids = torch.randint(len(table), (IDS,), generator=torch.Generator().manual_seed(0))
+    shared, borrowed, ids = stores_and_ids(table)
     outs = [table.new_zeros(IDS, table.shape[1]) for _ in range(4)]
     contenders = {
         "PyTorch": lambda: torch.index_select(table, 0, ids, out=outs[0]),
