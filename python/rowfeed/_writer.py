@@ -78,13 +78,17 @@ class TableWriter:
 
     def close(self) -> None:
         """Makes the file appear. Closing again does nothing."""
-        ids_from = None
+        ids = None
         if self._ids:
             join = join_strings if isinstance(self._ids[0], Strings) else np.concatenate
-            ids_from = FeatureStore(np.empty((self._rows, 0), np.uint8), ids=join(self._ids))
-        self._finish(ids_from)
+            ids = join(self._ids)
+        self._finish(ids)
 
-    def _finish(self, ids_from: FeatureStore | None) -> None:
+    def _finish(self, ids: Any) -> None:
+        """`ids` is a store that has them, or what a store takes as its ids, or None."""
+        ids_from = ids
+        if ids is not None and not isinstance(ids, FeatureStore):
+            ids_from = FeatureStore(np.empty((self._rows, 0), np.uint8), ids=ids)
         with self._exclusive:
             if self._writer is not None:
                 store = ffi.NULL if ids_from is None else ids_from._handle.get()

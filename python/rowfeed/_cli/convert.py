@@ -195,10 +195,7 @@ def _write(table: _Input, flags: Flags, progress: Progress) -> None:
             raise type(error)(f"{label}: {error}") from None
         progress.update("converting", len(writer), table.total, f"{len(writer):,} rows")
     assert writer is not None
-    ids = table.ids
-    if ids is not None and not isinstance(ids, FeatureStore):
-        ids = FeatureStore(np.empty((len(writer), 0), np.uint8), ids=ids)
-    writer._finish(ids)
+    writer._finish(table.ids)
 
 
 def _is_npy(path: str) -> bool:
