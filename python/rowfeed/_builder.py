@@ -11,7 +11,7 @@ import numpy as np
 from . import _arrays, _dtypes
 from ._arrays import Array, View, is_shards
 from ._handle import Handle
-from ._library import address, call, create, ffi, integer, lengths_of, lib
+from ._library import call, create, ffi, handle_address, integer, lengths_of, lib
 from ._tensor import UnifiedTensor, as_tensor
 
 
@@ -32,7 +32,7 @@ class TensorBuilder:
     @property
     def c_pointer(self) -> int:
         """The address of this object's `rowfeed_tensor_builder *`, for an extension."""
-        return address(self._builder)
+        return handle_address(self._builder)
 
     def write(self, first_row: int, rows: Array) -> None:
         """Copies `rows` in from `first_row` on."""

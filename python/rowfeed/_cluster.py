@@ -33,7 +33,7 @@ from ._arrays import Array, View, immovable, int64_column, integers, scores, sna
 from ._comm import Communicator, collective, collective_with_comm, pointer
 from ._errors import ArgumentError, DTypeError
 from ._handle import Handle
-from ._library import CData, Path, address, call, check, create, ffi, integer, lib
+from ._library import CData, Path, call, check, create, ffi, handle_address, integer, lib
 from ._store import with_id_column
 from ._strings import as_strings
 
@@ -124,7 +124,7 @@ class Assigner:
                 "PyTorch could move the assigner's rows from under an extension; make it over "
                 "UnifiedTensor(rows, copy=True)"
             )
-        return address(self._handle.get())
+        return handle_address(self._handle.get())
 
     def count(self) -> int:
         """The number of rows."""
@@ -208,7 +208,7 @@ class KMeansResult:
     @property
     def c_pointer(self) -> int:
         """The address of this object's `const rowfeed_kmeans *`, for an extension."""
-        return address(self._handle)
+        return handle_address(self._handle)
 
     @property
     def labels(self) -> Array:

@@ -124,7 +124,7 @@ class Communicator:
     @property
     def c_pointer(self) -> int:
         """The address of this object's `const rowfeed_comm *`, for an extension."""
-        return _library.address(self._handle)
+        return _library.handle_address(self._handle)
 
     @property
     def broken(self) -> bool:

@@ -26,7 +26,7 @@ from ._arguments import (
 from ._arrays import Array, View, vector
 from ._errors import DTypeError, StaleHandleError
 from ._handle import Handle
-from ._library import CData, Path, address, call, create, ffi, integer, lib
+from ._library import CData, Path, call, create, ffi, handle_address, integer, lib
 from ._store import rows_and_ids, with_id_column
 from ._strings import as_strings
 
@@ -92,7 +92,7 @@ class Index:
     @property
     def c_pointer(self) -> int:
         """The address of this object's `const rowfeed_index *`, for an extension."""
-        return address(self._handle)
+        return handle_address(self._handle)
 
     @functools.cached_property
     def _checksum(self) -> int:

@@ -27,7 +27,7 @@ from ._comm import Communicator, collective, collective_with_comm, pointer
 from ._errors import ArgumentError, DTypeError
 from ._handle import Handle
 from ._index import table_and_ids
-from ._library import CData, Path, address, call, check, create, ffi, integer, lib, text
+from ._library import CData, Path, call, check, create, ffi, handle_address, integer, lib, text
 
 __all__ = ["IndexBuilder", "IndexProgress", "build_index"]
 
@@ -179,7 +179,7 @@ class IndexBuilder:
     @property
     def c_pointer(self) -> int:
         """The address of this object's `rowfeed_index_builder *`, for an extension."""
-        return address(self._handle)
+        return handle_address(self._handle)
 
     @classmethod
     @collective_with_comm

@@ -45,7 +45,7 @@ def callback(signature: str, function: Callable[..., int], error: int = 1) -> CD
     return ffi.callback(signature, function, error=error, onerror=_hold)
 
 
-def address(handle: CData) -> int:
+def handle_address(handle: CData) -> int:
     """A C handle as a `c_pointer`. It is valid in this process while its Python object lives."""
     return int(ffi.cast("uintptr_t", handle))
 

@@ -29,6 +29,7 @@ from ._library import (
     check,
     create,
     ffi,
+    handle_address,
     integer,
     lib,
     listed,
@@ -184,7 +185,7 @@ class PartitionedStore:
     def c_pointer(self) -> int:
         """The address of this object's `const rowfeed_partitioned *`, for code that calls
         `get_library()`. It is valid in this process while this object lives."""
-        return int(ffi.cast("uintptr_t", self._handle))
+        return handle_address(self._handle)
 
     def local(self, name: Name, ids: Array) -> Array:
         """The rows of `ids` in this rank's own store. Any other id raises IndexError."""

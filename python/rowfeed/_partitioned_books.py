@@ -10,7 +10,20 @@ from . import _arrays, _cuda
 from ._arrays import Array, View
 from ._errors import ArgumentError, DTypeError
 from ._handle import Handle
-from ._library import CData, Path, call, create, ffi, integer, lib, listed, options, result, text
+from ._library import (
+    CData,
+    Path,
+    call,
+    create,
+    ffi,
+    handle_address,
+    integer,
+    lib,
+    listed,
+    options,
+    result,
+    text,
+)
 from ._store import keep_storage, rows_and_ids, storage_code
 
 __all__ = ["Book", "HashBook", "RangeBook", "split_tables"]
@@ -37,7 +50,7 @@ class BookBase:
     def c_pointer(self) -> int:
         """The address of this object's `const rowfeed_book *`, for code that calls
         `get_library()`. It is valid in this process while this object lives."""
-        return int(ffi.cast("uintptr_t", self._handle))
+        return handle_address(self._handle)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_handle"}

@@ -18,7 +18,7 @@ import numpy as np
 from . import _arrays, _library
 from ._arrays import Array
 from ._errors import ArgumentError, DTypeError, FormatError
-from ._library import CData, ffi, integer, lib
+from ._library import CData, ffi, handle_address, integer, lib
 from ._sampler_callers import Callers, World, rebuilt_by_lightning
 from ._sampler_lightning import apparent_class
 
@@ -207,7 +207,7 @@ class Sampler:
         self._prepare_to_lend()
         if not self._lent or self._lent[-1] is not self._handle:
             self._lent.append(self._handle)
-        return int(ffi.cast("uintptr_t", self._handle))
+        return handle_address(self._handle)
 
     def _prepare_to_lend(self) -> None:
         """Moves the C sampler to this one's place, unless it is always there."""

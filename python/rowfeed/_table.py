@@ -23,7 +23,20 @@ from ._fetch import FetchFuture
 from ._fetch_output import FetchOutput
 from ._gather_options import GatherOptions, gather_options
 from ._handle import Handle, Lenders
-from ._library import CData, call, check, create, ffi, integer, lib, listed, options, owned, result
+from ._library import (
+    CData,
+    call,
+    check,
+    create,
+    ffi,
+    handle_address,
+    integer,
+    lib,
+    listed,
+    options,
+    owned,
+    result,
+)
 from ._quick_gather import QuickGather, QuickGpuGather, interruptible_from, quick_gather
 
 T = TypeVar("T", bound="Table")
@@ -99,7 +112,7 @@ class Table(_arrays.TableBase):
         """
         if self._handle.follows_moves:
             self.export()
-        return int(ffi.cast("uintptr_t", self._handle.get()))
+        return handle_address(self._handle.get())
 
     def __len__(self) -> int:
         return self.shape[0]
