@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import _arrays, _cuda
+from . import _arrays
 from ._arrays import Array, View
 from ._errors import ArgumentError, DTypeError
 from ._handle import Handle
@@ -25,6 +25,7 @@ from ._library import (
     text,
 )
 from ._store import keep_storage, rows_and_ids, storage_code
+from ._table import find_each
 
 __all__ = ["Book", "HashBook", "RangeBook", "split_tables"]
 
@@ -132,15 +133,7 @@ def _info(book: CData) -> CData:
 
 def find_owners(book: CData, ids: Array) -> Array:
     """The owners are a PyTorch tensor, on the same device, if the ids are one."""
-    view = _arrays.integers(ids, "ids")
-    if view.torch and view.gpu is not None:
-        owners = _cuda.empty(view.shape, "int64", view.gpu)
-    else:
-        owners = _arrays.empty(view.shape, "int64", view.torch)
-    target = View(owners, "owners")
-    stream = _cuda.stream_handle(None, view.gpu)
-    call(lib.rowfeed_book_find_owners, book, view.pointer, target.pointer, stream)
-    return owners
+    return find_each(lib.rowfeed_book_find_owners, book, ids)
 
 
 def encode(name: object) -> bytes:

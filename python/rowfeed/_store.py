@@ -34,7 +34,7 @@ from ._library import (
     text,
 )
 from ._strings import Strings, as_strings
-from ._table import Table
+from ._table import Table, find_each
 from ._tensor import (
     UnifiedTensor,
     are_decoded_together,
@@ -204,15 +204,7 @@ class FeatureStore(Table):
         """The row number of each id as int64, or -1 for one that the store does not hold."""
         if self._has_string_ids:
             return self._find_strings(_wanted_strings(ids))
-        view = _arrays.integers(ids, "ids")
-        if view.torch and view.gpu is not None:
-            rows = _cuda.empty(view.shape, "int64", view.gpu)
-        else:
-            rows = _arrays.empty(view.shape, "int64", view.torch)
-        target = View(rows, "rows")
-        stream = _cuda.stream_handle(None, view.gpu)
-        call(lib.rowfeed_store_find, self._handle.get(), view.pointer, target.pointer, stream)
-        return rows
+        return find_each(lib.rowfeed_store_find, self._handle.get(), ids)
 
     def contains(self, ids: Array) -> Array:
         """A bool for each id, which says whether the store holds it."""

@@ -452,3 +452,15 @@ def _unpickle(cls: type[T], pieces: Sequence[bytes]) -> T:
     """Stored pickles name this function and its module."""
     table = _pickles.read(cls._kind, cls._function("deserialize"), pieces)
     return cls.__new__(cls)._adopt(Handle(lambda: table))
+
+
+def find_each(function: Callable[..., int], handle: CData, ids: Array) -> Array:
+    """The int64 that a C function gives for each id. PyTorch ids get a tensor on their device."""
+    view = _arrays.integers(ids, "ids")
+    if view.torch and view.gpu is not None:
+        found = _cuda.empty(view.shape, "int64", view.gpu)
+    else:
+        found = _arrays.empty(view.shape, "int64", view.torch)
+    target = View(found, "out")
+    call(function, handle, view.pointer, target.pointer, _cuda.stream_handle(None, view.gpu))
+    return found
