@@ -1,7 +1,7 @@
 //! The data plane of a training job, behind a C ABI.
 //!
 //! [`capi`] is the whole public interface; `include/rowfeed.h` is generated from it. The layers
-//! of the other modules are in `docs/architecture.md`.
+//! of the other modules are in `docs/internals/architecture.md`.
 
 #[allow(unsafe_code)]
 pub mod capi;

@@ -10,7 +10,7 @@ const SIDEWAYS: [(&str, &str); 1] = [("index", "cluster")];
 
 /// The modules of the table, from the top, each with whether it is a product.
 fn layers() -> Vec<(String, bool)> {
-    let manual = fs::read_to_string("docs/architecture.md").unwrap();
+    let manual = fs::read_to_string("docs/internals/architecture.md").unwrap();
     let section = manual.split("\n## ").find(|section| section.starts_with("Layers")).unwrap();
     let mut modules = Vec::new();
     let mut product = false;

@@ -1,5 +1,5 @@
 //! The assigner and k-means. Their bytes depend on the rows, in global order, and the options:
-//! never on threads, instruction sets, ranks or shards. `docs/assigner.md` states the rules.
+//! never on threads, instruction sets, ranks or shards. `docs/topics/assigner.md` states the rules.
 //!
 //! An *engine* labels one rank's rows and adds them up exactly, on the CPU or on GPUs. All else is
 //! written once, for any engine and any number of ranks. A function that is marked *collective*

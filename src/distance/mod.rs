@@ -2,7 +2,7 @@
 //!
 //! One formula, the *canonical cost*, decides every label. The searches compute it for few pairs:
 //! a cheaper *score*, which is a proven lower bound on the cost, rules out the others first. So no
-//! search can change a result. `docs/shortlisting.md` says when each is used.
+//! search can change a result. `docs/internals/shortlisting.md` says when each is used.
 //!
 //! | File | What it has |
 //! |---|---|

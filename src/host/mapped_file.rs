@@ -163,7 +163,7 @@ impl MappedFile {
     fn map(file: File, path: PathBuf) -> io::Result<Self> {
         let identity = file.metadata()?.into();
         // SAFETY: readers treat the bytes as untrusted, and first ask `ensure_unchanged`. What can
-        // still raise `SIGBUS` is in `docs/disk.md`.
+        // still raise `SIGBUS` is in `docs/topics/disk.md`.
         let map = unsafe { Mmap::map(&file) }?;
         let scattered = ScatteredMap::new(&file, map.len());
         // A table of thousands of files must not use up the program's descriptors.

@@ -1,4 +1,4 @@
-//! Decides which samples each rank trains on next. `docs/sampler-orders.md` defines the orders.
+//! Decides which samples each rank trains on next. `docs/internals/sampler-orders.md` defines the orders.
 //!
 //! Every rank works out its own batches from the same input and seed, so nothing is communicated.
 //! Four kinds of sampler have epochs, and are one type, [`Sampler`]. The sequence sampler is

@@ -15,7 +15,7 @@ from native import INCLUDE, MPICXX, ROOT, build_and_run, run
 
 pytestmark = pytest.mark.simulated
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 # What a page takes the reader to have.
 PYTHON = """

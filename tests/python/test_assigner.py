@@ -110,7 +110,7 @@ def test_it_works_in_a_child_forked_after_the_pool_has_run():
 
 
 def test_the_manuals_adapter_drives_the_kmeans_of_faiss_on_any_ranks():
-    manual = (Path(__file__).parents[2] / "docs/assigner.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/topics/assigner.md").read_text()
     names = {"np": np, "rowfeed": rowfeed}
     exec(re.search(r"class Dataset:.*?\n\n\n", manual, re.DOTALL)[0], names)
     rows, clustering = normal(3000, 16), faiss.contrib.clustering

@@ -28,7 +28,7 @@ IDS = torch.tensor([[5, 99, 5], [0, 1, 42]])
 @pytest.fixture(scope="module", autouse=True)
 def extension(tmp_path_factory):
     """Built and loaded by the manual's command, which runs here so that one build serves all."""
-    page = (ROOT / "docs/cpp.md").read_text()
+    page = (ROOT / "docs/topics/cpp.md").read_text()
     (script,) = re.findall(r"^```sh\npython (\S+) *(?:#.*)?\n```", page, re.MULTILINE)
     folder, load = tmp_path_factory.mktemp("an extension"), torch.ops.load_library
     with pytest.MonkeyPatch.context() as patch:

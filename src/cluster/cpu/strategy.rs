@@ -1,5 +1,5 @@
 //! Chooses how each pass shortlists, and keeps what carries over from one pass to the next.
-//! Nothing here can change a result. `docs/shortlisting.md` gives the overview.
+//! Nothing here can change a result. `docs/internals/shortlisting.md` gives the overview.
 
 use memmap2::{Advice, MmapMut};
 

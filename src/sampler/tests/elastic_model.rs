@@ -1,4 +1,4 @@
-//! The elastic orders as `docs/sampler-orders.md` defines them, in plain loops that share no code
+//! The elastic orders as `docs/internals/sampler-orders.md` defines them, in plain loops that share no code
 //! with the samplers.
 
 use std::cmp::Reverse;
