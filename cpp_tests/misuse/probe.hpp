@@ -215,6 +215,12 @@ void probe(const char* name, Result (*function)(Parameters...), Make make) {
   probe(name, function, make, std::index_sequence_for<Parameters...>());
 }
 
+constexpr int64_t kRows = World::kRows;
+constexpr size_t kOne = 1, kRoom = 4096;
+constexpr rowfeed_dtype kFloat = rowfeed::dtype_of<float>();
+
+inline char* room(World& w) { return w.keep(std::vector<char>(kRoom))->data(); }
+
 }  // namespace test
 
 // Frees NULL. Every world frees the handles that it has made.

@@ -6,18 +6,13 @@
 #include <utility>
 
 #include "../check.hpp"
+#include "clustering.hpp"
+#include "indexes.hpp"
 #include "probe.hpp"
 
 namespace {
 
-using test::maybe;
-using test::World;
-
-constexpr int64_t kRows = World::kRows;
-constexpr size_t kOne = 1, kRoom = 4096;
-constexpr rowfeed_dtype kFloat = rowfeed::dtype_of<float>();
-
-char* room(World& w) { return w.keep(std::vector<char>(kRoom))->data(); }
+using namespace test;
 
 void library() {
   CHECK(CALL(abi_version)() == ROWFEED_ABI_VERSION);
@@ -275,89 +270,6 @@ void partitions() {
   PROBE(fetch_queue_add, queue(w, false), fetch(w), 7);
   PROBE(fetch_queue_take, queue(w, true), 1.0, w.keep(uint64_t{}), w.keep(0));
   PROBE_FREE(fetch_queue);
-}
-
-rowfeed_assigner* assigner(World& w) {
-  return w.make(rowfeed_assigner_free, rowfeed_assigner_new, w.tensor(), nullptr);
-}
-
-rowfeed_kmeans* kmeans(World& w) {
-  rowfeed_kmeans** made = w.slot(rowfeed_kmeans_free);
-  rowfeed::check(rowfeed_kmeans_new(w.tensor(), 2, nullptr, made, nullptr));
-  return *made;
-}
-
-void clustering() {
-  PROBE_INIT(assigner);
-  PROBE(assigner_new, w.tensor(), OPTIONS(assigner), w.slot(rowfeed_assigner_free));
-  PROBE(assigner_get_count, assigner(w), w.keep(kRows));
-  PROBE(assigner_subset, assigner(w), w.ids(), w.rows(2), nullptr);
-  PROBE(assigner_assign, assigner(w), w.rows(2), maybe(w.ids(kRows)),
-        maybe(w.array<float>({kRows})), maybe(w.array<double>({2, 2})), maybe(w.array<double>({2})),
-        nullptr);
-  PROBE_FREE(assigner);
-  PROBE_INIT(kmeans);
-  PROBE(kmeans_new, w.tensor(), 2, OPTIONS(kmeans), w.slot(rowfeed_kmeans_free), nullptr);
-  PROBE(kmeans_get_info, kmeans(w), w.sized<rowfeed_kmeans_info>());
-  PROBE(kmeans_get_stats, kmeans(w), 0, w.sized<rowfeed_kmeans_stats>());
-  PROBE(kmeans_get_centroids, kmeans(w), w.rows(2), nullptr);
-  PROBE(kmeans_predict, kmeans(w), w.tensor(), maybe(w.ids(kRows)), maybe(w.array<float>({kRows})),
-        nullptr);
-  PROBE(kmeans_from_centroids, w.rows(2), OPTIONS(kmeans), w.slot(rowfeed_kmeans_free), nullptr);
-  PROBE(kmeans_checksum_rows, kmeans(w), w.tensor(), w.keep(uint64_t{}));
-  PROBE_FREE(kmeans);
-}
-
-const char* index_file(World& w) {
-  const char* path = w.path();
-  rowfeed::check(rowfeed_index_build(w.tensor(), nullptr, "IVF2,Flat", path, nullptr, nullptr));
-  return path;
-}
-
-rowfeed_index* opened(World& w) {
-  return w.make(rowfeed_index_free, rowfeed_index_open, index_file(w));
-}
-
-rowfeed_index_builder* index_builder(World& w) {
-  return w.make(rowfeed_index_builder_free, rowfeed_index_builder_new, "Flat", World::kColumns,
-                w.path(), nullptr);
-}
-
-// It also refuses spoilt blocks. It has rows for one block only, and so ends a count that is huge.
-int32_t read_block(void* /*context*/, int64_t start, int64_t stop, rowfeed_index_block* block) {
-  World w;
-  const bool refused = CALL(index_block_set)(nullptr, w.rows(), nullptr) != ROWFEED_OK &&
-                       CALL(index_block_set)(block, nullptr, nullptr) != ROWFEED_OK &&
-                       CALL(index_block_set)(block, w.rows(0), w.ids(0)) != ROWFEED_OK;
-  if (!refused) test::faults() += "\n  rowfeed_index_block_set took a spoilt argument";
-  rowfeed_comm_agree(nullptr, ROWFEED_ERROR_IO, "stale");
-  return start == 0 ? rowfeed_index_block_set(block, w.rows(stop), nullptr) : 1;
-}
-
-void indexes() {
-  PROBE_INIT(index_builder);
-  PROBE(index_build, w.tensor(), maybe(w.ids(kRows)), "IVF2,Flat", w.path(), maybe(w.path()),
-        OPTIONS(index_builder));
-  PROBE(index_builder_new, "Flat", 2, w.path(), OPTIONS(index_builder),
-        w.slot(rowfeed_index_builder_free));
-  PROBE(index_builder_open, index_file(w), w.path(), OPTIONS(index_builder),
-        w.slot(rowfeed_index_builder_free));
-  PROBE(index_builder_train, index_builder(w), w.tensor());
-  PROBE(index_builder_add, index_builder(w), w.tensor(), maybe(w.ids(kRows)));
-  PROBE(index_builder_add_blocks, index_builder(w), kRows, read_block, nullptr, maybe(w.ids(kRows)),
-        maybe("print"));
-  PROBE(index_builder_write, index_builder(w), w.path());
-  PROBE(index_builder_get_count, index_builder(w), w.keep(kRows));
-  PROBE_FREE(index_builder);
-  PROBE_INIT(index_search);
-  PROBE(index_open, index_file(w), w.slot(rowfeed_index_free));
-  PROBE(index_get_info, opened(w), w.sized<rowfeed_index_info>());
-  PROBE(index_search, opened(w), w.rows(3), 2, OPTIONS(index_search), w.rows(3),
-        w.array<int64_t>({3, 2}), nullptr);
-  PROBE(index_recall, opened(w), w.tensor(), maybe(w.ids(kRows)), w.rows(3), 2,
-        OPTIONS(index_search), w.keep(0.0));
-  PROBE(index_checksum, opened(w), w.keep(uint64_t{}));
-  PROBE_FREE(index);
 }
 
 rowfeed_group_sampler* grouped(World& w) {
