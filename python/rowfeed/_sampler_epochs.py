@@ -361,7 +361,7 @@ class EpochSampler(Sampler):
         place.held_back = 0 if callers.passes is None else size
 
     def _ensure_mask_fits(self, epoch: int) -> None:
-        if self._mask_epoch not in (None, epoch):
+        if self._mask_epoch not in (None, epoch) and self._info.shuffle:
             raise ArgumentError(
                 f"padding() was last called for epoch {self._mask_epoch}, but this pass would be "
                 f"epoch {epoch}, another shuffle; call padding() for each pass, or choose each "

@@ -296,6 +296,13 @@ def test_a_new_shuffle_under_a_kept_padding_mask_is_an_error():
     assert list(sampler) == first
 
 
+def test_a_padding_mask_fits_every_epoch_that_is_not_shuffled():
+    sampler = rowfeed.GroupSampler(FLAGS, 4, shuffle=False)
+    padding = sampler.padding()
+    for _ in range(3):
+        assert sorted(np.array(list(sampler))[~padding]) == list(range(len(FLAGS)))
+
+
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("samples", [16, 18])
 def test_a_pass_that_only_the_workers_finished_is_not_followed_by_a_shuffle(persistent, samples):
