@@ -9,6 +9,7 @@ import collections
 import functools
 import io
 import pickle
+import pickletools
 import struct
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
@@ -107,6 +108,15 @@ class _Unpickler(pickle.Unpickler):
         return _Storage(key, dtype)
 
 
+def _unpickle(pickled: bytes) -> Any:
+    # The unpickler allocates for a length or a memo index before it finds that the data lacks it,
+    # so one damaged byte could cost gigabytes. `genops` fails for such a length.
+    for opcode, argument, _position in pickletools.genops(pickled):
+        if opcode.name in ("PUT", "LONG_BINPUT") and int(argument or 0) > len(pickled):
+            raise ValueError(f"its pickle names object {argument}")
+    return _Unpickler(io.BytesIO(pickled)).load()
+
+
 def _named_tensors(value: Any, name: str, seen: set[int]) -> Iterator[tuple[str, _Tensor]]:
     """The keys that lead to a tensor are joined by dots, as in a module's state."""
     if isinstance(value, _Tensor):
@@ -151,7 +161,7 @@ class PyTorchFile(FileSource):
         self._members = {one.filename.removeprefix(folder): one for one in archive.infolist()}
         order = self._members.get("byteorder")
         self._is_big_endian = order is not None and archive.read(order) == b"big"
-        contents = _Unpickler(io.BytesIO(archive.read(pickled))).load()
+        contents = _unpickle(archive.read(pickled))
         self._tensors = list(_named_tensors(contents, "", set()))
         if not self._tensors:
             raise FormatError(f"it holds a {type(contents).__name__} with no tensor in it")
