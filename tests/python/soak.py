@@ -1,10 +1,11 @@
-"""Threads and processes gather, export, import, fork and fetch while workers are killed at random.
+"""Threads and processes use tables in every way, while workers are killed at random.
 
 Usage: soak.py SECONDS. It fails on a wrong row, a hang, or memory or descriptors that stay taken.
 """
 
 import ctypes
 import gc
+import itertools
 import mmap
 import multiprocessing
 import os
@@ -36,12 +37,29 @@ def salted(salt):
     return (np.arange(4000 * 64, dtype=np.int64) + salt).reshape(4000, 64)
 
 
+def assert_salted(rows, ids, salt=0):
+    assert (rows == ids[:, None] * 64 + np.arange(64) + salt).all(), "a wrong row"
+
+
 class Soak:
     def __init__(self, parts, folder):
         self.parts, self.folder = parts, Path(folder)
         self.store = rowfeed.FeatureStore(salted(0))
         self.handles = self.store.export(), parts.export()
-        self.actions = [self.gather, self.export, self.adopt, self.fetch, self.abandon, self.fork]
+        np.save(self.folder / f"rows-{os.getpid()}.npy", salted(0))
+        self.on_disk = rowfeed.FeatureStore.open(self.folder / f"rows-{os.getpid()}.npy")
+        shares = {
+            self.gather: 0.25,
+            self.export: 0.15,
+            self.adopt: 0.15,
+            self.fetch: 0.2,
+            self.prefetch: 0.1,
+            self.load: 0.1,
+            self.abandon: 0.03,
+            self.fork: 0.02,
+        }
+        self.actions = list(shares)
+        self.shares = list(shares.values())
         # For each thread and worker, how often it has done each action.
         shape = THREADS + WORKERS, len(self.actions)
         self.done = np.ndarray(shape, np.int64, mmap.mmap(-1, 8 * shape[0] * shape[1]))
@@ -49,8 +67,7 @@ class Soak:
 
     def gather(self, random, store=None, salt=0):
         ids = random.integers(4000, size=random.choice([1, 64, 5000]))
-        rows = (store or self.store)[ids]
-        assert (rows == ids[:, None] * 64 + np.arange(64) + salt).all(), "a wrong row"
+        assert_salted((store or self.store)[ids], ids, salt)
 
     def export(self, random):
         """Offers a new table to all, and holds it until the next."""
@@ -74,6 +91,19 @@ class Soak:
         ids = random.integers(len(TABLES["x"]), size=random.choice([1, 2000]))
         assert_rows((parts or self.parts).fetch("x", ids, timeout=HANG_SECONDS).result(), ids)
 
+    def prefetch(self, random):
+        ids = random.integers(4000, size=random.choice([1, 500]))
+        self.on_disk.prefetch(ids[::-1])
+        assert_salted(self.on_disk.gather_async(ids).result(HANG_SECONDS), ids)
+
+    def load(self, random):
+        """Leaves a loader in the middle of an epoch, while it reads ahead."""
+        sampler = rowfeed.GroupSampler(4000, 64, seed=int(random.integers(1 << 30)))
+        loader = rowfeed.Loader({"memory": self.store, "disk": self.on_disk}, sampler)
+        for ids, rows in itertools.islice(loader, random.integers(1, 5)):
+            assert_salted(rows["memory"], np.asarray(ids))
+            assert_salted(rows["disk"], np.asarray(ids))
+
     def abandon(self, random):
         """Drops one fetch while it is in progress, and then its store."""
         parts = rowfeed.PartitionedStore.from_handle(self.handles[1])
@@ -84,13 +114,15 @@ class Soak:
         def child():
             self.gather(random)
             self.fetch(random)
+            self.prefetch(random)
+            self.load(random)
 
         assert os.waitpid(start(child, HANG_SECONDS), 0)[1] == 0, "a forked child failed or hung"
 
     def act(self, actor, stop):
         random, held = np.random.default_rng(), None
         while not stop():
-            action = random.choice(len(self.actions), p=[0.4, 0.15, 0.2, 0.2, 0.03, 0.02])
+            action = random.choice(len(self.actions), p=self.shares)
             held = self.actions[action](random) or held
             self.done[actor, action] += 1
 
