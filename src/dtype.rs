@@ -3,29 +3,60 @@
 
 use std::fmt;
 
+use self::sealed::Sealed;
 use crate::error::{Result, error};
 
+/// The type of an array's or a table's elements. It is displayed by its NumPy name.
+///
+/// ```
+/// use rowfeed::DType;
+///
+/// assert_eq!(DType::BF16.size(), 2);
+/// assert_eq!(DType::BF16.to_string(), "bfloat16");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum DType {
+#[non_exhaustive]
+pub enum DType {
+    /// `bool`
     Bool,
+    /// `int8`
     I8,
+    /// `int16`
     I16,
+    /// `int32`
     I32,
+    /// `int64`
     I64,
+    /// `uint8`
     U8,
+    /// `uint16`
     U16,
+    /// `uint32`
     U32,
+    /// `uint64`
     U64,
+    /// `float8_e4m3fn`
     F8E4M3,
+    /// `float8_e4m3fnuz`
     F8E4M3Fnuz,
+    /// `float8_e5m2`
     F8E5M2,
+    /// `float8_e5m2fnuz`
     F8E5M2Fnuz,
+    /// `float8_e8m0fnu`
     F8E8M0,
+    /// `float16`
     F16,
+    /// `bfloat16`
     BF16,
+    /// `float32`
     F32,
+    /// `float64`
     F64,
+    /// `complex64`
     C64,
+    /// `complex128`
     C128,
 }
 
@@ -72,7 +103,7 @@ impl DType {
     }
 
     /// Bytes per element.
-    pub(crate) fn size(self) -> usize {
+    pub fn size(self) -> usize {
         usize::from(self.to_dlpack().1 / 8)
     }
 }
@@ -83,16 +114,31 @@ impl fmt::Display for DType {
     }
 }
 
-/// A Rust type that is the element of an array.
-pub(crate) trait Element: bytemuck::Pod + Send + Sync {
+/// A Rust type that is the element of an array: an integer, `f32`, `f64`, or one of the `half`
+/// crate's floats.
+///
+/// ```
+/// use rowfeed::{DType, Element};
+///
+/// assert_eq!(f32::DTYPE, DType::F32);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub trait Element: bytemuck::Pod + Send + Sync + Sealed {
+    /// The dtype of an array of this type.
     const DTYPE: DType;
+}
+
+mod sealed {
+    /// No other crate can implement it. Arrays rely on an element having the size of its dtype.
+    pub trait Sealed {}
 }
 
 macro_rules! elements {
     ($($type:ty => $dtype:ident),+) => {
         $(impl Element for $type {
             const DTYPE: DType = DType::$dtype;
-        })+
+        }
+        impl Sealed for $type {})+
     };
 }
 

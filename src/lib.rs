@@ -1,8 +1,32 @@
-//! The data plane of a training job, behind a C ABI.
+//! The data plane of a training job: one table of rows over GPU memory, host memory, files and
+//! machines, with exact k-means, vector indexes, graph sampling and distributed samplers.
 //!
-//! [`capi`] is the whole public interface; `include/rowfeed.h` is generated from it. The layers
-//! of the other modules are in `docs/internals/architecture.md`.
+//! ```
+//! use rowfeed::{GroupOptions, Loader, LoaderOptions, Sampler, SamplerOptions, Stream, Tensor};
+//!
+//! let rows = Tensor::from_owner(vec![0.5f32; 1000 * 64], &[1000, 64])?;
+//! let options = SamplerOptions::new(50, 1, 0)?;
+//! let sampler = Sampler::group_of_count(1000, GroupOptions::default(), options)?;
+//! let mut loader = Loader::from_sampler(sampler, LoaderOptions::default())?;
+//! loader.add(&rows)?;
+//! while let Some(batches) = loader.next(Stream::default())? {
+//!     assert_eq!(batches[0].values::<f32>()?.len(), 50 * 64);
+//! }
+//! # Ok::<(), rowfeed::Error>(())
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Hold rows and look them up | [`Tensor`], [`Store`], and their common [`Table`] |
+//! | Feed a training loop | [`Sampler`], [`SequenceSampler`], [`Loader`] |
+//! | Spread a job over ranks | [`Comm`], [`Partitioned`] |
+//!
+//! Each handle of the C library is one type here, with the same verbs: `rowfeed_store_save` is
+//! [`Store::save`]. Slices and vectors pass as arrays; see [`Array`] and [`ArrayMut`]. A struct of
+//! options may gain fields, so start from its default and set those that you need.
 
+// The C ABI, from which `include/rowfeed.h` is generated.
+#[doc(hidden)]
 #[allow(unsafe_code)]
 pub mod capi;
 
@@ -45,3 +69,27 @@ mod dtype;
 mod error;
 
 mod random;
+
+pub use self::array::{Array, ArrayMut};
+pub use self::comm::{Collectives, Comm, CommStats};
+pub use self::cuda::Stream;
+pub use self::cuda::array::{DeviceArray, Input, Output};
+pub use self::dtype::{DType, Element};
+pub use self::error::{Error, Kind as ErrorKind, Result};
+pub use self::fetch::{Fetch, FetchQueue};
+pub use self::formats::{RawExtent, TableWriter};
+pub use self::host::log::next_log_message;
+pub use self::host::parallel::{limit_threads, set_threads, threads};
+pub use self::loader::{Batch, Loader, LoaderOptions, LoaderTable};
+pub use self::partitioned::{
+    Book, ExchangeLookup, Partitioned, PartitionedOptions, PartitionedStats, PartitionedTable,
+    SplitTable,
+};
+pub use self::sampler::{
+    GroupOptions, MixtureOptions, Order, Place, SampledBatch, Sampler, SamplerOptions,
+    SequenceOptions, SequenceSampler, TokenOptions, WeightedOptions,
+};
+pub use self::table::{
+    GatherOptions, Storage, Store, StoreOptions, StoreStats, Strings, Table, Tensor, TensorBuilder,
+    Tiers,
+};

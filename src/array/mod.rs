@@ -4,6 +4,7 @@
 //! unsafe step, and checks that no index overflows. The other methods lend or copy the elements.
 
 mod rows;
+mod slices;
 
 use std::{fmt, marker::PhantomData, ops::Range, ptr, slice};
 
@@ -67,9 +68,21 @@ impl fmt::Display for Position<'_> {
     }
 }
 
-/// A read-only array in host memory, with any strides and any alignment.
+/// A view of an array in host memory that a call reads.
+///
+/// A slice, a vector or an array of [`Element`]s or of `bool` converts to an `Array` with one axis,
+/// so most calls take `&ids` as it is. [`reshape`](Self::reshape) gives it more axes.
+///
+/// ```
+/// use rowfeed::Array;
+///
+/// let values = vec![0.0f32; 12];
+/// let rows = Array::from(&values).reshape(&[3, 4])?;
+/// assert_eq!(rows.shape(), [3, 4]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
-pub(crate) struct Array<'a> {
+pub struct Array<'a> {
     /// What error messages call it.
     pub(crate) name: &'static str,
     data: *const u8,
@@ -133,11 +146,13 @@ impl<'a> Array<'a> {
             .expect("a slice is addressable")
     }
 
-    pub(crate) fn dtype(&self) -> DType {
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
         self.dtype
     }
 
-    pub(crate) fn shape(&self) -> &[usize] {
+    /// The length of each axis.
+    pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
@@ -317,8 +332,21 @@ fn copy_short(from: &[u8], to: &mut [u8]) {
     }
 }
 
-/// An array in host memory that a call fills.
-pub(crate) struct ArrayMut<'a>(Array<'a>);
+/// A view of an array in host memory that a call fills.
+///
+/// A mutable slice, vector or array of [`Element`]s converts to one. An output may have the shape
+/// of its result, or one axis with as many elements, so it needs no reshaping.
+///
+/// ```
+/// use rowfeed::{ArrayMut, DType, Tensor};
+///
+/// let flags = Tensor::new(&[true, false, true])?;
+/// let mut bytes = [0u8; 2];
+/// flags.gather(&[1, 2], ArrayMut::from_bytes(&mut bytes, DType::Bool, &[2])?)?;
+/// assert_eq!(bytes, [0, 1]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct ArrayMut<'a>(Array<'a>);
 
 impl<'a> ArrayMut<'a> {
     /// # Safety
@@ -337,13 +365,6 @@ impl<'a> ArrayMut<'a> {
         Self(Array { data, ..Array::from_slice(name, values, shape) })
     }
 
-    /// A row-major array of any dtype over `bytes`, which must be exactly its size.
-    pub(crate) fn from_bytes(bytes: &'a mut [u8], dtype: DType, shape: &[usize]) -> Result<Self> {
-        assert_eq!(bytes.len(), byte_size(dtype, shape)?);
-        // SAFETY: the shape covers exactly the slice, which is borrowed exclusively.
-        unsafe { Array::new("out", bytes.as_mut_ptr(), dtype, shape.to_vec(), None) }.map(Self)
-    }
-
     pub(crate) fn reborrow(&mut self) -> ArrayMut<'_> {
         ArrayMut(self.0.clone())
     }
@@ -352,7 +373,8 @@ impl<'a> ArrayMut<'a> {
         self.0.span()
     }
 
-    pub(crate) fn shape(&self) -> &[usize] {
+    /// The length of each axis.
+    pub fn shape(&self) -> &[usize] {
         self.0.shape()
     }
 

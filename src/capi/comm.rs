@@ -240,7 +240,7 @@ pub unsafe extern "C" fn rowfeed_comm_new(
             InvalidArgument,
             "collectives->device is {device}, but must be a GPU's ordinal, or 0 if there is none"
         );
-        Ok(rowfeed_comm(Comm::new(CallerEngine(table))))
+        Ok(rowfeed_comm(Comm::with_engine(CallerEngine(table))))
     })
 }
 
@@ -287,9 +287,9 @@ pub unsafe extern "C" fn rowfeed_comm_get_stats(
             struct_size: 0,
             rank: found.rank as i32,
             world_size: found.world_size as i32,
-            calls: found.traffic.calls,
-            bytes_sent: found.traffic.sent,
-            bytes_received: found.traffic.received,
+            calls: found.calls,
+            bytes_sent: found.bytes_sent,
+            bytes_received: found.bytes_received,
             broken: found.broken.into(),
         };
         sized::write(stats, "stats", value)
@@ -332,7 +332,10 @@ pub unsafe extern "C" fn rowfeed_comm_sync_random_seed(
     comm: *const rowfeed_comm,
     seed: *mut u64,
 ) -> rowfeed_status {
-    guard(|| handle::get(comm, "comm")?.0.sync_random_seed(ptr::get_mut(seed, "seed")))
+    guard(|| {
+        let comm = &handle::get(comm, "comm")?.0;
+        comm.sync_random_seed(comm.arguments(ptr::get_mut(seed, "seed"))?)
+    })
 }
 
 /// Collective. Tests the engine and its links by running every collective on known bytes.

@@ -17,7 +17,10 @@ pub unsafe extern "C" fn rowfeed_comm_broadcast(
     data: *mut c_void,
     size: usize,
 ) -> rowfeed_status {
-    guard(|| handle::get(comm, "comm")?.0.broadcast(ptr::list_mut(data.cast(), size, "data")))
+    guard(|| {
+        let comm = &handle::get(comm, "comm")?.0;
+        comm.broadcast(comm.arguments(ptr::list_mut(data.cast(), size, "data"))?)
+    })
 }
 
 /// Collective. Fills `all` on rank 0 with every rank's `size` bytes, end to end in rank order.
@@ -40,5 +43,9 @@ pub unsafe extern "C" fn rowfeed_comm_gather(
         ensure!(!overlaps, InvalidArgument, "all overlaps mine");
         Ok((mine, ptr::list_mut(all.cast(), all_size, "all")?))
     };
-    guard(|| handle::get(comm, "comm")?.0.gather(buffers()))
+    guard(|| {
+        let comm = &handle::get(comm, "comm")?.0;
+        let (mine, all) = comm.arguments(buffers())?;
+        comm.gather(mine, all)
+    })
 }

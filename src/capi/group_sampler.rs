@@ -9,7 +9,7 @@ use super::sampler::{ROWFEED_ORDER_DEFAULT, rowfeed_group_sampler, sampler_optio
 use super::status::rowfeed_status;
 use super::{handle, ptr, sized};
 use crate::error::Result;
-use crate::sampler::{BatchLayout, GroupOptions, Sampler, SamplerOptions};
+use crate::sampler::{GroupOptions, Sampler, SamplerOptions};
 
 /// Options of rowfeed_group_sampler_new. All but the rank must be the same on every rank.
 #[repr(C)]
@@ -58,7 +58,7 @@ impl rowfeed_group_sampler_options {
 
     fn sampler_options(self) -> Result<SamplerOptions> {
         sampler_options(
-            BatchLayout::new(self.batch_size, self.world_size, self.rank)?,
+            SamplerOptions::new(self.batch_size, self.world_size, self.rank)?,
             self.order,
             self.seed,
         )

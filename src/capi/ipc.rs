@@ -90,7 +90,7 @@ pub unsafe extern "C" fn rowfeed_tensor_import(
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
     handle::new(tensor, "tensor", || {
-        import(handle, size, options, Tensor::import).map(rowfeed_tensor)
+        import(handle, size, options, Tensor::import_with).map(rowfeed_tensor)
     })
 }
 
@@ -113,7 +113,9 @@ pub unsafe extern "C" fn rowfeed_store_import(
     options: *const rowfeed_import_options,
     store: *mut *mut rowfeed_store,
 ) -> rowfeed_status {
-    handle::new(store, "store", || import(handle, size, options, Store::import).map(rowfeed_store))
+    handle::new(store, "store", || {
+        import(handle, size, options, Store::import_with).map(rowfeed_store)
+    })
 }
 
 /// Lists the file descriptors behind an IPC handle that this process exported, to be passed to an

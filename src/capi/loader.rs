@@ -21,9 +21,7 @@ use super::{handle, ptr};
 use crate::cuda::Stream;
 use crate::error::{Error, Kind, Result, ensure, error};
 use crate::host::float_mode;
-use crate::loader::{
-    self, BatchIds, CallbackSource, EpochSource, IdSource, Loader, LoaderTable, SequenceSource,
-};
+use crate::loader::{BatchIds, CallbackSource, Loader, LoaderOptions, LoaderTable};
 
 /// Hands out the batches of a source of ids, with their rows in one table or several. Threads of its
 /// own look the next batches up while the caller works on one.
@@ -97,14 +95,13 @@ pub struct rowfeed_loader_info {
 // SAFETY: integers, without padding.
 unsafe impl Versioned for rowfeed_loader_info {}
 
-unsafe fn new(source: Box<dyn IdSource>, options: *const rowfeed_loader_options) -> Result<Loader> {
+unsafe fn read_options(options: *const rowfeed_loader_options) -> Result<LoaderOptions> {
     let options = sized::read(options)?;
-    let options = loader::LoaderOptions {
+    Ok(LoaderOptions {
         ahead: options.ahead.into(),
         device: Some(options.device).filter(|&device| device != -1),
         timeout: seconds(options.timeout, "timeout")?,
-    };
-    Loader::new(source, options)
+    })
 }
 
 /// Fills in the defaults. `struct_size` is sizeof *options.
@@ -142,7 +139,7 @@ pub unsafe extern "C" fn rowfeed_loader_new(
                 }),
             }
         }));
-        new(Box::new(source), options).map(rowfeed_loader)
+        Loader::with_source(Box::new(source), read_options(options)?).map(rowfeed_loader)
     })
 }
 
@@ -185,8 +182,8 @@ pub unsafe extern "C" fn rowfeed_loader_new_sampler(
     loader: *mut *mut rowfeed_loader,
 ) -> rowfeed_status {
     handle::new(loader, "loader", || {
-        let source = EpochSource::new(handle::get(sampler, "sampler")?.0.clone());
-        new(Box::new(source), options).map(rowfeed_loader)
+        let sampler = handle::get(sampler, "sampler")?.0.clone();
+        Loader::from_sampler(sampler, read_options(options)?).map(rowfeed_loader)
     })
 }
 
@@ -200,9 +197,7 @@ pub unsafe extern "C" fn rowfeed_loader_new_sequence(
 ) -> rowfeed_status {
     handle::new(loader, "loader", || {
         let sampler = &handle::get(sampler, "sampler")?.0;
-        let mut loader = new(Box::new(SequenceSource::new(sampler)), options)?;
-        loader.seek(sampler.step() as i64)?;
-        Ok(rowfeed_loader(loader))
+        Loader::from_sequence(sampler, read_options(options)?).map(rowfeed_loader)
     })
 }
 
@@ -357,7 +352,7 @@ pub unsafe extern "C" fn rowfeed_loader_get_options(
     options: *mut rowfeed_loader_options,
 ) -> rowfeed_status {
     guard(|| {
-        let kept = handle::get(loader, "loader")?.0.options;
+        let kept = handle::get(loader, "loader")?.0.options();
         let value = rowfeed_loader_options {
             struct_size: 0,
             ahead: kept.ahead as i32,

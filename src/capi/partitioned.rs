@@ -17,7 +17,7 @@ use super::store::rowfeed_store;
 use super::tensor::{rowfeed_layout, write_layout};
 use super::{handle, ptr};
 use crate::comm::Communicator;
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Kind, Result, ensure, error};
 use crate::partitioned::{self, ExchangeLookup, Partitioned, PartitionedTable};
 
 /// One rank's view of named tables whose rows are spread over the ranks of a job.
@@ -132,7 +132,7 @@ unsafe fn table<'a>(
 
 unsafe fn read_options<'a>(
     options: *const rowfeed_partitioned_options,
-) -> Result<partitioned::ConnectOptions<'a>> {
+) -> Result<partitioned::PartitionedOptions<'a>> {
     let options = sized::read(options)?;
     let partition = options.partition;
     ensure!(
@@ -140,7 +140,7 @@ unsafe fn read_options<'a>(
         InvalidArgument,
         "partition is {partition}, but partitions start at 0"
     );
-    Ok(partitioned::ConnectOptions {
+    Ok(partitioned::PartitionedOptions {
         partition: usize::try_from(partition).ok(),
         listen: ptr::optional_text(options.listen, "listen")?,
         map_same_host: options.map_same_host != 0,
@@ -156,7 +156,7 @@ unsafe fn connect<'a>(
     out: *mut *mut rowfeed_partitioned,
     make: impl FnOnce(
         &Arc<dyn Communicator>,
-        Result<partitioned::ConnectOptions<'a>>,
+        Result<partitioned::PartitionedOptions<'a>>,
     ) -> Result<Partitioned>,
 ) -> rowfeed_status {
     guard(|| {
@@ -202,7 +202,7 @@ pub unsafe extern "C" fn rowfeed_partitioned_new(
     };
     connect(comm, options, parts, |comm, options| {
         let tables = (0..count).map(table).collect::<Result<_>>();
-        Partitioned::new(comm, options.and_then(|options| Ok((tables?, options))))
+        Partitioned::new_or_decline(comm, options.and_then(|options| Ok((tables?, options))))
     })
 }
 
@@ -221,7 +221,10 @@ pub unsafe extern "C" fn rowfeed_partitioned_open(
     parts: *mut *mut rowfeed_partitioned,
 ) -> rowfeed_status {
     connect(comm, options, parts, |comm, options| {
-        Partitioned::open(comm, options.and_then(|options| Ok((ptr::path(path)?, options))))
+        Partitioned::open_or_decline(
+            comm,
+            options.and_then(|options| Ok((ptr::path(path)?, options))),
+        )
     })
 }
 
@@ -252,7 +255,7 @@ pub unsafe extern "C" fn rowfeed_partitioned_get_info(
 ) -> rowfeed_status {
     guard(|| {
         let rowfeed_partitioned { parts, names, address, .. } = handle::get(parts, "parts")?;
-        let counters = parts.counters();
+        let stats = parts.stats();
         let value = rowfeed_partitioned_info {
             struct_size: 0,
             tables: names.as_ptr(),
@@ -260,10 +263,10 @@ pub unsafe extern "C" fn rowfeed_partitioned_get_info(
             address: address.as_ref().map_or(null(), |address| address.as_ptr()),
             rank: parts.info().rank as i32,
             partition: parts.info().partition as i32,
-            local_rows: counters.local.get(),
-            mapped_rows: counters.mapped.get(),
-            remote_rows: counters.remote.get(),
-            served_rows: counters.served.get(),
+            local_rows: stats.local_rows,
+            mapped_rows: stats.mapped_rows,
+            remote_rows: stats.remote_rows,
+            served_rows: stats.served_rows,
         };
         sized::write(info, "info", value)
     })
@@ -374,7 +377,7 @@ pub unsafe extern "C" fn rowfeed_partitioned_lookup(
         array::ensure_apart(&named(outs, "an output")?, &named(ids, "ids")?)?;
         Ok(lookups)
     };
-    guard(|| handle::get(parts, "parts")?.parts.exchange(lookups(), stream))
+    guard(|| handle::get(parts, "parts")?.parts.exchange_or_decline(lookups(), stream))
 }
 
 /// Collective. Takes the place of an exchange that this rank cannot make, such as for want of
@@ -387,7 +390,9 @@ pub unsafe extern "C" fn rowfeed_partitioned_decline_exchange(
 ) -> rowfeed_status {
     guard(|| {
         let message = ptr::optional_text(message, "message").ok().flatten();
-        handle::get(parts, "parts")?.parts.decline_exchange(status::kind(status), message)
+        let kind = status::kind(status).unwrap_or(Kind::Cancelled);
+        let error = Error::new(kind, message.unwrap_or("it declined the exchange"));
+        handle::get(parts, "parts")?.parts.decline_exchange(error)
     })
 }
 
@@ -414,6 +419,6 @@ pub unsafe extern "C" fn rowfeed_partitioned_import(
     parts: *mut *mut rowfeed_partitioned,
 ) -> rowfeed_status {
     handle::new(parts, "parts", || {
-        rowfeed_partitioned::new(ipc::import(handle, size, options, Partitioned::import)?)
+        rowfeed_partitioned::new(ipc::import(handle, size, options, Partitioned::import_with)?)
     })
 }

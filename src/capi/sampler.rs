@@ -8,7 +8,7 @@ use super::guard::guard;
 use super::status::rowfeed_status;
 use super::{handle, ptr, sized};
 use crate::error::{Result, error};
-use crate::sampler::{BatchLayout, Order, Place, Sampler, SamplerKind, SamplerOptions};
+use crate::sampler::{Order, Place, Sampler, SamplerKind, SamplerOptions};
 
 /// The order of the tool that a sampler replaces, index for index: MMDetection's
 /// DistributedGroupSampler, or StreamPETR's InfiniteGroupEachSampleInBatchSampler.
@@ -21,7 +21,7 @@ pub const ROWFEED_ORDER_ELASTIC: i64 = 1;
 pub const ROWFEED_ORDER_DEFAULT: i64 = 2;
 
 pub(super) fn sampler_options(
-    layout: BatchLayout,
+    options: SamplerOptions,
     order: i64,
     seed: u64,
 ) -> Result<SamplerOptions> {
@@ -31,7 +31,7 @@ pub(super) fn sampler_options(
         ROWFEED_ORDER_DEFAULT => None,
         _ => return Err(error!(InvalidArgument, "order is {order}, but must be a ROWFEED_ORDER_")),
     };
-    Ok(SamplerOptions { layout, order, seed })
+    Ok(SamplerOptions { order, seed, ..options })
 }
 
 pub(super) fn order_code(order: Order) -> i64 {
@@ -156,10 +156,10 @@ fn describe(sampler: &Sampler) -> rowfeed_sampler_info {
             info.replacement = replacement.into();
         }
         SamplerKind::Mixture => info.kind = ROWFEED_SAMPLER_MIXTURE,
-        SamplerKind::Token(options) => {
+        SamplerKind::Token { max_tokens, max_batch_size } => {
             info.kind = ROWFEED_SAMPLER_TOKEN;
-            info.max_tokens = options.max_tokens;
-            info.max_batch_size = options.max_batch_size.unwrap_or(0);
+            info.max_tokens = max_tokens;
+            info.max_batch_size = max_batch_size.unwrap_or(0);
         }
     }
     info
@@ -200,7 +200,7 @@ pub unsafe extern "C" fn rowfeed_sampler_next(
         let indices = array::output(indices, "indices")?;
         let padding = array::optional_output(padding, "padding")?;
         ptr::put(count, "count", 0)?;
-        let size = handle::get(sampler, "sampler")?.0.next(indices, padding)?;
+        let size = handle::get(sampler, "sampler")?.0.next_into(indices, padding)?;
         ptr::put(count, "count", size as i64)
     })
 }

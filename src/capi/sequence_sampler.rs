@@ -7,7 +7,7 @@ use super::guard::guard;
 use super::sampler::{ROWFEED_ORDER_DEFAULT, order_code, sampler_options};
 use super::status::rowfeed_status;
 use super::{handle, ptr, sized};
-use crate::sampler::{BatchLayout, Cuts, SequenceSampler};
+use crate::sampler::{SamplerOptions, SequenceOptions, SequenceSampler};
 
 /// An endless run of batches in which each position plays pieces of recorded scenes, frame by
 /// frame. It communicates nothing.
@@ -83,16 +83,16 @@ pub unsafe extern "C" fn rowfeed_sequence_sampler_new(
 ) -> rowfeed_status {
     handle::new(sampler, "sampler", || {
         let options = sized::read(options)?;
-        let layout = BatchLayout::new(options.batch_size, options.world_size, options.rank)?;
-        let cuts = Cuts::new(
-            options.pieces,
-            options.warmup_pieces,
-            options.warmup_steps,
-            options.cut_seed_offset,
-        )?;
-        let sampler_options = sampler_options(layout, options.order, options.seed)?;
-        let flags = array::input(flags, "flags")?;
-        SequenceSampler::new(&flags, sampler_options, cuts, options.split_groups != 0)
+        let shared = SamplerOptions::new(options.batch_size, options.world_size, options.rank)?;
+        let shared = sampler_options(shared, options.order, options.seed)?;
+        let own = SequenceOptions {
+            pieces: options.pieces,
+            warmup_pieces: options.warmup_pieces,
+            warmup_steps: options.warmup_steps,
+            split_groups: options.split_groups != 0,
+            cut_seed_offset: options.cut_seed_offset,
+        };
+        SequenceSampler::new(array::input(flags, "flags")?, own, shared)
             .map(rowfeed_sequence_sampler)
     })
 }

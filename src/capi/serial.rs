@@ -50,7 +50,7 @@ unsafe fn serialize(
     write: rowfeed_write_callback,
     context: *mut c_void,
 ) -> rowfeed_status {
-    table::with(table, |table| table.serialize(&mut sink(write, context)?))
+    table::with(table, |table| table.serialize_with(&mut sink(write, context)?))
 }
 
 /// Gives `write`, piece by piece, bytes from which any later process can make the same tensor.
@@ -75,7 +75,7 @@ pub unsafe extern "C" fn rowfeed_tensor_deserialize(
     tensor: *mut *mut rowfeed_tensor,
 ) -> rowfeed_status {
     handle::new(tensor, "tensor", || {
-        Tensor::deserialize(&mut source(read, context)?).map(rowfeed_tensor)
+        Tensor::deserialize_with(&mut source(read, context)?).map(rowfeed_tensor)
     })
 }
 
@@ -97,6 +97,6 @@ pub unsafe extern "C" fn rowfeed_store_deserialize(
     store: *mut *mut rowfeed_store,
 ) -> rowfeed_status {
     handle::new(store, "store", || {
-        Store::deserialize(&mut source(read, context)?).map(rowfeed_store)
+        Store::deserialize_with(&mut source(read, context)?).map(rowfeed_store)
     })
 }

@@ -12,7 +12,7 @@ use super::store::read_storage;
 use super::tensor::rowfeed_tensor;
 use super::{handle, ptr};
 use crate::error::{Result, error};
-use crate::partitioned::folders::{self, WholeTable};
+use crate::partitioned::folders::{self, SplitTable};
 
 /// Which rows of the other partitions each partition also holds, and in what form.
 #[repr(C)]
@@ -79,7 +79,7 @@ pub unsafe extern "C" fn rowfeed_partitioned_split(
         let whole = |i| {
             let hotness = item(hotness, count, i, "hotness").unwrap_or(std::ptr::null());
             let ids = item(ids, count, i, "ids").unwrap_or(std::ptr::null());
-            Ok(WholeTable {
+            Ok(SplitTable {
                 name: text(item(tables, count, i, "tables")?, "a table's name")?,
                 rows: &handle::get(item(rows, count, i, "rows")?, "rows")?.0,
                 ids: array::optional_input(ids, "ids")?,

@@ -147,7 +147,7 @@ unsafe fn make(
         gpu_bytes: options.gpu_bytes as usize,
         host_bytes: options.host_bytes as usize,
         hotness,
-        groups: read_groups(&options)?,
+        device_groups: read_groups(&options)?,
         device: (options.device != -1).then_some(options.device),
         no_host_copy: options.no_host_copy != 0,
     };
@@ -334,7 +334,6 @@ pub unsafe extern "C" fn rowfeed_store_get_stats(
 ) -> rowfeed_status {
     guard(|| {
         let found = handle::get(store, "store")?.0.stats()?;
-        let [gpu_hits, peer_hits, pinned_hits, staged_hits] = found.gpus.hits;
         let value = rowfeed_store_stats {
             struct_size: 0,
             shared_bytes: found.shared_bytes as u64,
@@ -343,12 +342,12 @@ pub unsafe extern "C" fn rowfeed_store_get_stats(
             id_map_bytes: found.id_map_bytes as u64,
             host_hits: found.host_hits,
             gpu_bytes: found.gpu_bytes as u64,
-            pinned_bytes: found.gpus.pinned_bytes as u64,
-            staged_bytes: found.gpus.staged_bytes as u64,
-            gpu_hits,
-            peer_hits,
-            pinned_hits,
-            staged_hits,
+            pinned_bytes: found.pinned_bytes as u64,
+            staged_bytes: found.staged_bytes as u64,
+            gpu_hits: found.gpu_hits,
+            peer_hits: found.peer_hits,
+            pinned_hits: found.pinned_hits,
+            staged_hits: found.staged_hits,
             cache_bytes: found.cache_bytes as u64,
             cache_hits: found.cache_hits,
             disk_hits: found.disk_hits,

@@ -5,11 +5,15 @@ use super::sampler::rowfeed_sampler;
 use super::status::rowfeed_status;
 use super::{handle, sized};
 use crate::error::Result;
-use crate::sampler::{BatchLayout, Order, Sampler, SamplerOptions, TokenOptions};
+use crate::sampler::{MixtureOptions, Sampler, SamplerOptions, TokenOptions, WeightedOptions};
 
-fn elastic(batch_size: i64, world_size: i64, rank: i64, seed: u64) -> Result<SamplerOptions> {
-    let layout = BatchLayout::new(batch_size, world_size, rank)?;
-    Ok(SamplerOptions { layout, order: Some(Order::Elastic), seed })
+fn shared_options(
+    batch_size: i64,
+    world_size: i64,
+    rank: i64,
+    seed: u64,
+) -> Result<SamplerOptions> {
+    Ok(SamplerOptions { seed, ..SamplerOptions::new(batch_size, world_size, rank)? })
 }
 
 fn unless_zero(option: i64) -> Option<i64> {
@@ -71,10 +75,14 @@ pub unsafe extern "C" fn rowfeed_sampler_new_weighted(
 ) -> rowfeed_status {
     handle::new(sampler, "sampler", || {
         let options = sized::read(options)?;
-        let shared = elastic(options.batch_size, options.world_size, options.rank, options.seed)?;
+        let shared =
+            shared_options(options.batch_size, options.world_size, options.rank, options.seed)?;
         let weights = array::input(weights, "weights")?;
-        Sampler::weighted(&weights, unless_zero(options.samples), options.replacement != 0, shared)
-            .map(Into::into)
+        let own = WeightedOptions {
+            samples: unless_zero(options.samples),
+            replacement: options.replacement != 0,
+        };
+        Sampler::weighted(weights, own, shared).map(Into::into)
     })
 }
 
@@ -136,11 +144,12 @@ pub unsafe extern "C" fn rowfeed_sampler_new_mixture(
 ) -> rowfeed_status {
     handle::new(sampler, "sampler", || {
         let options = sized::read(options)?;
-        let shared = elastic(options.batch_size, options.world_size, options.rank, options.seed)?;
+        let shared =
+            shared_options(options.batch_size, options.world_size, options.rank, options.seed)?;
         let flags = array::input(flags, "flags")?;
         let shares = array::optional_input(shares, "shares")?;
-        Sampler::mixture(&flags, shares.as_ref(), unless_zero(options.samples), shared)
-            .map(Into::into)
+        let own = MixtureOptions { shares, samples: unless_zero(options.samples) };
+        Sampler::mixture(flags, &own, shared).map(Into::into)
     })
 }
 
@@ -155,11 +164,12 @@ pub unsafe extern "C" fn rowfeed_sampler_new_mixture_sizes(
 ) -> rowfeed_status {
     handle::new(sampler, "sampler", || {
         let options = sized::read(options)?;
-        let shared = elastic(options.batch_size, options.world_size, options.rank, options.seed)?;
+        let shared =
+            shared_options(options.batch_size, options.world_size, options.rank, options.seed)?;
         let sizes = array::input(sizes, "sizes")?;
         let shares = array::optional_input(shares, "shares")?;
-        Sampler::mixture_of_sizes(&sizes, shares.as_ref(), unless_zero(options.samples), shared)
-            .map(Into::into)
+        let own = MixtureOptions { shares, samples: unless_zero(options.samples) };
+        Sampler::mixture_of_sizes(sizes, &own, shared).map(Into::into)
     })
 }
 
@@ -210,9 +220,8 @@ pub unsafe extern "C" fn rowfeed_sampler_new_token(
 ) -> rowfeed_status {
     handle::new(sampler, "sampler", || {
         let options = sized::read(options)?;
-        let shared = elastic(1, options.world_size, options.rank, options.seed)?;
-        let budget =
-            TokenOptions { max_tokens, max_batch_size: unless_zero(options.max_batch_size) };
-        Sampler::token(&array::input(lengths, "lengths")?, budget, shared).map(Into::into)
+        let shared = shared_options(1, options.world_size, options.rank, options.seed)?;
+        let own = TokenOptions { max_batch_size: unless_zero(options.max_batch_size) };
+        Sampler::token(array::input(lengths, "lengths")?, max_tokens, own, shared).map(Into::into)
     })
 }

@@ -56,7 +56,7 @@ pub(super) unsafe fn lookup(
         let stream = Stream::from_raw(stream);
         let ids = array::any_input_on(ids, "ids", Some(stream))?;
         let out = array::any_output_on(out, "out", Some(stream))?;
-        table.gather(&ids, &gather_options::read(options)?, out, stream)
+        table.lookup(ids, &gather_options::read(options)?, out, stream)
     })
 }
 

@@ -14,11 +14,13 @@
 //! - `root`: a broadcast from rank 0, and a gather to it.
 //! - `check`: a test of an engine on known bytes.
 //! - `nccl`: the NCCL engine.
+//! - `collectives`: the engine that a Rust caller supplies.
 //! - `handle`: [`Comm`], the type behind `rowfeed_comm`.
 //! - `threads`: an engine for tests, whose ranks are threads.
 
 mod begin;
 mod check;
+mod collectives;
 mod communicator;
 mod handle;
 mod monitor;
@@ -31,5 +33,6 @@ mod tests;
 pub(crate) mod threads;
 
 pub(crate) use self::begin::{MIN_PAYLOAD_BYTES, OpeningMessages};
+pub use self::collectives::Collectives;
 pub(crate) use self::communicator::{Alone, BLOCK, Communicator, QueueSum, check_rank, parts};
-pub(crate) use self::handle::Comm;
+pub use self::handle::{Comm, CommStats};

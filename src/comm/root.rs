@@ -3,9 +3,9 @@
 use super::communicator::{BLOCK, Communicator};
 use crate::error::{Result, ensure};
 
-/// Replaces every rank's `bytes` with rank 0's. A rank that has none passes its error.
-pub(super) fn broadcast(comm: &dyn Communicator, bytes: Result<&mut [u8]>) -> Result<()> {
-    let (_claim, bytes) = comm.begin("broadcast", bytes)?;
+/// Replaces every rank's `bytes` with rank 0's.
+pub(super) fn broadcast(comm: &dyn Communicator, bytes: &mut [u8]) -> Result<()> {
+    let (_claim, ()) = comm.begin("broadcast", Ok(()))?;
     comm.ensure_same(&[("the size", &bytes.len())])?;
     // The other ranks add zeros, which keeps every bit.
     for block in bytes.chunks_mut(BLOCK * size_of::<i64>()) {
@@ -19,9 +19,9 @@ pub(super) fn broadcast(comm: &dyn Communicator, bytes: Result<&mut [u8]>) -> Re
     Ok(())
 }
 
-/// Given `(mine, all)`, fills rank 0's `all` with every rank's `mine`, end to end in rank order.
-pub(super) fn gather(comm: &dyn Communicator, buffers: Result<(&[u8], &mut [u8])>) -> Result<()> {
-    let (_claim, (mine, all)) = comm.begin("gather", buffers)?;
+/// Fills rank 0's `all` with every rank's `mine`, end to end in rank order.
+pub(super) fn gather(comm: &dyn Communicator, mine: &[u8], all: &mut [u8]) -> Result<()> {
+    let (_claim, ()) = comm.begin("gather", Ok(()))?;
     let sizes = comm.share(Ok((mine.len(), all.len())))?;
     let counts = Vec::from_iter(sizes.iter().map(|&(count, _)| count));
     let total = counts.iter().fold(0, |total: usize, &count| total.saturating_add(count));

@@ -52,11 +52,11 @@ impl Communicator for TestEngine {
 }
 
 fn on_ranks<T: Send>(size: usize, defect: Defect, work: impl Fn(Comm) -> T + Sync) -> Vec<T> {
-    threads::run(size, |rank| work(Comm::new(TestEngine(rank, defect))))
+    threads::run(size, |rank| work(Comm::with_engine(TestEngine(rank, defect))))
 }
 
 fn synced(comm: &Comm, mut seed: u64) -> Result<u64> {
-    comm.sync_random_seed(Ok(&mut seed))?;
+    comm.sync_random_seed(&mut seed)?;
     Ok(seed)
 }
 
@@ -64,7 +64,7 @@ fn synced(comm: &Comm, mut seed: u64) -> Result<u64> {
 fn every_rank_gets_the_first_ranks_seed_in_two_sums() {
     on_ranks(3, Defect::None, |comm| {
         assert_eq!(synced(&comm, u64::MAX - comm.stats().rank as u64).unwrap(), u64::MAX);
-        assert_eq!(comm.stats().traffic, Traffic { calls: 2, sent: 32, received: 32 });
+        assert_eq!(comm.communicator().traffic(), Traffic { calls: 2, sent: 32, received: 32 });
     });
 }
 
@@ -129,7 +129,7 @@ fn a_failure_of_the_engine_breaks_the_communicator_for_good() {
 
 #[test]
 fn a_claim_keeps_other_threads_out_and_lets_its_own_in() {
-    let comm = Comm::new(Alone);
+    let comm = Comm::with_engine(Alone);
     let on_another_thread =
         || std::thread::scope(|scope| scope.spawn(|| synced(&comm, 5)).join().unwrap());
     let communicator = comm.communicator();

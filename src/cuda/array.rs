@@ -20,8 +20,18 @@ use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::host::memory;
 
-/// An array in the memory of one GPU.
-pub(crate) struct DeviceArray<'a> {
+/// A view of an array in the memory of one GPU. Your CUDA library owns that memory.
+///
+/// ```
+/// use rowfeed::{DType, DeviceArray};
+///
+/// // SAFETY: the array has no elements. GPU 99 does not exist, so there is an error and no view.
+/// let array = unsafe { DeviceArray::from_raw(99, 0, DType::F32, &[0, 4]) };
+/// assert!(array.is_err());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct DeviceArray<'a> {
     pub(crate) gpu: &'static Gpu,
     /// Only for its geometry: the host cannot read it.
     view: Array<'a>,
@@ -65,6 +75,36 @@ impl<'a> DeviceArray<'a> {
         Ok(Self { gpu, view })
     }
 
+    /// A row-major array at `address` on the GPU with the ordinal `device`.
+    ///
+    /// # Safety
+    /// The memory must stay allocated until the work that a call queues on it has run. As an
+    /// output, it must be writable, and nothing else may use it meanwhile.
+    pub unsafe fn from_raw(
+        device: i32,
+        address: u64,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<Self> {
+        // SAFETY: the view goes straight into a `DeviceArray`.
+        let view = unsafe { Array::new("the array", address as _, dtype, shape.to_vec(), None)? };
+        Self::new(view, device, None)
+    }
+
+    fn named(self, name: &'static str) -> Self {
+        Self { view: self.view.named(name), ..self }
+    }
+
+    /// The ordinal of the GPU.
+    pub fn ordinal(&self) -> i32 {
+        self.gpu.ordinal
+    }
+
+    /// The address of the first element.
+    pub fn address(&self) -> u64 {
+        self.view.address() as u64
+    }
+
     /// A row-major array at the start of `memory`, which must be on that GPU and large enough.
     pub(crate) fn over(
         gpu: &'static Gpu,
@@ -79,11 +119,13 @@ impl<'a> DeviceArray<'a> {
         Ok(Self { gpu, view })
     }
 
-    pub(crate) fn dtype(&self) -> DType {
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
         self.view.dtype()
     }
 
-    pub(crate) fn shape(&self) -> &[usize] {
+    /// The length of each axis.
+    pub fn shape(&self) -> &[usize] {
         self.view.shape()
     }
 
@@ -164,13 +206,50 @@ impl HostCopy<'_> {
     }
 }
 
-/// An array that a call reads.
-pub(crate) enum Input<'a> {
+/// An array that a call reads, on the host or on a GPU. Whatever converts to an [`Array`] converts
+/// to this, and so does a [`DeviceArray`].
+///
+/// ```
+/// use rowfeed::Input;
+///
+/// assert!(matches!(Input::from(&[3, 5]), Input::Host(_)));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub enum Input<'a> {
+    /// In host memory.
     Host(Array<'a>),
+    /// In a GPU's memory.
     Device(DeviceArray<'a>),
 }
 
+impl<'a, A: Into<Array<'a>>> From<A> for Input<'a> {
+    fn from(array: A) -> Self {
+        Self::Host(array.into())
+    }
+}
+
+impl<'a> From<DeviceArray<'a>> for Input<'a> {
+    fn from(array: DeviceArray<'a>) -> Self {
+        Self::Device(array)
+    }
+}
+
+impl<'a> From<&Input<'a>> for Input<'a> {
+    fn from(input: &Input<'a>) -> Self {
+        input.clone()
+    }
+}
+
 impl<'a> Input<'a> {
+    /// The same array, which messages now call `name`.
+    pub(crate) fn named(self, name: &'static str) -> Self {
+        match self {
+            Self::Host(array) => Self::Host(array.named(name)),
+            Self::Device(array) => Self::Device(array.named(name)),
+        }
+    }
+
     /// Waits for the stream if the array is on a GPU.
     pub(crate) fn to_host(&self, stream: Stream) -> Result<HostCopy<'a>> {
         match self {
@@ -188,13 +267,43 @@ impl<'a> Input<'a> {
     }
 }
 
-/// An array that a call fills.
-pub(crate) enum Output<'a> {
+/// An array that a call fills, on the host or on a GPU. Whatever converts to an [`ArrayMut`]
+/// converts to this, and so does a [`DeviceArray`].
+///
+/// ```
+/// use rowfeed::Output;
+///
+/// assert!(matches!(Output::from(&mut [0.0f32; 4]), Output::Host(_)));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub enum Output<'a> {
+    /// In host memory.
     Host(ArrayMut<'a>),
+    /// In a GPU's memory.
     Device(DeviceArray<'a>),
 }
 
+impl<'a, A: Into<ArrayMut<'a>>> From<A> for Output<'a> {
+    fn from(array: A) -> Self {
+        Self::Host(array.into())
+    }
+}
+
+impl<'a> From<DeviceArray<'a>> for Output<'a> {
+    fn from(array: DeviceArray<'a>) -> Self {
+        Self::Device(array)
+    }
+}
+
 impl<'a> Output<'a> {
+    /// The same array, which messages now call `name`.
+    pub(crate) fn named(self, name: &'static str) -> Self {
+        match self {
+            Self::Host(array) => Self::Host(array.named(name)),
+            Self::Device(array) => Self::Device(array.named(name)),
+        }
+    }
+
     /// For a result that the host makes.
     pub(crate) fn staged(self, stream: Stream) -> Result<StagedOutput<'a>> {
         let target = match self {

@@ -47,4 +47,5 @@ pub(crate) use memory::{DeviceMemory, PinnedMemory};
 pub(crate) use nvtx::NvtxRange;
 pub(crate) use pool::PooledMemory;
 pub(crate) use recorded_event::RecordedEvent;
-pub(crate) use stream::{Event, OwnStream, Stream};
+pub use stream::Stream;
+pub(crate) use stream::{Event, OwnStream};

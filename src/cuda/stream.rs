@@ -19,20 +19,42 @@ use crate::error::Result;
 const CU_STREAM_LEGACY: usize = 1;
 const CU_STREAM_PER_THREAD: usize = 2;
 
-/// A stream that someone else owns.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Stream(pub(super) CUstream);
+/// A CUDA stream that your program owns. A call that has an array on a GPU works in that stream's
+/// order. With all arrays on the host, it is not used: pass the default.
+///
+/// ```
+/// use rowfeed::Stream;
+///
+/// assert_eq!(Stream::default(), Stream::LEGACY);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Stream(pub(super) CUstream);
 
 // SAFETY: the handle is only passed to the driver, which lets any thread use a stream.
 unsafe impl Send for Stream {}
 // SAFETY: as above.
 unsafe impl Sync for Stream {}
 
+impl Default for Stream {
+    fn default() -> Self {
+        Self::LEGACY
+    }
+}
+
 impl Stream {
     /// The legacy default stream, which NULL also names.
-    pub(crate) const LEGACY: Self = Self(without_provenance_mut(CU_STREAM_LEGACY));
+    pub const LEGACY: Self = Self(without_provenance_mut(CU_STREAM_LEGACY));
     /// The default stream of whichever thread uses it.
-    pub(crate) const PER_THREAD: Self = Self(without_provenance_mut(CU_STREAM_PER_THREAD));
+    pub const PER_THREAD: Self = Self(without_provenance_mut(CU_STREAM_PER_THREAD));
+
+    /// The stream with that `cudaStream_t`.
+    ///
+    /// # Safety
+    /// It must be NULL, or a stream that is not destroyed while a call or a batch uses it.
+    pub unsafe fn new(stream: *mut c_void) -> Self {
+        Self::from_raw(stream)
+    }
 
     pub(crate) fn from_raw(stream: *mut c_void) -> Self {
         if stream.is_null() { Self::LEGACY } else { Self(stream.cast()) }

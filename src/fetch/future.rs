@@ -39,7 +39,20 @@ pub(crate) trait PendingLookup: Send + Sync {
     fn abandon(&mut self) {}
 }
 
-pub(crate) struct Fetch {
+/// A lookup whose rows are on their way, from a disk or from other ranks. Dropping it cancels it.
+///
+/// ```
+/// use rowfeed::{GatherOptions, Stream, Tensor};
+///
+/// let tensor = Tensor::new(&[10, 11, 12])?;
+/// let fetch = tensor.gather_async(&[2, 0], &GatherOptions::default(), Stream::default())?;
+/// // Other work goes here.
+/// let mut out = [0; 2];
+/// fetch.read(&mut out, Stream::default())?;
+/// assert_eq!(out, [12, 10]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Fetch {
     lookup: Box<dyn PendingLookup>,
     replies: Arc<Replies>,
     process: Process,
@@ -60,7 +73,7 @@ impl Fetch {
     }
 
     /// Whether the fetch has succeeded, failed or been cancelled, after at most `timeout`.
-    pub(crate) fn wait(&self, timeout: Duration) -> Result<bool> {
+    pub fn wait(&self, timeout: Duration) -> Result<bool> {
         self.replies()?.wait(timeout, &|| self.lookup.ensure_running())
     }
 
@@ -69,13 +82,15 @@ impl Fetch {
         self.lookup.check_output(out, stream)
     }
 
-    /// Waits for the replies, and gathers the result.
-    pub(crate) fn read(&self, out: Output, stream: Stream) -> Result<()> {
+    /// Waits for the rows, and fills `out` with them.
+    pub fn read<'a>(&self, out: impl Into<Output<'a>>, stream: Stream) -> Result<()> {
+        let out = out.into().named("out");
         let wait = || self.wait(Duration::MAX).and_then(|_| self.replies.outcome());
         self.lookup.read(&wait, out, stream)
     }
 
-    pub(crate) fn cancel(&self) -> Result<()> {
+    /// Stops the fetch, unless it is over. A later read then fails.
+    pub fn cancel(&self) -> Result<()> {
         self.replies()?.record(Err(error!(Cancelled, "the fetch was cancelled")));
         self.lookup.abort();
         Ok(())

@@ -10,7 +10,42 @@ use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
 use crate::error::Result;
 use crate::host::scratch::Scratch;
-use crate::table::{GatherOptions, PlannedGather, Table};
+use crate::table::{GatherOptions, PlannedGather, Store, Table, Tensor};
+
+impl Tensor {
+    /// Starts to read the rows of `ids` from the disk, and returns at once.
+    pub fn prefetch<'a>(&self, ids: impl Into<Input<'a>>, stream: Stream) -> Result<()> {
+        prefetch(self.clone().into(), &ids.into().named("ids"), stream)
+    }
+
+    /// Starts a lookup, whose rows are read from the disk in the background. A bad id fails at
+    /// once.
+    pub fn gather_async<'a>(
+        &self,
+        ids: impl Into<Input<'a>>,
+        options: &GatherOptions,
+        stream: Stream,
+    ) -> Result<Fetch> {
+        gather_async(self.clone().into(), &ids.into().named("ids"), options, stream)
+    }
+}
+
+impl Store {
+    /// As [`Tensor::prefetch`].
+    pub fn prefetch<'a>(&self, ids: impl Into<Input<'a>>, stream: Stream) -> Result<()> {
+        prefetch(self.clone().into(), &ids.into().named("ids"), stream)
+    }
+
+    /// As [`Tensor::gather_async`].
+    pub fn gather_async<'a>(
+        &self,
+        ids: impl Into<Input<'a>>,
+        options: &GatherOptions,
+        stream: Stream,
+    ) -> Result<Fetch> {
+        gather_async(self.clone().into(), &ids.into().named("ids"), options, stream)
+    }
+}
 
 /// Starts to bring the rows of `ids` into memory. Ids on a GPU are first copied to the host, in the
 /// order of `stream`.

@@ -20,9 +20,10 @@ mod local;
 mod queue;
 mod replies;
 
-pub(crate) use self::future::{Fetch, PendingLookup};
+pub use self::future::Fetch;
+pub(crate) use self::future::PendingLookup;
 pub(crate) use self::local::{gather_async, prefetch};
-pub(crate) use self::queue::FetchQueue;
+pub use self::queue::FetchQueue;
 pub(crate) use self::replies::{Replies, ReplySender};
 
 #[cfg(test)]

@@ -11,13 +11,33 @@ use crate::error::{Result, ensure};
 use crate::host::fork::Process;
 use crate::host::waitable::Waitable;
 
-pub(crate) struct FetchQueue {
+/// Tells one thread which of many fetches are over, without a look at the others.
+///
+/// ```
+/// use std::time::Duration;
+/// use rowfeed::{FetchQueue, GatherOptions, Stream, Tensor};
+///
+/// let tensor = Tensor::new(&[10, 11, 12])?;
+/// let fetch = tensor.gather_async(&[2], &GatherOptions::default(), Stream::default())?;
+/// let queue = FetchQueue::new();
+/// queue.add(&fetch, 7)?;
+/// assert_eq!(queue.take(Duration::from_secs(5))?, Some(7));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct FetchQueue {
     tags: Arc<Waitable<VecDeque<u64>>>,
     process: Process,
 }
 
+impl Default for FetchQueue {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl FetchQueue {
-    pub(crate) fn new() -> Self {
+    /// An empty queue.
+    pub fn new() -> Self {
         Self { tags: Arc::new(Waitable::new(VecDeque::new())), process: Process::current() }
     }
 
@@ -32,7 +52,7 @@ impl FetchQueue {
     }
 
     /// Has `tag` join the queue once the fetch is done.
-    pub(crate) fn add(&self, fetch: &Fetch, tag: u64) -> Result<()> {
+    pub fn add(&self, fetch: &Fetch, tag: u64) -> Result<()> {
         let tags = self.tags()?.clone();
         fetch.replies()?.on_done(Box::new(move || {
             tags.lock().push_back(tag);
@@ -42,7 +62,7 @@ impl FetchQueue {
     }
 
     /// The oldest tag, if there is one within `timeout`.
-    pub(crate) fn take(&self, timeout: Duration) -> Result<Option<u64>> {
+    pub fn take(&self, timeout: Duration) -> Result<Option<u64>> {
         Ok(self.tags()?.wait(timeout, |tags| !tags.is_empty(), || Ok(()))?.pop_front())
     }
 }

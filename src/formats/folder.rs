@@ -249,7 +249,8 @@ pub(super) fn ensure_none_is_the_whole(paths: &[PathBuf], parts: &[&Tensor]) -> 
         if families.contains(&names::family(&paths[suspect])) {
             continue;
         }
-        let filled = Vec::from_iter(others.iter().map(|&i| parts[i]).filter(|part| part.len() > 0));
+        let filled =
+            Vec::from_iter(others.iter().map(|&i| parts[i]).filter(|part| !part.is_empty()));
         let ends = end_rows(&filled)?;
         let same_ends = ends == end_rows(&[parts[suspect]])?;
         let is_whole = match others[..] {

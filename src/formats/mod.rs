@@ -39,9 +39,9 @@ pub(crate) use self::foreign::git_lfs_pointer;
 pub(crate) use self::names::shard_order;
 pub(crate) use self::open::{join_shards, tensor_names};
 pub(crate) use self::pattern::list_shards;
-pub(crate) use self::raw::RawExtent;
+pub use self::raw::RawExtent;
 pub(crate) use self::save::save;
-pub(crate) use self::writer::TableWriter;
+pub use self::writer::TableWriter;
 
 #[cfg(test)]
 mod tests;

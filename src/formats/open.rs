@@ -19,7 +19,8 @@ use crate::table::{Store, StoreOptions, Tensor};
 impl Tensor {
     /// Maps a table file, or the shards in a folder or that fit a pattern. `name` picks one tensor
     /// of each .safetensors or .npz file.
-    pub(crate) fn open(path: &Path, name: Option<&str>) -> Result<Self> {
+    pub fn open(path: impl AsRef<Path>, name: Option<&str>) -> Result<Self> {
+        let path = path.as_ref();
         match pattern::shards(path)? {
             Some(paths) => open_shards(&paths, name),
             None => Ok(open_one(path, name)?.rows),
@@ -30,7 +31,12 @@ impl Tensor {
 impl Store {
     /// [`Tensor::open`] for a store. Saved stores bring their storage, and their ids unless
     /// `options` has a map.
-    pub(crate) fn open(path: &Path, name: Option<&str>, options: &StoreOptions) -> Result<Self> {
+    pub fn open(
+        path: impl AsRef<Path>,
+        name: Option<&str>,
+        options: &StoreOptions,
+    ) -> Result<Self> {
+        let path = path.as_ref();
         let origin = path.display().to_string();
         let Some(paths) = pattern::shards(path)? else {
             let FileContents { rows, ids } = open_one(path, name)?;

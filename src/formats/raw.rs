@@ -10,23 +10,40 @@ use crate::host::mapped_file::MappedFile;
 use crate::table::{Extent, Place, Tensor, ensure_extent_count, row_bytes};
 
 /// A run of rows in a file, each of which is contiguous.
-#[derive(Clone, Copy)]
-pub(crate) struct RawExtent {
-    pub(crate) offset: i64,
-    /// `None` for all that follow the offset.
-    pub(crate) rows: Option<i64>,
+///
+/// The default is a whole file of rows that lie end to end.
+///
+/// ```
+/// use rowfeed::{DType, RawExtent, Tensor};
+///
+/// let file = tempfile::NamedTempFile::new()?;
+/// std::fs::write(&file, b"header:abcdef")?;
+/// let mut extent = RawExtent::default();
+/// extent.offset = 7;
+/// let tensor = Tensor::open_extents(&file, DType::U8, &[3], &[extent])?;
+/// assert_eq!(tensor.shape(), [2, 3]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct RawExtent {
+    /// The byte of the file at which the first row starts.
+    pub offset: i64,
+    /// How many rows there are, or `None` for all that follow the offset.
+    pub rows: Option<i64>,
     /// The bytes from one row to the next, or 0 if they lie end to end.
-    pub(crate) stride: i64,
+    pub stride: i64,
 }
 
 impl Tensor {
     /// Maps a file, and reads the rows of these extents, in this order.
-    pub(crate) fn open_extents(
-        path: &Path,
+    pub fn open_extents(
+        path: impl AsRef<Path>,
         dtype: DType,
         row_shape: &[usize],
         extents: &[RawExtent],
     ) -> Result<Self> {
+        let path = path.as_ref();
         ensure_extent_count(extents.len())?;
         let empty = Extent::row_major(dtype, [&[0], row_shape].concat(), 0);
         let row_bytes = row_bytes(dtype, &empty.shape)?;

@@ -13,7 +13,8 @@ use crate::table::{Form, Store, StoredIds, Table};
 
 impl Store {
     /// Writes the rows and the id map. The file appears whole and durable, or the old one stays.
-    pub(crate) fn save(&self, path: &Path) -> Result<()> {
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
         save(path, self, self.stored_ids()?.as_ref())
     }
 }

@@ -18,7 +18,23 @@ use crate::table::{Form, Storage, Store, Tensor};
 /// Bytes of rows that are compressed at a time.
 const COMPRESSED_BYTES: usize = 16 << 20;
 
-pub(crate) struct TableWriter {
+/// Streams rows to a `.npy` or `.safetensors` file, without knowing their count. The file appears
+/// at [`finish`](Self::finish). A writer that is dropped before then leaves nothing.
+///
+/// ```
+/// use rowfeed::{DType, TableWriter, Tensor};
+///
+/// let folder = tempfile::tempdir()?;
+/// let path = folder.path().join("rows.npy");
+/// let mut writer = TableWriter::new(&path, DType::F32, &[2], None)?;
+/// for _ in 0..3 {
+///     writer.append(&Tensor::from_owner(vec![0.5f32; 10], &[5, 2])?)?;
+/// }
+/// writer.finish(None)?;
+/// assert_eq!(Tensor::open(&path, None)?.shape(), [15, 2]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct TableWriter {
     path: PathBuf,
     /// A table of no rows, with the dtype, the shape of row and the storage of the file.
     model: Tensor,
@@ -30,12 +46,14 @@ pub(crate) struct TableWriter {
 }
 
 impl TableWriter {
-    pub(crate) fn new(
-        path: &Path,
+    /// Starts a file of rows with that dtype and shape. With a `storage`, they are compressed.
+    pub fn new(
+        path: impl AsRef<Path>,
         dtype: DType,
         row_shape: &[usize],
         storage: Option<Storage>,
     ) -> Result<Self> {
+        let path = path.as_ref();
         let empty = Tensor::from_shared(SharedMemory::new(0)?, dtype, &[&[0], row_shape].concat())?;
         let model = empty.stored_as(storage, &|row| row)?;
         let room = ensure_nothing_else_is_there(path, &model, false)
@@ -57,10 +75,11 @@ impl TableWriter {
         Ok(())
     }
 
-    /// Rows of the wrong kind change nothing. After any other failure the file is gone.
-    pub(crate) fn append(&mut self, rows: &Tensor) -> Result<()> {
+    /// Adds rows. Those of the wrong dtype or shape change nothing. After any other failure the
+    /// file is gone.
+    pub fn append(&mut self, rows: &Tensor) -> Result<()> {
         self.ensure_open()?;
-        if rows.len() == 0 {
+        if rows.is_empty() {
             return Ok(());
         }
         ensure!(
@@ -102,7 +121,7 @@ impl TableWriter {
     }
 
     /// Gives the file its name. With `ids_from`, a store of as many rows, it gets that store's ids.
-    pub(crate) fn finish(&mut self, ids_from: Option<&Store>) -> Result<()> {
+    pub fn finish(&mut self, ids_from: Option<&Store>) -> Result<()> {
         self.ensure_open()?;
         let failed = |error: Error| save::failed(&self.path, error);
         if let Some(count) = ids_from.map(|store| store.len()).filter(|&count| count != self.rows) {

@@ -24,10 +24,8 @@ use self::guided::drive;
 #[cfg(not(fuzzing))]
 use self::seeded::drive;
 use crate::array::{Array, ArrayMut, byte_size};
-use crate::cuda::Stream;
-use crate::cuda::array::{Input, Output};
 use crate::error::{Kind, Result};
-use crate::table::{GatherOptions, Store};
+use crate::table::Store;
 
 /// Feeds `target` variations of `seeds`, which it must accept. It may refuse any other input, but
 /// not by a panic, an internal error or running out of memory.
@@ -103,12 +101,5 @@ pub(crate) fn read_rows_by(
 }
 
 fn read_rows(store: &Store) -> Result<()> {
-    read_rows_by(store, |ids, out| {
-        store.gather(
-            &Input::Host(ids),
-            &GatherOptions::default(),
-            Output::Host(out),
-            Stream::LEGACY,
-        )
-    })
+    read_rows_by(store, |ids, out| store.gather(ids, out))
 }

@@ -5,7 +5,7 @@ use crate::array::{Array, ArrayMut};
 use crate::error::Result;
 use crate::sampler::{
     BatchLayout, Cuts, GroupOptions, Order, Place, Sampler, SamplerOptions, SequenceSampler,
-    TokenOptions,
+    TokenOptions, WeightedOptions,
 };
 
 const SAMPLES: usize = 40;
@@ -21,18 +21,18 @@ fn sampler_states() {
     let orders = [Some(Order::Reference), Some(Order::Elastic), None];
     let sequences = orders.map(|order| {
         let cuts = Cuts::new(2, 3, 4, 0).unwrap();
-        SequenceSampler::new(&flags, options(order, 2), cuts, false).unwrap()
+        SequenceSampler::with_cuts(&flags, options(order, 2), cuts, false).unwrap()
     });
     let groups = orders.map(|order| Sampler::group(&flags, Default::default(), options(order, 2)));
     let others = [
         Sampler::group(&flags, GroupOptions { shuffle: false, drop_last: true }, options(None, 2)),
-        Sampler::weighted(&flags, None, false, options(None, 2)),
-        Sampler::mixture(&flags, None, None, options(None, 2)),
-        Sampler::token(
+        Sampler::weighted(
             &flags,
-            TokenOptions { max_tokens: 9, max_batch_size: None },
-            options(None, 1),
+            WeightedOptions { samples: None, replacement: false },
+            options(None, 2),
         ),
+        Sampler::mixture(&flags, &Default::default(), options(None, 2)),
+        Sampler::token(&flags, 9, TokenOptions::default(), options(None, 1)),
     ];
     let samplers = Vec::from_iter(groups.into_iter().chain(others).map(Result::unwrap));
     let saved = samplers.iter().map(|sampler| {
@@ -44,7 +44,7 @@ fn sampler_states() {
         let mut batch = [0i64; SAMPLES];
         let mut outcomes = Vec::from_iter(samplers.iter().map(|sampler| {
             sampler.restore(state)?;
-            sampler.next(ArrayMut::from_slice("out", &mut batch, &[SAMPLES]), None).unwrap();
+            sampler.next().unwrap();
             assert!(batch.iter().all(|index| (0..SAMPLES as i64).contains(index)));
             Ok(())
         }));

@@ -49,6 +49,12 @@ pub(crate) fn queue(message: String) {
     PENDING.store(true, Ordering::Relaxed);
 }
 
+/// The oldest message about a fallback that costs speed or memory, which it removes from the log.
+/// rowfeed itself never prints.
+pub fn next_log_message() -> Option<String> {
+    take().map(|message| message.to_string_lossy().into_owned())
+}
+
 /// Removes the oldest message from the queue.
 pub(crate) fn take() -> Option<CString> {
     if !PENDING.load(Ordering::Relaxed) {

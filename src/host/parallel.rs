@@ -34,19 +34,20 @@ fn checked_count(threads: i64) -> Result<usize> {
     Ok(threads as usize)
 }
 
-/// Sets the number of threads that a call may use; 0 restores the default.
-pub(crate) fn set_threads(threads: i64) -> Result<()> {
+/// Sets the number of threads that a call may use, for the whole process. 0 restores the default,
+/// which is what the CPU affinity and the cgroup allow. No result depends on it.
+pub fn set_threads(threads: i64) -> Result<()> {
     REQUESTED.store(checked_count(threads)?, Ordering::Relaxed);
     Ok(())
 }
 
 /// Caps the threads of this thread's calls, or with 0 lifts the cap. Returns the cap before.
-pub(crate) fn limit_threads(threads: i64) -> Result<usize> {
+pub fn limit_threads(threads: i64) -> Result<usize> {
     Ok(LIMIT.replace(checked_count(threads)?))
 }
 
 /// How many threads a call on this thread may use.
-pub(crate) fn threads() -> Result<usize> {
+pub fn threads() -> Result<usize> {
     let threads = process_threads()?;
     Ok(match LIMIT.get() {
         0 => threads,

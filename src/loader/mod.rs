@@ -14,9 +14,11 @@
 //! | `lookup` | From the ids of a batch to its rows in each table |
 //! | `workers` | The threads that run those lookups |
 //! | `pipeline` | [`Loader`], which keeps the batches in order and counts them |
+//! | `constructors` | Makes a loader over each kind of source |
 
 mod batch;
 mod callback;
+mod constructors;
 mod gpu_memory;
 mod lookup;
 mod pipeline;
@@ -25,12 +27,12 @@ mod source;
 mod tables;
 mod workers;
 
-pub(crate) use self::batch::{Batch, BatchRows};
+pub use self::batch::Batch;
+pub(crate) use self::batch::BatchRows;
 pub(crate) use self::callback::CallbackSource;
-pub(crate) use self::pipeline::{Loader, LoaderOptions};
-pub(crate) use self::samplers::{EpochSource, SequenceSource};
-pub(crate) use self::source::{BatchIds, IdSource};
-pub(crate) use self::tables::LoaderTable;
+pub use self::pipeline::{Loader, LoaderOptions};
+pub(crate) use self::source::BatchIds;
+pub use self::tables::LoaderTable;
 
 #[cfg(test)]
 mod tests;

@@ -21,14 +21,33 @@ use crate::error::{Error, Kind, Result, ensure};
 const MAX_AHEAD: i64 = 1024;
 const MAX_THREADS: usize = 16;
 
-#[derive(Clone, Copy)]
-pub(crate) struct LoaderOptions {
-    /// How many batches are looked up while the caller works on one.
-    pub(crate) ahead: i64,
+/// The options of a [`Loader`].
+///
+/// ```
+/// use rowfeed::{Loader, LoaderOptions};
+///
+/// let mut options = LoaderOptions::default();
+/// options.ahead = 8;
+/// let loader = Loader::new(|_epoch, step| Ok((step < 10).then(|| vec![0, 1])), options)?;
+/// assert_eq!(loader.options().ahead, 8);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct LoaderOptions {
+    /// How many batches are looked up while the caller works on one, from 0 to 1,024. The default
+    /// is 2.
+    pub ahead: i64,
     /// The GPU for the rows. Without one they go to the host.
-    pub(crate) device: Option<i32>,
-    /// For each fetch from other ranks.
-    pub(crate) timeout: Duration,
+    pub device: Option<i32>,
+    /// For each fetch from other ranks. The default is a minute.
+    pub timeout: Duration,
+}
+
+impl Default for LoaderOptions {
+    fn default() -> Self {
+        Self { ahead: 2, device: None, timeout: Duration::from_secs(60) }
+    }
 }
 
 /// What the source has answered for a place.
@@ -38,10 +57,29 @@ enum Upcoming {
     End,
 }
 
-pub(crate) struct Loader {
+/// Looks up the next batches in one or more tables, on other threads, while you train on the
+/// present one.
+///
+/// ```
+/// use rowfeed::{GroupOptions, Loader, LoaderOptions, Sampler, SamplerOptions, Stream, Tensor};
+///
+/// let squares = Tensor::new(&[0i64, 1, 4, 9, 16, 25])?;
+/// let options = SamplerOptions::new(2, 1, 0)?;
+/// let sampler = Sampler::group_of_count(6, GroupOptions::default(), options)?;
+/// let mut loader = Loader::from_sampler(sampler, LoaderOptions::default())?;
+/// loader.add(&squares)?;
+///
+/// let mut sum = 0;
+/// while let Some(batches) = loader.next(Stream::default())? {
+///     sum += batches[0].values::<i64>()?.iter().sum::<i64>();
+/// }
+/// assert_eq!(sum, 55);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Loader {
     source: Box<dyn IdSource>,
     lookup: BatchLookup,
-    pub(crate) options: LoaderOptions,
+    options: LoaderOptions,
     ahead: usize,
     /// After the last batch that was handed out. This is what a state holds.
     place: BatchPlace,
@@ -54,7 +92,7 @@ pub(crate) struct Loader {
 }
 
 impl Loader {
-    pub(crate) fn new(source: Box<dyn IdSource>, options: LoaderOptions) -> Result<Self> {
+    pub(crate) fn with_source(source: Box<dyn IdSource>, options: LoaderOptions) -> Result<Self> {
         let LoaderOptions { ahead, device, timeout } = options;
         ensure!(
             (0..=MAX_AHEAD).contains(&ahead),
@@ -89,14 +127,15 @@ impl Loader {
         Ok(())
     }
 
-    pub(crate) fn add(&mut self, table: LoaderTable) -> Result<()> {
+    /// Adds a table in which the ids of each batch are looked up. Add all before the first batch.
+    pub fn add(&mut self, table: impl Into<LoaderTable>) -> Result<()> {
         self.ensure_unstarted()?;
-        self.lookup.outputs.push(LoaderOutput { tables: vec![table] });
+        self.lookup.outputs.push(LoaderOutput { tables: vec![table.into()] });
         Ok(())
     }
 
     /// Makes one table of the last `count`, whose rows are theirs side by side.
-    pub(crate) fn join_columns(&mut self, count: usize) -> Result<()> {
+    pub fn join_columns(&mut self, count: usize) -> Result<()> {
         self.ensure_unstarted()?;
         let tables = self.tables();
         ensure!(
@@ -109,23 +148,28 @@ impl Loader {
         Ok(())
     }
 
-    /// Those that are joined count as one.
-    pub(crate) fn tables(&self) -> usize {
+    /// The number of tables. Those that are joined count as one.
+    pub fn tables(&self) -> usize {
         self.lookup.outputs.len()
     }
 
+    /// The options that the loader was made with.
+    pub fn options(&self) -> LoaderOptions {
+        self.options
+    }
+
     /// The place after the last batch that was handed out.
-    pub(crate) fn place(&self) -> BatchPlace {
+    pub fn place(&self) -> BatchPlace {
         self.place
     }
 
     /// The batches in an epoch, if the source knows.
-    pub(crate) fn steps(&self) -> Option<u64> {
+    pub fn steps(&self) -> Option<u64> {
         self.source.steps()
     }
 
     /// The batch whose error the latest [`Self::next`] returned, if it was a batch's.
-    pub(crate) fn failed_step(&self) -> Option<u64> {
+    pub fn failed_step(&self) -> Option<u64> {
         self.failed_step
     }
 
@@ -134,7 +178,7 @@ impl Loader {
     ///
     /// A batch that fails is not counted, and the next call gives the one after it. After any other
     /// error, such as an interrupt, the next call gives the same batch.
-    pub(crate) fn next(&mut self, stream: Stream) -> Result<Option<Vec<Batch>>> {
+    pub fn next(&mut self, stream: Stream) -> Result<Option<Vec<Batch>>> {
         self.failed_step = None;
         ensure!(self.tables() > 0, InvalidArgument, "the loader has no tables; add at least one");
         if let Some(pool) = &self.lookup.gpu_memory {
@@ -205,14 +249,14 @@ impl Loader {
     }
 
     /// Moves to the start of `epoch`, unless the loader is in that epoch, as after a restore.
-    pub(crate) fn set_epoch(&mut self, epoch: u64) {
+    pub fn set_epoch(&mut self, epoch: u64) {
         if self.source.has_epochs() && epoch != self.place.epoch {
             self.move_to(BatchPlace::new(epoch, 0));
         }
     }
 
     /// Makes the next batch that of `step` in the present epoch.
-    pub(crate) fn seek(&mut self, step: i64) -> Result<()> {
+    pub fn seek(&mut self, step: i64) -> Result<()> {
         let last = self.steps().unwrap_or(i64::MAX as u64);
         ensure!(
             u64::try_from(step).is_ok_and(|step| step <= last),
@@ -223,11 +267,14 @@ impl Loader {
         Ok(())
     }
 
-    pub(crate) fn save(&self) -> Result<String> {
+    /// The state after the last batch that was handed out. Batches that were only read ahead do not
+    /// count.
+    pub fn save(&self) -> Result<String> {
         self.source.save(self.place)
     }
 
-    pub(crate) fn restore(&mut self, state: &[u8]) -> Result<()> {
+    /// Goes on from a state that [`save`](Self::save), or the sampler, gave.
+    pub fn restore(&mut self, state: &[u8]) -> Result<()> {
         let place = self.source.restore(state)?;
         self.move_to(place);
         Ok(())

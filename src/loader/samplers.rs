@@ -28,7 +28,10 @@ impl IdSource for EpochSource {
             return Ok(None);
         }
         let batch = self.sampler.batch(place, &self.block)?;
-        let ids = BatchIds::marked(batch.indices().to_vec(), batch.padding().to_vec());
+        let ids = BatchIds::marked(
+            batch.indices().to_vec(),
+            bytemuck::cast_slice(batch.padding()).to_vec(),
+        );
         let shared = Arc::new(ids);
         Ok(Some(vec![shared; tables]))
     }

@@ -5,15 +5,41 @@ use std::sync::Arc;
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure};
 use crate::partitioned::Partitioned;
-use crate::table::{GatherOptions, Table};
+use crate::table::{GatherOptions, Store, Table, Tensor};
 
+/// A table as a [`Loader`](crate::Loader) reads it. A `&Tensor` or a `&Store` converts to one, so
+/// you need this type only for options and for partitioned tables.
+///
+/// ```
+/// use rowfeed::{DType, GatherOptions, Loader, LoaderOptions, LoaderTable, Stream, Tensor};
+///
+/// let mut as_f64 = GatherOptions::default();
+/// as_f64.dtype = Some(DType::F64);
+/// let mut loader = Loader::new(|_, _| Ok(Some(vec![0])), LoaderOptions::default())?;
+/// loader.add(LoaderTable::from(&Tensor::new(&[0.5f32])?).with_options(as_f64)?)?;
+/// let batches = loader.next(Stream::default())?.unwrap();
+/// assert_eq!(batches[0].values::<f64>()?, [0.5]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
-pub(crate) struct LoaderTable {
+pub struct LoaderTable {
     pub(super) name: Option<String>,
     /// Of a partitioned table, the local store, whose rows are like all the others.
     pub(super) table: Arc<Table>,
     pub(super) parts: Option<Arc<Partitioned>>,
     pub(super) options: GatherOptions,
+}
+
+impl From<&Tensor> for LoaderTable {
+    fn from(tensor: &Tensor) -> Self {
+        Self::local(tensor.clone().into(), None)
+    }
+}
+
+impl From<&Store> for LoaderTable {
+    fn from(store: &Store) -> Self {
+        Self::local(store.clone().into(), None)
+    }
 }
 
 impl LoaderTable {
@@ -22,13 +48,14 @@ impl LoaderTable {
         Self { name: name.map(String::from), table, parts: None, options: GatherOptions::default() }
     }
 
-    pub(crate) fn partitioned(parts: &Arc<Partitioned>, name: &str) -> Result<Self> {
+    /// The table of that name, whose rows are fetched from the ranks that have them.
+    pub fn partitioned(parts: &Arc<Partitioned>, name: &str) -> Result<Self> {
         let local = Self::local(parts.table(name)?.store.clone().into(), Some(name));
         Ok(Self { parts: Some(parts.clone()), ..local })
     }
 
-    /// Fails now for options that every lookup would refuse.
-    pub(crate) fn with_options(self, options: GatherOptions) -> Result<Self> {
+    /// The table, read with those options. It fails now for options that every lookup would refuse.
+    pub fn with_options(self, options: GatherOptions) -> Result<Self> {
         self.table.format(&options).map_err(|error| self.blame(error))?;
         Ok(Self { options, ..self })
     }

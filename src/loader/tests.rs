@@ -5,6 +5,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::samplers::{EpochSource, SequenceSource};
+use super::source::IdSource;
 use super::*;
 use crate::array::{Array, ArrayMut};
 use crate::cuda::Stream;
@@ -30,7 +32,7 @@ fn table(factor: i64) -> Arc<Table> {
 
 fn loader_of(source: impl IdSource + 'static, ahead: i64) -> Loader {
     let options = LoaderOptions { ahead, device: None, timeout: Duration::MAX };
-    let mut loader = Loader::new(Box::new(source), options).unwrap();
+    let mut loader = Loader::with_source(Box::new(source), options).unwrap();
     loader.add(LoaderTable::local(table(10), Some("x"))).unwrap();
     loader
 }
@@ -67,7 +69,7 @@ fn flags() -> Vec<i64> {
 }
 
 fn grouped(options: SamplerOptions) -> Arc<Sampler> {
-    Arc::new(Sampler::group(&vector(&flags()), GroupOptions::default(), options).unwrap())
+    Arc::new(Sampler::group(vector(&flags()), GroupOptions::default(), options).unwrap())
 }
 
 fn samples_from(count: usize, fill: impl FnOnce(ArrayMut, ArrayMut) -> Result<()>) -> Samples {
@@ -135,7 +137,8 @@ fn a_state_from_within_a_batch_resumes_with_the_rest_of_that_batch() {
 fn a_sequence_resumes_exactly_and_its_sampler_stays_put() {
     let cuts = Cuts::new(2, 200, 10, 0).unwrap();
     let sampler_options = options(Order::Elastic, 4, 1, 0);
-    let sampler = SequenceSampler::new(&vector(&flags()), sampler_options, cuts, false).unwrap();
+    let sampler =
+        SequenceSampler::with_cuts(&vector(&flags()), sampler_options, cuts, false).unwrap();
     let mut loader = loader_of(SequenceSource::new(&sampler), 3);
     let mut samples = take(&mut loader, 6);
     let mut resumed = loader_of(SequenceSource::new(&sampler), 3);

@@ -21,9 +21,24 @@ use crate::table::{ABSENT, Store, StoreOptions, Table, Tensor};
 /// Partitions are numbered below this.
 pub(super) const MAX_PARTITIONS: usize = 1 << 20;
 
+/// Says which partition owns each id. A clone shares the entries.
+///
+/// ```
+/// use rowfeed::{Book, Stream};
+///
+/// // Partition 0 owns the ids below 100, and partition 1 those from 100 to 249.
+/// let book = Book::new_ranges(&[0, 100, 250])?;
+/// let mut owners = [0i64; 2];
+/// book.find_owners(&[7, 100], &mut owners, Stream::default())?;
+/// assert_eq!(owners, [0, 1]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Book(pub(super) BookForm);
+
 /// The rows of a book's table are its *entries*: a partition or -1, in the narrowest type that fits.
 #[derive(Clone)]
-pub(crate) enum Book {
+pub(super) enum BookForm {
     /// An entry for each id from 0.
     Owners(Tensor),
     /// Partition `p` owns the ids from bound `p` up to bound `p + 1`. At least two, ascending.
@@ -44,12 +59,15 @@ fn bucket_of(id: i64, buckets: usize) -> usize {
 /// Making a book.
 impl Book {
     /// Copies `owners`: the partition of each id from 0, or a negative number for none.
-    pub(crate) fn new(owners: &Input) -> Result<Self> {
+    pub fn new<'a>(owners: impl Into<Input<'a>>) -> Result<Self> {
+        let owners = owners.into().named("book");
         Self::from_tensor(copy_owners(owners.settled_on_host()?.array())?)
     }
 
     /// Copies distinct `ids`, and the partition of each or a negative number for none.
-    pub(crate) fn new_sparse(ids: &Input, owners: &Input) -> Result<Self> {
+    pub fn new_sparse<'a>(ids: impl Into<Input<'a>>, owners: impl Into<Input<'a>>) -> Result<Self> {
+        let ids = ids.into().named("ids");
+        let owners = owners.into().named("book");
         let entries = copy_owners(owners.settled_on_host()?.array())?;
         let ids = ids.settled_on_host()?;
         let count = ids.array().vector_len()?;
@@ -63,7 +81,9 @@ impl Book {
         Self::from_store(Store::new(&entries, &options).map_err(|error| error.about("the book"))?)
     }
 
-    pub(crate) fn new_hashed(partitions: i64) -> Result<Self> {
+    /// A book that gives any 64-bit id to one of `partitions` by a hash. It takes no memory for an
+    /// id.
+    pub fn new_hashed(partitions: i64) -> Result<Self> {
         ensure!(
             (1..=MAX_PARTITIONS as i64).contains(&partitions),
             InvalidArgument,
@@ -72,7 +92,8 @@ impl Book {
         Self::from_buckets((0..partitions as u32).collect())
     }
 
-    pub(crate) fn new_ranges(bounds: &[i64]) -> Result<Self> {
+    /// A book in which partition `p` owns the ids from `bounds[p]` up to `bounds[p + 1]`.
+    pub fn new_ranges(bounds: &[i64]) -> Result<Self> {
         let count = bounds.len();
         ensure!(
             (2..=MAX_PARTITIONS + 1).contains(&count),
@@ -82,7 +103,7 @@ impl Book {
         );
         ensure!(bounds[0] >= 0, InvalidArgument, "bounds[0] is {}, but ids start at 0", bounds[0]);
         match bounds.windows(2).position(|pair| pair[0] > pair[1]) {
-            None => Ok(Self::Ranges(bounds.into())),
+            None => Ok(Self(BookForm::Ranges(bounds.into()))),
             Some(i) => Err(error!(
                 InvalidArgument,
                 "bounds[{}] is {}, after {}; bounds must not decrease",
@@ -96,7 +117,7 @@ impl Book {
     /// A book over what [`Self::new`] made, once saved or exported.
     pub(super) fn from_tensor(entries: Tensor) -> Result<Self> {
         check_entries(&entries)?;
-        Ok(Self::Owners(entries))
+        Ok(Self(BookForm::Owners(entries)))
     }
 
     /// The same for [`Self::new_sparse`].
@@ -104,13 +125,13 @@ impl Book {
         check_entries(&entries)?;
         let has_one_each = entries.has_ids() && entries.id_count()? == entries.len();
         ensure!(has_one_each, BadFormat, "the book lacks the ids of its owners");
-        Ok(Self::Sparse(entries))
+        Ok(Self(BookForm::Sparse(entries)))
     }
 
     /// The same for [`Self::new_hashed`].
     pub(super) fn from_buckets(buckets: Vec<u32>) -> Result<Self> {
         ensure!(!buckets.is_empty(), BadFormat, "the book's hash has no buckets");
-        Ok(Self::Hashed(buckets.into()))
+        Ok(Self(BookForm::Hashed(buckets.into())))
     }
 
     /// The book in which the partitions from `firsts[i]` up to `firsts[i + 1]` are one, numbered `i`.
@@ -121,16 +142,16 @@ impl Book {
             scan(entries, 0..entries.len(), |entry, owner| owners[entry] = group_of(owner) as i32)?;
             copy_owners(&Array::from_slice("book", &owners, &[owners.len()]))
         };
-        match self {
-            Self::Owners(entries) => Self::from_tensor(regroup(entries)?),
-            Self::Ranges(bounds) => {
+        match &self.0 {
+            BookForm::Owners(entries) => Self::from_tensor(regroup(entries)?),
+            BookForm::Ranges(bounds) => {
                 let bound = |&first: &usize| bounds[first.min(bounds.len() - 1)];
                 Self::new_ranges(&Vec::from_iter(firsts.iter().map(bound)))
             }
-            Self::Hashed(buckets) => Self::from_buckets(
+            BookForm::Hashed(buckets) => Self::from_buckets(
                 buckets.iter().map(|&owner| group_of(owner as usize) as u32).collect(),
             ),
-            Self::Sparse(entries) => {
+            BookForm::Sparse(entries) => {
                 let options = StoreOptions { ids_from: Some(entries), ..StoreOptions::default() };
                 Self::from_store(Store::new(&regroup(entries)?, &options)?)
             }
@@ -141,40 +162,40 @@ impl Book {
 /// Reading a book.
 impl Book {
     /// How many ids the book covers, unless that is all of them.
-    pub(crate) fn id_count(&self) -> Option<usize> {
-        match self {
-            Self::Owners(entries) => Some(entries.len()),
-            Self::Ranges(bounds) => Some(bounds[bounds.len() - 1] as usize),
-            Self::Hashed(_) => None,
-            Self::Sparse(entries) => Some(entries.len()),
+    pub fn id_count(&self) -> Option<usize> {
+        match &self.0 {
+            BookForm::Owners(entries) => Some(entries.len()),
+            BookForm::Ranges(bounds) => Some(bounds[bounds.len() - 1] as usize),
+            BookForm::Hashed(_) => None,
+            BookForm::Sparse(entries) => Some(entries.len()),
         }
     }
 
     /// [`Self::id_count`], if those are the ids from 0.
     pub(super) fn ids_from_zero(&self) -> Option<usize> {
-        self.id_count().filter(|_| !matches!(self, Self::Sparse(_)))
+        self.id_count().filter(|_| !matches!(self.0, BookForm::Sparse(_)))
     }
 
     /// The ids of a sparse book, in the order in which it was given them. Other books list none.
-    pub(crate) fn listed_ids(&self) -> Result<Vec<i64>> {
-        match self {
-            Self::Sparse(entries) => entries.ids(),
+    pub fn listed_ids(&self) -> Result<Vec<i64>> {
+        match &self.0 {
+            BookForm::Sparse(entries) => entries.ids(),
             _ => Ok(Vec::new()),
         }
     }
 
     /// The ids that the book covers, in the words of a message.
     pub(super) fn describe_ids(&self) -> String {
-        match (self, self.id_count()) {
+        match (&self.0, self.id_count()) {
             (_, None) => "every id".into(),
-            (Self::Sparse(_), Some(count)) => format!("the {count} ids that it lists"),
+            (BookForm::Sparse(_), Some(count)) => format!("the {count} ids that it lists"),
             (_, Some(count)) => format!("the {count} ids from 0"),
         }
     }
 
     /// The position of the first of `ids` that the book does not cover.
     pub(super) fn first_uncovered(&self, ids: &[i64]) -> Result<Option<usize>> {
-        if let Self::Sparse(entries) = self {
+        if let BookForm::Sparse(entries) = &self.0 {
             return Ok(entries.find_rows(ids)?.iter().position(|&entry| entry == ABSENT));
         }
         Ok(self.id_count().and_then(|count| ids.iter().position(|&id| id as usize >= count)))
@@ -182,19 +203,19 @@ impl Book {
 
     /// `None` unless the book is of ranges.
     pub(super) fn bounds(&self) -> Option<&[i64]> {
-        match self {
-            Self::Ranges(bounds) => Some(bounds),
+        match &self.0 {
+            BookForm::Ranges(bounds) => Some(bounds),
             _ => None,
         }
     }
 
     /// The number of partitions that the book names.
-    pub(crate) fn partitions(&self) -> Result<usize> {
-        let entries: &Table = match self {
-            Self::Owners(entries) => entries,
-            Self::Ranges(bounds) => return Ok(bounds.len() - 1),
-            Self::Hashed(buckets) => return Ok(buckets[buckets.len() - 1] as usize + 1),
-            Self::Sparse(entries) => entries,
+    pub fn partitions(&self) -> Result<usize> {
+        let entries: &Table = match &self.0 {
+            BookForm::Owners(entries) => entries,
+            BookForm::Ranges(bounds) => return Ok(bounds.len() - 1),
+            BookForm::Hashed(buckets) => return Ok(buckets[buckets.len() - 1] as usize + 1),
+            BookForm::Sparse(entries) => entries,
         };
         let mut partitions = 0;
         scan(entries, 0..entries.len(), |_, owner| partitions = partitions.max(owner + 1))?;
@@ -203,31 +224,39 @@ impl Book {
 
     /// Its entries, bounds or buckets, as they are stored.
     pub(super) fn bytes(&self) -> &[u8] {
-        match self {
-            Self::Owners(entries) => bytes_of(entries),
-            Self::Ranges(bounds) => bytemuck::cast_slice(bounds),
-            Self::Hashed(buckets) => bytemuck::cast_slice(buckets),
-            Self::Sparse(entries) => bytes_of(entries),
+        match &self.0 {
+            BookForm::Owners(entries) => bytes_of(entries),
+            BookForm::Ranges(bounds) => bytemuck::cast_slice(bounds),
+            BookForm::Hashed(buckets) => bytemuck::cast_slice(buckets),
+            BookForm::Sparse(entries) => bytes_of(entries),
         }
     }
 
     /// The partition of each id, or -1 for an id that has none.
     pub(super) fn owners(&self, ids: &[i64]) -> Result<Vec<i64>> {
-        match self {
-            Self::Owners(entries) => read_entries(entries, ids),
-            Self::Ranges(bounds) => look_up(ids, drop, |id| {
+        match &self.0 {
+            BookForm::Owners(entries) => read_entries(entries, ids),
+            BookForm::Ranges(bounds) => look_up(ids, drop, |id| {
                 let passed = bounds.partition_point(|&bound| bound <= id);
                 if passed < bounds.len() { passed as i64 - 1 } else { -1 }
             }),
-            Self::Hashed(buckets) => {
+            BookForm::Hashed(buckets) => {
                 look_up(ids, drop, |id| buckets[bucket_of(id, buckets.len())].into())
             }
-            Self::Sparse(entries) => read_entries(entries, &entries.find_rows(ids)?),
+            BookForm::Sparse(entries) => read_entries(entries, &entries.find_rows(ids)?),
         }
     }
 
-    /// [`Self::owners`] between a caller's arrays. Those on a GPU are copied in the order of `stream`.
-    pub(crate) fn find_owners(&self, ids: &Input, owners: Output, stream: Stream) -> Result<()> {
+    /// Fills `owners`, of `i64`, with the partition of each id, or -1 for an id that has none.
+    /// Arrays on a GPU are copied in the order of `stream`.
+    pub fn find_owners<'a>(
+        &self,
+        ids: impl Into<Input<'a>>,
+        owners: impl Into<Output<'a>>,
+        stream: Stream,
+    ) -> Result<()> {
+        let ids = ids.into().named("ids");
+        let owners = owners.into().named("owners");
         let ids = ids.to_host(stream)?;
         let found = self.owners(&arrays::ids(ids.array())?)?;
         let mut owners = owners.staged(stream)?;
@@ -243,16 +272,16 @@ impl Book {
                 found.get_or_insert(id);
             }
         };
-        match self {
-            Self::Owners(entries) => {
+        match &self.0 {
+            BookForm::Owners(entries) => {
                 scan(entries, rows..entries.len(), |id, owner| note(id as i64, owner))?;
             }
-            Self::Ranges(bounds) => {
+            BookForm::Ranges(bounds) => {
                 if let Some(&[start, end]) = bounds.get(partition..partition + 2) {
                     found = (start.max(rows as i64)..end).next();
                 }
             }
-            Self::Hashed(buckets) => {
+            BookForm::Hashed(buckets) => {
                 // A hash gives a partition ids everywhere, if it gives it any.
                 let is_owned =
                     |&id: &i64| buckets[bucket_of(id, buckets.len())] == partition as u32;
@@ -260,7 +289,7 @@ impl Book {
                     found = (rows as i64..).find(is_owned);
                 }
             }
-            Self::Sparse(entries) => {
+            BookForm::Sparse(entries) => {
                 let ids = entries.ids()?;
                 scan(entries, 0..entries.len(), |entry, owner| note(ids[entry], owner))?;
             }
@@ -361,12 +390,12 @@ mod tests {
     use super::*;
 
     fn book_of<T: Element>(owners: &[T]) -> Result<Book> {
-        Book::new(&Input::Host(Array::from_slice("book", owners, &[owners.len()])))
+        Book::new(Input::Host(Array::from_slice("book", owners, &[owners.len()])))
     }
 
     fn sparse_of(ids: &[i64], owners: &[i64]) -> Result<Book> {
         let input = |name, values| Input::Host(Array::from_slice(name, values, &[values.len()]));
-        Book::new_sparse(&input("ids", ids), &input("book", owners))
+        Book::new_sparse(input("ids", ids), input("book", owners))
     }
 
     #[test]

@@ -17,24 +17,45 @@ use super::catalog::{Catalog, Peer, RankInfo};
 use super::credentials::{self, Credentials, PrivateKey, PublicKey, TlsKeys};
 use super::exchange::Exchanger;
 use super::folders;
+use super::folders::SplitTable;
 use super::grpc::{self, FetchListener};
 use super::names::{ensure_distinct, listed};
 use super::store::Partitioned;
 use super::table::PartitionedTable;
-use crate::comm::Communicator;
+use crate::comm::{Comm, Communicator};
 use crate::error::{Error, Kind, Result, ensure, error};
 use crate::host::descriptor;
 use crate::host::log::fallback;
 use crate::table::Store;
 
-#[derive(Clone, Copy)]
-pub(crate) struct ConnectOptions<'a> {
+/// How a rank joins a [`Partitioned`] store.
+///
+/// ```
+/// let mut options = rowfeed::PartitionedOptions::default();
+/// // Other machines can fetch from this rank only if it listens.
+/// options.listen = Some("10.0.0.7:0");
+/// assert!(options.encrypt);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct PartitionedOptions<'a> {
     /// The partition that this rank holds. `None` is the one that is numbered as the rank is.
-    pub(crate) partition: Option<usize>,
-    /// Where to answer fetches.
-    pub(crate) listen: Option<&'a str>,
-    pub(crate) map_same_host: bool,
-    pub(crate) encrypt: bool,
+    pub partition: Option<usize>,
+    /// The address at which this rank answers fetches, as `host:port`. Port 0 is any free one. By
+    /// default it answers none.
+    pub listen: Option<&'a str>,
+    /// Whether the rows of ranks on this machine are mapped and read in place. The default is
+    /// `true`.
+    pub map_same_host: bool,
+    /// Whether fetches use TLS. The default is `true`.
+    pub encrypt: bool,
+}
+
+impl Default for PartitionedOptions<'_> {
+    fn default() -> Self {
+        Self { partition: None, listen: None, map_same_host: true, encrypt: true }
+    }
 }
 
 /// What each rank tells all others.
@@ -84,7 +105,7 @@ impl LocalSetup {
     fn new(
         rank: usize,
         mut tables: Vec<PartitionedTable>,
-        options: ConnectOptions,
+        options: PartitionedOptions,
     ) -> Result<Self> {
         let partition = options.partition.unwrap_or(rank);
         ensure!(
@@ -121,27 +142,52 @@ impl LocalSetup {
 }
 
 impl Partitioned {
-    /// Collective. A rank whose arguments could not be read joins with that error.
-    pub(crate) fn new(
+    /// Collective. Joins each rank's part of the same tables into one store.
+    pub fn new(
+        tables: Vec<PartitionedTable>,
+        comm: &Comm,
+        options: PartitionedOptions,
+    ) -> Result<Arc<Self>> {
+        Self::new_or_decline(&comm.communicator(), Ok((tables, options))).map(Arc::new)
+    }
+
+    /// Collective. Opens this rank's share of the folders that [`split`](Self::split) wrote to
+    /// `path`.
+    pub fn open(
+        path: impl AsRef<Path>,
+        comm: &Comm,
+        options: PartitionedOptions,
+    ) -> Result<Arc<Self>> {
+        Self::open_or_decline(&comm.communicator(), Ok((path.as_ref(), options))).map(Arc::new)
+    }
+
+    /// Writes one folder for each partition under `path`: all of them, or none. Each partition also
+    /// gets the `cache_rows` hottest rows of the others, in each table that has a hotness.
+    pub fn split(tables: &[SplitTable], cache_rows: usize, path: impl AsRef<Path>) -> Result<()> {
+        folders::split(tables, cache_rows, path.as_ref())
+    }
+
+    /// [`Self::new`]. A rank whose arguments could not be read joins with that error.
+    pub(crate) fn new_or_decline(
         comm: &Arc<dyn Communicator>,
-        arguments: Result<(Vec<PartitionedTable>, ConnectOptions)>,
+        arguments: Result<(Vec<PartitionedTable>, PartitionedOptions)>,
     ) -> Result<Self> {
         let setup =
             arguments.and_then(|(tables, options)| LocalSetup::new(comm.rank(), tables, options));
         connect(comm, setup)
     }
 
-    /// Collective. [`Self::new`] over this rank's share of what [`folders::split`] wrote to a path.
-    pub(crate) fn open(
+    /// The same for [`Self::open`].
+    pub(crate) fn open_or_decline(
         comm: &Arc<dyn Communicator>,
-        arguments: Result<(&Path, ConnectOptions)>,
+        arguments: Result<(&Path, PartitionedOptions)>,
     ) -> Result<Self> {
         let setup = arguments.and_then(|(path, options)| {
             let (partition, folder) = match options.partition {
                 Some(partition) => (partition, folders::load(path, partition)?),
                 None => folders::shares::load_share(path, comm.rank(), comm.size())?,
             };
-            let options = ConnectOptions { partition: Some(partition), ..options };
+            let options = PartitionedOptions { partition: Some(partition), ..options };
             let mut setup = LocalSetup::new(comm.rank(), folder.tables, options)?;
             setup.message.split = Some(folder.split);
             Ok(setup)
@@ -257,7 +303,7 @@ fn choose_peer(
     replicas.rotate_left(first);
     for replica in replicas.iter().filter(|replica| mine.can_map(replica)) {
         let rank = replica.info.rank;
-        match handles[rank].iter().map(|handle| Store::import(handle, &[])).collect() {
+        match handles[rank].iter().map(|handle| Store::import(handle)).collect() {
             Ok(stores) => return Ok(Peer { info: replica.seen_by(mine), mapped: Some(stores) }),
             // It runs as another user, or in another container.
             Err(Error { kind: Kind::StaleHandle, message }) => fallback!(

@@ -18,17 +18,18 @@ use crate::host::scratch::Scratch;
 use crate::table::GatherOptions;
 
 impl Partitioned {
-    /// Sends the requests of a lookup, which fails if they are not all answered within `timeout`.
-    /// Ids on a GPU are first copied to the host, in the order of `stream`.
-    pub(crate) fn fetch(
+    /// Starts a lookup for which the other ranks need make no call. It fails if they have not all
+    /// answered within `timeout`. Ids on a GPU are first copied to the host, in the order of
+    /// `stream`.
+    pub fn fetch<'a>(
         self: &Arc<Self>,
         table: &str,
-        ids: &Input,
+        ids: impl Into<Input<'a>>,
         options: &GatherOptions,
         timeout: Duration,
         stream: Stream,
     ) -> Result<Fetch> {
-        let ids = ids.to_host(stream)?;
+        let ids = ids.into().named("ids").to_host(stream)?;
         self.ensure_open()?;
         let plan = LookupPlan::new(&self.catalog, table, ids.array(), options)?;
         let replies = Replies::new(plan.requests.len());

@@ -5,10 +5,11 @@
 //! [`Credentials`].
 
 use std::os::fd::RawFd;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::book::Book;
+use super::book::{Book, BookForm};
 use super::catalog::{Catalog, Peer, RankInfo};
 use super::credentials::Credentials;
 use super::store::Partitioned;
@@ -38,14 +39,14 @@ enum BookRecord {
 }
 
 fn export_book(book: &Book, exporter: &mut Exporter) -> Result<BookRecord> {
-    Ok(match book {
-        Book::Owners(owners) => {
+    Ok(match &book.0 {
+        BookForm::Owners(owners) => {
             exporter.add_record(SectionTag::Nested, &owners.export()?);
             BookRecord::Owners
         }
-        Book::Ranges(bounds) => BookRecord::Ranges(bounds.to_vec()),
-        Book::Hashed(buckets) => BookRecord::Hashed(buckets.to_vec()),
-        Book::Sparse(owners) => {
+        BookForm::Ranges(bounds) => BookRecord::Ranges(bounds.to_vec()),
+        BookForm::Hashed(buckets) => BookRecord::Hashed(buckets.to_vec()),
+        BookForm::Sparse(owners) => {
             exporter.add_record(SectionTag::Nested, &owners.export()?);
             BookRecord::Sparse
         }
@@ -53,7 +54,8 @@ fn export_book(book: &Book, exporter: &mut Exporter) -> Result<BookRecord> {
 }
 
 impl Partitioned {
-    pub(crate) fn export(&self) -> Result<Vec<u8>> {
+    /// An IPC handle, from which a worker process on this machine fetches as this rank does.
+    pub fn export(&self) -> Result<Vec<u8>> {
         self.ensure_open()?;
         let mut exporter = Exporter::new(HandleKind::Partitioned);
         exporter.add_rows(self.credentials.to_shared()?)?;
@@ -75,7 +77,12 @@ impl Partitioned {
         exporter.finish()
     }
 
-    pub(crate) fn import(handle: &[u8], descriptors: &[RawFd]) -> Result<Self> {
+    /// The store of a handle that [`export`](Self::export) gave. It can fetch, but not exchange.
+    pub fn import(handle: &[u8]) -> Result<Arc<Self>> {
+        Self::import_with(handle, &[]).map(Arc::new)
+    }
+
+    pub(crate) fn import_with(handle: &[u8], descriptors: &[RawFd]) -> Result<Self> {
         let importer = Importer::new(handle, HandleKind::Partitioned, descriptors)?;
         let incomplete = || error!(BadFormat, "the handle is damaged: it lacks a section");
         let record: PartitionedRecord =
@@ -86,21 +93,21 @@ impl Partitioned {
 
         let mut tables = Vec::new();
         for (name, book) in record.tables {
-            let store = Store::import(&next_handle()?, descriptors)?;
+            let store = Store::import_with(&next_handle()?, descriptors)?;
             let book = match book {
                 BookRecord::Owners => {
-                    Book::from_tensor(Tensor::import(&next_handle()?, descriptors)?)?
+                    Book::from_tensor(Tensor::import_with(&next_handle()?, descriptors)?)?
                 }
                 BookRecord::Ranges(bounds) => Book::new_ranges(&bounds)?,
                 BookRecord::Hashed(buckets) => Book::from_buckets(buckets)?,
                 BookRecord::Sparse => {
-                    Book::from_store(Store::import(&next_handle()?, descriptors)?)?
+                    Book::from_store(Store::import_with(&next_handle()?, descriptors)?)?
                 }
             };
             tables.push(PartitionedTable::new(&name, store, book));
         }
         let mut import_mapped = |table: &PartitionedTable| {
-            let store = Store::import(&next_handle()?, descriptors)?;
+            let store = Store::import_with(&next_handle()?, descriptors)?;
             let alike = store.row_bytes_as(Form::Stored) == table.stored_row_bytes();
             ensure!(alike, BadFormat, "the handle is damaged: its stores differ in width");
             Ok(store)

@@ -42,11 +42,12 @@ mod plan;
 mod store;
 mod table;
 
-pub(crate) use self::book::Book;
-pub(crate) use self::connect::ConnectOptions;
-pub(crate) use self::exchange::ExchangeLookup;
-pub(crate) use self::store::Partitioned;
-pub(crate) use self::table::PartitionedTable;
+pub use self::book::Book;
+pub use self::connect::PartitionedOptions;
+pub use self::exchange::ExchangeLookup;
+pub use self::folders::SplitTable;
+pub use self::store::{Partitioned, PartitionedStats};
+pub use self::table::PartitionedTable;
 
 #[cfg(test)]
 mod tests;

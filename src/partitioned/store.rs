@@ -7,17 +7,38 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use super::catalog::{Catalog, RankInfo, RowCounters};
+use super::catalog::{Catalog, RankInfo};
 use super::credentials::Credentials;
 use super::exchange::{ExchangeLookup, Exchanger};
 use super::grpc::Network;
 use super::table::PartitionedTable;
-use crate::error::{Error, Kind, Result, ensure, error};
+use crate::cuda::Stream;
+use crate::error::{Error, Result, ensure, error};
 
 /// How long a store that is dropped without being closed goes on answering requests in progress.
 const DRAIN_ON_DROP: Duration = Duration::from_secs(5);
 
-pub(crate) struct Partitioned {
+/// Named tables whose rows are spread over the ranks of a job. Any rank can look up any row, by a
+/// collective [`exchange`](Self::exchange) or a one-sided [`fetch`](Self::fetch).
+///
+/// ```
+/// use std::time::Duration;
+/// use rowfeed::{Book, Comm, Partitioned, PartitionedOptions, PartitionedTable};
+/// use rowfeed::{Store, StoreOptions, Tensor};
+/// use rowfeed::{GatherOptions, Stream};
+///
+/// let rows = Store::new(&Tensor::new(&[10, 11, 12])?, &StoreOptions::default())?;
+/// let table = PartitionedTable::new("x", rows, Book::new_ranges(&[0, 3])?);
+/// let parts = Partitioned::new(vec![table], &Comm::alone(), PartitionedOptions::default())?;
+///
+/// let timeout = Duration::from_secs(60);
+/// let fetch = parts.fetch("x", &[2], &GatherOptions::default(), timeout, Stream::default())?;
+/// let mut out = [0];
+/// fetch.read(&mut out, Stream::default())?;
+/// assert_eq!(out, [12]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Partitioned {
     pub(super) catalog: Arc<Catalog>,
     pub(super) credentials: Credentials,
     /// As the rank was given it.
@@ -26,6 +47,36 @@ pub(crate) struct Partitioned {
     exchanger: Option<Exchanger>,
     pub(super) network: Network,
     closed: AtomicBool,
+}
+
+/// Who a rank is, and how many rows it has looked up and served.
+///
+/// ```
+/// # use rowfeed::{Book, Comm, Partitioned, PartitionedOptions, PartitionedTable};
+/// # use rowfeed::{Store, StoreOptions, Tensor};
+/// # let rows = Store::new(&Tensor::new(&[10, 11, 12])?, &StoreOptions::default())?;
+/// # let table = PartitionedTable::new("x", rows, Book::new_ranges(&[0, 3])?);
+/// # let parts = Partitioned::new(vec![table], &Comm::alone(), PartitionedOptions::default())?;
+/// assert_eq!(parts.stats().remote_rows, 0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PartitionedStats {
+    /// The rank that joined the store.
+    pub rank: usize,
+    /// The partition that it holds.
+    pub partition: usize,
+    /// Where it answers fetches, if it listens.
+    pub address: Option<String>,
+    /// Rows that this process has found in its own partition.
+    pub local_rows: u64,
+    /// Rows that it has read in place from other ranks on this machine.
+    pub mapped_rows: u64,
+    /// Rows that have come to it over the network.
+    pub remote_rows: u64,
+    /// Rows that it has sent to other ranks.
+    pub served_rows: u64,
 }
 
 impl Partitioned {
@@ -45,12 +96,13 @@ impl Partitioned {
         }
     }
 
-    /// In the order of their names.
-    pub(crate) fn tables(&self) -> &[PartitionedTable] {
+    /// The tables, in the order of their names.
+    pub fn tables(&self) -> &[PartitionedTable] {
         &self.catalog.tables
     }
 
-    pub(crate) fn table(&self, name: &str) -> Result<&PartitionedTable> {
+    /// The table of that name.
+    pub fn table(&self, name: &str) -> Result<&PartitionedTable> {
         Ok(&self.catalog.tables[self.catalog.position(name)?])
     }
 
@@ -63,13 +115,28 @@ impl Partitioned {
         self.credentials.keys.is_some()
     }
 
-    pub(crate) fn counters(&self) -> &RowCounters {
-        &self.catalog.counters
+    /// Who this rank is, and how many rows it has looked up and served.
+    pub fn stats(&self) -> PartitionedStats {
+        let RankInfo { rank, partition, address } = self.info().clone();
+        let counters = &self.catalog.counters;
+        PartitionedStats {
+            rank,
+            partition,
+            address,
+            local_rows: counters.local.get(),
+            mapped_rows: counters.mapped.get(),
+            remote_rows: counters.remote.get(),
+            served_rows: counters.served.get(),
+        }
     }
 
-    /// Collective. Fills the output of each lookup. A rank whose arguments could not be read joins
-    /// with that error.
-    pub(crate) fn exchange(
+    /// Collective. Fills the output of each lookup. Each rank asks for its own ids, or for none.
+    pub fn exchange(&self, lookups: Vec<ExchangeLookup>, stream: Stream) -> Result<()> {
+        self.exchange_or_decline(Ok(lookups), stream.raw())
+    }
+
+    /// [`Self::exchange`]. A rank whose arguments could not be read joins with that error.
+    pub(crate) fn exchange_or_decline(
         &self,
         lookups: Result<Vec<ExchangeLookup>>,
         raw_stream: *mut c_void,
@@ -82,15 +149,13 @@ impl Partitioned {
     }
 
     /// Collective. Takes the place of an exchange, which then fails on all ranks, this one too.
-    pub(crate) fn decline_exchange(&self, kind: Option<Kind>, message: Option<&str>) -> Result<()> {
-        let kind = kind.unwrap_or(Kind::Cancelled);
-        let message = message.unwrap_or("it declined the exchange").into();
-        self.exchange(Err(Error { kind, message }), std::ptr::null_mut())
+    pub fn decline_exchange(&self, error: Error) -> Result<()> {
+        self.exchange_or_decline(Err(error), std::ptr::null_mut())
     }
 
     /// Refuses new work, lets fetches in progress to and from this process end for at most
     /// `timeout`, and stops the server and its threads.
-    pub(crate) fn close(&self, timeout: Duration) -> Result<()> {
+    pub fn close(&self, timeout: Duration) -> Result<()> {
         self.closed.store(true, Ordering::Relaxed);
         self.network.close(timeout)
     }

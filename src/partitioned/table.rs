@@ -6,7 +6,20 @@ use super::names::canonical;
 use crate::error::{Error, Result, ensure, error};
 use crate::table::{Form, Store};
 
-pub(crate) struct PartitionedTable {
+/// One named table of a [`Partitioned`](crate::Partitioned) store: this rank's rows, and the book
+/// that says where the others are.
+///
+/// ```
+/// use rowfeed::{Book, Comm, Partitioned, PartitionedOptions, PartitionedTable};
+/// use rowfeed::{Store, StoreOptions, Tensor};
+///
+/// let rows = Store::new(&Tensor::new(&[10, 11, 12])?, &StoreOptions::default())?;
+/// let table = PartitionedTable::new("x", rows, Book::new_ranges(&[0, 3])?);
+/// let parts = Partitioned::new(vec![table], &Comm::alone(), PartitionedOptions::default())?;
+/// assert_eq!(parts.table("x")?.store().len(), 3);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct PartitionedTable {
     pub(crate) name: String,
     /// Of the whole table: the ids that the book covers, then the shape of a row. A hash covers
     /// every id, and counts as `usize::MAX`, which C reads as -1.
@@ -16,9 +29,25 @@ pub(crate) struct PartitionedTable {
 }
 
 impl PartitionedTable {
-    pub(crate) fn new(name: &str, store: Store, book: Book) -> Self {
+    /// `store` has this rank's rows, under their global ids.
+    pub fn new(name: &str, store: Store, book: Book) -> Self {
         let shape = [&[book.id_count().unwrap_or(usize::MAX)], &store.shape()[1..]].concat();
         Self { name: canonical(name).into(), shape, store, book }
+    }
+
+    /// The table's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// This rank's rows.
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    /// Says which partition owns each id.
+    pub fn book(&self) -> &Book {
+        &self.book
     }
 
     /// Says which table an error is about.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::{Book, ConnectOptions, ExchangeLookup, Partitioned, PartitionedTable};
+use super::{Book, ExchangeLookup, Partitioned, PartitionedOptions, PartitionedTable};
 use crate::array::{Array, ArrayMut};
 use crate::comm::{Comm, Communicator, threads};
 use crate::cuda::Stream;
@@ -17,9 +17,9 @@ use crate::fuzz::assert_fails;
 use crate::table::{Store, StoreOptions, Tensor};
 
 /// Ranks that map nothing, and so reach each other's rows only through the communicator.
-pub(super) const NETWORK: ConnectOptions =
-    ConnectOptions { partition: None, listen: None, map_same_host: false, encrypt: true };
-const MAPPED: ConnectOptions = ConnectOptions { map_same_host: true, ..NETWORK };
+pub(super) const NETWORK: PartitionedOptions =
+    PartitionedOptions { partition: None, listen: None, map_same_host: false, encrypt: true };
+const MAPPED: PartitionedOptions = PartitionedOptions { map_same_host: true, ..NETWORK };
 /// Most tables here have this many ids, and rows of this many bytes.
 const IDS: i64 = 40;
 const WIDTH: usize = 100;
@@ -29,7 +29,7 @@ pub(super) fn rows_of(ids: &[i64], width: usize) -> Vec<u8> {
 }
 
 pub(super) fn book_of(owners: &[i64]) -> Book {
-    Book::new(&Input::Host(Array::from_slice("book", owners, &[owners.len()]))).unwrap()
+    Book::new(Input::Host(Array::from_slice("book", owners, &[owners.len()]))).unwrap()
 }
 
 /// A store of these ids, in two shards.
@@ -66,15 +66,17 @@ pub(super) fn on_ranks<T: Send>(
     ranks: usize,
     work: impl Fn(&Arc<dyn Communicator>) -> T + Sync,
 ) -> Vec<T> {
-    threads::run(ranks, |rank| work(&Comm::new(Arc::into_inner(rank).unwrap()).communicator()))
+    threads::run(ranks, |rank| {
+        work(&Comm::with_engine(Arc::into_inner(rank).unwrap()).communicator())
+    })
 }
 
 fn connect(
     comm: &Arc<dyn Communicator>,
     table: PartitionedTable,
-    options: ConnectOptions,
+    options: PartitionedOptions,
 ) -> Partitioned {
-    Partitioned::new(comm, Ok((vec![table], options))).unwrap()
+    Partitioned::new_or_decline(comm, Ok((vec![table], options))).unwrap()
 }
 
 /// Exchanges rows of the table "x", whose elements are bytes.
@@ -87,7 +89,7 @@ pub(super) fn exchange(parts: &Partitioned, ids: &[i64]) -> Result<Vec<u8>> {
         options: Default::default(),
         out: Output::Host(ArrayMut::from_slice("out", &mut rows, &[ids.len(), width])),
     };
-    parts.exchange(Ok(vec![lookup]), null_mut())?;
+    parts.exchange_or_decline(Ok(vec![lookup]), null_mut())?;
     Ok(rows)
 }
 
@@ -169,7 +171,7 @@ fn cached_rows_are_served_locally_and_books_may_differ() {
             }
             let parts = connect(comm, table("x", WIDTH, &held, &owners), options);
             assert_exchanges(&parts, &cached);
-            [parts.counters().local.get(), parts.counters().served.get()]
+            [parts.catalog.counters.local.get(), parts.catalog.counters.served.get()]
         });
         let all = cached.len() as u64;
         let served = if options.map_same_host { 0 } else { all };
@@ -198,10 +200,10 @@ fn several_ranks_may_hold_one_partition_and_share_its_load() {
         for (options, served) in [(NETWORK, 20), (MAPPED, 0)] {
             on_ranks(4, |comm| {
                 let partition = partitions[comm.rank()];
-                let options = ConnectOptions { partition: Some(partition), ..options };
+                let options = PartitionedOptions { partition: Some(partition), ..options };
                 let parts = connect(comm, dealt(partition, 2), options);
                 assert_exchanges(&parts, &Vec::from_iter(0..IDS));
-                assert_eq!(parts.counters().served.get(), served);
+                assert_eq!(parts.catalog.counters.served.get(), served);
             });
         }
     }
@@ -213,7 +215,7 @@ fn one_rank_can_opt_out_of_mapping() {
         let options = if comm.rank() == 2 { NETWORK } else { MAPPED };
         let parts = connect(comm, dealt(comm.rank(), 3), options);
         assert_exchanges(&parts, &Vec::from_iter(0..IDS));
-        parts.counters().mapped.get() as usize
+        parts.catalog.counters.mapped.get() as usize
     });
     assert_eq!(mapped, [owned_by(1, 3).len(), owned_by(0, 3).len(), 0]);
 }
@@ -252,10 +254,10 @@ fn exchanges_on_two_stores_are_not_mistaken_for_each_other() {
 #[test]
 fn a_mistake_in_connecting_is_named_on_all_ranks() {
     on_ranks(2, |comm| {
-        let refused = |tables: Vec<PartitionedTable>, options: ConnectOptions, cause: &str| {
+        let refused = |tables: Vec<PartitionedTable>, options: PartitionedOptions, cause: &str| {
             let good = (vec![dealt(0, 2)], NETWORK);
             let arguments = if comm.rank() == 1 { (tables, options) } else { good };
-            let outcome = Partitioned::new(comm, Ok(arguments));
+            let outcome = Partitioned::new_or_decline(comm, Ok(arguments));
             assert_fails(outcome, Kind::InvalidArgument, &["rank 1", cause]);
         };
         let named = |name, width| table(name, width, &owned_by(1, 2), &owners(2));
@@ -265,11 +267,15 @@ fn a_mistake_in_connecting_is_named_on_all_ranks() {
         refused(vec![], NETWORK, "there are no tables");
         refused(
             vec![dealt(1, 2)],
-            ConnectOptions { encrypt: false, ..NETWORK },
+            PartitionedOptions { encrypt: false, ..NETWORK },
             "agree on encrypt",
         );
         let partition = Some(1 << 20);
-        refused(vec![dealt(1, 2)], ConnectOptions { partition, ..NETWORK }, "are numbered below");
+        refused(
+            vec![dealt(1, 2)],
+            PartitionedOptions { partition, ..NETWORK },
+            "are numbered below",
+        );
 
         let rows = Tensor::copy(&Array::from_slice("rows", &[0u8; 20], &[20, 1])).unwrap();
         let store = Store::new(&rows, &StoreOptions::default()).unwrap();
@@ -338,8 +344,8 @@ fn run_rank(comm: Arc<dyn Communicator>, spec: &RankSpec, partitions: usize) -> 
     spec.misfiled.iter().for_each(|&(id, owner)| owners[id] = owner);
     let tables = TABLES.map(|(name, width)| table(name, width, &held, &owners));
     let options =
-        ConnectOptions { partition: Some(partition), map_same_host: spec.maps, ..NETWORK };
-    let parts = Partitioned::new(&comm, Ok((tables.into(), options))).unwrap();
+        PartitionedOptions { partition: Some(partition), map_same_host: spec.maps, ..NETWORK };
+    let parts = Partitioned::new_or_decline(&comm, Ok((tables.into(), options))).unwrap();
 
     let mut outs = [0, 1, 2].map(|i| vec![0xee_u8; spec.asked[i].len() * TABLES[i].1]);
     let lookups =
@@ -352,11 +358,11 @@ fn run_rank(comm: Arc<dyn Communicator>, spec: &RankSpec, partitions: usize) -> 
                 out: Output::Host(out),
             }
         });
-    let outcome = parts.exchange(Ok(lookups.collect()), null_mut());
+    let outcome = parts.exchange_or_decline(Ok(lookups.collect()), null_mut());
     for ((out, ids), (_, width)) in outs.iter().zip(&spec.asked).zip(TABLES) {
         assert_eq!(*out, if outcome.is_ok() { rows_of(ids, width) } else { vec![0xee; out.len()] });
     }
-    parts.exchange(Ok(Vec::new()), null_mut()).expect("the next call works");
+    parts.exchange_or_decline(Ok(Vec::new()), null_mut()).expect("the next call works");
     outcome
 }
 

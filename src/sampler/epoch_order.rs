@@ -36,14 +36,27 @@ pub(crate) enum SamplerKind {
     Group(GroupOptions),
     Weighted { replacement: bool },
     Mixture,
-    Token(TokenOptions),
+    Token { max_tokens: i64, max_batch_size: Option<i64> },
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct GroupOptions {
-    pub(crate) shuffle: bool,
+/// The options that only [`Sampler::group`](crate::Sampler::group) has.
+///
+/// ```
+/// use rowfeed::{GroupOptions, Sampler, SamplerOptions};
+///
+/// let mut in_order = GroupOptions::default();
+/// in_order.shuffle = false;
+/// let sampler = Sampler::group_of_count(6, in_order, SamplerOptions::new(3, 1, 0)?)?;
+/// assert_eq!(sampler.next()?.indices(), [0, 1, 2]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GroupOptions {
+    /// Whether each epoch has an order of its own. The default is `true`.
+    pub shuffle: bool,
     /// Each group is cut down to whole global batches, instead of being padded.
-    pub(crate) drop_last: bool,
+    pub drop_last: bool,
 }
 
 impl Default for GroupOptions {
@@ -52,10 +65,22 @@ impl Default for GroupOptions {
     }
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct TokenOptions {
-    pub(crate) max_tokens: i64,
-    pub(crate) max_batch_size: Option<i64>,
+/// The options that only [`Sampler::token`](crate::Sampler::token) has.
+///
+/// ```
+/// use rowfeed::{Sampler, SamplerOptions, TokenOptions};
+///
+/// let mut pairs = TokenOptions::default();
+/// pairs.max_batch_size = Some(2);
+/// let sampler = Sampler::token(&[5; 8], 100, pairs, SamplerOptions::new(1, 1, 0)?)?;
+/// assert_eq!(sampler.steps(), 4);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct TokenOptions {
+    /// The most samples in a batch, however short they are.
+    pub max_batch_size: Option<i64>,
 }
 
 /// What a sampler reports about itself, beside its options.

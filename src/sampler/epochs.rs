@@ -20,7 +20,27 @@ use crate::host::{interrupt, memory};
 /// About how many samples are worked out at a time for single batches.
 const BLOCK_SAMPLES: usize = 1 << 12;
 
-pub(crate) struct Sampler {
+/// Decides which samples one rank trains on at each step of each epoch. Every rank works out its
+/// own batches from the same input and seed, so nothing is communicated.
+///
+/// There are four kinds: [`group`](Self::group), [`weighted`](Self::weighted),
+/// [`mixture`](Self::mixture) and [`token`](Self::token).
+///
+/// ```
+/// use rowfeed::{GroupOptions, Sampler, SamplerOptions};
+///
+/// let flags = [0, 1, 0, 1, 0, 1, 0, 1];
+/// let options = SamplerOptions::new(2, 1, 0)?;
+/// let sampler = Sampler::group(&flags, GroupOptions::default(), options)?;
+/// sampler.next()?;
+/// let state = sampler.save(sampler.place())?;
+///
+/// let resumed = Sampler::group(&flags, GroupOptions::default(), options)?;
+/// resumed.restore(state.as_bytes())?;
+/// assert_eq!(resumed.next()?.indices(), sampler.next()?.indices());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Sampler {
     epochs: Box<dyn EpochOrder>,
     shape: SamplerShape,
     settings: OrderSettings,
@@ -38,19 +58,31 @@ pub(crate) struct BatchBlock {
     padding: Vec<u8>,
 }
 
-/// One batch, in the block that it was worked out with.
-pub(crate) struct SampledBatch {
+/// One rank's batch, from [`Sampler::next`].
+///
+/// ```
+/// use rowfeed::{GroupOptions, Sampler, SamplerOptions};
+///
+/// // Three samples do not fill a batch of four, so one comes twice.
+/// let options = SamplerOptions::new(4, 1, 0)?;
+/// let batch = Sampler::group_of_count(3, GroupOptions::default(), options)?.next()?;
+/// assert_eq!(batch.padding().iter().filter(|&&is_padding| is_padding).count(), 1);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct SampledBatch {
     block: Arc<BatchBlock>,
     range: Range<usize>,
 }
 
 impl SampledBatch {
-    pub(crate) fn indices(&self) -> &[i64] {
+    /// The numbers of the samples.
+    pub fn indices(&self) -> &[i64] {
         &self.block.indices[self.range.clone()]
     }
 
-    pub(crate) fn padding(&self) -> &[u8] {
-        &self.block.padding[self.range.clone()]
+    /// For each sample, whether it is a repeat that only fills a step.
+    pub fn padding(&self) -> &[bool] {
+        bytemuck::checked::cast_slice(&self.block.padding[self.range.clone()])
     }
 }
 
@@ -67,17 +99,18 @@ impl Sampler {
         self.shape
     }
 
-    pub(crate) fn options(&self) -> SamplerOptions {
+    /// The options that the sampler was made with.
+    pub fn options(&self) -> SamplerOptions {
         self.settings.options()
     }
 
     /// The order in force, which a restore may change.
-    pub(crate) fn order(&self) -> Order {
+    pub fn order(&self) -> Order {
         self.settings.order()
     }
 
     /// The batches in an epoch.
-    pub(crate) fn steps(&self) -> u64 {
+    pub fn steps(&self) -> u64 {
         self.epochs.steps() as u64
     }
 
@@ -114,7 +147,7 @@ impl Sampler {
     // Any part of an epoch
 
     /// This rank's samples from `place` to the end of its epoch, padding included.
-    pub(crate) fn length(&self, place: Place) -> Result<usize> {
+    pub fn length(&self, place: Place) -> Result<usize> {
         self.length_up_to(place, usize::MAX)
     }
 
@@ -144,7 +177,7 @@ impl Sampler {
     }
 
     /// Fills `sizes` with those of this rank's batches from `place` on.
-    pub(crate) fn batch_sizes(&self, place: Place, sizes: ArrayMut) -> Result<()> {
+    pub fn batch_sizes(&self, place: Place, sizes: ArrayMut) -> Result<()> {
         self.check(place)?;
         let count = sizes.vector_len()?;
         let steps = self.steps();
@@ -159,9 +192,9 @@ impl Sampler {
         Ok(())
     }
 
-    /// Fills `indices` with this rank's samples from `place` on, and `padding` with which of them
-    /// are repeats that only fill a step.
-    pub(crate) fn slice(
+    /// Fills `indices`, of `i64`, with this rank's samples from `place` on. Fills `padding`, of
+    /// [`DType::Bool`], with which of them are repeats that only fill a step.
+    pub fn slice(
         &self,
         place: Place,
         indices: Option<ArrayMut>,
@@ -235,11 +268,13 @@ impl Sampler {
     // The cursor
 
     /// The place of the batch that [`Self::next`] gives. It is never the end of an epoch.
-    pub(crate) fn place(&self) -> Place {
+    pub fn place(&self) -> Place {
         self.cursor.with(|place| *place)
     }
 
-    pub(crate) fn seek(&self, place: Place) -> Result<()> {
+    /// Makes `place` that of the next batch. It takes no longer for a late place than for an early
+    /// one.
+    pub fn seek(&self, place: Place) -> Result<()> {
         self.check(place)?;
         self.cursor.with(|cursor| *cursor = self.rolled_over(place));
         Ok(())
@@ -249,18 +284,10 @@ impl Sampler {
         if place.step < self.steps() { place } else { Place::new(place.epoch.wrapping_add(1), 0) }
     }
 
-    /// Writes the cursor's batch to the front of the outputs, moves on, and returns the batch's
-    /// size. After a failure the cursor has not moved.
-    pub(crate) fn next(&self, indices: ArrayMut, padding: Option<ArrayMut>) -> Result<usize> {
-        let room = indices.vector_len()?;
-        let largest = self.shape.largest_batch;
-        ensure!(
-            room >= largest,
-            InvalidArgument,
-            "indices has room for {room} samples, but this sampler's batches have up to {largest}"
-        );
-        let (indices, padding) = outputs(room, Some(indices), padding)?;
-        let batch = loop {
+    /// The batch at [`place`](Self::place). The sampler then moves on, into the next epoch after
+    /// the last batch of one. After a failure it has not moved.
+    pub fn next(&self) -> Result<SampledBatch> {
+        loop {
             let place = self.place();
             let batch = self.batch(place, &self.cursor_block)?;
             // If another thread has taken this batch meanwhile, this one tries the next.
@@ -272,21 +299,34 @@ impl Sampler {
                 is_unmoved
             });
             if is_ours {
-                break batch;
+                return Ok(batch);
             }
-        };
+        }
+    }
+
+    /// Writes [`Self::next`]'s batch to the front of the outputs, and returns its size.
+    pub(crate) fn next_into(&self, indices: ArrayMut, padding: Option<ArrayMut>) -> Result<usize> {
+        let room = indices.vector_len()?;
+        let largest = self.shape.largest_batch;
+        ensure!(
+            room >= largest,
+            InvalidArgument,
+            "indices has room for {room} samples, but this sampler's batches have up to {largest}"
+        );
+        let (indices, padding) = outputs(room, Some(indices), padding)?;
+        let batch = self.next()?;
         let size = batch.indices().len();
         indices[..size].copy_from_slice(batch.indices());
         if !padding.is_empty() {
-            padding[..size].copy_from_slice(batch.padding());
+            padding[..size].copy_from_slice(bytemuck::cast_slice(batch.padding()));
         }
         Ok(size)
     }
 
     // States
 
-    /// The state of a job that goes on at `place`.
-    pub(crate) fn save(&self, place: Place) -> Result<String> {
+    /// The state of a job that goes on at `place`, as a few hundred bytes of JSON.
+    pub fn save(&self, place: Place) -> Result<String> {
         self.check(place)?;
         let stream = self.epochs.stream();
         let mut fields = vec![("epoch", place.epoch)];
@@ -359,8 +399,9 @@ impl Sampler {
         Ok(stream.place_after(state.number("epoch")?, used as usize))
     }
 
-    /// Moves the cursor to [`Self::place_of`] the state, and returns that.
-    pub(crate) fn restore(&self, state: &[u8]) -> Result<Place> {
+    /// Moves to the place of a state that [`save`](Self::save) gave on any rank, and returns that
+    /// place.
+    pub fn restore(&self, state: &[u8]) -> Result<Place> {
         let place = self.place_of(state)?;
         self.seek(place).map(|()| place)
     }

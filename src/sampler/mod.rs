@@ -40,9 +40,17 @@ mod token;
 mod weighted;
 mod weights;
 
-pub(crate) use epoch_order::{GroupOptions, SamplerKind, TokenOptions};
-pub(crate) use epochs::{BatchBlock, Sampler};
+pub(crate) use epoch_order::SamplerKind;
+pub use epoch_order::{GroupOptions, TokenOptions};
+pub(crate) use epochs::BatchBlock;
+pub use epochs::{SampledBatch, Sampler};
 pub(crate) use latest::Latest;
-pub(crate) use options::{BatchLayout, Order, SamplerOptions};
-pub(crate) use place::Place;
-pub(crate) use sequence::{Cuts, SequenceSampler};
+pub use mixture::MixtureOptions;
+#[cfg(test)]
+pub(crate) use options::BatchLayout;
+pub use options::{Order, SamplerOptions};
+pub use place::Place;
+#[cfg(test)]
+pub(crate) use sequence::Cuts;
+pub use sequence::{SequenceOptions, SequenceSampler};
+pub use weighted::WeightedOptions;

@@ -5,20 +5,35 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::host::fork::ProcessLocal;
 
+/// A place in a sampler's epochs.
+///
+/// ```
+/// use rowfeed::{GroupOptions, Place, Sampler, SamplerOptions};
+///
+/// let options = SamplerOptions::new(10, 1, 0)?;
+/// let sampler = Sampler::group_of_count(100, GroupOptions::default(), options)?;
+/// sampler.seek(Place::new(5, 9))?;
+/// sampler.next()?;
+/// assert_eq!(sampler.place(), Place::new(6, 0));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Default, PartialEq, Eq, Debug)]
-pub(crate) struct Place {
-    pub(crate) epoch: u64,
+#[non_exhaustive]
+pub struct Place {
+    /// The epoch, counted from 0.
+    pub epoch: u64,
     /// The batch of that epoch, counted from 0.
-    pub(crate) step: u64,
+    pub step: u64,
     /// This rank's samples of that batch that have been used.
-    pub(crate) offset: u64,
+    pub offset: u64,
     /// By how many items of the global stream the steps of this epoch are moved. It is 0, unless
-    /// the epoch was begun with another global batch: see [`super::stream`].
-    pub(crate) shift: i64,
+    /// the epoch was begun with another global batch.
+    pub shift: i64,
 }
 
 impl Place {
-    pub(crate) fn new(epoch: u64, step: u64) -> Self {
+    /// The start of that batch of that epoch.
+    pub fn new(epoch: u64, step: u64) -> Self {
         Self { epoch, step, ..Self::default() }
     }
 

@@ -21,4 +21,5 @@ pub(crate) mod x86;
 pub(crate) use convert::{convert_rows, is_convertible, to_f32};
 pub(crate) use dispatch::{InstructionSet, kernel};
 pub(crate) use lanes::{LANES, Line, Portable, Simd};
-pub(crate) use storage::{SCALE_BYTES, Storage, decode, encode};
+pub use storage::Storage;
+pub(crate) use storage::{SCALE_BYTES, decode, encode};

@@ -8,10 +8,24 @@ use super::dispatch::kernel;
 use super::lanes::{LANES, Simd};
 use crate::dtype::DType;
 
-/// How a compressed row is held. The numbers are those of the C ABI and of the GPU's kernels.
+/// How a compressed table holds its rows. A gather decodes them to the dtype that the table had.
+///
+/// ```
+/// use rowfeed::{Storage, Store, StoreOptions, Tensor};
+///
+/// let mut options = StoreOptions::default();
+/// options.storage = Some(Storage::F16);
+/// let store = Store::new(&Tensor::new(&[0.5f32; 100])?, &options)?;
+/// assert_eq!(store.stats()?.shared_bytes, 200);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Storage {
+#[non_exhaustive]
+pub enum Storage {
+    // The numbers are those of the C ABI and of the GPU's kernels.
+    /// IEEE half precision.
     F16 = 1,
+    /// bfloat16, which has the range of `f32`.
     BF16 = 2,
     /// An f32 scale, then each value as a multiple of it, from -127 to 127.
     Int8 = 3,

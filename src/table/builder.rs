@@ -23,7 +23,21 @@ use crate::host::fork::Process;
 use crate::host::shared::SharedMemory;
 use crate::host::waitable::Waitable;
 
-pub(crate) struct TensorBuilder {
+/// Fills a table in shared memory block by block, so that a huge one is never held twice. Any
+/// number of threads may write at once.
+///
+/// ```
+/// use rowfeed::{Array, DType, TensorBuilder};
+///
+/// let builder = TensorBuilder::new(DType::F32, &[4, 2])?;
+/// for first_row in [0, 2] {
+///     let block = [first_row as f32; 4];
+///     builder.write(first_row, Array::from(&block).reshape(&[2, 2])?)?;
+/// }
+/// assert_eq!(builder.finish()?.shape(), [4, 2]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct TensorBuilder {
     dtype: DType,
     shape: Vec<usize>,
     row_bytes: usize,
@@ -74,7 +88,8 @@ impl Drop for Claim<'_> {
 }
 
 impl TensorBuilder {
-    pub(crate) fn new(dtype: DType, shape: &[usize]) -> Result<Self> {
+    /// A builder of a table with that shape: the number of rows, then the shape of a row.
+    pub fn new(dtype: DType, shape: &[usize]) -> Result<Self> {
         let row_bytes = row_bytes(dtype, shape)?;
         let memory = Arc::new(SharedMemory::new(shape[0] * row_bytes)?);
         Ok(Self {
@@ -111,7 +126,8 @@ impl TensorBuilder {
     }
 
     /// Copies `rows` into the table from `first_row` on.
-    pub(crate) fn write(&self, first_row: i64, rows: &Input) -> Result<()> {
+    pub fn write<'a>(&self, first_row: i64, rows: impl Into<Input<'a>>) -> Result<()> {
+        let rows = rows.into().named("rows");
         let on_host = rows.settled_on_host()?;
         let rows = on_host.array();
         ensure!(
@@ -166,8 +182,8 @@ impl TensorBuilder {
         Ok(())
     }
 
-    /// Fails, and changes nothing, while a row has not been written.
-    pub(crate) fn finish(&self) -> Result<Tensor> {
+    /// The finished table. It fails, and changes nothing, while a row has not been written.
+    pub fn finish(&self) -> Result<Tensor> {
         let total = self.shape[0];
         let mut filling = self.wait_for(&(0..total))?;
         let mut memory = filling.memory()?;

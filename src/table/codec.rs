@@ -9,7 +9,7 @@ use super::shards::{Shards, row_bytes};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::simd::SCALE_BYTES;
-pub(crate) use crate::simd::Storage;
+pub use crate::simd::Storage;
 
 /// The form in which a read gives rows. The two differ only for a compressed table.
 #[derive(Clone, Copy, PartialEq, Eq)]

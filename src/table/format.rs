@@ -15,15 +15,29 @@ use crate::simd::SCALE_BYTES;
 /// The row number of an id that is absent. A gather that has a `missing` value takes it.
 pub(crate) const ABSENT: i64 = -1;
 
-/// What a caller may ask of one gather.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct GatherOptions {
+/// The options of [`Table::lookup`](crate::Table::lookup).
+///
+/// ```
+/// use rowfeed::{DType, GatherOptions, Stream, Tensor};
+///
+/// let tensor = Tensor::new(&[0.5f32, 1.5])?;
+/// let mut options = GatherOptions::default();
+/// options.dtype = Some(DType::F64);
+/// options.missing = Some(-1.0);
+/// let mut out = [0.0f64; 2];
+/// tensor.lookup(&[1, 9], &options, &mut out, Stream::default())?;
+/// assert_eq!(out, [1.5, -1.0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct GatherOptions {
     /// The float type to which a float table's rows are converted.
-    pub(crate) dtype: Option<DType>,
+    pub dtype: Option<DType>,
     /// Each value in the row of an absent id. Without it, such an id is an error.
-    pub(crate) missing: Option<f64>,
+    pub missing: Option<f64>,
     /// The most multiprocessors that a gather on a GPU occupies.
-    pub(crate) max_sms: Option<NonZero<usize>>,
+    pub max_sms: Option<NonZero<usize>>,
 }
 
 /// The values of a stored row.

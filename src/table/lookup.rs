@@ -19,18 +19,25 @@ use crate::error::{Kind, Result, ensure};
 use crate::host::arrays;
 
 impl Table {
-    /// Fills `out` with the rows of `ids`. Work on a GPU is queued on `stream`.
-    pub(crate) fn gather(
+    /// Fills `out` with the rows of `ids`, in their order. The ids may be of any integer dtype and
+    /// any shape. After a bad id, an `out` on the host is as it was.
+    pub fn gather<'a>(&self, ids: impl Into<Input<'a>>, out: impl Into<Output<'a>>) -> Result<()> {
+        self.lookup(ids, &GatherOptions::default(), out, Stream::default())
+    }
+
+    /// [`gather`](Self::gather) with options. Work on a GPU is queued on `stream`.
+    pub fn lookup<'a>(
         &self,
-        ids: &Input,
+        ids: impl Into<Input<'a>>,
         options: &GatherOptions,
-        out: Output,
+        out: impl Into<Output<'a>>,
         stream: Stream,
     ) -> Result<()> {
         let _range = NvtxRange::push(c"rowfeed gather");
         self.report_earlier_bad_id()?;
         let format = self.format(options)?;
-        match (ids, out) {
+        let ids = &ids.into().named("ids");
+        match (ids, out.into().named("out")) {
             (Input::Host(ids), Output::Host(out)) => self.gather_to_host(ids, &format, out),
             (Input::Device(ids), Output::Host(out)) => {
                 self.gather_to_host(ids.download(stream)?.array(), &format, out)

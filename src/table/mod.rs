@@ -62,14 +62,17 @@ mod unchanged;
 mod write_mode;
 
 use std::borrow::Cow;
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-pub(crate) use self::builder::TensorBuilder;
-pub(crate) use self::codec::{Codec, Form, STORAGES, Storage};
+pub use self::builder::TensorBuilder;
+pub use self::codec::Storage;
+pub(crate) use self::codec::{Codec, Form, STORAGES};
 pub(crate) use self::extent::Extent;
-pub(crate) use self::format::{ABSENT, GatherOptions, GpuTarget, RowFormat};
+pub use self::format::GatherOptions;
+pub(crate) use self::format::{ABSENT, GpuTarget, RowFormat};
 pub(crate) use self::gpu::resident_ids::{
     GpuIds, GpuTable, GpuTableArguments, gather_runs_by_gpu_ids,
 };
@@ -86,16 +89,34 @@ pub(crate) use self::shard::Place;
 use self::shards::Shards;
 pub(crate) use self::shards::{MAX_SHARDS, ensure_extent_count, ensure_shard_count, row_bytes};
 pub(crate) use self::spans::SpanIndex;
-pub(crate) use self::store::{Store, StoreOptions, StoredIds};
-pub(crate) use self::string_ids::Strings;
-pub(crate) use self::tensor::Tensor;
-pub(crate) use self::tiers::Tiers;
+pub(crate) use self::store::StoredIds;
+pub use self::store::{Store, StoreOptions, StoreStats};
+pub use self::string_ids::Strings;
+pub use self::tensor::Tensor;
+pub use self::tiers::Tiers;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::host::mapped_file::MappedFile;
 
-/// Rows, with all that is needed to look them up. It is shared by reference count.
-pub(crate) struct Table {
+/// What a [`Tensor`] and a [`Store`] have in common: immutable rows, and the calls that read them.
+///
+/// Both dereference to a `Table`, so a function that takes `&Table` works with either. Any number
+/// of threads may read one at once.
+///
+/// ```
+/// use rowfeed::{Array, Table, Tensor};
+///
+/// fn first_row(table: &Table) -> rowfeed::Result<Vec<f32>> {
+///     let mut row = vec![0.0; table.row_shape().iter().product()];
+///     table.gather(&[0], &mut row)?;
+///     Ok(row)
+/// }
+///
+/// let tensor = Tensor::new(Array::from(&[1.0f32, 2.0, 3.0, 4.0]).reshape(&[2, 2])?)?;
+/// assert_eq!(first_row(&tensor)?, [1.0, 2.0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Table {
     /// First, so that queued gathers are waited for before the rows go.
     gpu_views: GpuViews,
     /// A store's are all on the host, unless it was made without a host copy.
@@ -148,26 +169,32 @@ impl Table {
     }
 
     /// The number of rows.
-    pub(crate) fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.shape[0]
     }
 
+    /// Whether the table has no rows.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
     /// The element type of decoded rows.
-    pub(crate) fn dtype(&self) -> DType {
+    pub fn dtype(&self) -> DType {
         self.codec().map_or(self.shards.dtype(), Codec::dtype)
     }
 
     /// The number of rows, then the shape of a decoded one.
-    pub(crate) fn shape(&self) -> &[usize] {
+    pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
-    pub(crate) fn row_shape(&self) -> &[usize] {
+    /// The shape of a decoded row.
+    pub fn row_shape(&self) -> &[usize] {
         &self.shape[1..]
     }
 
     /// The bytes in a decoded row.
-    pub(crate) fn row_bytes(&self) -> usize {
+    pub fn row_bytes(&self) -> usize {
         self.row_bytes_as(Form::Decoded)
     }
 
@@ -201,7 +228,7 @@ impl Table {
     }
 
     /// How the rows are compressed, if they are.
-    pub(crate) fn storage(&self) -> Option<Storage> {
+    pub fn storage(&self) -> Option<Storage> {
         self.codec().map(Codec::storage)
     }
 
@@ -235,6 +262,12 @@ impl Table {
         let overlaps = self.all_shards().any(|shards| shards.overlap(&output));
         ensure!(!overlaps, InvalidArgument, "{name} overlaps the table's own rows");
         Ok(())
+    }
+}
+
+impl fmt::Debug for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} of {}", self.shape, self.dtype())
     }
 }
 

@@ -10,6 +10,7 @@ use std::{ptr, slice};
 use super::extent::{Conversion, Extent};
 use crate::array::Array;
 use crate::cuda::ipc::IpcAllocation;
+use crate::dtype::Element;
 use crate::error::{Result, ensure};
 use crate::host::mapped_file::{Access, MappedFile};
 use crate::host::paging::FilePiece;
@@ -131,20 +132,26 @@ impl Shard {
         })
     }
 
-    /// Rows of `dim` values, which it keeps.
-    pub(super) fn owning(values: Vec<f32>, dim: usize) -> Self {
-        let rows = values.len() / dim;
-        let row_bytes = dim * size_of::<f32>();
-        Self {
-            first: [values.as_ptr().cast(); 2],
-            place: Place::Borrowed(Arc::new(values)),
+    /// The row-major values of `owner`, which it keeps. Fails unless they fill `shape`.
+    pub(super) fn owning<T: Element>(
+        owner: impl AsRef<[T]> + Send + Sync + 'static,
+        shape: &[usize],
+        row_bytes: usize,
+    ) -> Result<Self> {
+        // The values stay where they are, since the owner is never moved or lent mutably again.
+        let owner = Arc::new(owner);
+        let first = Array::from((*owner).as_ref()).named("rows").reshape(shape)?.address();
+        let rows = shape[0];
+        Ok(Self {
+            first: [first; 2],
+            place: Place::Borrowed(owner),
             offset: 0,
             stride: row_bytes as isize,
             rows,
             readable: rows,
             row_bytes,
             conversion: None,
-        }
+        })
     }
 
     /// Panics unless `rows` are among ours.

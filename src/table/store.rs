@@ -11,7 +11,6 @@ use std::sync::atomic::Ordering;
 
 use super::Table;
 use super::codec::Storage;
-use super::gpu::views::GpuStats;
 use super::gpu_only::without_host_copy;
 use super::id_map::IdMap;
 use super::ids::Ids;
@@ -26,9 +25,26 @@ use super::tiers::Tiers;
 use crate::array::Array;
 use crate::error::{Result, ensure, error};
 
-/// An immutable table whose rows are looked up by id. A clone shares the rows and the counters.
-#[derive(Clone)]
-pub(crate) struct Store(pub(super) Arc<Table>);
+/// A table whose rows are looked up by id, and may be compressed or have copies in faster memory. A
+/// clone shares the rows and the counters.
+///
+/// ```
+/// use rowfeed::{Store, StoreOptions, Tensor};
+///
+/// let mut options = StoreOptions::default();
+/// options.ids = Some((&[700i64, 42, 9]).into());
+/// let store = Store::new(&Tensor::new(&[0.1f32, 0.2, 0.3])?, &options)?;
+///
+/// // Any process of this user can import these bytes, while the store lives.
+/// let handle = store.export()?;
+/// let imported = Store::import(&handle)?;
+/// let mut out = [0.0f32];
+/// imported.gather(&[42], &mut out)?;
+/// assert_eq!(out, [0.2]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Store(pub(super) Arc<Table>);
 
 impl Deref for Store {
     type Target = Table;
@@ -38,18 +54,33 @@ impl Deref for Store {
     }
 }
 
+/// How a store maps ids to rows, and how it holds them. Give at most one source of ids. Without
+/// any, an id is a row number. The arrays are copied.
+///
+/// ```
+/// use rowfeed::{Store, StoreOptions, Tensor};
+///
+/// let mut options = StoreOptions::default();
+/// options.id2index = Some((&[1, -1, 0]).into());
+/// let store = Store::new(&Tensor::new(&[0.1f32, 0.2])?, &options)?;
+/// assert_eq!(store.ids()?, [2, 0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Default)]
-pub(crate) struct StoreOptions<'a> {
+#[non_exhaustive]
+pub struct StoreOptions<'a> {
     /// `id2index[id]` is the row of `id`, or negative if it has none.
-    pub(crate) id2index: Option<Array<'a>>,
+    pub id2index: Option<Array<'a>>,
     /// `ids[row]` is the id of `row`.
-    pub(crate) ids: Option<Array<'a>>,
+    pub ids: Option<Array<'a>>,
     /// In place of `ids`, a string for each row.
-    pub(crate) string_ids: Option<Strings<'a>>,
+    pub string_ids: Option<Strings<'a>>,
     /// A store of as many rows, whose ids are shared.
-    pub(crate) ids_from: Option<&'a Store>,
-    pub(crate) tiers: Tiers<'a>,
-    pub(crate) storage: Option<Storage>,
+    pub ids_from: Option<&'a Store>,
+    /// Which rows get copies in faster memory.
+    pub tiers: Tiers<'a>,
+    /// With one, the store holds a compressed copy of a float table in its place.
+    pub storage: Option<Storage>,
 }
 
 impl StoreOptions<'_> {
@@ -87,8 +118,8 @@ impl StoreOptions<'_> {
             return Ok(Some(Ids::Strings(StringIds::new(rows, &|row| strings.get(row))?)));
         }
         let id_map = match (&self.id2index, &self.ids) {
-            (Some(id2index), _) => IdMap::dense(id2index, rows)?,
-            (None, Some(ids)) => IdMap::sparse(ids, rows)?,
+            (Some(id2index), _) => IdMap::dense(&id2index.clone().named("id2index"), rows)?,
+            (None, Some(ids)) => IdMap::sparse(&ids.clone().named("ids"), rows)?,
             (None, None) => return Ok(None),
         };
         Ok(Some(Ids::Integers(id_map)))
@@ -118,23 +149,55 @@ impl StoredIds {
 }
 
 /// Where a store's bytes are, and how many rows it has served.
-pub(crate) struct StoreStats {
-    pub(crate) shared_bytes: usize,
-    pub(crate) file_bytes: usize,
-    pub(crate) borrowed_bytes: usize,
-    pub(crate) id_map_bytes: usize,
-    pub(crate) cache_bytes: usize,
-    pub(crate) host_hits: u64,
-    pub(crate) cache_hits: u64,
-    pub(crate) disk_hits: u64,
-    pub(crate) gpu_bytes: usize,
-    pub(crate) gpu_only_bytes: usize,
-    pub(crate) gpus: GpuStats,
+///
+/// ```
+/// use rowfeed::{Store, StoreOptions, Tensor};
+///
+/// let store = Store::new(&Tensor::new(&[0.1f32, 0.2])?, &StoreOptions::default())?;
+/// store.gather(&[0, 1, 0], &mut [0.0f32; 3])?;
+/// assert_eq!(store.stats()?.host_hits, 3);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct StoreStats {
+    /// Bytes of rows in shared memory.
+    pub shared_bytes: usize,
+    /// Bytes of rows in mapped files.
+    pub file_bytes: usize,
+    /// Bytes of rows in the caller's memory.
+    pub borrowed_bytes: usize,
+    /// Bytes of the id map.
+    pub id_map_bytes: usize,
+    /// Rows served into host memory.
+    pub host_hits: u64,
+    /// Bytes of rows on GPUs, over all device groups.
+    pub gpu_bytes: usize,
+    /// Bytes of host rows that a GPU reads in place.
+    pub pinned_bytes: usize,
+    /// Bytes of host rows that could not be pinned, and reach a GPU by staged copies.
+    pub staged_bytes: usize,
+    /// Rows that a GPU found in its own memory. Like the next three, it counts finished gathers.
+    pub gpu_hits: u64,
+    /// Rows that a GPU read from another.
+    pub peer_hits: u64,
+    /// Rows that a GPU read from pinned host memory.
+    pub pinned_hits: u64,
+    /// Rows that reached a GPU by staged copies.
+    pub staged_hits: u64,
+    /// Bytes of rows that host_bytes holds in memory.
+    pub cache_bytes: usize,
+    /// Rows that the host has read from those, for itself, for a GPU or for another rank.
+    pub cache_hits: u64,
+    /// Rows that it has read from a file instead, whether or not the kernel had that page in memory.
+    pub disk_hits: u64,
+    /// Bytes of rows that are on GPUs and not on the host. Only no_host_copy gives any.
+    pub gpu_only_bytes: usize,
 }
 
 impl Store {
     /// A store over the rows of `tensor`, without a copy unless their storage changes.
-    pub(crate) fn new(tensor: &Tensor, options: &StoreOptions) -> Result<Self> {
+    pub fn new(tensor: &Tensor, options: &StoreOptions) -> Result<Self> {
         let ids = options.ids(tensor.len())?;
         Self::place(&tensor.stored_as(options.storage, &|row| row)?, ids, &options.tiers)
     }
@@ -191,13 +254,13 @@ impl Store {
     }
 
     /// The same rows, by number. Compressed ones stay compressed.
-    pub(crate) fn tensor(&self) -> Tensor {
+    pub fn tensor(&self) -> Tensor {
         Tensor::selecting(self.shards.clone(), self.codec.clone(), self.selection.clone())
     }
 
     /// [`Tensor::select`] for a store. The rows keep their ids, and their copies in faster tiers.
-    pub(crate) fn select(&self, rows: &Array) -> Result<Self> {
-        let rows = selected_rows(rows, self.len())?;
+    pub fn select<'a>(&self, rows: impl Into<Array<'a>>) -> Result<Self> {
+        let rows = selected_rows(&rows.into().named("rows"), self.len())?;
         let ids = self.ids.as_ref().map(|ids| ids.select(&rows)).transpose()?;
         let selection = self.tensor().select_existing(&rows)?.selection.clone();
         let plain =
@@ -206,16 +269,17 @@ impl Store {
     }
 
     /// The fraction of the rows that each device group holds.
-    pub(crate) fn split_ratio(&self) -> f64 {
+    pub fn split_ratio(&self) -> f64 {
         self.placement.hot.as_ref().map_or(0.0, |hot| hot.rows as f64 / self.len().max(1) as f64)
     }
 
     /// The bytes of rows from files that it holds in shared memory.
-    pub(crate) fn host_bytes(&self) -> usize {
+    pub fn host_bytes(&self) -> usize {
         self.placement.cache.as_ref().map_or(0, |cache| cache.bytes().len())
     }
 
-    pub(crate) fn stats(&self) -> Result<StoreStats> {
+    /// Where the store's bytes are, and how many rows it has served in this process.
+    pub fn stats(&self) -> Result<StoreStats> {
         let on_live_gpu =
             |place: &Place| matches!(place, Place::Gpu(allocation) if allocation.is_alive());
         let gpu_only_bytes = bytes_in(&self.shards, on_live_gpu);
@@ -223,6 +287,8 @@ impl Store {
         // Without a host copy, the first device group's rows are among the store's own.
         let first_group = self.placement.hot.iter().flat_map(|hot| &hot.groups[0]);
         let counted_twice = first_group.map(|part| bytes_in(part, on_live_gpu)).sum::<usize>();
+        let gpus = self.gpu_views.stats()?;
+        let [gpu_hits, peer_hits, pinned_hits, staged_hits] = gpus.hits;
         Ok(StoreStats {
             // Rows that have been copied count both where they were and in shared memory.
             shared_bytes: bytes_in(self.shards.current(), |place| {
@@ -237,7 +303,12 @@ impl Store {
             disk_hits: self.hits.disk.load(Ordering::Relaxed),
             gpu_bytes: copies.sum::<usize>() + gpu_only_bytes.saturating_sub(counted_twice),
             gpu_only_bytes,
-            gpus: self.gpu_views.stats()?,
+            pinned_bytes: gpus.pinned_bytes,
+            staged_bytes: gpus.staged_bytes,
+            gpu_hits,
+            peer_hits,
+            pinned_hits,
+            staged_hits,
         })
     }
 }

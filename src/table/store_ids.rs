@@ -36,12 +36,12 @@ impl Table {
 
 impl Store {
     /// Whether an id is anything other than its row's number.
-    pub(crate) fn has_ids(&self) -> bool {
+    pub fn has_ids(&self) -> bool {
         self.ids.is_some()
     }
 
     /// The id of each row, if the ids are strings.
-    pub(crate) fn string_ids(&self) -> Option<Strings<'_>> {
+    pub fn string_ids(&self) -> Option<Strings<'_>> {
         let Some(Ids::Strings(ids)) = &self.ids else { return None };
         Some(ids.strings())
     }
@@ -52,25 +52,38 @@ impl Store {
     }
 
     /// Fills `rows` with the row of each id, or with -1 for one that the store does not hold.
-    pub(crate) fn find(&self, ids: &Input, rows: Output, stream: Stream) -> Result<()> {
+    pub fn find<'a>(
+        &self,
+        ids: impl Into<Input<'a>>,
+        rows: impl Into<Output<'a>>,
+        stream: Stream,
+    ) -> Result<()> {
         self.ensure_integer_ids()?;
-        let ids = ids.to_host(stream)?;
+        let ids = ids.into().named("ids").to_host(stream)?;
         let found = self.find_rows(&arrays::ids(ids.array())?)?;
-        let mut rows = rows.staged(stream)?;
+        let mut rows = rows.into().named("rows").staged(stream)?;
         rows.array().into_slice(ids.array().shape())?.copy_from_slice(&found);
         rows.deliver()
     }
 
-    /// [`Self::find`] for a store whose ids are strings.
-    pub(crate) fn find_strings(&self, ids: &Strings, rows: &mut [i64]) -> Result<()> {
+    /// [`find`](Self::find) for a store whose ids are strings. A gather from it takes these row
+    /// numbers.
+    pub fn find_strings(&self, ids: &Strings, rows: &mut [i64]) -> Result<()> {
         let Some(Ids::Strings(own)) = &self.ids else {
             return Err(error!(BadDtype, "ids are strings, but the store's ids are integers"));
         };
+        let count = ids.len();
+        ensure!(
+            rows.len() == count,
+            InvalidArgument,
+            "rows has room for {}, but there are {count} ids",
+            rows.len()
+        );
         own.find(ids, rows)
     }
 
     /// How many ids the store holds. Only `id2index` can make that differ from its count of rows.
-    pub(crate) fn id_count(&self) -> Result<usize> {
+    pub fn id_count(&self) -> Result<usize> {
         self.ensure_integer_ids()?;
         self.id_map().map_or(Ok(self.len()), IdMap::count)
     }
@@ -85,12 +98,12 @@ impl Store {
     }
 
     /// Every id that the store holds, in the order of their rows.
-    pub(crate) fn ids(&self) -> Result<Vec<i64>> {
+    pub fn ids(&self) -> Result<Vec<i64>> {
         Ok(self.listing()?.ids)
     }
 
     /// The row of each of [`Self::ids`].
-    pub(crate) fn rows_of_ids(&self) -> Result<Tensor> {
+    pub fn rows_of_ids(&self) -> Result<Tensor> {
         match self.id_map() {
             Some(id_map) if id_map.kind() != IdMapKind::Sparse => {
                 listed_rows(&self.tensor(), &id_map.listing()?)
@@ -101,7 +114,7 @@ impl Store {
 
     /// A store of the rows of `parts`, one after another. It keeps their ids, unless `options` has
     /// some, and their storage, if they share one.
-    pub(crate) fn concat(parts: &[&Self], options: &StoreOptions) -> Result<Self> {
+    pub fn concat(parts: &[&Self], options: &StoreOptions) -> Result<Self> {
         let source = |part: &&Self| match &part.placement.resident {
             Some(resident) => {
                 Tensor::selecting(resident.clone(), part.codec.clone(), part.selection.clone())
@@ -131,7 +144,7 @@ fn listed_rows(tensor: &Tensor, listing: &IdListing) -> Result<Tensor> {
 fn join_ids(parts: &[&Store], tensors: &mut [Tensor]) -> Result<Option<Ids>> {
     let Some(keyed) = parts.iter().position(|part| part.has_ids()) else { return Ok(None) };
     let are_strings = parts[keyed].string_ids().is_some();
-    for (i, part) in parts.iter().enumerate().filter(|(_, part)| part.len() > 0) {
+    for (i, part) in parts.iter().enumerate().filter(|(_, part)| !part.is_empty()) {
         ensure!(
             part.has_ids(),
             InvalidArgument,
@@ -150,7 +163,7 @@ fn join_ids(parts: &[&Store], tensors: &mut [Tensor]) -> Result<Option<Ids>> {
 
 fn join_integers(parts: &[&Store], tensors: &mut [Tensor]) -> Result<Ids> {
     let mut ids = Vec::new();
-    for (part, tensor) in parts.iter().zip(tensors).filter(|(part, _)| part.len() > 0) {
+    for (part, tensor) in parts.iter().zip(tensors).filter(|(part, _)| !part.is_empty()) {
         let listing = part.listing()?;
         *tensor = listed_rows(tensor, &listing)?;
         memory::reserve(&mut ids, listing.ids.len(), "the shards' ids")?;

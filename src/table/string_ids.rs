@@ -24,20 +24,56 @@ const GROUP: usize = 32;
 /// Ids that one task looks up.
 const TASK: usize = 4096;
 
-/// Strings in a caller's memory. String `i` is `text[starts[i]..ends[i]]`.
+/// A list of strings as ranges of one text, which is how Arrow holds them.
+///
+/// ```
+/// use rowfeed::{Store, StoreOptions, Strings, Tensor};
+///
+/// let offsets = [0, 3, 6];
+/// let mut options = StoreOptions::default();
+/// options.string_ids = Some(Strings::new(b"catdog", &offsets[..2], &offsets[1..])?);
+/// let store = Store::new(&Tensor::new(&[0.1f32, 0.2])?, &options)?;
+///
+/// let mut rows = [0];
+/// store.find_strings(&Strings::new(b"dog", &[0], &[3])?, &mut rows)?;
+/// assert_eq!(rows, [1]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy)]
-pub(crate) struct Strings<'a> {
+pub struct Strings<'a> {
     pub(crate) text: &'a [u8],
     pub(crate) starts: &'a [i64],
     pub(crate) ends: &'a [i64],
 }
 
 impl<'a> Strings<'a> {
-    pub(crate) fn len(&self) -> usize {
+    /// The strings of which number `i` is `text[starts[i]..ends[i]]`.
+    pub fn new(text: &'a [u8], starts: &'a [i64], ends: &'a [i64]) -> Result<Self> {
+        ensure!(
+            starts.len() == ends.len(),
+            InvalidArgument,
+            "there are {} starts, but {} ends",
+            starts.len(),
+            ends.len()
+        );
+        Ok(Self { text, starts, ends })
+    }
+
+    /// The number of strings.
+    pub fn len(&self) -> usize {
         self.starts.len()
     }
 
-    pub(super) fn get(&self, i: usize) -> Result<&'a [u8]> {
+    /// Whether there are no strings.
+    pub fn is_empty(&self) -> bool {
+        self.starts.is_empty()
+    }
+
+    /// The bytes of string `i`. Fails if its range is not inside the text.
+    ///
+    /// # Panics
+    /// If `i` is not below [`len`](Self::len).
+    pub fn get(&self, i: usize) -> Result<&'a [u8]> {
         let start = self.starts[i];
         let end = self.ends[i];
         self.text.get(start as usize..end as usize).ok_or_else(|| {

@@ -15,14 +15,27 @@ use super::shard::{Lender, Place, Shard};
 use super::shards::{Shards, ensure_extent_count, row_bytes};
 use crate::array::Array;
 use crate::cuda::array::Input;
-use crate::dtype::DType;
+use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure, error};
 use crate::host::log::fallback;
 use crate::host::shared::SharedMemory;
 
-/// An ordered list of shards that reads as one immutable table. A clone shares the rows.
-#[derive(Clone)]
-pub(crate) struct Tensor(pub(super) Arc<Table>);
+/// A table whose rows are looked up by their numbers. The rows may lie in any number of shards, in
+/// memory, in files or on GPUs. A clone shares them.
+///
+/// ```
+/// use rowfeed::{Array, Tensor};
+///
+/// let first = Tensor::new(Array::from(&[0u8, 1, 2, 3]).reshape(&[2, 2])?)?;
+/// let second = Tensor::from_owner(vec![4u8, 5], &[1, 2])?;
+/// let all = Tensor::concat(&[&first, &second])?;
+/// let mut out = [0u8; 4];
+/// all.gather(&[2, 0], &mut out)?;
+/// assert_eq!(out, [4, 5, 0, 1]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Tensor(pub(super) Arc<Table>);
 
 impl Deref for Tensor {
     type Target = Table;
@@ -52,8 +65,18 @@ impl Tensor {
     }
 
     /// A copy of `rows`, from the host or a GPU, in shared memory.
-    pub(crate) fn new(rows: &Input) -> Result<Self> {
-        Self::copy(rows.settled_on_host()?.array())
+    pub fn new<'a>(rows: impl Into<Input<'a>>) -> Result<Self> {
+        Self::copy(rows.into().named("rows").settled_on_host()?.array())
+    }
+
+    /// A table over the row-major values that `owner` holds, without a copy. It keeps the owner,
+    /// such as a `Vec` or an `Arc<[T]>`, for as long as anything reads the rows.
+    pub fn from_owner<T: Element>(
+        owner: impl AsRef<[T]> + Send + Sync + 'static,
+        shape: &[usize],
+    ) -> Result<Self> {
+        let shard = Shard::owning(owner, shape, row_bytes(T::DTYPE, shape)?)?;
+        Shards::new(T::DTYPE, &shape[1..], vec![shard]).map(Self::from)
     }
 
     /// [`Self::new`] for rows on the host.
@@ -87,7 +110,8 @@ impl Tensor {
 
     /// A table of `dim` columns over `values`.
     pub(crate) fn from_vec(values: Vec<f32>, dim: usize) -> Result<Self> {
-        Shards::new(DType::F32, &[dim], vec![Shard::owning(values, dim)]).map(Self::from)
+        let rows = values.len() / dim;
+        Self::from_owner(values, &[rows, dim])
     }
 
     /// The rows of extents of a file or of shared memory, in place. There is at least one, and all
@@ -103,16 +127,16 @@ impl Tensor {
 
     /// The rows of `parts`, one after another. Only compressed ones are copied, and only if the
     /// parts differ in their storage.
-    pub(crate) fn concat(parts: &[&Self]) -> Result<Self> {
+    pub fn concat(parts: &[&Self]) -> Result<Self> {
         Self::concat_named(parts, |i| format!("shards[{i}]"))
     }
 
     /// [`Self::concat`], whose errors call part `i` by `name(i)`.
     pub(crate) fn concat_named(parts: &[&Self], name: impl Fn(usize) -> String) -> Result<Self> {
         let model = parts[ensure_alike(parts, &name)?];
-        let filled = || parts.iter().filter(|part| part.len() > 0);
+        let filled = || parts.iter().filter(|part| !part.is_empty());
         ensure_extent_count(filled().map(|part| part.shards.list().len()).sum())?;
-        let stays_compressed = model.len() > 0 && filled().all(|part| part.codec == model.codec);
+        let stays_compressed = !model.is_empty() && filled().all(|part| part.codec == model.codec);
         let codec = model.codec.clone().filter(|_| stays_compressed);
         let stored =
             |&part: &&Self| if codec.is_some() { Ok(part.clone()) } else { part.decoded() };
@@ -126,7 +150,7 @@ impl Tensor {
     }
 
     /// Consecutive rows, without a copy.
-    pub(crate) fn slice(&self, Range { start, end }: Range<i64>) -> Result<Self> {
+    pub fn slice(&self, Range { start, end }: Range<i64>) -> Result<Self> {
         let len = self.len();
         ensure!(
             0 <= start && start <= end && end as usize <= len,
@@ -142,8 +166,8 @@ impl Tensor {
     }
 
     /// Some of the rows, without a copy. `rows` has their numbers, or a bool for each row.
-    pub(crate) fn select(&self, rows: &Array) -> Result<Self> {
-        self.select_existing(&selected_rows(rows, self.len())?)
+    pub fn select<'a>(&self, rows: impl Into<Array<'a>>) -> Result<Self> {
+        self.select_existing(&selected_rows(&rows.into().named("rows"), self.len())?)
     }
 
     pub(super) fn select_existing(&self, rows: &[i64]) -> Result<Self> {
@@ -152,8 +176,8 @@ impl Tensor {
         Ok(Self::selecting(self.shards.clone(), self.codec.clone(), Some(selection)))
     }
 
-    /// A decoded copy on a GPU.
-    pub(crate) fn to_device(&self, ordinal: i32) -> Result<Self> {
+    /// A decoded copy on the GPU with that ordinal.
+    pub fn to_device(&self, ordinal: i32) -> Result<Self> {
         let shard_row = |row| self.shard_row(row);
         self.shards.select_on_gpu(self.codec(), ordinal, self.len(), &shard_row).map(Self::from)
     }
@@ -189,13 +213,13 @@ fn joined_selection(parts: &[Tensor]) -> Result<Option<Selection>> {
 /// Fails unless the parts that have rows agree in dtype and shape. Returns the first of them.
 fn ensure_alike(parts: &[&Tensor], name: &dyn Fn(usize) -> String) -> Result<usize> {
     // An empty shard has whatever dtype and shape its writer had to hand, as in `np.array([])`.
-    let model = (parts.iter().position(|part| part.len() > 0))
+    let model = (parts.iter().position(|part| !part.is_empty()))
         .or_else(|| parts.iter().position(|part| !matches!(part.shape(), [0] | [0, 0])))
         .unwrap_or(0);
     let first = parts.get(model).ok_or_else(|| {
         error!(InvalidArgument, "there are no shards; an empty table needs one with no rows")
     })?;
-    for (i, part) in parts.iter().enumerate().filter(|(_, part)| part.len() > 0) {
+    for (i, part) in parts.iter().enumerate().filter(|(_, part)| !part.is_empty()) {
         ensure!(
             part.dtype() == first.dtype(),
             BadDtype,

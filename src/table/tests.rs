@@ -35,7 +35,7 @@ fn gather(table: &Table, ids: &[i64]) -> Result<Vec<u8>> {
     let shape = [&[ids.len()], table.row_shape()].concat();
     let target = ArrayMut::from_bytes(&mut out, table.dtype(), &shape)?;
     let ids = Input::Host(Array::from_slice("ids", ids, &[ids.len()]));
-    table.gather(&ids, &GatherOptions::default(), Output::Host(target), Stream::LEGACY)?;
+    table.lookup(&ids, &GatherOptions::default(), Output::Host(target), Stream::LEGACY)?;
     Ok(out)
 }
 
@@ -46,19 +46,8 @@ fn block(table: &Table, rows: Range<usize>) -> Vec<u8> {
 
 fn serialized(table: &Table) -> Vec<u8> {
     let mut bytes = Vec::new();
-    let mut write = |piece: &[u8]| {
-        bytes.extend_from_slice(piece);
-        Ok(())
-    };
-    table.serialize(&mut write).unwrap();
+    table.serialize(&mut bytes).unwrap();
     bytes
-}
-
-fn reader(mut bytes: &[u8]) -> impl FnMut(&mut [u8]) -> Result<()> {
-    move |out| {
-        out.copy_from_slice(bytes.split_off(..out.len()).unwrap());
-        Ok(())
-    }
 }
 
 fn with_checksum(mut handle: Vec<u8>) -> Vec<u8> {
@@ -109,7 +98,7 @@ proptest! {
         let rows = tensor.len();
         let ids = Vec::from_iter(picks.iter().filter(|_| rows > 0).map(|pick| pick.index(rows)));
         let expected = Vec::from_iter(ids.iter().flat_map(|&id| bytes_of(id..id + 1, width)));
-        let imported = Tensor::import(&tensor.export().unwrap(), &[]).unwrap();
+        let imported = Tensor::import(&tensor.export().unwrap()).unwrap();
         for tensor in [&tensor, &imported] {
             prop_assert_eq!(&gather(tensor, bytemuck::cast_slice(&ids)).unwrap(), &expected);
             let middle = rows / 3..rows - rows / 4;
@@ -148,7 +137,7 @@ proptest! {
         let format = store.format(&GatherOptions::default()).unwrap();
         store.merge(&sources, &slots, &format, RowsMut::packed(&mut merged, 2)).unwrap();
         prop_assert_eq!(merged, [bytes_of(rows - 1..rows, row_bytes), bytes_of(0..1, row_bytes)].concat());
-        let revived = Store::deserialize(&mut reader(&serialized(&store))).unwrap();
+        let revived = Store::deserialize(serialized(&store).as_slice()).unwrap();
         prop_assert_eq!(&block(&revived, 0..rows), &plain);
         prop_assert_eq!(store.stats().unwrap().shared_bytes, 0);
 
@@ -166,7 +155,7 @@ proptest! {
         let tensor = sharded(&[3, 200, 5], 40);
         let mut handle = tensor.export().unwrap();
         *position.get_mut(&mut handle) = byte;
-        match Tensor::import(&with_checksum(handle), &[]) {
+        match Tensor::import(&with_checksum(handle)) {
             Ok(imported) => {
                 let read = block(&imported, 0..imported.len()).len();
                 prop_assert_eq!(read, imported.len() * imported.row_bytes());
@@ -180,7 +169,7 @@ proptest! {
 fn a_handle_of_a_later_version_says_so() {
     let mut handle = sharded(&[1], 1).export().unwrap();
     handle[3] = 3;
-    let error = Tensor::import(&with_checksum(handle), &[]).err().unwrap();
+    let error = Tensor::import(&with_checksum(handle)).err().unwrap();
     assert!(error.message.contains("version 3"), "{error}");
 }
 
@@ -193,8 +182,8 @@ fn a_compressed_stores_tensor_gives_its_rows_and_stays_compressed() {
         let halves = [tensor.slice(0..13).unwrap(), tensor.slice(13..40).unwrap()];
         let forms = [
             Tensor::concat(&[&halves[0], &halves[1]]).unwrap(),
-            Tensor::import(&tensor.export().unwrap(), &[]).unwrap(),
-            Tensor::deserialize(&mut reader(&serialized(&tensor))).unwrap(),
+            Tensor::import(&tensor.export().unwrap()).unwrap(),
+            Tensor::deserialize(serialized(&tensor).as_slice()).unwrap(),
             tensor.select_existing(&Vec::from_iter(0..40)).unwrap(),
         ];
         for form in forms {
@@ -255,8 +244,8 @@ fn each_kind_of_id_map_finds_its_rows_and_names_a_bad_id() {
     ];
     for (options, ids, message) in cases {
         let made = Store::new(&tensor, &options).unwrap();
-        let imported = Store::import(&made.export().unwrap(), &[]).unwrap();
-        let revived = Store::deserialize(&mut reader(&serialized(&made))).unwrap();
+        let imported = Store::import(&made.export().unwrap()).unwrap();
+        let revived = Store::deserialize(serialized(&made).as_slice()).unwrap();
         for store in [made, imported, revived] {
             assert_eq!(store.ids().unwrap(), ids);
             assert_eq!(gather(&store, &ids).unwrap(), bytes_of(0..4, 1));

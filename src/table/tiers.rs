@@ -35,18 +35,45 @@ fn local_rank() -> Option<i32> {
 }
 
 /// Which rows of a store go to which GPUs, and which rows of its files are held in memory.
+///
+/// ```
+/// use rowfeed::{DType, Store, StoreOptions, TableWriter, Tensor};
+///
+/// let folder = tempfile::tempdir()?;
+/// let path = folder.path().join("rows.npy");
+/// let mut writer = TableWriter::new(&path, DType::F32, &[], None)?;
+/// writer.append(&Tensor::new(&[0.1f32, 0.2, 0.3])?)?;
+/// writer.finish(None)?;
+///
+/// // Memory holds one row of the file: the hottest.
+/// let mut options = StoreOptions::default();
+/// options.tiers.host_bytes = 4;
+/// options.tiers.hotness = Some((&[0, 9, 0]).into());
+/// let store = Store::open(&path, None, &options)?;
+/// store.gather(&[1], &mut [0.0f32])?;
+/// assert_eq!(store.stats()?.cache_hits, 1);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Default)]
-pub(crate) struct Tiers<'a> {
-    pub(crate) split_ratio: f64,
-    pub(crate) gpu_bytes: usize,
-    pub(crate) host_bytes: usize,
-    /// A score for each row; higher is hotter.
-    pub(crate) hotness: Option<Array<'a>>,
-    /// Empty to find them from peer access, or under a launcher to use this rank's GPU.
-    pub(crate) groups: Vec<Vec<i32>>,
-    pub(crate) device: Option<i32>,
+#[non_exhaustive]
+pub struct Tiers<'a> {
+    /// The fraction of the rows that each device group holds. Above 1 means all.
+    pub split_ratio: f64,
+    /// In place of `split_ratio`, the bytes of rows that each device group holds.
+    pub gpu_bytes: usize,
+    /// The bytes of rows from the store's files that it holds in shared memory.
+    pub host_bytes: usize,
+    /// A score for each row. The rows with the highest get the copies. By default the first rows
+    /// do.
+    pub hotness: Option<Array<'a>>,
+    /// The ordinals of each group's GPUs. Leave it empty to group them by peer access, or under a
+    /// launcher to use this rank's GPU.
+    pub device_groups: Vec<Vec<i32>>,
+    /// A GPU to prepare now. Of the groups found by peer access, only the one with this GPU is
+    /// used.
+    pub device: Option<i32>,
     /// Whether rows that are on GPUs are left off the host.
-    pub(crate) no_host_copy: bool,
+    pub no_host_copy: bool,
 }
 
 impl Tiers<'_> {
@@ -72,7 +99,7 @@ impl Tiers<'_> {
     }
 
     fn groups(&self) -> Result<Vec<Vec<i32>>> {
-        if self.groups.is_empty() {
+        if self.device_groups.is_empty() {
             // Each rank makes a store of its own, and would otherwise fill the others' GPUs too.
             if let Some(rank) = local_rank() {
                 let own = self.device.unwrap_or(rank % cuda::device::count()?.max(1));
@@ -83,7 +110,7 @@ impl Tiers<'_> {
             return Ok(groups);
         }
         let mut seen = Vec::new();
-        for (i, group) in self.groups.iter().enumerate() {
+        for (i, group) in self.device_groups.iter().enumerate() {
             ensure!(!group.is_empty(), InvalidArgument, "device group {i} is empty");
             for &ordinal in group {
                 ensure!(
@@ -94,7 +121,7 @@ impl Tiers<'_> {
                 seen.push(Gpu::get(ordinal)?.ordinal);
             }
         }
-        Ok(self.groups.clone())
+        Ok(self.device_groups.clone())
     }
 
     /// Copies the hottest rows of the table's files to shared memory, if there are to be any.
@@ -137,7 +164,8 @@ impl Tiers<'_> {
             .transpose()?;
         // A GPU that is asked for must be there, even if no row would go to it.
         let asked = self.split_ratio > 0.0 || self.gpu_bytes > 0;
-        let groups = if asked || !self.groups.is_empty() { self.groups()? } else { Vec::new() };
+        let groups =
+            if asked || !self.device_groups.is_empty() { self.groups()? } else { Vec::new() };
         if rows == 0 {
             return Ok(None);
         }

@@ -11,7 +11,7 @@ use crate::table::Tensor;
 fn open(file: &[u8], extents: &[(i64, Option<i64>, i64)]) -> Result<Tensor> {
     let raw = |&(offset, rows, stride)| RawExtent { offset, rows, stride };
     let extents = Vec::from_iter(extents.iter().map(raw));
-    Tensor::open_extents(&TempFolder::new().put("dump", file), DType::U8, &[2], &extents)
+    Tensor::open_extents(TempFolder::new().put("dump", file), DType::U8, &[2], &extents)
 }
 
 #[test]

@@ -7,7 +7,7 @@ use crate::fuzz::{TempFolder, assert_fails, fixture};
 use crate::table::{Store, StoreOptions, Tensor};
 
 fn open(name: &str, bytes: &[u8]) -> Result<Tensor> {
-    Tensor::open(&TempFolder::new().put(name, bytes), None)
+    Tensor::open(TempFolder::new().put(name, bytes), None)
 }
 
 /// Each row follows the number of its values, which have `size` bytes.
@@ -186,7 +186,7 @@ fn stores_of_format_version_1_open() {
     let maps = [("plain", [0, 1, 2]), ("dense", [2, 4, 1]), ("sparse", [1 << 62, -5, 11])];
     for (kind, ids) in maps {
         let path = format!("tests/data/store_v1_{kind}.safetensors");
-        let store = Store::open(path.as_ref(), None, &StoreOptions::default()).unwrap();
+        let store = Store::open(path, None, &StoreOptions::default()).unwrap();
         assert_eq!(store.find_rows(&ids).unwrap(), [0, 1, 2]);
         assert_eq!(all_bytes(&store), bytemuck::cast_slice::<_, u8>(&rows));
     }

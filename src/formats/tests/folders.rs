@@ -17,7 +17,7 @@ fn folder_of(names: &[impl AsRef<str>]) -> TempFolder {
 
 /// The shards that the pattern picks, in order. An empty pattern stands for the folder itself.
 fn order(folder: &TempFolder, pattern: &str) -> Result<Vec<usize>> {
-    let tensor = Tensor::open(&folder.path().join(pattern), None)?;
+    let tensor = Tensor::open(folder.path().join(pattern), None)?;
     Ok(all_f32(&tensor).into_iter().step_by(6).map(|value| value as usize).collect())
 }
 
@@ -136,7 +136,7 @@ fn a_table_saved_among_its_shards_does_not_double_them() {
             let folder = folder_of(&Vec::from_iter((0..count).map(|i| format!("part{i}.npy"))));
             let options = StoreOptions { storage, ..Default::default() };
             let store = Store::open(folder.path(), None, &options).unwrap();
-            store.save(&folder.path().join("store.safetensors")).unwrap();
+            store.save(folder.path().join("store.safetensors")).unwrap();
             assert_fails(order(&folder, ""), Kind::InvalidArgument, &["the other shards joined"]);
             assert_eq!(order(&folder, "part*").unwrap(), Vec::from_iter(0..count));
         }
@@ -186,7 +186,7 @@ fn a_shard_does_not_lose_its_id_map_in_silence() {
         let ids = Some(Array::from_slice("ids", &ids, &[1]));
         let options = StoreOptions { ids, ..Default::default() };
         let store = Store::new(&tensor_f32(&[id as f32; 2]), &options).unwrap();
-        store.save(&folder.path().join(format!("{id}.safetensors"))).unwrap();
+        store.save(folder.path().join(format!("{id}.safetensors"))).unwrap();
     }
     let open_store = || Store::open(folder.path(), None, &StoreOptions::default());
     assert_eq!(open_store().unwrap().find_rows(&[100, 5]).unwrap(), [1, 0]);
@@ -202,7 +202,7 @@ fn a_compressed_store_is_a_shard_of_decoded_rows() {
     let folder = TempFolder::new();
     let options = StoreOptions { storage: Some(Storage::Int8), ..Default::default() };
     let store = Store::new(&tensor_f32(&[0.3, -1.7]), &options).unwrap();
-    store.save(&folder.path().join("0.safetensors")).unwrap();
+    store.save(folder.path().join("0.safetensors")).unwrap();
     folder.put("1.npy", &npy_f32(&[0.1, 0.2]));
     let joined = Tensor::open(folder.path(), None).unwrap();
     assert_eq!(all_f32(&joined), [all_f32(&store), vec![0.1, 0.2]].concat());

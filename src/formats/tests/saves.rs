@@ -20,7 +20,7 @@ fn reversed() -> Option<Array<'static>> {
 fn a_name_whose_format_would_lose_something_is_refused() {
     let folder = TempFolder::new();
     let refused = |name: &str, store: Store, kind, cause| {
-        let outcome = store.save(&folder.path().join(name));
+        let outcome = store.save(folder.path().join(name));
         assert_fails(outcome, kind, &["cannot save to", name, cause, ".safetensors"]);
         assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
     };

@@ -24,12 +24,40 @@ pub(super) const WORD: usize = size_of::<i64>();
 const DESCRIPTOR: usize = 2 * WORD;
 const MAY_BE_ABSENT: i64 = 1 << 32;
 
-/// One table's share of an exchange. Its output overlaps no other array of the exchange.
-pub(crate) struct ExchangeLookup<'a> {
-    pub(crate) name: &'a str,
-    pub(crate) ids: Input<'a>,
-    pub(crate) options: GatherOptions,
-    pub(crate) out: Output<'a>,
+/// One table's part of a [`Partitioned::exchange`](crate::Partitioned::exchange).
+///
+/// ```
+/// # use rowfeed::{Book, Comm, Partitioned, PartitionedOptions, PartitionedTable};
+/// # use rowfeed::{Store, StoreOptions, Tensor};
+/// # let rows = Store::new(&Tensor::new(&[10, 11, 12])?, &StoreOptions::default())?;
+/// # let table = PartitionedTable::new("x", rows, Book::new_ranges(&[0, 3])?);
+/// # let parts = Partitioned::new(vec![table], &Comm::alone(), PartitionedOptions::default())?;
+/// use rowfeed::{ExchangeLookup, Stream};
+///
+/// let mut out = [0; 2];
+/// parts.exchange(vec![ExchangeLookup::new("x", &[2, 0], &mut out)], Stream::default())?;
+/// assert_eq!(out, [12, 10]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[non_exhaustive]
+pub struct ExchangeLookup<'a> {
+    /// The table's name.
+    pub name: &'a str,
+    /// The ids whose rows this rank wants.
+    pub ids: Input<'a>,
+    /// The dtype of the rows, and what an absent id gives.
+    pub options: GatherOptions,
+    /// Gets the rows. It overlaps no other array of the exchange.
+    pub out: Output<'a>,
+}
+
+impl<'a> ExchangeLookup<'a> {
+    /// A lookup with the default options.
+    pub fn new(name: &'a str, ids: impl Into<Input<'a>>, out: impl Into<Output<'a>>) -> Self {
+        let ids = ids.into().named("ids");
+        let out = out.into().named("out");
+        Self { name, ids, options: GatherOptions::default(), out }
+    }
 }
 
 /// What one rank asks another for, in one table.

@@ -19,7 +19,7 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 use self::gpu::{GpuBooks, GpuMessages, GpuQueue, RoutedExchange};
-pub(crate) use self::messages::ExchangeLookup;
+pub use self::messages::ExchangeLookup;
 use self::planned::PlannedExchange;
 use self::requests::{ExchangeHeaders, IncomingBuffers, RESERVED_BYTES};
 use super::catalog::Catalog;

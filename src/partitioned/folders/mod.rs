@@ -17,10 +17,10 @@ use std::path::{Path, PathBuf};
 use crc32fast::Hasher;
 
 use self::manifest::{ManifestTable, PartitionManifest};
-pub(crate) use self::rows::WholeTable;
+pub use self::rows::SplitTable;
 use self::rows::{PartitionRows, RowsById};
 use self::staging::StagingFolder;
-use super::book::Book;
+use super::book::{Book, BookForm};
 use super::names::{canonical, ensure_distinct};
 use super::table::PartitionedTable;
 use crate::array::Array;
@@ -54,7 +54,7 @@ fn add_to_checksum(checksum: &mut Hasher, bytes: &[u8]) -> Result<()> {
 
 /// Writes one partition's files of the table at `position`.
 fn write_table(
-    table: &WholeTable,
+    table: &SplitTable,
     picked: &PartitionRows,
     folder: &Path,
     position: usize,
@@ -78,19 +78,19 @@ fn write_table(
     let ids = StoredIds::Ids(Tensor::copy(&Array::from_slice("ids", &picked.ids, &[count]))?);
     formats::save(&file_of(folder, "table", position), &rows, Some(&ids))?;
     let path = file_of(folder, "book", position);
-    match table.book {
-        Book::Ranges(_) | Book::Hashed(_) => Ok(()),
-        Book::Owners(owners) => formats::save(&path, owners, None),
-        Book::Sparse(owners) => formats::save(&path, owners, owners.stored_ids()?.as_ref()),
+    match &table.book.0 {
+        BookForm::Ranges(_) | BookForm::Hashed(_) => Ok(()),
+        BookForm::Owners(owners) => formats::save(&path, owners, None),
+        BookForm::Sparse(owners) => formats::save(&path, owners, owners.stored_ids()?.as_ref()),
     }
 }
 
-fn manifest_entry(table: &WholeTable) -> ManifestTable {
+fn manifest_entry(table: &SplitTable) -> ManifestTable {
     ManifestTable {
         name: canonical(table.name).into(),
         bounds: table.book.bounds().map(Vec::from),
-        buckets: match table.book {
-            Book::Hashed(buckets) => Some(buckets.to_vec()),
+        buckets: match &table.book.0 {
+            BookForm::Hashed(buckets) => Some(buckets.to_vec()),
             _ => None,
         },
     }
@@ -115,7 +115,7 @@ fn load_book(entry: &ManifestTable, folder: &Path, position: usize) -> Result<Bo
 
 /// Writes all the folders under `root`, or none. Each partition also gets the `cache_rows` hottest
 /// rows of the others, in each table that has a hotness.
-pub(crate) fn split(tables: &[WholeTable], cache_rows: usize, root: &Path) -> Result<()> {
+pub(crate) fn split(tables: &[SplitTable], cache_rows: usize, root: &Path) -> Result<()> {
     ensure_distinct(tables.iter().map(|table| table.name))?;
     ensure!(
         cache_rows == 0 || tables.iter().any(|table| table.hotness.is_some()),
@@ -123,7 +123,7 @@ pub(crate) fn split(tables: &[WholeTable], cache_rows: usize, root: &Path) -> Re
         "cache_rows is {cache_rows}, but no table has a hotness by which to choose them"
     );
     let about =
-        |table: &WholeTable, error: Error| error.about(format_args!("table '{}'", table.name));
+        |table: &SplitTable, error: Error| error.about(format_args!("table '{}'", table.name));
     let mut partitions = 1;
     let mut sorted = Vec::new();
     for table in tables {

@@ -12,17 +12,41 @@ use crate::table::{Storage, Tensor};
 /// Rows that are handled between two looks for an interrupt.
 const BLOCK: usize = 1 << 17;
 
-/// A table to split.
-pub(crate) struct WholeTable<'a> {
-    pub(crate) name: &'a str,
-    pub(crate) rows: &'a Tensor,
+/// A whole table, for [`Partitioned::split`](crate::Partitioned::split).
+///
+/// ```
+/// use rowfeed::{Book, Partitioned, SplitTable, Tensor};
+///
+/// let rows = Tensor::new(&[10, 11, 12])?;
+/// let book = Book::new(&[1, 0, 1])?;
+/// let folder = tempfile::tempdir()?;
+/// let path = folder.path().join("parts");
+/// Partitioned::split(&[SplitTable::new("x", &rows, &book)], 0, &path)?;
+/// assert!(path.join("part-1").is_dir());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[non_exhaustive]
+pub struct SplitTable<'a> {
+    /// The table's name.
+    pub name: &'a str,
+    /// All of its rows.
+    pub rows: &'a Tensor,
     /// The id of each row. Without them, an id is a row number.
-    pub(crate) ids: Option<Array<'a>>,
-    pub(crate) book: &'a Book,
+    pub ids: Option<Array<'a>>,
+    /// Says which partition owns each id.
+    pub book: &'a Book,
     /// A score for each id from 0, or with a hashed or sparse book for each row. Or a row of such
     /// scores for each partition.
-    pub(crate) hotness: Option<Array<'a>>,
-    pub(crate) storage: Option<Storage>,
+    pub hotness: Option<Array<'a>>,
+    /// With one, the partitions' rows are compressed.
+    pub storage: Option<Storage>,
+}
+
+impl<'a> SplitTable<'a> {
+    /// A table whose ids are its row numbers, and which has no hotness.
+    pub fn new(name: &'a str, rows: &'a Tensor, book: &'a Book) -> Self {
+        Self { name, rows, ids: None, book, hotness: None, storage: None }
+    }
 }
 
 /// The rows of one partition, in the order in which it holds them.
@@ -34,7 +58,7 @@ pub(super) struct PartitionRows {
 
 /// A table's rows in the order of their ids. A row's place in that order is its position.
 pub(super) struct RowsById<'a> {
-    pub(super) table: &'a WholeTable<'a>,
+    pub(super) table: &'a SplitTable<'a>,
     /// The [`key_of`] the id, and the row, at each position, unless all three are the same.
     order: Option<Vec<Keyed>>,
 }
@@ -61,7 +85,7 @@ fn ensure_covered(book: &Book, ids: &[i64]) -> Result<()> {
 }
 
 impl<'a> RowsById<'a> {
-    pub(super) fn new(table: &'a WholeTable<'a>) -> Result<Self> {
+    pub(super) fn new(table: &'a SplitTable<'a>) -> Result<Self> {
         let rows = table.rows.len();
         let Some(ids) = &table.ids else {
             match table.book.ids_from_zero() {
@@ -137,7 +161,7 @@ impl<'a> RowsById<'a> {
         partitions: usize,
         cache_rows: usize,
     ) -> Result<PartitionRows> {
-        let WholeTable { rows, book, hotness, .. } = self.table;
+        let SplitTable { rows, book, hotness, .. } = self.table;
         let scores = hotness.as_ref().map(|hotness| self.scores(hotness, partition, partitions));
         let scores = scores.transpose()?;
         let mut owned = Vec::new();

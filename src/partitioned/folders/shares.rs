@@ -10,7 +10,6 @@ use std::path::Path;
 
 use super::manifest::PartitionManifest;
 use super::{PartitionFolder, folder_of, load};
-use crate::array::Array;
 use crate::error::{Result, ensure, error};
 use crate::host::{descriptor, memory};
 use crate::partitioned::table::PartitionedTable;
@@ -102,5 +101,5 @@ fn without_repeats(
     if kept.len() == ids.len() {
         return Ok(table.store.clone());
     }
-    table.store.select(&Array::from_slice("rows", &kept, &[kept.len()]))
+    table.store.select(&kept)
 }

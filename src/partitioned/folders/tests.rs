@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::{WholeTable, load, split};
+use super::{SplitTable, load, split};
 use crate::array::Array;
 use crate::cuda::array::Input;
 use crate::dtype::Element;
@@ -22,8 +22,8 @@ fn tensor<T: Element>(values: &[T], shape: &[usize]) -> Tensor {
     Tensor::copy(&Array::from_slice("rows", values, shape)).unwrap()
 }
 
-fn whole<'a>(name: &'a str, rows: &'a Tensor, book: &'a Book) -> WholeTable<'a> {
-    WholeTable { name, rows, ids: None, book, hotness: None, storage: None }
+fn whole<'a>(name: &'a str, rows: &'a Tensor, book: &'a Book) -> SplitTable<'a> {
+    SplitTable { name, rows, ids: None, book, hotness: None, storage: None }
 }
 
 /// The stored bytes of these ids.
@@ -45,7 +45,7 @@ fn split_as_the_fixture(root: &Path) {
     let hotness = Some(Array::from_slice("hotness", &[0i64, 1, 2, 3, 4, 5], &[6]));
     let cites = tensor(&[0i16, 1, 2, 3, 4], &[5]);
     let ranges = Book::new_ranges(&[0, 2, 5]).unwrap();
-    let tables = [WholeTable { hotness, ..whole("x", &x, &owners) }, whole(CITES, &cites, &ranges)];
+    let tables = [SplitTable { hotness, ..whole("x", &x, &owners) }, whole(CITES, &cites, &ranges)];
     split(&tables, 1, root).unwrap();
 }
 
@@ -55,8 +55,8 @@ fn split_sparse_ids(root: &Path) {
     let rows = tensor(&[10u8, 11, 12, 13], &[4]);
     let hashed = Book::new_hashed(2).unwrap();
     let owners = Input::Host(Array::from_slice("book", &[1i8, 0, 1, 0], &[4]));
-    let listed = Book::new_sparse(&Input::Host(ids.clone()), &owners).unwrap();
-    let with_ids = |name, book| WholeTable { ids: Some(ids.clone()), ..whole(name, &rows, book) };
+    let listed = Book::new_sparse(Input::Host(ids.clone()), &owners).unwrap();
+    let with_ids = |name, book| SplitTable { ids: Some(ids.clone()), ..whole(name, &rows, book) };
     split(&[with_ids("hashed", &hashed), with_ids("listed", &listed)], 0, root).unwrap();
 }
 
@@ -137,7 +137,7 @@ fn a_partition_has_its_own_rows_by_id_and_then_the_hottest_of_the_others() {
             let root = tempfile::tempdir().unwrap();
             let hotness = Some(Array::from_slice("hotness", scores, shape));
             let tables =
-                [WholeTable { hotness, ..whole("x", &rows, &book) }, whole("y", &rows, &book)];
+                [SplitTable { hotness, ..whole("x", &rows, &book) }, whole("y", &rows, &book)];
             split(&tables, cache_rows, root.path()).unwrap();
             for (partition, scores) in scores.chunks(60).cycle().take(3).enumerate() {
                 let (owned, mut others): (Vec<i64>, Vec<i64>) =
@@ -160,17 +160,17 @@ fn a_failed_split_leaves_nothing() {
     let root = tempfile::tempdir().unwrap();
     let rows = tensor(&[5u8, 6], &[2]);
     let book = book_of(&[0, 1]);
-    let refused = |tables: &[WholeTable], cache_rows, cause| {
+    let refused = |tables: &[SplitTable], cache_rows, cause| {
         for path in [&root.path().join("new"), root.path()] {
             assert_fails(split(tables, cache_rows, path), Kind::InvalidArgument, &[cause]);
             assert!(names_in(root.path()).is_empty());
         }
     };
-    let with_hotness = |scores: &'static [f32]| WholeTable {
+    let with_hotness = |scores: &'static [f32]| SplitTable {
         hotness: Some(Array::from_slice("hotness", scores, &[scores.len()])),
         ..whole("x", &rows, &book)
     };
-    let with_ids = |ids: &'static [i64]| WholeTable {
+    let with_ids = |ids: &'static [i64]| SplitTable {
         ids: Some(Array::from_slice("ids", ids, &[ids.len()])),
         ..whole("x", &rows, &book)
     };
@@ -215,7 +215,7 @@ fn a_partition_may_be_empty() {
     let root = tempfile::tempdir().unwrap();
     split_bytes(&[0, 1, 2, 3], &Book::new_ranges(&[0, 0, 4]).unwrap(), root.path());
     on_ranks(2, |comm| {
-        let parts = Partitioned::open(comm, Ok((root.path(), NETWORK))).unwrap();
+        let parts = Partitioned::open_or_decline(comm, Ok((root.path(), NETWORK))).unwrap();
         assert_eq!(exchange(&parts, &[3, 0]).unwrap(), [3, 0]);
     });
 }
@@ -245,7 +245,9 @@ fn folders_of_different_splits_do_not_connect_but_those_of_equal_ones_do() {
         [fixture(1), at("other v1")],
     ];
     on_ranks(2, |comm| {
-        let open = |pair: &[PathBuf; 2]| Partitioned::open(comm, Ok((&pair[comm.rank()], NETWORK)));
+        let open = |pair: &[PathBuf; 2]| {
+            Partitioned::open_or_decline(comm, Ok((&pair[comm.rank()], NETWORK)))
+        };
         for pair in &pairs {
             assert_fails(open(pair), Kind::InvalidArgument, &["ranks 0 and 1", "different splits"]);
         }

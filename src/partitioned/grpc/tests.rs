@@ -15,7 +15,7 @@ use super::protocol::{CHUNK_BYTES, MAX_IDS, MAX_STREAMS, STREAM_WINDOW, TOKEN_KE
 use crate::comm::{Alone, Communicator};
 use crate::error::error;
 use crate::partitioned::tests::{NETWORK, rows_of, table};
-use crate::partitioned::{ConnectOptions, Partitioned};
+use crate::partitioned::{Partitioned, PartitionedOptions};
 
 const WIDTH: usize = 4096;
 
@@ -27,10 +27,10 @@ struct Caller {
 
 impl Caller {
     fn new() -> Self {
-        let options = ConnectOptions { listen: Some("127.0.0.1:0"), ..NETWORK };
+        let options = PartitionedOptions { listen: Some("127.0.0.1:0"), ..NETWORK };
         let arguments = (vec![table("x", WIDTH, &[0, 1], &[0, 0])], options);
         let comm: Arc<dyn Communicator> = Arc::new(Alone);
-        let parts = Partitioned::new(&comm, Ok(arguments)).unwrap();
+        let parts = Partitioned::new_or_decline(&comm, Ok(arguments)).unwrap();
         let client = PeerClient::new(0, parts.info().address.as_ref().unwrap(), &parts.credentials);
         Self { client, token: parts.credentials.token_text(), parts }
     }
@@ -59,7 +59,7 @@ impl Caller {
     }
 
     fn served(&self) -> usize {
-        self.parts.counters().served.get() as usize
+        self.parts.catalog.counters.served.get() as usize
     }
 }
 

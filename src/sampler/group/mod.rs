@@ -23,8 +23,15 @@ use crate::array::Array;
 use crate::error::{Result, ensure};
 
 impl Sampler {
-    /// Samples and batches are numbered in 32 bits where they fit.
-    pub(crate) fn group(flags: &Array, own: GroupOptions, options: SamplerOptions) -> Result<Self> {
+    /// A sampler whose batches each come from one group. `flags[i]` is the group of sample `i`.
+    /// Each sample comes once in an epoch, apart from padding.
+    pub fn group<'a>(
+        flags: impl Into<Array<'a>>,
+        own: GroupOptions,
+        options: SamplerOptions,
+    ) -> Result<Self> {
+        let flags = &flags.into().named("flags");
+        // Samples and batches are numbered in 32 bits where they fit.
         let fits = |count| u32::try_from(count).is_ok();
         if fits(flags.len()) {
             let epochs = EpochLayout::<u32>::new(SampleGroups::new(flags)?, own, options)?;
@@ -35,8 +42,8 @@ impl Sampler {
         Self::wide_group(SampleGroups::new(flags)?, own, options)
     }
 
-    /// As if from `samples` equal flags.
-    pub(crate) fn group_of_count(
+    /// A group sampler with all `samples` in one group. It takes no memory for a sample.
+    pub fn group_of_count(
         samples: i64,
         own: GroupOptions,
         options: SamplerOptions,

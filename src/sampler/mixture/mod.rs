@@ -32,18 +32,45 @@ struct MixtureOrder {
     walks: KeyedRng,
 }
 
+/// The options that only [`Sampler::mixture`] has.
+///
+/// ```
+/// use rowfeed::{MixtureOptions, Sampler, SamplerOptions};
+///
+/// // The one sample of group 1 gets three quarters of the draws.
+/// let mut mix = MixtureOptions::default();
+/// mix.shares = Some((&[1, 3]).into());
+/// let sampler = Sampler::mixture(&[0, 0, 0, 1], &mix, SamplerOptions::new(4, 1, 0)?)?;
+/// assert_eq!(sampler.next()?.indices().iter().filter(|&&sample| sample == 3).count(), 3);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct MixtureOptions<'a> {
+    /// `shares[g]` is group `g`'s part of the draws. By default, all groups that have samples get
+    /// the same.
+    pub shares: Option<Array<'a>>,
+    /// The draws in an epoch, over all ranks. The default is the number of samples that are in a
+    /// group.
+    pub samples: Option<i64>,
+}
+
+impl MixtureOptions<'_> {
+    fn read_shares(&self) -> Result<Option<Weights>> {
+        self.shares.clone().map(|shares| Weights::read(&shares.named("shares"))).transpose()
+    }
+}
+
 impl Sampler {
-    /// `shares[g]` is the part of the samples with flag `g`. Without it, all groups that have
-    /// samples get the same. `samples` are the draws in an epoch over all ranks, by default as many
-    /// as there are flags that are not negative.
-    pub(crate) fn mixture(
-        flags: &Array,
-        shares: Option<&Array>,
-        samples: Option<i64>,
+    /// A sampler that gives each group its share of every stretch of draws. `flags[i]` is the group
+    /// of sample `i`, or negative to leave the sample out.
+    pub fn mixture<'a>(
+        flags: impl Into<Array<'a>>,
+        own: &MixtureOptions,
         options: SamplerOptions,
     ) -> Result<Self> {
-        let groups = SortedSamples::new(flags, Negatives::LeftOut)?;
-        let shares = shares.map(Weights::read).transpose()?;
+        let groups = SortedSamples::new(&flags.into().named("flags"), Negatives::LeftOut)?;
+        let shares = own.read_shares()?;
         if let Some(count) = shares.as_ref().map(|shares| shares.values.len())
             && let Some((sample, flag)) = groups.first_from(count as u64)
         {
@@ -54,17 +81,17 @@ impl Sampler {
                 groups.keys[groups.keys.len() - 1]
             ));
         }
-        Self::of_groups(groups, shares, samples, options)
+        Self::of_groups(groups, shares, own.samples, options)
     }
 
     /// As if the first `sizes[0]` samples had flag 0, the next `sizes[1]` flag 1, and so on. It
     /// takes no memory for a sample.
-    pub(crate) fn mixture_of_sizes(
-        sizes: &Array,
-        shares: Option<&Array>,
-        samples: Option<i64>,
+    pub fn mixture_of_sizes<'a>(
+        sizes: impl Into<Array<'a>>,
+        own: &MixtureOptions,
         options: SamplerOptions,
     ) -> Result<Self> {
+        let sizes = &sizes.into().named("sizes");
         let count = sizes.vector_len()?;
         let mut flags = memory::with_capacity(count, PURPOSE)?;
         let mut starts = memory::with_capacity(count + 1, PURPOSE)?;
@@ -84,14 +111,14 @@ impl Sampler {
         }
         starts.push(total);
         ensure!(total > 0, InvalidArgument, "sizes add up to 0, but a sampler needs a sample");
-        let shares = shares.map(Weights::read).transpose()?;
+        let shares = own.read_shares()?;
         let given = shares.as_ref().map_or(count, |shares| shares.values.len());
         ensure!(
             given == count,
             InvalidArgument,
             "shares has {given} values, but sizes has {count}; give one for each group"
         );
-        Self::of_groups(SortedSamples::in_order(flags, starts), shares, samples, options)
+        Self::of_groups(SortedSamples::in_order(flags, starts), shares, own.samples, options)
     }
 
     fn of_groups(
@@ -100,6 +127,7 @@ impl Sampler {
         samples: Option<i64>,
         options: SamplerOptions,
     ) -> Result<Self> {
+        options.ensure_elastic("mixture")?;
         let samples = samples.map_or(Ok(groups.len()), |samples| positive("samples", samples))?;
         let stream = GlobalStream::new(samples, options.layout)?;
         let shares = shares_of_groups(&groups, shares)?;

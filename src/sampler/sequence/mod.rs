@@ -39,7 +39,67 @@ use crate::host::interrupt;
 /// Frames of all ranks played between two looks for an interrupt.
 const INTERRUPT_INTERVAL: usize = 1 << 18;
 
-pub(crate) struct SequenceSampler {
+/// The options that only a [`SequenceSampler`] has.
+///
+/// ```
+/// use rowfeed::{SamplerOptions, SequenceOptions, SequenceSampler};
+///
+/// // One scene is too few for a batch of two, unless it is split.
+/// let mut own = SequenceOptions::default();
+/// let options = SamplerOptions::new(2, 1, 0)?;
+/// assert!(SequenceSampler::new(&[0; 40], own, options).is_err());
+/// own.split_groups = true;
+/// SequenceSampler::new(&[0; 40], own, options)?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct SequenceOptions {
+    /// Into how many pieces a scene is cut after warm-up, if it has that many frames. The default
+    /// is 2.
+    pub pieces: i64,
+    /// The same during warm-up. The default is 11.
+    pub warmup_pieces: i64,
+    /// The steps that warm-up lasts. The default is 4,000.
+    pub warmup_steps: i64,
+    /// Whether the longest scenes are split, if there are fewer than a global batch has samples.
+    pub split_groups: bool,
+    /// The reference order draws its cuts from `seed + cut_seed_offset + rank`.
+    pub cut_seed_offset: u64,
+}
+
+impl Default for SequenceOptions {
+    fn default() -> Self {
+        Self {
+            pieces: 2,
+            warmup_pieces: 11,
+            warmup_steps: 4000,
+            split_groups: false,
+            cut_seed_offset: 0,
+        }
+    }
+}
+
+/// An endless run of batches in which each position plays pieces of recorded scenes, frame by
+/// frame. It feeds models that carry a state from one step to the next.
+///
+/// ```
+/// use rowfeed::{SamplerOptions, SequenceOptions, SequenceSampler};
+///
+/// let mut whole_scenes = SequenceOptions::default();
+/// whole_scenes.pieces = 1;
+/// whole_scenes.warmup_steps = 0;
+/// let scenes = [0, 0, 0, 1, 1, 1];
+/// let sampler = SequenceSampler::new(&scenes, whole_scenes, SamplerOptions::new(1, 1, 0)?)?;
+///
+/// let mut first = [0i64];
+/// let mut second = [0i64];
+/// sampler.next(&mut first, None)?;
+/// sampler.next(&mut second, None)?;
+/// assert_eq!(second[0], first[0] + 1);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct SequenceSampler {
     input: Arc<SequenceInput>,
     settings: OrderSettings,
     split_groups: bool,
@@ -49,7 +109,17 @@ pub(crate) struct SequenceSampler {
 }
 
 impl SequenceSampler {
-    pub(crate) fn new(
+    /// A sampler of scenes. `flags[i]` is the scene of frame `i`.
+    pub fn new<'a>(
+        flags: impl Into<Array<'a>>,
+        own: SequenceOptions,
+        options: SamplerOptions,
+    ) -> Result<Self> {
+        let cuts = Cuts::new(own.pieces, own.warmup_pieces, own.warmup_steps, own.cut_seed_offset)?;
+        Self::with_cuts(&flags.into().named("flags"), options, cuts, own.split_groups)
+    }
+
+    pub(crate) fn with_cuts(
         flags: &Array,
         options: SamplerOptions,
         cuts: Cuts,
@@ -113,12 +183,13 @@ impl SequenceSampler {
         self.input.options.layout.batch_size
     }
 
-    pub(crate) fn options(&self) -> SamplerOptions {
+    /// The options that the sampler was made with.
+    pub fn options(&self) -> SamplerOptions {
         self.input.options
     }
 
     /// The order in force, which a restore may change.
-    pub(crate) fn order(&self) -> Order {
+    pub fn order(&self) -> Order {
         self.settings.order()
     }
 
@@ -130,23 +201,27 @@ impl SequenceSampler {
         self.split_groups
     }
 
-    pub(crate) fn step(&self) -> u64 {
+    /// The number of steps taken so far.
+    pub fn step(&self) -> u64 {
         self.steps.load(Ordering::Relaxed)
     }
 
-    /// The replay is left to the next batch, so that seeking only to save costs nothing.
-    pub(crate) fn seek(&self, step: i64) -> Result<()> {
+    /// Makes `step` the next step. The steps before it are replayed by the next call for a batch,
+    /// so seeking only to save costs nothing.
+    pub fn seek(&self, step: i64) -> Result<()> {
         let step = step_count("step", step)?;
         let _turn = self.player.lock();
         self.steps.store(step, Ordering::Relaxed);
         Ok(())
     }
 
-    pub(crate) fn save(&self, step: i64) -> Result<String> {
+    /// The state of a job that goes on at `step`, as a few hundred bytes of JSON.
+    pub fn save(&self, step: i64) -> Result<String> {
         Ok(self.settings.save(&[("step", step_count("step", step)?)]))
     }
 
-    pub(crate) fn restore(&self, state: &[u8]) -> Result<()> {
+    /// Moves to the step of a state that [`save`](Self::save) gave.
+    pub fn restore(&self, state: &[u8]) -> Result<()> {
         let (state, order) = self.settings.restore(state)?;
         let step = state.number("step")?;
         ensure!(
@@ -163,9 +238,15 @@ impl SequenceSampler {
         Ok(())
     }
 
-    /// Takes one step per batch of `indices`, which has one axis for a single batch and two for
-    /// several. After a failure none has been taken.
-    pub(crate) fn next(&self, indices: ArrayMut, starts: Option<ArrayMut>) -> Result<()> {
+    /// Takes one step for each batch of `indices`, which has one axis for a single batch and two
+    /// for several. `starts`, of [`DType::Bool`], says which frames start a piece. After a failure
+    /// no step has been taken.
+    pub fn next<'a>(
+        &self,
+        indices: impl Into<ArrayMut<'a>>,
+        starts: Option<ArrayMut>,
+    ) -> Result<()> {
+        let indices = indices.into().named("indices");
         let BatchLayout { batch_size, global_batch, .. } = self.input.options.layout;
         let shape = match *indices.shape() {
             [steps, _] => &[steps, batch_size][..],

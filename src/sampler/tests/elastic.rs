@@ -48,7 +48,7 @@ fn on_every_world(
 }
 
 fn sequence(flags: &[i64], options: SamplerOptions, cuts: Cuts, steps: usize) -> Vec<MarkedBatch> {
-    let sampler = SequenceSampler::new(&vector(flags), options, cuts, true).unwrap();
+    let sampler = SequenceSampler::with_cuts(&vector(flags), options, cuts, true).unwrap();
     next_batches(&sampler, steps, options.layout.batch_size)
 }
 
@@ -149,7 +149,7 @@ fn a_seek_over_many_long_passes_lands_where_the_model_does() {
         let flags = flags_of_sizes((0..groups).map(|group| 1 + mix(group) as usize % 11));
         let cuts = Cuts::new(2, 3, 9, 0).unwrap();
         let options = options(Order::Elastic, 70, 1, 0);
-        let sampler = SequenceSampler::new(&vector(&flags), options, cuts, false).unwrap();
+        let sampler = SequenceSampler::with_cuts(&vector(&flags), options, cuts, false).unwrap();
         sampler.seek(200).unwrap();
         let expected =
             elastic_model::sequence(&flags, 70, 0, |step| if step < 9 { 3 } else { 2 }, 210);
@@ -204,7 +204,7 @@ fn too_few_groups_are_split_on_request() {
     let cuts = Cuts::new(2, 11, 4000, 0).unwrap();
     for order in [Order::Reference, Order::Elastic] {
         let make = |flags: &[i64], size, split| {
-            SequenceSampler::new(&vector(flags), options(order, size, 1, 0), cuts, split)
+            SequenceSampler::with_cuts(&vector(flags), options(order, size, 1, 0), cuts, split)
         };
         assert_refused(
             make(&flags, 6, false),

@@ -153,7 +153,7 @@ fn sequences_are_the_recorded_ones() {
             let layout = BatchLayout::new(case.batch_size, case.world_size, rank).unwrap();
             let options =
                 SamplerOptions { layout, order: Some(Order::Reference), seed: case.seed as u64 };
-            let sampler = SequenceSampler::new(&flags, options, cuts, false).unwrap();
+            let sampler = SequenceSampler::with_cuts(&flags, options, cuts, false).unwrap();
             let shape = [expected.len(), layout.batch_size];
             let mut batches = vec![-1i64; shape[0] * shape[1]];
             sampler.next(ArrayMut::from_slice("indices", &mut batches, &shape), None).unwrap();
@@ -202,7 +202,7 @@ fn sorting_splitting_and_a_long_run_of_batches_can_be_interrupted() {
     let options =
         SamplerOptions { layout: BatchLayout::new(1, 1, 0).unwrap(), order: None, seed: 0 };
     let cuts = Cuts::new(2, 2, 0, 0).unwrap();
-    let sampler = SequenceSampler::new(&vector(&[0, 0, 0, 1]), options, cuts, false).unwrap();
+    let sampler = SequenceSampler::with_cuts(&vector(&[0, 0, 0, 1]), options, cuts, false).unwrap();
     let shape = [300_000, 1];
     let mut batches = vec![-1i64; shape[0]];
     let mut next = || sampler.next(ArrayMut::from_slice("out", &mut batches, &shape), None);

@@ -13,7 +13,8 @@ fn group(flags: &[i64], options: SamplerOptions) -> Sampler {
 }
 
 fn sequence(flags: &[i64], options: SamplerOptions) -> SequenceSampler {
-    SequenceSampler::new(&vector(flags), options, Cuts::new(2, 11, 9, 0).unwrap(), false).unwrap()
+    SequenceSampler::with_cuts(&vector(flags), options, Cuts::new(2, 11, 9, 0).unwrap(), false)
+        .unwrap()
 }
 
 #[test]
@@ -98,7 +99,7 @@ fn other_cuts_and_the_other_samplers_state_are_named() {
             (Cuts::new(2, 77, 9, 0), "state's warmup_pieces is 11, but this sampler's is 77"),
             (Cuts::new(2, 11, 77, 0), "state's warmup_steps is 9, but this sampler's is 77"),
         ] {
-            let other = SequenceSampler::new(&vector(&flags), options, cuts.unwrap(), false);
+            let other = SequenceSampler::with_cuts(&vector(&flags), options, cuts.unwrap(), false);
             assert_refused(other.unwrap().restore(state.as_bytes()), reason);
         }
         let state = group(&flags, options).save(Place::default()).unwrap();
@@ -144,6 +145,6 @@ fn bad_arguments_are_named() {
         (&flags(), 1 << 50, "fewer than the global batch of 1125899906842624"),
     ] {
         let options = options(Order::Reference, batch_size, 1, 0);
-        assert_refused(SequenceSampler::new(&vector(flags), options, cuts, false), reason);
+        assert_refused(SequenceSampler::with_cuts(&vector(flags), options, cuts, false), reason);
     }
 }

@@ -9,12 +9,12 @@ fn samplers(batch_size: usize, world_size: usize, rank: usize) -> [Sampler; 4] {
     let numbers = Vec::from_iter((0..SAMPLES as u64).map(|i| (mix(i) % 9) as i64));
     let numbers = vector(&numbers);
     let options = |batch_size| options(Order::Elastic, batch_size, world_size, rank);
-    let budget = TokenOptions { max_tokens: 20, max_batch_size: None };
+    let draws = |replacement| crate::sampler::WeightedOptions { samples: None, replacement };
     [
-        Sampler::weighted(&numbers, None, true, options(batch_size)),
-        Sampler::weighted(&numbers, None, false, options(batch_size)),
-        Sampler::mixture(&numbers, None, None, options(batch_size)),
-        Sampler::token(&numbers, budget, options(1)),
+        Sampler::weighted(&numbers, draws(true), options(batch_size)),
+        Sampler::weighted(&numbers, draws(false), options(batch_size)),
+        Sampler::mixture(&numbers, &Default::default(), options(batch_size)),
+        Sampler::token(&numbers, 20, TokenOptions::default(), options(1)),
     ]
     .map(Result::unwrap)
 }
@@ -30,7 +30,7 @@ fn next_samples(sampler: &Sampler) -> Vec<i64> {
     let mut padding = [2; SAMPLES];
     let marks = ArrayMut::from_bytes(&mut padding, DType::Bool, &[SAMPLES]).unwrap();
     let out = ArrayMut::from_slice("indices", &mut indices, &[SAMPLES]);
-    let size = sampler.next(out, Some(marks)).unwrap();
+    let size = sampler.next_into(out, Some(marks)).unwrap();
     (0..size).filter(|&i| padding[i] == 0).map(|i| indices[i]).collect()
 }
 

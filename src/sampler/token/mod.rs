@@ -20,7 +20,7 @@ use super::sorted::SortedSamples;
 use super::state::OrderSettings;
 use super::stream::{GlobalStream, ITEMS_PER_TASK};
 use crate::array::Array;
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::host::{interrupt, memory, parallel};
 use crate::random::{KeyedRng, Purpose};
 
@@ -38,14 +38,27 @@ struct ShuffledBundles {
 }
 
 impl Sampler {
-    /// The layout's `batch_size` is 1: a rank takes one item, which is a batch, at each step.
-    pub(crate) fn token(
-        lengths: &Array,
-        budget: TokenOptions,
+    /// A sampler whose batches have samples of similar length, and as many as fit: their count
+    /// times the longest is at most `max_tokens`.
+    ///
+    /// The `batch_size` of `options` must be 1, since a rank takes one batch at each step.
+    pub fn token<'a>(
+        lengths: impl Into<Array<'a>>,
+        max_tokens: i64,
+        own: TokenOptions,
         options: SamplerOptions,
     ) -> Result<Self> {
-        let max_tokens = positive("max_tokens", budget.max_tokens)? as u64;
-        let max_size = positive("max_batch_size", budget.max_batch_size.unwrap_or(i64::MAX))?;
+        options.ensure_elastic("token")?;
+        ensure!(
+            options.batch_size() == 1,
+            InvalidArgument,
+            "batch_size is {}, but must be 1 for a token sampler; set max_batch_size instead",
+            options.batch_size()
+        );
+        let lengths = &lengths.into().named("lengths");
+        let kind = SamplerKind::Token { max_tokens, max_batch_size: own.max_batch_size };
+        let max_tokens = positive("max_tokens", max_tokens)? as u64;
+        let max_size = positive("max_batch_size", own.max_batch_size.unwrap_or(i64::MAX))?;
         let samples = SortedSamples::new(lengths, Negatives::Refused("a length is from 0"))?;
         if let Some((sample, length)) = samples.first_from(max_tokens + 1) {
             return Err(error!(
@@ -61,9 +74,8 @@ impl Sampler {
             InputFingerprint { samples: samples.len(), fingerprint: samples.fingerprint()? };
         let settings = OrderSettings::of_stream("token", options, "lengths", input)
             .with_field("max_tokens", max_tokens)
-            .with_field("max_batch_size", budget.max_batch_size.unwrap_or(0));
+            .with_field("max_batch_size", own.max_batch_size.unwrap_or(0));
         let largest_batch = plan.batches.iter().map(|batch| batch.size).max().unwrap_or(0);
-        let kind = SamplerKind::Token(budget);
         let shape = SamplerShape { kind, samples: samples.len(), largest_batch };
         let order = TokenOrder { stream, samples, plan, seed: options.seed, latest: Latest::new() };
         Ok(Self::new(Box::new(order), shape, settings))

@@ -41,16 +41,43 @@ struct DrawnEpoch {
     samples: Scratch,
 }
 
+/// The options that only [`Sampler::weighted`] has.
+///
+/// ```
+/// use rowfeed::{Sampler, SamplerOptions, WeightedOptions};
+///
+/// let mut draws = WeightedOptions::default();
+/// draws.samples = Some(4);
+/// let sampler = Sampler::weighted(&[0.0, 1.0, 0.0], draws, SamplerOptions::new(4, 1, 0)?)?;
+/// assert_eq!(sampler.next()?.indices(), [1; 4]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct WeightedOptions {
+    /// The draws in an epoch, over all ranks. The default is one for each weight, or without
+    /// replacement one for each that is not 0.
+    pub samples: Option<i64>,
+    /// Whether a sample may come more than once in an epoch. The default is `true`.
+    pub replacement: bool,
+}
+
+impl Default for WeightedOptions {
+    fn default() -> Self {
+        Self { samples: None, replacement: true }
+    }
+}
+
 impl Sampler {
-    /// `samples` are the draws in an epoch, over all ranks. The default is one for each weight, or
-    /// without replacement one for each that is not 0.
-    pub(crate) fn weighted(
-        weights: &Array,
-        samples: Option<i64>,
-        replacement: bool,
+    /// A sampler that draws each sample with a probability in proportion to its weight.
+    pub fn weighted<'a>(
+        weights: impl Into<Array<'a>>,
+        own: WeightedOptions,
         options: SamplerOptions,
     ) -> Result<Self> {
-        let weights = Weights::read(weights)?;
+        options.ensure_elastic("weighted")?;
+        let WeightedOptions { samples, replacement } = own;
+        let weights = Weights::read(&weights.into().named("weights"))?;
         let count = weights.values.len();
         let drawable = weights.positive;
         let samples = match samples {

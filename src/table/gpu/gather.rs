@@ -217,14 +217,18 @@ impl Table {
         })
     }
 
-    /// Does now what the first gather on that GPU would do.
-    pub(crate) fn prepare(&self, ordinal: i32) -> Result<()> {
+    /// Does now what the first gather into the GPU with that ordinal would do: pins host rows, and
+    /// loads the kernel.
+    pub fn prepare(&self, ordinal: i32) -> Result<()> {
         self.view(&Gpu::get(ordinal)?.enter()?).map(drop)
     }
 
-    /// Waits for the stream, and fails for a bad id that has not been reported: one of this thread's
-    /// gathers on it, of a graph, or of a thread that has ended.
-    pub(crate) fn check(&self, ordinal: i32, stream: Stream) -> Result<()> {
+    /// Waits for `stream`, and fails if a gather on that GPU has met a bad id that has not been
+    /// reported yet.
+    ///
+    /// It covers this thread's gathers on that stream, those of a graph, and those of a thread that
+    /// has ended.
+    pub fn check(&self, ordinal: i32, stream: Stream) -> Result<()> {
         let context = Gpu::get(ordinal)?.enter()?;
         refuse_capture(&context, stream, "a check")?;
         context.wait(stream)?;

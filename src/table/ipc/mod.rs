@@ -42,8 +42,12 @@ impl Importer {
 }
 
 impl Table {
-    /// Borrowed rows are copied first, and from then on this table reads that copy too.
-    pub(crate) fn export(&self) -> Result<Vec<u8>> {
+    /// An IPC handle: a few bytes from which any process of this user maps the same rows, for as
+    /// long as this table lives.
+    ///
+    /// Borrowed rows are first copied to shared memory, and from then on this table reads that copy
+    /// too.
+    pub fn export(&self) -> Result<Vec<u8>> {
         self.ensure_alive()?;
         let mut exporter = Exporter::new(self.kind);
         exporter.add(SectionTag::Rows, &self.shards)?;
@@ -114,15 +118,25 @@ impl Table {
 }
 
 impl Tensor {
+    /// Maps the rows of a handle that a tensor's [`export`](Table::export) gave.
+    pub fn import(handle: &[u8]) -> Result<Self> {
+        Self::import_with(handle, &[])
+    }
+
     /// `passed` are this process's copies of the handle's [`descriptors`], if it needs them.
-    pub(crate) fn import(handle: &[u8], passed: &[RawFd]) -> Result<Self> {
+    pub(crate) fn import_with(handle: &[u8], passed: &[RawFd]) -> Result<Self> {
         Table::import(HandleKind::Tensor, handle, passed).map(Self)
     }
 }
 
 impl Store {
-    /// As [`Tensor::import`].
-    pub(crate) fn import(handle: &[u8], passed: &[RawFd]) -> Result<Self> {
+    /// Maps the rows and the ids of a handle that a store's [`export`](Table::export) gave.
+    pub fn import(handle: &[u8]) -> Result<Self> {
+        Self::import_with(handle, &[])
+    }
+
+    /// As [`Tensor::import_with`].
+    pub(crate) fn import_with(handle: &[u8], passed: &[RawFd]) -> Result<Self> {
         Table::import(HandleKind::Store, handle, passed).map(Self)
     }
 }

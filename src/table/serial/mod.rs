@@ -6,6 +6,7 @@
 
 mod format;
 
+use std::io::{Read, Write};
 use std::sync::Arc;
 
 use self::format::{ByteSink, ByteSource, Role, Serializer};
@@ -15,10 +16,17 @@ use super::kind::HandleKind;
 use super::selection::Selection;
 use super::store::{Store, StoredIds};
 use super::tensor::Tensor;
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 
 impl Table {
-    pub(crate) fn serialize(&self, write: ByteSink) -> Result<()> {
+    /// Writes bytes from which any later process makes the same table. Rows in files cost only
+    /// their paths. Copies on GPUs are left out.
+    pub fn serialize(&self, mut writer: impl Write) -> Result<()> {
+        let failed = |cause| Error::io("cannot write the serialized table", cause);
+        self.serialize_with(&mut |bytes| writer.write_all(bytes).map_err(failed))
+    }
+
+    pub(crate) fn serialize_with(&self, write: ByteSink) -> Result<()> {
         // Rows in files cost only their paths. Of others, just the selected ones are written.
         let selection = self.selection.as_ref().filter(|_| self.has_files());
         let own_selection = self.selection.clone().filter(|_| selection.is_none());
@@ -67,14 +75,27 @@ impl Table {
 
 impl Tensor {
     /// Reads exactly what [`Table::serialize`] wrote for a tensor.
-    pub(crate) fn deserialize(read: ByteSource) -> Result<Self> {
+    pub fn deserialize(reader: impl Read) -> Result<Self> {
+        Self::deserialize_with(&mut byte_source(reader))
+    }
+
+    pub(crate) fn deserialize_with(read: ByteSource) -> Result<Self> {
         Table::deserialize(HandleKind::Tensor, read).map(Self)
     }
 }
 
 impl Store {
     /// Reads exactly what [`Table::serialize`] wrote for a store.
-    pub(crate) fn deserialize(read: ByteSource) -> Result<Self> {
+    pub fn deserialize(reader: impl Read) -> Result<Self> {
+        Self::deserialize_with(&mut byte_source(reader))
+    }
+
+    pub(crate) fn deserialize_with(read: ByteSource) -> Result<Self> {
         Table::deserialize(HandleKind::Store, read).map(Self)
     }
+}
+
+fn byte_source(mut reader: impl Read) -> impl FnMut(&mut [u8]) -> Result<()> {
+    let failed = |cause| Error::io("cannot read the serialized table", cause);
+    move |bytes| reader.read_exact(bytes).map_err(failed)
 }

@@ -11,7 +11,7 @@ use bytemuck::Zeroable;
 use super::kernels::{BookArguments, BookKind, NO_SOURCE};
 use crate::cuda::{Context, DeviceMemory};
 use crate::error::Result;
-use crate::partitioned::book::Book;
+use crate::partitioned::book::{Book, BookForm};
 use crate::partitioned::catalog::{Catalog, Peer};
 use crate::table::{GpuIds, GpuTable};
 
@@ -37,17 +37,17 @@ pub(in crate::partitioned::exchange) struct GpuBooks {
 
 impl GpuBooks {
     pub(super) fn book(&mut self, context: &Context, book: &Book) -> Result<GpuBook> {
-        let (kind, width) = match book {
-            Book::Owners(entries) => (BookKind::Owners, entries.row_bytes()),
-            Book::Ranges(_) => (BookKind::Ranges, size_of::<i64>()),
-            Book::Hashed(_) => (BookKind::Hashed, size_of::<u32>()),
-            Book::Sparse(entries) => (BookKind::Sparse, entries.row_bytes()),
+        let (kind, width) = match &book.0 {
+            BookForm::Owners(entries) => (BookKind::Owners, entries.row_bytes()),
+            BookForm::Ranges(_) => (BookKind::Ranges, size_of::<i64>()),
+            BookForm::Hashed(_) => (BookKind::Hashed, size_of::<u32>()),
+            BookForm::Sparse(entries) => (BookKind::Sparse, entries.row_bytes()),
         };
-        let ids = match book {
-            Book::Sparse(entries) => Some(entries.on_gpu(context)?),
+        let ids = match &book.0 {
+            BookForm::Sparse(entries) => Some(entries.on_gpu(context)?),
             _ => None,
         };
-        if let Book::Owners(entries) = book {
+        if let BookForm::Owners(entries) = &book.0 {
             entries.ensure_unchanged()?;
         }
         let bytes = book.bytes();
