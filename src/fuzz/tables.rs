@@ -1,10 +1,11 @@
-//! Table files of every format, saved stores, and the manifests of partitions.
+//! Table files of every format, saved stores, serialized tables, and the manifests of partitions.
 
 use std::fs;
 
-use super::{TempFolder, fixture, read_rows, run};
+use super::{TempFolder, fixture, read_rows, run, with_checksum};
+use crate::error::{Kind, error};
 use crate::partitioned::folders;
-use crate::table::{Store, StoreOptions};
+use crate::table::{Store, StoreOptions, Tensor};
 
 const SEEDS: [&str; 10] = [
     "tables/plain.npy",
@@ -31,20 +32,66 @@ fn tables() {
     run(&SEEDS.map(seed), |input| {
         let (&extension, file) = input.split_first().unwrap_or((&0, &[]));
         let name = format!("table.{}", EXTENSIONS.get(extension as usize).unwrap_or(&"bin"));
-        read_rows(&Store::open(&folder.put(&name, file), None, &StoreOptions::default())?)
+        read_rows(&Store::open(folder.put(&name, file), None, &StoreOptions::default())?)
     });
 }
 
 #[test]
 fn manifests() {
-    let folder = TempFolder::new();
-    fs::create_dir(folder.path().join("part-0")).unwrap();
-    for name in ["book-0", "table-0", "table-1"].map(|name| format!("part-0/{name}.safetensors")) {
-        folder.put(&name, &fixture(&format!("partitions-v1/{name}")));
-    }
-    run(&[fixture("partitions-v1/part-0/manifest.json")], |input| {
-        folder.put("part-0/manifest.json", input);
+    // The first byte picks the version whose other files lie beside the manifest.
+    let folders = [1, 2, 3].map(|version| {
+        let folder = TempFolder::new();
+        fs::create_dir(folder.path().join("part-0")).unwrap();
+        for file in fs::read_dir(format!("tests/data/partitions-v{version}/part-0")).unwrap() {
+            let path = file.unwrap().path();
+            let name = format!("part-0/{}", path.file_name().unwrap().display());
+            folder.put(&name, &fs::read(path).unwrap());
+        }
+        folder
+    });
+    let seed = |version: u8| {
+        [vec![version - 1], fixture(&format!("partitions-v{version}/part-0/manifest.json"))]
+            .concat()
+    };
+    run(&[1, 2, 3].map(seed), |input| {
+        let (&choice, manifest) = input.split_first().unwrap_or((&0, &[]));
+        let folder = &folders[choice as usize % folders.len()];
+        folder.put("part-0/manifest.json", manifest);
         let loaded = folders::load(folder.path(), 0)?;
         loaded.tables.iter().try_for_each(|table| read_rows(&table.store))
     });
+}
+
+#[test]
+fn serialized_tables() {
+    // Rows in a file go by their path, and rows in memory by value.
+    let in_files = SEEDS.map(|name| {
+        Store::open(format!("tests/data/{name}"), None, &StoreOptions::default()).unwrap()
+    });
+    let selected = in_files.each_ref().map(|store| store.select(&[1, 0]).unwrap());
+    let options = StoreOptions { ids: Some((&[7, -3, 9]).into()), ..StoreOptions::default() };
+    let held = Store::new(&Tensor::new(&[1.5f32, 2.5, 3.5]).unwrap(), &options).unwrap();
+    let serialized = |store: &Store| {
+        let mut bytes = Vec::new();
+        store.serialize(&mut bytes).unwrap();
+        bytes
+    };
+    let seeds = Vec::from_iter(in_files.iter().chain(&selected).chain([&held]).map(serialized));
+    run(&seeds, |input| {
+        match Store::deserialize(with_header_checksum(input).as_slice()) {
+            // A stream has no length, so a header that claims a huge table cannot be known to lie.
+            Err(error) if error.kind == Kind::OutOfMemory => Err(error!(BadFormat, "{error}")),
+            outcome => read_rows(&outcome?),
+        }
+    });
+}
+
+/// A serialized table whose header passes its checksum. That follows the header, before the rows.
+fn with_header_checksum(bytes: &[u8]) -> Vec<u8> {
+    let Some(&[.., a, b, c, d]) = bytes.first_chunk::<8>() else { return bytes.to_vec() };
+    let end = 8 + u32::from_le_bytes([a, b, c, d]) as usize + size_of::<u32>();
+    match bytes.split_at_checked(end) {
+        Some((header, rows)) => [&with_checksum(header), rows].concat(),
+        None => bytes.to_vec(),
+    }
 }
