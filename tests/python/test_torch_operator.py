@@ -47,6 +47,12 @@ def test_compiled_modules_keep_to_their_own_tables():
         module(torch.tensor([100, 2]))
 
 
+def test_a_module_refuses_string_ids():
+    store = rowfeed.FeatureStore(torch.zeros(2, 4), ids=["a", "b"])
+    with pytest.raises(TypeError, match="ids are strings"):
+        Gather(store)
+
+
 def test_a_module_survives_its_original():
     module = Gather(rowfeed.UnifiedTensor(ROWS))
     copies = [copy.deepcopy(module), pickle.loads(pickle.dumps(module))]
