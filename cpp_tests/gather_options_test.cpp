@@ -63,7 +63,7 @@ TEST(threads_fill_a_builder_in_place_and_cannot_change_the_finished_table) {
   threads.reserve(lent.size());
   for (size_t row = 0; row < lent.size(); ++row) {
     threads.emplace_back([&, row] {
-      builder.fill(static_cast<int64_t>(row), 1, [&](void* data) {
+      builder.fill(static_cast<int64_t>(row), static_cast<int64_t>(row) + 1, [&](void* data) {
         lent[row] = static_cast<float*>(data);
         *lent[row] = static_cast<float>(row);
       });

@@ -224,13 +224,13 @@ class TensorBuilder : public detail::Owner<rowfeed_tensor_builder, rowfeed_tenso
     check(rowfeed_tensor_builder_write(get(), first_row, rows.get()));
   }
 
-  // Has `write(data)` fill `count` rows from `first_row` on, in place.
+  // Has `write(data)` fill the rows from `start` up to `stop`, in place.
   template <class Write>
-  void fill(int64_t first_row, int64_t count, Write write) {
+  void fill(int64_t start, int64_t stop, Write write) {
     void* data = nullptr;
-    check(rowfeed_tensor_builder_lend(get(), first_row, count, &data));
+    check(rowfeed_tensor_builder_lend(get(), start, stop, &data));
     write(data);
-    check(rowfeed_tensor_builder_commit(get(), first_row, count));
+    check(rowfeed_tensor_builder_commit(get(), start, stop));
   }
 
   Tensor finish() {

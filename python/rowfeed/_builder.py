@@ -53,10 +53,10 @@ class TensorBuilder:
         They count as written if the `with` block ends without an exception.
         """
         start = integer(start, "start")
-        count = integer(integer(stop, "stop") - start, "stop - start")
+        stop = integer(stop, "stop")
         data = ffi.new("void **")
-        call(lib.rowfeed_tensor_builder_lend, self._builder, start, count, data)
-        shape = (count, *self._row_shape)
+        call(lib.rowfeed_tensor_builder_lend, self._builder, start, stop, data)
+        shape = (stop - start, *self._row_shape)
         size = math.prod(shape) * _dtypes.size(self._dtype)
         if size == 0:
             block = np.empty(shape, _dtypes.to_numpy(self._dtype))
@@ -66,7 +66,7 @@ class TensorBuilder:
             yield block
         finally:
             block.flags.writeable = False
-        call(lib.rowfeed_tensor_builder_commit, self._builder, start, count)
+        call(lib.rowfeed_tensor_builder_commit, self._builder, start, stop)
 
     def finish(self) -> UnifiedTensor:
         """The table, without a copy. It is an error while a row has not been written."""

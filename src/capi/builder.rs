@@ -42,28 +42,27 @@ pub unsafe extern "C" fn rowfeed_tensor_builder_write(
     guard(|| handle::get(builder, "builder")?.0.write(first_row, &array::any_input(rows, "rows")?))
 }
 
-/// Sets `*data` to `count` rows from `first_row` on, for the caller to fill in place and then commit.
-/// The memory is valid until the builder is freed. Writes after the finish do not reach the table.
+/// Sets `*data` to the rows from `start` up to `stop`, for the caller to fill in place and then
+/// commit. The memory is valid until the builder is freed. Writes after the finish do not reach the
+/// table.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_tensor_builder_lend(
     builder: *mut rowfeed_tensor_builder,
-    first_row: i64,
-    count: i64,
+    start: i64,
+    stop: i64,
     data: *mut *mut c_void,
 ) -> rowfeed_status {
-    guard(|| {
-        ptr::put(data, "data", handle::get(builder, "builder")?.0.lend(first_row, count)?.cast())
-    })
+    guard(|| ptr::put(data, "data", handle::get(builder, "builder")?.0.lend(start..stop)?.cast()))
 }
 
 /// Counts rows that were filled in place as written.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_tensor_builder_commit(
     builder: *mut rowfeed_tensor_builder,
-    first_row: i64,
-    count: i64,
+    start: i64,
+    stop: i64,
 ) -> rowfeed_status {
-    guard(|| handle::get(builder, "builder")?.0.commit(first_row, count))
+    guard(|| handle::get(builder, "builder")?.0.commit(start..stop))
 }
 
 /// Turns the table into a tensor, without a copy. It fails while a row has not been written. After

@@ -164,18 +164,18 @@ impl TensorBuilder {
         Ok(())
     }
 
-    /// The address of `count` rows from `first_row` on, for the caller to fill and then
-    /// [`Self::commit`]. It is valid for as long as the builder lives.
-    pub(crate) fn lend(&self, first_row: i64, count: i64) -> Result<*mut u8> {
-        let block = self.block(first_row, count)?;
+    /// The address of those rows, for the caller to fill and then [`Self::commit`]. It is valid
+    /// for as long as the builder lives.
+    pub(crate) fn lend(&self, rows: Range<i64>) -> Result<*mut u8> {
+        let block = self.block(rows.start, rows.end.saturating_sub(rows.start))?;
         let mut filling = self.wait_for(&block)?;
         let memory = filling.memory()?;
         Ok(filling.lent.insert(memory).address().wrapping_add(block.start * self.row_bytes))
     }
 
     /// Counts rows that were lent as written.
-    pub(crate) fn commit(&self, first_row: i64, count: i64) -> Result<()> {
-        let block = self.block(first_row, count)?;
+    pub(crate) fn commit(&self, rows: Range<i64>) -> Result<()> {
+        let block = self.block(rows.start, rows.end.saturating_sub(rows.start))?;
         let mut filling = self.wait_for(&block)?;
         filling.memory()?;
         filling.note_written(block);

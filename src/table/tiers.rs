@@ -79,7 +79,7 @@ pub struct Tiers<'a> {
 impl Tiers<'_> {
     fn hot_row_count(&self, table: &Table) -> Result<usize> {
         let Self { split_ratio: ratio, gpu_bytes, .. } = *self;
-        ensure!(ratio >= 0.0, InvalidArgument, "split_ratio is {ratio}, but must be from 0 to 1");
+        ensure!(ratio >= 0.0, InvalidArgument, "split_ratio is {ratio}, but must be at least 0");
         ensure!(
             ratio == 0.0 || gpu_bytes == 0,
             InvalidArgument,
