@@ -136,3 +136,30 @@ TEST(an_index_of_a_store_has_its_ids) {
   CHECK(index.search(grid.rows(), 1).ids == ids);
   CHECK(index.recall(store, grid.rows(0, 9), 3) == 1);
 }
+
+TEST(a_cosine_index_takes_more_rows_and_is_reranked_by_a_tensor_or_a_store) {
+  const Grid grid;
+  const std::string path = grid.path("index");
+  rowfeed::IndexBuilderOptions cosine;
+  cosine.metric = ROWFEED_METRIC_COSINE;
+  rowfeed::build_index(Tensor(grid.rows(0, 280)), "IVF1,PQ1x1", path, "", cosine);
+  CHECK(rowfeed::add_to_index(path, Tensor(grid.rows(280, 300))) == 300);
+  const rowfeed::Index index = rowfeed::Index::open(path);
+  CHECK(index.info().metric == ROWFEED_METRIC_COSINE);
+  CHECK(std::string(index.info().spec) == "L2norm,IVF1,PQ1x1");
+
+  // Only the last point, (19, 14), lies in this direction.
+  const std::vector<float> query{1.9F, 1.4F};
+  const Tensor all(grid.rows());
+  const rowfeed::Store store(all);
+  rowfeed::IndexSearchOptions options;
+  options.candidates = 300;
+  options.rerank_tensor = all.get();
+  CHECK(index.search(query, 1).ids != Ids{299});
+  CHECK(index.search(query, 1, options).ids == Ids{299});
+  options.rerank_store = store.get();
+  CHECK_ERROR(ROWFEED_ERROR_INVALID_ARGUMENT, "pass one of them", index.search(query, 1, options));
+  options.rerank_tensor = nullptr;
+  CHECK(index.search(query, 1, options).ids == Ids{299});
+  CHECK(rowfeed::add_to_index(path, store) == 600 && index.info().count == 300);
+}

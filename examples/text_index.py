@@ -1,4 +1,4 @@
-"""Embeds text on every rank, indexes it, and answers a query.
+"""Embeds text on every rank, indexes it by cosine similarity, and answers a query.
 
     pip install transformers
     torchrun --standalone --nproc-per-node 2 examples/text_index.py /tmp/text-index \
@@ -60,20 +60,21 @@ class Embedder:
 
     @torch.inference_mode()
     def __call__(self, texts: list[str]) -> torch.Tensor:
-        """The mean of each text's tokens, at length one: an inner product is then a cosine."""
-        sums = []
+        """The mean of each text's tokens."""
+        means = []
         for start in range(0, len(texts), BATCH):
             batch = texts[start : start + BATCH]
             tokens = self.tokenizer(batch, padding=True, truncation=True, return_tensors="pt")
             states = self.model(**tokens.to(self.model.device)).last_hidden_state
-            sums.append((states * tokens["attention_mask"][..., None]).sum(dim=1))
-        return torch.nn.functional.normalize(torch.cat(sums))
+            mask = tokens["attention_mask"][..., None]
+            means.append((states * mask).sum(dim=1) / mask.sum(dim=1))
+        return torch.cat(means)
 
 
 def build(texts: list[str], embed: Embedder, folder: Path, comm: rowfeed.Communicator) -> None:
     lists = max(1, round(len(texts) ** 0.5 / 4))
     builder = rowfeed.IndexBuilder(
-        f"IVF{lists},SQ8", DIM, folder, metric="ip", comm=comm, block_rows=BLOCK_ROWS
+        f"IVF{lists},SQfp16", DIM, folder, metric="cosine", comm=comm, block_rows=BLOCK_ROWS
     )
     # Every rank, in every run, must train on the same rows, and a model need not give the same
     # bits twice. So the sample is embedded once, and kept.
@@ -113,11 +114,11 @@ def main() -> None:
 
     if comm.rank == 0:
         index = rowfeed.Index.open(arguments.folder / "text.index")
-        scores, ids = index.search(embed([arguments.query])[0], 3)
+        cosines, ids = index.search(embed([arguments.query])[0], 3)
         print(f"Of {len(index)} passages, the nearest to {arguments.query!r}:")
-        for score, row in zip(scores.tolist(), ids.tolist(), strict=True):
+        for cosine, row in zip(cosines.tolist(), ids.tolist(), strict=True):
             if row >= 0:
-                print(f"{score:.2f} {passages[texts[row]]}: {textwrap.shorten(texts[row], 200)}")
+                print(f"{cosine:.2f} {passages[texts[row]]}: {textwrap.shorten(texts[row], 200)}")
     dist.destroy_process_group()
 
 

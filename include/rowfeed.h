@@ -180,6 +180,11 @@
 #define ROWFEED_INDEX_MAX_K 1048576
 
 /**
+ * The largest cosine wins. The assigner and k-means do not take it.
+ */
+#define ROWFEED_METRIC_COSINE 2
+
+/**
  * The order of the tool that a sampler replaces, index for index: MMDetection's
  * DistributedGroupSampler, or StreamPETR's InfiniteGroupEachSampleInBatchSampler.
  */
@@ -1121,6 +1126,19 @@ typedef struct rowfeed_index_search_options {
    * 0, the default, is the file's.
    */
   int64_t ef_search;
+  /**
+   * The rows of the index, of which row i has the id i, or NULL. With it, the index only finds
+   * candidates, and exact distances to these rows choose the results and are their distances.
+   */
+  const struct rowfeed_tensor *rerank_tensor;
+  /**
+   * In place of rerank_tensor, a store that has the rows by their ids, or NULL.
+   */
+  const struct rowfeed_store *rerank_store;
+  /**
+   * How many candidates of each query are reranked. 0, the default, is 4 k and at least 100.
+   */
+  int64_t candidates;
 } rowfeed_index_search_options;
 
 /**
@@ -1136,7 +1154,7 @@ typedef struct rowfeed_index_info {
    */
   const char *spec;
   /**
-   * A ROWFEED_METRIC_ code.
+   * A ROWFEED_METRIC_ code. The inner product after an L2norm is ROWFEED_METRIC_COSINE.
    */
   int64_t metric;
   /**
@@ -1201,7 +1219,8 @@ typedef struct rowfeed_index_builder_options {
    */
   size_t struct_size;
   /**
-   * A ROWFEED_METRIC_ code. The default is ROWFEED_METRIC_L2.
+   * A ROWFEED_METRIC_ code. The default is ROWFEED_METRIC_L2. ROWFEED_METRIC_COSINE is written
+   * as the inner product after Faiss's L2norm transform.
    */
   int64_t metric;
   /**
@@ -2960,10 +2979,10 @@ rowfeed_status rowfeed_index_checksum(const struct rowfeed_index *index, uint64_
 /**
  * Finds the best `k` rows for each of `queries`, [n, d], best first, with ties to the lowest id.
  *
- * `distances`, float32 [n, k], gets squared distances or dot products, and `ids`, int64 [n, k],
- * their ids. One query of shape [d] has outputs of shape [k]. Where fewer than k rows are found,
- * the id is -1 and the distance is FLT_MAX, or -FLT_MAX for the inner product. `options` may be
- * NULL.
+ * `distances`, float32 [n, k], gets squared distances, dot products or cosines, and `ids`, int64
+ * [n, k], their ids. One query of shape [d] has outputs of shape [k]. Where fewer than k rows are
+ * found, the id is -1 and the distance is FLT_MAX, or -FLT_MAX where the largest wins. `options`
+ * may be NULL.
  *
  * The search runs on the CPU. Arrays on a GPU are read and written in the order of `stream`, and
  * the call returns when they are filled.
@@ -3014,9 +3033,10 @@ rowfeed_status rowfeed_index_build(const struct rowfeed_tensor *rows,
 /**
  * Makes a builder for rows of `dim` columns. `work_dir` is made if it is not there.
  *
- * `spec` is a factory string of Faiss: Flat, or [OPQm[_d],]IVFn[_HNSWm],{Flat|SQ8|PQm[xb][np]}.
- * Faiss's other spellings of those work too, such as IVF4k, IVFn(HNSWm) and IDMap2,Flat. There is no
- * polysemous training, so np changes nothing.
+ * `spec` is a factory string of Faiss: Flat, SQfp16, or
+ * [OPQm[_d],]IVFn[_HNSWm],{Flat|SQfp16|SQ8|PQm[xb][np]}. It may start with IDMap or IDMap2, and with
+ * L2norm. Faiss's other spellings work too, such as IVF4k and IVFn(HNSWm). There is no polysemous
+ * training, so np changes nothing.
  */
 rowfeed_status rowfeed_index_builder_new(const char *spec,
                                          int64_t dim,
@@ -3109,6 +3129,24 @@ rowfeed_status rowfeed_index_builder_get_options(const struct rowfeed_index_buil
  */
 rowfeed_status rowfeed_index_builder_get_count(const struct rowfeed_index_builder *builder,
                                                int64_t *count);
+
+/**
+ * Adds a table's rows to the trained index in the file at `path`, which Faiss may have written.
+ *
+ * The file is replaced by one with all the rows, or else stays as it is, even after a kill. The
+ * call fails if another job is writing that index. Handles that are open keep the old rows.
+ *
+ * `ids` is as for rowfeed_index_builder_add. The file decides the metric, so that and the seed of
+ * `options` are not used. With a `work_dir`, the same call goes on where a killed one was, and adds
+ * nothing if that one had finished. `count` gets the number of rows that the index then has. All
+ * four may be NULL.
+ */
+rowfeed_status rowfeed_index_add(const char *path,
+                                 const struct rowfeed_tensor *rows,
+                                 const struct rowfeed_array *ids,
+                                 const char *work_dir,
+                                 const struct rowfeed_index_builder_options *options,
+                                 int64_t *count);
 
 /**
  * Frees a sampler of any kind.

@@ -37,6 +37,8 @@ inline void indexes() {
   PROBE_INIT(index_builder);
   PROBE(index_build, w.tensor(), maybe(w.ids(kRows)), "IVF2,Flat", w.path(), maybe(w.path()),
         OPTIONS(index_builder));
+  PROBE(index_add, index_file(w), w.tensor(), maybe(w.ids(kRows)), maybe(w.path()),
+        OPTIONS(index_builder), maybe(w.keep(kRows)));
   PROBE(index_builder_new, "Flat", 2, w.path(), OPTIONS(index_builder),
         w.slot(rowfeed_index_builder_free));
   PROBE(index_builder_open, index_file(w), w.path(), OPTIONS(index_builder),

@@ -177,6 +177,7 @@
   X(rowfeed_status, index_builder_write, (struct rowfeed_index_builder *builder, const char *path), (builder, path)) \
   X(rowfeed_status, index_builder_get_options, (const struct rowfeed_index_builder *builder, struct rowfeed_index_builder_options *options), (builder, options)) \
   X(rowfeed_status, index_builder_get_count, (const struct rowfeed_index_builder *builder, int64_t *count), (builder, count)) \
+  X(rowfeed_status, index_add, (const char *path, const struct rowfeed_tensor *rows, const struct rowfeed_array *ids, const char *work_dir, const struct rowfeed_index_builder_options *options, int64_t *count), (path, rows, ids, work_dir, options, count)) \
   X(void, sampler_free, (rowfeed_sampler *sampler), (sampler)) \
   X(rowfeed_status, sampler_get_info, (const rowfeed_sampler *sampler, struct rowfeed_sampler_info *info), (sampler, info)) \
   X(rowfeed_status, sampler_next, (const rowfeed_sampler *sampler, const struct rowfeed_array *indices, const struct rowfeed_array *padding, int64_t *count), (sampler, indices, padding, count)) \

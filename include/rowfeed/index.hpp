@@ -6,6 +6,7 @@
 
 namespace rowfeed {
 
+// How hard a search looks. To rerank, set `rerank_tensor` or `rerank_store` to a table's `get()`.
 using IndexSearchOptions =
     detail::Options<rowfeed_index_search_options, rowfeed_index_search_options_init>;
 
@@ -38,14 +39,17 @@ class IndexedRows {
 
 }  // namespace detail
 
+// A Faiss index file, mapped for searching. Any number of threads may search it at once.
 class Index : public detail::Owner<rowfeed_index, rowfeed_index_free> {
  public:
   using Owner::Owner;
 
+  // Opens a file that rowfeed or Faiss wrote.
   static Index open(const std::string& path) {
     return Index(detail::create<rowfeed_index>(rowfeed_index_open, detail::text(path)));
   }
 
+  // Its spec, metric, size and default settings.
   rowfeed_index_info info() const {
     return detail::filled<rowfeed_index_info>(rowfeed_index_get_info, get());
   }
@@ -57,12 +61,14 @@ class Index : public detail::Owner<rowfeed_index, rowfeed_index_free> {
     return checksum;
   }
 
+  // Fills `distances` and `ids`, both n by k, with each query's best rows.
   void search(const Array& queries, int64_t k, const IndexSearchOptions& options,
               const Output& distances, const Output& ids, void* stream = nullptr) const {
     check(rowfeed_index_search(get(), queries.get(), k, &options, distances.get(), ids.get(),
                                stream));
   }
 
+  // The same, into new vectors.
   Neighbors search(const Array& queries, int64_t k, const IndexSearchOptions& options = {}) const {
     const rowfeed_array& given = *queries.get();
     // Any other k or shape is the library's to refuse.
@@ -77,6 +83,7 @@ class Index : public detail::Owner<rowfeed_index, rowfeed_index_free> {
     return out;
   }
 
+  // The share of the queries' k exact neighbours among `rows` that a search finds.
   // `ids` are those that the rows were given, or null for row numbers.
   double recall(const Tensor& rows, const Array& queries, int64_t k,
                 const IndexSearchOptions& options = {}, const rowfeed_array* ids = nullptr) const {
@@ -85,6 +92,7 @@ class Index : public detail::Owner<rowfeed_index, rowfeed_index_free> {
     return share;
   }
 
+  // The same for rows that have the store's ids.
   double recall(const Store& rows, const Array& queries, int64_t k,
                 const IndexSearchOptions& options = {}) const {
     const detail::IndexedRows given(rows);

@@ -1,4 +1,4 @@
-// Part of rowfeed.hpp: building indexes.
+// Part of rowfeed.hpp: building and extending indexes.
 #ifndef ROWFEED_INDEX_BUILDER_HPP
 #define ROWFEED_INDEX_BUILDER_HPP
 
@@ -10,6 +10,7 @@
 
 namespace rowfeed {
 
+// The metric, the seed, the devices and the ranks of a build.
 using IndexBuilderOptions =
     detail::Options<rowfeed_index_builder_options, rowfeed_index_builder_options_init>;
 
@@ -100,7 +101,7 @@ class IndexRelay {
 
 }  // namespace detail
 
-// An empty `work_dir` is none.
+// Trains an index on the rows, adds them, and writes it to `path`. An empty `work_dir` is none.
 inline void build_index(const Tensor& rows, const std::string& spec, const std::string& path,
                         const std::string& work_dir = "", const IndexBuilderOptions& options = {},
                         const rowfeed_array* ids = nullptr, IndexProgress progress = nullptr) {
@@ -118,12 +119,38 @@ inline void build_index(const Store& rows, const std::string& spec, const std::s
   build_index(given.rows(), spec, path, work_dir, options, given.ids(), std::move(progress));
 }
 
+// Adds rows to the trained index in a file, which gets all of them or stays as it is. Returns the
+// number of rows that it then has. With null `ids` they are numbered on from the index's count. An
+// empty `work_dir` is none.
+inline int64_t add_to_index(const std::string& path, const Tensor& rows,
+                            const rowfeed_array* ids = nullptr, const std::string& work_dir = "",
+                            const IndexBuilderOptions& options = {},
+                            IndexProgress progress = nullptr) {
+  detail::IndexRelay relay(std::move(progress));
+  const IndexBuilderOptions relayed = relay.with_progress(options);
+  const char* folder = work_dir.empty() ? nullptr : detail::text(work_dir);
+  int64_t count = 0;
+  relay.finish(rowfeed_index_add(detail::text(path), rows.get(), ids, folder, &relayed, &count));
+  return count;
+}
+
+// The rows keep the store's ids, if it has any.
+inline int64_t add_to_index(const std::string& path, const Store& rows,
+                            const std::string& work_dir = "",
+                            const IndexBuilderOptions& options = {},
+                            IndexProgress progress = nullptr) {
+  const detail::IndexedRows given(rows);
+  return add_to_index(path, given.rows(), given.ids(), work_dir, options, std::move(progress));
+}
+
+// Trains and fills an index step by step. After a kill, the same calls skip their finished work.
 class IndexBuilder : public detail::Owner<rowfeed_index_builder, rowfeed_index_builder_free> {
  public:
   // Calls `set` on the block. If it throws, the add stops and throws the same.
   using ReadBlock = detail::IndexRelay::ReadBlock;
   using Owner::Owner;
 
+  // For rows of `dim` columns. `spec` is a factory string, such as IVF1024,PQ32.
   IndexBuilder(const std::string& spec, int64_t dim, const std::string& work_dir,
                const IndexBuilderOptions& options = {}, IndexProgress progress = nullptr)
       : IndexBuilder(std::make_shared<detail::IndexRelay>(std::move(progress)), options,
@@ -137,8 +164,10 @@ class IndexBuilder : public detail::Owner<rowfeed_index_builder, rowfeed_index_b
                         rowfeed_index_builder_open, detail::text(path), detail::text(work_dir));
   }
 
+  // Trains on samples of the rows, and adds none of them.
   void train(const Tensor& rows) { relay().finish(rowfeed_index_builder_train(get(), rows.get())); }
 
+  // With null `ids`, the rows are numbered in the order of adding.
   void add(const Tensor& rows, const rowfeed_array* ids = nullptr) {
     relay().finish(rowfeed_index_builder_add(get(), rows.get(), ids));
   }
@@ -149,21 +178,25 @@ class IndexBuilder : public detail::Owner<rowfeed_index_builder, rowfeed_index_b
     add(given.rows(), given.ids());
   }
 
+  // Adds `count` rows that `read_block` makes. A rerun with another `fingerprint` is refused.
   void add(int64_t count, const ReadBlock& read_block, const rowfeed_array* ids = nullptr,
            const char* fingerprint = nullptr) {
     relay().finish(relay().add(get(), count, read_block, ids, fingerprint));
   }
 
+  // Writes the index with the rows so far, whole or not at all.
   void write(const std::string& path) {
     relay().finish(rowfeed_index_builder_write(get(), detail::text(path)));
   }
 
+  // The number of rows that `write` would write.
   int64_t count() const {
     int64_t rows = 0;
     check(rowfeed_index_builder_get_count(get(), &rows));
     return rows;
   }
 
+  // The options that it was made with, and the metric of the index that it writes.
   rowfeed_index_builder_options options() const {
     return detail::filled<rowfeed_index_builder_options>(rowfeed_index_builder_get_options, get());
   }

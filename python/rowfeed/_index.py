@@ -23,27 +23,56 @@ from ._arguments import (
     pointer_of,
     rows_handle,
 )
-from ._arrays import Array, View, vector
+from ._arrays import Array, View, is_shards, vector
 from ._errors import DTypeError, StaleHandleError
 from ._handle import Handle
-from ._library import CData, Path, call, create, ffi, handle_address, integer, lib
-from ._store import rows_and_ids, with_id_column
+from ._library import CData, Path, call, create, ffi, handle_address, integer, is_path, lib
+from ._store import FeatureStore, rows_and_ids, with_id_column
 from ._strings import as_strings
 
+INDEX_METRICS = {**METRICS, "cosine": lib.ROWFEED_METRIC_COSINE}
 # A search for so few results is short enough that making its arrays shows in its time.
 _FEW_RESULTS = 1 << 12
 
 
-def _options(nprobe: int | None, ef_search: int | None) -> CData:
-    return _shared_options(optional_limit(nprobe, "nprobe"), optional_limit(ef_search, "ef_search"))
+def _options(
+    nprobe: int | None, ef_search: int | None, rerank: Any, candidates: int | None
+) -> tuple[CData, Handle | None]:
+    """The C options of a search, and the table that they point to, which must outlive their use."""
+    numbers = (
+        optional_limit(nprobe, "nprobe"),
+        optional_limit(ef_search, "ef_search"),
+        optional_limit(candidates, "candidates"),
+    )
+    if rerank is None:
+        return _shared_options(*numbers), None
+    options = _new_options(*numbers)
+    if isinstance(rerank, (bool, int)):
+        raise DTypeError(
+            f"rerank is {rerank!r}, but must be the table of the index's rows; a number of "
+            "candidates goes in candidates="
+        )
+    # A file may be a saved store, and shards may be stores, whose ids must not be lost.
+    if is_path(rerank) or is_shards(rerank):
+        rerank = FeatureStore(detached(rerank))
+    if isinstance(rerank, FeatureStore):
+        table = rerank._handle
+        options.rerank_store = table.get()
+    else:
+        table = rows_handle(rerank)
+        options.rerank_tensor = table.get()
+    return options, table
 
 
-@functools.lru_cache
-def _shared_options(nprobe: int, ef_search: int) -> CData:
+def _new_options(nprobe: int, ef_search: int, candidates: int) -> CData:
     options = _library.options("index_search")
     options.nprobe = nprobe
     options.ef_search = ef_search
+    options.candidates = candidates
     return options
+
+
+_shared_options = functools.lru_cache(_new_options)
 
 
 def table_and_ids(rows: Any, ids: Any, name: str | None = None) -> tuple[Handle, View | None]:
@@ -122,13 +151,13 @@ class Index:
 
     @property
     def spec(self) -> str:
-        """The factory string of its kind."""
+        """The factory string of its kind. That of a cosine index has `L2norm`."""
         return str(ffi.string(self._info.spec).decode())
 
     @property
     def metric(self) -> str:
-        """Either "l2" or "ip"."""
-        return next(name for name, code in METRICS.items() if code == self._info.metric)
+        """One of "l2", "ip" and "cosine", which is the inner product after an `L2norm`."""
+        return next(name for name, code in INDEX_METRICS.items() if code == self._info.metric)
 
     @property
     def dim(self) -> int:
@@ -156,16 +185,27 @@ class Index:
         return int(self._info.ef_search) or None
 
     def search(
-        self, queries: Array, k: int, *, nprobe: int | None = None, ef_search: int | None = None
+        self,
+        queries: Array,
+        k: int,
+        *,
+        nprobe: int | None = None,
+        ef_search: int | None = None,
+        rerank: Any = None,
+        candidates: int | None = None,
     ) -> tuple[Array, Array]:
         """The distances and ids of each query's best `k` rows, best first, both [n, k].
 
-        `queries` is an array, a table or a path.
-        Distances are squared, or are dot products. An id of -1 means that no more rows were found.
-        A query visits `nprobe` lists, which a graph finds with `ef_search` centroids in play.
+        `queries` is an array, a table or a path. Distances are squared, or are dot products or
+        cosines. An id of -1 means that no more rows were found. A query visits `nprobe` lists,
+        which a graph finds with `ef_search` centroids in play.
+
+        `rerank` holds the rows of the index: a store that has their ids, or an array, a table or a
+        path in which row `i` has the id `i`. The index then finds `candidates` for each query, by
+        default `4 * k` and at least 100, and exact distances to those rows choose the results.
         """
         k = integer(k, "k")
-        options = _options(nprobe, ef_search)
+        options, _kept_alive = _options(nprobe, ef_search, rerank, candidates)
         dim = self._info.dim
         plain = type(queries) is np.ndarray
         given = View(queries, "queries") if plain else matrix_view(queries, "queries")
@@ -206,14 +246,16 @@ class Index:
         ids: Array | None = None,
         nprobe: int | None = None,
         ef_search: int | None = None,
+        rerank: Any = None,
+        candidates: int | None = None,
     ) -> float:
         """The share of the queries' `k` exact neighbours that `search` finds.
 
         `rows`, `name` and `ids` are what the index was built from. Every query is compared with
-        every row.
+        every row. The other options are those of `search`.
         """
         k = integer(k, "k")
-        options = _options(nprobe, ef_search)
+        options, _kept_alive = _options(nprobe, ef_search, rerank, candidates)
         share = ffi.new("double *")
         tensor, row_ids = table_and_ids(rows, ids, name)
         given = matrix_view(queries, "queries")

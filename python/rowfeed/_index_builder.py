@@ -1,4 +1,4 @@
-"""Building indexes, in one call or step by step.
+"""Building and extending indexes, in one call or step by step.
 
 The library trains, adds, saves its progress and resumes. This module fills its options, and wraps
 the caller's `progress` and `read_block` as C callbacks.
@@ -11,7 +11,6 @@ from typing import Any, NoReturn, overload
 
 from . import _library
 from ._arguments import (
-    METRICS,
     Device,
     checked_seed,
     choice,
@@ -26,10 +25,10 @@ from ._arrays import Array, View, immovable, vector
 from ._comm import Communicator, collective, collective_with_comm, pointer
 from ._errors import ArgumentError, DTypeError
 from ._handle import Handle
-from ._index import table_and_ids
+from ._index import INDEX_METRICS, table_and_ids
 from ._library import CData, Path, call, check, create, ffi, handle_address, integer, lib, text
 
-__all__ = ["IndexBuilder", "IndexProgress", "build_index"]
+__all__ = ["IndexBuilder", "IndexProgress", "add_to_index", "build_index"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +59,7 @@ class _Options:
         self.struct = struct = _library.options("index_builder")
         self.comm = comm
         self._devices = device_array(device)
-        struct.metric = choice(metric, "metric", METRICS)
+        struct.metric = choice(metric, "metric", INDEX_METRICS)
         struct.seed = checked_seed(seed)
         struct.comm = pointer(comm)
         struct.block_rows = optional_limit(block_rows, "block_rows")
@@ -127,7 +126,8 @@ def build_index(
     """Trains an index on `rows`, an array, a table or a path, adds them, and writes it to `path`.
 
     Rows keep the ids of their store, or of a saved store's file, unless there are `ids`, which
-    may be the name of a column. `name` picks the column of the rows.
+    may be the name of a column. `name` picks the column of the rows. `metric` is "l2", "ip" or
+    "cosine".
     With a `work_dir`, the same call goes on where a killed one was. See `IndexBuilder`.
     """
     options = _Options(metric, seed, device, comm, progress, block_rows)
@@ -141,11 +141,44 @@ def build_index(
         )
 
 
+@collective_with_comm
+def add_to_index(
+    path: Path,
+    rows: Any,
+    ids: Array | None = None,
+    *,
+    name: str | None = None,
+    work_dir: "Path | None" = None,
+    device: Device = None,
+    comm: Communicator | None = None,
+    progress: _Progress = None,
+    block_rows: int | None = None,
+) -> int:
+    """Adds `rows` to the trained index at `path`, and returns how many rows it then has.
+
+    The file is replaced by one with all the rows, or else stays as it is, even after a kill. The
+    call fails if another job is writing that index. An `Index` that is open keeps the old rows.
+
+    Without `ids`, and unless the rows are a store's, they are numbered on from the index's length.
+    With a `work_dir`, the same call goes on where a killed one was, and adds nothing if that one
+    had finished. The other arguments are those of `build_index`.
+    """
+    options = _Options("l2", 0, device, comm, progress, block_rows)
+    folder = ffi.NULL if work_dir is None else text(work_dir, "work_dir")
+    c_path = text(path, "path")
+    count = ffi.new("int64_t *")
+    tensor, view = table_and_ids(rows, options.immovable_ids(ids), name)
+    with options.reading(tensor) as table:
+        call(lib.rowfeed_index_add, c_path, table, pointer_of(view), folder, options.struct, count)
+    return int(count[0])
+
+
 class IndexBuilder:
     """Trains and fills an index in Faiss's format, and keeps its progress in `work_dir`.
 
     After a failure or a kill, make the same calls again: each skips the work that it had finished.
-    `spec` is "Flat", or "[OPQm[_d],]IVFn[_HNSWm],{Flat|SQ8|PQm[xb][np]}". `metric` is "l2" or "ip".
+    `spec` is "Flat", "SQfp16" or "[OPQm[_d],]IVFn[_HNSWm],{Flat|SQfp16|SQ8|PQm[xb][np]}", and may
+    start with "IDMap," and "L2norm,". `metric` is "l2", "ip" or "cosine".
     `device` is "cpu", a GPU or a list of GPUs; by default a table is worked on where it is. With
     `comm` every call but `count` is collective: ranks pass the same arguments and share the folder.
     `progress` hears of each saved step, and cancels by raising or returning False. `block_rows` is

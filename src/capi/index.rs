@@ -2,25 +2,43 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char, c_void};
+use std::ptr::null;
 use std::sync::Mutex;
 
 use super::array::{self, rowfeed_array};
-use super::assigner::metric_code;
 use super::guard::guard;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
+use super::store::rowfeed_store;
 use super::tensor::rowfeed_tensor;
-use super::{handle, ptr};
+use super::{assigner, handle, ptr};
 use crate::cuda::Stream;
 use crate::cuda::array::HostCopy;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::host::fork::ProcessLocal;
-use crate::index::{Index, MAX_K, SearchParameters};
+use crate::index::{Index, IndexMetric, MAX_K, SearchParameters};
 
 /// The largest k, nprobe and ef_search of a search.
 pub const ROWFEED_INDEX_MAX_K: i64 = 1048576;
 
 const _: () = assert!(ROWFEED_INDEX_MAX_K as usize == MAX_K);
+
+/// The largest cosine wins. The assigner and k-means do not take it.
+pub const ROWFEED_METRIC_COSINE: i64 = 2;
+
+pub(super) fn index_metric(code: i64) -> Result<IndexMetric> {
+    if code == ROWFEED_METRIC_COSINE {
+        return Ok(IndexMetric::Cosine);
+    }
+    assigner::metric(code).map(IndexMetric::from)
+}
+
+pub(super) fn index_metric_code(metric: IndexMetric) -> i64 {
+    match metric {
+        IndexMetric::Cosine => ROWFEED_METRIC_COSINE,
+        other => assigner::metric_code(other.stored()),
+    }
+}
 
 /// A Faiss index file, mapped for searching. Any number of threads may search it at once.
 pub struct rowfeed_index {
@@ -45,7 +63,7 @@ pub struct rowfeed_index_info {
     pub struct_size: usize,
     /// The factory string of its kind. It stays valid after the handle is freed.
     pub spec: *const c_char,
-    /// A ROWFEED_METRIC_ code.
+    /// A ROWFEED_METRIC_ code. The inner product after an L2norm is ROWFEED_METRIC_COSINE.
     pub metric: i64,
     /// The columns of a query.
     pub dim: i64,
@@ -77,19 +95,47 @@ pub struct rowfeed_index_search_options {
     /// How many centroids a walk through the graph keeps in play, raised to nprobe if it is less.
     /// 0, the default, is the file's.
     pub ef_search: i64,
+    /// The rows of the index, of which row i has the id i, or NULL. With it, the index only finds
+    /// candidates, and exact distances to these rows choose the results and are their distances.
+    pub rerank_tensor: *const rowfeed_tensor,
+    /// In place of rerank_tensor, a store that has the rows by their ids, or NULL.
+    pub rerank_store: *const rowfeed_store,
+    /// How many candidates of each query are reranked. 0, the default, is 4 k and at least 100.
+    pub candidates: i64,
 }
 
-// SAFETY: integers, without padding.
+// SAFETY: integers and nullable pointers, without padding.
 unsafe impl Versioned for rowfeed_index_search_options {}
 
 impl Options for rowfeed_index_search_options {
-    const DEFAULT: Self = Self { struct_size: 0, nprobe: 0, ef_search: 0 };
+    const DEFAULT: Self = Self {
+        struct_size: 0,
+        nprobe: 0,
+        ef_search: 0,
+        rerank_tensor: null(),
+        rerank_store: null(),
+        candidates: 0,
+    };
 }
 
-unsafe fn parameters(options: *const rowfeed_index_search_options) -> Result<SearchParameters> {
+unsafe fn parameters<'a>(
+    options: *const rowfeed_index_search_options,
+) -> Result<SearchParameters<'a>> {
     let options = sized::read(options)?;
     let given = |value| (value != 0).then_some(value);
-    Ok(SearchParameters { nprobe: given(options.nprobe), ef_search: given(options.ef_search) })
+    let tensor = handle::optional(options.rerank_tensor, "rerank_tensor")?.map(|tensor| &*tensor.0);
+    let store = handle::optional(options.rerank_store, "rerank_store")?.map(|store| &*store.0);
+    ensure!(
+        tensor.is_none() || store.is_none(),
+        InvalidArgument,
+        "both rerank_tensor and rerank_store are given; pass one of them"
+    );
+    Ok(SearchParameters {
+        nprobe: given(options.nprobe),
+        ef_search: given(options.ef_search),
+        rerank: tensor.or(store),
+        candidates: given(options.candidates),
+    })
 }
 
 /// Fills in the defaults. `struct_size` is sizeof *options.
@@ -135,7 +181,7 @@ pub unsafe extern "C" fn rowfeed_index_get_info(
         let value = rowfeed_index_info {
             struct_size: 0,
             spec: spec.as_ptr(),
-            metric: metric_code(found.metric),
+            metric: index_metric_code(found.metric),
             dim: found.dim as i64,
             count: found.count as i64,
             lists: found.lists as i64,
@@ -165,10 +211,10 @@ pub unsafe extern "C" fn rowfeed_index_checksum(
 
 /// Finds the best `k` rows for each of `queries`, [n, d], best first, with ties to the lowest id.
 ///
-/// `distances`, float32 [n, k], gets squared distances or dot products, and `ids`, int64 [n, k],
-/// their ids. One query of shape [d] has outputs of shape [k]. Where fewer than k rows are found,
-/// the id is -1 and the distance is FLT_MAX, or -FLT_MAX for the inner product. `options` may be
-/// NULL.
+/// `distances`, float32 [n, k], gets squared distances, dot products or cosines, and `ids`, int64
+/// [n, k], their ids. One query of shape [d] has outputs of shape [k]. Where fewer than k rows are
+/// found, the id is -1 and the distance is FLT_MAX, or -FLT_MAX where the largest wins. `options`
+/// may be NULL.
 ///
 /// The search runs on the CPU. Arrays on a GPU are read and written in the order of `stream`, and
 /// the call returns when they are filled.

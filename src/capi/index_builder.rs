@@ -8,6 +8,7 @@ use super::array::{self, rowfeed_array};
 use super::assigner::{self, ROWFEED_METRIC_L2};
 use super::comm::{self, rowfeed_comm};
 use super::guard::guard;
+use super::index::{index_metric, index_metric_code};
 use super::kept::Kept;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
@@ -51,7 +52,8 @@ pub struct rowfeed_index_progress {
 pub struct rowfeed_index_builder_options {
     /// Set by rowfeed_index_builder_options_init.
     pub struct_size: usize,
-    /// A ROWFEED_METRIC_ code. The default is ROWFEED_METRIC_L2.
+    /// A ROWFEED_METRIC_ code. The default is ROWFEED_METRIC_L2. ROWFEED_METRIC_COSINE is written
+    /// as the inner product after Faiss's L2norm transform.
     pub metric: i64,
     /// Decides every random choice; 1234 by default.
     pub seed: u64,
@@ -93,7 +95,7 @@ impl Options for rowfeed_index_builder_options {
 }
 
 /// Runs collective `work` on the options and its `arguments`, or tells the other ranks why it cannot.
-unsafe fn with_options<A, T>(
+pub(super) unsafe fn with_options<A, T>(
     options: *const rowfeed_index_builder_options,
     arguments: impl FnOnce() -> Result<A>,
     work: impl FnOnce(A, build::BuildOptions) -> Result<T>,
@@ -113,7 +115,7 @@ unsafe fn with_options<A, T>(
     };
     let converted = arguments().and_then(|arguments| {
         let options = build::BuildOptions {
-            metric: assigner::metric(given.metric)?,
+            metric: index_metric(given.metric)?,
             seed: given.seed,
             block_rows: given.block_rows,
             devices: ptr::list(given.devices, given.device_count, "devices")?.to_vec(),
@@ -143,7 +145,7 @@ unsafe fn new_builder<'a, A>(
         with_options(options, arguments, |(arguments, work_dir), options| {
             let devices = options.devices.clone();
             let builder = make(arguments, work_dir, options)?;
-            let metric = assigner::metric_code(builder.metric()?);
+            let metric = index_metric_code(builder.metric()?);
             let options = Kept::new(&devices, |devices| rowfeed_index_builder_options {
                 metric,
                 comm: null(),
@@ -215,9 +217,10 @@ pub unsafe extern "C" fn rowfeed_index_build(
 
 /// Makes a builder for rows of `dim` columns. `work_dir` is made if it is not there.
 ///
-/// `spec` is a factory string of Faiss: Flat, or [OPQm[_d],]IVFn[_HNSWm],{Flat|SQ8|PQm[xb][np]}.
-/// Faiss's other spellings of those work too, such as IVF4k, IVFn(HNSWm) and IDMap2,Flat. There is no
-/// polysemous training, so np changes nothing.
+/// `spec` is a factory string of Faiss: Flat, SQfp16, or
+/// [OPQm[_d],]IVFn[_HNSWm],{Flat|SQfp16|SQ8|PQm[xb][np]}. It may start with IDMap or IDMap2, and with
+/// L2norm. Faiss's other spellings work too, such as IVF4k and IVFn(HNSWm). There is no polysemous
+/// training, so np changes nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_index_builder_new(
     spec: *const c_char,

@@ -69,6 +69,8 @@ pub mod index;
 
 pub mod index_builder;
 
+pub mod index_add;
+
 pub mod sampler;
 
 pub mod group_sampler;

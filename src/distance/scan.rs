@@ -15,6 +15,11 @@ const STREAMS: usize = 4;
 #[derive(Clone, Copy)]
 pub(crate) enum StoredRows<'a> {
     Floats(&'a [u8]),
+    /// A value is its column's `start`, plus its code, which is an `f16`.
+    Halves {
+        codes: &'a [u8],
+        start: &'a [f32],
+    },
     /// A value is its column's `start`, plus its code times the column's `step`.
     Bytes {
         codes: &'a [u8],
@@ -37,6 +42,23 @@ kernel! {
                 let rest = &bytes[size_of_val(lines)..][..size_of_val(tail)];
                 bytemuck::cast_slice_mut(tail).copy_from_slice(rest);
             }
+            StoredRows::Halves { codes, start } => {
+                let dim = start.len();
+                let (start, start_tail) = start.as_chunks::<LANES>();
+                for (row, codes) in out.chunks_mut(dim).zip(codes.chunks(2 * dim)) {
+                    let (lines, tail) = row.as_chunks_mut::<LANES>();
+                    let (codes, codes_tail) = codes.as_chunks::<{ LANES * 2 }>();
+                    for ((line, codes), start) in lines.iter_mut().zip(codes).zip(start) {
+                        prefetch(codes.as_ptr().wrapping_add(PREFETCHED_BYTES));
+                        *line = simd.store(simd.add(simd.load(start), halves(simd, codes)));
+                    }
+                    if !tail.is_empty() {
+                        let start = simd.load_partial(start_tail);
+                        let line = simd.store(simd.add(start, halves(simd, &padded(codes_tail))));
+                        tail.copy_from_slice(&line[..start_tail.len()]);
+                    }
+                }
+            }
             StoredRows::Bytes { codes, start, step } => {
                 for (row, codes) in out.chunks_mut(start.len()).zip(codes.chunks(start.len())) {
                     prefetch(codes.as_ptr().wrapping_add(PREFETCHED_BYTES));
@@ -53,6 +75,11 @@ kernel! {
 #[inline(always)]
 fn floats<S: Simd>(simd: S, bytes: &[u8; LANES * 4]) -> S::Vector {
     simd.load(&bytemuck::cast(*bytes))
+}
+
+#[inline(always)]
+fn halves<S: Simd>(simd: S, bytes: &[u8; LANES * 2]) -> S::Vector {
+    simd.load_f16(bytemuck::cast(*bytes))
 }
 
 kernel! {
@@ -80,6 +107,9 @@ fn score<S: Simd>(simd: S, l2: bool, query: &[f32], rows: StoredRows, costs: &mu
         let chosen = array::from_fn(|stream| last.min(first + stream * apart));
         let sums = match rows {
             StoredRows::Floats(bytes) => sums_of_floats(simd, l2, query, bytes, chosen),
+            StoredRows::Halves { codes, start } => {
+                sums_of_halves(simd, l2, query, start, codes, chosen)
+            }
             StoredRows::Bytes { codes, start, step } => {
                 sums_of_bytes(simd, l2, query, start, step, codes, chosen)
             }
@@ -131,6 +161,36 @@ fn sums_of_floats<S: Simd>(
         let x = simd.load_partial(tail);
         for (sum, row) in sums.iter_mut().zip(&rows) {
             *sum = with_term(simd, l2, x, floats(simd, &padded(row.1)), *sum);
+        }
+    }
+    sums
+}
+
+#[inline(always)]
+fn sums_of_halves<S: Simd>(
+    simd: S,
+    l2: bool,
+    query: &[f32],
+    start: &[f32],
+    codes: &[u8],
+    chosen: [usize; STREAMS],
+) -> [S::Vector; STREAMS] {
+    let rows = pieces::<{ LANES * 2 }>(codes, 2 * query.len(), chosen);
+    let (query, tail) = query.as_chunks::<LANES>();
+    let (start, start_tail) = start.as_chunks();
+    let mut sums = [simd.splat(0.0); STREAMS];
+    for (j, (x, start)) in query.iter().zip(start).enumerate() {
+        let x = simd.load(x);
+        let start = simd.load(start);
+        for (sum, row) in sums.iter_mut().zip(&rows) {
+            *sum = with_term(simd, l2, x, simd.add(start, halves(simd, &row.0[j])), *sum);
+        }
+    }
+    if !tail.is_empty() {
+        let start = simd.load_partial(start_tail);
+        for (sum, row) in sums.iter_mut().zip(&rows) {
+            let values = simd.add(start, halves(simd, &padded(row.1)));
+            *sum = with_term(simd, l2, simd.load_partial(tail), values, *sum);
         }
     }
     sums

@@ -66,7 +66,10 @@ pub(super) fn explain(bytes: &[u8], extension: &str) -> Option<Error> {
             BadFormat,
             "it is compressed by gzip; unpack it, or if it is CSV or TSV, run `rowfeed convert` on it"
         ),
-        _ if [b"IxF", b"IxP", b"IwF", b"IwP", b"IwS"].iter().any(|tag| bytes.starts_with(*tag)) => {
+        _ if [b"IxF", b"IxM", b"IxP", b"IxS", b"IwF", b"IwP", b"IwS"]
+            .iter()
+            .any(|tag| bytes.starts_with(*tag)) =>
+        {
             error!(BadFormat, "it is a Faiss index, not a table; open it as an index")
         }
         _ if bytes.starts_with(b"\x89HDF\r\n\x1a\n") => unsupported("an HDF5 file"),

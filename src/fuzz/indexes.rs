@@ -7,18 +7,29 @@ use std::sync::Arc;
 use super::{TempFolder, run, with_checksum};
 use crate::array::{Array, ArrayMut};
 use crate::comm::Alone;
-use crate::distance::Metric;
 use crate::error::Result;
-use crate::index::{Index, SearchParameters, Spec, build};
+use crate::index::{Index, IndexMetric, SearchParameters, Spec, build};
 use crate::table::Tensor;
 
-const SPECS: [&str; 5] =
-    ["Flat", "IVF2,Flat", "IVF4_HNSW2,SQ8", "IVF2,PQ2x2np", "OPQ2_2,IVF3_HNSW2,PQ2x1"];
+const SPECS: [&str; 10] = [
+    "Flat",
+    "IVF2,Flat",
+    "IVF4_HNSW2,SQ8",
+    "IVF2,PQ2x2np",
+    "OPQ2_2,IVF3_HNSW2,PQ2x1",
+    "SQfp16",
+    "IDMap,L2norm,Flat",
+    "L2norm,IDMap2,IVF2,SQfp16",
+    "L2norm,OPQ1_2,IVF2,SQ8",
+    "OPQ1_2,L2norm,IVF2,SQfp16",
+];
 
-fn build(spec: &str, metric: Metric, path: &Path, work_dir: Option<&Path>) -> Result<()> {
-    let values = Vec::from_iter((0..1200).map(|i| (i * i % 1009) as f32));
-    let count = if spec.starts_with("OPQ") { 300 } else { 12 };
-    let rows = Tensor::copy(&Array::from_slice("rows", &values[..4 * count], &[count, 4]))?;
+fn rows(count: usize, dim: usize) -> Result<Tensor> {
+    Tensor::from_vec(Vec::from_iter((0..count * dim).map(|i| (i * i % 1009) as f32)), dim)
+}
+
+fn build(spec: &str, metric: IndexMetric, path: &Path, work_dir: Option<&Path>) -> Result<()> {
+    let rows = rows(if spec.contains("OPQ") { 300 } else { 12 }, 4)?;
     let comm = Arc::new(Alone);
     let progress = Box::new(|_, _, _| true);
     let options =
@@ -31,7 +42,13 @@ fn search(path: &Path) -> Result<()> {
     let dim = index.info().dim;
     let mut distances = [0f32; 3];
     let mut ids = [0i64; 3];
-    let settings = [None, Some(5)].map(|nprobe| SearchParameters { nprobe, ef_search: None });
+    let table = rows(12, dim)?;
+    let defaults = SearchParameters::default();
+    let settings = [
+        defaults,
+        SearchParameters { nprobe: Some(5), ..defaults },
+        SearchParameters { rerank: Some(&table), ..defaults },
+    ];
     settings.into_iter().try_for_each(|parameters| {
         let distances = ArrayMut::from_slice("distances", &mut distances, &[3]);
         let ids = ArrayMut::from_slice("ids", &mut ids, &[3]);
@@ -58,7 +75,7 @@ fn factory_strings() {
 fn index_files() {
     let folder = TempFolder::new();
     let path = folder.put("index", &[]);
-    let metrics = [Metric::L2, Metric::InnerProduct].into_iter().cycle();
+    let metrics = [IndexMetric::L2, IndexMetric::InnerProduct].into_iter().cycle();
     let seeds = SPECS.iter().zip(metrics).map(|(spec, metric)| {
         build(spec, metric, &path, None).unwrap();
         fs::read(&path).unwrap()
@@ -71,7 +88,7 @@ fn work_folders() {
     let folder = TempFolder::new();
     let path = folder.put("index", &[]);
     let ours = folder.path().join("index-build");
-    let finish = || build(SPECS[3], Metric::L2, &path, Some(folder.path()));
+    let finish = || build(SPECS[3], IndexMetric::L2, &path, Some(folder.path()));
     finish().unwrap();
     let mut names = Vec::from_iter(fs::read_dir(&ours).unwrap().map(|entry| entry.unwrap().path()));
     names.retain(|name| !name.ends_with("lock"));

@@ -4,6 +4,7 @@
 //! its nearest centroid. A search scans only the lists that are nearest to the query.
 //!
 //! - `spec`: parses factory strings such as `IVF1024,PQ32`.
+//! - `cosine`: the metrics, and the transform that turns an inner product into a cosine.
 //! - `model`: a trained index without its rows.
 //! - `faiss`: reads and writes the file format.
 //! - `hnsw`: a graph over the centroids, which finds a row's nearest lists.
@@ -12,6 +13,7 @@
 //! - `sort`: a sort that can be interrupted.
 
 pub(crate) mod build;
+mod cosine;
 mod faiss;
 mod hnsw;
 mod model;
@@ -21,5 +23,6 @@ mod spec;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use cosine::IndexMetric;
 pub(crate) use search::{Index, MAX_K, SearchParameters};
 pub(crate) use spec::Spec;

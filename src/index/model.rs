@@ -1,21 +1,28 @@
-//! A trained index without its rows, as plain data: the rotation, the centroids, their graph and
+//! A trained index without its rows, as plain data: the transforms, the centroids, their graph and
 //! the quantiser.
 //!
 //! A build trains a [`Model`], `faiss` writes and reads it, and a search uses it.
 
+use half::f16;
+
 use super::Spec;
+use super::cosine::Normalisation;
 use super::hnsw::{Hnsw, Points};
-use super::spec::{Encoding, IvfSpec, Opq};
+use super::spec::{Encoding, IndexKind, IvfSpec, Opq};
 use crate::distance::Metric;
 use crate::simd::InstructionSet;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Model {
+    /// Compares rows after their transforms.
     pub(crate) metric: Metric,
     /// The columns of a row or a query.
     pub(crate) dim: usize,
-    /// `None` for `Flat`.
+    pub(crate) normalisation: Normalisation,
+    /// `None` for `Flat` and `SQfp16`, which have all their rows in one list.
     pub(crate) ivf: Option<Ivf>,
+    /// Whether that one list holds `f16` values.
+    pub(crate) is_flat_fp16: bool,
 }
 
 /// Inverted lists: a row is rotated, goes to its nearest centroid's list, and is encoded.
@@ -43,6 +50,8 @@ pub(crate) struct Ivf {
 pub(crate) enum FineQuantizer {
     /// The values themselves.
     Flat,
+    /// The nearest `f16` to each value.
+    Fp16,
     /// A byte for each column, which decodes as `low + span * (code + 0.5) / 255`.
     Sq8 {
         low: Vec<f32>,
@@ -61,29 +70,49 @@ pub(crate) struct ProductQuantizer {
 }
 
 impl Model {
+    /// That of a `Flat` index.
+    pub(crate) fn flat(metric: Metric, dim: usize) -> Self {
+        Self { metric, dim, normalisation: Normalisation::None, ivf: None, is_flat_fp16: false }
+    }
+
+    /// Whether rows and queries are compared at length one.
+    pub(crate) fn normalises(&self) -> bool {
+        self.normalisation != Normalisation::None
+    }
+
     /// The bytes that a row takes, without its id.
     pub(crate) fn code_size(&self) -> usize {
-        self.ivf.as_ref().map_or(self.dim * size_of::<f32>(), Ivf::code_size)
+        match &self.ivf {
+            Some(ivf) => ivf.code_size(),
+            None if self.is_flat_fp16 => self.dim * size_of::<f16>(),
+            None => self.dim * size_of::<f32>(),
+        }
     }
 
     /// A file does not say how many parts its rotation was trained for. They are taken to be those
     /// of the product quantiser, or 1.
     pub(crate) fn spec(&self) -> Spec {
-        let Some(ivf) = &self.ivf else { return Spec::Flat };
+        let normalisation = self.normalisation;
+        let Some(ivf) = &self.ivf else {
+            let kind = if self.is_flat_fp16 { IndexKind::Fp16 } else { IndexKind::Flat };
+            return Spec { normalisation, kind };
+        };
         let (encoding, parts) = match ivf.fine_quantizer {
             FineQuantizer::Flat => (Encoding::Flat, 1),
+            FineQuantizer::Fp16 => (Encoding::Fp16, 1),
             FineQuantizer::Sq8 { .. } => (Encoding::Sq8, 1),
             FineQuantizer::Pq(ProductQuantizer { parts, bits, .. }) => {
                 (Encoding::Pq { parts, bits }, parts)
             }
         };
         let dim = Some(ivf.inner_dim).filter(|&inner| inner != self.dim);
-        Spec::Ivf(IvfSpec {
+        let kind = IndexKind::Ivf(IvfSpec {
             opq: ivf.rotation.as_ref().map(|_| Opq { parts, dim }),
             lists: ivf.lists(),
             links: ivf.graph.as_ref().map(Hnsw::links_per_level),
             encoding,
-        })
+        });
+        Spec { normalisation, kind }
     }
 }
 
@@ -112,6 +141,7 @@ impl Ivf {
     pub(crate) fn code_size(&self) -> usize {
         match &self.fine_quantizer {
             FineQuantizer::Flat => self.inner_dim * size_of::<f32>(),
+            FineQuantizer::Fp16 => self.inner_dim * size_of::<f16>(),
             FineQuantizer::Sq8 { .. } => self.inner_dim,
             FineQuantizer::Pq(pq) => (pq.parts * pq.bits).div_ceil(8),
         }

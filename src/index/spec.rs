@@ -1,5 +1,4 @@
-//! Parses and prints Faiss's factory strings: `Flat`, and
-//! `[OPQm[_d],]IVFn[_HNSWm],{Flat|SQ8|PQm[xb][np]}`.
+//! Parses and prints Faiss's factory strings, those of [`GRAMMAR`].
 //!
 //! The text is cut at its commas, and each part is read in any spelling that Faiss takes. Printing
 //! gives one canonical spelling, which work folders store and compare.
@@ -7,8 +6,7 @@
 use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 
-use serde::{Deserialize, Serialize};
-
+use super::cosine::{IndexMetric, Normalisation};
 use crate::error::{Result, ensure, error};
 
 pub(crate) const MAX_SPEC_BYTES: usize = 256;
@@ -19,15 +17,26 @@ pub(crate) const LINKS: RangeInclusive<usize> = 2..=1024;
 /// The `b` of `PQmxb`.
 pub(crate) const BITS: RangeInclusive<usize> = 1..=16;
 
-const GRAMMAR: &str = "a spec is Flat, or [OPQm[_d],]IVFn[_HNSWm],{Flat|SQ8|PQm[xb][np]}";
+pub(super) const GRAMMAR: &str = "a spec is Flat, SQfp16 or \
+    [OPQm[_d],]IVFn[_HNSWm],{Flat|SQfp16|SQ8|PQm[xb][np]}, and may start with IDMap and L2norm";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Spec {
+/// What a factory string says, apart from its id map.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Spec {
+    pub(crate) normalisation: Normalisation,
+    pub(crate) kind: IndexKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum IndexKind {
+    /// One list of `f32` rows.
     Flat,
+    /// One list of `f16` rows.
+    Fp16,
     Ivf(IvfSpec),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct IvfSpec {
     pub(crate) opq: Option<Opq>,
     pub(crate) lists: usize,
@@ -37,16 +46,17 @@ pub(crate) struct IvfSpec {
 }
 
 /// A rotation that is trained for a product quantiser of `parts` sub-vectors.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Opq {
     pub(crate) parts: usize,
     /// The columns that come out, unless they are as many as go in.
     pub(crate) dim: Option<usize>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Encoding {
     Flat,
+    Fp16,
     Sq8,
     /// There is no polysemous training, so `np` changes nothing and is not kept.
     Pq {
@@ -57,11 +67,16 @@ pub(crate) enum Encoding {
 
 /// A wrapper in which Faiss keeps the rows' ids. It changes how a file is laid out, and no result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum FaissIdMap {
-    /// `IDMap`.
-    Plain,
-    /// `IDMap2`, with which Faiss also finds a row by its id.
-    Reversible,
+pub(crate) struct FaissIdMap {
+    /// Whether it is `IDMap2`, with which Faiss also finds a row by its id.
+    pub(crate) is_reversible: bool,
+    /// Whether the transforms wrap it, as in `L2norm,IDMap,Flat`. Otherwise it wraps them.
+    pub(crate) is_inside_transforms: bool,
+}
+
+impl FaissIdMap {
+    /// `IDMap`, around all else.
+    pub(crate) const PLAIN: Self = Self { is_reversible: false, is_inside_transforms: false };
 }
 
 impl Spec {
@@ -74,16 +89,18 @@ impl Spec {
             text.len()
         );
         let mut parts = SpecPart::split(text);
-        let named = parts.iter().position(|part| part.id_map().is_some());
-        let id_map = named.and_then(|at| parts.remove(at).id_map());
-        let spec = match &parts[..] {
-            [only] if only.plain == "FLAT" => Ok(Self::Flat),
-            [opq, rest @ ..] if opq.plain.starts_with("OPQ") => {
-                opq.opq().and_then(|opq| IvfSpec::from_parts(Some(opq), rest)).map(Self::Ivf)
+        let id_map = SpecPart::take_id_map(&mut parts);
+        let normalisation = SpecPart::take_normalisation(&mut parts);
+        let kind = match &parts[..] {
+            [only] if only.plain == "FLAT" => Ok(IndexKind::Flat),
+            [only] if only.plain == "SQFP16" => Ok(IndexKind::Fp16),
+            [opq, rest @ ..] if opq.is_opq() => {
+                opq.opq().and_then(|opq| IvfSpec::from_parts(Some(opq), rest)).map(IndexKind::Ivf)
             }
-            parts => IvfSpec::from_parts(None, parts).map(Self::Ivf),
+            parts => IvfSpec::from_parts(None, parts).map(IndexKind::Ivf),
         };
-        Ok((spec.map_err(|error| error.about(format_args!("spec {text:?}")))?, id_map))
+        let kind = kind.map_err(|error| error.about(format_args!("spec {text:?}")))?;
+        Ok((Self { normalisation, kind }, id_map))
     }
 
     /// Checks that the spec can index rows of `dim` columns. Returns the one form of it that
@@ -94,7 +111,7 @@ impl Spec {
             InvalidArgument,
             "the dimension is {dim}, but must be from 1 to {MAX_DIM}"
         );
-        let Self::Ivf(mut ivf) = self else { return Ok(self) };
+        let IndexKind::Ivf(mut ivf) = self.kind else { return Ok(self) };
         let inner = ivf.inner_dim(dim);
         let divides = |name: &str, parts: usize| {
             let nearest = (1..=inner).filter(|m| inner.is_multiple_of(*m));
@@ -114,7 +131,17 @@ impl Spec {
         if let Encoding::Pq { parts, .. } = ivf.encoding {
             divides("PQ", parts)?;
         }
-        Ok(Self::Ivf(ivf))
+        Ok(Self { kind: IndexKind::Ivf(ivf), ..self })
+    }
+
+    /// With the transform that `metric` needs, unless it has that already.
+    pub(crate) fn for_metric(self, metric: IndexMetric) -> Self {
+        match (metric, self.normalisation) {
+            (IndexMetric::Cosine, Normalisation::None) => {
+                Self { normalisation: Normalisation::First, ..self }
+            }
+            _ => self,
+        }
     }
 }
 
@@ -158,12 +185,28 @@ impl<'a> SpecPart<'a> {
         text.split(is_separator).map(Self::new).collect()
     }
 
-    fn id_map(&self) -> Option<FaissIdMap> {
-        match self.plain.as_str() {
-            "IDMAP" => Some(FaissIdMap::Plain),
-            "IDMAP2" => Some(FaissIdMap::Reversible),
-            _ => None,
-        }
+    /// Takes the id map out of `parts`. For Faiss, one at either end wraps all the rest.
+    fn take_id_map(parts: &mut Vec<Self>) -> Option<FaissIdMap> {
+        let at = parts.iter().position(|part| matches!(part.plain.as_str(), "IDMAP" | "IDMAP2"))?;
+        let is_reversible = parts.remove(at).plain == "IDMAP2";
+        Some(FaissIdMap { is_reversible, is_inside_transforms: (1..parts.len()).contains(&at) })
+    }
+
+    /// Takes `L2norm` out of `parts`, if it is where it may be.
+    fn take_normalisation(parts: &mut Vec<Self>) -> Normalisation {
+        let (at, normalisation) = match &parts[..] {
+            [first, ..] if first.plain == "L2NORM" => (0, Normalisation::First),
+            [first, second, ..] if first.is_opq() && second.plain == "L2NORM" => {
+                (1, Normalisation::AfterRotation)
+            }
+            _ => return Normalisation::None,
+        };
+        parts.remove(at);
+        normalisation
+    }
+
+    fn is_opq(&self) -> bool {
+        self.plain.starts_with("OPQ")
     }
 
     fn unknown(&self) -> crate::error::Error {
@@ -223,6 +266,7 @@ impl<'a> SpecPart<'a> {
     fn encoding(&self) -> Result<Encoding> {
         match self.plain.as_str() {
             "FLAT" => Ok(Encoding::Flat),
+            "SQFP16" => Ok(Encoding::Fp16),
             "SQ8" => Ok(Encoding::Sq8),
             text => {
                 let (parts, bits) =
@@ -238,13 +282,21 @@ impl<'a> SpecPart<'a> {
 
 impl Display for Spec {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self::Ivf(IvfSpec { opq, lists, links, encoding }) = *self else {
-            return f.write_str("Flat");
+        if self.normalisation == Normalisation::First {
+            f.write_str("L2norm,")?;
+        }
+        let IvfSpec { opq, lists, links, encoding } = match self.kind {
+            IndexKind::Flat => return f.write_str("Flat"),
+            IndexKind::Fp16 => return f.write_str("SQfp16"),
+            IndexKind::Ivf(ivf) => ivf,
         };
         match opq {
             Some(Opq { parts, dim: Some(dim) }) => write!(f, "OPQ{parts}_{dim},")?,
             Some(Opq { parts, dim: None }) => write!(f, "OPQ{parts},")?,
             None => {}
+        }
+        if self.normalisation == Normalisation::AfterRotation {
+            f.write_str("L2norm,")?;
         }
         write!(f, "IVF{lists}")?;
         if let Some(links) = links {
@@ -252,6 +304,7 @@ impl Display for Spec {
         }
         match encoding {
             Encoding::Flat => f.write_str(",Flat"),
+            Encoding::Fp16 => f.write_str(",SQfp16"),
             Encoding::Sq8 => f.write_str(",SQ8"),
             Encoding::Pq { parts, bits: 8 } => write!(f, ",PQ{parts}"),
             Encoding::Pq { parts, bits } => write!(f, ",PQ{parts}x{bits}"),
@@ -278,6 +331,11 @@ mod tests {
             ("OPQ8_128,IVF4_HNSW,PQ16x8np", "OPQ8,IVF4_HNSW32,PQ16"),
             ("IVF1,PQ4X5NP", "IVF1,PQ4x5"),
             ("IDMap2,Flat", "Flat"),
+            ("sqFP16", "SQfp16"),
+            ("IDMap,l2Norm,IVF1k,SQfp16", "L2norm,IVF1024,SQfp16"),
+            ("L2norm,IDMap2,Flat", "L2norm,Flat"),
+            ("L2norm,OPQ8,IVF4,PQ8", "L2norm,OPQ8,IVF4,PQ8"),
+            ("OPQ8_64,L2norm,IVF4,PQ8", "OPQ8_64,L2norm,IVF4,PQ8"),
             ("IVF2k(Flat),SQ8,IDMap", "IVF2048,SQ8"),
             ("IVF4M(HNSW8,Flat),Flat", "IVF4194304_HNSW8,Flat"),
         ] {
@@ -293,6 +351,9 @@ mod tests {
             ("HNSW32", "the part \"HNSW32\" is unknown"),
             ("IVF16", "lacks an encoding"),
             ("OPQ4", "lacks IVFn"),
+            ("L2norm", "lacks IVFn"),
+            ("L2norm,L2norm,Flat", "the part \"L2norm\" is unknown or out of place"),
+            ("IVF16,L2norm,Flat", "the part \"L2norm\" is unknown or out of place"),
             ("IVF16,PQ8x4fs", "the part \"PQ8x4fs\" is unknown"),
             ("IVF16,PQ8,RFlat", "the part \"RFlat\" is unknown"),
             ("IVF+16,Flat", "the part \"IVF+16\" is unknown"),

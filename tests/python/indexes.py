@@ -20,10 +20,12 @@ def blobs(count, dim, seed=0):
 def untrained(spec, dim, metric="l2"):
     """An index that trains briefly and quietly."""
     index = faiss.index_factory(dim, spec, METRICS[metric])
-    if isinstance(index, faiss.IndexPreTransform):
-        transform = faiss.downcast_VectorTransform(index.chain.at(0))
-        if isinstance(transform, faiss.OPQMatrix):
-            transform.niter = transform.niter_pq_0 = 1
+    outer = faiss.downcast_index(index.index) if hasattr(index, "id_map") else index
+    if isinstance(outer, faiss.IndexPreTransform):
+        for position in range(outer.chain.size()):
+            transform = faiss.downcast_VectorTransform(outer.chain.at(position))
+            if isinstance(transform, faiss.OPQMatrix):
+                transform.niter = transform.niter_pq_0 = 1
     if (ivf := faiss.try_extract_index_ivf(index)) is not None:
         ivf = faiss.downcast_index(ivf)
         for part in [ivf, *([ivf.pq] if hasattr(ivf, "pq") else [])]:

@@ -1,10 +1,13 @@
 """`rowfeed index`, against Faiss and NumPy."""
 
 import os
+import shutil
 from pathlib import Path
 
 import faiss
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import rowfeed
 from commands import mpirun, refusal, report
@@ -79,6 +82,8 @@ def test_no_queries_and_more_than_a_block():
         ("index build q.npy --spec Flat -o q.npy", "would overwrite the input"),
         ("index build q.npy --spec Flat -o built --work-dir index", "not a folder"),
         ("index search index q.npy -k 1 -o index", "would overwrite the input"),
+        ("index add absent shards", "cannot open absent"),
+        ("index search index q.npy -k 1 --rerank shards", "a store with their ids"),
         ("index search index ids.npy -k 1", "need [n, 8]"),
         ("index search q.npy index -k 1", "cannot open q.npy as an index"),
         ("kmeans index -k 1 -o c.npy", "a Faiss index, not a table"),
@@ -97,3 +102,20 @@ def test_saved_stores_bring_their_ids():
     report(f"index build {stores} --spec IVF8,SQ8 -o built --seed 5 --metric ip")
     assert Path("built").read_bytes() == Path("index").read_bytes()
     assert_found_as_by_faiss(report(f"{SEARCH} --recall {stores}"))
+
+
+def test_add_to_a_cosine_index_and_rerank():
+    np.save("first.npy", TABLE[:500])
+    np.save("first-ids.npy", IDS[:500])
+    pq.write_table(pa.table({"id": IDS[500:], "vector": TABLE[500:].tolist()}), "more.parquet")
+    report("index build first.npy --ids first-ids.npy --spec IVF8,PQ2x2 --metric cosine -o built")
+    shutil.copy("built", "by-ranks")
+    added = report("index add built more.parquet --ids id")
+    assert {"spec": "L2norm,IVF8,PQ2x2", "metric": "cosine", "rows": 600}.items() < added.items()
+    report("index add by-ranks more.parquet --ids id --work-dir work", on=mpirun(2))
+    assert Path("by-ranks").read_bytes() == Path("built").read_bytes()
+
+    exact = "--nprobe 8 --rerank shards --candidates 600 --ids ids.npy"
+    assert report(f"index search built q.npy -k 4 -o i.npy {exact} --recall shards")["recall"] == 1
+    scores = QUERIES @ TABLE.T / np.linalg.norm(TABLE, axis=1)
+    assert_same(np.load("i.npy"), IDS[np.argsort(-scores)[:, :4]])

@@ -1,11 +1,12 @@
-"""`rowfeed index build` and `rowfeed index search`.
+"""`rowfeed index build`, `rowfeed index add` and `rowfeed index search`.
 
-A build passes the whole table to `build_index` on every rank. In a search each rank takes a range
-of the queries, block by block, and rank 0 collects the neighbours.
+A build or an add passes the whole table to the library on every rank. In a search each rank takes a
+range of the queries, block by block, and rank 0 collects the neighbours.
 """
 
+import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ import numpy as np
 from .._arrays import Array
 from .._errors import ArgumentError, Error
 from .._formats import find_sources, list_shards
-from .._index import Index
-from .._index_builder import IndexProgress, build_index
+from .._index import INDEX_METRICS, Index
+from .._index_builder import IndexProgress, add_to_index, build_index
 from .._store import FeatureStore
 from .._tensor import UnifiedTensor
 from . import files, info
@@ -27,16 +28,25 @@ _BLOCK = 8192
 
 
 def declare(commands: Commands) -> None:
-    inner = commands.add_parser("index", help="Build or search an index.").commands()
+    inner = commands.add_parser("index", help="Build, extend or search an index.").commands()
 
     parser = command(inner, "build", build)
     parser.add_table()
     parser.add_argument("--spec", required=True, help="a factory string, such as IVF4096,PQ32")
     parser.add_output("FILE", "the index, in Faiss's format")
-    parser.add_option(build_index, "metric", "the distance", choices=["l2", "ip"])
+    parser.add_option(build_index, "metric", "the distance", choices=list(INDEX_METRICS))
     parser.add_ids("the column with each row's id, or a file of them")
     parser.add_option(build_index, "seed", "decides every random choice", type=int, metavar="N")
     parser.add_option(build_index, "work_dir", "save progress here, and resume", metavar="FOLDER")
+    parser.add_device()
+    parser.add_timeout()
+
+    parser = command(inner, "add", add)
+    parser.add_argument("index", metavar="INDEX", help="a file that rowfeed or Faiss wrote")
+    parser.add_table()
+    parser.add_ids("the column with each row's id, or a file of them")
+    help = "save progress here, so that a rerun resumes and never adds twice"
+    parser.add_option(add_to_index, "work_dir", help, metavar="FOLDER")
     parser.add_device()
     parser.add_timeout()
 
@@ -48,11 +58,16 @@ def declare(commands: Commands) -> None:
     parser.add_argument("--distances", metavar="FILE", help="the .npy file for their distances")
     parser.add_option(Index.search, "nprobe", "lists to visit", type=positive, metavar="N")
     parser.add_option(Index.search, "ef_search", "the graph's breadth", type=positive, metavar="N")
+    help = "order the candidates by exact distance to the table that the index was built from"
+    parser.add_argument("--rerank", nargs="+", metavar="TABLE", help=help)
+    help = "with --rerank, the candidates of each query (default: 4 k, and at least 100)"
+    parser.add_option(Index.search, "candidates", help, type=positive, metavar="N")
     help = "measure recall against an exact search of the table that the index was built from"
     parser.add_argument("--recall", nargs="+", metavar="TABLE", help=help)
-    help = "the column of that table (default: that of --name, if the table has it)"
-    parser.add_argument("--recall-name", metavar="NAME", help=help)
-    parser.add_ids("with --recall, the ids that the index was built with")
+    for flag in ["--rerank", "--recall"]:
+        help = f"the column of {flag}'s table (default: that of --name, if the table has it)"
+        parser.add_argument(f"{flag}-name", metavar="NAME", help=help)
+    parser.add_ids("with --rerank or --recall, the ids that the index was built with")
     parser.add_timeout()
 
 
@@ -65,15 +80,16 @@ def _rows(
     return files.open_with_ids(paths, name, ids, progress.decoding)
 
 
-def _recall_name(flags: Flags) -> str | None:
-    if flags.recall_name is not None or flags.name is None:
-        return flags.recall_name  # type: ignore[no-any-return]
-    (source,) = find_sources(list_shards(flags.recall[0])[:1])
-    return flags.name if flags.name in [column.name for column in source.columns()] else None
+def _column(paths: list[str], given: str | None, of_queries: str | None) -> str | None:
+    """The column of the index's table: the one given, or else the queries', if it has that."""
+    if given is not None or of_queries is None:
+        return given
+    (source,) = find_sources(list_shards(paths[0])[:1])
+    return of_queries if of_queries in [column.name for column in source.columns()] else None
 
 
-def build(flags: Flags, job: Job) -> Report:
-    """Train an index on a table, and add the table's rows."""
+def _write_index(flags: Flags, job: Job, flag: str, path: str, write: Callable[..., Any]) -> Report:
+    """Has `write` put the table's rows in the index at `path`, which `flag` names."""
     start = time.monotonic()
     with Progress(job.rank == 0, "reading") as progress:
         with job.step():
@@ -81,28 +97,36 @@ def build(flags: Flags, job: Job) -> Report:
             if job.rank == 0:
                 files.check_outputs(
                     [*flags.table, files.ids_file(flags.ids)],
-                    files={"--output": flags.output},
+                    files={flag: path},
                     folders={"--work-dir": flags.work_dir},
                 )
 
         def advance(now: IndexProgress) -> None:
             progress.update(now.stage, now.done, now.total)
 
-        build_index(
-            table,
-            flags.spec,
-            flags.output,
-            metric=flags.metric,
+        write(
+            rows=table,
+            path=path,
             ids=ids,
-            seed=flags.seed,
             work_dir=flags.work_dir,
             device=job.devices(flags.device),
             comm=job.comm,
             progress=advance,
         )
     with job.step():
-        report = info.index(flags.output) if job.rank == 0 else {}
+        report = info.index(path) if job.rank == 0 else {}
     return {**report, "ranks": job.size, "seconds": round(time.monotonic() - start, 3)}
+
+
+def build(flags: Flags, job: Job) -> Report:
+    """Train an index on a table, and add the table's rows."""
+    write = functools.partial(build_index, spec=flags.spec, metric=flags.metric, seed=flags.seed)
+    return _write_index(flags, job, "--output", flags.output, write)
+
+
+def add(flags: Flags, job: Job) -> Report:
+    """Add a table's rows to an index. The file gets all of them, or stays as it is."""
+    return _write_index(flags, job, "INDEX", flags.index, add_to_index)
 
 
 def _search_blocks(
@@ -123,23 +147,31 @@ def _search_blocks(
 
 def search(flags: Flags, job: Job) -> Report:
     """Find each query's nearest rows. Without an output file or --recall, print them."""
-    options = {"k": flags.k, "nprobe": flags.nprobe, "ef_search": flags.ef_search}
+    options = {name: getattr(flags, name) for name in ["k", "nprobe", "ef_search", "candidates"]}
+    tables = [*(flags.rerank or []), *(flags.recall or [])]
     with Progress(job.rank == 0, "reading") as progress:
         with job.step():
-            if flags.ids is not None and flags.recall is None:
-                raise ArgumentError("--ids is for --recall; to save the ids found, pass --output")
+            if flags.ids is not None and not tables:
+                raise ArgumentError(
+                    "--ids is for --recall and --rerank; to save the ids found, pass --output"
+                )
             index = Index.open(flags.index)
             queries = files.open_table(flags.queries, flags.name, progress.decoding)
             if queries.shape[1:] != (index.dim,):
                 shape = list(queries.shape)
                 raise ArgumentError(f"the queries have shape {shape}, but need [n, {index.dim}]")
+            if flags.rerank is not None:
+                name = _column(flags.rerank, flags.rerank_name, flags.name)
+                rows, row_ids = _rows(flags.rerank, name, flags.ids, progress)
+                options["rerank"] = rows if row_ids is None else FeatureStore(rows, ids=row_ids)
             if flags.recall is not None:
                 if not len(queries):
                     raise ArgumentError("--recall needs at least one query")
-                table, table_ids = _rows(flags.recall, _recall_name(flags), flags.ids, progress)
+                name = _column(flags.recall, flags.recall_name, flags.name)
+                table, table_ids = _rows(flags.recall, name, flags.ids, progress)
             if job.rank == 0:
                 files.check_outputs(
-                    [flags.index, *flags.queries, *(flags.recall or []), files.ids_file(flags.ids)],
+                    [flags.index, *flags.queries, *tables, files.ids_file(flags.ids)],
                     arrays={"--output": flags.output, "--distances": flags.distances},
                 )
         share = job.share(len(queries))

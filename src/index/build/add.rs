@@ -174,11 +174,11 @@ impl AddCall {
         ids: Option<&[i64]>,
     ) -> Result<()> {
         rows.ensure_unchanged()?;
-        let encoded = encoder.encode(rows.clone())?;
+        let start = self.range(block).start;
+        let encoded = encoder.encode(rows.clone(), &|row| start + row)?;
         let (name, key) = self.block(block);
         let file = context.folder.record_file(&name, key);
-        let writer =
-            sorted_run::write_block(&file, &encoded, ids, self.first + self.range(block).start)?;
+        let writer = sorted_run::write_block(&file, &encoded, ids, self.first + start)?;
         // Flat codes are the table's own bytes, and have only now been read.
         rows.ensure_unchanged()?;
         writer.commit()

@@ -1,5 +1,5 @@
-//! The calls that build an index: [`IndexBuilder`] takes the steps one by one, and [`build`] takes
-//! them all.
+//! The calls that build an index: [`IndexBuilder`] takes the steps one by one, [`build`] takes
+//! them all, and [`add_to_index`] takes those that extend a file.
 //!
 //! Each call locks the work folder, hands the work to [`BuildState`], and releases the folder when
 //! it returns.
@@ -16,8 +16,9 @@ use super::work_folder::WorkFolder;
 use super::{input, output_path};
 use crate::array::Array;
 use crate::cluster;
-use crate::distance::Metric;
 use crate::error::{Error, Result, ensure, error};
+use crate::host::mapped_file::MappedFile;
+use crate::index::cosine::IndexMetric;
 use crate::table::Tensor;
 
 /// Every method is collective, and holds the folder's lock while it runs. One that fails can be
@@ -133,9 +134,9 @@ impl IndexBuilder {
         self.call("write an index", |state, context, _| state.write(context, path))
     }
 
-    /// That of the options, or of the file that was opened.
-    pub(crate) fn metric(&self) -> Result<Metric> {
-        Ok(self.claim()?.model_metric().unwrap_or(self.options.metric))
+    /// That of the index that it writes.
+    pub(crate) fn metric(&self) -> Result<IndexMetric> {
+        Ok(self.claim()?.metric())
     }
 
     /// The rows that [`Self::write`] would write. Not collective.
@@ -159,15 +160,61 @@ pub(crate) fn build(
         BuildState::new(spec, cluster::input::columns(rows.dtype(), rows.shape()), options)?;
     let check = || {
         state.ensure_enough(&rows)?;
-        if let Some(ids) = ids {
-            input::ids(ids, 0, rows.len())?;
-        }
-        output_path::ensure_no_rows_at(path)?;
+        ensure_ids_fit(ids, &rows)?;
+        output_path::ensure_no_rows_at(path)
+    };
+    let (context, path) = &one_call_context(check(), path, work_dir, options)?;
+    let checked = state.train(context, options, &rows)?;
+    state.add(context, options, &AddSource::Table { rows, checked: Some(checked) }, ids)?;
+    state.write(context, path)
+}
+
+/// Collective. Replaces the index at `path` with one that also has `rows`, or fails and leaves it
+/// as it was. Returns the number of rows that it then has.
+///
+/// The file decides the metric. With a `work_dir`, the same call resumes, and never adds twice.
+pub(crate) fn add_to_index(
+    path: &Path,
+    rows: Tensor,
+    ids: Option<&Array>,
+    work_dir: Option<&Path>,
+    options: &BuildOptions,
+) -> Result<usize> {
+    let comm = &*options.comm;
+    let _turn = comm.begin("add to an index", Ok(()))?;
+    let check = || {
+        options.check()?;
+        ensure_ids_fit(ids, &rows)?;
+        MappedFile::open(path).map(drop)
+    };
+    let (context, destination) = &one_call_context(check(), path, work_dir, options)?;
+    // Without a work folder, this job now has the index's lock: no other can get in between.
+    let (model, base) = comm.agree(BaseIndex::open(path))?;
+    let mut state = BuildState::open(context, model, base)?;
+    state.add(context, options, &AddSource::Table { rows, checked: None }, ids)?;
+    state.write(context, destination)?;
+    Ok(state.count())
+}
+
+fn ensure_ids_fit(ids: Option<&Array>, rows: &Tensor) -> Result<()> {
+    ids.map_or(Ok(()), |ids| input::ids(ids, 0, rows.len()).map(drop))
+}
+
+/// Collective. Locks the folder of a call that ends by writing to `path`, if its `arguments` are
+/// good on all ranks. Also returns where that write lands.
+fn one_call_context<'a>(
+    arguments: Result<()>,
+    path: &Path,
+    work_dir: Option<&Path>,
+    options: &'a BuildOptions,
+) -> Result<(BuildContext<'a>, PathBuf)> {
+    let comm = &*options.comm;
+    let resolve = |()| {
         let path = output_path::destination(path)?;
         let work_dir = work_dir.map(|folder| absolute(folder, "work_dir")).transpose()?;
         Ok((path, work_dir))
     };
-    let (path, work_dir) = comm.agree(check())?;
+    let (path, work_dir) = comm.agree(arguments.and_then(resolve))?;
     comm.ensure_same(&[("having a work_dir", &work_dir.is_some())])?;
     // The index may be meant to go in the work folder, which may be new.
     let folder = work_dir.map(|folder| WorkFolder::within(&folder, comm)).transpose()?;
@@ -176,9 +223,7 @@ pub(crate) fn build(
         Some(folder) => folder,
         None => WorkFolder::beside(&path, comm)?,
     };
-    let context = &options.context(folder)?;
+    let context = options.context(folder)?;
     comm.agree(context.folder.restrict_to_readers_of(&path))?;
-    let checked = state.train(context, options, &rows)?;
-    state.add(context, options, &AddSource::Table { rows, checked: Some(checked) }, ids)?;
-    state.write(context, &path)
+    Ok((context, path))
 }

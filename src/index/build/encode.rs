@@ -1,16 +1,19 @@
 //! Gives each row its list and its code.
 //!
-//! A row is rotated, and goes to the list of its nearest centroid. What is left after subtracting
-//! that centroid, the residual, is then quantised. `Flat` codes are the rotated rows themselves.
+//! A row is transformed, and goes to the list of its nearest centroid. What is left after
+//! subtracting that centroid, the residual, is then quantised. `Flat` codes are the transformed
+//! rows themselves.
+
+use half::f16;
 
 use super::codebook_search::{CodebookScratch, CodebookSearch};
 use super::input::FloatRows;
+use super::transform::RowTransform;
 use crate::cluster;
-use crate::distance::Linear;
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::host::{memory, parallel};
 use crate::index::model::{FineQuantizer, Ivf, Model, ProductQuantizer};
-use crate::simd::InstructionSet;
+use crate::simd::{self, InstructionSet, Storage};
 use crate::table::Tensor;
 
 /// With more lists than this, k-means is hierarchical, and a graph, if there is one, assigns. Up to
@@ -21,14 +24,7 @@ const ASSIGNING_WIDTH: usize = 32;
 /// The values that are encoded together, which stay in the second-level cache.
 const TASK_VALUES: usize = 1 << 15;
 
-pub(super) fn rotation(set: InstructionSet, ivf: &Ivf, dim: usize) -> Result<Option<Linear>> {
-    let linear = |matrix: &Vec<f32>| {
-        Linear::new(set, [ivf.inner_dim, dim], |output, input| matrix[output * dim + input])
-    };
-    ivf.rotation.as_ref().map(linear).transpose()
-}
-
-/// The list of each of `rows`, which are rotated already.
+/// The list of each of `rows`, which are transformed already.
 pub(super) fn assign(
     set: InstructionSet,
     ivf: &Ivf,
@@ -75,20 +71,23 @@ impl EncodedBlock {
     }
 }
 
+/// Gives the number by which the user knows each row of a block, for an error.
+pub(super) type RowNumbers<'a> = &'a (dyn Fn(usize) -> usize + Sync);
+
 pub(super) struct BlockEncoder<'a> {
     set: InstructionSet,
     model: &'a Model,
     gpus: Vec<i32>,
-    rotation: Option<Linear>,
+    transform: Option<RowTransform>,
     /// One for each part of a product quantiser.
     searches: Vec<CodebookSearch<'a>>,
 }
 
 impl<'a> BlockEncoder<'a> {
     pub(super) fn new(set: InstructionSet, model: &'a Model, gpus: Vec<i32>) -> Result<Self> {
-        let mut encoder = Self { set, model, gpus, rotation: None, searches: Vec::new() };
+        let transform = RowTransform::of_model(set, model)?;
+        let mut encoder = Self { set, model, gpus, transform, searches: Vec::new() };
         let Some(ivf) = &model.ivf else { return Ok(encoder) };
-        encoder.rotation = rotation(set, ivf, model.dim)?;
         if let FineQuantizer::Pq(pq) = &ivf.fine_quantizer {
             let sub = ivf.inner_dim / pq.parts;
             let searches =
@@ -99,20 +98,65 @@ impl<'a> BlockEncoder<'a> {
     }
 
     /// `rows` have been checked.
-    pub(super) fn encode(&self, rows: Tensor) -> Result<EncodedBlock> {
+    pub(super) fn encode(&self, rows: Tensor, numbers: RowNumbers) -> Result<EncodedBlock> {
         let len = rows.len();
-        let rows = FloatRows::of(rows, self.rotation.as_ref())?;
+        let rows = FloatRows::of(rows, self.transform.as_ref())?;
         let Some(ivf) = &self.model.ivf else {
-            return Ok(EncodedBlock { lists: memory::zeroed(len, "labels")?, rows, codes: None });
+            let halves = || self.to_halves(rows.values(), self.model.dim, &|_| None, numbers);
+            let codes = self.model.is_flat_fp16.then(halves).transpose()?;
+            return Ok(EncodedBlock { lists: memory::zeroed(len, "labels")?, rows, codes });
         };
         let lists = assign(self.set, ivf, &self.gpus, &rows)?;
         let codes = match ivf.fine_quantizer {
             FineQuantizer::Flat => None,
+            FineQuantizer::Fp16 => {
+                let centroid = |row: usize| ivf.residual.then(|| ivf.centroid(lists[row] as usize));
+                Some(self.to_halves(rows.values(), ivf.inner_dim, &centroid, numbers)?)
+            }
             _ => Some(self.quantise(ivf, rows.values(), &lists)?),
         };
         Ok(EncodedBlock { codes, lists, rows })
     }
 
+    /// SQfp16 codes of the rows, each less its `centroid` if it has one.
+    fn to_halves(
+        &self,
+        rows: &[f32],
+        dim: usize,
+        centroid: &(dyn Fn(usize) -> Option<&'a [f32]> + Sync),
+        numbers: RowNumbers,
+    ) -> Result<Vec<u8>> {
+        let size = dim * size_of::<f16>();
+        let count = rows.len() / dim;
+        let step = TASK_VALUES.div_ceil(dim);
+        let mut codes = memory::zeroed(count * size, "a block's codes")?;
+        let tasks = parallel::ranges(count, step).zip(codes.chunks_mut(step * size));
+        let start = || memory::zeroed::<f32>(dim, "a row");
+        parallel::fold(tasks, start, |residual, (range, codes)| {
+            for (row, code) in range.zip(codes.chunks_mut(size)) {
+                let mut values = &rows[row * dim..][..dim];
+                if let Some(centroid) = centroid(row) {
+                    subtract(values, centroid, residual);
+                    values = residual;
+                }
+                // Faiss would store an infinity, and never find the row.
+                if !simd::encode(self.set, Storage::F16, values, code) {
+                    let largest = values.iter().fold(0f32, |largest, x| largest.max(x.abs()));
+                    return Err(error!(
+                        InvalidArgument,
+                        "the code of rows[{}] needs a magnitude of {largest:e}, but SQfp16 holds \
+                         none over {}; scale the rows down, or use Flat or SQ8",
+                        numbers(row),
+                        f16::MAX
+                    ));
+                }
+            }
+            Ok(())
+        })?;
+        Ok(codes)
+    }
+
+    /// SQ8 or PQ codes.
     fn quantise(&self, ivf: &Ivf, rows: &[f32], lists: &[u32]) -> Result<Vec<u8>> {
         let dim = ivf.inner_dim;
         let size = ivf.code_size();
@@ -138,7 +182,7 @@ impl<'a> BlockEncoder<'a> {
                     rows = &residuals[..rows.len()];
                 }
                 match &ivf.fine_quantizer {
-                    FineQuantizer::Flat => unreachable!("its codes are the rows"),
+                    FineQuantizer::Flat | FineQuantizer::Fp16 => unreachable!("encode has those"),
                     FineQuantizer::Sq8 { low, span } => {
                         let each = rows.chunks(dim).zip(codes.chunks_mut(dim));
                         each.for_each(|(row, code)| to_bytes(row, low, span, code));

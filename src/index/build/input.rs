@@ -8,9 +8,10 @@ use std::ops::Range;
 
 use super::context::BuildContext;
 use super::fingerprint::{Fingerprint, PIECE};
+use super::transform::RowTransform;
 use crate::array::Array;
 use crate::cluster::input::{columns, floats};
-use crate::distance::{self, Linear};
+use crate::distance;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::host::{arrays, memory, parallel};
@@ -128,25 +129,25 @@ fn read(rows: &Tensor, numbers: impl Iterator<Item = usize>, out: &mut [f32]) ->
     rows.read_f32(&memory::collect(numbers, "a block of rows")?, out)
 }
 
-/// Fills each row `i` of `out` with row `pick(i)`, after the `rotation` if there is one.
+/// Fills each row `i` of `out` with row `pick(i)`, after the `transform` if there is one.
 pub(super) fn gather(
     rows: &Tensor,
     pick: impl Fn(usize) -> usize + Sync,
-    rotation: Option<&Linear>,
+    transform: Option<&RowTransform>,
     out: &mut [f32],
 ) -> Result<()> {
     let dim = rows.shape()[1];
-    let (step, width) = match rotation {
-        Some(rotation) => (rotation.task_rows(), rotation.outputs()),
+    let (step, width) = match transform {
+        Some(transform) => (transform.task_rows(), transform.outputs()),
         None => (PIECE.div_ceil(dim), dim),
     };
-    let scratch = || memory::zeroed(rotation.map_or(0, |_| step * dim), "a block of rows");
+    let scratch = || memory::zeroed(transform.map_or(0, |_| step * dim), "a block of rows");
     let tasks = parallel::ranges(out.len() / width, step).zip(out.chunks_mut(step * width));
     let fill = |scratch: &mut Vec<f32>, (range, out): (Range<usize>, &mut [f32])| {
-        let Some(rotation) = rotation else { return read(rows, range.map(&pick), out) };
+        let Some(transform) = transform else { return read(rows, range.map(&pick), out) };
         let scratch = &mut scratch[..range.len() * dim];
         read(rows, range.map(&pick), scratch)?;
-        rotation.apply_here(scratch, out);
+        transform.apply_here(scratch, out);
         Ok(())
     };
     rows.while_unchanged(|| parallel::fold(tasks, scratch, fill)).map(drop)
@@ -160,16 +161,16 @@ impl FloatRows {
         Ok(Self(Tensor::from_vec(values, dim)?))
     }
 
-    /// All of `rows`, after the `rotation`. They are copied only if they must be.
-    pub(super) fn of(rows: Tensor, rotation: Option<&Linear>) -> Result<Self> {
+    /// All of `rows`, after the `transform`. They are copied only if they must be.
+    pub(super) fn of(rows: Tensor, transform: Option<&RowTransform>) -> Result<Self> {
         let aligned = |bytes| bytemuck::try_cast_slice::<u8, f32>(bytes).is_ok();
-        if rotation.is_none()
+        if transform.is_none()
             && rows.dtype() == DType::F32
             && rows.in_place(0..rows.len()).is_some_and(aligned)
         {
             return Ok(Self(rows));
         }
-        Self::picked(&rows, rows.len(), |row| row, rotation)
+        Self::picked(&rows, rows.len(), |row| row, transform)
     }
 
     /// `count` rows, as [`gather`] gives them.
@@ -177,11 +178,11 @@ impl FloatRows {
         rows: &Tensor,
         count: usize,
         pick: impl Fn(usize) -> usize + Sync,
-        rotation: Option<&Linear>,
+        transform: Option<&RowTransform>,
     ) -> Result<Self> {
-        let dim = rotation.map_or(rows.shape()[1], Linear::outputs);
+        let dim = transform.map_or(rows.shape()[1], RowTransform::outputs);
         let mut values = memory::zeroed(count.saturating_mul(dim), "rows as float32")?;
-        gather(rows, pick, rotation, &mut values)?;
+        gather(rows, pick, transform, &mut values)?;
         Self::new(values, dim)
     }
 

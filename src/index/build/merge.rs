@@ -141,9 +141,9 @@ impl MergeLevel<'_> {
         heartbeat: Heartbeat,
     ) -> Result<()> {
         let (header, lengths) = self.count(0, base)?;
-        // `Flat` has no other place for ids.
+        // An index without lists has no other place for ids.
         let needs_map = self.model.ivf.is_none() && header.given_ids != 0;
-        let id_map = id_map.or(needs_map.then_some(FaissIdMap::Plain));
+        let id_map = id_map.or(needs_map.then_some(FaissIdMap::PLAIN));
         let merge = &mut |pass, take: &mut dyn FnMut(ListChunk) -> Result<()>| {
             let heartbeat = &mut |rows| heartbeat(if pass == MergePass::Copy { rows } else { 0 });
             self.merge(0, base, &lengths, heartbeat, take)

@@ -10,6 +10,7 @@
 //! - `state`: what the calls have done so far, and the steps of each.
 //! - `context`: what those steps share, and `stage`: their names.
 //! - `input`: checks and reads the caller's rows and ids, of which `fingerprint` takes a checksum.
+//! - `transform`: scales and rotates rows as they are read.
 //!
 //! Training:
 //!
@@ -59,10 +60,11 @@ mod stage;
 mod state;
 mod subspace_kmeans;
 mod train;
+mod transform;
 mod used_ids;
 mod work_folder;
 
-pub(crate) use self::builder::{IndexBuilder, build};
+pub(crate) use self::builder::{IndexBuilder, add_to_index, build};
 pub(crate) use self::options::BuildOptions;
 pub(crate) use self::source::BlockRequest;
 pub(crate) use self::stage::BuildStage;

@@ -11,12 +11,14 @@
 use std::collections::HashSet;
 
 use super::context::BuildContext;
-use super::encode::{self, BlockEncoder};
+use super::encode::BlockEncoder;
 use super::input::{self, FloatRows};
 use super::stage::BuildStage;
-use crate::distance::{self, Linear};
+use super::transform::RowTransform;
+use crate::distance;
 use crate::error::Result;
 use crate::host::{memory, parallel};
+use crate::index::cosine::is_zero;
 use crate::index::hnsw::OrderedCost;
 use crate::index::model::{FineQuantizer, Ivf, Model};
 use crate::index::search::{self, Queries};
@@ -41,7 +43,7 @@ struct NprobeSample<'a> {
     context: &'a BuildContext<'a>,
     rows: &'a Tensor,
     picks: Vec<usize>,
-    rotation: Option<Linear>,
+    transform: Option<RowTransform>,
     /// How many of its nearest rows a query keeps.
     candidates: usize,
 }
@@ -60,10 +62,10 @@ pub(super) fn choose(
         let picks = input::sample(rng.branch(0), rows.len(), sample_size)?;
         let shuffle = Permutation::new(rng.branch(2), picks.len());
         let query_places = Vec::from_iter((0..QUERIES.min(picks.len())).map(|i| shuffle.at(i)));
-        let rotation = encode::rotation(context.set, ivf, model.dim)?;
+        let transform = RowTransform::of_model(context.set, model)?;
         let candidates =
             if let FineQuantizer::Pq(_) = ivf.fine_quantizer { PQ_CANDIDATES } else { NEIGHBOURS };
-        let sample = NprobeSample { context, rows, picks, rotation, candidates };
+        let sample = NprobeSample { context, rows, picks, transform, candidates };
         let queries = sample.read(query_places.len(), |i| query_places[i])?;
         Ok((sample, query_places, queries))
     };
@@ -93,7 +95,7 @@ impl NprobeSample<'_> {
     fn read(&self, count: usize, place: impl Fn(usize) -> usize + Sync) -> Result<FloatRows> {
         let picks = &self.picks;
         let pick = |i| picks[place(i)];
-        FloatRows::picked(self.rows, count, pick, self.rotation.as_ref())
+        FloatRows::picked(self.rows, count, pick, self.transform.as_ref())
     }
 
     /// Searches the queries themselves, of which query `i` is the row at `query_places[i]`.
@@ -154,11 +156,16 @@ impl NprobeSample<'_> {
         places.dedup();
         let picks = &self.picks;
         let rows = FloatRows::picked(self.rows, places.len(), |i| picks[places[i]], None)?;
-        let encoded = BlockEncoder::new(set, model, Vec::new())?.encode(rows.tensor())?;
+        let encoder = BlockEncoder::new(set, model, Vec::new())?;
+        let encoded = encoder.encode(rows.tensor(), &|i| picks[places[i]])?;
         let position = |place| places.partition_point(|&other| other < place);
         let mut decoded = memory::zeroed(ivf.inner_dim, "a row")?;
         let mut lists = Vec::new();
         for (query, mut best) in queries.values.chunks(queries.dim).zip(nearest) {
+            // It has no direction, so no row is nearer to it than another.
+            if model.normalises() && is_zero(query) {
+                best.clear();
+            }
             if let FineQuantizer::Pq(pq) = &ivf.fine_quantizer {
                 for (cost, place) in &mut best {
                     encoded.decode_pq(ivf, pq, position(*place), &mut decoded);

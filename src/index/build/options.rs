@@ -8,14 +8,14 @@ use super::stage::BuildProgress;
 use super::work_folder::WorkFolder;
 use crate::cluster;
 use crate::comm::Communicator;
-use crate::distance::Metric;
 use crate::error::{Result, ensure};
+use crate::index::cosine::IndexMetric;
 use crate::simd::InstructionSet;
 
 const MAX_BLOCK_ROWS: usize = 1 << 24;
 
 pub(crate) struct BuildOptions {
-    pub(crate) metric: Metric,
+    pub(crate) metric: IndexMetric,
     pub(crate) seed: u64,
     /// 0 for the default.
     pub(crate) block_rows: i64,

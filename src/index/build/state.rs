@@ -26,8 +26,9 @@ use crate::comm::Communicator;
 use crate::distance::Metric;
 use crate::error::{Result, ensure, error};
 use crate::host::mapped_file::FileIdentity;
+use crate::index::cosine::IndexMetric;
 use crate::index::model::Model;
-use crate::index::spec::{FaissIdMap, Spec};
+use crate::index::spec::{FaissIdMap, IndexKind, Spec};
 use crate::table::Tensor;
 
 /// By default a block has at most so many rows, and so many values.
@@ -44,6 +45,8 @@ pub(super) struct BuildState {
     spec: Spec,
     id_map: Option<FaissIdMap>,
     dim: usize,
+    /// As the file stores it.
+    metric: Metric,
     settings: StageManifest,
     /// The trained model, with a key that stands for it.
     model: Option<(Model, RecordKey)>,
@@ -86,15 +89,22 @@ fn settings(
     )
 }
 
+/// The model of that spec, without its lists.
+fn untrained(spec: Spec, metric: Metric, dim: usize) -> Model {
+    let is_flat_fp16 = spec.kind == IndexKind::Fp16;
+    Model { metric, dim, normalisation: spec.normalisation, ivf: None, is_flat_fp16 }
+}
+
 impl BuildState {
     pub(super) fn new(spec: &str, dim: Result<usize>, options: &BuildOptions) -> Result<Self> {
-        let BuildOptions { metric, seed, ref comm, .. } = *options;
+        let BuildOptions { seed, ref comm, .. } = *options;
+        let metric = options.metric.stored();
         let checked = options.check().and(dim).and_then(|dim| {
             let (spec, id_map) = Spec::parse(spec)?;
-            let spec = spec.fitted(dim)?;
-            let model = match spec {
-                Spec::Flat => Some(keyed(Model { metric, dim, ivf: None })?),
-                Spec::Ivf(_) => None,
+            let spec = spec.fitted(dim)?.for_metric(options.metric);
+            let model = match spec.kind {
+                IndexKind::Flat | IndexKind::Fp16 => Some(keyed(untrained(spec, metric, dim))?),
+                IndexKind::Ivf(_) => None,
             };
             Ok((spec, id_map, dim, model))
         });
@@ -105,6 +115,7 @@ impl BuildState {
             spec,
             id_map,
             dim,
+            metric,
             settings,
             model,
             base: None,
@@ -119,7 +130,13 @@ impl BuildState {
         let comm = context.comm;
         let spec = model.spec();
         let dim = model.dim;
-        let fingerprint = Fingerprint::of_bytes(context, "the index file", base.bytes())?;
+        // Only a rerun needs all of it read. Without one, it is enough that ranks see one file.
+        let fingerprint = if context.folder.is_persistent() {
+            Fingerprint::of_bytes(context, "the index file", base.bytes())?
+        } else {
+            comm.ensure_same(&[("the size of the index file", &base.bytes().len())])?;
+            Fingerprint::default()
+        };
         let mut settings =
             settings(comm, spec, dim, model.metric, ModelOrigin::BaseIndex(fingerprint))?;
         let earlier = context.folder.manifest(SETTINGS).and_then(|saved| {
@@ -136,6 +153,7 @@ impl BuildState {
             spec,
             id_map: base.lists.id_map_kind(),
             dim,
+            metric: model.metric,
             settings,
             model: Some(comm.agree(keyed(model))?),
             adds: Vec::new(),
@@ -156,8 +174,8 @@ impl BuildState {
         (held, self.adds.get(held..).unwrap_or_default())
     }
 
-    pub(super) fn model_metric(&self) -> Option<Metric> {
-        self.model.as_ref().map(|(model, _)| model.metric)
+    pub(super) fn metric(&self) -> IndexMetric {
+        IndexMetric::of(self.metric, self.spec.normalisation)
     }
 
     pub(super) fn count(&self) -> usize {
@@ -172,11 +190,7 @@ impl BuildState {
             "the builder starts from an index file, which is trained already; leave out train"
         );
         input::ensure_shape(rows.dtype(), rows.shape(), self.dim)?;
-        if let Spec::Ivf(spec) = self.spec {
-            train::ensure_enough(spec, rows.len())
-        } else {
-            Ok(())
-        }
+        train::ensure_enough(self.spec, rows.len())
     }
 
     /// Returns the fingerprint of the rows, which it has checked.
@@ -188,10 +202,10 @@ impl BuildState {
     ) -> Result<Fingerprint> {
         let comm = context.comm;
         let folder = &context.folder;
-        let BuildOptions { metric, seed, .. } = options;
+        let seed = options.seed;
         let gpus = comm.agree(self.ensure_enough(rows).and_then(|()| context.gpus(Some(rows))))?;
         let fingerprint = input::check_table(context, rows, self.dim)?;
-        let Spec::Ivf(spec) = self.spec else { return Ok(fingerprint) };
+        let IndexKind::Ivf(spec) = self.spec.kind else { return Ok(fingerprint) };
         let training = StageManifest::new(
             comm,
             &[
@@ -207,16 +221,17 @@ impl BuildState {
         let model = match saved {
             Some(model) => model,
             None => {
-                let ivf =
-                    IvfTrainer { context, spec, metric: *metric, seed: *seed, rows, gpus, key }
-                        .train()?;
-                Model { metric: *metric, dim: self.dim, ivf: Some(ivf) }
+                let model = untrained(self.spec, self.metric, self.dim);
+                let Model { metric, normalisation, .. } = model;
+                let trainer =
+                    IvfTrainer { context, spec, metric, normalisation, seed, rows, gpus, key };
+                Model { ivf: Some(trainer.train()?), ..model }
             }
         };
         let nprobe = match (load_nprobe(context, key)?, &model.ivf) {
             (None, Some(ivf)) => {
                 let sample_size = ROWS_PER_CENTROID * spec.lists;
-                let nprobe = nprobe::choose(context, &model, ivf, rows, sample_size, *seed)?;
+                let nprobe = nprobe::choose(context, &model, ivf, rows, sample_size, seed)?;
                 comm.agree(folder.save(NPROBE, key, &|out| out.write_all(&nprobe.to_le_bytes())))?;
                 Some(nprobe)
             }
@@ -331,7 +346,7 @@ impl BuildState {
         let in_place = base.zip(target.as_ref()).is_some_and(|(a, b)| a.path() == b.path());
         let receipt =
             Receipt { key: self.settings.key(RecordKey::default()), adds: held + new.len() };
-        let receipt = in_place.then_some(receipt);
+        let receipt = (in_place && context.folder.is_persistent()).then_some(receipt);
         let written =
             merge::write(context, model, self.id_map, base, new, target.as_mut(), receipt);
         if let Some(target) = target {

@@ -1,22 +1,24 @@
 //! Trains an index, stage by stage, with Faiss's sample sizes and iteration counts.
 //!
-//! The rotation comes first, then the centroids of the rotated rows, then their graph, and last the
-//! quantiser of the residuals. Each stage resumes from its own checkpoint.
+//! The rotation comes first, then the centroids of the transformed rows, then their graph, and last
+//! the quantiser of the residuals. Each stage resumes from its own checkpoint.
 
 use super::context::BuildContext;
 use super::encode::{self, MANY_LISTS};
 use super::input::{self, FloatRows};
 use super::record::RecordKey;
 use super::stage::BuildStage;
+use super::transform::RowTransform;
 use super::{codebook_search, model_file, opq, subspace_kmeans};
 use crate::cluster::{self, IterationStats, KMeans};
 use crate::comm::Alone;
-use crate::distance::{Linear, Metric};
+use crate::distance::Metric;
 use crate::error::{Error, Kind, Result, ensure};
 use crate::host::{interrupt, memory, parallel};
+use crate::index::cosine::Normalisation;
 use crate::index::hnsw::Hnsw;
 use crate::index::model::{FineQuantizer, Ivf, Model, ProductQuantizer};
-use crate::index::spec::{Encoding, IvfSpec, Spec};
+use crate::index::spec::{Encoding, IndexKind, IvfSpec, Spec};
 use crate::table::Tensor;
 
 pub(super) const ROWS_PER_CENTROID: usize = 256;
@@ -28,7 +30,8 @@ const SHORT_BITS: usize = 10;
 const GRAPH: &str = "graph";
 
 /// Fails if `len` training rows are too few.
-pub(super) fn ensure_enough(spec: IvfSpec, len: usize) -> Result<()> {
+pub(super) fn ensure_enough(whole: Spec, len: usize) -> Result<()> {
+    let IndexKind::Ivf(spec) = whole.kind else { return Ok(()) };
     let entries = if let Encoding::Pq { bits, .. } = spec.encoding { 1 << bits } else { 0 };
     let needs = [
         (spec.lists, "lists"),
@@ -39,9 +42,8 @@ pub(super) fn ensure_enough(spec: IvfSpec, len: usize) -> Result<()> {
     ensure!(
         len >= need,
         InvalidArgument,
-        "spec {} has {need} {what}, but there are only {len} training rows; give at least one for \
-         each, or choose a smaller spec",
-        Spec::Ivf(spec)
+        "spec {whole} has {need} {what}, but there are only {len} training rows; give at least one \
+         for each, or choose a smaller spec"
     );
     Ok(())
 }
@@ -51,6 +53,7 @@ pub(super) struct IvfTrainer<'a> {
     pub(super) context: &'a BuildContext<'a>,
     pub(super) spec: IvfSpec,
     pub(super) metric: Metric,
+    pub(super) normalisation: Normalisation,
     pub(super) seed: u64,
     /// Checked, and the same on every rank.
     pub(super) rows: &'a Tensor,
@@ -63,9 +66,8 @@ impl IvfTrainer<'_> {
         let Self { context, spec, rows, .. } = *self;
         let dim = rows.shape()[1];
         let inner_dim = spec.inner_dim(rows.shape()[1]);
-        let rotate = |parts| opq::train(context, rows, parts, inner_dim, self.seed, self.key);
         let mut ivf = Ivf {
-            rotation: spec.opq.map(|opq| rotate(opq.parts)).transpose()?,
+            rotation: spec.opq.map(|opq| self.rotation(opq.parts, inner_dim)).transpose()?,
             inner_dim,
             centroids: Vec::new(),
             coarse_metric: self.metric,
@@ -74,14 +76,16 @@ impl IvfTrainer<'_> {
             residual: spec.encoding != Encoding::Flat,
             nprobe: 1,
         };
-        let rotation = context.comm.agree(encode::rotation(context.set, &ivf, dim))?;
-        ivf.centroids = self.centroids(rotation.as_ref())?;
+        let transform = RowTransform::new(context.set, dim, self.normalisation, Some(&ivf));
+        let transform = context.comm.agree(transform)?;
+        ivf.centroids = self.centroids(transform.as_ref())?;
         if let Some(links) = spec.links {
             ivf.graph = self.graph(&mut ivf, links)?;
         }
-        let residuals = |most| self.residuals(&ivf, rotation.as_ref(), most);
+        let residuals = |most| self.residuals(&ivf, transform.as_ref(), most);
         ivf.fine_quantizer = match spec.encoding {
             Encoding::Flat => FineQuantizer::Flat,
+            Encoding::Fp16 => FineQuantizer::Fp16,
             Encoding::Sq8 => context.comm.agree(ranges(&residuals(SQ8_SAMPLE)?, inner_dim))?,
             Encoding::Pq { parts, bits } => {
                 let sample = || residuals(ROWS_PER_CENTROID << bits);
@@ -92,28 +96,45 @@ impl IvfTrainer<'_> {
         Ok(ivf)
     }
 
+    /// The matrix, for the rows as they reach it.
+    fn rotation(&self, parts: usize, inner_dim: usize) -> Result<Vec<f32>> {
+        let Self { context, rows, seed, key, .. } = *self;
+        if self.normalisation != Normalisation::First {
+            return opq::train(context, rows, parts, inner_dim, seed, key);
+        }
+        let unit_sample = || {
+            let most = ROWS_PER_CENTROID * subspace_kmeans::ENTRIES;
+            let picks = input::sample(BuildStage::Rotation.rng(seed).branch(1), rows.len(), most)?;
+            let scaling =
+                RowTransform::new(context.set, rows.shape()[1], self.normalisation, None)?;
+            FloatRows::picked(rows, picks.len(), |i| picks[i], scaling.as_ref())
+        };
+        let sample = context.comm.agree(unit_sample())?;
+        opq::train(context, &sample.tensor(), parts, inner_dim, seed, key)
+    }
+
     /// This rank's part of a sample of at most `most` rows, its place in the sample, and their sum.
     fn sample(
         &self,
         stage: BuildStage,
         most: usize,
-        rotation: Option<&Linear>,
+        transform: Option<&RowTransform>,
     ) -> Result<(FloatRows, usize, usize)> {
         let picks = input::sample(stage.rng(self.seed).branch(0), self.rows.len(), most)?;
         let part = self.context.part(picks.len());
         let pick = |i| picks[part.start + i];
-        let own = FloatRows::picked(self.rows, part.len(), pick, rotation)?;
+        let own = FloatRows::picked(self.rows, part.len(), pick, transform)?;
         Ok((own, part.start, picks.len()))
     }
 
-    fn centroids(&self, rotation: Option<&Linear>) -> Result<Vec<f32>> {
+    fn centroids(&self, transform: Option<&RowTransform>) -> Result<Vec<f32>> {
         let context = self.context;
         let lists = self.spec.lists;
         let stage = BuildStage::Centroids;
-        // Rows that need no rotation are sampled by k-means, in place.
-        let rows = context.comm.agree(match rotation {
+        // Rows that need no transform are sampled by k-means, in place.
+        let rows = context.comm.agree(match transform {
             Some(_) => {
-                self.sample(stage, ROWS_PER_CENTROID * lists, rotation).map(|s| s.0.tensor())
+                self.sample(stage, ROWS_PER_CENTROID * lists, transform).map(|s| s.0.tensor())
             }
             None => input::slice(self.rows, context.part(self.rows.len())),
         })?;
@@ -163,7 +184,7 @@ impl IvfTrainer<'_> {
             residual: false,
             ..*ivf
         };
-        let model = Model { metric, dim, ivf: Some(bare) };
+        let model = Model { ivf: Some(bare), ..Model::flat(metric, dim) };
         model_file::save(context, GRAPH, key, &model)?;
         let bare = model.ivf.expect("it was just set");
         ivf.centroids = bare.centroids;
@@ -171,11 +192,16 @@ impl IvfTrainer<'_> {
     }
 
     /// A sample of at most `most` rows, each less its centroid.
-    fn residuals(&self, ivf: &Ivf, rotation: Option<&Linear>, most: usize) -> Result<Vec<f32>> {
+    fn residuals(
+        &self,
+        ivf: &Ivf,
+        transform: Option<&RowTransform>,
+        most: usize,
+    ) -> Result<Vec<f32>> {
         let context = self.context;
         let dim = ivf.inner_dim;
         let local = || {
-            let (own, first, len) = self.sample(BuildStage::Codebooks, most, rotation)?;
+            let (own, first, len) = self.sample(BuildStage::Codebooks, most, transform)?;
             let labels = encode::assign(context.set, ivf, &self.gpus, &own)?;
             let mut all = memory::zeroed(len * dim, "the residuals' sample")?;
             let each = all[first * dim..].chunks_mut(dim).zip(own.values().chunks(dim).zip(labels));

@@ -4,6 +4,7 @@ use bytemuck::Pod;
 
 use crate::error::{Result, ensure, error};
 use crate::host::{interrupt, memory};
+use crate::index::spec::MAX_DIM;
 
 /// The bytes that are copied between looks for an interrupt.
 const PIECE: usize = 1 << 24;
@@ -45,6 +46,13 @@ impl<'a> FieldReader<'a> {
         Ok(byte == 1)
     }
 
+    pub(super) fn dimension(&mut self) -> Result<usize> {
+        let dim: i32 = self.get("a dimension")?;
+        usize::try_from(dim).ok().filter(|dim| (1..=MAX_DIM).contains(dim)).ok_or_else(|| {
+            error!(BadFormat, "it has a dimension of {dim}, but that must be from 1 to {MAX_DIM}")
+        })
+    }
+
     /// A `u64` that the fields before it determine.
     pub(super) fn expect(&mut self, expected: usize, what: &str) -> Result<()> {
         same(self.get(what)?, expected, what)
@@ -71,7 +79,18 @@ pub(super) fn same(found: usize, expected: usize, what: &str) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn copied<T: Pod>(bytes: &[u8], what: &str) -> Result<Vec<T>> {
+/// Trained values, which must be `count` finite numbers.
+pub(super) fn trained(bytes: &[u8], count: usize, what: &str) -> Result<Vec<f32>> {
+    same(bytes.len() / size_of::<f32>(), count, &format!("the number of values in {what}"))?;
+    let values: Vec<f32> = copied(bytes, what)?;
+    for (at, value) in values.iter().enumerate() {
+        interrupt::check_at(at)?;
+        ensure!(value.is_finite(), BadFormat, "value {at} of {what} is {value}");
+    }
+    Ok(values)
+}
+
+fn copied<T: Pod>(bytes: &[u8], what: &str) -> Result<Vec<T>> {
     let mut values = memory::zeroed(bytes.len() / size_of::<T>(), what)?;
     let pieces = bytemuck::cast_slice_mut(&mut values).chunks_mut(PIECE);
     for (to, from) in pieces.zip(bytes.chunks(PIECE)) {

@@ -6,12 +6,14 @@
 //! - `format`: the tags.
 //! - `field_reader`: reads one field at a time, with bounds checks.
 //! - `lists`: finds the inverted lists, which stay in the mapped file.
+//! - `transforms`: reads the rotation and `L2norm`.
 //! - `read` and `write`: all that comes before the lists.
 
 mod field_reader;
 mod format;
 mod lists;
 mod read;
+mod transforms;
 mod write;
 
 pub(crate) use format::ID_SIZE;

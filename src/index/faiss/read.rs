@@ -2,24 +2,28 @@
 
 use std::path::Path;
 
-use super::field_reader::{FieldReader, copied, same};
+use half::f16;
+
+use super::field_reader::{FieldReader, same, trained};
 use super::format::{
-    FLAT_IP, FLAT_L2, Fourcc, HNSW_FLAT, ID_MAP, ID_MAP_2, ID_SIZE, IVF_FLAT, IVF_PQ, IVF_SQ,
-    LINEAR_TRANSFORM, PRE_TRANSFORM, RANDOM_ROTATION,
+    FLAT_IP, FLAT_L2, FLAT_SQ, Fourcc, HNSW_FLAT, ID_MAP, ID_MAP_2, ID_SIZE, IVF_FLAT, IVF_PQ,
+    IVF_SQ, PRE_TRANSFORM, SQ_8_BIT, SQ_FP16,
 };
 use super::lists::{DirectMap, InvertedLists};
+use super::transforms::Transforms;
 use crate::distance::Metric;
 use crate::error::{Error, Result, ensure, error};
 use crate::formats;
-use crate::host::interrupt;
 use crate::host::mapped_file::MappedFile;
 use crate::index::hnsw::Hnsw;
 use crate::index::model::{FineQuantizer, Ivf, Model, ProductQuantizer};
-use crate::index::spec::{BITS, FaissIdMap, MAX_DIM, MAX_LISTS};
+use crate::index::spec::{BITS, FaissIdMap, GRAMMAR, MAX_LISTS};
 
 /// The kinds of record that a file may be.
-const KINDS: [Fourcc; 8] =
-    [FLAT_L2, FLAT_IP, IVF_FLAT, IVF_PQ, IVF_SQ, PRE_TRANSFORM, ID_MAP, ID_MAP_2];
+const KINDS: [Fourcc; 9] =
+    [FLAT_L2, FLAT_IP, FLAT_SQ, IVF_FLAT, IVF_PQ, IVF_SQ, PRE_TRANSFORM, ID_MAP, ID_MAP_2];
+/// Those that have all their rows in one list.
+const FLAT_KINDS: [Fourcc; 3] = [FLAT_L2, FLAT_IP, FLAT_SQ];
 
 /// Whether the file starts as an index of a kind that we read.
 pub(crate) fn is_index(file: &[u8]) -> bool {
@@ -38,52 +42,71 @@ pub(crate) fn open(path: &Path) -> Result<(MappedFile, Model, InvertedLists)> {
 /// Bytes after the index are ignored, as Faiss ignores them.
 pub(crate) fn read(file: &[u8]) -> Result<(Model, InvertedLists)> {
     let fields = &mut FieldReader::new(file);
-    let header = IndexHeader::read(fields, &KINDS, "it")?;
-    let (ivf, lists) = record(fields, header, &KINDS)?;
-    Ok((Model { metric: header.metric, dim: header.dim, ivf }, lists))
+    let outermost = IndexHeader::read(fields, &KINDS, "it")?;
+    let (wrappers, header) = Wrappers::read(fields, outermost)?;
+    let mut model = Model {
+        normalisation: wrappers.transforms.normalisation,
+        is_flat_fp16: header.tag == FLAT_SQ,
+        ..Model::flat(header.metric, outermost.dim)
+    };
+    let mut lists = if FLAT_KINDS.contains(&header.tag) {
+        let codes = match header.tag {
+            FLAT_SQ => flat_fp16(fields, header)?,
+            _ => flat(fields, header, "the rows")?,
+        };
+        InvertedLists::flat(fields.at - codes.len(), model.code_size(), header.rows)
+    } else {
+        let (ivf, direct_map) = ivf(fields, header)?;
+        let ivf = model.ivf.insert(Ivf { rotation: wrappers.transforms.rotation, ..ivf });
+        InvertedLists::read(fields, ivf.lists(), ivf.code_size(), header.rows, direct_map)?
+    };
+    // Wherever an id map starts, its ids are the end of the file.
+    if let Some(id_map) = wrappers.id_map {
+        lists.read_id_map(fields, id_map)?;
+    }
+    Ok((model, lists))
 }
 
-/// A record, after its header. `kinds` are those that may still come, so nesting has an end.
-fn record(
-    fields: &mut FieldReader,
-    header: IndexHeader,
-    kinds: &[Fourcc],
-) -> Result<(Option<Ivf>, InvertedLists)> {
-    let without =
-        |spent: &[Fourcc]| Vec::from_iter(kinds.iter().copied().filter(|tag| !spent.contains(tag)));
-    match header.tag {
-        FLAT_L2 | FLAT_IP => {
-            let len = flat(fields, header, "the rows")?.len();
-            Ok((
-                None,
-                InvertedLists::flat(fields.at - len, header.dim * size_of::<f32>(), header.rows),
-            ))
+/// The records around the one that has the rows.
+#[derive(Default)]
+struct Wrappers {
+    transforms: Transforms,
+    id_map: Option<FaissIdMap>,
+}
+
+impl Wrappers {
+    /// Goes inwards from a header to that of the record with the rows. There may be one id map and
+    /// one transform of each kind, so the nesting has an end.
+    fn read(fields: &mut FieldReader, mut header: IndexHeader) -> Result<(Self, IndexHeader)> {
+        let mut wrappers = Self::default();
+        loop {
+            let record = match header.tag {
+                ID_MAP | ID_MAP_2 => {
+                    wrappers.id_map = Some(FaissIdMap {
+                        is_reversible: header.tag == ID_MAP_2,
+                        is_inside_transforms: !wrappers.transforms.is_empty(),
+                    });
+                    "the index inside its IDMap"
+                }
+                PRE_TRANSFORM => {
+                    header.dim = wrappers.transforms.read_chain(fields, header.dim)?;
+                    match wrappers.transforms.rotation {
+                        Some(_) => "the index after its rotation",
+                        None => "the index after its L2norm",
+                    }
+                }
+                _ => return Ok((wrappers, header)),
+            };
+            let kinds = Vec::from_iter(KINDS.into_iter().filter(|tag| wrappers.may_hold(tag)));
+            header = header.inner(fields, &kinds, record)?;
         }
-        ID_MAP | ID_MAP_2 => {
-            let kinds = &without(&[ID_MAP, ID_MAP_2]);
-            let inner = header.inner(fields, kinds, "the index inside its IDMap")?;
-            let (ivf, mut lists) = record(fields, inner, kinds)?;
-            let kind =
-                if header.tag == ID_MAP { FaissIdMap::Plain } else { FaissIdMap::Reversible };
-            lists.read_id_map(fields, kind)?;
-            Ok((ivf, lists))
-        }
-        PRE_TRANSFORM => {
-            let (rotation, dim) = rotation(fields, header)?;
-            let kinds = &without(&[PRE_TRANSFORM, FLAT_L2, FLAT_IP]);
-            let inner = IndexHeader { dim, ..header }.inner(
-                fields,
-                kinds,
-                "the index after its rotation",
-            )?;
-            let (ivf, lists) = record(fields, inner, kinds)?;
-            Ok((ivf.map(|ivf| Ivf { rotation: Some(rotation), ..ivf }), lists))
-        }
-        _ => {
-            let (ivf, direct_map) = ivf(fields, header)?;
-            let lists =
-                InvertedLists::read(fields, ivf.lists(), ivf.code_size(), header.rows, direct_map)?;
-            Ok((Some(ivf), lists))
+    }
+
+    fn may_hold(&self, tag: &Fourcc) -> bool {
+        match *tag {
+            ID_MAP | ID_MAP_2 => self.id_map.is_none(),
+            _ if FLAT_KINDS.contains(tag) => self.transforms.rotation.is_none(),
+            _ => true,
         }
     }
 }
@@ -103,7 +126,7 @@ impl IndexHeader {
         if !kinds.contains(&tag) {
             return Err(unsupported(tag, record));
         }
-        let dim = dimension(fields)?;
+        let dim = fields.dimension()?;
         let [rows, _, _]: [usize; 3] = fields.get("the number of rows")?;
         let trained = fields.flag("the flag that an index is trained")?;
         ensure!(trained, BadFormat, "{record} is not trained; train it before writing it");
@@ -135,13 +158,6 @@ impl IndexHeader {
     }
 }
 
-fn dimension(fields: &mut FieldReader) -> Result<usize> {
-    let dim: i32 = fields.get("a dimension")?;
-    usize::try_from(dim).ok().filter(|dim| (1..=MAX_DIM).contains(dim)).ok_or_else(|| {
-        error!(BadFormat, "it has a dimension of {dim}, but that must be from 1 to {MAX_DIM}")
-    })
-}
-
 fn unsupported(tag: Fourcc, record: &str) -> Error {
     let kind = match &tag {
         b"IxF2" | b"IxFI" => "IndexFlat",
@@ -167,8 +183,7 @@ fn unsupported(tag: Fourcc, record: &str) -> Error {
     };
     error!(
         BadFormat,
-        "{record} is a Faiss {kind} (tag {}), which is not supported there; the kinds that are: \
-         Flat, and [OPQm[_d],]IVFn[_HNSWm],{{Flat|SQ8|PQm[xb]}}",
+        "{record} is a Faiss {kind} (tag {}), which is not supported there; {GRAMMAR}",
         tag.escape_ascii()
     )
 }
@@ -180,37 +195,17 @@ fn flat<'a>(fields: &mut FieldReader<'a>, header: IndexHeader, what: &str) -> Re
     fields.take(count, size_of::<f32>(), what)
 }
 
-/// Trained values, which must be `count` finite numbers.
-fn trained(bytes: &[u8], count: usize, what: &str) -> Result<Vec<f32>> {
-    same(bytes.len() / size_of::<f32>(), count, &format!("the number of values in {what}"))?;
-    let values: Vec<f32> = copied(bytes, what)?;
-    for (at, value) in values.iter().enumerate() {
-        interrupt::check_at(at)?;
-        ensure!(value.is_finite(), BadFormat, "value {at} of {what} is {value}");
-    }
-    Ok(values)
-}
-
-/// The matrix of a chain of transforms, and the columns that come out.
-fn rotation(fields: &mut FieldReader, header: IndexHeader) -> Result<(Vec<f32>, usize)> {
-    let transforms: i32 = fields.get("the number of transforms")?;
-    let tag: Fourcc = fields.get("the tag of a transform")?;
+/// The codes of an `IndexScalarQuantizer`, after its header.
+fn flat_fp16<'a>(fields: &mut FieldReader<'a>, header: IndexHeader) -> Result<&'a [u8]> {
     ensure!(
-        transforms == 1 && matches!(tag, LINEAR_TRANSFORM | RANDOM_ROTATION),
+        scalar_quantizer(fields, header.dim)? == FineQuantizer::Fp16,
         BadFormat,
-        "it has {transforms} transforms, starting with \"{}\", but only one OPQ rotation (LTra) is \
-         supported",
-        tag.escape_ascii()
+        "it is a Faiss IndexScalarQuantizer with SQ8 codes, which are supported only in lists, as \
+         in IVF1,SQ8"
     );
-    let biased = fields.flag("the flag that the rotation has a bias")?;
-    ensure!(!biased, BadFormat, "its transform adds a bias, but only a rotation is supported");
-    let matrix = fields.skip_vec(size_of::<f32>(), "the rotation")?;
-    fields.skip_vec(size_of::<f32>(), "the rotation's bias")?;
-    same(dimension(fields)?, header.dim, "the dimension before the rotation")?;
-    let dim = dimension(fields)?;
-    let ready = fields.flag("the flag that the rotation is trained")?;
-    ensure!(ready, BadFormat, "its rotation is not trained; train it before writing it");
-    Ok((trained(matrix, dim * header.dim, "the rotation")?, dim))
+    let size = header.rows.saturating_mul(header.dim * size_of::<f16>());
+    fields.expect(size, "the number of bytes in the rows")?;
+    fields.take(size, 1, "the rows")
 }
 
 /// An IVF record, from after its header up to its lists.
@@ -235,7 +230,7 @@ fn ivf(fields: &mut FieldReader, header: IndexHeader) -> Result<(Ivf, DirectMap)
     let direct_map = skip_direct_map(fields)?;
     let (fine_quantizer, residual) = match header.tag {
         IVF_PQ => pq(fields, dim)?,
-        IVF_SQ => sq8(fields, dim)?,
+        IVF_SQ => ivf_sq(fields, dim)?,
         _ => (FineQuantizer::Flat, false),
     };
     let coarse_metric = coarse.metric;
@@ -308,19 +303,32 @@ fn pq(fields: &mut FieldReader, dim: usize) -> Result<(FineQuantizer, bool)> {
     Ok((FineQuantizer::Pq(ProductQuantizer { parts, bits, codebooks }), residual))
 }
 
-fn sq8(fields: &mut FieldReader, dim: usize) -> Result<(FineQuantizer, bool)> {
+/// What follows the direct map of an `IndexIVFScalarQuantizer`.
+fn ivf_sq(fields: &mut FieldReader, dim: usize) -> Result<(FineQuantizer, bool)> {
+    let quantizer = scalar_quantizer(fields, dim)?;
+    let value_size = if quantizer == FineQuantizer::Fp16 { size_of::<f16>() } else { 1 };
+    fields.expect(dim * value_size, "the code size")?;
+    Ok((quantizer, fields.flag("the flag that codes are of residuals")?))
+}
+
+fn scalar_quantizer(fields: &mut FieldReader, dim: usize) -> Result<FineQuantizer> {
     // The other two say how the ranges were trained.
     let [kind, _, _]: [i32; 3] = fields.get("the kind of scalar quantizer")?;
     ensure!(
-        kind == 0,
+        matches!(kind, SQ_8_BIT | SQ_FP16),
         BadFormat,
-        "its scalar quantizer is of Faiss's kind {kind}, but only SQ8 (kind 0) is supported"
+        "its scalar quantizer is of Faiss's kind {kind}, but only SQ8 (kind {SQ_8_BIT}) and SQfp16 \
+         (kind {SQ_FP16}) are supported"
     );
     fields.expect(dim, "the scalar quantizer's dimension")?;
+    if kind == SQ_FP16 {
+        fields.expect(dim * size_of::<f16>(), "the scalar quantizer's code size")?;
+        fields.expect(0, "the number of values in the scalar quantizer's ranges")?;
+        return Ok(FineQuantizer::Fp16);
+    }
     fields.expect(dim, "the scalar quantizer's code size")?;
     let ranges = fields.skip_vec(size_of::<f32>(), "the scalar quantizer's ranges")?;
     let mut low = trained(ranges, 2 * dim, "the scalar quantizer's ranges")?;
     let span = low.split_off(dim);
-    fields.expect(dim, "the code size")?;
-    Ok((FineQuantizer::Sq8 { low, span }, fields.flag("the flag that codes are of residuals")?))
+    Ok(FineQuantizer::Sq8 { low, span })
 }

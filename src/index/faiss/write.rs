@@ -3,13 +3,16 @@
 use std::io::{Result, Write};
 
 use bytemuck::Pod;
+use half::f16;
 
 use super::format::{
-    ARRAY_LISTS, EVERY_LENGTH, FLAT_IP, FLAT_L2, Fourcc, HNSW_FLAT, ID_MAP, ID_MAP_2, IVF_FLAT,
-    IVF_PQ, IVF_SQ, LINEAR_TRANSFORM, PRE_TRANSFORM, SPARSE_LENGTHS,
+    ARRAY_LISTS, EVERY_LENGTH, FLAT_IP, FLAT_L2, FLAT_SQ, Fourcc, HNSW_FLAT, ID_MAP, ID_MAP_2,
+    IVF_FLAT, IVF_PQ, IVF_SQ, LINEAR_TRANSFORM, NORMALISATION, PRE_TRANSFORM, SPARSE_LENGTHS,
+    SQ_8_BIT, SQ_FP16,
 };
 use super::lists::DirectMap;
 use crate::distance::Metric;
+use crate::index::cosine::Normalisation;
 use crate::index::hnsw::Hnsw;
 use crate::index::model::{FineQuantizer, Ivf, Model};
 use crate::index::spec::FaissIdMap;
@@ -41,19 +44,19 @@ pub(crate) fn write_front(
 ) -> Result<()> {
     let count = rows as u64;
     let mut writer = FieldWriter { out, metric: model.metric };
-    match id_map {
-        Some(FaissIdMap::Plain) => writer.header(ID_MAP, model.dim, count)?,
-        Some(FaissIdMap::Reversible) => writer.header(ID_MAP_2, model.dim, count)?,
-        None => {}
-    }
-    let Some(ivf) = &model.ivf else { return writer.flat(model.dim, count) };
-    if let Some(rotation) = &ivf.rotation {
-        writer.header(PRE_TRANSFORM, model.dim, count)?;
-        writer.rotation(rotation, model.dim, ivf.inner_dim)?;
-    }
+    let wraps_transforms = |id_map: &FaissIdMap| !id_map.is_inside_transforms;
+    let inner_dim = model.ivf.as_ref().map_or(model.dim, |ivf| ivf.inner_dim);
+    writer.id_map(id_map.filter(wraps_transforms), model.dim, count)?;
+    writer.transforms(model, inner_dim, count)?;
+    writer.id_map(id_map.filter(|id_map| !wraps_transforms(id_map)), inner_dim, count)?;
+    let ivf = match &model.ivf {
+        Some(ivf) => ivf,
+        None if model.is_flat_fp16 => return writer.flat_fp16(model.dim, count),
+        None => return writer.flat(model.dim, count),
+    };
     let tag = match ivf.fine_quantizer {
         FineQuantizer::Flat => IVF_FLAT,
-        FineQuantizer::Sq8 { .. } => IVF_SQ,
+        FineQuantizer::Fp16 | FineQuantizer::Sq8 { .. } => IVF_SQ,
         FineQuantizer::Pq(_) => IVF_PQ,
     };
     writer.header(tag, ivf.inner_dim, count)?;
@@ -122,13 +125,63 @@ impl FieldWriter<'_> {
         self.put(count * dim as u64)
     }
 
-    /// A chain of one transform, without a bias.
+    fn flat_fp16(&mut self, dim: usize, count: u64) -> Result<()> {
+        self.header(FLAT_SQ, dim, count)?;
+        self.fp16_quantizer(dim)?;
+        self.put(count * (dim * size_of::<f16>()) as u64)
+    }
+
+    /// It has no ranges.
+    fn fp16_quantizer(&mut self, dim: usize) -> Result<()> {
+        self.put([SQ_FP16, 0, 0])?;
+        self.values(&[dim, dim * size_of::<f16>()])?;
+        self.vec::<f32>(&[])
+    }
+
+    fn id_map(&mut self, id_map: Option<FaissIdMap>, dim: usize, count: u64) -> Result<()> {
+        let Some(id_map) = id_map else { return Ok(()) };
+        self.header(if id_map.is_reversible { ID_MAP_2 } else { ID_MAP }, dim, count)
+    }
+
+    /// The chain of the model's transforms, if it has any. Rows come out with `inner_dim` columns.
+    fn transforms(&mut self, model: &Model, inner_dim: usize, count: u64) -> Result<()> {
+        let rotation = model.ivf.as_ref().and_then(|ivf| ivf.rotation.as_ref());
+        let transforms = i32::from(rotation.is_some()) + i32::from(model.normalises());
+        if transforms == 0 {
+            return Ok(());
+        }
+        self.header(PRE_TRANSFORM, model.dim, count)?;
+        self.put(transforms)?;
+        if model.normalisation == Normalisation::First {
+            self.normalisation(model.dim)?;
+        }
+        if let Some(matrix) = rotation {
+            self.rotation(matrix, model.dim, inner_dim)?;
+        }
+        if model.normalisation == Normalisation::AfterRotation {
+            self.normalisation(inner_dim)?;
+        }
+        Ok(())
+    }
+
+    fn normalisation(&mut self, dim: usize) -> Result<()> {
+        self.put(NORMALISATION)?;
+        // The L2 norm.
+        self.put(2f32)?;
+        self.transform_ending(dim, dim)
+    }
+
+    /// A linear transform without a bias.
     fn rotation(&mut self, matrix: &[f32], from: usize, to: usize) -> Result<()> {
-        self.put(1i32)?;
         self.put(LINEAR_TRANSFORM)?;
         self.put(u8::from(false))?;
         self.vec(matrix)?;
         self.vec::<f32>(&[])?;
+        self.transform_ending(from, to)
+    }
+
+    /// The columns that go in and come out, and that it is trained.
+    fn transform_ending(&mut self, from: usize, to: usize) -> Result<()> {
         self.put([from as i32, to as i32])?;
         self.put(u8::from(true))
     }
@@ -157,9 +210,14 @@ impl FieldWriter<'_> {
         let residual = u8::from(ivf.residual);
         match &ivf.fine_quantizer {
             FineQuantizer::Flat => Ok(()),
+            FineQuantizer::Fp16 => {
+                self.fp16_quantizer(dim)?;
+                self.size(ivf.code_size())?;
+                self.put(residual)
+            }
             FineQuantizer::Sq8 { low, span } => {
                 // Eight bits, and ranges from the least to the greatest value, with no margin.
-                self.put([0u32; 3])?;
+                self.put([SQ_8_BIT, 0, 0])?;
                 self.values(&[dim, dim, 2 * dim])?;
                 self.values(low)?;
                 self.values(span)?;

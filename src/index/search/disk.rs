@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::list_rows::ListRows;
+use super::list_rows::{ListRows, plain_halves};
 use super::tasks::ListVisit;
 use crate::distance::StoredRows;
 use crate::error::Result;
@@ -15,6 +15,7 @@ use crate::host::mapped_file::MappedFile;
 use crate::host::paging::{FilePiece, Residency};
 use crate::host::{limits, memory};
 use crate::index::faiss::{InvertedList, InvertedLists};
+use crate::index::model::Model;
 
 /// Lists of fewer bytes than this are taken to fit in memory, since asking takes time too.
 const SURE_TO_FIT_BYTES: usize = 256 << 20;
@@ -87,23 +88,19 @@ fn fits_in_memory(bytes: usize) -> bool {
     bytes < SURE_TO_FIT_BYTES || limits::ensure_memory(2 * bytes, "the lists to visit").is_ok()
 }
 
-/// The one list of a `Flat` index. A block that cannot be read is an error, and not a fault.
+/// The one list of a `Flat` or `SQfp16` index. A block that cannot be read is an error, and not a
+/// fault.
 pub(super) struct FlatFileRows<'a> {
     file: &'a MappedFile,
     list: InvertedList<'a>,
     /// Where the first row is in the file.
     offset: usize,
-    row_bytes: usize,
+    model: &'a Model,
 }
 
 impl<'a> FlatFileRows<'a> {
-    pub(super) fn new(file: &'a MappedFile, lists: &InvertedLists, row_bytes: usize) -> Self {
-        Self {
-            file,
-            list: lists.get(file.bytes(), 0),
-            offset: lists.byte_range(0).start,
-            row_bytes,
-        }
+    pub(super) fn new(file: &'a MappedFile, lists: &InvertedLists, model: &'a Model) -> Self {
+        Self { file, list: lists.get(file.bytes(), 0), offset: lists.byte_range(0).start, model }
     }
 }
 
@@ -116,10 +113,23 @@ impl ListRows for FlatFileRows<'_> {
         self.list.id(row)
     }
 
-    fn rows(&self, _: usize, rows: Range<usize>, _: &mut Vec<f32>) -> Result<StoredRows<'_>> {
-        let offset_of = |row: usize| self.offset + row * self.row_bytes;
+    fn buffer_len(&self, _: usize) -> usize {
+        if self.model.is_flat_fp16 { self.model.dim } else { 0 }
+    }
+
+    fn rows<'a>(
+        &'a self,
+        _: usize,
+        rows: Range<usize>,
+        buffer: &'a mut Vec<f32>,
+    ) -> Result<StoredRows<'a>> {
+        let offset_of = |row: usize| self.offset + row * self.model.code_size();
         self.file.ensure_readable(offset_of(rows.start)..offset_of(rows.end))?;
-        Ok(StoredRows::Floats(self.list.codes_from(rows.start)))
+        let codes = self.list.codes_from(rows.start);
+        Ok(match self.model.is_flat_fp16 {
+            true => plain_halves(codes, self.model.dim, buffer),
+            false => StoredRows::Floats(codes),
+        })
     }
 }
 
@@ -129,19 +139,18 @@ mod tests {
     use crate::distance::Metric;
     use crate::error::Kind;
     use crate::index::faiss;
-    use crate::index::model::Model;
 
     /// Pages past the end of a file fail to be read, as those on a bad disk do.
     #[test]
     fn rows_that_cannot_be_read_are_an_error_that_names_the_file() {
         let mut file = tempfile::NamedTempFile::new().unwrap();
-        let model = Model { metric: Metric::L2, dim: 1024, ivf: None };
+        let model = Model::flat(Metric::L2, 1024);
         faiss::write_head(&mut file, &model, &[1024], None).unwrap();
         file.as_file().set_len(5 << 20).unwrap();
         let (mapped, _, lists) = faiss::open(file.path()).unwrap();
         file.as_file().set_len(3 << 20).unwrap();
 
-        let rows = FlatFileRows::new(&mapped, &lists, model.code_size());
+        let rows = FlatFileRows::new(&mapped, &lists, &model);
         assert!(rows.rows(0, 0..10, &mut Vec::new()).is_ok());
         let visit = ListVisit { query: 0, list: 0, cost: 0.0 };
         let errors = [

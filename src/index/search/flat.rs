@@ -1,4 +1,4 @@
-//! Scans lists by computing the cost of every row in full, as for `Flat` and SQ8 codes.
+//! Scans lists by computing the cost of every row in full, as for `Flat`, SQfp16 and SQ8 codes.
 //!
 //! Visits are sorted by list, so that a block of rows is decoded once for all the queries that
 //! visit it.

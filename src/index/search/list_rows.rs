@@ -1,7 +1,7 @@
 //! Gives the flat scan the rows of a list, in a form that it can turn into `f32`.
 //!
-//! The rows of `Flat` and SQ8 lists are lent from the mapped file. SQ8 codes come with the offset
-//! and the step that decode each column.
+//! The rows of `Flat`, SQfp16 and SQ8 lists are lent from the mapped file. Codes come with the
+//! offset, and for SQ8 the step, that decode each column.
 
 use std::ops::Range;
 
@@ -46,6 +46,17 @@ impl ListRows for InvertedList<'_> {
     }
 }
 
+/// Rows of `f16` to which nothing is added. `buffer` has room for one row.
+pub(super) fn plain_halves<'a>(
+    codes: &'a [u8],
+    dim: usize,
+    buffer: &'a mut Vec<f32>,
+) -> StoredRows<'a> {
+    buffer.clear();
+    buffer.resize(dim, 0.0);
+    StoredRows::Halves { codes, start: buffer }
+}
+
 /// The lists of an IVF index, where its file is mapped.
 #[derive(Clone, Copy)]
 pub(super) struct IvfLists<'a> {
@@ -60,7 +71,7 @@ impl<'a> IvfLists<'a> {
     }
 }
 
-/// Lists whose codes are the rows themselves, or a byte for each column.
+/// Lists whose codes are the rows themselves, or have a number for each column.
 pub(super) struct IvfRows<'a> {
     index: IvfLists<'a>,
     /// `None` unless the codes are SQ8.
@@ -108,6 +119,13 @@ impl ListRows for IvfRows<'_> {
         buffer: &'a mut Vec<f32>,
     ) -> Result<StoredRows<'a>> {
         let codes = self.index.list(list).codes_from(rows.start);
+        if self.index.ivf.fine_quantizer == FineQuantizer::Fp16 {
+            let ivf = self.index.ivf;
+            return Ok(match ivf.residual {
+                true => StoredRows::Halves { codes, start: ivf.centroid(list) },
+                false => plain_halves(codes, ivf.inner_dim, buffer),
+            });
+        }
         let Some(Sq8Steps { start, step }) = &self.steps else {
             return Ok(StoredRows::Floats(codes));
         };

@@ -1,8 +1,8 @@
 //! Searches an index file where it is mapped.
 //!
-//! A batch of queries is rotated, finds its nearest lists, and scans them. Every cost has one order
-//! of operations, and ties go to the lowest id. So results depend on neither threads, instruction
-//! sets nor the other queries of a call.
+//! A batch of queries is transformed, finds its nearest lists, and scans them. Every cost has one
+//! order of operations, and ties go to the lowest id. So results depend on neither threads,
+//! instruction sets nor the other queries of a call.
 //!
 //! - `queries`: a batch of queries, and the parameters of a search.
 //! - `coarse`: rotates the queries and chooses their lists.
@@ -10,6 +10,7 @@
 //! - `tasks` cuts the scans of those lists into parallel tasks, and `top_k` collects the results.
 //! - `flat` scans rows that `list_rows` gives as `f32`. `shortlist` is its path for many queries.
 //! - `pq` scans product-quantised codes.
+//! - `rerank`: orders what a scan has found by exact distances to the rows of a table.
 //! - `recall`: compares a search with an exact one.
 //! - `tuning`: finds the `nprobe` that reaches a recall, for builds.
 
@@ -20,6 +21,7 @@ mod list_rows;
 mod pq;
 mod queries;
 mod recall;
+mod rerank;
 mod shortlist;
 mod tasks;
 mod top_k;
@@ -31,28 +33,45 @@ use disk::{FlatFileRows, ListPaging};
 use list_rows::{IvfLists, IvfRows};
 use queries::{CheckedParameters, ENTRIES_PER_BATCH};
 pub(crate) use queries::{MAX_K, Queries, SearchParameters};
+use rerank::Reranker;
 use tasks::ListVisit;
 use top_k::TopK;
 pub(super) use tuning::{exact_neighbours, least_nprobe};
 
+use super::cosine::{IndexMetric, Normalisation, normalise_rows};
 use super::faiss::{self, InvertedLists};
 use super::model::{FineQuantizer, Ivf, Model};
 use super::spec::Spec;
 use crate::array::{Array, ArrayMut};
 use crate::cluster::input;
 use crate::distance::{self, Metric};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::host::mapped_file::MappedFile;
 use crate::host::{memory, parallel};
 use crate::random::mix;
 use crate::simd::{self, InstructionSet};
 
 const MAX_BATCH: usize = 1 << 13;
+/// By default a reranking has this many candidates for each result, and at least so many in all.
+const CANDIDATES_PER_RESULT: usize = 4;
+const MIN_CANDIDATES: usize = 100;
+/// The values of queries that one task scales to length one.
+const NORMALISED_VALUES: usize = 1 << 16;
+
+/// The checked arguments of one search.
+#[derive(Clone, Copy)]
+struct SearchPlan<'a> {
+    /// The results of each query.
+    k: usize,
+    /// With a `reranker`, its `k` is the number of candidates.
+    scan: CheckedParameters,
+    reranker: Option<Reranker<'a>>,
+}
 
 /// What an index is. A number that has no meaning for its kind is 0.
 pub(crate) struct IndexInfo {
     pub(crate) spec: Spec,
-    pub(crate) metric: Metric,
+    pub(crate) metric: IndexMetric,
     pub(crate) dim: usize,
     pub(crate) count: usize,
     pub(crate) lists: usize,
@@ -121,7 +140,7 @@ impl Index {
     pub(crate) fn info(&self) -> IndexInfo {
         IndexInfo {
             spec: self.model.spec(),
-            metric: self.model.metric,
+            metric: IndexMetric::of(self.model.metric, self.model.normalisation),
             dim: self.model.dim,
             count: self.lists.rows(),
             lists: self.model.ivf.as_ref().map_or(0, Ivf::lists),
@@ -132,7 +151,7 @@ impl Index {
         }
     }
 
-    fn check_parameters(&self, k: i64, parameters: SearchParameters) -> Result<CheckedParameters> {
+    fn plan<'a>(&self, k: i64, parameters: SearchParameters<'a>) -> Result<SearchPlan<'a>> {
         let checked = |name, value: i64| {
             let fits = (1..=MAX_K as i64).contains(&value);
             ensure!(fits, InvalidArgument, "{name} is {value}, but must be from 1 to {MAX_K}");
@@ -146,14 +165,34 @@ impl Index {
             Some(ef) => checked("ef_search", ef)?,
             None => self.default_ef_search(),
         };
-        Ok(CheckedParameters {
-            k: checked("k", k)?,
+        let k = checked("k", k)?;
+        let reranker =
+            parameters.rerank.map(|rows| Reranker::new(rows, &self.model)).transpose()?;
+        let candidates = match (reranker, parameters.candidates) {
+            (None, None) => k,
+            (Some(_), None) => (CANDIDATES_PER_RESULT * k).clamp(MIN_CANDIDATES, MAX_K),
+            (Some(_), Some(count)) => checked("candidates", count)?,
+            (None, Some(count)) => {
+                return Err(error!(
+                    InvalidArgument,
+                    "candidates is {count}, but there is no table to rerank them by; pass rerank too"
+                ));
+            }
+        };
+        ensure!(
+            candidates >= k,
+            InvalidArgument,
+            "candidates is {candidates}, but must be at least k, which is {k}"
+        );
+        let scan = CheckedParameters {
+            k: candidates,
             nprobe: nprobe.min(self.lists.len()),
             ef: ef.max(nprobe),
-        })
+        };
+        Ok(SearchPlan { k, scan, reranker })
     }
 
-    /// The queries as checked `f32`.
+    /// The queries as checked `f32`, and at length one if the index compares them so.
     fn read_queries(&self, queries: &Array) -> Result<Vec<f32>> {
         let dim = self.model.dim;
         let shape = queries.shape();
@@ -162,7 +201,18 @@ impl Index {
             InvalidArgument,
             "queries has shape {shape:?}, but this index needs shape [n, {dim}], or [{dim}] for one"
         );
-        input::checked_floats(InstructionSet::chosen()?, queries, dim)
+        let set = InstructionSet::chosen()?;
+        let mut values = input::checked_floats(set, queries, dim)?;
+        if self.model.normalises() {
+            parallel::for_each(
+                values.chunks_mut(NORMALISED_VALUES.next_multiple_of(dim)),
+                |rows| {
+                    normalise_rows(set, rows, dim);
+                    Ok(())
+                },
+            )?;
+        }
+        Ok(values)
     }
 
     /// Fills `distances` and `ids`, which are shaped like `queries` but for a last axis of `k`.
@@ -174,15 +224,21 @@ impl Index {
         distances: ArrayMut,
         ids: ArrayMut,
     ) -> Result<()> {
-        let checked = self.check_parameters(k, parameters)?;
+        let plan = self.plan(k, parameters)?;
+        if let Some(table) = parameters.rerank {
+            for output in [&distances, &ids] {
+                let span = output.span();
+                table.ensure_apart(span.start as u64..span.end as u64, output.name())?;
+            }
+        }
         let values = self.read_queries(queries)?;
-        let k = checked.k;
+        let k = plan.k;
         let metric = self.model.metric;
         let shape = [&queries.shape()[..queries.shape().len() - 1], &[k]].concat();
         let distances = distances.into_slice::<f32>(&shape)?;
         let mut outputs = distances.chunks_mut(k).zip(ids.into_slice::<i64>(&shape)?.chunks_mut(k));
-        for queries in self.batches(&values, checked)? {
-            let tasks = self.find(queries, checked)?.into_iter().zip(&mut outputs);
+        for queries in self.batches(&values, plan.scan)? {
+            let tasks = self.find(queries, plan)?.into_iter().zip(&mut outputs);
             let mut tasks = memory::collect(tasks, "the queries' results")?;
             parallel::for_each(tasks.chunks_mut((1 << 12) / k + 1), |tasks| {
                 for (best, (distances, ids)) in tasks {
@@ -215,25 +271,33 @@ impl Index {
         Ok(values.chunks(batch * dim).map(move |values| Queries { set, metric, dim, values }))
     }
 
-    fn find(&self, queries: Queries, checked: CheckedParameters) -> Result<Vec<TopK>> {
+    fn find(&self, queries: Queries, plan: SearchPlan) -> Result<Vec<TopK>> {
         self.file.ensure_unchanged()?;
-        let best = self.scan(queries, checked)?;
+        let best = self.scan(queries, plan.scan)?;
         // A lone query is over too soon for a second look to be worth its time.
         if queries.len() > 1 || self.model.ivf.is_none() {
             self.file.ensure_unchanged()?;
         }
-        Ok(best)
+        match plan.reranker {
+            Some(reranker) => reranker.rerank(queries, best, plan.k),
+            None => Ok(best),
+        }
     }
 
     fn scan(&self, queries: Queries, checked: CheckedParameters) -> Result<Vec<TopK>> {
         let Some(ivf) = &self.model.ivf else {
-            let rows = FlatFileRows::new(&self.file, &self.lists, self.model.code_size());
+            let rows = FlatFileRows::new(&self.file, &self.lists, &self.model);
             return flat::search_all(&rows, queries, checked.k);
         };
-        let rotated = match &ivf.rotation {
+        let mut rotated = match &ivf.rotation {
             Some(matrix) => Some(coarse::rotate(queries, matrix)?),
             None => None,
         };
+        if let (Some(rotated), Normalisation::AfterRotation) =
+            (&mut rotated, self.model.normalisation)
+        {
+            normalise_rows(queries.set, rotated, ivf.inner_dim);
+        }
         let values = rotated.as_deref().unwrap_or(queries.values);
         let queries = Queries { dim: ivf.inner_dim, values, ..queries };
         let mut visits = coarse::probe(ivf, queries, checked)?;

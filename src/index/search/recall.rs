@@ -10,11 +10,15 @@ use crate::cluster::input;
 use crate::distance::StoredRows;
 use crate::error::{Result, ensure, error};
 use crate::host::{arrays, interrupt, memory};
+use crate::index::cosine::normalise_rows;
+use crate::simd::InstructionSet;
 use crate::table::Tensor;
 
 struct OriginalRows<'a> {
     rows: &'a Tensor,
     ids: Option<&'a [i64]>,
+    /// Whether the index compares rows at length one.
+    normalises: bool,
 }
 
 impl ListRows for OriginalRows<'_> {
@@ -32,8 +36,16 @@ impl ListRows for OriginalRows<'_> {
         rows: Range<usize>,
         buffer: &'a mut Vec<f32>,
     ) -> Result<StoredRows<'a>> {
-        buffer.resize(rows.len() * self.rows.shape()[1], 0.0);
-        Ok(StoredRows::Floats(bytemuck::cast_slice(self.rows.block_f32(rows, buffer)?)))
+        let dim = self.rows.shape()[1];
+        buffer.resize(rows.len() * dim, 0.0);
+        if !self.normalises {
+            return Ok(StoredRows::Floats(bytemuck::cast_slice(
+                self.rows.block_f32(rows, buffer)?,
+            )));
+        }
+        self.rows.read_f32(&memory::collect(rows, "a block of rows")?, buffer)?;
+        normalise_rows(InstructionSet::chosen()?, buffer, dim);
+        Ok(StoredRows::Floats(bytemuck::cast_slice(buffer)))
     }
 
     fn id(&self, _: usize, row: usize) -> i64 {
@@ -51,7 +63,7 @@ impl Index {
         k: i64,
         parameters: SearchParameters,
     ) -> Result<f64> {
-        let checked = self.check_parameters(k, parameters)?;
+        let plan = self.plan(k, parameters)?;
         let values = self.read_queries(queries)?;
         let shape = [self.lists.rows(), self.model.dim];
         let count = self.lists.rows();
@@ -71,13 +83,13 @@ impl Index {
             );
         }
         let ids = ids.map(arrays::ids).transpose()?;
-        let originals = OriginalRows { rows, ids: ids.as_deref() };
+        let originals =
+            OriginalRows { rows, ids: ids.as_deref(), normalises: self.model.normalises() };
         let mut hits = 0usize;
         let mut wanted = 0usize;
-        for queries in self.batches(&values, checked)? {
-            let exact =
-                rows.while_unchanged(|| flat::search_all(&originals, queries, checked.k))?;
-            for (exact, found) in exact.iter().zip(self.find(queries, checked)?) {
+        for queries in self.batches(&values, plan.scan)? {
+            let exact = rows.while_unchanged(|| flat::search_all(&originals, queries, plan.k))?;
+            for (exact, found) in exact.iter().zip(self.find(queries, plan)?) {
                 interrupt::check()?;
                 let mut found = memory::collect(found.take().map(|(_, id)| id), "the results")?;
                 found.sort_unstable();

@@ -1,8 +1,11 @@
 //! Builds and searches, through the calls that the C interface makes. This file has what the tests
 //! share. The comparisons with Faiss itself are in `tests/python`.
 
+mod additions;
+mod cosine;
 mod damaged_files;
 mod default_nprobe;
+mod rerank;
 mod resume;
 mod same_bytes;
 mod searches;
@@ -15,7 +18,7 @@ use std::sync::{Arc, Mutex};
 use tempfile::tempdir;
 
 use super::build::{self, BlockRequest, BuildOptions, IndexBuilder};
-use super::{Index, SearchParameters, faiss};
+use super::{Index, IndexMetric, SearchParameters, faiss};
 use crate::array::{Array, ArrayMut};
 use crate::comm::Alone;
 use crate::distance::Metric;
@@ -23,7 +26,8 @@ use crate::error::Result;
 use crate::random::mix;
 use crate::table::Tensor;
 
-const DEFAULTS: SearchParameters = SearchParameters { nprobe: None, ef_search: None };
+const DEFAULTS: SearchParameters =
+    SearchParameters { nprobe: None, ef_search: None, rerank: None, candidates: None };
 
 /// Rows in a vector.
 #[derive(Clone)]
@@ -46,8 +50,12 @@ impl Matrix {
     }
 
     fn pick(&self, rows: impl Iterator<Item = usize>) -> Self {
-        let values = rows.flat_map(|row| &self.values[row * self.dim..][..self.dim]);
+        let values = rows.flat_map(|row| self.row(row));
         Self { values: values.copied().collect(), dim: self.dim }
+    }
+
+    fn row(&self, row: usize) -> &[f32] {
+        &self.values[row * self.dim..][..self.dim]
     }
 
     fn len(&self) -> usize {
@@ -65,7 +73,7 @@ impl Matrix {
 
 fn options(block_rows: i64) -> BuildOptions {
     BuildOptions {
-        metric: Metric::L2,
+        metric: IndexMetric::L2,
         seed: 1234,
         block_rows,
         devices: Vec::new(),

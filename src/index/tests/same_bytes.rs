@@ -24,7 +24,7 @@ fn adds_and_blocks_may_be_cut_anywhere() {
 #[test]
 fn ranks_write_the_file_of_one_process() {
     let rows = Matrix::uniform(300, 4, 1);
-    for spec in ["Flat", "IVF2,SQ8", SPEC] {
+    for spec in ["Flat", "IVF2,SQ8", SPEC, "L2norm,SQfp16", "L2norm,OPQ1_2,IVF3,SQfp16"] {
         let folder = tempdir().unwrap();
         let path = folder.path().join("index");
         threads::run(3, |comm| {
@@ -49,7 +49,7 @@ fn assert_indexed_like(rows: &Tensor, plain: &Matrix) {
     let folder = tempdir().unwrap();
     let path = folder.path().join("index");
     let queries = Matrix::uniform(40, plain.dim, 9);
-    for spec in ["Flat", "IVF5,SQ8", "OPQ1_2,IVF3,PQ2x2"] {
+    for spec in ["Flat", "IVF5,SQ8", "OPQ1_2,IVF3,PQ2x2", "L2norm,IVF5,SQfp16"] {
         build::build(rows.clone(), None, spec, &path, None, &options(70)).unwrap();
         assert!(fs::read(&path).unwrap() == built(plain, spec, &options(0)), "{spec}");
         let index = Index::open(&path).unwrap();

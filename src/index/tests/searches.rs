@@ -6,7 +6,7 @@ use crate::index::model::Model;
 /// A `Flat` index of any values, even those that a build refuses.
 fn flat_index(rows: &Matrix, metric: Metric) -> Index {
     let mut file = Vec::new();
-    let model = Model { metric, dim: rows.dim, ivf: None };
+    let model = Model::flat(metric, rows.dim);
     faiss::write_head(&mut file, &model, &[rows.len()], None).unwrap();
     file.extend_from_slice(bytemuck::cast_slice(&rows.values));
     open(&file).unwrap()
