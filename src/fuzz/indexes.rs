@@ -42,7 +42,7 @@ fn search(path: &Path) -> Result<()> {
     let dim = index.info().dim;
     let mut distances = [0f32; 3];
     let mut ids = [0i64; 3];
-    let table = rows(12, dim)?;
+    let table = rows(index.info().count, dim)?;
     let defaults = SearchParameters::default();
     let settings = [
         defaults,

@@ -110,7 +110,7 @@ def spoilt(value):
         (ROWS, SPEC, {"ids": [1, 2]}, "ids has 2 values, but there are 1000 rows"),
         (ROWS, SPEC, {"ids": np.arange(1000) - 8}, r"ids\[7\] is -1"),
         (ROWS, SPEC, {"ids": np.ones(1000)}, "ids has dtype float64"),
-        (ROWS, SPEC, {"metric": "cosine"}, "metric is 'cosine'"),
+        (ROWS, SPEC, {"metric": "l1"}, "metric is 'l1'"),
         (ROWS, SPEC, {"block_rows": 2**30}, "block_rows is 1073741824"),
         (ROWS, SPEC, {"work_dir": ""}, "work_dir is empty"),
         (ROWS, SPEC, {"work_dir": __file__}, "cannot use the folder"),

@@ -104,17 +104,17 @@ impl WorkFolder {
         if !self.persistent && self.path.is_symlink() {
             return Err(ErrorKind::NotADirectory.into());
         }
-        let new: Vec<_> = self.path.ancestors().take_while(|folder| !folder.exists()).collect();
-        if let Some(parent) = self.path.parent() {
-            fs::create_dir_all(parent)?;
-        }
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.path)?;
-        for parent in new.iter().filter(|_| self.persistent).filter_map(|folder| folder.parent()) {
-            File::open(parent)?.sync_all()?;
-        }
-        let path = self.file(LOCK);
-        let file =
-            File::options().read(true).write(true).create(true).truncate(false).open(&path)?;
+        let file = match self.open_lock_file() {
+            // A job that was just ending has deleted its temporary folder between our steps.
+            Err(cause)
+                if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::AlreadyExists)
+                    && !self.persistent
+                    && !self.path.is_file() =>
+            {
+                return Ok(None);
+            }
+            file => file?,
+        };
         match FileLock::exclusive(&file) {
             Ok(None) => return Ok(None),
             Ok(hold) => self.hold = hold,
@@ -134,7 +134,20 @@ impl WorkFolder {
         }
         // A job that was just ending may have deleted the file that we locked.
         let ours = file.metadata()?.ino();
-        Ok(fs::metadata(path).is_ok_and(|named| named.ino() == ours).then_some(file))
+        Ok(fs::metadata(self.file(LOCK)).is_ok_and(|named| named.ino() == ours).then_some(file))
+    }
+
+    /// Makes the folder and that file, if they are not there.
+    fn open_lock_file(&self) -> io::Result<File> {
+        let new: Vec<_> = self.path.ancestors().take_while(|folder| !folder.exists()).collect();
+        if let Some(parent) = self.path.parent() {
+            fs::create_dir_all(parent)?;
+        }
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.path)?;
+        for parent in new.iter().filter(|_| self.persistent).filter_map(|folder| folder.parent()) {
+            File::open(parent)?.sync_all()?;
+        }
+        File::options().read(true).write(true).create(true).truncate(false).open(self.file(LOCK))
     }
 
     /// Deletes what no later call has a use for, and what a killed job has left half done.

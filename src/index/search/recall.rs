@@ -91,7 +91,7 @@ impl Index {
             let exact = rows.while_unchanged(|| flat::search_all(&originals, queries, plan.k))?;
             for (exact, found) in exact.iter().zip(self.find(queries, plan)?) {
                 interrupt::check()?;
-                let mut found = memory::collect(found.take().map(|(_, id)| id), "the results")?;
+                let mut found = memory::collect(found.take_ids(), "the results")?;
                 found.sort_unstable();
                 let stray = found.iter().find(|id| !(0..count as i64).contains(id));
                 if let (None, Some(id)) = (&ids, stray) {
@@ -100,7 +100,7 @@ impl Index {
                         "the index holds the id {id}, which is no row's number; pass the rows' ids"
                     ));
                 }
-                for (_, id) in exact.take() {
+                for id in exact.take_ids() {
                     hits += usize::from(found.binary_search(&id).is_ok());
                     wanted += 1;
                 }

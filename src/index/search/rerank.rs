@@ -1,23 +1,26 @@
 //! Orders the candidates of a search by their exact distances to the rows of a table.
 //!
 //! The candidates of all queries of a batch are put end to end, and looked up in the table by id.
-//! Their rows are then read a few MiB at a time, as a gather reads them: a table on disk gets all
-//! the reads of such a piece at once, and a compressed one is decoded. Each row gets the canonical
-//! cost that a `Flat` index would give it.
+//! Each task then reads some of their rows as a gather would, and scores them while they are in
+//! its cache. So a table on disk gets all the reads of a task at once, and a compressed one is
+//! decoded. Each row gets the canonical cost that a `Flat` index would give it.
 
 use super::queries::Queries;
 use super::top_k::TopK;
 use crate::cluster::input;
 use crate::error::{Result, ensure, error};
-use crate::host::{interrupt, memory, parallel};
+use crate::host::{memory, parallel};
 use crate::index::cosine::normalise_rows;
 use crate::index::model::Model;
 use crate::table::{ABSENT, Form, Table};
 use crate::{distance, simd};
 
-/// Enough to keep a disk busy, and few enough to stay in the cache until they are scored.
-const BYTES_PER_READ: usize = 4 << 20;
-const VALUES_PER_TASK: usize = 1 << 15;
+/// The rows of a task stay in the second-level cache, unless they would be too few to keep a disk
+/// busy.
+const BYTES_PER_TASK: usize = 256 << 10;
+const MIN_ROWS_PER_TASK: usize = 64;
+/// The queries whose candidates one task sorts.
+const QUERIES_PER_TASK: usize = 16;
 
 /// The table of one search, which fits the index.
 #[derive(Clone, Copy)]
@@ -37,15 +40,22 @@ struct Candidates {
 impl Candidates {
     /// An id that the index holds twice has one row in the table, and so is one candidate.
     fn of(found: Vec<TopK>) -> Result<Self> {
-        let mut all = Self { ids: Vec::new(), queries: Vec::new() };
-        for (best, query) in found.iter().zip(0..) {
-            interrupt::check_at(query as usize)?;
-            let ids = best.take().map(|(_, id)| id).filter(|&id| id != -1);
-            let mut ids = memory::collect(ids, "the candidates")?;
-            ids.sort_unstable();
-            ids.dedup();
-            memory::reserve(&mut all.ids, ids.len(), "the candidates")?;
-            memory::reserve(&mut all.queries, ids.len(), "the candidates")?;
+        let mut each: Vec<Vec<i64>> = memory::filled(Vec::new(), found.len(), "the candidates")?;
+        let tasks = found.chunks(QUERIES_PER_TASK).zip(each.chunks_mut(QUERIES_PER_TASK));
+        parallel::for_each(tasks, |(found, each)| {
+            for (best, ids) in found.iter().zip(each) {
+                *ids = memory::collect(best.take_ids().filter(|&id| id != -1), "the candidates")?;
+                ids.sort_unstable();
+                ids.dedup();
+            }
+            Ok(())
+        })?;
+        let total = each.iter().map(Vec::len).sum();
+        let mut all = Self {
+            ids: memory::with_capacity(total, "the candidates")?,
+            queries: memory::with_capacity(total, "the candidates")?,
+        };
+        for (ids, query) in each.into_iter().zip(0..) {
             all.ids.extend(ids);
             all.queries.resize(all.ids.len(), query);
         }
@@ -108,28 +118,25 @@ impl<'a> Reranker<'a> {
         let Queries { set, metric, dim, .. } = queries;
         let dtype = self.table.dtype();
         let row_bytes = self.table.row_bytes();
-        let step = BYTES_PER_READ.div_ceil(row_bytes);
-        let task_rows = VALUES_PER_TASK.div_ceil(dim);
+        let step = (BYTES_PER_TASK / row_bytes).max(MIN_ROWS_PER_TASK);
         let mut costs = memory::zeroed(rows.len(), "the candidates")?;
-        let mut buffer = memory::zeroed(step.min(rows.len()) * row_bytes, "the candidates' rows")?;
-        for piece in parallel::ranges(rows.len(), step) {
-            let bytes = &mut buffer[..piece.len() * row_bytes];
-            self.table.read(&rows[piece.clone()], Form::Decoded, bytes)?;
-            let inputs =
-                bytes.chunks(task_rows * row_bytes).zip(owners[piece.clone()].chunks(task_rows));
-            let tasks = inputs.zip(costs[piece].chunks_mut(task_rows));
-            let start = || memory::zeroed::<f32>(dim, "a row");
-            parallel::fold(tasks, start, |row, ((bytes, owners), costs)| {
-                for ((bytes, &query), cost) in bytes.chunks(row_bytes).zip(owners).zip(costs) {
-                    simd::to_f32(set, dtype, bytes, row);
-                    if self.normalises {
-                        normalise_rows(set, row, dim);
-                    }
-                    *cost = distance::cost_of(set, metric, queries.get(query), row);
+        let tasks = rows.chunks(step).zip(owners.chunks(step)).zip(costs.chunks_mut(step));
+        let start = || {
+            let buffer = memory::zeroed(step.min(rows.len()) * row_bytes, "the candidates' rows")?;
+            Ok((buffer, memory::zeroed::<f32>(dim, "a row")?))
+        };
+        parallel::fold(tasks, start, |(buffer, row), ((rows, owners), costs)| {
+            let bytes = &mut buffer[..rows.len() * row_bytes];
+            self.table.read(rows, Form::Decoded, bytes)?;
+            for ((bytes, &query), cost) in bytes.chunks(row_bytes).zip(owners).zip(costs) {
+                simd::to_f32(set, dtype, bytes, row);
+                if self.normalises {
+                    normalise_rows(set, row, dim);
                 }
-                Ok(())
-            })?;
-        }
+                *cost = distance::cost_of(set, metric, queries.get(query), row);
+            }
+            Ok(())
+        })?;
         Ok(costs)
     }
 }

@@ -73,6 +73,11 @@ impl TopK {
         }
     }
 
+    /// Takes out the ids, in no particular order.
+    pub(super) fn take_ids(&self) -> impl Iterator<Item = i64> + use<> {
+        std::mem::take(&mut *lock(&self.heap)).into_iter().map(|(_, id)| id)
+    }
+
     /// Takes out the costs and ids, best first, with ties to the lowest id.
     pub(super) fn take(&self) -> impl Iterator<Item = (f32, i64)> + use<> {
         let mut entries = std::mem::take(&mut *lock(&self.heap)).into_vec();

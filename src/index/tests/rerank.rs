@@ -45,7 +45,7 @@ fn only_the_candidates_are_reranked() {
 #[test]
 fn a_store_gives_its_decoded_rows_by_id_and_an_id_comes_once() {
     let mut rows = Matrix::uniform(30, 8, 0);
-    let ids = Vec::from_iter((0..30).map(|row| 1000 - 77 * row));
+    let ids = Vec::from_iter((0..30).map(|row| 1000 - 70 * row));
     let ids = || Array::from_slice("ids", &ids, &[30]);
     let compressed =
         StoreOptions { ids: Some(ids()), storage: Some(Storage::Int8), ..StoreOptions::default() };
@@ -62,7 +62,7 @@ fn a_store_gives_its_decoded_rows_by_id_and_an_id_comes_once() {
     assert_eq!(search(&twice, &queries, 40, reranked_by(&store, None)).unwrap(), expected);
     assert_refused(
         search(&twice, &queries, 1, reranked_by(&rows.tensor(), None)),
-        "the id -1233, but that is none of the 30 rows of rerank",
+        "the id -1030, but that is none of the 30 rows of rerank",
     );
 }
 
