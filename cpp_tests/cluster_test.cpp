@@ -222,3 +222,56 @@ TEST(options_keep_the_arrays_that_they_are_given) {
   options.weights = Floats{1, 3, 3, 2};
   CHECK(Assigner(rows, options).assign(Array(start.data(), {2, 1})).counts == Doubles{4, 5});
 }
+
+TEST(a_capped_result_holds_its_labels_and_keeps_them_in_its_file) {
+  const Floats values{-9, 0, 4, 10};
+  const Tensor rows(Array(values.data(), {4, 1}));
+  const Floats start{0, 10};
+  rowfeed::KMeansOptions options;
+  options.init_centroids = Array(start.data(), {2, 1});
+  options.iterations = 0;
+  options.max_cluster_rows = 2;
+  const KMeans fitted(rows, 2, options);
+  CHECK(fitted.labels() == Labels{0, 0, 1, 1} && fitted.distances() == Floats{81, 0, 36, 0});
+  CHECK(fitted.predict(rows) == Labels{0, 0, 0, 1});
+
+  const test::Folder folder;
+  const std::string path = folder / "result";
+  const std::vector<std::string> names{"a", "b", "", "d"};
+  rowfeed::KMeansSaveOptions with_names;
+  with_names.string_ids = names;
+  fitted.save(path, with_names);
+  const KMeans loaded = KMeans::load(path);
+  CHECK(loaded.labels() == fitted.labels() && loaded.distances() == fitted.distances());
+  CHECK(loaded.string_ids() == names && loaded.ids().empty());
+  CHECK(loaded.predict(rows) == fitted.predict(rows));
+
+  options.max_cluster_rows = 1;
+  CHECK_ERROR(ROWFEED_ERROR_INVALID_ARGUMENT, "at least 2", KMeans(rows, 2, options).info());
+}
+
+TEST(a_result_without_a_cap_saves_the_labels_that_it_is_given) {
+  const Floats values{1, 2, -8, -9};
+  const Tensor rows(Array(values.data(), {4, 1}));
+  rowfeed::KMeansOptions options;
+  options.spherical = 1;
+  const KMeans fitted(rows, 2, options);
+  CHECK(fitted.info().labelled_rows == -1);
+  CHECK_ERROR(ROWFEED_ERROR_INVALID_ARGUMENT, "holds no labels", fitted.labels());
+  CHECK(KMeans::deserialize(fitted.serialize()).centroids() == fitted.centroids());
+
+  Labels labels(4);
+  Floats distances(4);
+  fitted.predict(rows, Array(labels).get(), Array(distances).get());
+  const Labels ids{7, 5, 3, 1};
+  rowfeed::KMeansSaveOptions contents;
+  contents.labels = labels;
+  contents.distances = distances;
+  contents.ids = ids;
+  const test::Folder folder;
+  const std::string path = folder / "result";
+  fitted.save(path, contents);
+  const KMeans loaded = KMeans::load(path);
+  CHECK(loaded.labels() == labels && loaded.ids() == ids && loaded.options().spherical == 1);
+  CHECK(loaded.distances() == Floats{1, 2, 8, 9});
+}

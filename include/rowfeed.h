@@ -155,7 +155,7 @@
 #define ROWFEED_KMEANS_INIT_RANDOM 0
 
 /**
- * Start from k rows drawn by k-means++, which reads the rows once for each.
+ * Start from k rows drawn by k-means++, which makes a pass for each.
  */
 #define ROWFEED_KMEANS_INIT_PLUS_PLUS 1
 
@@ -1077,6 +1077,11 @@ typedef struct rowfeed_kmeans_options {
    * groups, and once for each batch of them.
    */
   int64_t hierarchical;
+  /**
+   * If positive, no cluster gets more rows than this, over all ranks. It must be at least the
+   * rows divided by k. The result then holds the labels: see rowfeed_kmeans_get_labels.
+   */
+  int64_t max_cluster_rows;
 } rowfeed_kmeans_options;
 
 /**
@@ -1107,7 +1112,43 @@ typedef struct rowfeed_kmeans_info {
    * The number of distinct training rows if the ending is _FEW_DISTINCT_ROWS, and otherwise 0.
    */
   int64_t distinct_rows;
+  /**
+   * The number of rows whose labels it holds for rowfeed_kmeans_get_labels, or -1 if it holds no
+   * labels.
+   */
+  int64_t labelled_rows;
 } rowfeed_kmeans_info;
+
+/**
+ * What rowfeed_kmeans_save writes for each of the rows that were fitted. By default it writes the
+ * labels, distances and ids that the result holds, if any.
+ */
+typedef struct rowfeed_kmeans_save_options {
+  /**
+   * Set by rowfeed_kmeans_save_options_init.
+   */
+  size_t struct_size;
+  /**
+   * The labels to save, integers [n], such as rowfeed_kmeans_predict gave, or NULL.
+   */
+  const struct rowfeed_array *labels;
+  /**
+   * Their distances, float32 [n]. It is NULL exactly if labels is.
+   */
+  const struct rowfeed_array *distances;
+  /**
+   * The id of each labelled row, integers [n], or NULL.
+   */
+  const struct rowfeed_array *ids;
+  /**
+   * The same as strings, or NULL.
+   */
+  const struct rowfeed_strings *string_ids;
+  /**
+   * 1 to save no labels, distances or ids; 0 by default.
+   */
+  int64_t omit_labels;
+} rowfeed_kmeans_save_options;
 
 /**
  * How hard a search looks. An option that has no meaning for the kind of index is ignored.
@@ -2936,6 +2977,7 @@ rowfeed_status rowfeed_kmeans_checksum_rows(const struct rowfeed_kmeans *kmeans,
 /**
  * Labels any table of d columns, the training rows included, with the centroids.
  *
+ * Each row gets its nearest centroid, also after a fit with max_cluster_rows.
  * `labels`, `distances` and `stream` are as for rowfeed_assigner_assign.
  */
 rowfeed_status rowfeed_kmeans_predict(const struct rowfeed_kmeans *kmeans,
@@ -2943,6 +2985,74 @@ rowfeed_status rowfeed_kmeans_predict(const struct rowfeed_kmeans *kmeans,
                                       const struct rowfeed_array *labels,
                                       const struct rowfeed_array *distances,
                                       void *stream);
+
+/**
+ * Fills in the defaults. `struct_size` is sizeof *options.
+ */
+rowfeed_status rowfeed_kmeans_save_options_init(struct rowfeed_kmeans_save_options *options,
+                                                size_t struct_size);
+
+/**
+ * Writes the centroids, the statistics and what `options` says to a file. `options` may be NULL.
+ *
+ * The file appears whole and durable, or the old one stays. It holds no timings, so the same fit
+ * always gives the same bytes. Not collective: each rank has the labels of its own rows.
+ */
+rowfeed_status rowfeed_kmeans_save(const struct rowfeed_kmeans *kmeans,
+                                   const char *path,
+                                   const struct rowfeed_kmeans_save_options *options);
+
+/**
+ * Reads what rowfeed_kmeans_save wrote. The result labels rows as the one that was saved did.
+ *
+ * Of `options`, which may be NULL, it uses devices.
+ */
+rowfeed_status rowfeed_kmeans_load(const char *path,
+                                   const struct rowfeed_kmeans_options *options,
+                                   struct rowfeed_kmeans **kmeans);
+
+/**
+ * Gives the bytes that rowfeed_kmeans_save writes with omit_labels, to send to another process.
+ *
+ * It sets `size` to their number, and copies them to `bytes` if `capacity` is enough. With NULL
+ * and 0 it only sets `size`.
+ */
+rowfeed_status rowfeed_kmeans_serialize(const struct rowfeed_kmeans *kmeans,
+                                        uint8_t *bytes,
+                                        size_t capacity,
+                                        size_t *size);
+
+/**
+ * rowfeed_kmeans_load for the `size` bytes of such a file, or those of rowfeed_kmeans_serialize.
+ */
+rowfeed_status rowfeed_kmeans_deserialize(const uint8_t *bytes,
+                                          size_t size,
+                                          const struct rowfeed_kmeans_options *options,
+                                          struct rowfeed_kmeans **kmeans);
+
+/**
+ * Copies out the labels that a result holds: those of this rank's rows after a fit with
+ * max_cluster_rows, or those that were saved. Any other result fails; use rowfeed_kmeans_predict.
+ *
+ * `labels` is int64 [n] and `distances` float32 [n], where n is the info's labelled_rows. Either
+ * may be NULL. `stream` is as for rowfeed_assigner_assign.
+ */
+rowfeed_status rowfeed_kmeans_get_labels(const struct rowfeed_kmeans *kmeans,
+                                         const struct rowfeed_array *labels,
+                                         const struct rowfeed_array *distances,
+                                         void *stream);
+
+/**
+ * Points `ids` at the id of each labelled row, for as long as the handle lives, if the result was
+ * saved with integer ids. Otherwise it sets `ids` to NULL.
+ */
+rowfeed_status rowfeed_kmeans_get_ids(const struct rowfeed_kmeans *kmeans, const int64_t **ids);
+
+/**
+ * The same for string ids. Without them it sets `ids->starts` to NULL.
+ */
+rowfeed_status rowfeed_kmeans_get_string_ids(const struct rowfeed_kmeans *kmeans,
+                                             struct rowfeed_strings *ids);
 
 /**
  * Fills in the defaults. `struct_size` is sizeof *options.

@@ -16,6 +16,43 @@ inline rowfeed_kmeans* kmeans(World& w) {
   return *made;
 }
 
+// It holds labels.
+inline rowfeed_kmeans* capped_kmeans(World& w) {
+  auto* options = w.options(rowfeed_kmeans_options_init);
+  options->max_cluster_rows = kRows / 2;
+  rowfeed_kmeans** made = w.slot(rowfeed_kmeans_free);
+  rowfeed::check(rowfeed_kmeans_new(w.tensor(), 2, options, made, nullptr));
+  return *made;
+}
+
+inline const char* kmeans_file(World& w) {
+  const char* path = w.path();
+  rowfeed::check(rowfeed_kmeans_save(capped_kmeans(w), path, nullptr));
+  return path;
+}
+
+inline std::vector<uint8_t>& kmeans_bytes(World& w) {
+  size_t size = 0;
+  rowfeed::check(rowfeed_kmeans_serialize(kmeans(w), nullptr, 0, &size));
+  auto& bytes = *w.keep(std::vector<uint8_t>(size));
+  rowfeed::check(rowfeed_kmeans_serialize(kmeans(w), bytes.data(), size, &size));
+  return bytes;
+}
+
+inline void kmeans_results() {
+  PROBE_INIT(kmeans_save);
+  PROBE(kmeans_save, capped_kmeans(w), w.path(), OPTIONS(kmeans_save));
+  PROBE(kmeans_load, kmeans_file(w), OPTIONS(kmeans), w.slot(rowfeed_kmeans_free));
+  PROBE(kmeans_serialize, kmeans(w), kmeans_bytes(w).data(), kmeans_bytes(w).size(),
+        w.keep(size_t{}));
+  PROBE(kmeans_deserialize, kmeans_bytes(w).data(), kmeans_bytes(w).size(), OPTIONS(kmeans),
+        w.slot(rowfeed_kmeans_free));
+  PROBE(kmeans_get_labels, capped_kmeans(w), maybe(w.ids(kRows)), maybe(w.array<float>({kRows})),
+        nullptr);
+  PROBE(kmeans_get_ids, kmeans(w), w.keep(static_cast<const int64_t*>(nullptr)));
+  PROBE(kmeans_get_string_ids, kmeans(w), w.keep(rowfeed_strings{}));
+}
+
 inline void clustering() {
   PROBE_INIT(assigner);
   PROBE(assigner_new, w.tensor(), OPTIONS(assigner), w.slot(rowfeed_assigner_free));
@@ -35,6 +72,7 @@ inline void clustering() {
   PROBE(kmeans_from_centroids, w.rows(2), OPTIONS(kmeans), w.slot(rowfeed_kmeans_free), nullptr);
   PROBE(kmeans_checksum_rows, kmeans(w), w.tensor(), w.keep(uint64_t{}));
   PROBE_FREE(kmeans);
+  kmeans_results();
 }
 
 }  // namespace test

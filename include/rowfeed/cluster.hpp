@@ -2,6 +2,7 @@
 #ifndef ROWFEED_CLUSTER_HPP
 #define ROWFEED_CLUSTER_HPP
 
+#include <algorithm>
 #include <exception>
 #include <functional>
 
@@ -19,6 +20,16 @@ struct KMeansOptions : detail::Options<rowfeed_kmeans_options, rowfeed_kmeans_op
   detail::TextOption checkpoint{rowfeed_kmeans_options::checkpoint};
 };
 
+// What KMeans::save writes for each of the rows that were fitted.
+struct KMeansSaveOptions
+    : detail::Options<rowfeed_kmeans_save_options, rowfeed_kmeans_save_options_init> {
+  detail::ArrayOption labels{rowfeed_kmeans_save_options::labels};
+  detail::ArrayOption distances{rowfeed_kmeans_save_options::distances};
+  detail::ArrayOption ids{rowfeed_kmeans_save_options::ids};
+  detail::StringsOption string_ids{rowfeed_kmeans_save_options::string_ids};
+};
+
+// The vector instructions in use: "avx512", "avx2" or "portable".
 inline std::string instruction_set() {
   const char* name = nullptr;
   check(rowfeed_get_instruction_set(&name));
@@ -124,6 +135,32 @@ class KMeans : public detail::Owner<rowfeed_kmeans, rowfeed_kmeans_free> {
     return KMeans(handle);
   }
 
+  // Reads what `save` wrote. Of the options it uses `devices`.
+  static KMeans load(const std::string& path, const KMeansOptions& options = {}) {
+    return KMeans(
+        detail::create<rowfeed_kmeans>(rowfeed_kmeans_load, detail::text(path), &options));
+  }
+
+  // Writes the centroids, the statistics, and the labels that it holds or `options` gives.
+  void save(const std::string& path, const KMeansSaveOptions& options = {}) const {
+    check(rowfeed_kmeans_save(get(), detail::text(path), &options));
+  }
+
+  // The bytes of a file without labels, to send to another process.
+  std::vector<uint8_t> serialize() const {
+    size_t size = 0;
+    check(rowfeed_kmeans_serialize(get(), nullptr, 0, &size));
+    std::vector<uint8_t> bytes(size);
+    check(rowfeed_kmeans_serialize(get(), bytes.data(), bytes.size(), &size));
+    return bytes;
+  }
+
+  // `load` for those bytes.
+  static KMeans deserialize(const std::vector<uint8_t>& bytes, const KMeansOptions& options = {}) {
+    return KMeans(detail::create<rowfeed_kmeans>(rowfeed_kmeans_deserialize, bytes.data(),
+                                                 bytes.size(), &options));
+  }
+
   rowfeed_kmeans_info info() const {
     return detail::filled<rowfeed_kmeans_info>(rowfeed_kmeans_get_info, get());
   }
@@ -151,7 +188,36 @@ class KMeans : public detail::Owner<rowfeed_kmeans, rowfeed_kmeans_free> {
     return values;
   }
 
-  // Fills the outputs that are not null.
+  // The labels that it holds, after a fit with `max_cluster_rows` or from a file that has them.
+  // Any other result throws; call `predict` on the rows.
+  std::vector<int64_t> labels() const {
+    std::vector<int64_t> values(labelled_rows());
+    check(rowfeed_kmeans_get_labels(get(), Array(values).get(), nullptr, nullptr));
+    return values;
+  }
+
+  // The squared distance, or the dot product if spherical, that goes with each of `labels`.
+  std::vector<float> distances() const {
+    std::vector<float> values(labelled_rows());
+    check(rowfeed_kmeans_get_labels(get(), nullptr, Array(values).get(), nullptr));
+    return values;
+  }
+
+  // The id that goes with each of `labels`, if it was saved with integer ids, and otherwise none.
+  std::vector<int64_t> ids() const {
+    const int64_t* found = nullptr;
+    check(rowfeed_kmeans_get_ids(get(), &found));
+    return found ? std::vector<int64_t>(found, found + labelled_rows()) : std::vector<int64_t>();
+  }
+
+  // The same for string ids.
+  std::vector<std::string> string_ids() const {
+    rowfeed_strings found{};
+    check(rowfeed_kmeans_get_string_ids(get(), &found));
+    return detail::copy_of(found);
+  }
+
+  // Gives each row its nearest centroid, under no cap. Fills the outputs that are not null.
   void predict(const Tensor& rows, const rowfeed_array* labels, const rowfeed_array* distances,
                void* stream = nullptr) const {
     detail::ensure_fillable(labels);
@@ -173,6 +239,10 @@ class KMeans : public detail::Owner<rowfeed_kmeans, rowfeed_kmeans_free> {
   }
 
  private:
+  size_t labelled_rows() const {
+    return static_cast<size_t>(std::max<int64_t>(info().labelled_rows, 0));
+  }
+
   // No exception may unwind through the library.
   struct Relay {
     const Progress* progress;

@@ -158,6 +158,14 @@
   X(rowfeed_status, kmeans_get_centroids, (const struct rowfeed_kmeans *kmeans, const struct rowfeed_array *out, void *stream), (kmeans, out, stream)) \
   X(rowfeed_status, kmeans_checksum_rows, (const struct rowfeed_kmeans *kmeans, const struct rowfeed_tensor *rows, uint64_t *checksum), (kmeans, rows, checksum)) \
   X(rowfeed_status, kmeans_predict, (const struct rowfeed_kmeans *kmeans, const struct rowfeed_tensor *rows, const struct rowfeed_array *labels, const struct rowfeed_array *distances, void *stream), (kmeans, rows, labels, distances, stream)) \
+  X(rowfeed_status, kmeans_save_options_init, (struct rowfeed_kmeans_save_options *options, size_t struct_size), (options, struct_size)) \
+  X(rowfeed_status, kmeans_save, (const struct rowfeed_kmeans *kmeans, const char *path, const struct rowfeed_kmeans_save_options *options), (kmeans, path, options)) \
+  X(rowfeed_status, kmeans_load, (const char *path, const struct rowfeed_kmeans_options *options, struct rowfeed_kmeans **kmeans), (path, options, kmeans)) \
+  X(rowfeed_status, kmeans_serialize, (const struct rowfeed_kmeans *kmeans, uint8_t *bytes, size_t capacity, size_t *size), (kmeans, bytes, capacity, size)) \
+  X(rowfeed_status, kmeans_deserialize, (const uint8_t *bytes, size_t size, const struct rowfeed_kmeans_options *options, struct rowfeed_kmeans **kmeans), (bytes, size, options, kmeans)) \
+  X(rowfeed_status, kmeans_get_labels, (const struct rowfeed_kmeans *kmeans, const struct rowfeed_array *labels, const struct rowfeed_array *distances, void *stream), (kmeans, labels, distances, stream)) \
+  X(rowfeed_status, kmeans_get_ids, (const struct rowfeed_kmeans *kmeans, const int64_t **ids), (kmeans, ids)) \
+  X(rowfeed_status, kmeans_get_string_ids, (const struct rowfeed_kmeans *kmeans, struct rowfeed_strings *ids), (kmeans, ids)) \
   X(rowfeed_status, index_search_options_init, (struct rowfeed_index_search_options *options, size_t struct_size), (options, struct_size)) \
   X(rowfeed_status, index_open, (const char *path, struct rowfeed_index **index), (path, index)) \
   X(void, index_free, (struct rowfeed_index *index), (index)) \

@@ -33,6 +33,7 @@ from ._arrays import Array, View, immovable, int64_column, integers, scores, sna
 from ._comm import Communicator, collective, collective_with_comm, pointer
 from ._errors import ArgumentError, DTypeError
 from ._handle import Handle
+from ._kmeans_result import KMeansResult, KMeansStats, stats_of
 from ._library import CData, Path, call, check, create, ffi, handle_address, integer, lib
 from ._store import with_id_column
 from ._strings import as_strings
@@ -40,11 +41,6 @@ from ._strings import as_strings
 __all__ = ["Assigner", "Assignment", "KMeansResult", "KMeansStats", "instruction_set", "kmeans"]
 
 _STARTS = {"random": lib.ROWFEED_KMEANS_INIT_RANDOM, "kmeans++": lib.ROWFEED_KMEANS_INIT_PLUS_PLUS}
-_ENDINGS = {
-    lib.ROWFEED_KMEANS_ITERATION_LIMIT: "iteration_limit",
-    lib.ROWFEED_KMEANS_CONVERGED: "converged",
-    lib.ROWFEED_KMEANS_FEW_DISTINCT_ROWS: "few_distinct_rows",
-}
 
 
 def instruction_set() -> str:
@@ -161,118 +157,6 @@ class Assigner:
             return Assignment(*outputs)
 
 
-@dataclasses.dataclass(frozen=True)
-class KMeansStats:
-    """What happened in one iteration."""
-
-    restart: int
-    iteration: int
-    objective: float  # under the centroids that the iteration began with
-    seconds: float
-    imbalance: float  # 1 if all clusters weigh the same
-    splits: int  # empty clusters that were refilled
-
-
-def _stats(struct: CData) -> KMeansStats:
-    return KMeansStats(*(getattr(struct, field.name) for field in dataclasses.fields(KMeansStats)))
-
-
-class KMeansResult:
-    """What `kmeans` returns. It holds on to the rows until `labels` has been computed.
-
-    A pickle holds all of it but the rows, so pickling computes `labels`.
-    """
-
-    centroids: Array  # float32 [k, d]
-    stats: list[KMeansStats]  # of the run that was kept
-    ending: str  # "iteration_limit", "converged" or "few_distinct_rows"
-    distinct_rows: int | None  # their number, if it is under k
-    ids: Array = None  # the id of each row, if `kmeans` was given those
-
-    def __init__(self, handle: CData, rows: Handle, like: ResultKind, spherical: bool) -> None:
-        self._handle = handle
-        self._like = like
-        self._spherical = spherical
-        self._rows: Handle | None = rows
-        self._labels: Array = None
-        self._checksum = self._checksum_of(rows)
-        self.centroids = self._fitted_centroids(like)
-        info = _library.result("kmeans_info", lib.rowfeed_kmeans_get_info, handle)
-        self.stats = [
-            _stats(_library.result("kmeans_stats", lib.rowfeed_kmeans_get_stats, handle, i))
-            for i in range(info.iterations)
-        ]
-        self.ending = _ENDINGS[info.ending]
-        self.distinct_rows = info.distinct_rows or None
-
-    @property
-    def c_pointer(self) -> int:
-        """The address of this object's `const rowfeed_kmeans *`, for an extension."""
-        return handle_address(self._handle)
-
-    @property
-    def labels(self) -> Array:
-        """The label of every row that was fitted, under `centroids`, as int64.
-
-        It is computed on first use, which is an error if the rows have changed since the fit.
-        """
-        if not self._compute_labels():
-            raise ArgumentError(
-                "the rows have changed since the fit, so their labels are not known; read `labels` "
-                "before you change them, or call `predict` for the new rows"
-            )
-        return self._labels
-
-    def predict(self, rows: Any) -> Array:
-        """The labels of any other rows, as int64."""
-        return self._predict(rows_handle(rows), ResultKind.of(rows))
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._compute_labels()
-        fitted = self._fitted_centroids(ResultKind(torch=False, gpu=None))
-        return {**vars(self), "_handle": fitted, "_rows": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        options = _library.options("kmeans")
-        options.spherical = self._spherical
-        fitted = View(state["_handle"], "centroids")
-        function = lib.rowfeed_kmeans_from_centroids
-        self._handle = create(
-            "kmeans", lambda out: function(fitted.pointer, options, out, ffi.NULL)
-        )
-
-    def _fitted_centroids(self, like: ResultKind) -> Array:
-        info = _library.result("kmeans_info", lib.rowfeed_kmeans_get_info, self._handle)
-        centroids = like.empty((info.k, info.dim), "float32")
-        view = View(centroids, "out")
-        check(lib.rowfeed_kmeans_get_centroids(self._handle, view.pointer, current_stream(view)))
-        return centroids
-
-    def _checksum_of(self, rows: Handle) -> int | None:
-        """None for rows that are not borrowed: those cannot change, or the library sees it."""
-        if not rows.lenders.arrays:
-            return None
-        checksum = ffi.new("uint64_t *")
-        call(lib.rowfeed_kmeans_checksum_rows, self._handle, rows.get(), checksum)
-        return int(checksum[0])
-
-    def _compute_labels(self) -> bool:
-        """Whether the labels are there now."""
-        rows = self._rows
-        if rows is not None and self._checksum_of(rows) == self._checksum:
-            self._labels = self._predict(rows, self._like)
-            self._rows = None
-        return self._labels is not None
-
-    def _predict(self, rows: Handle, like: ResultKind) -> Array:
-        labels = like.empty(shape_of(rows)[:1], "int64")
-        view = View(labels, "labels")
-        stream = current_stream(view)
-        call(lib.rowfeed_kmeans_predict, self._handle, rows.get(), view.pointer, ffi.NULL, stream)
-        return labels
-
-
 def _row_ids(ids: Any, rows: int) -> Array:
     """None, or a NumPy array with an id for each row."""
     if ids is None:
@@ -311,6 +195,7 @@ def kmeans(
     restarts: int = 1,
     tolerance: float = 0.0,
     max_rows_per_centroid: int | None = None,
+    max_cluster_rows: int | None = None,
     hierarchical: bool = False,
     device: Device = None,
     comm: Communicator | None = None,
@@ -327,6 +212,9 @@ def kmeans(
     random sample. `progress` hears of each iteration, and cancels by raising or returning False.
     `device` is "cpu", a GPU or a list of GPUs; by default the work is done where the rows are.
     With `comm` the call is collective, over every rank's rows in rank order.
+
+    `max_cluster_rows` is a hard cap on each cluster's rows, in the fit and in `labels`. It must be
+    at least the rows divided by `k`.
 
     `hierarchical` clusters in two levels, for a very large `k`. `memory_budget` caps the working
     state, in bytes. `checkpoint` is a file that is saved after each iteration, and resumed from.
@@ -345,6 +233,7 @@ def kmeans(
         raise DTypeError(f"tolerance is {tolerance!r}, but must be a number")
     options.tolerance = float(tolerance)
     options.max_rows_per_centroid = optional_limit(max_rows_per_centroid, "max_rows_per_centroid")
+    options.max_cluster_rows = optional_limit(max_cluster_rows, "max_cluster_rows")
     options.memory_budget = optional_limit(memory_budget, "memory_budget")
     if checkpoint is not None:
         path = ffi.new("char[]", _library.text(checkpoint, "checkpoint"))
@@ -369,7 +258,7 @@ def kmeans(
         ensure_unmoved = tensor.guard()
 
         def tell(_context: CData, stats: CData) -> bool:
-            answer = progress(_stats(stats))
+            answer = progress(stats_of(stats))
             ensure_unmoved()
             return is_false(answer)
 
@@ -381,7 +270,7 @@ def kmeans(
     handle = create(
         "kmeans", lambda out: lib.rowfeed_kmeans_new(tensor.get(), k, options, out, stream)
     )
-    result = KMeansResult(handle, tensor, ResultKind.of(rows), bool(spherical))
+    result = KMeansResult(handle, tensor, ResultKind.of(rows))
     result.ids = ids
     if result.distinct_rows is not None:
         message = _few_distinct_rows(k, result.distinct_rows, tensor)

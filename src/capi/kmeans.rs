@@ -20,7 +20,7 @@ use crate::host::float_mode;
 
 /// Start from k different rows, each drawn in proportion to its weight.
 pub const ROWFEED_KMEANS_INIT_RANDOM: i32 = 0;
-/// Start from k rows drawn by k-means++, which reads the rows once for each.
+/// Start from k rows drawn by k-means++, which makes a pass for each.
 pub const ROWFEED_KMEANS_INIT_PLUS_PLUS: i32 = 1;
 
 /// It ran every iteration that it was allowed.
@@ -32,12 +32,12 @@ pub const ROWFEED_KMEANS_FEW_DISTINCT_ROWS: i64 = 2;
 
 /// The result of k-means: centroids, and how they came about.
 pub struct rowfeed_kmeans {
-    kmeans: KMeans,
+    pub(super) kmeans: KMeans,
     options: Kept<rowfeed_kmeans_options>,
 }
 
 impl rowfeed_kmeans {
-    fn new(kmeans: KMeans, given: rowfeed_kmeans_options, devices: &[i32]) -> Self {
+    pub(super) fn new(kmeans: KMeans, given: rowfeed_kmeans_options, devices: &[i32]) -> Self {
         let options = Kept::new(devices, |devices| rowfeed_kmeans_options {
             init_centroids: null(),
             weights: null(),
@@ -46,6 +46,7 @@ impl rowfeed_kmeans {
             comm: null(),
             devices,
             checkpoint: null(),
+            spherical: kmeans.is_spherical().into(),
             ..given
         });
         Self { kmeans, options }
@@ -142,6 +143,9 @@ pub struct rowfeed_kmeans_options {
     /// for a large k; 0 by default. Statistics, progress and checkpoints then come once for the
     /// groups, and once for each batch of them.
     pub hierarchical: i64,
+    /// If positive, no cluster gets more rows than this, over all ranks. It must be at least the
+    /// rows divided by k. The result then holds the labels: see rowfeed_kmeans_get_labels.
+    pub max_cluster_rows: i64,
 }
 
 // SAFETY: numbers and nullable pointers, without padding.
@@ -167,6 +171,7 @@ impl Options for rowfeed_kmeans_options {
         memory_budget: 0,
         checkpoint: null(),
         hierarchical: 0,
+        max_cluster_rows: 0,
     };
 }
 
@@ -221,6 +226,7 @@ unsafe fn convert<'a>(
         memory_budget: options.memory_budget,
         checkpoint: if checkpoint.is_null() { None } else { Some(ptr::path(checkpoint)?) },
         hierarchical: hierarchical == 1,
+        max_cluster_rows: options.max_cluster_rows,
     })
 }
 
@@ -240,6 +246,9 @@ pub struct rowfeed_kmeans_info {
     pub ending: i64,
     /// The number of distinct training rows if the ending is _FEW_DISTINCT_ROWS, and otherwise 0.
     pub distinct_rows: i64,
+    /// The number of rows whose labels it holds for rowfeed_kmeans_get_labels, or -1 if it holds no
+    /// labels.
+    pub labelled_rows: i64,
 }
 
 // SAFETY: integers, without padding.
@@ -332,6 +341,7 @@ pub unsafe extern "C" fn rowfeed_kmeans_get_info(
             iterations: kmeans.iterations.len() as i64,
             ending,
             distinct_rows,
+            labelled_rows: kmeans.labelled_rows().map_or(-1, |rows| rows as i64),
         };
         sized::write(info, "info", value)
     })
@@ -393,6 +403,7 @@ pub unsafe extern "C" fn rowfeed_kmeans_checksum_rows(
 
 /// Labels any table of d columns, the training rows included, with the centroids.
 ///
+/// Each row gets its nearest centroid, also after a fit with max_cluster_rows.
 /// `labels`, `distances` and `stream` are as for rowfeed_assigner_assign.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_kmeans_predict(

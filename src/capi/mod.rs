@@ -65,6 +65,8 @@ pub mod assigner;
 
 pub mod kmeans;
 
+pub mod kmeans_result;
+
 pub mod index;
 
 pub mod index_builder;

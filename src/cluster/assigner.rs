@@ -170,7 +170,7 @@ impl Assigner {
     }
 }
 
-fn widen(labels: &[u32], out: &mut [i64]) -> Result<()> {
+pub(super) fn widen(labels: &[u32], out: &mut [i64]) -> Result<()> {
     parallel::for_each(out.chunks_mut(1 << 16).zip(labels.chunks(1 << 16)), |(out, labels)| {
         out.iter_mut().zip(labels).for_each(|(out, &label)| *out = label.into());
         Ok(())

@@ -3,6 +3,7 @@
 //! These are bounds on what is allocated, for any data. `tests/python/test_kmeans_budget.py`
 //! holds them against what a process really takes.
 
+use super::capped;
 use super::dataset::Dataset;
 use super::options::{Init, KMeansOptions};
 use super::sums::CentroidSums;
@@ -22,6 +23,7 @@ pub(super) struct Budget {
     held: u128,
     /// For a thread that labels rows.
     per_thread: u128,
+    per_row: u128,
     per_centroid: u128,
 }
 
@@ -58,18 +60,25 @@ impl Budget {
         let converts =
             rows.table.dtype() != DType::F32 && rows.table.in_place(0..rows.len).is_none();
         let decoded_row = if converts { rows.table.row_bytes() as u128 } else { 0 };
+        let mut per_row = 8;
+        let mut per_centroid = copies * row + sums + 192;
+        if options.cap().is_some() {
+            per_row += capped::BYTES_PER_ROW as u128;
+            per_centroid += sums + capped::BYTES_PER_CENTROID as u128;
+        }
         Ok(Self {
             limit: (options.memory_budget > 0).then_some(options.memory_budget as u128),
             threads: parallel::threads()? as u128,
             held: MIB + weights + sample + messages + staging + file,
             per_thread: 3 * MIB + 4 * TILE_ROWS as u128 * (row + decoded_row) + sums,
-            per_centroid: copies * row + sums + 192,
+            per_row,
+            per_centroid,
         })
     }
 
     /// One flat clustering of `len` rows, each with a label and, now and then, a distance.
     pub(super) fn flat(&self, len: usize, k: usize) -> u128 {
-        8 * len as u128 + k.next_multiple_of(16) as u128 * self.per_centroid
+        self.per_row * len as u128 + k.next_multiple_of(16) as u128 * self.per_centroid
     }
 
     /// Collective. The bytes that are left if the work needs `bytes`.

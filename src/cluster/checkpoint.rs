@@ -1,7 +1,6 @@
 //! Saves a fit's state, and gives it back only to the same fit. Rank 0 alone touches the file.
 //!
-//! A file is [`MAGIC`], the version as a `u32`, a [`CheckpointHeader`] in postcard's format, the
-//! arrays of `f32`, and a CRC-32 of all that. Fixed-width numbers are little-endian.
+//! A file is a [`Frame`] around a [`CheckpointHeader`] in postcard's format and the arrays of `f32`.
 
 use std::fmt::Debug;
 use std::path::Path;
@@ -9,19 +8,17 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::frame::{Flaw, Frame};
 use super::input;
 use super::rows::RankRows;
 use crate::comm::Communicator;
 use crate::error::{Error, Kind, Result, ensure, error};
 use crate::host::atomic_file::AtomicFile;
 use crate::host::mapped_file::MappedFile;
-use crate::host::{interrupt, memory, parallel};
+use crate::host::{memory, parallel};
 use crate::random::mix;
 
-const MAGIC: &[u8; 16] = b"rowfeed k-means\n";
-const VERSION: u32 = 1;
-/// The bytes that are summed between looks for an interrupt.
-const INTERRUPT_STEP: usize = 1 << 24;
+const FRAME: Frame = Frame { magic: b"rowfeed k-means\n", version: 1 };
 
 #[derive(Serialize, Deserialize)]
 struct CheckpointHeader {
@@ -72,18 +69,11 @@ impl<'a> Checkpoint<'a> {
             arrays: arrays.iter().map(|array| array.len()).collect(),
         });
         let header = header.map_err(failed)?;
-        let version = VERSION.to_le_bytes();
-        let mut parts = vec![&MAGIC[..], &version, &header];
+        let mut parts = vec![&header[..]];
         parts.extend(arrays.iter().map(|array| bytemuck::cast_slice::<f32, u8>(array)));
-        let size = parts.iter().map(|part| part.len()).sum::<usize>() + size_of::<u32>();
         // Centroids can be rows, and we do not know who is to read the result.
-        let mut file = AtomicFile::create_private(self.path, size as u64)?;
-        let mut checksum = crc32fast::Hasher::new();
-        for part in parts.into_iter().flat_map(|part| part.chunks(INTERRUPT_STEP)) {
-            checksum.update(part);
-            file.write(part)?;
-        }
-        file.write(&checksum.finalize().to_le_bytes())?;
+        let mut file = AtomicFile::create_private(self.path, FRAME.size(&parts) as u64)?;
+        FRAME.write(&parts, &mut |piece| file.write(piece))?;
         file.commit()
     }
 
@@ -111,7 +101,6 @@ impl<'a> Checkpoint<'a> {
     }
 
     fn read(&self, arrays: &mut Vec<Vec<f32>>) -> Result<Option<CheckpointHeader>> {
-        let path = self.path.display();
         let file = match MappedFile::open(self.path) {
             // A place that cannot be written should not cost an iteration to find out.
             Err(Error { kind: Kind::NotFound, .. }) => {
@@ -119,34 +108,13 @@ impl<'a> Checkpoint<'a> {
             }
             file => file?,
         };
-        ensure!(
-            file.bytes().starts_with(MAGIC),
-            BadFormat,
-            "{path} is not a k-means checkpoint; delete it, or choose another path"
-        );
-        let cut = || self.damaged("it is cut short");
-        let (all, checksum) = file.bytes().split_last_chunk().ok_or_else(cut)?;
-        let body = all.get(MAGIC.len()..).and_then(<[u8]>::split_first_chunk);
-        let (version, body) = body.ok_or_else(cut)?;
-        let mut found = crc32fast::Hasher::new();
-        for piece in all.chunks(INTERRUPT_STEP) {
-            interrupt::check()?;
-            found.update(piece);
-        }
-        if found.finalize() != u32::from_le_bytes(*checksum) {
-            return Err(self.damaged("its checksum does not match"));
-        }
-        let version = u32::from_le_bytes(*version);
-        ensure!(
-            version == VERSION,
-            BadFormat,
-            "the checkpoint {path} has version {version}, but this rowfeed reads {VERSION}; upgrade it"
-        );
+        let body = FRAME.open(file.bytes())?.map_err(|flaw| self.refusal(flaw))?;
         let (header, mut rest) = postcard::take_from_bytes::<CheckpointHeader>(body)
             .map_err(|_| self.damaged("its header cannot be read"))?;
         self.compare(&header.settings)?;
         for &len in &header.arrays {
-            let bytes = rest.split_off(..len.saturating_mul(size_of::<f32>())).ok_or_else(cut)?;
+            let bytes = rest.split_off(..len.saturating_mul(size_of::<f32>()));
+            let bytes = bytes.ok_or_else(|| self.refusal(Flaw::CUT_SHORT))?;
             let values = bytes.as_chunks().0.iter().map(|value| f32::from_le_bytes(*value));
             arrays.push(memory::collect(values, "the centroids")?);
         }
@@ -169,9 +137,27 @@ impl<'a> Checkpoint<'a> {
         Ok(())
     }
 
-    fn damaged(&self, how: &str) -> Error {
+    fn damaged(&self, how: &'static str) -> Error {
+        self.refusal(Flaw::Damaged(how))
+    }
+
+    fn refusal(&self, flaw: Flaw) -> Error {
         let path = self.path.display();
-        error!(BadFormat, "the checkpoint {path} is damaged: {how}; delete it to start afresh")
+        match flaw {
+            Flaw::OtherKind => error!(
+                BadFormat,
+                "{path} is not a k-means checkpoint; delete it, or choose another path"
+            ),
+            Flaw::OtherVersion(version) => error!(
+                BadFormat,
+                "the checkpoint {path} has version {version}, but this rowfeed reads {}; upgrade it",
+                FRAME.version
+            ),
+            Flaw::Damaged(how) => error!(
+                BadFormat,
+                "the checkpoint {path} is damaged: {how}; delete it to start afresh"
+            ),
+        }
     }
 }
 

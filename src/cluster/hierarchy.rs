@@ -187,7 +187,12 @@ impl Hierarchy<'_> {
         let Seeder { rows, comm, .. } = self.seeder;
         let k = groups(self.k);
         let iterations = COARSE_ITERATIONS;
-        let options = &KMeansOptions { iterations, init: Init::Random, ..self.options_of(0) };
+        let options = &KMeansOptions {
+            iterations,
+            init: Init::Random,
+            max_cluster_rows: 0,
+            ..self.options_of(0)
+        };
         let rng = KeyedRng::new(options.seed, Purpose::Sample);
         let mut sample = rows.sampled(comm, rng, k * COARSE_ROWS)?;
         let spare = spare / 2;
@@ -254,11 +259,14 @@ impl Hierarchy<'_> {
     fn share_out_centroids(&self, members: &[usize], groups: &mut [RowGroup]) -> Result<()> {
         let Seeder { rows, comm, .. } = self.seeder;
         let weights: Vec<_> = groups.iter().map(|group| group.weight).collect();
+        // A cap counts rows, however little they weigh.
+        let filled = |group: &RowGroup| self.options.cap().map_or(0, |cap| group.count / cap);
+        let needs: Vec<_> = groups.iter().map(filled).collect();
         // A group's number of distinct rows lies between these.
         let mut least: Vec<_> = groups.iter().map(|group| group.count.min(1)).collect();
         let mut most: Vec<_> = groups.iter().map(|group| group.count).collect();
         loop {
-            let shares = apportion(self.k, &weights, &most);
+            let shares = apportion(self.k, &weights, &needs, &most);
             let unproven = groups.iter().zip(&shares).zip(least.iter_mut().zip(&mut most));
             let unproven: Vec<_> =
                 unproven.filter(|((_, share), (least, _))| **share > **least).collect();
@@ -376,12 +384,17 @@ struct GroupFit<'a> {
 }
 
 /// Hands out `k` seats one by one, each to the group that has the most weight for each seat that it
-/// holds, and to none past its limit. Ties go to the lowest index.
-fn apportion(k: usize, weights: &[f64], limits: &[usize]) -> Vec<usize> {
+/// holds, and to none past its limit. Groups with fewer than they need come first. Ties go to the
+/// lowest index.
+fn apportion(k: usize, weights: &[f64], needs: &[usize], limits: &[usize]) -> Vec<usize> {
     let mut seats = vec![0; weights.len()];
     let claim = |group: usize, held: usize| {
         // Positive numbers sort as their bits do. A first seat comes before any second.
-        let claim = if held == 0 { f64::INFINITY } else { weights[group] / (held as f64 + 0.5) };
+        let claim = match held {
+            0 => f64::INFINITY,
+            _ if held < needs[group] => f64::MAX,
+            _ => weights[group] / (held as f64 + 0.5),
+        };
         (held < limits[group]).then_some((claim.to_bits(), std::cmp::Reverse(group)))
     };
     let mut claims: BinaryHeap<_> =

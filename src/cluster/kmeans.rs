@@ -1,19 +1,21 @@
 //! The k-means handle: the order of a fit's stages, and its result.
 //!
 //! A fit checks the options and the rows, checks the budget, draws the training sample, counts
-//! distinct rows, and then hands over to `lloyd` or `hierarchy`.
+//! distinct rows, and then hands over to `lloyd` or `hierarchy`. Under a cap it ends by labelling
+//! all rows, since those labels depend on each other. `saved` has the result's file.
 
 use std::sync::Arc;
 
-use super::assigner::{AssignOutputs, Assigner};
+use super::assigner::{AssignOutputs, Assigner, widen};
 use super::budget::Budget;
 use super::checkpoint::Checkpoint;
 use super::dataset::Dataset;
 use super::hierarchy::{self, Hierarchy};
+use super::labelling::{Labelling, RowIds};
 use super::lloyd::{Ending, IterationStats, Lloyd, LloydRun, LloydState};
 use super::options::KMeansOptions;
 use super::seeding::Seeder;
-use super::{checksum, input};
+use super::{capped, checksum, input};
 use crate::array::Array;
 use crate::comm::{Alone, Communicator};
 use crate::cuda::Stream;
@@ -22,7 +24,7 @@ use crate::distance::Metric;
 use crate::error::{Result, ensure, error};
 use crate::random::{KeyedRng, Purpose};
 use crate::simd::InstructionSet;
-use crate::table::Tensor;
+use crate::table::{Strings, Tensor};
 
 /// Hears of each iteration, and returns whether to go on.
 pub(crate) type IterationCallback<'a> = &'a mut dyn FnMut(&IterationStats) -> bool;
@@ -31,11 +33,15 @@ pub(crate) type IterationCallback<'a> = &'a mut dyn FnMut(&IterationStats) -> bo
 pub(crate) struct KMeans {
     pub(crate) centroids: Vec<f32>,
     pub(crate) dim: usize,
-    metric: Metric,
+    pub(super) metric: Metric,
     /// For [`Self::predict`], as the fit was given them.
-    devices: Vec<i32>,
+    pub(super) devices: Vec<i32>,
     pub(crate) iterations: Vec<IterationStats>,
     pub(crate) ending: Ending,
+    /// Of this rank's rows, after a fit with a cap or from a file.
+    pub(super) labelling: Option<Labelling>,
+    /// Of those rows, from a file.
+    pub(super) ids: Option<RowIds>,
 }
 
 impl KMeans {
@@ -64,62 +70,63 @@ impl KMeans {
     ) -> Result<Self> {
         comm.agree(options.check(k))?;
         let k = k as usize;
-        let mut rows = Dataset::new(table, options.weights.as_ref(), options.devices, comm)?;
+        let rows = Dataset::new(table, options.weights.as_ref(), options.devices, comm)?;
         let given = comm.agree(options.given(&rows, k))?;
         options.settings(k, &given, |settings| comm.ensure_same(settings))?;
         comm.ensure_same(&[("having a checkpoint", &options.checkpoint.is_some())])?;
         let total = rows.total;
         let dim = rows.dim;
         ensure!(k <= total, InvalidArgument, "k is {k}, but there are only {total} rows");
+        options.check_cap(total, k)?;
         let sample = match k.saturating_mul(options.max_rows_per_centroid as usize) {
             0 => total,
             most => most.min(total),
         };
         let kept = rows.len.min(sample);
         let budget = &comm.agree(Budget::new(&rows, kept, k, options, comm.size()))?;
-        let flat = budget.flat(kept, k);
-        let need =
-            if options.hierarchical { hierarchy::usual_need(budget, kept, dim, k) } else { flat };
-        budget.spare(comm, need)?;
+        let need = if options.hierarchical {
+            hierarchy::usual_need(budget, kept, dim, k)
+        } else {
+            budget.flat(kept, k)
+        };
+        let to_label = options.cap().map_or(0, |_| budget.flat(rows.len, k));
+        budget.spare(comm, need.max(to_label))?;
         let mut checkpoint = None;
         if let Some(path) = options.checkpoint {
             let opened = options.settings(k, &given, |all| Checkpoint::new(path, &rows, all, comm));
             checkpoint = Some(opened?);
         }
+        let mut sampled = None;
         if sample < total {
-            rows = rows.sampled(comm, KeyedRng::new(options.seed, Purpose::Sample), sample)?;
+            let rng = KeyedRng::new(options.seed, Purpose::Sample);
+            sampled = Some(rows.sampled(comm, rng, sample)?);
         }
-
-        let seeder = Seeder { rows: &rows, comm, spherical: options.spherical };
-        let distinct = seeder.fewer_distinct_than(k)?;
-        ensure!(
-            distinct.as_ref().is_none_or(|rows| !rows.is_empty()),
-            InvalidArgument,
-            "the weights of all {} training rows are 0, but some must be positive",
-            rows.total
-        );
-        let distinct = distinct.filter(|_| options.iterations > 0);
-        let report = &mut |iteration: &IterationStats| match progress(iteration) {
-            true => Ok(()),
-            false => Err(error!(Cancelled, "the progress callback cancelled k-means")),
+        let training_rows = sampled.as_ref().unwrap_or(&rows);
+        let training = Training {
+            seeder: Seeder { rows: training_rows, comm, spherical: options.spherical },
+            k,
+            options: &options.for_sample(sample, total),
+            given: &given,
+            budget,
+            kept,
+            checkpoint: checkpoint.as_ref(),
         };
-        let checkpoint = checkpoint.as_ref();
-        let LloydRun { centroids, iterations, ending } =
-            if options.hierarchical && distinct.is_none() {
-                Hierarchy { seeder, k, options, budget, checkpoint }.run(report)?
-            } else {
-                let spare = budget.spare(comm, flat)?;
-                let lloyd = Lloyd { seeder, k, options, given: &given, distinct, spare };
-                run_flat(&lloyd, checkpoint, report)?
-            };
-        let ending = ending.unwrap_or(Ending::IterationLimit);
+        let LloydRun { centroids, iterations, ending } = training.run(progress)?;
+        // Its copies on GPUs make room for those of all rows.
+        drop(sampled);
+
+        let metric = options.metric();
+        let label = |cap| capped::label_rows(&rows, comm, metric, cap, &centroids);
+        let labelling = options.cap().map(label).transpose()?;
         Ok(Self {
             centroids,
             dim,
-            metric: options.metric(),
+            metric,
             devices: options.devices.to_vec(),
             iterations,
-            ending,
+            ending: ending.unwrap_or(Ending::IterationLimit),
+            labelling,
+            ids: None,
         })
     }
 
@@ -133,6 +140,8 @@ impl KMeans {
             devices: devices.to_vec(),
             iterations: Vec::new(),
             ending: Ending::IterationLimit,
+            labelling: None,
+            ids: None,
         })
     }
 
@@ -157,6 +166,56 @@ impl KMeans {
         self.centroids.len() / self.dim
     }
 
+    /// Whether rows are labelled by the largest dot product.
+    pub(crate) fn is_spherical(&self) -> bool {
+        self.metric == Metric::InnerProduct
+    }
+
+    /// The number of rows whose labels the result holds, if it holds labels.
+    pub(crate) fn labelled_rows(&self) -> Option<usize> {
+        self.labelling.as_ref().map(|labelling| labelling.labels.len())
+    }
+
+    /// Fills the outputs that are there with the labels and the distances that the result holds.
+    pub(crate) fn get_labels(
+        &self,
+        labels: Option<Output>,
+        distances: Option<Output>,
+        stream: Stream,
+    ) -> Result<()> {
+        let held = self.labelling.as_ref().ok_or_else(|| {
+            error!(
+                InvalidArgument,
+                "the result holds no labels, since it was neither fitted with max_cluster_rows nor \
+                 saved with them; call predict on the rows"
+            )
+        })?;
+        let shape = [held.labels.len()];
+        if let Some(out) = labels {
+            let mut out = out.staged(stream)?;
+            widen(&held.labels, out.array().into_slice(&shape)?)?;
+            out.deliver()?;
+        }
+        if let Some(out) = distances {
+            let mut out = out.staged(stream)?;
+            out.array().into_slice(&shape)?.copy_from_slice(&held.distances);
+            out.deliver()?;
+        }
+        Ok(())
+    }
+
+    /// The id of each labelled row, if the result was saved with integer ids.
+    pub(crate) fn ids(&self) -> Option<&[i64]> {
+        let Some(RowIds::Integers(ids)) = &self.ids else { return None };
+        Some(ids)
+    }
+
+    /// The id of each labelled row, if the result was saved with string ids.
+    pub(crate) fn string_ids(&self) -> Option<Strings<'_>> {
+        let Some(RowIds::Strings { offsets, text }) = &self.ids else { return None };
+        Some(Strings { text, starts: &offsets[..offsets.len() - 1], ends: &offsets[1..] })
+    }
+
     /// What happened in one iteration, counted from 0, of the run that was kept.
     pub(crate) fn stats(&self, iteration: i64) -> Result<&IterationStats> {
         let count = self.iterations.len();
@@ -172,7 +231,7 @@ impl KMeans {
         out.deliver()
     }
 
-    /// Labels any rows. Not collective.
+    /// Gives any rows their nearest centroids, under no cap. Not collective.
     pub(crate) fn predict<'a>(
         &self,
         table: Tensor,
@@ -185,6 +244,45 @@ impl KMeans {
         let assigner = Assigner::new(table, self.metric, None, &self.devices, Arc::new(Alone))?;
         self.ensure_columns(assigner.dim())?;
         assigner.assign_checked(&self.centroids, outputs)
+    }
+}
+
+/// The part of a fit that makes the centroids, from all rows or from a sample.
+struct Training<'a> {
+    seeder: Seeder<'a>,
+    k: usize,
+    options: &'a KMeansOptions<'a>,
+    /// The checked centroids to start from, or none.
+    given: &'a [f32],
+    budget: &'a Budget,
+    /// The most rows that the budget allows for on this rank.
+    kept: usize,
+    checkpoint: Option<&'a Checkpoint<'a>>,
+}
+
+impl Training<'_> {
+    /// Collective.
+    fn run(&self, progress: IterationCallback) -> Result<LloydRun> {
+        let Self { seeder, k, options, given, budget, kept, checkpoint } = *self;
+        let total = seeder.rows.total;
+        let distinct = seeder.fewer_distinct_than(k)?;
+        ensure!(
+            distinct.as_ref().is_none_or(|rows| !rows.is_empty()),
+            InvalidArgument,
+            "the weights of all {total} training rows are 0, but some must be positive"
+        );
+        let distinct = distinct.filter(|_| options.iterations > 0);
+        let report = &mut |iteration: &IterationStats| match progress(iteration) {
+            true => Ok(()),
+            false => Err(error!(Cancelled, "the progress callback cancelled k-means")),
+        };
+        if options.hierarchical && distinct.is_none() {
+            return Hierarchy { seeder, k, options, budget, checkpoint }.run(report);
+        }
+        // Under a cap, a value with many rows needs many centroids, and iterations find how many.
+        let distinct = distinct.filter(|_| options.binding_cap(total, k).is_none());
+        let spare = budget.spare(seeder.comm, budget.flat(kept, k))?;
+        run_flat(&Lloyd { seeder, k, options, given, distinct, spare }, checkpoint, report)
     }
 }
 

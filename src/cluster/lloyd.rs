@@ -9,6 +9,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 use super::balance;
+use super::capped::CappedUpdater;
 use super::options::{Init, KMeansOptions};
 use super::seeding::Seeder;
 use super::updater::{MeanRule, Update, Updater};
@@ -69,7 +70,7 @@ pub(super) struct Lloyd<'a> {
     pub(super) given: &'a [f32],
     /// The distinct rows, if they are fewer than `k`.
     pub(super) distinct: Option<Vec<usize>>,
-    /// The bytes that the engine may spend on speed.
+    /// The bytes that it may spend on speed.
     pub(super) spare: usize,
 }
 
@@ -82,9 +83,8 @@ impl Lloyd<'_> {
         save: Option<Save>,
         report: &mut dyn FnMut(&IterationStats) -> Result<()>,
     ) -> Result<LloydRun> {
-        let Self { seeder: Seeder { rows, comm, spherical }, k, options, .. } = *self;
-        let rule = MeanRule { spherical, frozen: self.distinct.is_some() };
-        let updater = &mut *rows.updater(comm, options.metric(), k, rule, self.spare)?;
+        let options = self.options;
+        let updater = &mut *self.updater()?;
         let mut state = match resumed {
             Some(state) => state,
             None => LloydState { restart: 0, current: self.start(0)?, best: None },
@@ -113,6 +113,24 @@ impl Lloyd<'_> {
         }
     }
 
+    /// Collective.
+    fn updater(&self) -> Result<Box<dyn Updater + '_>> {
+        let Self { seeder: Seeder { rows, comm, spherical }, k, options, .. } = *self;
+        let metric = options.metric();
+        let rule = MeanRule { spherical, frozen: self.distinct.is_some() };
+        let spare = self.spare_each();
+        let Some(cap) = options.binding_cap(rows.total, k) else {
+            return rows.updater(comm, metric, k, rule, spare);
+        };
+        Ok(Box::new(comm.agree(CappedUpdater::new(rows, comm, metric, k, cap, rule, spare))?))
+    }
+
+    /// The spare bytes of the engine, and those of k-means++. On a restart both are in use.
+    fn spare_each(&self) -> usize {
+        let shared = self.options.restarts > 1 && matches!(self.options.init, Init::PlusPlus);
+        if shared { self.spare / 2 } else { self.spare }
+    }
+
     /// The latest objective, signed so that less is better.
     fn cost(&self, run: &LloydRun) -> Option<f64> {
         let sign = f64::from(self.options.metric().orient(1.0));
@@ -128,7 +146,7 @@ impl Lloyd<'_> {
             // Nothing beats a centroid on every row. Ties keep the repeats empty.
             (Some(rows), _) => seeder.fetch(|label| rows[label % rows.len()], &mut centroids)?,
             (_, Init::Random) => seeder.random(rng, &mut centroids)?,
-            (_, Init::PlusPlus) => seeder.plus_plus(rng, &mut centroids)?,
+            (_, Init::PlusPlus) => seeder.plus_plus(rng, self.spare_each(), &mut centroids)?,
             (_, Init::Centroids(_)) => {
                 centroids.copy_from_slice(self.given);
                 centroids.chunks_mut(dim).for_each(|centroid| seeder.project(centroid));
@@ -188,8 +206,7 @@ impl Lloyd<'_> {
             let empty = (0..self.k).filter(|&label| weights[label] == 0.0);
             let empty = comm.agree(memory::collect(empty, "the empty clusters"))?;
             updater.download(centroids)?;
-            splits +=
-                self.seeder.split(rng(Purpose::Split), updater.engine(), &empty, centroids)?;
+            splits += self.seeder.split(rng(Purpose::Split), updater, &empty, centroids)?;
         }
         // The halves of a cluster need two more iterations to settle.
         if self.options.hierarchical

@@ -9,6 +9,7 @@
 //! |---|---|
 //! | `assigner`, `kmeans`, `options` | The two handles, and the stages of a fit |
 //! | `lloyd`, `hierarchy` | Lloyd's iterations, and k-means in two levels |
+//! | `capped/` | Labels that keep to `max_cluster_rows` |
 //! | `seeding`, `balance` | The first centroids, and new ones for empty or light clusters |
 //! | `odds` | What those two draw rows by |
 //! | `dataset`, `devices` | Checked rows with the devices that work on them; the choice of engine |
@@ -16,25 +17,31 @@
 //! | `sums` | Those sums, and their totals over all ranks |
 //! | `updater` | From a pass to the next centroids, on the host or on GPUs |
 //! | `rows`, `weights`, `input` | One rank's rows as blocks of `f32`; checks of callers' numbers |
-//! | `budget`, `checkpoint`, `checksum` | `memory_budget`, saved fits, and a test for changed rows |
+//! | `budget`, `checksum` | `memory_budget`, and a test for changed rows |
+//! | `labelling` | The labels, distances and ids that a result can hold |
+//! | `checkpoint`, `saved`, `frame` | The files of a fit and of its result, and what they share |
 
 mod assigner;
 mod balance;
 mod budget;
+mod capped;
 mod checkpoint;
 mod checksum;
 mod cpu;
 mod dataset;
 mod devices;
 mod engine;
+mod frame;
 mod gpu;
 mod hierarchy;
 pub(crate) mod input;
 mod kmeans;
+mod labelling;
 mod lloyd;
 mod odds;
 mod options;
 mod rows;
+mod saved;
 mod seeding;
 mod sums;
 #[cfg(test)]
@@ -48,4 +55,5 @@ pub(crate) use hierarchy::hierarchical_steps;
 pub(crate) use kmeans::KMeans;
 pub(crate) use lloyd::{Ending, IterationStats};
 pub(crate) use options::{Init, KMeansOptions};
+pub(crate) use saved::SaveOptions;
 pub(crate) use seeding::fingerprint;

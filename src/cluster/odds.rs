@@ -9,6 +9,11 @@ use crate::error::Result;
 
 /// A draw calls `largest`, `total` and `locate`, in that order. Nothing here is collective.
 pub(super) trait Odds {
+    /// Says that so many `centroids` will come, one at a time. It may spend `spare` bytes on speed.
+    fn prepare(&mut self, _centroids: usize, _spare: usize) -> Result<()> {
+        Ok(())
+    }
+
     /// Lowers each row's factor to its squared distance from the nearest of `centroids`.
     fn lower(&mut self, centroids: &[f32]) -> Result<()>;
 

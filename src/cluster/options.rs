@@ -4,6 +4,7 @@
 use std::fmt::Debug;
 use std::path::Path;
 
+use super::capped;
 use super::input::{self, MAX_CENTROIDS};
 use super::rows::RankRows;
 use crate::array::Array;
@@ -36,6 +37,8 @@ pub(crate) struct KMeansOptions<'a> {
     pub(crate) memory_budget: i64,
     pub(crate) checkpoint: Option<&'a Path>,
     pub(crate) hierarchical: bool,
+    /// The most rows in one cluster; 0 for no limit.
+    pub(crate) max_cluster_rows: i64,
 }
 
 impl KMeansOptions<'_> {
@@ -52,6 +55,7 @@ impl KMeansOptions<'_> {
         memory_budget: 0,
         checkpoint: None,
         hierarchical: false,
+        max_cluster_rows: 0,
     };
 
     pub(super) fn metric(&self) -> Metric {
@@ -68,6 +72,7 @@ impl KMeansOptions<'_> {
             ("iterations", self.iterations, self.hierarchical.into()),
             ("restarts", self.restarts, 1),
             ("max_rows_per_centroid", self.max_rows_per_centroid, 0),
+            ("max_cluster_rows", self.max_cluster_rows, 0),
             ("memory_budget", self.memory_budget, 0),
         ] {
             ensure!(
@@ -88,6 +93,42 @@ impl KMeansOptions<'_> {
             "init is an array, but hierarchical k-means makes its own start; leave out either"
         );
         Ok(())
+    }
+
+    /// Fails unless `total` rows fit in `k` clusters under the cap.
+    pub(super) fn check_cap(&self, total: usize, k: usize) -> Result<()> {
+        let Some(cap) = self.cap() else { return Ok(()) };
+        let least = total.div_ceil(k);
+        ensure!(
+            cap >= least,
+            InvalidArgument,
+            "max_cluster_rows is {cap}, but {total} rows do not fit in {k} such clusters; raise it \
+             to at least {least}, or k to at least {}",
+            total.div_ceil(cap)
+        );
+        ensure!(
+            total <= capped::MAX_ROWS,
+            InvalidArgument,
+            "there are {total} rows, but max_cluster_rows works on at most {}; fit fewer at a time",
+            capped::MAX_ROWS
+        );
+        Ok(())
+    }
+
+    pub(super) fn cap(&self) -> Option<usize> {
+        (self.max_cluster_rows > 0).then_some(self.max_cluster_rows as usize)
+    }
+
+    /// The cap for `total` training rows in `k` clusters, unless none could pass it. A group of a
+    /// hierarchical fit may have too few centroids for the caller's, and gets the least that fits.
+    pub(super) fn binding_cap(&self, total: usize, k: usize) -> Option<usize> {
+        self.cap().map(|cap| cap.max(total.div_ceil(k))).filter(|&cap| cap < total)
+    }
+
+    /// The options for training on `sample` of `total` rows, whose cap shrinks in proportion.
+    pub(super) fn for_sample(&self, sample: usize, total: usize) -> Self {
+        let cap = (self.max_cluster_rows as u128 * sample as u128).div_ceil(total as u128);
+        Self { max_cluster_rows: cap as i64, ..self.clone() }
     }
 
     /// The given centroids, checked, or none.
@@ -113,6 +154,8 @@ impl KMeansOptions<'_> {
             Init::PlusPlus => "kmeans++",
             Init::Centroids(_) => "given",
         };
+        // A checkpoint that lacks a setting has it as "none".
+        let cap = self.cap().map_or("none".into(), |cap| cap.to_string());
         with(&[
             ("k", &k),
             ("iterations", &self.iterations),
@@ -124,6 +167,7 @@ impl KMeansOptions<'_> {
             ("tolerance", &self.tolerance),
             ("max_rows_per_centroid", &self.max_rows_per_centroid),
             ("hierarchical", &self.hierarchical),
+            ("max_cluster_rows", &format_args!("{cap}")),
         ])
     }
 }

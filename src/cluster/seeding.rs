@@ -7,8 +7,8 @@ use std::collections::HashSet;
 
 use super::cpu::CpuOdds;
 use super::dataset::Dataset;
-use super::engine::Engine;
 use super::odds::Odds;
+use super::updater::Updater;
 use crate::comm::Communicator;
 use crate::distance;
 use crate::error::{Error, Result, error};
@@ -43,8 +43,8 @@ impl Seeder<'_> {
             }
             drawn.dedup();
             for own in drawn.iter().filter_map(|row| row.checked_sub(rows.first)) {
-                if let Some(slot) = undrawn.factors.get_mut(own) {
-                    *slot = 0.0;
+                if own < rows.len {
+                    undrawn.exclude(own);
                 }
             }
             chosen.extend(drawn);
@@ -73,7 +73,13 @@ impl Seeder<'_> {
     }
 
     /// k-means++: a row's odds are its weight times its squared distance from those chosen so far.
-    pub(super) fn plus_plus(self, rng: KeyedRng, centroids: &mut [f32]) -> Result<()> {
+    /// It may spend `spare` bytes on speed.
+    pub(super) fn plus_plus(
+        self,
+        rng: KeyedRng,
+        spare: usize,
+        centroids: &mut [f32],
+    ) -> Result<()> {
         let Self { rows, comm, spherical } = self;
         // The random number that `draw` uses for each centroid.
         let point = |number: usize| rng.branch(number).branch(0).wide();
@@ -81,6 +87,7 @@ impl Seeder<'_> {
             return Ok(());
         }
         let odds = &mut *comm.agree(rows.odds(spherical))?;
+        comm.agree(odds.prepare(centroids.len() / rows.dim, spare))?;
         for (number, centroid) in centroids.chunks_mut(rows.dim).enumerate() {
             let drawn = self.draw(odds, rng.branch(number), 1)?;
             // If every row is on a centroid already, any will do.
@@ -98,12 +105,12 @@ impl Seeder<'_> {
     pub(super) fn split(
         self,
         rng: KeyedRng,
-        engine: &dyn Engine,
+        updater: &dyn Updater,
         empty: &[usize],
         centroids: &mut [f32],
     ) -> Result<usize> {
         let dim = self.rows.dim;
-        let odds = &mut *self.comm.agree(engine.odds(self.spherical, centroids))?;
+        let odds = &mut *self.comm.agree(updater.odds(self.spherical, centroids))?;
         let mut filled = 0;
         loop {
             let drawn = self.draw(odds, rng.branch(filled), empty.len() - filled)?;

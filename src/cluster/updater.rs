@@ -7,7 +7,9 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::engine::Engine;
+use super::odds::Odds;
 use super::rows::RankRows;
+use super::sums::CentroidSums;
 use crate::comm::Communicator;
 use crate::distance;
 use crate::error::Result;
@@ -22,48 +24,17 @@ pub(super) struct MeanRule {
     pub(super) frozen: bool,
 }
 
-/// What one update found, over all ranks.
-pub(super) struct Update {
-    /// Of the centroids that it began with.
-    pub(super) objective: f64,
-    /// The total weight of each cluster.
-    pub(super) weights: Vec<f64>,
-    /// Whether any centroid has changed.
-    pub(super) moved: bool,
-}
-
-/// Every method but `engine` is collective.
-pub(super) trait Updater {
-    /// Labels the rows and moves the centroids. It may keep the new ones to itself: `centroids` is
-    /// then out of date, and is not read again, until [`Self::download`].
-    fn update(&mut self, centroids: &mut [f32]) -> Result<Update>;
-
-    /// Brings `centroids` up to date. The next update starts from them, so they may be changed.
-    fn download(&mut self, centroids: &mut [f32]) -> Result<()>;
-
-    /// Makes one rank's failure that of all: now, or else in the next update or download.
-    fn agree_soon(&mut self, outcome: Result<()>) -> Result<()>;
-
-    /// It has the labels of the last update.
-    fn engine(&self) -> &dyn Engine;
-}
-
-pub(super) struct HostUpdater<'a> {
-    pub(super) rows: &'a RankRows,
-    pub(super) comm: &'a dyn Communicator,
-    pub(super) engine: Box<dyn Engine + 'a>,
-    pub(super) rule: MeanRule,
-}
-
-impl Updater for HostUpdater<'_> {
-    fn update(&mut self, centroids: &mut [f32]) -> Result<Update> {
-        let Self { rows, comm, rule: MeanRule { spherical, frozen }, .. } = *self;
-        let weights = memory::zeroed(centroids.len() / rows.dim, "the clusters' weights");
-        let local = weights.and_then(|weights| {
-            Ok((weights, rows.while_unchanged(|| self.engine.assign(centroids, None))?))
-        });
-        let (mut weights, sums) = comm.agree(local)?;
-        let limit = distance::value_limit(rows.dim);
+impl MeanRule {
+    /// Collective. Makes `centroids` from all ranks' sums. `weights` has room for each cluster's.
+    pub(super) fn move_centroids(
+        self,
+        sums: &CentroidSums,
+        comm: &dyn Communicator,
+        centroids: &mut [f32],
+        mut weights: Vec<f64>,
+    ) -> Result<Update> {
+        let Self { spherical, frozen } = self;
+        let limit = distance::value_limit(centroids.len() / weights.len());
         let moved = AtomicBool::new(false);
         let objective = sums.reduce(comm, centroids, &mut weights, |sums, weight, centroid| {
             let divisor = if spherical { distance::length(sums) } else { weight };
@@ -79,6 +50,56 @@ impl Updater for HostUpdater<'_> {
             moved.fetch_or(changed, Ordering::Relaxed);
         })?;
         Ok(Update { objective, weights, moved: moved.into_inner() })
+    }
+}
+
+/// What one update found, over all ranks.
+pub(super) struct Update {
+    /// Of the centroids that it began with.
+    pub(super) objective: f64,
+    /// The total weight of each cluster.
+    pub(super) weights: Vec<f64>,
+    /// Whether any centroid has changed.
+    pub(super) moved: bool,
+}
+
+/// Every method but `engine` and `odds` is collective.
+pub(super) trait Updater {
+    /// Labels the rows and moves the centroids. It may keep the new ones to itself: `centroids` is
+    /// then out of date, and is not read again, until [`Self::download`].
+    fn update(&mut self, centroids: &mut [f32]) -> Result<Update>;
+
+    /// Brings `centroids` up to date. The next update starts from them, so they may be changed.
+    fn download(&mut self, centroids: &mut [f32]) -> Result<()>;
+
+    /// Makes one rank's failure that of all: now, or else in the next update or download.
+    fn agree_soon(&mut self, outcome: Result<()>) -> Result<()>;
+
+    /// It has each row's nearest centroid in the last update.
+    fn engine(&self) -> &dyn Engine;
+
+    /// [`Engine::odds`] by the labels of the last update.
+    fn odds(&self, spherical: bool, centroids: &[f32]) -> Result<Box<dyn Odds + '_>> {
+        self.engine().odds(spherical, centroids)
+    }
+}
+
+pub(super) struct HostUpdater<'a> {
+    pub(super) rows: &'a RankRows,
+    pub(super) comm: &'a dyn Communicator,
+    pub(super) engine: Box<dyn Engine + 'a>,
+    pub(super) rule: MeanRule,
+}
+
+impl Updater for HostUpdater<'_> {
+    fn update(&mut self, centroids: &mut [f32]) -> Result<Update> {
+        let Self { rows, comm, rule, .. } = *self;
+        let weights = memory::zeroed(centroids.len() / rows.dim, "the clusters' weights");
+        let local = weights.and_then(|weights| {
+            Ok((weights, rows.while_unchanged(|| self.engine.assign(centroids, None))?))
+        });
+        let (weights, sums) = comm.agree(local)?;
+        rule.move_centroids(sums, comm, centroids, weights)
     }
 
     fn download(&mut self, _: &mut [f32]) -> Result<()> {

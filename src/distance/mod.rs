@@ -12,6 +12,7 @@
 //! | `shortlist` | Nearest centroids by the 8-bit shortlist, with bounds that carry over |
 //! | `low_dim` | Nearest centroids for at most 16 columns and 256 centroids |
 //! | `pair_shortlist` | The 16-bit shortlist of an index search with many queries |
+//! | `row_codes` | 8-bit codes of all rows, which shortlist those that a new centroid may be nearer to |
 //! | `pq_lookup` | The lookup tables of a product quantizer |
 //! | `exact_sum` | Sums in fixed point, which do not depend on the order of their terms |
 //! | `norm`, `linear` | Lengths, matrix products and `f32` sums, in a fixed order |
@@ -24,6 +25,7 @@ mod low_dim;
 mod norm;
 mod pair_shortlist;
 mod pq_lookup;
+mod row_codes;
 mod scan;
 mod shortlist;
 mod tiles;
@@ -36,6 +38,7 @@ pub(crate) use low_dim::LowDimSearch;
 pub(crate) use norm::{length, normalise};
 pub(crate) use pair_shortlist::{PairScratch, PairShortlist};
 pub(crate) use pq_lookup::{PqTerm, add_pq_entries, fill_pq_table};
+pub(crate) use row_codes::{CodedCentroid, RowCodes};
 pub(crate) use scan::{StoredRows, costs_of_stored, decode_stored};
 pub(crate) use shortlist::{
     CentroidGroups, Precision, RowBatch, ShortlistCounts, ShortlistScratch, ShortlistSearch, drifts,

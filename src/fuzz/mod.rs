@@ -9,6 +9,7 @@ mod checkpoints;
 mod guided;
 mod handles;
 mod indexes;
+mod kmeans_results;
 mod samplers;
 #[cfg(not(fuzzing))]
 mod seeded;

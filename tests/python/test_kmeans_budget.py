@@ -102,6 +102,16 @@ def test_the_least_budget_is_enough(file, tmp_path, k, options):
         assert taken <= budget and digest == expected
 
 
+def test_the_least_budget_is_enough_under_a_cap_and_for_a_start_without_codes(file):
+    rows = "rowfeed.UnifiedTensor(path).slice(0, 100_000)"
+    options = {"init": "kmeans++", "iterations": 1, "max_cluster_rows": 3125}
+    table = rowfeed.UnifiedTensor(file).slice(0, 100_000)
+    expected = hashlib.sha256(rowfeed.kmeans(table, 32, **options).centroids).hexdigest()
+    options["memory_budget"] = budget = least(table, 32, **options)
+    taken, digest = measure(file, 32, options, capped=True, rows=rows)
+    assert taken <= budget and digest == expected
+
+
 def test_the_error_names_the_neediest_rank():
     def run(comm):
         rows = np.split(ROWS, [100])[comm.rank]

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from .._errors import Error
 from .._library import __version__
-from . import convert, doctor, index, info, kmeans, partition, terminal
+from . import assign, convert, doctor, index, info, kmeans, partition, terminal
 from .flags import DEFAULT_TIMEOUT, Parser, UsageError
 from .job import Job
 
@@ -26,7 +26,7 @@ def parser() -> Parser:
     )
     root.add_argument("--version", action="version", version=f"rowfeed {__version__}")
     commands = root.commands()
-    for module in (kmeans, index, partition, convert, info, doctor):
+    for module in (kmeans, assign, index, partition, convert, info, doctor):
         module.declare(commands)
     return root
 

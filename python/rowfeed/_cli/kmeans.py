@@ -1,4 +1,4 @@
-"""`rowfeed kmeans`: clusters a table, and saves its centroids and labels.
+"""`rowfeed kmeans`: clusters a table, and saves its centroids, its labels or the result.
 
 Each rank opens the whole table and passes its own range of rows to `kmeans`.
 """
@@ -7,13 +7,10 @@ import os
 import time
 from typing import Any
 
-from .._arrays import Array
 from .._cluster import KMeansStats, kmeans
 from .._errors import ArgumentError
-from .._store import FeatureStore
-from .._tensor import UnifiedTensor
-from . import files
-from .flags import Commands, Flags, Report, command, positive
+from . import files, labels
+from .flags import Commands, Flags, Report, UsageError, command, positive
 from .job import Job
 from .terminal import Progress
 
@@ -27,6 +24,7 @@ _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "restarts": ("runs to make, of which the best is kept", _COUNT),
     "tolerance": ("end a run that improves by no more than this", {"type": float, "metavar": "X"}),
     "max_rows_per_centroid": ("train on a sample of k times this many rows", _COUNT),
+    "max_cluster_rows": ("the most rows in any one cluster", _COUNT),
     "hierarchical": ("cluster in two levels, for a very large k", {}),
     "memory_budget": ("the most working memory of a rank", {"type": positive, "metavar": "BYTES"}),
     "checkpoint": ("save here after each iteration, and resume from here", {"metavar": "FILE"}),
@@ -37,9 +35,12 @@ def declare(commands: Commands) -> None:
     parser = command(commands, "kmeans", run)
     parser.add_table()
     parser.add_argument("-k", "--k", type=positive, required=True, help="the number of centroids")
-    parser.add_output("FILE", "the .npy file for the centroids")
+    parser.add_output("FILE", "the .npy file for the centroids", required=False)
+    parser.add_argument(
+        "--save", metavar="FILE", help="the file for the result, for rowfeed assign"
+    )
     parser.add_argument("--labels", metavar="FILE", help="the .npy file for each row's centroid")
-    parser.add_ids("the column or the file with each row's id; --labels is then a saved store")
+    labels.add_flags(parser)
     parser.add_option(kmeans, "init", "random, kmeans++, or a file of centroids")
     parser.add_option(kmeans, "weights", "a file with a weight for each row", metavar="FILE")
     for name, (help, more) in _OPTIONS.items():
@@ -48,21 +49,14 @@ def declare(commands: Commands) -> None:
     parser.add_timeout()
 
 
-def _open(flags: Flags, progress: Progress) -> tuple[UnifiedTensor, Array | None]:
-    if flags.ids is None:
-        return files.open_table(flags.table, flags.name, progress.decoding), None
-    if not (flags.labels or "").lower().endswith(".safetensors"):
-        raise ArgumentError(
-            "with --ids, the labels are saved by id; pass --labels FILE.safetensors"
-        )
-    table, ids = files.open_with_ids(flags.table, flags.name, flags.ids, progress.decoding)
-    FeatureStore(table, ids=ids)  # an id that comes twice is refused now, and not after the work
-    return table, ids
-
-
 def run(flags: Flags, job: Job) -> Report:
     """Cluster a table's rows."""
     start = time.monotonic()
+    per_row = {"--labels": flags.labels, "--distances": flags.distances}
+    if all(path is None for path in [flags.output, flags.save, *per_row.values()]):
+        raise UsageError(
+            "nothing would be written; pass -o/--output, --save, --labels or --distances"
+        )
     init_file = None if flags.init in _STARTS else flags.init
     with Progress(job.rank == 0, "reading") as progress:
         with job.step():
@@ -70,13 +64,14 @@ def run(flags: Flags, job: Job) -> Report:
                 raise ArgumentError(
                     f"--init is {init_file}, but must be random, kmeans++ or a file that exists"
                 )
-            table, ids = _open(flags, progress)
+            table, ids = labels.open_table(flags, per_row, progress)
             if job.rank == 0:
-                labels_file = {"--labels": flags.labels}
-                files.check_outputs(
-                    [*flags.table, init_file, flags.weights, files.ids_file(flags.ids)],
-                    arrays={"--output": flags.output} | (labels_file if ids is None else {}),
-                    files={"--checkpoint": flags.checkpoint} | ({} if ids is None else labels_file),
+                labels.check_outputs(
+                    flags,
+                    [init_file, flags.weights],
+                    per_row,
+                    arrays={"--output": flags.output},
+                    others={"--checkpoint": flags.checkpoint, "--save": flags.save},
                 )
         share = job.share(len(table))
         with job.step():
@@ -101,20 +96,18 @@ def run(flags: Flags, job: Job) -> Report:
             progress=advance,
             **{name: getattr(flags, name) for name in _OPTIONS},
         )
-        labels = None
-        if flags.labels is not None:
-            progress.update("labelling")
-            with job.step():
-                labels = result.labels
-            labels = job.collect(labels)
+        outputs = [files.Output(flags.output, result.centroids)]
+        for name, path in [("labels", flags.labels), ("distances", flags.distances)]:
+            if path is not None:
+                progress.update("labelling")
+                with job.step():
+                    own = getattr(result, name)
+                outputs.append(files.Output(path, job.collect(own), ids))
         with job.step():
             if job.rank == 0:
-                files.save(
-                    [
-                        files.Output(flags.output, result.centroids),
-                        files.Output(flags.labels, labels, ids),
-                    ]
-                )
+                files.save(outputs)
+                if flags.save is not None:
+                    result.save(flags.save, labels=False)
     last = result.stats[-1] if result.stats else None
     return {
         "rows": len(table),
