@@ -25,7 +25,7 @@ TARGET_GROWTH = 13.0
 ITERATIONS = 10
 TITLES = {"sift": "SIFT", "tokens": "Token embeddings", "fashion": "Fashion-MNIST"}
 # The peer solves a flow problem with an edge for each row and centroid, so it needs a small case.
-CAPPED_ROWS = 10_000
+CAPPED_ROWS = 20_000
 CAPPED_K = 64
 START_ROWS = 100_000
 START_K = 1024
@@ -116,12 +116,13 @@ def start_of(rows: Rows, k: int, memory_budget: int | None = None) -> Rows:
 def plus_plus(settings: harness.Settings) -> harness.Table:
     rows = sample("sift", START_ROWS)
     peer = importlib.import_module("sklearn.cluster").kmeans_plusplus
+    doubles = rows.astype(np.float64)  # or the peer would convert them for every centroid
     # Enough for the fit, and too little for the codes, which take a byte for each value.
     tight = (3 * settings.threads + 12) << 20
     contenders: dict[str, Callable[[], Rows]] = {
         "rowfeed": partial(start_of, rows, START_K),
         "rowfeed, with no room for 8-bit codes": partial(start_of, rows, START_K, tight),
-        "scikit-learn": lambda: peer(rows, START_K, n_local_trials=1, random_state=0)[0],
+        "scikit-learn": lambda: peer(doubles, START_K, n_local_trials=1, random_state=0)[0],
     }
 
     def agree(outputs: Mapping[str, Rows]) -> None:

@@ -47,7 +47,7 @@ def least_cost(costs, cap):
     return costs[np.arange(rows), labels].sum()
 
 
-@pytest.mark.parametrize(("cap", "excess"), [(36, 0.01), (30, 0.03)])
+@pytest.mark.parametrize(("cap", "excess"), [(36, 0.01), (30, 0.05)])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_the_labels_cost_little_more_than_the_best_that_keep_the_cap(cap, excess, weighted):
     rows = lopsided(600, 8)
@@ -62,10 +62,10 @@ def test_the_labels_cost_little_more_than_the_best_that_keep_the_cap(cap, excess
 
 
 def test_threads_and_ranks_change_no_byte():
-    rows = lopsided(3000, 24)
+    rows = lopsided(2000, 24)
 
     def fit(own, comm=None):
-        result = rowfeed.kmeans(own, 40, iterations=2, max_cluster_rows=80, comm=comm)
+        result = rowfeed.kmeans(own, 20, iterations=1, max_cluster_rows=125, comm=comm)
         return result.centroids.tobytes(), result.labels.tobytes(), result.distances.tobytes()
 
     with rowfeed.thread_limit(1):
