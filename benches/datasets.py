@@ -1,4 +1,4 @@
-"""The k-means data sets, built from their sources at first use and then read from a cache.
+"""The data sets of rows, built from their sources at first use and then read from a cache.
 
 The cache is target/bench-data, or the folder that ROWFEED_BENCH_DATA names.
 `python -m benches.datasets` fills it ahead of time.
@@ -6,9 +6,11 @@ The cache is target/bench-data, or the folder that ROWFEED_BENCH_DATA names.
 
 import gzip
 import importlib
+import importlib.util
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +28,11 @@ PHOTOGRAPHS = (
 )
 TOKEN_ROWS = 100_000
 TOKEN_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+SENTENCE_ROWS = 80_000
+SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+SENTENCE_PACKAGES = "transformers torch numpy scipy pandas sklearn matplotlib sympy networkx"
+# Longer sentences would only take longer to embed.
+SENTENCE_TOKENS = range(6, 17)
 FASHION_IMAGES = Path("/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz")
 
 
@@ -80,11 +87,63 @@ def _fashion() -> Rows:
     return pixels.reshape(60_000, 784).astype(np.float32)
 
 
+def _prose(package: str) -> Iterator[str]:
+    """The sentences in an installed package's docstrings and comments, file after file."""
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.origin is None:
+        raise BenchmarkError(f"the sentences come from {package}; install it with pip")
+    for path in sorted(Path(spec.origin).parent.rglob("*.py")):
+        source = path.read_text(errors="replace")
+        for docstring, comment in re.findall(r'"""(.*?)"""|# ([^\n]*)', source, re.DOTALL):
+            for sentence in re.split(r"(?<=[.:])\s|\n\n", docstring or comment):
+                words = sentence.split()
+                if 4 <= len(words) <= 14 and words[0].isalpha():
+                    yield " ".join(words)
+
+
+def _sentence_tokens() -> list[list[int]]:
+    """The tokens of the first distinct sentences. No two are the same to the model."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(SENTENCE_MODEL)
+    distinct: dict[tuple[int, ...], None] = {}
+    for package in SENTENCE_PACKAGES.split():
+        for tokens in tokenizer(list(dict.fromkeys(_prose(package))))["input_ids"]:
+            if len(tokens) in SENTENCE_TOKENS:
+                distinct[tuple(tokens)] = None
+        if len(distinct) >= SENTENCE_ROWS:
+            return [list(tokens) for tokens in distinct][:SENTENCE_ROWS]
+    raise BenchmarkError(f"found {len(distinct)} sentences, but the data set needs {SENTENCE_ROWS}")
+
+
+def _embed(sentences: list[list[int]]) -> Rows:
+    """The mean of each sentence's token vectors. A batch has one length, so nothing is padded."""
+    import torch
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained(SENTENCE_MODEL).eval()
+    rows = np.empty((len(sentences), model.config.hidden_size), np.float32)
+    lengths = np.array([len(tokens) for tokens in sentences])
+    with torch.inference_mode():
+        for length in np.unique(lengths):
+            chosen = np.flatnonzero(lengths == length)
+            for batch in np.array_split(chosen, len(chosen) // 64 + 1):
+                tokens = torch.tensor([sentences[i] for i in batch])
+                rows[batch] = model(tokens).last_hidden_state.mean(dim=1).numpy()
+    return rows
+
+
+def _sentences() -> Rows:
+    """80,000 x 384: embeddings of distinct sentences from Python packages, which take minutes."""
+    return _embed(_sentence_tokens())
+
+
 BUILDERS: dict[str, Callable[[], Rows]] = {
     "synthetic": _synthetic,
     "sift": _sift,
     "tokens": _tokens,
     "fashion": _fashion,
+    "sentences": _sentences,
 }
 
 

@@ -6,6 +6,7 @@
 #include "rowfeed/cluster.hpp"
 #include "rowfeed/comm.hpp"
 #include "rowfeed/core.hpp"
+#include "rowfeed/duplicates.hpp"
 #include "rowfeed/fetch.hpp"
 #include "rowfeed/index.hpp"
 #include "rowfeed/index_builder.hpp"

@@ -7,6 +7,7 @@
 
 #include "../check.hpp"
 #include "clustering.hpp"
+#include "duplicates.hpp"
 #include "indexes.hpp"
 #include "probe.hpp"
 
@@ -462,7 +463,7 @@ void reports() {
 TEST(every_function_survives_every_spoilt_argument) {
   for (const auto area :
        {library, tensors, files, stores, serial, gpus, ipc, communicators, partitions, clustering,
-        indexes, samplers, samplers_with_epochs, loaders}) {
+        duplicates, indexes, samplers, samplers_with_epochs, loaders}) {
     area();
   }
   references();

@@ -24,6 +24,7 @@ from ._builder import TensorBuilder as TensorBuilder
 from ._cluster import *  # noqa: F403
 from ._comm import *  # noqa: F403
 from ._cuda import release_scratch as release_scratch
+from ._duplicates import *  # noqa: F403
 from ._errors import Error as Error
 from ._index import Index as Index
 from ._index_builder import *  # noqa: F403

@@ -67,6 +67,8 @@ pub mod kmeans;
 
 pub mod kmeans_result;
 
+pub mod duplicates;
+
 pub mod index;
 
 pub mod index_builder;

@@ -30,6 +30,7 @@ mod checksum;
 mod cpu;
 mod dataset;
 mod devices;
+pub(crate) mod duplicates;
 mod engine;
 mod frame;
 mod gpu;

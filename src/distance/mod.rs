@@ -22,6 +22,7 @@ mod costs;
 mod exact_sum;
 mod linear;
 mod low_dim;
+pub(crate) mod near_pairs;
 mod norm;
 mod pair_shortlist;
 mod pq_lookup;

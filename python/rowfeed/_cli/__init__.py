@@ -1,8 +1,9 @@
 """The `rowfeed` command. Each command's module declares its flags, and runs it for a report.
 
 `flags` has the parser, `terminal` prints, `files` opens inputs and writes outputs, and `job` joins
-the other ranks under a launcher. The commands are `kmeans`, `index`, `partition`, `convert`,
-`info` and `doctor`. `main` turns any failure into one line and an exit status.
+the other ranks under a launcher. The commands are `kmeans`, `assign`, `dedup`, `index`,
+`partition`, `convert`, `info` and `doctor`. `main` turns any failure into one line and an exit
+status.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ from typing import NoReturn
 
 from .._errors import Error
 from .._library import __version__
-from . import assign, convert, doctor, index, info, kmeans, partition, terminal
+from . import assign, convert, dedup, doctor, index, info, kmeans, partition, terminal
 from .flags import DEFAULT_TIMEOUT, Parser, UsageError
 from .job import Job
 
@@ -26,7 +27,7 @@ def parser() -> Parser:
     )
     root.add_argument("--version", action="version", version=f"rowfeed {__version__}")
     commands = root.commands()
-    for module in (kmeans, assign, index, partition, convert, info, doctor):
+    for module in (kmeans, assign, dedup, index, partition, convert, info, doctor):
         module.declare(commands)
     return root
 

@@ -10,8 +10,8 @@ import glob
 import os
 import secrets
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -168,13 +168,14 @@ class Output(NamedTuple):
     path: str | None  # None if it is not wanted
     rows: Array
     ids: Array = None  # with them it is a saved store, and otherwise a .npy file
+    write: Callable[[BinaryIO, Array], None] | None = None  # for rows in any other format
 
 
 def save(outputs: Iterable[Output]) -> None:
     """No file is replaced until all are on the disk."""
     drafts = []
     with contextlib.ExitStack() as cleanup:
-        for path, rows, ids in outputs:
+        for path, rows, ids, write in outputs:
             if path is None:
                 continue
             target = os.path.realpath(path)
@@ -184,14 +185,33 @@ def save(outputs: Iterable[Output]) -> None:
             with _writing(path):
                 _inherit_access(target, draft)
             try:
-                with TableWriter(draft, rows.dtype, rows.shape[1:]) as writer:
-                    writer.append(rows, ids)
+                if write is None:
+                    with TableWriter(draft, rows.dtype, rows.shape[1:]) as writer:
+                        writer.append(rows, ids)
+                else:
+                    with _writing(path), _new_file(draft) as file:
+                        write(file, rows)
             except Error as error:
                 raise type(error)(str(error).replace(draft, path)) from None
             drafts.append((path, draft, target))
         for path, draft, target in drafts:
             with _writing(path):
                 os.replace(draft, target)
+
+
+@contextlib.contextmanager
+def _new_file(draft: str) -> Iterator[BinaryIO]:
+    """An empty file in place of the draft, with its permissions. It is on the disk at the end."""
+    old = os.stat(draft) if os.path.exists(draft) else None
+    _discard(draft)
+    with open(draft, "xb") as file:
+        if old is not None:
+            os.fchmod(file.fileno(), old.st_mode & 0o777)
+            with contextlib.suppress(PermissionError):
+                os.fchown(file.fileno(), -1, old.st_gid)
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _inherit_access(target: str, draft: str) -> None:

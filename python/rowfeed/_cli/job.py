@@ -8,7 +8,6 @@ import contextlib
 import datetime
 import os
 import time
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -37,7 +36,6 @@ _GRACE_SECONDS = 10
 
 class Job:
     comm: Communicator | None = None
-    _engine: Engine
 
     def __init__(self) -> None:
         self._launcher = next((mark for mark in _LAUNCHERS if mark in os.environ), "")
@@ -53,15 +51,15 @@ class Job:
         if not os.environ.get("ROWFEED_THREADS"):
             set_threads(min(get_threads(), max(1, (os.cpu_count() or 1) // self._local_size)))
         try:
-            self._engine = (_torch if self._launcher == _TORCHRUN else _mpi)(timeout)
+            engine = (_torch if self._launcher == _TORCHRUN else _mpi)(timeout)
         except ImportError as error:
             raise PeerError(f"many ranks need {error.name}; install it with pip") from None
-        if (found := self._engine.world_size) != self.size:
+        if (found := engine.world_size) != self.size:
             raise PeerError(
                 f"the launcher started {self.size} ranks, but mpi4py sees {found}; install mpi4py "
                 "for the MPI that the launcher belongs to"
             )
-        self.comm = Communicator._from_engine(self._engine)
+        self.comm = Communicator._from_engine(engine)
 
     def leave(self) -> None:
         if self.comm is not None and self._launcher == _TORCHRUN:
@@ -93,49 +91,20 @@ class Job:
 
     def share(self, rows: int) -> tuple[int, int]:
         """Collective. Where this rank's part starts and stops, of a table that all have opened."""
-        for rank, theirs in enumerate(counts := self._all_gather(rows)):
-            if theirs != counts[0]:
-                raise ArgumentError(
-                    f"rank 0 reads {counts[0]} rows, but rank {rank} reads {theirs}; every rank "
-                    "needs the same files"
-                )
+        counts = self.collect(np.array([rows]))
+        with self.step():
+            for rank, theirs in enumerate(counts):
+                if theirs != rows:
+                    raise ArgumentError(
+                        f"rank 0 reads {rows} rows, but rank {rank} reads {theirs}; every rank "
+                        "needs the same files"
+                    )
         return rows * self.rank // self.size, rows * (self.rank + 1) // self.size
 
     def collect(self, mine: Array) -> Array:
         """Collective. On rank 0, the rows of all ranks in order. The others get none."""
-        if self.comm is None:
-            return mine
-        counts = [count if self.rank == 0 else 0 for count in self._all_gather(len(mine))]
-        with self.step():
-            joined = np.empty((sum(counts), *mine.shape[1:]), mine.dtype)
-        sent = [mine.nbytes] + [0] * (self.size - 1)
-        received = [count * joined[:1].nbytes for count in counts]
-        with self._engine_call():
-            self._engine.all_to_all(_bytes(mine), sent, _bytes(joined), received)
-        return joined
-
-    def _all_gather(self, number: int) -> list[int]:
-        numbers = np.full(self.size, number, np.int64)
-        if self.comm is not None:
-            with self._engine_call():
-                self._engine.all_gather(_bytes(numbers[:1].copy()), _bytes(numbers))
-        return list(map(int, numbers))
-
-    @contextlib.contextmanager
-    def _engine_call(self) -> Iterator[None]:
-        """For a call of the engine itself, in which a rank that has failed could not take part."""
-        with shielded():
-            with self.step():
-                pass
-            try:
-                yield
-            except Exception as error:
-                self.comm = None
-                raise PeerError(f"another rank has died or stopped: {error}") from None
-
-
-def _bytes(array: Array) -> memoryview:
-    return memoryview(array.reshape(-1).view(np.uint8))
+        joined = mine if self.comm is None else self.comm.gather(mine)
+        return mine[:0] if joined is None else joined
 
 
 def _torch(timeout: float) -> Engine:
