@@ -20,7 +20,10 @@
 
 /* NOLINTBEGIN(modernize-use-nullptr): this is C too. */
 
-/* Its layout changes with the header, so do not pass it to code that was built against another. */
+/*
+ * A pointer to each function, under its name without `rowfeed_`. Its layout changes with the
+ * header, so do not pass it to code that was built against another.
+ */
 typedef struct rowfeed_api {
 #define ROWFEED_FIELD(result, name, parameters, arguments) result(*name) parameters;
   ROWFEED_FOR_EACH_FUNCTION(ROWFEED_FIELD)

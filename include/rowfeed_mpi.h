@@ -295,6 +295,7 @@ static inline rowfeed_status rowfeed_comm_from_mpi(MPI_Comm mpi, double timeout,
 
 namespace rowfeed {
 
+// Collective. A communicator over a duplicate of `mpi`. See rowfeed_comm_from_mpi.
 static inline Communicator from_mpi(MPI_Comm mpi, double timeout = HUGE_VAL) {
   return Communicator(detail::create<rowfeed_comm>(rowfeed_comm_from_mpi, mpi, timeout));
 }

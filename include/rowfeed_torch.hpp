@@ -17,6 +17,7 @@
 // It is not called torch, which `using namespace rowfeed` would make ambiguous.
 namespace rowfeed::pytorch {
 
+// PyTorch's type for a dtype, in both its stable ABI and ATen.
 using ScalarType = ::torch::headeronly::ScalarType;
 
 namespace detail {
@@ -72,6 +73,7 @@ inline GetStream find_get_stream() {
 
 }  // namespace detail
 
+// rowfeed's dtype for one of PyTorch's. It throws if there is none.
 inline rowfeed_dtype dtype_of(ScalarType type) {
   for (const detail::SameType& same : detail::kTypes) {
     if (same.theirs == type) return same.ours;
@@ -81,6 +83,7 @@ inline rowfeed_dtype dtype_of(ScalarType type) {
                                            "; convert the tensor");
 }
 
+// PyTorch's dtype for one of rowfeed's. It throws if there is none.
 inline ScalarType scalar_type_of(rowfeed_dtype type) {
   for (const detail::SameType& same : detail::kTypes) {
     if (ROWFEED_SAME_DTYPE(same.ours, type)) return same.theirs;
@@ -89,6 +92,7 @@ inline ScalarType scalar_type_of(rowfeed_dtype type) {
                                            " and " + std::to_string(type.bits) + " bits");
 }
 
+// Where the tensor's memory is. It throws unless that is the CPU or a CUDA device.
 template <class TorchTensor>
 rowfeed_device device_holding(const TorchTensor& tensor) {
   if (tensor.is_cuda()) return {ROWFEED_DEVICE_CUDA, static_cast<int32_t>(tensor.get_device())};

@@ -14,12 +14,13 @@
 
 #include "error.hpp"
 
-// These are templates so that a program's own operators are preferred.
+// Whether two dtypes are the same. It is a template so that a program's own operator is preferred.
 template <class = void>
 constexpr bool operator==(rowfeed_dtype one, rowfeed_dtype other) {
   return ROWFEED_SAME_DTYPE(one, other);
 }
 
+// Whether two dtypes differ.
 template <class = void>
 constexpr bool operator!=(rowfeed_dtype one, rowfeed_dtype other) {
   return !ROWFEED_SAME_DTYPE(one, other);
@@ -27,6 +28,7 @@ constexpr bool operator!=(rowfeed_dtype one, rowfeed_dtype other) {
 
 namespace rowfeed {
 
+// The length of each axis of an array, or the stride along each.
 using Shape = std::vector<int64_t>;
 
 // The dtype of an arithmetic type. The others have constants, such as ROWFEED_BFLOAT16.
@@ -84,11 +86,11 @@ inline void ensure_fillable(const rowfeed_array* raw) {
 
 }  // namespace detail
 
-// A view of memory that it does not own, except that it keeps a temporary vector or std::array
-// alive.
+// An array that a call reads. It is a view of memory that it does not own, except that it keeps a
+// temporary vector or std::array alive.
 class Array {
  public:
-  // Strides are in elements; none means contiguous row-major.
+  // A view of any memory. Strides are in elements; none means contiguous row-major.
   Array(const void* data, rowfeed_dtype dtype, Shape shape, Shape strides = {},
         rowfeed_device device = {ROWFEED_DEVICE_CPU, 0})
       : view_(std::make_shared<View>(View{std::move(shape), std::move(strides), {}, {}})) {
@@ -112,9 +114,11 @@ class Array {
     set_const(std::is_const<T>::value);
   }
 
+  // A view of contiguous host memory, with the dtype of T.
   template <class T>
   Array(T* data, Shape shape) : Array(data, dtype_of<T>(), std::move(shape)) {}
 
+  // A view with one axis, of a std::vector, a std::array, a C array or a std::span.
   template <class T>
   Array(std::vector<T>& values) : Array(values.data(), {length(values)}) {}
 
@@ -169,6 +173,7 @@ class Array {
     }
   }
 
+  // The view as the C interface takes it. It is valid while this Array or a copy of it lives.
   const rowfeed_array* get() const { return &view_->marked.raw; }
 
  private:
@@ -221,6 +226,7 @@ class Array {
 // throws.
 class Output : public Array {
  public:
+  // Takes what an Array is made from, if that can be written to.
   Output(void* data, rowfeed_dtype dtype, Shape shape, Shape strides = {},
          rowfeed_device device = {ROWFEED_DEVICE_CPU, 0})
       : Array(data, dtype, std::move(shape), std::move(strides), device) {}

@@ -18,6 +18,8 @@ class Fetch : public detail::Owner<rowfeed_fetch, rowfeed_fetch_free> {
     check(rowfeed_fetch_wait(get(), seconds, &over));
     return over != 0;
   }
+
+  // Whether it is over now.
   bool poll() const { return wait(0); }
 
   // Waits until it is over, and throws its failure or fills `out`.
@@ -25,7 +27,10 @@ class Fetch : public detail::Owner<rowfeed_fetch, rowfeed_fetch_free> {
     check(rowfeed_fetch_read(get(), out.get(), stream));
   }
 
+  // Ends it at once, unless it is over. See rowfeed_fetch_cancel.
   void cancel() const { check(rowfeed_fetch_cancel(get())); }
+
+  // Adds 1 to an eventfd once it is over, for an event loop. See rowfeed_fetch_notify.
   void notify(int eventfd) const { check(rowfeed_fetch_notify(get(), eventfd)); }
 };
 
@@ -34,6 +39,7 @@ class FetchQueue : public detail::Owner<rowfeed_fetch_queue, rowfeed_fetch_queue
  public:
   using Owner::Owner;
 
+  // A new queue, with no fetches in it.
   FetchQueue() : Owner(detail::create<rowfeed_fetch_queue>(rowfeed_fetch_queue_new)) {}
 
   // Has `tag` join the queue once the fetch is over.
@@ -41,7 +47,7 @@ class FetchQueue : public detail::Owner<rowfeed_fetch_queue, rowfeed_fetch_queue
     check(rowfeed_fetch_queue_add(get(), fetch.get(), tag));
   }
 
-  // Whether a tag came within that time.
+  // Waits at most that long for the tag of a fetch that is over. Returns whether one came.
   bool take(double seconds, uint64_t& tag) const {
     int32_t found = 0;
     check(rowfeed_fetch_queue_take(get(), seconds, &tag, &found));

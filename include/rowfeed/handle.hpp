@@ -18,11 +18,13 @@ namespace detail {
 ROWFEED_FOR_EACH_HANDLE(ROWFEED_RETAIN)
 #undef ROWFEED_RETAIN
 
-// One reference to a C handle, or none. A copy is another reference to the same object. The library
-// refuses a call on an empty one, as it refuses NULL.
+// The base of each class that wraps a C handle. It holds one reference to that handle, or none. A
+// copy is another reference to the same object. The library refuses a call on an empty one, as it
+// refuses NULL.
 template <class T, void (*Free)(T*)>
 class Owner {
  public:
+  // The type of the C handle, such as rowfeed_store.
   using Handle = T;
 
   Owner() noexcept = default;
@@ -30,12 +32,14 @@ class Owner {
   // Takes over a reference from the C interface. To leave it to its owner, use borrow().
   explicit Owner(T* handle) noexcept : handle_(handle) {}
 
+  // A copy shares the object. A move leaves the other one empty.
   Owner(const Owner& other) : handle_(other.handle_) {
     if (handle_) retain(handle_);
   }
 
   Owner(Owner&& other) noexcept : handle_(other.release()) {}
 
+  // Frees the reference that this one held, and shares or takes the other's.
   Owner& operator=(const Owner& other) {
     if (this != &other) *this = Owner(other);
     return *this;
@@ -48,8 +52,10 @@ class Owner {
 
   ~Owner() { reset(nullptr); }
 
+  // Whether it holds a handle.
   explicit operator bool() const noexcept { return handle_ != nullptr; }
 
+  // The C handle, for a call of the C interface. This object still frees it.
   T* get() const noexcept { return handle_; }
 
   // Leaves this one empty, and its reference for the caller to free.

@@ -9,6 +9,7 @@
 
 namespace rowfeed {
 
+// The options of a partitioned store. It keeps a copy of the address that is assigned to `listen`.
 struct PartitionedOptions
     : detail::Options<rowfeed_partitioned_options, rowfeed_partitioned_options_init> {
   detail::TextOption listen{rowfeed_partitioned_options::listen};
@@ -51,9 +52,10 @@ class Book : public detail::Owner<rowfeed_book, rowfeed_book_free> {
     return found;
   }
 
-  // Those of a sparse book. Other books list none.
+  // The ids of a sparse book. Other books list none.
   std::vector<int64_t> ids() const { return detail::listed<int64_t>(rowfeed_book_get_ids, get()); }
 
+  // Describes the book. See rowfeed_book_get_info.
   rowfeed_book_info info() const {
     return detail::filled<rowfeed_book_info>(rowfeed_book_get_info, get());
   }
@@ -69,14 +71,16 @@ inline const char* text_or_null(const std::string& value) {
 
 }  // namespace detail
 
+// One rank's view of named tables whose rows are spread over the ranks of a job.
 class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_partitioned_free> {
  public:
-  // It shares the store and the book, which may be temporaries.
+  // This rank's part of one table. It shares the store and the book, which may be temporaries.
   class Table {
     std::shared_ptr<const Store> store_;
     std::shared_ptr<const Book> book_;
 
    public:
+    // From the table's name, this rank's rows, and the book of who owns each id.
     Table(std::string table, const Store& local, const Book& owners)
         : store_(std::make_shared<Store>(local)),
           book_(std::make_shared<Book>(owners)),
@@ -84,30 +88,41 @@ class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_parti
           store(*store_),
           book(*book_) {}
 
+    // The name by which lookups ask for the table.
     std::string name;
+    // The rows that this rank holds, by their global ids.
     const Store& store;
+    // The partition that owns each id.
     const Book& book;
   };
 
+  // One lookup of an exchange, with the memory for its rows.
   struct Lookup {
+    // The table's name.
     std::string table;
+    // The ids whose rows this rank wants.
     Array ids;
+    // Where their rows go.
     Output out;
   };
 
+  // One lookup of exchange_rows(), which allocates the memory for its rows.
   struct Request {
+    // The table's name.
     std::string table;
+    // The ids whose rows this rank wants.
     Array ids;
   };
 
   using Owner::Owner;
 
-  // Collective. Without a communicator, only local rows are served.
+  // Collective. Joins the tables of all ranks. Without a communicator, only local rows are served.
+  // See rowfeed_partitioned_new.
   PartitionedStore(const std::vector<Table>& tables, const Communicator* comm,
                    const PartitionedOptions& options = {})
       : Owner(connect(tables, comm, options)) {}
 
-  // Collective. Over what split_tables wrote.
+  // Collective. Opens the folder that split_tables() wrote. See rowfeed_partitioned_open.
   static PartitionedStore open(const std::string& path, const Communicator* comm,
                                const PartitionedOptions& options = {}) {
     return PartitionedStore(
@@ -115,16 +130,19 @@ class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_parti
                                             comm ? comm->get() : nullptr, &options));
   }
 
+  // Gives a worker process the view that its rank has exported. See rowfeed_partitioned_import.
   static PartitionedStore from_handle(const IpcHandle& handle, const ImportOptions& options = {}) {
     return PartitionedStore(detail::create<rowfeed_partitioned>(
         rowfeed_partitioned_import, handle.data(), handle.size(), &options));
   }
 
+  // A handle for from_handle(), in a worker on this machine. See rowfeed_partitioned_export.
   IpcHandle export_handle() const {
     return detail::listed<uint8_t>(rowfeed_partitioned_export, get());
   }
 
-  // Collective.
+  // Collective. Fills the output of each lookup, from the ranks that own its rows. See
+  // rowfeed_partitioned_exchange.
   void exchange(const std::vector<Lookup>& lookups, void* stream = nullptr) const {
     lookup(lookups, {}, stream);
   }
@@ -176,6 +194,7 @@ class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_parti
     rowfeed_partitioned_decline_exchange(get(), status, why.c_str());
   }
 
+  // Starts to fetch rows from their owners. It is not collective. See rowfeed_fetch_new.
   Fetch fetch(const std::string& table, const Array& ids, double timeout = 60,
               void* stream = nullptr) const {
     return Fetch(detail::create<rowfeed_fetch>(rowfeed_fetch_new, get(), detail::text(table),
@@ -197,11 +216,13 @@ class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_parti
                                                stream));
   }
 
+  // The rows of that table which this rank holds.
   Store local(const std::string& table) const {
     return Store(
         detail::create<rowfeed_store>(rowfeed_partitioned_get_store, get(), detail::text(table)));
   }
 
+  // The book of that table.
   Book book(const std::string& table) const {
     return Book(
         detail::create<rowfeed_book>(rowfeed_partitioned_get_book, get(), detail::text(table)));
@@ -212,7 +233,7 @@ class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_parti
     return book(table).owner(ids);
   }
 
-  // Sorted.
+  // The names of the tables, sorted.
   std::vector<std::string> names() const {
     const rowfeed_partitioned_info found = info();
     return std::vector<std::string>(found.tables, found.tables + found.table_count);
@@ -221,17 +242,20 @@ class PartitionedStore : public detail::Owner<rowfeed_partitioned, rowfeed_parti
   // The number of ids that the book covers, or -1 for a hash, then the shape of a row.
   Shape shape(const std::string& table) const { return detail::shape_of(layout(table)); }
 
+  // The type of that table's elements.
   rowfeed_dtype dtype(const std::string& table) const { return layout(table).dtype; }
 
-  // With the address that the rank got, and the partition that it holds.
+  // The options in force, with the address that the rank got and the partition that it holds.
   rowfeed_partitioned_options options() const {
     return detail::filled<rowfeed_partitioned_options>(rowfeed_partitioned_get_options, get());
   }
 
+  // Describes this rank's view. See rowfeed_partitioned_get_info.
   rowfeed_partitioned_info info() const {
     return detail::filled<rowfeed_partitioned_info>(rowfeed_partitioned_get_info, get());
   }
 
+  // Lets fetches in progress end, and stops answering other ranks. See rowfeed_partitioned_close.
   void close(double timeout = 30) const { check(rowfeed_partitioned_close(get(), timeout)); }
 
  private:
@@ -289,9 +313,13 @@ class WholeTable {
   // The id of each row, or null if they are row numbers.
   const std::vector<int64_t>* ids() const { return ids_.get(); }
 
+  // The name by which lookups will ask for the table.
   std::string name;
+  // All of its rows.
   const Tensor& rows;
+  // The partition that is to own each id.
   const Book& book;
+  // A score for each id, by which other partitions' rows are chosen for the cache, or null.
   const Array* hotness;
 };
 

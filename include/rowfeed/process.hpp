@@ -12,6 +12,7 @@ namespace rowfeed {
 // Caps the threads of this thread's calls while it lives. Other threads keep theirs.
 class ThreadLimit {
  public:
+  // Sets the cap, which the destructor takes back. See rowfeed_limit_threads.
   explicit ThreadLimit(int32_t threads) { check(rowfeed_limit_threads(threads, &previous_)); }
   ~ThreadLimit() { rowfeed_limit_threads(previous_, nullptr); }
   ThreadLimit(const ThreadLimit&) = delete;
@@ -21,6 +22,7 @@ class ThreadLimit {
   int32_t previous_ = 0;
 };
 
+// A function that receives each message of the log.
 using Log = std::function<void(const std::string& message)>;
 
 // Has `log` hear of each fallback that costs speed or memory. An empty one removes it. What it

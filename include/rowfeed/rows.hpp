@@ -13,12 +13,15 @@ class Buffer : public detail::Owner<rowfeed_buffer, rowfeed_buffer_free> {
  public:
   Buffer() = default;
 
-  // A template, so that Buffer(0) is a size and not a null pointer.
+  // Takes over a C handle. It is a template so that Buffer(0) is a size and not a null pointer.
   template <class T, class = typename std::enable_if<std::is_same<T, Handle>::value>::type>
   explicit Buffer(T* handle) : Owner(handle) {}
 
+  // Takes that many bytes from the pool. See rowfeed_buffer_new.
   explicit Buffer(size_t bytes)
       : Owner(detail::create<rowfeed_buffer>(rowfeed_buffer_new, bytes)) {}
+
+  // The first byte.
   void* data() const { return rowfeed_buffer_get_data(get()); }
 };
 
@@ -65,22 +68,26 @@ inline Shape result_shape(const Array& ids, const Shape& table_shape) {
 // output of any call.
 class Rows : public Array {
  public:
-  // No elements.
+  // An array with no elements.
   Rows() : Array(static_cast<uint8_t*>(nullptr), Shape{0}) {}
 
-  // The values are not set.
+  // Allocates an array of that dtype and shape. Its values are not set.
   Rows(rowfeed_dtype type, const Shape& lengths)
       : Rows(std::make_shared<Buffer>(detail::byte_size(lengths, type.bits / 8U)), type, lengths) {}
 
+  // The length of each axis.
   Shape shape() const { return detail::shape_of(*get()); }
+
+  // The type of the elements.
   rowfeed_dtype dtype() const { return get()->dtype; }
 
   // The number of elements.
   size_t size() const { return detail::byte_size(shape(), 1); }
 
+  // The first element.
   void* data() const { return get()->data; }
 
-  // Throws unless the elements are of type T.
+  // The first element. It throws unless the elements are of type T.
   template <class T>
   T* data() const {
     if (!ROWFEED_SAME_DTYPE(dtype_of<T>(), dtype())) {
@@ -92,7 +99,7 @@ class Rows : public Array {
     return static_cast<T*>(data());
   }
 
-  // A copy.
+  // A copy of the elements, in row-major order. It throws unless they are of type T.
   template <class T>
   std::vector<T> to_vector() const {
     return std::vector<T>(data<T>(), data<T>() + size());

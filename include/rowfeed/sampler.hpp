@@ -8,7 +8,10 @@ namespace rowfeed {
 
 // A place in a sampler's epochs.
 struct SamplerPlace : rowfeed_sampler_place {
+  // The start of epoch 0.
   SamplerPlace() : rowfeed_sampler_place() {}
+
+  // The start of that step of that epoch.
   SamplerPlace(uint64_t of_epoch, int64_t at_step)
       : rowfeed_sampler_place{of_epoch, at_step, 0, 0} {}
 };
@@ -58,6 +61,7 @@ class Sampler : public detail::Owner<rowfeed_sampler, rowfeed_sampler_free> {
     return cursor;
   }
 
+  // Moves the cursor to that place. See rowfeed_sampler_seek.
   void seek(const SamplerPlace& to) { check(rowfeed_sampler_seek(get(), &to)); }
 
   // The state of a job that goes on at the cursor.
@@ -123,10 +127,12 @@ class Sampler : public detail::Owner<rowfeed_sampler, rowfeed_sampler_free> {
 // Draws each sample with a probability in proportion to its weight.
 class WeightedSampler : public Sampler {
  public:
+  // The batch size, the ranks, the seed and the other options.
   using Options =
       detail::Options<rowfeed_weighted_sampler_options, rowfeed_weighted_sampler_options_init>;
   using Sampler::Sampler;
 
+  // weights[i] is the weight of sample i. See rowfeed_sampler_new_weighted.
   explicit WeightedSampler(const Array& weights, const Options& options = Options())
       : Sampler(detail::create<rowfeed_sampler>(rowfeed_sampler_new_weighted, weights.get(),
                                                 &options)) {}
@@ -135,6 +141,7 @@ class WeightedSampler : public Sampler {
 // A stream in which each group is always within two samples of its share.
 class MixtureSampler : public Sampler {
  public:
+  // The batch size, the ranks, the seed and the other options.
   using Options =
       detail::Options<rowfeed_mixture_sampler_options, rowfeed_mixture_sampler_options_init>;
   using Sampler::Sampler;
@@ -156,6 +163,7 @@ class MixtureSampler : public Sampler {
                                                           sizes.get(), shares.get(), &options));
   }
 
+  // The same, with the same share for each group that has samples.
   static MixtureSampler from_sizes(const Array& sizes, const Options& options = Options()) {
     return MixtureSampler(detail::create<rowfeed_sampler>(rowfeed_sampler_new_mixture_sizes,
                                                           sizes.get(), nullptr, &options));
@@ -165,10 +173,13 @@ class MixtureSampler : public Sampler {
 // Batches of similar length, whose count of samples times their longest length fits a budget.
 class TokenSampler : public Sampler {
  public:
+  // The ranks, the seed and the other options.
   using Options =
       detail::Options<rowfeed_token_sampler_options, rowfeed_token_sampler_options_init>;
   using Sampler::Sampler;
 
+  // lengths[i] is the length of sample i, and `max_tokens` is the budget. See
+  // rowfeed_sampler_new_token.
   TokenSampler(const Array& lengths, int64_t max_tokens, const Options& options = Options())
       : Sampler(detail::create<rowfeed_sampler>(rowfeed_sampler_new_token, lengths.get(),
                                                 max_tokens, &options)) {}
@@ -178,6 +189,7 @@ class TokenSampler : public Sampler {
 // which count this rank's samples.
 class GroupSampler : public Sampler {
  public:
+  // The batch size, the ranks, the seed and the other options.
   using Options =
       detail::Options<rowfeed_group_sampler_options, rowfeed_group_sampler_options_init>;
   using Sampler::length;
@@ -208,17 +220,21 @@ class GroupSampler : public Sampler {
     check(rowfeed_group_sampler_slice(get(), epoch, position, indices.get(), padding.get()));
   }
 
+  // A place in the epochs, as a position.
   struct Place {
+    // The epoch's number, from 0.
     uint64_t epoch;
-    int64_t position;  // this rank's samples used in that epoch
+    // How many of this rank's samples have been used in that epoch.
+    int64_t position;
   };
 
-  // A template, so that save({epoch, position}) means the one below.
+  // As Sampler::save(). It is a template so that save({epoch, position}) means the next overload.
   template <class... At>
   std::string save(const At&... at) const {
     return Sampler::save(at...);
   }
 
+  // The state of a job that goes on at that position. See rowfeed_group_sampler_save.
   std::string save(Place place) const {
     const std::vector<char> state =
         detail::listed<char>(rowfeed_group_sampler_save, get(), place.epoch, place.position);
@@ -239,6 +255,7 @@ class GroupSampler : public Sampler {
 class SequenceSampler
     : public detail::Owner<rowfeed_sequence_sampler, rowfeed_sequence_sampler_free> {
  public:
+  // The batch size, the ranks, the seed and the other options.
   using Options =
       detail::Options<rowfeed_sequence_sampler_options, rowfeed_sequence_sampler_options_init>;
   using Owner::Owner;
@@ -272,6 +289,7 @@ class SequenceSampler
     return value;
   }
 
+  // Makes the next batch that of `step`. See rowfeed_sequence_sampler_seek.
   void seek(int64_t step) { check(rowfeed_sequence_sampler_seek(get(), step)); }
 
   // The state after that many batches: step(), less any that have been taken but not yet used.
@@ -281,6 +299,7 @@ class SequenceSampler
     return {state.begin(), state.end()};
   }
 
+  // Moves to where a saved job goes on. See rowfeed_sequence_sampler_restore.
   void restore(const std::string& state) {
     check(rowfeed_sequence_sampler_restore(get(), state.data(), state.size()));
   }

@@ -6,9 +6,10 @@
 
 namespace rowfeed {
 
-// A copy of some strings, end to end.
+// String ids, copied end to end in the form that the library takes.
 class Strings {
  public:
+  // Copies the strings, which are UTF-8.
   Strings(const std::vector<std::string>& strings) : packed_(std::make_shared<Packed>()) {
     std::string& text = packed_->text;
     std::vector<int64_t>& offsets = packed_->offsets;
@@ -20,6 +21,7 @@ class Strings {
     packed_->raw = {text.data(), text.size(), offsets.data(), offsets.data() + 1, strings.size()};
   }
 
+  // The strings as the C interface takes them. They are valid while this object or a copy lives.
   const rowfeed_strings* get() const { return &packed_->raw; }
 
  private:

@@ -12,9 +12,13 @@
 
 namespace rowfeed {
 
+// The bytes from which another process of this machine imports a table, without a copy of it.
 using IpcHandle = std::vector<uint8_t>;
+
+// The options of from_handle().
 using ImportOptions = detail::Options<rowfeed_import_options, rowfeed_import_options_init>;
 
+// The options of a lookup.
 struct GatherOptions : detail::Options<rowfeed_gather_options, rowfeed_gather_options_init> {
   // Converts the rows to that float type.
   GatherOptions& convert_to(rowfeed_dtype type) {
@@ -30,6 +34,7 @@ struct GatherOptions : detail::Options<rowfeed_gather_options, rowfeed_gather_op
   }
 };
 
+// The options of a store. It keeps the ids and the arrays that are assigned to its fields.
 struct StoreOptions : detail::Options<rowfeed_store_options, rowfeed_store_options_init> {
   detail::StringsOption string_ids{rowfeed_store_options::string_ids};
   detail::ArrayOption id2index{rowfeed_store_options::id2index};
@@ -37,6 +42,8 @@ struct StoreOptions : detail::Options<rowfeed_store_options, rowfeed_store_optio
   detail::ArrayOption hotness{rowfeed_store_options::hotness};
 };
 
+// The file descriptors to send with a handle, where /proc hides the exporter from the importer. See
+// rowfeed_ipc_get_descriptors.
 inline std::vector<int> ipc_descriptors(const IpcHandle& handle) {
   return detail::listed<int>(rowfeed_ipc_get_descriptors, handle.data(), handle.size());
 }
@@ -50,11 +57,19 @@ class Table : public Owner<T, Free> {
  public:
   using Owner<T, Free>::Owner;
 
+  // The number of rows, then the shape of one.
   Shape shape() const { return shape_of(layout()); }
+
+  // The number of rows.
   int64_t rows() const { return layout().shape[0]; }
+
+  // The bytes in one row, as a gather gives it.
   int64_t row_bytes() const { return layout().row_bytes; }
+
+  // The type of the elements.
   rowfeed_dtype dtype() const { return layout().dtype; }
 
+  // Copies the rows of `ids` into `out`. See rowfeed_tensor_gather and rowfeed_store_gather.
   void gather(const Array& ids, const Output& out, void* stream = nullptr) const {
     rowfeed::check(Lookup(this->get(), ids.get(), nullptr, out.get(), stream));
   }
@@ -71,7 +86,7 @@ class Table : public Owner<T, Free> {
     return out;
   }
 
-  // gather() with options.
+  // gather() with options. See rowfeed_tensor_lookup and rowfeed_store_lookup.
   void lookup(const Array& ids, const GatherOptions& options, const Output& out,
               void* stream = nullptr) const {
     rowfeed::check(Lookup(this->get(), ids.get(), &options, out.get(), stream));
@@ -113,6 +128,8 @@ inline int32_t read_from(void* stream, void* data, size_t size) try {
 
 }  // namespace detail
 
+// An immutable table whose rows are looked up by number. They may be in memory, in files or on
+// GPUs.
 class Tensor : public detail::Table<rowfeed_tensor, rowfeed_tensor_free, rowfeed_tensor_get_layout,
                                     rowfeed_tensor_lookup> {
  public:
@@ -129,6 +146,8 @@ class Tensor : public detail::Table<rowfeed_tensor, rowfeed_tensor_free, rowfeed
     return Tensor(make(rowfeed_tensor_borrow, rows.get(), drop, new Held(rows, std::move(owner))));
   }
 
+  // Maps a table file or a folder of shards. `name` chooses among the tensors of a file that has
+  // several. See rowfeed_tensor_open.
   static Tensor open(const std::string& path, const char* name = nullptr) {
     return Tensor(make(rowfeed_tensor_open, detail::text(path), name));
   }
@@ -146,15 +165,18 @@ class Tensor : public detail::Table<rowfeed_tensor, rowfeed_tensor_free, rowfeed
     return open_extents(path, dtype, row_shape, {{offset, -1, 0}});
   }
 
+  // The rows of all the shards, in order, without a copy. See rowfeed_tensor_concat.
   static Tensor concat(const std::vector<const Tensor*>& shards) {
     const auto handles = detail::handles<rowfeed_tensor>(shards);
     return Tensor(make(rowfeed_tensor_concat, handles.data(), handles.size()));
   }
 
+  // Maps the tensor that another process has exported. See rowfeed_tensor_import.
   static Tensor from_handle(const IpcHandle& handle, const ImportOptions& options = {}) {
     return Tensor(make(rowfeed_tensor_import, handle.data(), handle.size(), &options));
   }
 
+  // A handle for from_handle(), in any process of this user. See rowfeed_tensor_export.
   IpcHandle export_handle() const { return detail::listed<uint8_t>(rowfeed_tensor_export, get()); }
 
   // Writes the rows, or their files' paths, for any later process to deserialize.
@@ -162,6 +184,7 @@ class Tensor : public detail::Table<rowfeed_tensor, rowfeed_tensor_free, rowfeed
     rowfeed::check(rowfeed_tensor_serialize(get(), detail::write_to, &out));
   }
 
+  // Reads what serialize() wrote. See rowfeed_tensor_deserialize.
   static Tensor deserialize(std::istream& in) {
     return Tensor(make(rowfeed_tensor_deserialize, detail::read_from, &in));
   }
@@ -171,7 +194,8 @@ class Tensor : public detail::Table<rowfeed_tensor, rowfeed_tensor_free, rowfeed
     rowfeed::check(rowfeed_tensor_prefetch(get(), ids.get(), stream));
   }
 
-  // The same, with a fetch whose read() is that gather.
+  // Starts a gather in the background. The fetch's read() gives the rows. See
+  // rowfeed_tensor_gather_async.
   Fetch gather_async(const Array& ids, const GatherOptions& options = {},
                      void* stream = nullptr) const {
     return Fetch(detail::create<rowfeed_fetch>(rowfeed_tensor_gather_async, get(), ids.get(),
@@ -183,12 +207,15 @@ class Tensor : public detail::Table<rowfeed_tensor, rowfeed_tensor_free, rowfeed
     return Tensor(make(rowfeed_tensor_select, get(), rows.get()));
   }
 
+  // Waits for a GPU's stream, and throws if a gather on it had a bad id. See rowfeed_tensor_check.
   void check(int32_t device, void* stream = nullptr) const {
     rowfeed::check(rowfeed_tensor_check(get(), device, stream));
   }
 
+  // Does now the setup that the first gather on that GPU would do. See rowfeed_tensor_prepare.
   void prepare(int32_t device) const { rowfeed::check(rowfeed_tensor_prepare(get(), device)); }
 
+  // The rows from `start` up to `stop`, without a copy. See rowfeed_tensor_slice.
   Tensor slice(int64_t start, int64_t stop) const {
     return Tensor(make(rowfeed_tensor_slice, get(), start, stop));
   }
@@ -200,6 +227,7 @@ class Tensor : public detail::Table<rowfeed_tensor, rowfeed_tensor_free, rowfeed
     return first;
   }
 
+  // A copy in the memory of that GPU. See rowfeed_tensor_to_device.
   Tensor to_device(int32_t device) const {
     return Tensor(make(rowfeed_tensor_to_device, get(), device));
   }
@@ -211,15 +239,17 @@ class Tensor : public detail::Table<rowfeed_tensor, rowfeed_tensor_free, rowfeed
   }
 };
 
-// Any number of threads may fill it at once.
+// Fills a tensor in shared memory, block by block. Any number of threads may fill it at once.
 class TensorBuilder : public detail::Owner<rowfeed_tensor_builder, rowfeed_tensor_builder_free> {
  public:
   using Owner::Owner;
 
+  // Makes room for a table of that shape and dtype. See rowfeed_tensor_builder_new.
   TensorBuilder(const Shape& shape, rowfeed_dtype dtype)
       : Owner(detail::create<rowfeed_tensor_builder>(rowfeed_tensor_builder_new, shape.data(),
                                                      static_cast<int32_t>(shape.size()), dtype)) {}
 
+  // Copies `rows` into the table, from `first_row` on. See rowfeed_tensor_builder_write.
   void write(int64_t first_row, const Array& rows) {
     check(rowfeed_tensor_builder_write(get(), first_row, rows.get()));
   }
@@ -233,19 +263,23 @@ class TensorBuilder : public detail::Owner<rowfeed_tensor_builder, rowfeed_tenso
     check(rowfeed_tensor_builder_commit(get(), start, stop));
   }
 
+  // The tensor, once every row has been written. See rowfeed_tensor_builder_finish.
   Tensor finish() {
     return Tensor(detail::create<rowfeed_tensor>(rowfeed_tensor_builder_finish, get()));
   }
 };
 
+// An immutable table whose rows are looked up by id. Unless it is given ids, those are row numbers.
 class Store : public detail::Table<rowfeed_store, rowfeed_store_free, rowfeed_store_get_layout,
                                    rowfeed_store_lookup> {
  public:
   using Table::Table;
 
+  // A store of the tensor's rows. See rowfeed_store_new.
   explicit Store(const Tensor& tensor, const StoreOptions& options = {})
       : Table(make(rowfeed_store_new, tensor.get(), &options)) {}
 
+  // Maps a table file or a folder of shards, with any ids that were saved. See rowfeed_store_open.
   static Store open(const std::string& path, const char* name = nullptr,
                     const StoreOptions& options = {}) {
     return Store(make(rowfeed_store_open, detail::text(path), name, &options));
@@ -257,10 +291,12 @@ class Store : public detail::Table<rowfeed_store, rowfeed_store_free, rowfeed_st
     return Store(make(rowfeed_store_concat, handles.data(), handles.size(), &options));
   }
 
+  // Maps the store that another process has exported. See rowfeed_store_import.
   static Store from_handle(const IpcHandle& handle, const ImportOptions& options = {}) {
     return Store(make(rowfeed_store_import, handle.data(), handle.size(), &options));
   }
 
+  // A handle for from_handle(), in any process of this user. See rowfeed_store_export.
   IpcHandle export_handle() const { return detail::listed<uint8_t>(rowfeed_store_export, get()); }
 
   // Writes the rows, or their files' paths, for any later process to deserialize.
@@ -268,6 +304,7 @@ class Store : public detail::Table<rowfeed_store, rowfeed_store_free, rowfeed_st
     rowfeed::check(rowfeed_store_serialize(get(), detail::write_to, &out));
   }
 
+  // Reads what serialize() wrote. See rowfeed_store_deserialize.
   static Store deserialize(std::istream& in) {
     return Store(make(rowfeed_store_deserialize, detail::read_from, &in));
   }
@@ -277,7 +314,8 @@ class Store : public detail::Table<rowfeed_store, rowfeed_store_free, rowfeed_st
     rowfeed::check(rowfeed_store_prefetch(get(), ids.get(), stream));
   }
 
-  // The same, with a fetch whose read() is that gather.
+  // Starts a gather in the background. The fetch's read() gives the rows. See
+  // rowfeed_store_gather_async.
   Fetch gather_async(const Array& ids, const GatherOptions& options = {},
                      void* stream = nullptr) const {
     return Fetch(detail::create<rowfeed_fetch>(rowfeed_store_gather_async, get(), ids.get(),
@@ -289,16 +327,20 @@ class Store : public detail::Table<rowfeed_store, rowfeed_store_free, rowfeed_st
     return Store(make(rowfeed_store_select, get(), rows.get()));
   }
 
+  // Waits for a GPU's stream, and throws if a gather on it had a bad id. See rowfeed_store_check.
   void check(int32_t device, void* stream = nullptr) const {
     rowfeed::check(rowfeed_store_check(get(), device, stream));
   }
 
+  // Does now the setup that the first gather on that GPU would do. See rowfeed_store_prepare.
   void prepare(int32_t device) const { rowfeed::check(rowfeed_store_prepare(get(), device)); }
 
+  // Writes the rows and their ids to a file, for open(). See rowfeed_store_save.
   void save(const std::string& path) const {
     rowfeed::check(rowfeed_store_save(get(), detail::text(path)));
   }
 
+  // The rows, looked up by number and not by id. See rowfeed_store_get_tensor.
   Tensor tensor() const {
     return Tensor(detail::create<rowfeed_tensor>(rowfeed_store_get_tensor, get()));
   }
@@ -335,7 +377,10 @@ class Store : public detail::Table<rowfeed_store, rowfeed_store_free, rowfeed_st
     return found;
   }
 
+  // Whether the store has a row for that id.
   bool contains(int64_t id) const { return find({id}).front() >= 0; }
+
+  // Whether the store has a row for that string id.
   bool contains_string(const std::string& id) const {
     return find_strings(std::vector<std::string>{id}).front() >= 0;
   }
@@ -345,17 +390,19 @@ class Store : public detail::Table<rowfeed_store, rowfeed_store_free, rowfeed_st
     return Tensor(detail::create<rowfeed_tensor>(rowfeed_store_get_rows_of_ids, get()));
   }
 
-  // A ROWFEED_STORAGE_ value.
+  // How the rows are compressed, as a ROWFEED_STORAGE_ value.
   int64_t storage() const {
     int64_t found = ROWFEED_STORAGE_PLAIN;
     rowfeed::check(rowfeed_store_get_storage(get(), &found));
     return found;
   }
 
+  // The options that are in force. See rowfeed_store_get_options.
   rowfeed_store_options options() const {
     return detail::filled<rowfeed_store_options>(rowfeed_store_get_options, get());
   }
 
+  // The bytes in each tier, and the lookups that each has served. See rowfeed_store_get_stats.
   rowfeed_store_stats stats() const {
     return detail::filled<rowfeed_store_stats>(rowfeed_store_get_stats, get());
   }

@@ -6,20 +6,24 @@
 
 namespace rowfeed {
 
-// The file appears on finish(). If the last copy of a writer goes before that, nothing is left.
+// Writes a table file block by block. The file appears on finish(). If the last copy of a writer
+// goes before that, nothing is left.
 class TableWriter : public detail::Owner<rowfeed_table_writer, rowfeed_table_writer_free> {
  public:
   using Owner::Owner;
 
+  // Starts a file for rows of that dtype and shape. See rowfeed_table_writer_new.
   TableWriter(const std::string& path, rowfeed_dtype dtype, const Shape& row_shape,
               int64_t storage = ROWFEED_STORAGE_PLAIN)
       : Owner(detail::create<rowfeed_table_writer>(
             rowfeed_table_writer_new, detail::text(path), dtype, row_shape.data(),
             static_cast<int32_t>(row_shape.size()), storage)) {}
 
+  // Adds rows to the end of the file. See rowfeed_table_writer_append.
   void append(const Array& rows) { check(rowfeed_table_writer_append(get(), rows.get())); }
   void append(const Tensor& rows) { check(rowfeed_table_writer_append_tensor(get(), rows.get())); }
 
+  // Completes the file, and puts it at its path. See rowfeed_table_writer_finish.
   void finish() { check(rowfeed_table_writer_finish(get(), nullptr)); }
 
   // The file gets the ids of that store, which has as many rows.

@@ -35,7 +35,9 @@ class Communicator:
     """
 
     rank: int
+    """This rank's number, from 0."""
     world_size: int
+    """The number of ranks."""
     _handle: CData
     _callbacks: object
     _agreeing = False

@@ -99,6 +99,7 @@ class DistFeature:
 
     @property
     def local_feature(self) -> Feature | dict[Any, Feature]:
+        """This rank's `Feature`, or a dict of those by node or edge type."""
         return self._features if self.data_cls == "hetero" else self._features[_ONLY_TABLE]
 
     def _name(self, input_type: Any) -> Any:

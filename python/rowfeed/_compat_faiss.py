@@ -45,6 +45,7 @@ class DatasetAssign:
         return self._assigner.count()
 
     def dim(self) -> int:
+        """The number of columns."""
         return self._rows.shape[1]
 
     def get_subset(self, indices: Array | None) -> Array | None:

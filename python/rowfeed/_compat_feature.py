@@ -15,13 +15,17 @@ from ._store import FeatureStore
 
 @dataclasses.dataclass
 class DeviceGroup:
-    """GPUs that can read each other, and hold one copy of a `Feature`'s GPU part between them."""
+    """GPUs that can read each other, and hold one copy of a `Feature`'s GPU part between them.
+
+    `device_list` has the GPUs, and `group_id` is the caller's number for the group.
+    """
 
     group_id: int
     device_list: Sequence[Any]
 
     @property
     def size(self) -> int:
+        """The number of GPUs."""
         return len(self.device_list)
 
 
@@ -104,15 +108,18 @@ class Feature:
 
     @property
     def shape(self) -> Any:
+        """The number of rows, then the shape of one, as a `torch.Size`."""
         import torch
 
         return torch.Size(self.store.shape)
 
     def size(self, dim: int | None = None) -> Any:
+        """The length of that axis, or without `dim` the whole shape."""
         return self.shape if dim is None else self.shape[dim]
 
     @property
     def dtype(self) -> Any:
+        """The type of the elements, as a PyTorch dtype."""
         import torch
 
         return getattr(torch, self.store.dtype.name)

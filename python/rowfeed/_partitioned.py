@@ -82,7 +82,9 @@ class PartitionedStore:
     """
 
     names: tuple[Name, ...]
+    """The names of the tables."""
     partition: int
+    """The partition that this rank holds."""
     address: str | None
     """Where the rank answers fetches."""
 

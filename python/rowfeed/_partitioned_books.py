@@ -85,6 +85,7 @@ class RangeBook(BookBase):
     """A book in which partition `p` owns the ids from `bounds[p]` up to `bounds[p + 1]`."""
 
     bounds: tuple[int, ...]
+    """The first id of each partition, and then the end of the last."""
 
     def __init__(self, bounds: Any) -> None:
         if not np.iterable(bounds):

@@ -306,10 +306,12 @@ class Sampler:
 
     @property
     def world_size(self) -> int:
+        """The number of ranks over which the samples are spread."""
         return self._find_world().size
 
     @property
     def rank(self) -> int:
+        """The rank whose samples this sampler gives."""
         return self._find_world().rank
 
     # The state

@@ -34,6 +34,7 @@ class SequenceSampler(Sampler):
 
     _kind = "sequence_sampler"
     drop_last = False
+    """Always false, since every batch is full. Trainers read it from a `batch_sampler`."""
 
     def __init__(
         self,

@@ -141,9 +141,10 @@ class TokenSampler(_StreamSampler):
 
     _kind = "token_sampler"
     _reported = "max_tokens max_batch_size"
-    # What Lightning and Accelerate read from a `batch_sampler` whose batches vary in size.
     batch_size = None  # type: ignore[assignment]
+    """None, which tells Lightning and Accelerate that the batches vary in size."""
     drop_last = False
+    """Always false. Lightning and Accelerate read it from a `batch_sampler`."""
 
     def __init__(
         self,

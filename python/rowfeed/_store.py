@@ -211,6 +211,7 @@ class FeatureStore(Table):
         return self.find(ids) >= 0
 
     def __contains__(self, one_id: object) -> bool:
+        """Whether the store has a row for that id."""
         return bool(self.contains([one_id]).item())
 
     def _as_tensor(self) -> CData:

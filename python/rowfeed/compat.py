@@ -78,10 +78,12 @@ class _OverDataset(_TorchSampler):
 
     @property
     def num_replicas(self: Any) -> int:
+        """The number of ranks."""
         return int(self.world_size)
 
     @property
     def group_sizes(self) -> Array:
+        """The number of samples in each group."""
         return np.bincount(self.flag)
 
 
@@ -107,14 +109,17 @@ class DistributedGroupSampler(GroupSampler, _OverDataset):
 
     @property
     def num_samples(self) -> int:
+        """This rank's samples in an epoch, padding included."""
         return self._length
 
     @property
     def total_size(self) -> int:
+        """The samples of all ranks in an epoch, padding included."""
         return self._length * self.world_size
 
     @property
     def epoch(self) -> int:
+        """The present epoch. Assigning to it is as `set_epoch`."""
         return super().epoch
 
     @epoch.setter
@@ -169,6 +174,7 @@ class InfiniteGroupEachSampleInBatchSampler(SequenceSampler, _OverDataset):
 
     @property
     def global_batch_size(self) -> int:
+        """The samples of all ranks in one step."""
         return self.batch_size * self.world_size
 
     def _as_batch_sampler(self) -> Batches:

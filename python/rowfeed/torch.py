@@ -91,9 +91,11 @@ class Gather(torch.nn.Module):  # type: ignore[misc]
         self.missing = None if missing is None else float(missing)
 
     def forward(self, ids: Any) -> Any:
+        """The rows of `ids`, with the shape of `ids` followed by that of a row."""
         return torch.ops.rowfeed.gather(self.key, ids, self.row_shape, self.dtype, self.missing)
 
     def extra_repr(self) -> str:
+        """Describes the table when the model is printed."""
         return repr(self.table)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
