@@ -91,13 +91,15 @@ check:
 # The longest come first. The last two build from the library's files, so they run alone.
 test:
 	$(MAKE) $(TOGETHER) test-rust test-python test-misuse test-gpu lint test-cpp test-nccl test-mpi \
-		test-proto
+		test-proto docs
 	$(MAKE) -j1 --assume-old=python test-install test-packaging
 
 # The tests in tests/ only inspect the library, so for them it is compiled without optimising.
 INSPECTING := --config profile.dev.package.rowfeed.opt-level=0
 test-rust:
 	cargo test --locked -p rowfeed --lib
+	cargo test --locked -p rowfeed --doc
+	cargo run --locked --example demo
 	cargo test --locked -p rowfeed --test '*' $(INSPECTING)
 	cargo test --locked -p cuda-sim
 
@@ -264,6 +266,23 @@ gpu-bundle: .venv/.dev
 
 rehearse-gpu-bundle: gpu-bundle simulator
 	$(BIN)/python $(BUNDLE)/run.py --rehearse target/simulated
+
+SITE := target/site
+.PHONY: docs docs-site docs-rust
+docs: docs-site docs-rust
+	cp -r target/doc $(SITE)/rust
+	@test -f $(SITE)/rust/rowfeed/index.html
+	@echo "Open $(SITE)/index.html"
+
+# It fails on a broken link or an undocumented public name. It starts afresh, since Sphinx would not
+# repeat a warning about a page that has not changed.
+docs-site: python
+	rm -rf $(SITE) $(SITE)-source && mkdir -p $(SITE)-source
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --conf-dir docs/site \
+		--doctree-dir $(SITE)-source/.doctrees $(SITE)-source $(SITE)
+
+docs-rust:
+	RUSTDOCFLAGS='-D warnings -D missing_docs' cargo doc --locked --no-deps -p rowfeed
 
 lint: lint-rust lint-python lint-cpp
 

@@ -1,6 +1,7 @@
 """The manual's snippets run. Each page's are one program for each language, in an empty folder.
 
-This is among the GPU tests because some snippets use one.
+This is among the GPU tests because some snippets use one. tests/python/test_guides.py runs the
+guides, and `make docs` checks the links.
 """
 
 import os
@@ -16,6 +17,7 @@ from native import INCLUDE, MPICXX, ROOT, build_and_run, run
 pytestmark = pytest.mark.simulated
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+WITH_SNIPPETS = [page for page in PAGES if page.parent.name not in ("guides", "reference")]
 
 # What a page takes the reader to have.
 PYTHON = """
@@ -106,7 +108,7 @@ def run_cpp(page, folder, env):
     build_and_run(folder / "page.cpp", folder, "-std=c++11", f"-I{INCLUDE}", env=env, **mpi)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.name)
 def test_the_snippets_run(page, tmp_path):
     one_rank = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     env = os.environ | one_rank | {"GLOO_SOCKET_IFNAME": "lo"}
@@ -123,16 +125,8 @@ def test_the_snippets_run(page, tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_link_and_make_target_exists(page):
+def test_every_make_target_exists(page):
     text = page.read_text()
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
     commands = "".join([*blocks(page, "sh"), *re.findall("`make [^`]*`", text)])
     assert set(re.findall(r"make ([a-z-]+)(?![\w/-])", commands)) <= set(targets)
-    for path, anchor in re.findall(
-        r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub("```.*?```", "", text, flags=re.S)
-    ):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall("^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
