@@ -14,7 +14,7 @@ from sphinx.application import Sphinx
 
 GENERAL = "general"
 CONSTANTS = "constants"
-SECTIONS = {"Types": ("type", "struct", "enum"), "Functions": ("function",), "Macros": ("macro",)}
+SECTIONS = {"Functions": ("function",), "Types": ("type", "struct", "enum"), "Macros": ("macro",)}
 
 
 def _declarations(header: Header) -> list[Declaration]:
@@ -57,6 +57,8 @@ def entry(domain: str, header: Header, declaration: Declaration) -> str:
     signatures = ("\n" + " " * len(directive)).join(declaration.signatures)
     body = comment_markup(declaration.comment, header, declaration.line)
     body += "".join(entry(domain, header, member) for member in declaration.members)
+    if declaration.kind == "member":
+        signatures += "\n   :no-contents-entry:"
     return f"{directive}{signatures}\n\n{indented(body)}"
 
 
@@ -107,10 +109,13 @@ def _write_main_header(app: Sphinx, header: Header) -> dict[str, str]:
         CONSTANTS: "Status codes, dtypes, devices and versions.",
     }
     for page, found in pages.items():
-        if page in handles:
-            summaries[page] = comment_markup(first_sentence(handles[page].comment), header)
-        title = f"rowfeed_{page}" if page in handles else page.capitalize()
-        _write_page(app, page, heading(title, "="), header, found)
+        if handle := handles.get(page):
+            summaries[page] = comment_markup(first_sentence(handle.comment), header)
+            opening = heading(handle.name, "=") + entry("c", header, handle)
+            found.remove(handle)
+        else:
+            opening = heading(page.capitalize(), "=") + summaries[page] + "\n\n"
+        _write_page(app, page, opening, header, found)
     return summaries
 
 

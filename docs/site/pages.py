@@ -22,7 +22,7 @@ MENU = {
     "Start": ["docs/install.md", "docs/concepts.md", "docs/choosing.md"],
     "Guides": ["docs/guides/*.md"],
     "Topics": ["docs/topics/*.md"],
-    "Reference": ["docs/reference/*.md"],
+    "Reference": ["docs/reference/c.md", "docs/reference/cpp.md", "docs/reference/*.md"],
     "More": ["docs/performance.md", "docs/troubleshooting.md", "docs/*.md", "CHANGELOG.md"],
     "Internals": ["docs/internals/*.md", "docs/**/*.md"],
 }
