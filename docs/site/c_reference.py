@@ -120,7 +120,7 @@ def _write_main_header(app: Sphinx, header: Header) -> dict[str, str]:
 
 
 def _write_reference(app: Sphinx) -> None:
-    summaries = {}
+    summaries: dict[str, str] = {}
     rules = ""
     for header in all_headers():
         declarations = _declarations(header)
