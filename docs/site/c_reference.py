@@ -72,8 +72,9 @@ def _page_of(declaration: Declaration, objects: list[str], functions: list[Decla
         return found[1]
     if declaration.kind == "macro":
         return CONSTANTS
-    # Options, such as rowfeed_split_options, go with the only object that takes them.
-    users = [one for one in functions if f"const {name} *" in one.signatures[0]]
+    # A struct, such as rowfeed_split_options, goes with the only object that takes or fills it.
+    others = [one for one in functions if not one.name.endswith("_init")]
+    users = [one for one in others if f"{name} *" in one.signatures[0]]
     pages = {_page_of(user, objects, []) for user in users}
     return pages.pop() if len(pages) == 1 else GENERAL
 
@@ -97,7 +98,11 @@ def _write_main_header(app: Sphinx, header: Header) -> dict[str, str]:
         for one in declarations
         if one.kind == "type" and f"{one.name}_free" in c_names()
     }
-    objects = list(handles)
+    # An object may also have no handle, but options and a verb: rowfeed_duplicates_find.
+    names = " ".join(one.name for one in functions)
+    with_options = re.findall(r"rowfeed_([a-z]+)_options_init", names)
+    with_verbs = re.findall(r"rowfeed_([a-z]+)_(?!options_init)", names)
+    objects = [*handles, *sorted(set(with_options) & set(with_verbs) - set(handles))]
     # The pages are in the order of their functions in the header.
     pages: dict[str, list[Declaration]] = {GENERAL: [], CONSTANTS: []}
     pages |= {_page_of(one, objects, functions): [] for one in functions}
@@ -114,6 +119,7 @@ def _write_main_header(app: Sphinx, header: Header) -> dict[str, str]:
             opening = heading(handle.name, "=") + entry("c", header, handle)
             found.remove(handle)
         else:
+            summaries.setdefault(page, comment_markup(f"The calls for {page}.", header))
             opening = heading(page.capitalize(), "=") + summaries[page] + "\n\n"
         _write_page(app, page, opening, header, found)
     return summaries
