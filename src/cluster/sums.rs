@@ -32,6 +32,15 @@ impl SumsFormat {
         // `FixedPoint::add` splits a term and its opposite into opposite counts.
         self.weight.add(weight.into(), total);
     }
+
+    /// Adds the `costs` of the rows from `first` on, each times its weight, to an objective.
+    pub(super) fn add_costs(&self, rows: &RankRows, first: usize, costs: &[f32], sum: &mut [i64]) {
+        if rows.weights.is_none() {
+            return distance::add_unweighted_costs(self.set, self.objective, costs, sum);
+        }
+        let term = |(i, &cost)| f64::from(rows.weight(i)) * f64::from(cost);
+        self.objective.add_costs((first..).zip(costs).map(term), sum);
+    }
 }
 
 /// One rank's sums.

@@ -3,10 +3,10 @@
 //! One sum is a chain of dependent additions, so four rows are scored together to hide the latency.
 
 use super::canonical::{Metric, cost};
-use crate::simd::copy::{CACHE_LINE, prefetch};
+use crate::simd::copy::{CACHE_LINE, PacedPrefetch, prefetch};
 use crate::simd::{LANES, Simd, kernel};
 
-const TOGETHER: usize = 4;
+pub(super) const TOGETHER: usize = 4;
 /// Of each row. The processor fetches the rest by itself.
 const PREFETCHED_BYTES: usize = 512;
 
@@ -32,21 +32,51 @@ pub(super) fn total<S: Simd>(simd: S, l2: bool, sum: S::Vector) -> f32 {
     if l2 { simd.sum(sum) } else { 0.0 - simd.sum(sum) }
 }
 
+/// # Safety
+/// `values` must have more than `number` whole lines.
+#[inline(always)]
+unsafe fn line(values: &[f32], number: usize) -> &[f32; LANES] {
+    // SAFETY: the caller's promise.
+    unsafe { values.as_chunks().0.get_unchecked(number) }
+}
+
+/// The cost of one query with each of `rows`.
 #[inline(always)]
 fn several<S: Simd>(simd: S, l2: bool, query: &[f32], rows: [&[f32]; TOGETHER]) -> [f32; TOGETHER] {
-    let (lines, tail) = query.as_chunks::<LANES>();
+    pairwise(simd, l2, [query; TOGETHER], rows, None)
+}
+
+/// The cost of each of `queries` with the row in the same place. All have one length.
+/// `ahead` takes a step for each whole line of a row.
+#[inline(always)]
+pub(super) fn pairwise<S: Simd>(
+    simd: S,
+    l2: bool,
+    queries: [&[f32]; TOGETHER],
+    rows: [&[f32]; TOGETHER],
+    ahead: Option<PacedPrefetch>,
+) -> [f32; TOGETHER] {
+    let dim = queries[0].len();
+    let lines = dim / LANES;
+    for i in 0..TOGETHER {
+        assert!(queries[i].len() >= dim && rows[i].len() >= dim);
+    }
     let mut sums = [simd.splat(0.0); TOGETHER];
-    let [a, b, c, d] = rows.map(|row| &row.as_chunks::<LANES>().0[..lines.len()]);
-    for (j, line) in lines.iter().enumerate() {
-        let x = simd.load(line);
-        for (sum, row) in sums.iter_mut().zip([a, b, c, d]) {
-            *sum = with_term(simd, l2, x, simd.load(&row[j]), *sum);
+    for j in 0..lines {
+        if let Some(ahead) = ahead {
+            ahead.step(j);
+        }
+        for i in 0..TOGETHER {
+            // SAFETY: each has `dim` values or more, which is `lines` whole lines.
+            let [x, y] = unsafe { [line(queries[i], j), line(rows[i], j)] };
+            sums[i] = with_term(simd, l2, simd.load(x), simd.load(y), sums[i]);
         }
     }
-    if !tail.is_empty() {
-        let x = simd.load_partial(tail);
-        for (sum, row) in sums.iter_mut().zip(rows) {
-            *sum = with_term(simd, l2, x, simd.load_partial(&row[lines.len() * LANES..]), *sum);
+    if lines * LANES < dim {
+        for i in 0..TOGETHER {
+            let x = simd.load_partial(&queries[i][lines * LANES..dim]);
+            let y = simd.load_partial(&rows[i][lines * LANES..dim]);
+            sums[i] = with_term(simd, l2, x, y, sums[i]);
         }
     }
     let mut costs = [0.0; TOGETHER];

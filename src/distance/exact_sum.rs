@@ -8,7 +8,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::simd::copy::{CACHE_LINE, prefetch};
-use crate::simd::kernel;
+use crate::simd::{LANES, kernel};
 
 /// The binary places that some `f32` values occupy.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -68,7 +68,12 @@ pub(crate) struct FixedPoint {
 impl FixedPoint {
     /// For sums of at most `terms` values from `bit_range`.
     pub(crate) fn new(bit_range: BitRange, terms: usize) -> Self {
-        Self::between(bit_range.low, bit_range.high(), terms)
+        let format = Self::between(bit_range.low, bit_range.high(), terms);
+        if format.limbs == 1 {
+            return format;
+        }
+        // With the top limb full, most values have no bits for any other.
+        Self { low: bit_range.high() - format.limbs as i32 * format.bits, ..format }
     }
 
     /// For sums of at most `terms` exact products of a value from `bit_range` and any `f32`.
@@ -178,14 +183,41 @@ fn move_units(term: &mut f64, rounder: f64, limb: &mut i64) {
     *term -= shifted - rounder;
 }
 
+/// Every value is a multiple of two to this power. It looks at their exponents alone.
+#[inline(always)]
+fn lowest_place(values: impl Iterator<Item = f32>) -> i32 {
+    // Zero wraps around, and so does not count.
+    let below = |value: f32| value.abs().to_bits().wrapping_sub(1);
+    (values.map(below).fold(u32::MAX, u32::min) >> 23) as i32 - 150
+}
+
 kernel! {
     /// Adds `weight * row`, rounded to `f32`, to `sums`: limb 0 of every column, then limb 1, and
     /// so on. The opposite weight undoes it exactly.
     pub(crate) fn add_row(_, format: FixedPoint, row: &[f32], weight: f32, sums: &mut [i64]) {
         const BLOCK: usize = 64;
-        // Many centroids' sums outgrow the cache, and the loop below hops about in them.
-        for sum in sums[..format.limbs * row.len()].iter().step_by(CACHE_LINE / size_of::<i64>()) {
+        let top = format.limbs - 1;
+        let (lower_sums, top_sums) = sums[..format.limbs * row.len()].split_at_mut(top * row.len());
+        // Many centroids' sums outgrow the cache.
+        for sum in top_sums.iter().step_by(CACHE_LINE / size_of::<i64>()) {
             prefetch(std::ptr::from_ref(sum).cast());
+        }
+        let top_rounder = format.rounder(top);
+        let top_place = format.low + top as i32 * format.bits;
+        if top == 0 || lowest_place(row.iter().map(|value| value * weight)) >= top_place {
+            for (value, sum) in row.iter().zip(top_sums) {
+                move_units(&mut f64::from(value * weight), top_rounder, sum);
+            }
+            return;
+        }
+        if top == 1 {
+            let low_rounder = format.rounder(0);
+            for ((value, top_sum), low_sum) in row.iter().zip(top_sums).zip(lower_sums) {
+                let mut term = f64::from(value * weight);
+                move_units(&mut term, top_rounder, top_sum);
+                move_units(&mut term, low_rounder, low_sum);
+            }
+            return;
         }
         let mut terms = [0.0; BLOCK];
         for (block, values) in row.chunks(BLOCK).enumerate() {
@@ -200,6 +232,26 @@ kernel! {
                 }
             }
         }
+    }
+}
+
+kernel! {
+    /// [`FixedPoint::add_costs`] for costs without weights. Costs of like magnitude, which are
+    /// the rule, add up exactly as `f64` in any order.
+    pub(crate) fn add_unweighted_costs(_, format: FixedPoint, costs: &[f32], sum: &mut [i64]) {
+        let largest = costs.iter().map(|cost| cost.abs().to_bits()).fold(0, u32::max);
+        let low = lowest_place(costs.iter().copied());
+        // Any sum of the costs is under two to this power.
+        let high = (largest >> 23) as i32 - 126 + costs.len().next_power_of_two().ilog2() as i32;
+        if high - low > f64::MANTISSA_DIGITS as i32 || high > f32::MAX_EXP {
+            return format.add_costs(costs.iter().map(|&cost| cost.into()), sum);
+        }
+        let (whole, tail) = costs.as_chunks::<LANES>();
+        let mut sums = [0.0; LANES];
+        for costs in whole {
+            sums.iter_mut().zip(costs).for_each(|(sum, &cost)| *sum += f64::from(cost));
+        }
+        format.add(sums.into_iter().chain(tail.iter().map(|&cost| cost.into())).sum(), sum);
     }
 }
 
@@ -260,6 +312,28 @@ mod tests {
             for set in InstructionSet::available() {
                 let expected = exact(values.iter().map(|&v| v.into()));
                 prop_assert_eq!(sum_of(set, &values, 1usize << headroom), expected);
+            }
+        }
+
+        #[test]
+        fn unweighted_costs_are_exact_at_any_spread_of_magnitudes(
+            significands in prop::collection::vec(-(1i32 << 24)..1 << 24, 0..70),
+            least in -149i32..70,
+            spread in 0i32..31,
+        ) {
+            let cost = |(i, &significand): (usize, &i32)| {
+                let exponent = least + if i % 5 == 0 { 0 } else { spread };
+                (f64::from(significand.abs()) * power_of_two(exponent)) as f32
+                    * if significand % 7 == 0 { -1.0 } else { 1.0 }
+            };
+            let costs = Vec::from_iter(significands.iter().enumerate().map(cost));
+            let format = FixedPoint::for_products(BitRange::ONE, 200);
+            for set in InstructionSet::available() {
+                let mut limbs = vec![0; format.limbs];
+                add_unweighted_costs(set, format, &costs, &mut limbs);
+                // Taking them out again leaves even an error that rounding would hide.
+                costs.iter().for_each(|&cost| format.add(-f64::from(cost), &mut limbs));
+                prop_assert_eq!(format.round(&limbs, 1), 0.0);
             }
         }
 

@@ -8,6 +8,7 @@
 //! |---|---|
 //! | `canonical` | The canonical cost of one pair |
 //! | `costs`, `scan` | The same for one query and many rows: `f32` rows, and rows of an index file |
+//! | `direct` | Nearest centroids among a few, by the canonical cost of every pair |
 //! | `tiles` | Nearest centroids by `f32` matrix tiles. Read this search first |
 //! | `shortlist` | Nearest centroids by the 8-bit shortlist, with bounds that carry over |
 //! | `low_dim` | Nearest centroids for at most 16 columns and 256 centroids |
@@ -19,6 +20,7 @@
 
 mod canonical;
 mod costs;
+mod direct;
 mod exact_sum;
 mod linear;
 mod low_dim;
@@ -33,7 +35,10 @@ mod tiles;
 
 pub(crate) use canonical::{Metric, cost_of};
 pub(crate) use costs::{costs_of_all, costs_of_some};
-pub(crate) use exact_sum::{BitRange, FixedPoint, add_row, bit_range, power_of_two, round_row};
+pub(crate) use direct::DirectSearch;
+pub(crate) use exact_sum::{
+    BitRange, FixedPoint, add_row, add_unweighted_costs, bit_range, power_of_two, round_row,
+};
 pub(crate) use linear::{Linear, add_by_label, sum_by_label};
 pub(crate) use low_dim::LowDimSearch;
 pub(crate) use norm::{length, normalise};
@@ -42,7 +47,8 @@ pub(crate) use pq_lookup::{PqTerm, add_pq_entries, fill_pq_table};
 pub(crate) use row_codes::{CodedCentroid, RowCodes};
 pub(crate) use scan::{StoredRows, costs_of_stored, decode_stored};
 pub(crate) use shortlist::{
-    CentroidGroups, Precision, RowBatch, ShortlistCounts, ShortlistScratch, ShortlistSearch, drifts,
+    CentroidGroups, CentroidHistory, Precision, RowBatch, ShortlistCounts, ShortlistScratch,
+    ShortlistSearch, drifts,
 };
 pub(crate) use tiles::{
     MAX_COLUMNS, TILE_ROWS, TileScratch, TileSearch, tile_margins, value_limit,

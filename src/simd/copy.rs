@@ -15,6 +15,45 @@ pub(crate) fn prefetch(address: *const u8) {
     let _ = address;
 }
 
+/// Starts loading up to `bytes` from the front of `memory`, and leaves the rest in it. A processor
+/// drops the requests that it has no room for, so one call asks for only a few lines.
+#[inline(always)]
+pub(crate) fn prefetch_front(memory: &mut &[u8], bytes: usize) {
+    const MOST: usize = 16 * CACHE_LINE;
+    let (now, later) = memory.split_at(memory.len().min(bytes).min(MOST));
+    now.iter().step_by(CACHE_LINE).for_each(|byte| prefetch(byte));
+    *memory = later;
+}
+
+/// Fetches memory from inside a loop, a little at each step, so that memory and arithmetic overlap.
+#[derive(Clone, Copy)]
+pub(crate) struct PacedPrefetch {
+    start: *const u8,
+    bytes_per_step: usize,
+}
+
+impl PacedPrefetch {
+    /// Takes what `steps` steps fetch from the front of `memory`. A step fetches at most a line.
+    #[inline(always)]
+    pub(crate) fn take(memory: &mut &[u8], steps: usize, bytes_per_step: usize) -> Self {
+        let (now, later) = memory.split_at(memory.len().min(steps * bytes_per_step));
+        *memory = later;
+        if now.is_empty() { Self::none() } else { Self { start: now.as_ptr(), bytes_per_step } }
+    }
+
+    /// One that fetches nothing new.
+    #[inline(always)]
+    pub(crate) fn none() -> Self {
+        // An address that is not mapped would cost a page walk each time.
+        Self { start: &0, bytes_per_step: 0 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn step(self, number: usize) {
+        prefetch(self.start.wrapping_add(number * self.bytes_per_step));
+    }
+}
+
 /// The processor foresees the rest of a very long row.
 #[inline(always)]
 pub(crate) fn prefetch_row(start: *const u8, bytes: usize) {
@@ -55,8 +94,8 @@ pub(crate) unsafe fn stream(from: &[u8], to: &mut [u8], later: *const u8) {
     prefetch(later.wrapping_add(from.len() - 1));
 }
 
-/// [`stream`] with ordinary stores. It also asks for the lines that follow `to`, which are next to be
-/// written. The rows are a whole number of units.
+/// [`stream`] with ordinary stores. It also asks for the lines that follow `to`, which are next to
+/// be written. The rows are a whole number of units.
 #[inline(always)]
 pub(crate) fn copy_prefetched(from: &[u8], to: &mut [u8], later: *const u8) {
     const OUTPUT_AHEAD: usize = 32 * CACHE_LINE;

@@ -52,6 +52,18 @@ pub(crate) trait Simd: Copy {
         self.at_most(vector, limit).trailing_zeros() % LANES as u32
     }
 
+    /// The bits that are set in both.
+    #[inline(always)]
+    fn and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        integers(self, [a, b], |[a, b]| a & b)
+    }
+
+    /// The bits that are set in either.
+    #[inline(always)]
+    fn or(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        integers(self, [a, b], |[a, b]| a | b)
+    }
+
     /// The low 16 bits of each lane of `low`, and above them those of `high`.
     #[inline(always)]
     fn pair_up(self, low: Self::Vector, high: Self::Vector) -> Self::Vector {
@@ -82,6 +94,18 @@ pub(crate) trait Simd: Copy {
     #[inline(always)]
     fn integer_sum(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
         integers(self, [a, b], |[a, b]| bytemuck::cast(a.wrapping_add(b) as f32))
+    }
+
+    /// Lanes 0, 1, 4, 5 and so on each get the sum of those lanes, and the others that of the
+    /// others.
+    #[inline(always)]
+    fn sum_alternate_pairs(self, vector: Self::Vector) -> Self::Vector {
+        let values = self.store(vector);
+        let mut sums = [0.0; 2];
+        for (i, value) in values.into_iter().enumerate() {
+            sums[i / 2 % 2] += value;
+        }
+        self.load(&lanes(|i| sums[i / 2 % 2]))
     }
 
     /// The least lane of each vector.

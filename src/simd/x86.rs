@@ -65,6 +65,11 @@ impl Simd for Avx512 {
         bytemuck::cast(vector)
     }
 
+    #[inline(always)]
+    fn sum_alternate_pairs(self, vector: __m512) -> __m512 {
+        cast(Avx2 { vnni: false }.sum_alternate_pairs(cast(vector)))
+    }
+
     intrinsics! {
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
         fn load_i8(values: [i8; LANES]) -> __m512 {
@@ -118,6 +123,8 @@ impl Simd for Avx512 {
                 _mm512_castps512_ps256(_mm512_shuffle_f32x4::<0x0d>(all, all)),
             ))
         }
+        fn and(a: __m512, b: __m512) -> __m512 { _mm512_and_ps(a, b) }
+        fn or(a: __m512, b: __m512) -> __m512 { _mm512_or_ps(a, b) }
         fn pair_up(low: __m512, high: __m512) -> __m512 {
             cast(_mm512_mask_blend_epi16(0xaaaa_aaaa, cast(low), _mm512_slli_epi32::<16>(cast(high))))
         }
@@ -249,6 +256,11 @@ impl Simd for Avx2 {
             let two = _mm_min_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_min_ss(two, _mm_movehdup_ps(two)))
         }
+        fn sum_alternate_pairs(vector: Pair) -> Pair {
+            let eight = _mm256_add_ps(vector[0], vector[1]);
+            let four = _mm256_add_ps(eight, _mm256_permute2f128_ps::<1>(eight, eight));
+            [_mm256_add_ps(four, _mm256_permute_ps::<0xb1>(four)); 2]
+        }
         fn least_of_each(vectors: [Pair; 8]) -> [f32; 8] {
             let mut twos = [vectors[0][0]; 4];
             for (i, two) in twos.iter_mut().enumerate() {
@@ -266,6 +278,8 @@ impl Simd for Avx2 {
                 _mm256_permute2f128_ps::<0x31>(low, high),
             ))
         }
+        fn and(a: Pair, b: Pair) -> Pair { [_mm256_and_ps(a[0], b[0]), _mm256_and_ps(a[1], b[1])] }
+        fn or(a: Pair, b: Pair) -> Pair { [_mm256_or_ps(a[0], b[0]), _mm256_or_ps(a[1], b[1])] }
         fn pair_up(low: Pair, high: Pair) -> Pair {
             let [[a, b], [c, d]]: [Integers; 2] = cast([low, high]);
             let c = _mm256_slli_epi32::<16>(c);

@@ -141,8 +141,7 @@ impl Engine for CpuEngine<'_> {
                             .prefetchable(at + len..first + labels.len().min(range.end + block)),
                     };
                     let (new, found) = search.label(batch, &mut worker.scratch);
-                    let cost = |(i, &found)| f64::from(rows.weight(i)) * f64::from(found);
-                    format.objective.add_costs((at..).zip(found).map(cost), &mut worker.objective);
+                    format.add_costs(rows, at, found, &mut worker.objective);
                     for (i, row) in values.chunks_exact(dim).enumerate() {
                         let old = std::mem::replace(&mut labels[range.start + i], new[i]);
                         // Sums are exact, so moving a row gives the bits of adding all up afresh.

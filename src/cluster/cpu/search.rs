@@ -1,12 +1,12 @@
-//! One pass's search for the search centroids, by whichever method was chosen.
+//! One pass's search for the nearest centroids, by whichever method was chosen.
 //!
 //! The 8-bit shortlist also counts what it saves and what it wastes, so that the engine can give it
 //! up in mid-pass.
 
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 
+use crate::distance::{DirectSearch, TILE_ROWS, TileScratch, TileSearch};
 use crate::distance::{LowDimSearch, RowBatch, ShortlistCounts, ShortlistScratch, ShortlistSearch};
-use crate::distance::{TILE_ROWS, TileScratch, TileSearch};
 use crate::error::Result;
 use crate::host::memory;
 
@@ -16,6 +16,12 @@ pub(super) fn block_and_task(dim: usize, k: usize) -> (usize, usize) {
     let step = 4 * TILE_ROWS;
     // Longer blocks fill the 8-bit shortlist's tiles better, and it holds wide rows as bytes.
     let block = ((3 << 15) / dim / step).clamp(1, if dim <= 64 { 10 } else { 6 }) * step;
+    // With few centroids the time goes on reading rows, and this block and the next must both fit.
+    let block = if k <= ShortlistSearch::MAX_FEW {
+        block.min(((3 << 13) / dim / step).max(1) * step)
+    } else {
+        block
+    };
     // With millions of centroids, a longer block would keep an interrupt waiting.
     let block = block.min(((1 << 33) / (k * dim) / step).max(1) * step);
     let work = block * (dim + 16) * (k + 32);
@@ -25,6 +31,7 @@ pub(super) fn block_and_task(dim: usize, k: usize) -> (usize, usize) {
 }
 
 pub(super) enum CentroidSearch<'a> {
+    Direct(DirectSearch<'a>),
     Tiles(TileSearch<'a>),
     LowDim(Box<LowDimSearch>),
     /// With a payoff if its codes are bytes.
@@ -49,7 +56,7 @@ impl Int8Payoff {
     }
 
     fn record(&self, ShortlistCounts { panels, false_positives }: ShortlistCounts) {
-        let gain = panels as i64 * self.dim / 3 - false_positives as i64 * (self.dim / 8 + 30);
+        let gain = panels as i64 * self.dim / 2 - false_positives as i64 * (self.dim / 8 + 30);
         if self.balance.fetch_add(gain, Relaxed) + gain < 0 {
             self.is_loss.store(true, Relaxed);
         }
@@ -65,8 +72,8 @@ pub(super) struct SearchScratch {
 
 enum MethodScratch {
     Tiles(TileScratch),
-    LowDim,
-    Shortlist(ShortlistScratch),
+    None,
+    Shortlist(Box<ShortlistScratch>),
 }
 
 impl CentroidSearch<'_> {
@@ -74,9 +81,9 @@ impl CentroidSearch<'_> {
     pub(super) fn scratch(&self, len: usize) -> Result<SearchScratch> {
         let method = match self {
             Self::Tiles(search) => MethodScratch::Tiles(TileScratch::new(len, search.dim())?),
-            Self::LowDim(_) => MethodScratch::LowDim,
+            Self::Direct(_) | Self::LowDim(_) => MethodScratch::None,
             Self::Shortlist(search, _) => {
-                MethodScratch::Shortlist(ShortlistScratch::new(search, len)?)
+                MethodScratch::Shortlist(ShortlistScratch::new(search, len)?.into())
             }
         };
         let labels = memory::zeroed(len, "labels")?;
@@ -98,6 +105,7 @@ impl CentroidSearch<'_> {
         let labels = &mut scratch.labels[..len];
         let distances = &mut scratch.distances[..len];
         match (self, &mut scratch.method) {
+            (Self::Direct(search), _) => search.find(batch.rows, batch.next, labels, distances),
             (Self::Tiles(search), MethodScratch::Tiles(scratch)) => {
                 search.find(batch.rows, scratch, labels, distances);
             }
@@ -120,6 +128,7 @@ impl CentroidSearch<'_> {
 
     fn dim(&self) -> usize {
         match self {
+            Self::Direct(search) => search.dim,
             Self::Tiles(search) => search.dim(),
             Self::LowDim(search) => search.dim(),
             Self::Shortlist(search, _) => search.dim(),

@@ -5,12 +5,19 @@ use memmap2::{Advice, MmapMut};
 
 use super::search::{CentroidSearch, Int8Payoff};
 use crate::cluster::rows::RankRows;
-use crate::distance::{self, CentroidGroups, LowDimSearch, Metric, Precision};
-use crate::distance::{ShortlistSearch, TileSearch};
+use crate::distance::{self, CentroidGroups, CentroidHistory, LowDimSearch, Metric, Precision};
+use crate::distance::{DirectSearch, ShortlistSearch, TileSearch};
 use crate::error::{Error, Kind, Result};
 use crate::host::log::fallback;
 use crate::host::{limits, memory};
 use crate::simd::{InstructionSet, LANES, Line};
+
+/// Up to here all canonical costs together take about as long as reading the row.
+const MAX_DIRECT_CENTROIDS: usize = 8;
+/// From here on even a few centroids cost more than coding a row, or than keeping its bounds.
+const MIN_WIDE_COLUMNS: usize = 48;
+/// The centroids that are watched for a restart.
+const WATCHED_CENTROIDS: usize = 32;
 
 /// The methods that are worth their set-up.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,20 +35,32 @@ impl SearchMethods {
         k: usize,
         dim: usize,
     ) -> Self {
-        let shortlisted = dim <= ShortlistSearch::MAX_COLUMNS && rows >= 64;
-        // Coding a row costs as much as some dozens of centroids, and short rows gain little.
+        let shortlisted =
+            dim <= ShortlistSearch::MAX_COLUMNS && rows >= 64 && k > MAX_DIRECT_CENTROIDS;
+        let wide = dim >= MIN_WIDE_COLUMNS && has_quick_costs(set);
+        // Coding a short row costs as much as some dozens of centroids, and gains little.
         let least_k = if set.has_vnni() { 24 + 7000 / dim } else { 48 + 10_000 / dim };
-        let bytes = shortlisted && Precision::Int8.suits(set) && dim >= 12 && k >= least_k;
+        let bytes =
+            shortlisted && Precision::Int8.suits(set) && dim >= 12 && (wide || k >= least_k);
         // Grouping the centroids costs as much as labelling some hundreds of rows.
-        let bounded = shortlisted && rows >= 2048 && k >= 128;
+        let bounded = shortlisted && rows >= 2048 && (wide || k >= 128);
         Self { bytes, bounds: if bounded { CentroidGroups::MAX_COUNT } else { 0 } }
     }
+}
+
+/// Whether a canonical cost is about as cheap as a score. Portable code may have to emulate its
+/// FMA.
+fn has_quick_costs(set: InstructionSet) -> bool {
+    !matches!(set, InstructionSet::Portable)
 }
 
 /// For each row, a bound for each group of centroids.
 struct RowBounds {
     groups: CentroidGroups,
+    /// Whether there is a bound for each centroid instead. The groups are then just its panels.
+    for_each_centroid: bool,
     lines: MmapMut,
+    history: CentroidHistory,
 }
 
 /// What the passes over one set of rows have in common.
@@ -53,13 +72,11 @@ pub(in crate::cluster) struct SearchStrategy {
     spare: usize,
     /// Chosen in the first pass, when the number of centroids is known.
     pub(in crate::cluster) methods: Option<SearchMethods>,
-    /// The latest pass's centroids; none before the first.
+    /// The first few of the latest pass's centroids; none before the first pass.
     previous: Vec<f32>,
     bounds: Option<RowBounds>,
     /// The grouping of a pass without bounds.
     in_order: Option<CentroidGroups>,
-    /// How far each centroid has moved since the bounds were written. Empty if they never were.
-    drifts: Vec<f32>,
 }
 
 impl SearchStrategy {
@@ -75,7 +92,6 @@ impl SearchStrategy {
             previous: Vec::new(),
             bounds: None,
             in_order: None,
-            drifts: Vec::new(),
         }
     }
 
@@ -92,17 +108,17 @@ impl SearchStrategy {
         let usual = SearchMethods::choose(set, rows, k, dim);
         let bytes = usual.bytes && !self.is_low_dim(k);
         let methods = *self.methods.get_or_insert(SearchMethods { bytes, ..usual });
+        let watched = &centroids[..k.min(WATCHED_CENTROIDS) * dim];
         if self.is_new() {
-            self.previous = memory::zeroed(centroids.len(), "the centroids")?;
-        } else if self.has_jumped(centroids) {
+            self.previous = memory::zeroed(watched.len(), "the centroids")?;
+        } else if self.has_jumped(watched) {
             self.bounds = None;
-            self.drifts = Vec::new();
-        } else if self.bounds.is_some() {
-            self.drifts = distance::drifts(set, metric, &self.previous, centroids, dim)?;
+        } else if let Some(bounds) = &mut self.bounds {
+            bounds.history.advance(set, metric, centroids, dim)?;
         } else {
             self.bounds = self.new_bounds(centroids, methods.bounds)?;
         }
-        self.previous.copy_from_slice(centroids);
+        self.previous.copy_from_slice(watched);
         Ok(())
     }
 
@@ -113,7 +129,7 @@ impl SearchStrategy {
 
     /// Whether a few centroids are nearly as far from where they were as from one another.
     fn has_jumped(&self, centroids: &[f32]) -> bool {
-        let now = || centroids.chunks(self.dim).take(32);
+        let now = || centroids.chunks(self.dim);
         let apart = |(a, b)| f64::from(distance::cost_of(self.set, Metric::L2, a, b));
         let moved: f64 = now().zip(self.previous.chunks(self.dim)).map(apart).sum();
         self.bounds.is_some() && moved > 0.7 * now().zip(now().skip(1)).map(apart).sum::<f64>()
@@ -129,7 +145,7 @@ impl SearchStrategy {
             bytes(width) <= spare
                 && limits::ensure_memory(bytes(width).saturating_mul(2), "bounds").is_ok()
         };
-        let wanted = most.div_ceil(LANES);
+        let wanted = most.min(k).div_ceil(LANES);
         let width = (1..=wanted).rev().find(fits).unwrap_or(0);
         if width < wanted {
             fallback!(
@@ -142,14 +158,25 @@ impl SearchStrategy {
         if width == 0 {
             return Ok(None);
         }
-        let groups =
-            CentroidGroups::by_proximity(self.set, centroids, self.dim, most.min(width * LANES));
+        let most = most.min(width * LANES);
+        let for_each_centroid = k <= most && !self.is_low_dim(k);
+        // A budget has counted one copy of the centroids. More take no more than the bounds do.
+        let room = (spare - bytes(width)).min(bytes(width));
+        let epoch_bytes = size_of_val(centroids) + 2 * k * size_of::<f32>();
+        let more = if self.is_low_dim(k) { 0 } else { room / epoch_bytes };
+        let epochs = (1 + more).min(CentroidHistory::MAX_EPOCHS);
+        let groups = match for_each_centroid {
+            true => CentroidGroups::in_order(k, most),
+            false => CentroidGroups::by_proximity(self.set, centroids, self.dim, most),
+        };
         let bounds = groups.and_then(|groups| {
-            let lines = MmapMut::map_anon(bytes(groups.count().div_ceil(LANES)))
+            let count = if for_each_centroid { k } else { groups.count() };
+            let lines = MmapMut::map_anon(bytes(count.div_ceil(LANES)))
                 .map_err(|cause| Error::io("cannot map them", cause))?;
             // Without huge pages the first pass over them is slower, and no more.
             lines.advise(Advice::HugePage).ok();
-            Ok(RowBounds { groups, lines })
+            let history = CentroidHistory::new(centroids, epochs)?;
+            Ok(RowBounds { groups, for_each_centroid, lines, history })
         });
         match bounds {
             Err(error) if error.kind != Kind::Cancelled => {
@@ -171,8 +198,16 @@ impl SearchStrategy {
         let k = centroids.len() / dim;
         let bytes = self.methods.is_some_and(|methods| methods.bytes);
         let low_dim = self.is_low_dim(k);
+        let among_few = match &self.bounds {
+            Some(bounds) => bounds.for_each_centroid,
+            None => k <= ShortlistSearch::MAX_FEW,
+        };
+        let mut history = None;
         let (groups, lines): (&CentroidGroups, &mut [Line]) = match &mut self.bounds {
-            Some(RowBounds { groups, lines }) => (groups, bytemuck::cast_slice_mut(lines)),
+            Some(bounds) => {
+                history = Some(&bounds.history);
+                (&bounds.groups, bytemuck::cast_slice_mut(&mut bounds.lines))
+            }
             None if bytes => (
                 self.in_order.insert(CentroidGroups::in_order(k, CentroidGroups::MAX_COUNT)?),
                 &mut [],
@@ -183,6 +218,10 @@ impl SearchStrategy {
                     &mut [],
                 ));
             }
+            None if k <= MAX_DIRECT_CENTROIDS && has_quick_costs(set) => {
+                let search = DirectSearch { set, metric, centroids, dim };
+                return Ok((CentroidSearch::Direct(search), &mut []));
+            }
             None => {
                 return Ok((
                     CentroidSearch::Tiles(TileSearch::new(set, metric, centroids, dim)?),
@@ -191,11 +230,13 @@ impl SearchStrategy {
             }
         };
         if low_dim && !bytes && groups.are_panels() {
-            let search = LowDimSearch::grouped(set, centroids, groups, &self.drifts)?;
+            let drifts = history.map_or(&[][..], CentroidHistory::drifts);
+            let search = LowDimSearch::grouped(set, centroids, groups, drifts)?;
             return Ok((CentroidSearch::LowDim(search.into()), lines));
         }
         let precision = if bytes { Precision::Int8 } else { Precision::Float32 };
-        let search = ShortlistSearch::new(set, metric, precision, centroids, groups, &self.drifts)?;
+        let search =
+            ShortlistSearch::new(set, metric, precision, centroids, groups, history, among_few)?;
         let payoff = if bytes { Some(Int8Payoff::new(rows, k, dim)) } else { None };
         Ok((CentroidSearch::Shortlist(Box::new(search), payoff), lines))
     }

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::common::{nearest, noise};
-use crate::distance::{LowDimSearch, Metric, TileScratch, TileSearch, value_limit};
+use crate::distance::{DirectSearch, LowDimSearch, Metric, TileScratch, TileSearch, value_limit};
 use crate::simd::InstructionSet;
 
 #[derive(Clone, Copy, Debug)]
@@ -95,6 +95,12 @@ fn check(metric: Metric, centroids: &[f32], rows: &[f32], dim: usize) {
         assert!(distances.iter().all(|distance| distance.is_finite()));
         let found: Vec<_> = labels.into_iter().zip(distances.iter().map(|d| d.to_bits())).collect();
         assert_eq!(found, expected, "{set:?}");
+        let mut labels = vec![0; n];
+        let mut distances = vec![0.0; n];
+        let search = DirectSearch { set, metric, centroids, dim };
+        search.find(rows, bytemuck::cast_slice(rows), &mut labels, &mut distances);
+        let found = labels.into_iter().zip(distances.iter().map(|d| d.to_bits()));
+        assert_eq!(Vec::from_iter(found), expected, "every pair, {set:?}");
         if metric == Metric::L2 && LowDimSearch::suits(centroids.len() / dim, dim) {
             let mut labels = vec![0; n];
             let mut distances = vec![0.0; n];

@@ -66,7 +66,8 @@ proptest! {
         case in prop::sample::select(&ALL),
         metric in prop::sample::select(&METRICS),
         (dim, k) in prop_oneof![
-            12 => (1usize..40, 1usize..150),
+            8 => (1usize..40, 1usize..150),
+            4 => (1usize..40, 1usize..65),
             3 => (40usize..200, 1usize..70),
             1 => (1023usize..1026, 1usize..40),
             1 => (1usize..9, 1000usize..1100),
@@ -154,6 +155,31 @@ fn rows_with_few_columns_keep_their_labels_over_whole_batches_of_bounds() {
     }
 }
 
+/// Enough rows for a history of 1 to 8 epochs, and enough passes to fill it and start it again.
+#[test]
+fn bounds_of_any_age_hold_while_centroids_wander_and_come_back() {
+    let shapes = [(100, 17, 200), (40, 18, 90), (70, 3, 50), (9, 130, 30), (64, 20, 30)];
+    let cases = ALL.into_iter().zip(shapes.into_iter().cycle()).zip(0..);
+    for ((case, (k, dim, n)), seed) in cases {
+        let values = data(case, seed, k, n, dim);
+        let (first, rows) = values.split_at(k * dim);
+        let pass = |number: u64| {
+            // Some go steadily towards a row. All make detours, so that drifts rise and fall.
+            let shares = noise(seed + number / 3 + number % 2, k);
+            let goals = rows.iter().cycle();
+            let step = |(at, (&c, &x)): (usize, (&f32, &f32))| {
+                let label = at / dim;
+                let progress = number as f32 / 16.0 * (label % 3) as f32 / 2.0;
+                let share = (progress + 0.3 * shares[label].powi(8)).min(1.0);
+                (c * (1.0 - share) + x * share).clamp(c.min(x), c.max(x))
+            };
+            first.iter().zip(goals).enumerate().map(step).collect()
+        };
+        let passes = Vec::from_iter((0..18).map(pass));
+        check(METRICS[seed as usize % 2], rows, dim, 64, &passes);
+    }
+}
+
 #[test]
 fn bounds_shrink_to_the_spare_bytes_and_change_no_sum() {
     let n = 2100;
@@ -219,6 +245,36 @@ fn the_largest_sums_of_bytes_do_not_overflow() {
     }
 }
 
+/// A row that is parallel to a centroid makes Cauchy and Schwarz an equality, at the limit of a
+/// sum.
+#[test]
+fn sums_of_16_bits_do_not_overflow_wherever_the_length_of_a_row_lies() {
+    // Columns in use: all, those of either sum, two that share an instruction, one segment's.
+    let patterns: [fn(usize) -> bool; 6] = [
+        |_| true,
+        |j| j % 4 < 2,
+        |j| j % 4 >= 2,
+        |j| j < 2,
+        |j| j % 32 < 2,
+        |j| (128..256).contains(&j),
+    ];
+    for (in_use, dim) in patterns.into_iter().flat_map(|one| [(one, 128), (one, 300)]) {
+        for scale in [1.0, 1e-21, 3e-23] {
+            // All round up, or all round down, for one of these.
+            let row = |tilt: f32, sign: f32| {
+                let value = move |j: usize| sign * scale * (1.0 + tilt * f32::from(j < 2));
+                (0..dim).map(move |j| if in_use(j) { value(j) } else { 0.0 })
+            };
+            let tilts = (0..12).map(|i| i as f32 * 0.23);
+            let both = tilts.flat_map(|tilt| row(tilt, 1.0).chain(row(tilt, -1.0)));
+            let values = Vec::from_iter(both.chain(row(0.0, 0.0)));
+            for metric in METRICS {
+                check(metric, &values, dim, 64, std::slice::from_ref(&values));
+            }
+        }
+    }
+}
+
 #[test]
 fn methods_that_cannot_pay_are_skipped() {
     let set = InstructionSet::chosen().unwrap();
@@ -226,6 +282,8 @@ fn methods_that_cannot_pay_are_skipped() {
     let all = SearchMethods { bytes: Precision::Int8.suits(set), bounds: 64 };
     assert_eq!(SearchMethods::choose(set, 100_000, 1024, 128), all);
     assert_eq!(SearchMethods::choose(set, 100_000, 1024, 2), SearchMethods { bytes: false, ..all });
+    assert_eq!(SearchMethods::choose(set, 100_000, 32, 768), if all.bytes { all } else { plain });
+    assert_eq!(SearchMethods::choose(set, 100_000, 32, 20), plain);
     assert_eq!(SearchMethods::choose(set, 100_000, 8, 128), plain);
     assert_eq!(SearchMethods::choose(set, 1, 1024, 128), plain);
     assert_eq!(SearchMethods::choose(set, 100_000, 1024, (1 << 16) + 1), plain);

@@ -6,7 +6,9 @@
 //! level of the row's own cost holds no centroid that wins or ties.
 //!
 //! A score plus its offset is at most the cost, and rounding that sum cannot carry it past a float.
-//! So writing a bound needs no margin. Carrying it over does, with `u`, `e` and `tiny` of `codes`.
+//! The three lowest bits of a bound are then replaced by its epoch (see `history`), which moves it
+//! by at most `14 u` of itself, or by `2^-146`. The margins for carrying it over have room for
+//! that. They use `u`, `e` and `tiny` of `codes`.
 //!
 //! **L2.** A level is within a factor `1 ± g` of the true distance, with `g = (d / 32 + 5) u`, give
 //! or take `h = sqrt((d + 16) 2^-150)` for underflow. If a centroid moves by a level of `m`, the
@@ -21,11 +23,14 @@
 
 use super::codes::{RowQuantizer, margins};
 use super::groups::PerGroup;
-use crate::distance::canonical::Metric;
-use crate::distance::canonical::{cost, dot};
+use crate::distance::canonical::{Metric, cost, dot};
 use crate::error::Result;
 use crate::host::memory;
 use crate::simd::{InstructionSet, LANES, Line, Simd, kernel};
+
+/// As many as the three lowest bits of a bound can name.
+pub(super) const MAX_EPOCHS: usize = 8;
+const EPOCH_BITS: u32 = MAX_EPOCHS as u32 - 1;
 
 /// How much each centroid's move from `before` to `now` can lower a bound.
 pub(crate) fn drifts(
@@ -43,33 +48,80 @@ pub(crate) fn drifts(
 kernel! {
     fn measure(simd, metric: Metric, before: &[f32], now: &[f32], drifts: &mut [f32]) {
         let dim = now.len() / drifts.len();
-        let (e, tiny) = margins(dim);
-        for (drift, (before, now)) in drifts.iter_mut().zip(before.chunks(dim).zip(now.chunks(dim))) {
-            *drift = cost(simd, Metric::L2, before, now).sqrt() + tiny.sqrt();
-            if metric == Metric::InnerProduct {
-                *drift += e * (dot(simd, before, before).sqrt() + dot(simd, now, now).sqrt());
-            }
+        for (out, (before, now)) in drifts.iter_mut().zip(before.chunks(dim).zip(now.chunks(dim))) {
+            *out = drift(simd, metric, before, now);
         }
     }
 }
 
-impl RowQuantizer {
+#[inline(always)]
+pub(super) fn drift(simd: impl Simd, metric: Metric, before: &[f32], now: &[f32]) -> f32 {
+    let (e, tiny) = margins(now.len());
+    let drift = cost(simd, Metric::L2, before, now).sqrt() + tiny.sqrt();
+    match metric {
+        Metric::L2 => drift,
+        Metric::InnerProduct => {
+            drift + e * (dot(simd, before, before).sqrt() + dot(simd, now, now).sqrt())
+        }
+    }
+}
+
+/// How one pass reads and writes bounds.
+pub(super) struct BoundRules {
+    metric: Metric,
+    /// `e` and `tiny` of the proof.
+    margins: (f32, f32),
+    /// The largest drift in each group since each epoch. Empty if no bounds have been written.
+    drifts: Vec<PerGroup>,
+    /// That of the bounds which this pass writes. If it is 0, the pass writes all.
+    epoch: u32,
+}
+
+impl BoundRules {
+    pub(super) fn new(quantizer: &RowQuantizer, drifts: Vec<PerGroup>, epoch: u32) -> Self {
+        Self { metric: quantizer.metric, margins: quantizer.margins, drifts, epoch }
+    }
+
+    /// Whether an earlier pass has left bounds.
     #[inline(always)]
-    pub(super) fn level(&self, cost: f32) -> f32 {
+    pub(super) fn has_bounds(&self) -> bool {
+        !self.drifts.is_empty()
+    }
+
+    #[inline(always)]
+    fn level(&self, cost: f32) -> f32 {
         if self.metric == Metric::L2 { cost.sqrt() } else { cost }
+    }
+
+    /// The bound for one centroid, which has this `cost`.
+    #[inline(always)]
+    pub(super) fn exact(&self, cost: f32) -> f32 {
+        f32::from_bits(self.level(cost).to_bits() & !EPOCH_BITS | self.epoch)
+    }
+
+    /// Makes `bound` hold for one more centroid, which has this `cost`.
+    ///
+    /// The bound of a group that is scored has this pass's epoch. Any other takes in only the row's
+    /// old centroid, whose level is below what that bound has fallen to, and so can replace it.
+    #[inline(always)]
+    pub(super) fn include(&self, cost: f32, bound: &mut f32) {
+        let level = self.exact(cost);
+        *bound = if level < *bound { level } else { *bound };
+    }
+
+    /// The same levels with this pass's epoch. An infinite one may become NaN.
+    #[inline(always)]
+    fn with_epoch<S: Simd>(&self, simd: S, levels: S::Vector) -> S::Vector {
+        let cleared = simd.and(levels, simd.splat(f32::from_bits(!EPOCH_BITS)));
+        simd.or(cleared, simd.splat(f32::from_bits(self.epoch)))
     }
 
     /// Carries a row's bounds over to this pass, in which its own centroid has cost `own`. Returns
     /// a bit for each group that must be scored, and leaves its bound for [`Self::tighten`] to set.
     #[inline(always)]
-    pub(super) fn carry(
-        &self,
-        simd: impl Simd,
-        row: &[f32],
-        own: f32,
-        drifts: &PerGroup,
-        bounds: &mut [Line],
-    ) -> u64 {
+    pub(super) fn carry(&self, simd: impl Simd, row: &[f32], own: f32, bounds: &mut [Line]) -> u64 {
+        /// With an epoch in its low bits, it is that much larger.
+        const WHOLE: f32 = (1 << 23) as f32;
         let (e, tiny) = self.margins;
         let (keep, rate) = match self.metric {
             Metric::L2 => (1.0 - e, 1.0),
@@ -77,22 +129,34 @@ impl RowQuantizer {
         };
         let own = self.level(own);
         let mut needed = 0;
-        for (i, (line, drifts)) in bounds.iter_mut().zip(drifts).enumerate() {
-            let kept = simd.mul(simd.load(&line.0), simd.splat(keep));
-            let bounds = simd.mul_add(simd.load(&drifts.0), simd.splat(-rate), kept);
-            needed |= u64::from(simd.at_most(bounds, own)) << (i * LANES);
+        for (i, line) in
+            bounds.iter_mut().enumerate().take(size_of::<PerGroup>() / size_of::<Line>())
+        {
+            let stored = simd.load(&line.0);
+            let epochs = simd.and(stored, simd.splat(f32::from_bits(EPOCH_BITS)));
+            let epochs = simd.or(epochs, simd.splat(WHOLE));
+            let mut drifts = simd.load(&self.drifts[0][i].0);
+            for (before, later) in self.drifts[1..].iter().enumerate().take(MAX_EPOCHS - 1) {
+                let before = simd.splat(f32::from_bits(WHOLE.to_bits() | before as u32));
+                drifts = simd.if_less([before, epochs], [simd.load(&later[i].0), drifts]);
+            }
+            let carried =
+                simd.mul_add(drifts, simd.splat(-rate), simd.mul(stored, simd.splat(keep)));
+            needed |= u64::from(simd.at_most(carried, own)) << (i * LANES);
+            let kept = if self.epoch == 0 { self.with_epoch(simd, carried) } else { stored };
             let unset = simd.splat(f32::INFINITY);
-            line.0 = simd.store(simd.if_less([simd.splat(own), bounds], [bounds, unset]));
+            line.0 = simd.store(simd.if_less([simd.splat(own), carried], [kept, unset]));
         }
         needed
     }
 
-    /// Lowers `bounds` to what the `least` scores of a row with this `offset` allow.
+    /// Lowers the `bounds` of scored groups to what the `least` scores of a row with this `offset`
+    /// allow.
     #[inline(always)]
     pub(super) fn tighten(
         &self,
         simd: impl Simd,
-        least: &PerGroup,
+        least: &[Line],
         offset: f32,
         bounds: &mut [Line],
     ) {
@@ -101,7 +165,9 @@ impl RowQuantizer {
             if self.metric == Metric::L2 {
                 levels = simd.sqrt(simd.max(levels, simd.splat(0.0)));
             }
-            line.0 = simd.store(simd.min(simd.load(&line.0), levels));
+            let levels = self.with_epoch(simd, levels);
+            let stored = simd.load(&line.0);
+            line.0 = simd.store(simd.if_less([levels, stored], [levels, stored]));
         }
     }
 }

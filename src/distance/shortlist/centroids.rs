@@ -1,10 +1,14 @@
 //! Codes the centroids for one pass, and packs them into panels, group after group.
 
+use super::bounds::BoundRules;
 use super::codes::{self, Precision, RowQuantizer};
 use super::groups::{CentroidGroups, PerGroup};
-use crate::distance::canonical::{Metric, cost};
+use super::history::CentroidHistory;
+use crate::distance::canonical::Metric;
+use crate::distance::costs::{TOGETHER, pairwise};
 use crate::error::Result;
 use crate::host::{memory, parallel};
+use crate::simd::copy::{CACHE_LINE, PacedPrefetch};
 use crate::simd::{InstructionSet, LANES, Line, Simd};
 
 /// Centroids, coded and laid out for the tiles.
@@ -16,23 +20,29 @@ pub(crate) struct ShortlistSearch<'a> {
     pub(super) panels: Vec<Line>,
     /// The largest norm in each panel.
     pub(super) norms: Vec<f32>,
-    /// The largest drift in each group, if the bounds are from the last pass.
-    pub(super) drifts: Option<PerGroup>,
+    pub(super) rules: BoundRules,
+    /// Whether bounds and drifts are for each centroid instead, as `few` takes them.
+    pub(super) is_few: bool,
 }
 
 impl<'a> ShortlistSearch<'a> {
     pub(crate) const MAX_COLUMNS: usize = codes::MAX_CODED_COLUMNS;
+    /// The most centroids that can each have a bound.
+    pub(crate) const MAX_FEW: usize = CentroidGroups::MAX_COUNT;
 
-    /// `drifts` are from `bounds::drifts`, or empty if no bounds have been written for `groups`.
-    /// No value may pass `value_limit`.
+    /// There is a `history` if rows keep bounds. If `is_few`, those are for each centroid, of which
+    /// there are at most [`Self::MAX_FEW`], in `groups` that are panels in order. No value may pass
+    /// `value_limit`.
     pub(crate) fn new(
         set: InstructionSet,
         metric: Metric,
         precision: Precision,
         centroids: &'a [f32],
         groups: &'a CentroidGroups,
-        drifts: &[f32],
+        history: Option<&CentroidHistory>,
+        is_few: bool,
     ) -> Result<Self> {
+        assert!(!is_few || groups.order.is_sorted() && groups.are_panels());
         let dim = centroids.len() / groups.order.len();
         let quantizer = RowQuantizer::new(set, metric, precision, centroids, dim)?;
         let count = groups.order.len().div_ceil(LANES);
@@ -52,18 +62,47 @@ impl<'a> ShortlistSearch<'a> {
                 Ok(())
             },
         )?;
-        let drifts = (!drifts.is_empty()).then(|| groups.largest(drifts));
-        Ok(Self { quantizer, centroids, groups, panels, norms, drifts })
+        let drifts = history.map_or(&[][..], CentroidHistory::drifts);
+        let epochs = drifts.len() / groups.order.len();
+        let since = |epoch: usize| -> PerGroup {
+            let drifts = drifts[epoch..].iter().step_by(epochs);
+            if !is_few {
+                return groups.largest(drifts);
+            }
+            let mut each = [0f32; CentroidGroups::MAX_COUNT];
+            each.iter_mut().zip(drifts).for_each(|(lane, &drift)| *lane = drift);
+            bytemuck::cast(each)
+        };
+        let epoch = history.map_or(0, CentroidHistory::epoch);
+        let rules = BoundRules::new(&quantizer, (0..epochs).map(since).collect(), epoch);
+        Ok(Self { quantizer, centroids, groups, panels, norms, rules, is_few })
     }
 
     pub(crate) fn dim(&self) -> usize {
         self.quantizer.dim
     }
 
+    /// The cost of each of a block's `rows` that `numbers` names with the centroid of its label.
+    /// Meanwhile it fetches some of `next`.
     #[inline(always)]
-    pub(super) fn cost(&self, simd: impl Simd, row: &[f32], label: u32) -> f32 {
-        let centroid = &self.centroids[label as usize * row.len()..][..row.len()];
-        cost(simd, self.quantizer.metric, row, centroid)
+    pub(super) fn costs(
+        &self,
+        simd: impl Simd,
+        rows: &[f32],
+        numbers: [usize; TOGETHER],
+        labels: [u32; TOGETHER],
+        next: &mut &[u8],
+    ) -> [f32; TOGETHER] {
+        let dim = self.dim();
+        let row = |i: usize| &rows[numbers[i] * dim..][..dim];
+        let centroid = |i: usize| &self.centroids[labels[i] as usize * dim..][..dim];
+        let rows = [row(0), row(1), row(2), row(3)];
+        let centroids = [centroid(0), centroid(1), centroid(2), centroid(3)];
+        let ahead = Some(PacedPrefetch::take(next, dim / LANES, CACHE_LINE));
+        match self.quantizer.metric {
+            Metric::L2 => pairwise(simd, true, rows, centroids, ahead),
+            Metric::InnerProduct => pairwise(simd, false, rows, centroids, ahead),
+        }
     }
 
     /// The lines that hold a value for each group.

@@ -2,16 +2,22 @@
 //!
 //! A row has one bound for each group, so a group is skipped most often if its centroids lie close
 //! together. Such groups come from halving the centroids again and again with 2-means.
+//!
+//! A bound also falls by the largest move in its group. In many columns, centroids that are far
+//! from the centre have few rows and soon stand still. So that distance counts as one more column.
 
 use bytemuck::Zeroable;
 
-use crate::distance::canonical::dot;
+use crate::distance::canonical::{Metric, cost_of, dot};
+use crate::distance::tiles::median_of_a_few;
 use crate::error::Result;
 use crate::host::{interrupt, memory};
 use crate::simd::{InstructionSet, LANES, Line, kernel};
 
 /// The iterations of 2-means that halve a group.
 const BISECTIONS: usize = 4;
+/// How much more the distance from the centre counts than any other column.
+const RADIUS_WEIGHT: f32 = 2.0;
 
 /// One value for each group.
 pub(super) type PerGroup = [Line; CentroidGroups::MAX_COUNT / LANES];
@@ -55,7 +61,12 @@ impl CentroidGroups {
         let mut groups = Self::in_order(centroids.len() / dim, most)?;
         let mut members: Vec<Projection> =
             memory::zeroed(groups.order.len(), "the centroids' groups")?;
-        members.iter_mut().zip(0..).for_each(|(member, label)| member.label = label);
+        let mut centre = memory::zeroed(dim, "a row")?;
+        median_of_a_few(centroids, &mut centre);
+        for ((member, centroid), label) in members.iter_mut().zip(centroids.chunks(dim)).zip(0..) {
+            member.label = label;
+            member.radius = RADIUS_WEIGHT * cost_of(set, Metric::L2, centroid, &centre).sqrt();
+        }
         let mut axis = memory::zeroed(dim, "a row")?;
         let size = groups.panels_each * LANES;
         let mut parts = vec![&mut members[..]];
@@ -96,7 +107,10 @@ impl CentroidGroups {
     }
 
     /// The largest of each group's `values`, none of which is negative.
-    pub(in crate::distance) fn largest(&self, values: &[f32]) -> PerGroup {
+    pub(in crate::distance) fn largest<'a>(
+        &self,
+        values: impl IntoIterator<Item = &'a f32>,
+    ) -> PerGroup {
         let mut largest = [0f32; Self::MAX_COUNT];
         for (&group, &value) in self.of.iter().zip(values) {
             largest[usize::from(group)] = value.max(largest[usize::from(group)]);
@@ -109,6 +123,8 @@ impl CentroidGroups {
 struct Projection {
     /// Where the centroid lies along the latest axis.
     position: f32,
+    /// Its distance from the centre, times [`RADIUS_WEIGHT`].
+    radius: f32,
     label: u32,
 }
 
@@ -119,12 +135,14 @@ kernel! {
         let centroid = |member: &Projection| &centroids[member.label as usize * dim..][..dim];
         let weights = [-1.0 / half as f32, 1.0 / (members.len() - half) as f32];
         axis.fill(0.0);
+        let mut outwards = 0.0;
         for (i, member) in members.iter().enumerate() {
             let weight = weights[usize::from(i >= half)];
             axis.iter_mut().zip(centroid(member)).for_each(|(sum, value)| *sum += weight * value);
+            outwards += weight * member.radius;
         }
         for member in &mut *members {
-            member.position = dot(simd, axis, centroid(member));
+            member.position = dot(simd, axis, centroid(member)) + outwards * member.radius;
         }
         members.select_nth_unstable_by(half, |a, b| a.position.total_cmp(&b.position));
     }

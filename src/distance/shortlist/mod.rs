@@ -10,23 +10,30 @@
 //! A *round* takes steps 3 and 4 for one panel of each group, so the working memory does not grow
 //! with the number of centroids. `codes` and `bounds` prove their margins, and the others add none.
 //!
-//! Start with `search`, which runs these steps. `groups` and `centroids` lay the centroids out,
-//! `scratch` is a thread's working memory, and `products` has the tiles' inner instructions.
+//! With at most 64 centroids each has a bound of its own, and `few` runs the steps instead.
+//!
+//! Start with `search`, which runs these steps. `groups` and `centroids` lay the centroids out, and
+//! `history` keeps earlier ones. `batch` is a block of rows, `scratch` is a thread's working
+//! memory, and `products` has the tiles' inner instructions.
 
+mod batch;
 mod bounds;
 mod centroids;
 mod codes;
+mod few;
 mod groups;
+mod history;
 mod products;
 mod refine;
 mod scratch;
 mod search;
 mod tiles;
 
+pub(crate) use batch::{RowBatch, ShortlistCounts};
 pub(crate) use bounds::drifts;
 pub(crate) use centroids::ShortlistSearch;
 pub(crate) use codes::Precision;
 pub(super) use codes::margins;
 pub(crate) use groups::CentroidGroups;
+pub(crate) use history::CentroidHistory;
 pub(crate) use scratch::ShortlistScratch;
-pub(crate) use search::{RowBatch, ShortlistCounts};

@@ -1,130 +1,194 @@
 //! Gives the canonical cost to each centroid that a round's scores do not rule out.
 //!
-//! Each is compared with the best so far. The loser of the two, and the least score of those that
-//! were ruled out, lower the bound of their group for the next pass.
+//! Such pairs of a row and a centroid are listed for many rows, and get their costs a few at a
+//! time. Each is compared with its row's best so far. The loser of the two, and the least score of
+//! those that were ruled out, lower the bound of their group for the next pass.
+
+use std::hint::select_unpredictable;
 
 use super::centroids::ShortlistSearch;
-use super::scratch::{RowState, ShortlistScratch};
+use super::scratch::{Pair, RowState, ShortlistScratch};
+use crate::distance::costs::TOGETHER;
 use crate::simd::{LANES, Line, Simd, kernel};
 
-/// One row in one round.
-struct RowRefiner<'a> {
-    search: &'a ShortlistSearch<'a>,
+/// Returns the number of centroids that got a canonical cost and lost.
+pub(super) fn refine(
+    search: &ShortlistSearch,
     round: usize,
-    values: &'a [f32],
-    kept: &'a [Line],
-    row: &'a mut RowState,
-    /// Empty if none are kept.
-    bounds: &'a mut [Line],
-    false_positives: usize,
+    rows: &[f32],
+    bounds: &mut [Line],
+    scratch: &mut ShortlistScratch,
+) -> usize {
+    let set = search.quantizer.set;
+    list_likeliest(set, search, round, scratch);
+    let mut false_positives = try_pairs(set, search, rows, bounds, scratch);
+    let mut listed = 0;
+    while listed < scratch.active.len() {
+        listed = list_close_calls(set, search, round, listed, scratch);
+        false_positives += try_pairs(set, search, rows, bounds, scratch);
+    }
+    finish_round(set, search, bounds, scratch);
+    false_positives
+}
+
+/// A bit for each lane of at most four `lines` that is at most `limit`.
+#[inline(always)]
+pub(super) fn lanes_within(simd: impl Simd, lines: &[Line], limit: f32) -> u64 {
+    let mut lanes = 0;
+    for (i, line) in lines.iter().enumerate() {
+        lanes |= u64::from(simd.at_most(simd.load(&line.0), limit)) << (i * LANES);
+    }
+    lanes
+}
+
+/// The least lane of `lines`.
+#[inline(always)]
+pub(super) fn least_lane(simd: impl Simd, lines: &[Line]) -> f32 {
+    let mut least = simd.load(&Line::INFINITE.0);
+    for line in lines {
+        least = simd.min(least, simd.load(&line.0));
+    }
+    simd.least(least)
+}
+
+/// A row's scores in a group's panel. If they were not kept, the least stands in for each.
+#[inline(always)]
+fn scores<S: Simd>(simd: S, row: &RowState, group: usize, kept: &[Line]) -> S::Vector {
+    match row.slots[group] {
+        0 => simd.splat(row.least[group / LANES].0[group % LANES]),
+        slot => simd.load(&kept[usize::from(slot)].0),
+    }
+}
+
+/// The centroid in a lane of a group's panel, unless there is none or it is the row's best so far.
+#[inline(always)]
+fn rival(
+    search: &ShortlistSearch,
+    row: &RowState,
+    round: usize,
+    group: usize,
+    lane: u32,
+) -> Option<u32> {
+    let position = (group * search.groups.panels_each + round) * LANES + lane as usize;
+    let label = *search.groups.order.get(position)?;
+    (label != row.label || row.cost == f32::INFINITY).then_some(label)
 }
 
 kernel! {
-    /// Returns the number of centroids that got a canonical cost and lost.
-    pub(super) fn refine(
+    /// Lists the centroid of least score for each row whose best so far looks beaten. Trying it
+    /// first spares trying many others.
+    fn list_likeliest(
         simd,
         search: &ShortlistSearch,
         round: usize,
+        scratch: &mut ShortlistScratch,
+    ) {
+        for &i in &scratch.active {
+            let row = &scratch.rows[usize::from(i)];
+            if row.keep_limit < row.limit() {
+                let least = least_lane(simd, &row.least);
+                let groups = lanes_within(simd, &row.least, least);
+                let group = (groups.trailing_zeros() % u64::BITS) as usize;
+                let lane = simd.first_at_most(scores(simd, row, group, &scratch.kept), least);
+                if let Some(label) = rival(search, row, round, group, lane) {
+                    scratch.pairs.push(Pair { row: i, label });
+                }
+            }
+        }
+    }
+}
+
+kernel! {
+    /// Lists the centroids that are not ruled out, for the active rows from the `first` on, and
+    /// leaves in `least` the least scores of the others. Returns where it ran out of room.
+    fn list_close_calls(
+        simd,
+        search: &ShortlistSearch,
+        round: usize,
+        first: usize,
+        scratch: &mut ShortlistScratch,
+    ) -> usize {
+        let most = search.groups.count() * LANES;
+        for (done, &i) in scratch.active.iter().enumerate().skip(first) {
+            if scratch.pairs.len() > most {
+                return done;
+            }
+            let row = &mut scratch.rows[usize::from(i)];
+            let limit = row.limit();
+            let mut groups = lanes_within(simd, &row.least, limit);
+            while groups != 0 {
+                let group = groups.trailing_zeros() as usize;
+                groups &= groups - 1;
+                let scores = scores(simd, row, group, &scratch.kept);
+                let none = simd.splat(f32::INFINITY);
+                let others = simd.if_less([simd.splat(limit), scores], [scores, none]);
+                row.least[group / LANES].0[group % LANES] = simd.least(others);
+                let mut lanes = simd.at_most(scores, limit);
+                while lanes != 0 {
+                    if let Some(label) = rival(search, row, round, group, lanes.trailing_zeros()) {
+                        scratch.pairs.push(Pair { row: i, label });
+                    }
+                    lanes &= lanes - 1;
+                }
+            }
+        }
+        scratch.active.len()
+    }
+}
+
+kernel! {
+    /// Sets each listed pair against its row's best so far, and returns how many lost.
+    fn try_pairs(
+        simd,
+        search: &ShortlistSearch,
         rows: &[f32],
         bounds: &mut [Line],
         scratch: &mut ShortlistScratch,
     ) -> usize {
-        let dim = search.dim();
-        let width = if bounds.is_empty() { 0 } else { search.width() };
-        let mut false_positives = 0;
-        for i in scratch.active.iter().map(|&i| usize::from(i)) {
-            let values = &rows[i * dim..][..dim];
-            let bounds = &mut bounds[i * width..][..width];
-            let row = &mut scratch.rows[i];
-            let kept = &scratch.kept[..];
-            let mut refiner =
-                RowRefiner { search, round, values, kept, row, bounds, false_positives };
-            refiner.run(simd);
-            false_positives = refiner.false_positives;
+        let lanes = search.width() * LANES;
+        let bounds: &mut [f32] = bytemuck::cast_slice_mut(bounds);
+        let mut losers = 0;
+        for some in scratch.pairs.chunks(TOGETHER) {
+            let padded = [0, 1, 2, 3].map(|i| some[i.min(some.len() - 1)]);
+            let numbers = padded.map(|pair| usize::from(pair.row));
+            let labels = padded.map(|pair| pair.label);
+            let costs = search.costs(simd, rows, numbers, labels, &mut &[][..]);
+            for (&Pair { row: i, label }, cost) in some.iter().zip(costs) {
+                let row = &mut scratch.rows[usize::from(i)];
+                let best = (row.cost, row.label);
+                let wins = (cost < row.cost) | ((cost == row.cost) & (label < row.label));
+                let (winner, loser) =
+                    select_unpredictable(wins, ((cost, label), best), (best, (cost, label)));
+                (row.cost, row.label) = winner;
+                losers += usize::from(!wins);
+                let group = usize::from(search.groups.of[loser.1 as usize]);
+                if let Some(bound) = bounds.get_mut(usize::from(i) * lanes + group) {
+                    search.rules.include(loser.0, bound);
+                }
+            }
         }
-        // Apart, because loading a line just after storing a lane of it stalls.
-        for i in scratch.active.iter().map(|&i| usize::from(i)) {
-            let row = &mut scratch.rows[i];
-            let bounds = &mut bounds[i * width..][..width];
-            search.quantizer.tighten(simd, &row.least, row.terms.offset, bounds);
-            row.least.fill(Line::INFINITE);
-            row.keep_limit = row.limit();
-        }
-        false_positives
+        scratch.pairs.clear();
+        losers
     }
 }
 
-impl RowRefiner<'_> {
-    /// Leaves in `row.least` the least scores of the centroids that it has not tried.
-    #[inline(always)]
-    fn run(&mut self, simd: impl Simd) {
-        // If the best so far looks beaten, trying the likeliest first spares trying many others.
-        if self.row.keep_limit < self.row.limit() {
-            let mut least = simd.load(&Line::INFINITE.0);
-            for line in &self.row.least {
-                least = simd.min(least, simd.load(&line.0));
-            }
-            let least = simd.least(least);
-            let group =
-                self.groups_within(simd, least).trailing_zeros() as usize % u64::BITS as usize;
-            let lane = simd.at_most(self.scores(simd, group), least).trailing_zeros() as usize;
-            self.try_lane(simd, group, lane % LANES);
-        }
-        let mut groups = self.groups_within(simd, self.row.limit());
-        while groups != 0 {
-            let group = groups.trailing_zeros() as usize;
-            groups &= groups - 1;
-            let scores = self.scores(simd, group);
-            let limit = self.row.limit();
-            let others =
-                simd.if_less([simd.splat(limit), scores], [scores, simd.load(&Line::INFINITE.0)]);
-            self.row.least[group / LANES].0[group % LANES] = simd.least(others);
-            let mut lanes = simd.at_most(scores, limit);
-            while lanes != 0 {
-                self.try_lane(simd, group, lanes.trailing_zeros() as usize);
-                lanes &= lanes - 1;
-            }
-        }
-    }
-
-    /// A bit for each group that has a score of at most `limit`.
-    #[inline(always)]
-    fn groups_within(&self, simd: impl Simd, limit: f32) -> u64 {
-        let mut groups = 0;
-        for (i, line) in self.row.least.iter().enumerate() {
-            groups |= u64::from(simd.at_most(simd.load(&line.0), limit)) << (i * LANES);
-        }
-        groups
-    }
-
-    /// The scores of a group's panel. If they were not kept, the least stands in for each.
-    #[inline(always)]
-    fn scores<S: Simd>(&self, simd: S, group: usize) -> S::Vector {
-        match self.row.slots[group] {
-            0 => simd.splat(self.row.least[group / LANES].0[group % LANES]),
-            slot => simd.load(&self.kept[usize::from(slot)].0),
-        }
-    }
-
-    /// Sets a centroid against the best so far. The loser goes into its group's bound.
-    #[inline(always)]
-    fn try_lane(&mut self, simd: impl Simd, group: usize, lane: usize) {
-        let ShortlistSearch { groups, quantizer, .. } = self.search;
-        let position = (group * groups.panels_each + self.round) * LANES + lane;
-        let best = (self.row.cost, self.row.label);
-        let Some(&label) = groups.order.get(position) else { return };
-        if label == best.1 && best.0 < f32::INFINITY {
-            return;
-        }
-        let candidate = (self.search.cost(simd, self.values, label), label);
-        let wins = (candidate.0 < best.0) | ((candidate.0 == best.0) & (candidate.1 < best.1));
-        let (winner, loser) = if wins { (candidate, best) } else { (best, candidate) };
-        (self.row.cost, self.row.label) = winner;
-        self.false_positives += usize::from(!wins);
-        let group = usize::from(groups.of[loser.1 as usize]);
-        if let Some(line) = self.bounds.get_mut(group / LANES) {
-            let bound = &mut line.0[group % LANES];
-            *bound = bound.min(quantizer.level(loser.0));
+kernel! {
+    /// Lowers the bounds to the scores that were ruled out, and readies the rows for the next
+    /// round.
+    fn finish_round(
+        simd,
+        search: &ShortlistSearch,
+        bounds: &mut [Line],
+        scratch: &mut ShortlistScratch,
+    ) {
+        let width = if bounds.is_empty() { 0 } else { search.width() };
+        for i in scratch.active.iter().map(|&i| usize::from(i)) {
+            let row = &mut scratch.rows[i];
+            let bounds = &mut bounds[i * width..][..width];
+            search.rules.tighten(simd, &row.least, row.terms.offset, bounds);
+            row.least.fill(Line::INFINITE);
+            row.slots.fill(0);
+            row.keep_limit = row.limit();
         }
     }
 }

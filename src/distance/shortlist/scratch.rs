@@ -8,10 +8,12 @@ use super::codes::RowTerms;
 use super::groups::{CentroidGroups, PerGroup};
 use crate::error::Result;
 use crate::host::memory;
-use crate::simd::Line;
+use crate::simd::{LANES, Line};
 
 /// Rows in a tile.
 pub(super) const TILE: usize = 8;
+/// Room for the scores of this many panels. Each one more costs 16 canonical costs if it is close.
+const KEPT_PER_ROW: usize = 32;
 
 /// What is known of one row of a block.
 #[derive(Clone, Copy, Zeroable)]
@@ -31,6 +33,13 @@ pub(super) struct RowState {
     pub(super) label: u32,
 }
 
+/// A row of a block, and a centroid.
+#[derive(Clone, Copy)]
+pub(super) struct Pair {
+    pub(super) row: u16,
+    pub(super) label: u32,
+}
+
 /// One thread's working memory.
 pub(crate) struct ShortlistScratch {
     /// The last is a padding row, which fills up tiles.
@@ -44,7 +53,10 @@ pub(crate) struct ShortlistScratch {
     /// The others that need each group, `rows.len() + TILE` places apart.
     pub(super) lists: Vec<u16>,
     pub(super) lens: [u16; CentroidGroups::MAX_COUNT],
+    /// Scores that may hold a winner. For `few`, all of them: a line for each row and panel.
     pub(super) kept: Vec<Line>,
+    /// Those that are about to get their canonical costs.
+    pub(super) pairs: Vec<Pair>,
 }
 
 impl ShortlistScratch {
@@ -52,6 +64,7 @@ impl ShortlistScratch {
     pub(crate) fn new(search: &ShortlistSearch, rows: usize) -> Result<Self> {
         assert!(rows <= 1024, "rows and slots are numbered in 16 bits");
         let groups = search.groups.count();
+        let pairs = if search.is_few { (rows + 1) * groups } else { 2 * groups } * LANES + rows;
         let purpose = "a block of rows";
         let mut scratch = Self {
             rows: memory::zeroed(rows + 1, purpose)?,
@@ -60,7 +73,8 @@ impl ShortlistScratch {
             dense: Vec::with_capacity(rows + TILE),
             lists: memory::zeroed(groups * (rows + 1 + TILE), purpose)?,
             lens: [0; CentroidGroups::MAX_COUNT],
-            kept: memory::zeroed(rows * groups.min(12) + 2 * TILE, purpose)?,
+            kept: memory::zeroed((rows + 1) * groups.min(KEPT_PER_ROW), purpose)?,
+            pairs: memory::with_capacity(pairs, purpose)?,
         };
         scratch.rows.iter_mut().for_each(|row| row.least.fill(Line::INFINITE));
         scratch.rows[rows].keep_limit = f32::NEG_INFINITY;

@@ -1,45 +1,45 @@
 //! Labels a block of rows: applies their bounds, codes them, and runs the rounds.
 
+use super::batch::{RowBatch, ShortlistCounts, code_active_rows, own_costs};
 use super::centroids::ShortlistSearch;
 use super::scratch::{ShortlistScratch, TILE};
-use super::{refine, tiles};
+use super::{few, refine, tiles};
 use crate::simd::{Line, kernel};
-
-/// Rows that are labelled together. With drifts, `old` and `bounds` are as the last pass left them.
-pub(crate) struct RowBatch<'a> {
-    pub(crate) rows: &'a [f32],
-    /// Any labels at all; good ones save work.
-    pub(crate) old: Option<&'a [u32]>,
-    /// Empty, or for each row a lane for each group, in whole lines.
-    pub(crate) bounds: &'a mut [Line],
-    /// Memory that the caller reads next. It is fetched while the tiles run.
-    pub(crate) next: &'a [u8],
-}
-
-/// What a block took.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct ShortlistCounts {
-    /// Pairs of a row and a panel that were scored.
-    pub(crate) panels: usize,
-    /// Centroids that got a canonical cost and lost.
-    pub(crate) false_positives: usize,
-}
 
 impl ShortlistSearch<'_> {
     /// Gives each row its label, and its canonical distance or dot product with that centroid.
     pub(crate) fn find(
         &self,
-        RowBatch { rows, old, bounds, mut next }: RowBatch,
+        batch: RowBatch,
         scratch: &mut ShortlistScratch,
         labels: &mut [u32],
         distances: &mut [f32],
     ) -> ShortlistCounts {
+        if self.is_few {
+            return few::find(self, batch, scratch, labels, distances);
+        }
+        let RowBatch { rows, old, bounds, mut next } = batch;
         let set = self.quantizer.set;
         let mut counts = ShortlistCounts::default();
-        prepare(set, self, rows, old, bounds, scratch);
+        match old {
+            Some(old) => {
+                labels.copy_from_slice(old);
+                own_costs(set, self, rows, old, bounds, &mut next, distances);
+            }
+            None => {
+                labels.fill(0);
+                distances.fill(f32::INFINITY);
+            }
+        }
+        for ((row, &label), &cost) in scratch.rows.iter_mut().zip(&*labels).zip(&*distances) {
+            row.label = label;
+            row.cost = cost;
+        }
+        list_rows(set, self, rows, bounds, scratch);
+        code_active_rows(set, self, rows, &mut next, scratch);
         for round in 0..self.groups.panels_each {
             counts.panels += tiles::score(self, round, scratch, std::mem::take(&mut next));
-            counts.false_positives += refine::refine(set, self, round, rows, bounds, scratch);
+            counts.false_positives += refine::refine(self, round, rows, bounds, scratch);
         }
         for ((label, distance), row) in labels.iter_mut().zip(distances).zip(&scratch.rows) {
             *label = row.label;
@@ -50,36 +50,28 @@ impl ShortlistSearch<'_> {
 }
 
 kernel! {
-    /// Starts each row at its old centroid, lists it under the groups that it needs, and codes it.
-    fn prepare(
+    /// Lists each row under the groups that it needs.
+    fn list_rows(
         simd,
         search: &ShortlistSearch,
         rows: &[f32],
-        old: Option<&[u32]>,
         bounds: &mut [Line],
         scratch: &mut ShortlistScratch,
     ) {
         let dim = search.dim();
-        let stride = search.quantizer.stride();
         let width = search.width();
         let len = rows.len() / dim;
-        // Separate loops, so that the unpredictable branches of listing do not stall the rest.
-        for (i, (values, row)) in rows.chunks_exact(dim).zip(&mut scratch.rows).enumerate() {
-            (row.cost, row.label) = match old {
-                Some(old) => (search.cost(simd, values, old[i]), old[i]),
-                None => (f32::INFINITY, 0),
-            };
-        }
         scratch.active.clear();
         scratch.dense.clear();
         scratch.lens.fill(0);
-        if let Some(drifts) = &search.drifts {
+        if search.rules.has_bounds() {
             let every_group = search.groups.mask();
             let tenths = if simd.holds_wide_tiles() { 7 } else { 9 };
             let most = search.groups.count() * tenths / 10;
+            // Separate loops, so that the unpredictable branches of listing do not stall the rest.
             let each = rows.chunks_exact(dim).zip(bounds.chunks_mut(width));
             for ((values, bounds), row) in each.zip(&mut scratch.rows) {
-                row.needed = search.quantizer.carry(simd, values, row.cost, drifts, bounds);
+                row.needed = search.rules.carry(simd, values, row.cost, bounds);
             }
             for (i, bounds) in bounds.chunks_mut(width).enumerate() {
                 let needed = scratch.rows[i].needed & every_group;
@@ -103,12 +95,6 @@ kernel! {
             scratch.active.extend(0..len as u16);
             scratch.dense.extend(0..len as u16);
             scratch.dense.resize(len.next_multiple_of(TILE), scratch.padding_row());
-        }
-        for i in scratch.active.iter().map(|&i| usize::from(i)) {
-            let row = &mut scratch.rows[i];
-            let code = &mut scratch.codes[i * stride..][..stride];
-            row.terms = search.quantizer.row(simd, &rows[i * dim..][..dim], code);
-            row.keep_limit = row.limit();
         }
     }
 }

@@ -10,7 +10,7 @@ use super::groups::CentroidGroups;
 use super::products::Int8Products;
 use super::products::{CodeProducts, Float32Products};
 use super::scratch::{RowState, ShortlistScratch, TILE};
-use crate::simd::copy::{CACHE_LINE, prefetch};
+use crate::simd::copy::{CACHE_LINE, prefetch_front};
 #[cfg(target_arch = "x86_64")]
 use crate::simd::x86::{Avx2, Avx512};
 use crate::simd::{InstructionSet, LANES, Line, Simd, kernel};
@@ -85,14 +85,16 @@ fn panels<S: Simd>(
     let scored =
         count * dense.len() + lens[..count].iter().map(|&len| usize::from(len)).sum::<usize>();
     let lines_per_tile = (next.len() / CACHE_LINE * TILE).div_ceil(scored.max(1));
-    let without_bounds = search.drifts.is_none();
+    let without_bounds = !search.rules.has_bounds();
     let mut scorer = TileScorer {
         without_bounds,
+        lines_per_row: search.is_few.then_some(count),
         simd,
         products,
         rows,
         codes,
         stride,
+        segment_words: search.quantizer.segment_words(),
         kept,
         slot: 1,
         next,
@@ -106,24 +108,27 @@ fn panels<S: Simd>(
             let pair = [panel, Panel::new(search, group + 1, round)];
             for tile in dense {
                 let [first, second] = scorer.score(pair, tile);
-                scorer.record(panel, tile, first);
-                scorer.record(pair[1], tile, second);
+                scorer.record(panel, tile, &first);
+                scorer.record(pair[1], tile, &second);
             }
         }
         let list = &mut lists[group * list_len..];
         let len = usize::from(lens[group]);
         list[len..len + TILE].fill(padding_row);
         let listed = list[..len.next_multiple_of(TILE)].as_chunks::<TILE>().0;
+        // The scores of a half that is all padding stay stale.
+        let mut scores = [simd.splat(0.0); TILE];
         for tile in listed.iter().chain(if group < paired { &[] } else { dense }) {
-            let mut scores = [simd.splat(0.0); TILE];
             if simd.holds_wide_tiles() {
                 [scores] = scorer.score([panel], tile);
             } else {
                 for (scores, half) in scores.as_chunks_mut().0.iter_mut().zip(tile.as_chunks().0) {
-                    [*scores] = scorer.score::<1, 4>([panel], half);
+                    if half[0] != padding_row {
+                        [*scores] = scorer.score::<1, 4>([panel], half);
+                    }
                 }
             }
-            scorer.record(panel, tile, scores);
+            scorer.record(panel, tile, &scores);
         }
     }
     scored
@@ -135,7 +140,9 @@ struct Panel<'a> {
     /// The largest among its centroids.
     norm: f32,
     header: &'a [Line; HEADER],
-    words: &'a [[Line; 2]],
+    words: &'a [Line],
+    /// For each segment.
+    starts: &'a [Line],
 }
 
 impl<'a> Panel<'a> {
@@ -144,8 +151,9 @@ impl<'a> Panel<'a> {
         let number = group * search.groups.panels_each + round;
         let len = search.quantizer.panel_len();
         let lines = &search.panels[number * len..][..len];
-        let (header, words) = lines.split_first_chunk().expect("a panel has a header");
-        Self { group, norm: search.norms[number], header, words: words.as_chunks().0 }
+        let (header, rest) = lines.split_first_chunk().expect("a panel has a header");
+        let (words, starts) = rest.split_at(search.quantizer.words());
+        Self { group, norm: search.norms[number], header, words, starts }
     }
 }
 
@@ -156,11 +164,14 @@ struct TileScorer<'a, S, P> {
     rows: &'a mut [RowState],
     codes: &'a [u32],
     stride: usize,
+    segment_words: usize,
     kept: &'a mut [Line],
-    /// The first free one in `kept`, which has at least [`TILE`] from there on.
+    /// The first free one in `kept`.
     slot: usize,
     /// Whether rows are likely to find much better centroids than they start with.
     without_bounds: bool,
+    /// If all scores are kept, how many lines of `kept` each row has.
+    lines_per_row: Option<usize>,
     /// What is still to be fetched, and the cache lines of it that fall to one tile.
     next: &'a [u8],
     lines_per_tile: usize,
@@ -173,30 +184,26 @@ impl<S: Simd, P: CodeProducts<S>> TileScorer<'_, S, P> {
         panels: [Panel; PANELS],
         tile: &[u16; ROWS],
     ) -> [[S::Vector; ROWS]; PANELS] {
-        let Self { simd, products, .. } = *self;
+        let simd = self.simd;
         // SAFETY: a tile holds numbers of `rows`.
         let terms = |i: usize| unsafe { &self.rows.get_unchecked(usize::from(tile[i])).terms };
-        let mut sums = [[products.start(0); PANELS]; ROWS];
         let mut codes = [self.codes.as_ptr(); ROWS];
         for i in 0..ROWS {
-            sums[i] = [products.start(terms(i).start); PANELS];
             codes[i] = codes[i].wrapping_add(usize::from(tile[i]) * self.stride);
         }
-        for j in 0..panels[0].words.len() {
-            for i in 0..ROWS {
-                // SAFETY: a row's code has at least as many words as a panel.
-                let row = unsafe { [*codes[i].add(2 * j), *codes[i].add(2 * j + 1)] };
-                for (sums, panel) in sums[i].iter_mut().zip(&panels) {
-                    // SAFETY: all panels have the same length.
-                    *sums = products.step(*sums, unsafe { panel.words.get_unchecked(j) }, row);
+        let mut scores = self.multiply(panels, codes, 0);
+        for segment in 1..if P::SEGMENTED { panels[0].starts.len() } else { 1 } {
+            let more = self.multiply(panels, codes, segment);
+            for p in 0..PANELS {
+                for i in 0..ROWS {
+                    scores[p][i] = simd.add(scores[p][i], more[p][i]);
                 }
             }
         }
-        let mut scores = [[simd.splat(0.0); ROWS]; PANELS];
         for (p, scores) in scores.iter_mut().enumerate() {
             let [bias, scale, per_remainder, per_norm] = panels[p].header;
             for (i, score) in scores.iter_mut().enumerate() {
-                let product = simd.mul(products.finish(sums[i][p]), simd.load(&scale.0));
+                let product = simd.mul(*score, simd.load(&scale.0));
                 *score = simd.mul_add(
                     simd.splat(terms(i).norm),
                     simd.load(&per_norm.0),
@@ -213,36 +220,88 @@ impl<S: Simd, P: CodeProducts<S>> TileScorer<'_, S, P> {
         scores
     }
 
+    /// The products of `codes`, which point into `self.codes`, with the panels over one segment.
+    #[inline(always)]
+    fn multiply<const PANELS: usize, const ROWS: usize>(
+        &self,
+        panels: [Panel; PANELS],
+        codes: [*const u32; ROWS],
+        segment: usize,
+    ) -> [[S::Vector; ROWS]; PANELS] {
+        let Self { simd, products, segment_words, .. } = *self;
+        let mut sums = [[products.start(&panels[0].starts[segment]); ROWS]; PANELS];
+        for p in 1..PANELS {
+            sums[p] = [products.start(&panels[p].starts[segment]); ROWS];
+        }
+        let first = segment * segment_words;
+        let end = panels[0].words.len().min(first + segment_words);
+        // With more than two words at a time, the sums no longer stay in registers.
+        for pair in first / 2..end / 2 {
+            self.add_word(&mut sums, panels, codes, 2 * pair);
+            self.add_word(&mut sums, panels, codes, 2 * pair + 1);
+        }
+        let mut found = [[simd.splat(0.0); ROWS]; PANELS];
+        for p in 0..PANELS {
+            for i in 0..ROWS {
+                found[p][i] = products.finish(sums[p][i]);
+            }
+        }
+        found
+    }
+
+    /// Adds the products of word `j`, which is one of a panel's.
+    #[inline(always)]
+    fn add_word<const PANELS: usize, const ROWS: usize>(
+        &self,
+        sums: &mut [[P::Sums; ROWS]; PANELS],
+        panels: [Panel; PANELS],
+        codes: [*const u32; ROWS],
+        j: usize,
+    ) {
+        for i in 0..ROWS {
+            // SAFETY: a row's code has at least as many words as a panel.
+            let row = unsafe { *codes[i].add(j) };
+            for p in 0..PANELS {
+                // SAFETY: all panels have the same length.
+                let centroids = unsafe { panels[p].words.get_unchecked(j) };
+                sums[p][i] = self.products.step(sums[p][i], centroids, row);
+            }
+        }
+    }
+
     /// Gives each row its least score, and keeps the scores that may hold its winner.
     #[inline(always)]
-    fn record(&mut self, panel: Panel, tile: &[u16; TILE], scores: [S::Vector; TILE]) {
+    fn record(&mut self, panel: Panel, tile: &[u16; TILE], scores: &[S::Vector; TILE]) {
+        prefetch_front(&mut self.next, self.lines_per_tile * CACHE_LINE);
         let group = panel.group % CentroidGroups::MAX_COUNT;
-        let least = self.simd.least_of_each(scores);
-        // Once the slots run out, the next is overwritten again and again, and nobody is sent
-        // there.
-        let has_room = self.slot + 2 * TILE <= self.kept.len();
+        if let Some(lines) = self.lines_per_row {
+            for i in 0..TILE {
+                self.kept[usize::from(tile[i]) * lines + group].0 = self.simd.store(scores[i]);
+            }
+            return;
+        }
+        let least = self.simd.least_of_each(*scores);
+        let mut wanted = 0u32;
         for i in 0..TILE {
             // SAFETY: a tile holds numbers of `rows`.
             let row = unsafe { self.rows.get_unchecked_mut(usize::from(tile[i])) };
-            // SAFETY: `slot` grows by at most `TILE` here, and only if that leaves `TILE` more.
-            unsafe { self.kept.get_unchecked_mut(self.slot) }.0 = self.simd.store(scores[i]);
-            // Without a branch, which could not be predicted.
-            let keep = usize::from(has_room & (least[i] <= row.keep_limit));
-            row.slots[group] = (self.slot * keep) as u16;
-            self.slot += keep;
             row.least[group / LANES].0[group % LANES] = least[i];
+            wanted |= u32::from(least[i] <= row.keep_limit) << i;
         }
-        if self.without_bounds {
-            for (&i, least) in tile.iter().zip(least) {
-                let row = &mut self.rows[usize::from(i)];
-                let keep_limit = least + row.terms.score_error * panel.norm;
+        while wanted != 0 {
+            let i = wanted.trailing_zeros() as usize % TILE;
+            wanted &= wanted - 1;
+            let row = &mut self.rows[usize::from(tile[i])];
+            if let Some(line) = self.kept.get_mut(self.slot) {
+                line.0 = self.simd.store(scores[i]);
+                row.slots[group] = self.slot as u16;
+                self.slot += 1;
+            }
+            if self.without_bounds {
+                let keep_limit = least[i] + row.terms.score_error * panel.norm;
                 row.keep_limit =
                     if keep_limit < row.keep_limit { keep_limit } else { row.keep_limit };
             }
         }
-        let (now, later) =
-            self.next.split_at(self.next.len().min(self.lines_per_tile * CACHE_LINE));
-        now.iter().step_by(CACHE_LINE).for_each(|byte| prefetch(byte));
-        self.next = later;
     }
 }
