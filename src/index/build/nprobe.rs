@@ -8,7 +8,7 @@
 //! PQ codes change which rows are nearest. Encoding the whole sample would take too long, so only
 //! each query's nearest candidates are encoded, and ranked again as a search would rank them.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 
 use super::context::BuildContext;
 use super::encode::BlockEncoder;
@@ -117,22 +117,27 @@ impl NprobeSample<'_> {
     /// Searches this rank's part of the sample, without the queries and their copies.
     fn search_own_part(&self, queries: Queries) -> Result<Candidates> {
         let dim = queries.dim;
-        let asked = HashSet::<_>::from_iter(queries.values.chunks(dim).map(bytes));
+        // Comparing two rows stops at their first difference, where a hash would read all.
+        let asked = BTreeSet::from_iter(queries.values.chunks(dim).map(bytes));
         let mut nearest: Candidates = vec![Vec::new(); queries.values.len() / dim];
         let part = self.context.part(self.picks.len());
         let step = (BLOCK_VALUES / dim).max(BLOCK_ROWS_PER_CANDIDATE * self.candidates);
+        let mut buffer = memory::zeroed(step.min(part.len()) * dim, "a block of rows")?;
         for block in parallel::ranges(part.len(), step) {
             let first = part.start + block.start;
-            let rows = self.read(block.len(), |i| first + i)?;
+            let picks = &self.picks[first..];
+            let values = &mut buffer[..block.len() * dim];
+            input::gather(self.rows, |i| picks[i], self.rotation.as_ref(), values)?;
             let mut places = memory::with_capacity(block.len(), "a block of rows")?;
-            let mut others = memory::with_capacity(rows.values().len(), "a block of rows")?;
-            for (place, row) in (first..).zip(rows.values().chunks(dim)) {
-                if !asked.contains(bytes(row)) {
-                    places.push(place);
-                    others.extend_from_slice(row);
+            for i in 0..block.len() {
+                let row = i * dim..(i + 1) * dim;
+                if !asked.contains(bytes(&values[row.clone()])) {
+                    values.copy_within(row, places.len() * dim);
+                    places.push(first + i);
                 }
             }
-            let found = search::exact_neighbours(&others, queries, self.candidates)?;
+            let others = &values[..places.len() * dim];
+            let found = search::exact_neighbours(others, queries, self.candidates)?;
             for (best, found) in nearest.iter_mut().zip(found) {
                 let found = found.map(|(cost, row)| (cost, places[row as usize]));
                 keep_best(best, found, self.candidates);

@@ -204,11 +204,15 @@ impl IvfTrainer<'_> {
             let (own, first, len) = self.sample(BuildStage::Codebooks, most, transform)?;
             let labels = encode::assign(context.set, ivf, &self.gpus, &own)?;
             let mut all = memory::zeroed(len * dim, "the residuals' sample")?;
-            let each = all[first * dim..].chunks_mut(dim).zip(own.values().chunks(dim).zip(labels));
-            for (out, (row, list)) in each {
-                interrupt::check()?;
-                encode::subtract(row, ivf.centroid(list as usize), out);
-            }
+            let step = (1usize << 15).div_ceil(dim);
+            let rows = own.values().chunks(step * dim).zip(labels.chunks(step));
+            let tasks = all[first * dim..].chunks_mut(step * dim).zip(rows);
+            parallel::for_each(tasks, |(out, (rows, lists))| {
+                for ((out, row), &list) in out.chunks_mut(dim).zip(rows.chunks(dim)).zip(lists) {
+                    encode::subtract(row, ivf.centroid(list as usize), out);
+                }
+                Ok(())
+            })?;
             Ok(all)
         };
         let mut all = context.comm.agree(local())?;
