@@ -9,11 +9,12 @@ import numpy as np
 
 from benches import _faiss
 from benches.datasets import Rows
+from benches.harness import BenchmarkError
 
 # From rows, first centroids and a number of iterations to centroids.
 Fit = Callable[[Rows, Rows, int], Rows]
 
-PACKAGES = ["faiss-cpu", "scikit-learn", "superkmeans"]
+PACKAGES = ["faiss-cpu", "scikit-learn", "scikit-learn-intelex", "superkmeans"]
 
 
 class Peers:
@@ -22,6 +23,7 @@ class Peers:
         # First, so that the others' copies of OpenBLAS also load with the widest kernels.
         self.faiss = _faiss.load(threads)
         self.sklearn = importlib.import_module("sklearn.cluster")
+        self.onedal = importlib.import_module("sklearnex.cluster")
         self.superkmeans = importlib.import_module("superkmeans")
         self.blas = importlib.import_module("scipy.linalg.blas")
         importlib.import_module("threadpoolctl").threadpool_limits(threads)
@@ -31,6 +33,7 @@ class Peers:
         return {
             "Faiss": {"": self._faiss},
             "scikit-learn": {name: partial(self._sklearn, name) for name in ["lloyd", "elkan"]},
+            "oneDAL": {"": self._onedal},
             # Its fourth form, "lvq4", takes minutes on wide rows and is less accurate than "sq8".
             "SuperKMeans": {
                 name: partial(self._superkmeans, name) for name in ["f32", "sq8", "rabitq"]
@@ -53,6 +56,16 @@ class Peers:
             len(start), init=start, n_init=1, max_iter=iterations, tol=0, algorithm=algorithm
         )
         return np.asarray(kmeans.fit(rows).cluster_centers_)
+
+    def _onedal(self, rows: Rows, start: Rows, iterations: int) -> Rows:
+        kmeans = self.onedal.KMeans(
+            len(start), init=start, n_init=1, max_iter=iterations, tol=0, n_jobs=self.threads
+        )
+        kmeans.fit(rows)
+        # It falls back to scikit-learn without a word.
+        if not hasattr(kmeans, "_onedal_estimator"):
+            raise BenchmarkError("scikit-learn-intelex has not used oneDAL for these rows")
+        return np.asarray(kmeans.cluster_centers_)
 
     def _superkmeans(self, quantizer: str, rows: Rows, start: Rows, iterations: int) -> Rows:
         """It takes no first centroids, and draws its own from the rows."""

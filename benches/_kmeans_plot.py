@@ -10,6 +10,7 @@ STYLES = {
     "rowfeed": ("#0072b2", "o"),
     "Faiss": ("#d55e00", "s"),
     "scikit-learn": ("#009e73", "^"),
+    "oneDAL": ("#e69f00", "v"),
     "SuperKMeans": ("#cc79a7", "D"),
 }
 

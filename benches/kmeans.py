@@ -1,11 +1,11 @@
-"""k-means against Faiss, scikit-learn and flat SuperKMeans: the same rows and iterations.
+"""k-means against Faiss, scikit-learn, oneDAL and flat SuperKMeans: the same rows and iterations.
 
-A run of all four data sets also redraws docs/kmeans-objective.svg.
+With all four data sets, the workload "chart" redraws docs/kmeans-objective.svg.
 """
 
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -17,13 +17,23 @@ from benches._kmeans_peers import PACKAGES, Fit, Peers
 from benches.datasets import Rows
 
 TARGET_EACH = 2.0
-TARGET_MEAN = 4.0
+TARGET_TOKENS = 3.5
+TARGET_MEAN = 5.0
 TARGET_FASTEST = 1.5
 TARGET_GROWTH = 13.0
 # Faiss starts from the same centroids. Other peers may not, or may approximate.
 FAISS_TOLERANCE = 1e-3
 PEER_TOLERANCE = 2e-3
+# A peer gets no more turns if its first takes this many times as long as the fastest peer's.
+OUT_OF_THE_RACE = 1.5
+# What a first turn may lose to warming up.
+FIRST_CALL_SECONDS = 0.2
 PLOTTED_ITERATIONS = [2, 3, 5]
+FASTEST_NOTE = (
+    f"Each peer runs in its fastest form whose objective is at most {PEER_TOLERANCE:.1%} above "
+    "rowfeed's, or else in its best. SuperKMeans draws its own first centroids. Objective is "
+    "rowfeed's relative to the fastest peer's. A peer that is far behind the fastest has one turn."
+)
 
 
 class Workload(NamedTuple):
@@ -38,7 +48,10 @@ DATA_SETS = {
     "tokens": Workload("Token embeddings", 1024, 10),
     "fashion": Workload("Fashion-MNIST", 1024, 10),
 }
-WORKLOADS = [*DATA_SETS, "gaussian", "growth"]
+SMALL_K = {f"k{k}": k for k in [8, 32, 256]}
+# Without structure no bound rules anything out, so these are the hardest rows for a small k.
+GAUSSIAN_SHAPE = (50_000, 768)
+WORKLOADS = [*DATA_SETS, "chart", *SMALL_K, "gaussian", "growth"]
 
 
 class Entry(NamedTuple):
@@ -77,9 +90,16 @@ def trial(form: str, fit: Fit, rows: Rows, start: Rows, iterations: int) -> Entr
 
 
 def time_libraries(
-    libraries: Mapping[str, Mapping[str, Fit]], rows: Rows, workload: Workload, repeats: int
+    libraries: Mapping[str, Mapping[str, Fit]],
+    rows: Rows,
+    workload: Workload,
+    repeats: int,
+    raced: Collection[str],
 ) -> dict[str, Entry]:
-    """Races rowfeed and each library's fastest form that is as good, or else its best."""
+    """Races rowfeed and each library's fastest form that is as good, or else its best.
+
+    The libraries in `raced` get all their turns, however slow they are.
+    """
     task = (rows, first_centroids(rows, workload.k), workload.iterations)
     entries = {"rowfeed": trial("", ours, *task)}
     worst = entries["rowfeed"].objective * (1 + PEER_TOLERANCE)
@@ -92,9 +112,15 @@ def time_libraries(
             f"{workload.title}: rowfeed's objective differs from Faiss's by {difference:+.3%}, "
             f"more than {FAISS_TOLERANCE:.1%}"
         )
-    contenders = {name: partial(entry.fit, *task) for name, entry in entries.items()}
+    fastest = min(entries[name].seconds for name in libraries)
+    limit = OUT_OF_THE_RACE * fastest + FIRST_CALL_SECONDS
+    contenders = {
+        name: partial(entry.fit, *task)
+        for name, entry in entries.items()
+        if entry.seconds <= limit or name == "rowfeed" or name in raced
+    }
     seconds = harness.median_times(contenders, check=all_finite, repeats=repeats)
-    return {name: entry._replace(seconds=seconds[name]) for name, entry in entries.items()}
+    return entries | {name: entries[name]._replace(seconds=seconds[name]) for name in seconds}
 
 
 def all_finite(centroids: Mapping[str, Rows]) -> None:
@@ -115,7 +141,7 @@ def curves(entries: Mapping[str, Entry], rows: Rows, k: int) -> _kmeans_plot.Cur
     }
 
 
-def data_sets(peers: Peers, names: list[str], repeats: int) -> Iterator[harness.Table]:
+def data_sets(peers: Peers, names: list[str], repeats: int, chart: bool) -> Iterator[harness.Table]:
     libraries = peers.forms()
     against_faiss = harness.Table(
         "k-means against Faiss",
@@ -126,9 +152,7 @@ def data_sets(peers: Peers, names: list[str], repeats: int) -> Iterator[harness.
     against_all = harness.Table(
         "k-means against the fastest peer",
         ["Data", *libraries, "rowfeed", "Objective", "Speed-up", "Target"],
-        note="Each peer runs in its fastest form whose objective is at most "
-        f"{PEER_TOLERANCE:.1%} above rowfeed's, or else in its best. SuperKMeans draws its own "
-        "first centroids. Objective is rowfeed's relative to the fastest peer's.",
+        note=FASTEST_NOTE,
     )
     ratios = []
     panels = {}
@@ -137,7 +161,7 @@ def data_sets(peers: Peers, names: list[str], repeats: int) -> Iterator[harness.
         print(f"kmeans: {name}", file=sys.stderr)
         workload = DATA_SETS[name]
         rows = datasets.load(name)
-        entries = time_libraries(libraries, rows, workload, repeats)
+        entries = time_libraries(libraries, rows, workload, repeats, ["Faiss"])
         own = entries["rowfeed"]
         faiss = entries["Faiss"]
         ratios.append(faiss.seconds / own.seconds)
@@ -149,25 +173,50 @@ def data_sets(peers: Peers, names: list[str], repeats: int) -> Iterator[harness.
             f"{own.objective / faiss.objective - 1:+.3%}",
             harness.duration(faiss.seconds),
             harness.duration(own.seconds),
-            *harness.speedup(ratios[-1], TARGET_EACH),
+            *harness.speedup(ratios[-1], TARGET_TOKENS if name == "tokens" else TARGET_EACH),
         )
-        fastest = min((entries[library] for library in libraries), key=lambda peer: peer.seconds)
-        ratio = fastest.seconds / own.seconds
-        excess = own.objective / fastest.objective - 1
-        met = ratio >= TARGET_FASTEST and excess <= PEER_TOLERANCE
-        against_all.add(
-            workload.title,
-            *(describe(entries[library]) for library in [*libraries, "rowfeed"]),
-            f"{excess:+.3%}",
-            harness.speedup(ratio)[0],
-            harness.verdict(f"{TARGET_FASTEST:g}x within {PEER_TOLERANCE:.1%}", met),
-        )
-        if complete:
+        against_all.add(workload.title, *against_fastest(entries))
+        if complete and chart:
             panels[workload.title] = curves(entries, rows, workload.k)
     if complete:
         against_faiss.add_mean(ratios, TARGET_MEAN)
+    if panels:
         _kmeans_plot.draw(panels)
     yield from [against_faiss, against_all]
+
+
+def against_fastest(entries: Mapping[str, Entry]) -> list[str]:
+    """The cells from the first peer's on."""
+    own = entries["rowfeed"]
+    peers = [entry for name, entry in entries.items() if name != "rowfeed"]
+    fastest = min(peers, key=lambda peer: peer.seconds)
+    ratio = fastest.seconds / own.seconds
+    excess = own.objective / fastest.objective - 1
+    met = ratio >= TARGET_FASTEST and excess <= PEER_TOLERANCE
+    return [
+        *map(describe, [*peers, own]),
+        f"{excess:+.3%}",
+        harness.speedup(ratio)[0],
+        harness.verdict(f"{TARGET_FASTEST:g}x within {PEER_TOLERANCE:.1%}", met),
+    ]
+
+
+def small_k(peers: Peers, ks: list[int], repeats: int) -> harness.Table:
+    libraries = peers.forms()
+    table = harness.Table(
+        "k-means with few centroids",
+        ["Data", "k", *libraries, "rowfeed", "Objective", "Speed-up", "Target"],
+        note=f"10 iterations. {FASTEST_NOTE}",
+    )
+    tables = {DATA_SETS[name].title: datasets.load(name) for name in ["sift", "tokens", "fashion"]}
+    title = "Gaussian, {:,} x {}".format(*GAUSSIAN_SHAPE)
+    tables[title] = np.random.default_rng(0).standard_normal(GAUSSIAN_SHAPE, np.float32)
+    for k in ks:
+        for title, rows in tables.items():
+            print(f"kmeans: {title}, k = {k}", file=sys.stderr)
+            entries = time_libraries(libraries, rows, Workload(title, k, 10), repeats, [])
+            table.add(title, str(k), *against_fastest(entries))
+    return table
 
 
 def describe(entry: Entry) -> str:
@@ -186,7 +235,9 @@ def gaussian(peers: Peers, repeats: int) -> harness.Table:
         rows = np.random.default_rng(0).standard_normal(shape, np.float32)
         libraries: dict[str, dict[str, Fit]]
         libraries = {"Faiss": peers.forms()["Faiss"], "products": {"": peers.products}}
-        entries = time_libraries(libraries, rows, Workload("Gaussian", 1024, 10), repeats)
+        entries = time_libraries(
+            libraries, rows, Workload("Gaussian", 1024, 10), repeats, libraries
+        )
         table.add(
             f"{shape[0]:,} x {shape[1]}",
             *(describe(entries[name]) for name in [*libraries, "rowfeed"]),
@@ -225,7 +276,9 @@ def growth(repeats: int) -> harness.Table:
 def run(settings: harness.Settings) -> Iterator[harness.Table]:
     peers = Peers(settings.threads)
     if names := [name for name in settings.workloads if name in DATA_SETS]:
-        yield from data_sets(peers, names, settings.repeats)
+        yield from data_sets(peers, names, settings.repeats, "chart" in settings.workloads)
+    if ks := [k for name, k in SMALL_K.items() if name in settings.workloads]:
+        yield small_k(peers, ks, settings.repeats)
     if "gaussian" in settings.workloads:
         yield gaussian(peers, settings.repeats)
     if "growth" in settings.workloads:
