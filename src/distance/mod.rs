@@ -48,7 +48,7 @@ pub(crate) use row_codes::{CodedCentroid, RowCodes};
 pub(crate) use scan::{StoredRows, costs_of_stored, decode_stored};
 pub(crate) use shortlist::{
     CentroidGroups, CentroidHistory, Precision, RowBatch, ShortlistCounts, ShortlistScratch,
-    ShortlistSearch, drifts,
+    ShortlistSearch,
 };
 pub(crate) use tiles::{
     MAX_COLUMNS, TILE_ROWS, TileScratch, TileSearch, tile_margins, value_limit,

@@ -163,8 +163,7 @@ impl SearchStrategy {
         // A budget has counted one copy of the centroids. More take no more than the bounds do.
         let room = (spare - bytes(width)).min(bytes(width));
         let epoch_bytes = size_of_val(centroids) + 2 * k * size_of::<f32>();
-        let more = if self.is_low_dim(k) { 0 } else { room / epoch_bytes };
-        let epochs = (1 + more).min(CentroidHistory::MAX_EPOCHS);
+        let epochs = (1 + room / epoch_bytes).min(CentroidHistory::MAX_EPOCHS);
         let groups = match for_each_centroid {
             true => CentroidGroups::in_order(k, most),
             false => CentroidGroups::by_proximity(self.set, centroids, self.dim, most),
@@ -230,8 +229,7 @@ impl SearchStrategy {
             }
         };
         if low_dim && !bytes && groups.are_panels() {
-            let drifts = history.map_or(&[][..], CentroidHistory::drifts);
-            let search = LowDimSearch::grouped(set, centroids, groups, drifts)?;
+            let search = LowDimSearch::grouped(set, centroids, groups, history)?;
             return Ok((CentroidSearch::LowDim(search.into()), lines));
         }
         let precision = if bytes { Precision::Int8 } else { Precision::Float32 };

@@ -158,7 +158,15 @@ fn rows_with_few_columns_keep_their_labels_over_whole_batches_of_bounds() {
 /// Enough rows for a history of 1 to 8 epochs, and enough passes to fill it and start it again.
 #[test]
 fn bounds_of_any_age_hold_while_centroids_wander_and_come_back() {
-    let shapes = [(100, 17, 200), (40, 18, 90), (70, 3, 50), (9, 130, 30), (64, 20, 30)];
+    let shapes = [
+        (100, 17, 200),
+        (40, 18, 90),
+        (70, 3, 50),
+        (9, 130, 30),
+        (64, 20, 30),
+        (120, 4, 300),
+        (100, 12, 300),
+    ];
     let cases = ALL.into_iter().zip(shapes.into_iter().cycle()).zip(0..);
     for ((case, (k, dim, n)), seed) in cases {
         let values = data(case, seed, k, n, dim);

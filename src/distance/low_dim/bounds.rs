@@ -26,8 +26,7 @@ pub(super) fn find<S: Simd, const WIDTH: usize>(
     let len = labels.len();
     let bounds = &mut bounds[..len];
     let distances = &mut distances[..len];
-    let Some(drifts) = &search.drifts else { return false };
-    let drifts = simd.load(&drifts.0);
+    let rules = &search.rules;
     let (e, tiny) = margins(search.dim);
     let keep = simd.splat(1.0 - e);
     let slack = simd.splat(tiny.sqrt());
@@ -42,16 +41,17 @@ pub(super) fn find<S: Simd, const WIDTH: usize>(
     for (tile, first) in pairs.as_chunks().0.iter().zip((0..len).step_by(LANES)) {
         let least = pair_costs(simd, batch, groups, tile, &mut costs);
         let levels = simd.store(simd.sqrt(simd.load(&least)));
+        let own_bounds = simd.store(rules.with_epoch(simd, simd.load(&levels)));
         own_levels[first..][..LANES].copy_from_slice(&levels);
         for (lane, i) in (first..len.min(first + LANES)).enumerate() {
             let own = usize::from(tile[lane]) % MAX_GROUPS;
             let place = simd.first_at_most(simd.load(&costs[lane].0), least[lane]);
             distances[i] = least[lane];
             labels[i] = search.label(own, place);
-            let carried = simd.sub(simd.mul(simd.load(&bounds[i].0), keep), drifts);
+            let [carried, kept] = rules.carry_line(simd, 0, simd.load(&bounds[i].0), 1.0);
             needed[i] = (simd.at_most(carried, levels[lane]) & every_group & !(1 << own)) as u16;
-            bounds[i].0 = simd.store(carried);
-            bounds[i].0[own] = levels[lane];
+            bounds[i].0 = simd.store(kept);
+            bounds[i].0[own] = own_bounds[lane];
         }
     }
 
@@ -79,6 +79,8 @@ pub(super) fn find<S: Simd, const WIDTH: usize>(
 
     for (tile, first) in pairs.as_chunks().0.iter().zip((0..count).step_by(LANES)) {
         let lows = simd.sub(simd.mul(estimate(simd, batch, groups, tile), keep), slack);
+        // The margin has room for the epoch.
+        let lows = rules.with_epoch(simd, lows);
         for (&pair, low) in tile.iter().zip(simd.store(lows)).take(count - first) {
             let i = usize::from(pair) / MAX_GROUPS;
             let group = usize::from(pair) % MAX_GROUPS;

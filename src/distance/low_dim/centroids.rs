@@ -1,7 +1,8 @@
 //! Lays out the centroids for one pass, in groups of 16: as 16-bit codes for `tiles`, and column by
 //! column as floats for `exact`.
 
-use crate::distance::shortlist::CentroidGroups;
+use crate::distance::canonical::Metric;
+use crate::distance::shortlist::{BoundRules, CentroidGroups, CentroidHistory};
 use crate::distance::tiles::median_of_a_few;
 use crate::error::Result;
 use crate::host::memory;
@@ -29,8 +30,7 @@ pub(crate) struct LowDimSearch {
     /// Ascending within each group, so that the first lane wins a tie.
     pub(super) labels: [[u8; LANES]; MAX_GROUPS],
     pub(super) group_of: [u8; Self::MAX_CENTROIDS],
-    /// The largest drift in each group, if the bounds are from the last pass.
-    pub(super) drifts: Option<Line>,
+    pub(super) rules: BoundRules,
 }
 
 impl LowDimSearch {
@@ -47,17 +47,17 @@ impl LowDimSearch {
             set,
             centroids,
             &CentroidGroups::in_order(centroids.len() / dim, MAX_GROUPS)?,
-            &[],
+            None,
         )
     }
 
-    /// For passes that keep bounds, with `drifts` as for `ShortlistSearch::new`. Each of the
+    /// For passes that keep bounds, with a `history` as for `ShortlistSearch::new`. Each of the
     /// `groups` is one panel.
     pub(crate) fn grouped(
         set: InstructionSet,
         centroids: &[f32],
         groups: &CentroidGroups,
-        drifts: &[f32],
+        history: Option<&CentroidHistory>,
     ) -> Result<Self> {
         assert!(groups.are_panels());
         let dim = centroids.len() / groups.order.len();
@@ -105,7 +105,7 @@ impl LowDimSearch {
             let factors: [f32; Self::MAX_COLUMNS / 2] = bytemuck::cast(factors);
             terms[1..].copy_from_slice(&factors[..width / 2]);
         }
-        let drifts = (!drifts.is_empty()).then(|| groups.largest(drifts)[0]);
+        let rules = BoundRules::new(Metric::L2, dim, groups, history, false);
         Ok(Self {
             set,
             dim,
@@ -117,7 +117,7 @@ impl LowDimSearch {
             columns,
             labels,
             group_of,
-            drifts,
+            rules,
         })
     }
 

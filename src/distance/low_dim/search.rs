@@ -9,8 +9,8 @@ use crate::simd::{Line, Simd, kernel};
 impl LowDimSearch {
     /// Gives each row its label and its canonical distance. Row `i` starts at `rows[i * stride]`.
     ///
-    /// `bounds` is empty, or has a line for each row, which is renewed. With drifts, it and
-    /// `labels` are as the last pass left them.
+    /// `bounds` is empty, or has a line for each row, which is renewed. After the first such pass,
+    /// it and `labels` are as the last pass left them.
     pub(crate) fn find(
         &self,
         rows: &[f32],
@@ -56,7 +56,7 @@ fn batches<S: Simd, const WIDTH: usize, const PAIRS: usize>(
     let mut batch = [[0.0; WIDTH]; BATCH_ROWS];
     let mut pairs = [0; bounds::MAX_PAIRS];
     let mut bounds = bounds.chunks_mut(BATCH_ROWS);
-    let mut use_bounds = search.drifts.is_some();
+    let mut use_bounds = search.rules.has_bounds();
     let outputs = labels.chunks_mut(BATCH_ROWS).zip(distances.chunks_mut(BATCH_ROWS));
     for (number, (labels, distances)) in outputs.enumerate() {
         // A short batch ends in stale rows, whose results nobody reads.

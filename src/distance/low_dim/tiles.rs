@@ -79,7 +79,8 @@ pub(super) fn find<S: Simd, const WIDTH: usize, const PAIRS: usize>(
             for (bound, least) in bounds.iter_mut().zip(simd.transpose(&nearest)) {
                 let root = simd.sub(simd.sqrt(least), simd.splat(margin * ROUNDING_MARGIN));
                 let underflow = simd.splat(-2.0 * f32::MIN_POSITIVE.sqrt());
-                bound.0 = simd.store(simd.mul_add(root, factor, underflow));
+                let levels = simd.mul_add(root, factor, underflow);
+                bound.0 = simd.store(search.rules.with_epoch(simd, levels));
             }
         }
     }

@@ -13,7 +13,8 @@ const CODED_TOGETHER: usize = 4;
 /// The bytes that memory delivers while a line of a row is measured, or coded.
 const CODING_PACE: usize = 24;
 
-/// Rows that are labelled together. With drifts, `old` and `bounds` are as the last pass left them.
+/// Rows that are labelled together. If the search has bounds, `old` and `bounds` are as the last
+/// pass left them.
 pub(crate) struct RowBatch<'a> {
     pub(crate) rows: &'a [f32],
     /// Any labels at all; good ones save work.

@@ -21,53 +21,16 @@
 //! The spare part of `e` covers the rounding of those norms, and of the subtraction unless the
 //! bound is below `-2 |x| |c'|`, where it holds anyway.
 
-use super::codes::{RowQuantizer, margins};
-use super::groups::PerGroup;
-use crate::distance::canonical::{Metric, cost, dot};
-use crate::error::Result;
-use crate::host::memory;
-use crate::simd::{InstructionSet, LANES, Line, Simd, kernel};
+use super::codes::margins;
+use super::groups::{CentroidGroups, PerGroup};
+use super::history::CentroidHistory;
+use crate::distance::canonical::{Metric, dot};
+use crate::simd::{LANES, Line, Simd};
 
-/// As many as the three lowest bits of a bound can name.
-pub(super) const MAX_EPOCHS: usize = 8;
-const EPOCH_BITS: u32 = MAX_EPOCHS as u32 - 1;
-
-/// How much each centroid's move from `before` to `now` can lower a bound.
-pub(crate) fn drifts(
-    set: InstructionSet,
-    metric: Metric,
-    before: &[f32],
-    now: &[f32],
-    dim: usize,
-) -> Result<Vec<f32>> {
-    let mut drifts = memory::zeroed(now.len() / dim, "the centroids")?;
-    measure(set, metric, before, now, &mut drifts);
-    Ok(drifts)
-}
-
-kernel! {
-    fn measure(simd, metric: Metric, before: &[f32], now: &[f32], drifts: &mut [f32]) {
-        let dim = now.len() / drifts.len();
-        for (out, (before, now)) in drifts.iter_mut().zip(before.chunks(dim).zip(now.chunks(dim))) {
-            *out = drift(simd, metric, before, now);
-        }
-    }
-}
-
-#[inline(always)]
-pub(super) fn drift(simd: impl Simd, metric: Metric, before: &[f32], now: &[f32]) -> f32 {
-    let (e, tiny) = margins(now.len());
-    let drift = cost(simd, Metric::L2, before, now).sqrt() + tiny.sqrt();
-    match metric {
-        Metric::L2 => drift,
-        Metric::InnerProduct => {
-            drift + e * (dot(simd, before, before).sqrt() + dot(simd, now, now).sqrt())
-        }
-    }
-}
+const EPOCH_BITS: u32 = CentroidHistory::MAX_EPOCHS as u32 - 1;
 
 /// How one pass reads and writes bounds.
-pub(super) struct BoundRules {
+pub(in crate::distance) struct BoundRules {
     metric: Metric,
     /// `e` and `tiny` of the proof.
     margins: (f32, f32),
@@ -78,13 +41,37 @@ pub(super) struct BoundRules {
 }
 
 impl BoundRules {
-    pub(super) fn new(quantizer: &RowQuantizer, drifts: Vec<PerGroup>, epoch: u32) -> Self {
-        Self { metric: quantizer.metric, margins: quantizer.margins, drifts, epoch }
+    /// There is a `history` if rows keep bounds. They are for `groups`, or else
+    /// `for_each_centroid`.
+    pub(in crate::distance) fn new(
+        metric: Metric,
+        dim: usize,
+        groups: &CentroidGroups,
+        history: Option<&CentroidHistory>,
+        for_each_centroid: bool,
+    ) -> Self {
+        let drifts = history.map_or(&[][..], CentroidHistory::drifts);
+        let epochs = drifts.len() / groups.order.len();
+        let since = |epoch: usize| -> PerGroup {
+            let drifts = drifts[epoch..].iter().step_by(epochs);
+            if !for_each_centroid {
+                return groups.largest(drifts);
+            }
+            let mut each = [0f32; CentroidGroups::MAX_COUNT];
+            each.iter_mut().zip(drifts).for_each(|(lane, &drift)| *lane = drift);
+            bytemuck::cast(each)
+        };
+        Self {
+            metric,
+            margins: margins(dim),
+            drifts: (0..epochs).map(since).collect(),
+            epoch: history.map_or(0, CentroidHistory::epoch),
+        }
     }
 
     /// Whether an earlier pass has left bounds.
     #[inline(always)]
-    pub(super) fn has_bounds(&self) -> bool {
+    pub(in crate::distance) fn has_bounds(&self) -> bool {
         !self.drifts.is_empty()
     }
 
@@ -111,39 +98,48 @@ impl BoundRules {
 
     /// The same levels with this pass's epoch. An infinite one may become NaN.
     #[inline(always)]
-    fn with_epoch<S: Simd>(&self, simd: S, levels: S::Vector) -> S::Vector {
+    pub(in crate::distance) fn with_epoch<S: Simd>(&self, simd: S, levels: S::Vector) -> S::Vector {
         let cleared = simd.and(levels, simd.splat(f32::from_bits(!EPOCH_BITS)));
         simd.or(cleared, simd.splat(f32::from_bits(self.epoch)))
+    }
+
+    /// What line `i` of a row's `stored` bounds has fallen to, and what to store in its place. They
+    /// fall at `rate` times the drift, which for L2 is 1.
+    #[inline(always)]
+    pub(in crate::distance) fn carry_line<S: Simd>(
+        &self,
+        simd: S,
+        i: usize,
+        stored: S::Vector,
+        rate: f32,
+    ) -> [S::Vector; 2] {
+        /// With an epoch in its low bits, it is that much larger.
+        const WHOLE: f32 = (1 << 23) as f32;
+        let epochs = simd.and(stored, simd.splat(f32::from_bits(EPOCH_BITS)));
+        let epochs = simd.or(epochs, simd.splat(WHOLE));
+        let mut drifts = simd.load(&self.drifts[0][i].0);
+        for (before, later) in (0..EPOCH_BITS).zip(&self.drifts[1..]) {
+            let before = simd.splat(f32::from_bits(WHOLE.to_bits() | before));
+            drifts = simd.if_less([before, epochs], [simd.load(&later[i].0), drifts]);
+        }
+        let keep = if self.metric == Metric::L2 { 1.0 - self.margins.0 } else { 1.0 };
+        let carried = simd.mul_add(drifts, simd.splat(-rate), simd.mul(stored, simd.splat(keep)));
+        [carried, if self.epoch == 0 { self.with_epoch(simd, carried) } else { stored }]
     }
 
     /// Carries a row's bounds over to this pass, in which its own centroid has cost `own`. Returns
     /// a bit for each group that must be scored, and leaves its bound for [`Self::tighten`] to set.
     #[inline(always)]
     pub(super) fn carry(&self, simd: impl Simd, row: &[f32], own: f32, bounds: &mut [Line]) -> u64 {
-        /// With an epoch in its low bits, it is that much larger.
-        const WHOLE: f32 = (1 << 23) as f32;
-        let (e, tiny) = self.margins;
-        let (keep, rate) = match self.metric {
-            Metric::L2 => (1.0 - e, 1.0),
-            Metric::InnerProduct => (1.0, (dot(simd, row, row) + tiny).sqrt()),
+        let rate = match self.metric {
+            Metric::L2 => 1.0,
+            Metric::InnerProduct => (dot(simd, row, row) + self.margins.1).sqrt(),
         };
         let own = self.level(own);
         let mut needed = 0;
-        for (i, line) in
-            bounds.iter_mut().enumerate().take(size_of::<PerGroup>() / size_of::<Line>())
-        {
-            let stored = simd.load(&line.0);
-            let epochs = simd.and(stored, simd.splat(f32::from_bits(EPOCH_BITS)));
-            let epochs = simd.or(epochs, simd.splat(WHOLE));
-            let mut drifts = simd.load(&self.drifts[0][i].0);
-            for (before, later) in self.drifts[1..].iter().enumerate().take(MAX_EPOCHS - 1) {
-                let before = simd.splat(f32::from_bits(WHOLE.to_bits() | before as u32));
-                drifts = simd.if_less([before, epochs], [simd.load(&later[i].0), drifts]);
-            }
-            let carried =
-                simd.mul_add(drifts, simd.splat(-rate), simd.mul(stored, simd.splat(keep)));
+        for (i, line) in (0..CentroidGroups::MAX_COUNT / LANES).zip(bounds) {
+            let [carried, kept] = self.carry_line(simd, i, simd.load(&line.0), rate);
             needed |= u64::from(simd.at_most(carried, own)) << (i * LANES);
-            let kept = if self.epoch == 0 { self.with_epoch(simd, carried) } else { stored };
             let unset = simd.splat(f32::INFINITY);
             line.0 = simd.store(simd.if_less([simd.splat(own), carried], [kept, unset]));
         }

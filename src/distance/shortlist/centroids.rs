@@ -2,7 +2,7 @@
 
 use super::bounds::BoundRules;
 use super::codes::{self, Precision, RowQuantizer};
-use super::groups::{CentroidGroups, PerGroup};
+use super::groups::CentroidGroups;
 use super::history::CentroidHistory;
 use crate::distance::canonical::Metric;
 use crate::distance::costs::{TOGETHER, pairwise};
@@ -62,19 +62,7 @@ impl<'a> ShortlistSearch<'a> {
                 Ok(())
             },
         )?;
-        let drifts = history.map_or(&[][..], CentroidHistory::drifts);
-        let epochs = drifts.len() / groups.order.len();
-        let since = |epoch: usize| -> PerGroup {
-            let drifts = drifts[epoch..].iter().step_by(epochs);
-            if !is_few {
-                return groups.largest(drifts);
-            }
-            let mut each = [0f32; CentroidGroups::MAX_COUNT];
-            each.iter_mut().zip(drifts).for_each(|(lane, &drift)| *lane = drift);
-            bytemuck::cast(each)
-        };
-        let epoch = history.map_or(0, CentroidHistory::epoch);
-        let rules = BoundRules::new(&quantizer, (0..epochs).map(since).collect(), epoch);
+        let rules = BoundRules::new(metric, dim, groups, history, is_few);
         Ok(Self { quantizer, centroids, groups, panels, norms, rules, is_few })
     }
 

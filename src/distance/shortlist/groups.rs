@@ -107,10 +107,7 @@ impl CentroidGroups {
     }
 
     /// The largest of each group's `values`, none of which is negative.
-    pub(in crate::distance) fn largest<'a>(
-        &self,
-        values: impl IntoIterator<Item = &'a f32>,
-    ) -> PerGroup {
+    pub(super) fn largest<'a>(&self, values: impl IntoIterator<Item = &'a f32>) -> PerGroup {
         let mut largest = [0f32; Self::MAX_COUNT];
         for (&group, &value) in self.of.iter().zip(values) {
             largest[usize::from(group)] = value.max(largest[usize::from(group)]);

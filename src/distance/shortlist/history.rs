@@ -4,11 +4,11 @@
 //! therefore stays as it was written, with the number of that pass, its *epoch*, and falls by the
 //! drift since then. Once the history is full, one pass writes all bounds anew as epoch 0.
 
-use super::bounds::{MAX_EPOCHS, drift};
-use crate::distance::canonical::Metric;
+use super::codes::margins;
+use crate::distance::canonical::{Metric, cost, dot};
 use crate::error::Result;
 use crate::host::{memory, parallel};
-use crate::simd::{InstructionSet, kernel};
+use crate::simd::{InstructionSet, Simd, kernel};
 
 /// What the bounds of one set of rows refer to.
 pub(crate) struct CentroidHistory {
@@ -22,11 +22,12 @@ pub(crate) struct CentroidHistory {
 }
 
 impl CentroidHistory {
-    pub(crate) const MAX_EPOCHS: usize = MAX_EPOCHS;
+    /// As many as the three lowest bits of a bound can name.
+    pub(crate) const MAX_EPOCHS: usize = 8;
 
     /// For the pass that first writes bounds. It has room for `most` epochs.
     pub(crate) fn new(centroids: &[f32], most: usize) -> Result<Self> {
-        assert!((1..=MAX_EPOCHS).contains(&most));
+        assert!((1..=Self::MAX_EPOCHS).contains(&most));
         let len = centroids.len();
         let mut epochs = memory::with_capacity(most * len, "earlier centroids")?;
         epochs.extend_from_slice(centroids);
@@ -64,8 +65,21 @@ impl CentroidHistory {
     }
 
     /// For each centroid, its drift since each epoch. Empty in the pass that first writes bounds.
-    pub(crate) fn drifts(&self) -> &[f32] {
+    pub(super) fn drifts(&self) -> &[f32] {
         &self.drifts
+    }
+}
+
+/// How much a centroid's move from `before` to `now` can lower a bound. `bounds` has the proof.
+#[inline(always)]
+fn drift(simd: impl Simd, metric: Metric, before: &[f32], now: &[f32]) -> f32 {
+    let (e, tiny) = margins(now.len());
+    let drift = cost(simd, Metric::L2, before, now).sqrt() + tiny.sqrt();
+    match metric {
+        Metric::L2 => drift,
+        Metric::InnerProduct => {
+            drift + e * (dot(simd, before, before).sqrt() + dot(simd, now, now).sqrt())
+        }
     }
 }
 

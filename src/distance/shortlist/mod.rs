@@ -30,7 +30,7 @@ mod search;
 mod tiles;
 
 pub(crate) use batch::{RowBatch, ShortlistCounts};
-pub(crate) use bounds::drifts;
+pub(super) use bounds::BoundRules;
 pub(crate) use centroids::ShortlistSearch;
 pub(crate) use codes::Precision;
 pub(super) use codes::margins;

@@ -4,7 +4,7 @@
 //! depend on that order, so it cannot be replaced by `cluster`'s k-means.
 
 use super::codebook_search::{CodebookScratch, CodebookSearch};
-use crate::distance::{self, CentroidGroups, LowDimSearch, Metric};
+use crate::distance::{self, CentroidGroups, CentroidHistory, LowDimSearch, Metric};
 use crate::error::Result;
 use crate::host::{interrupt, memory};
 use crate::random::{KeyedRng, Permutation};
@@ -49,8 +49,7 @@ impl SubspaceKMeans {
         let sub = codebook.len() / ENTRIES;
         let mut sums = memory::zeroed(codebook.len(), "the rotation")?;
         let mut counts = [0u32; ENTRIES];
-        let mut groups = None;
-        let mut previous = Vec::new();
+        let mut bounded: Option<(CentroidGroups, CentroidHistory)> = None;
         // Round 0 finds every entry unused.
         let rounds = if first { 0..=FIRST_ITERATIONS } else { 1..=LATER_ITERATIONS };
         for round in rounds {
@@ -59,19 +58,18 @@ impl SubspaceKMeans {
                 let search = if bounds.is_empty() {
                     CodebookSearch::new(set, codebook, sub)?
                 } else {
-                    let mut drifts = Vec::new();
-                    let groups = match &groups {
-                        Some(groups) => {
-                            drifts = distance::drifts(set, Metric::L2, &previous, codebook, sub)?;
-                            groups
-                        }
-                        None => {
-                            groups.insert(CentroidGroups::by_proximity(set, codebook, sub, LANES)?)
-                        }
+                    if let Some((_, history)) = &mut bounded {
+                        history.advance(set, Metric::L2, codebook, sub)?;
+                    }
+                    let (groups, history) = match &bounded {
+                        Some(bounded) => bounded,
+                        None => &*bounded.insert((
+                            CentroidGroups::by_proximity(set, codebook, sub, LANES)?,
+                            CentroidHistory::new(codebook, CentroidHistory::MAX_EPOCHS)?,
+                        )),
                     };
-                    previous = codebook.to_vec();
                     CodebookSearch::LowDim(
-                        LowDimSearch::grouped(set, codebook, groups, &drifts)?.into(),
+                        LowDimSearch::grouped(set, codebook, groups, Some(history))?.into(),
                     )
                 };
                 search.find(values, sub, bounds, scratch, labels);
