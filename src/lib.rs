@@ -19,6 +19,8 @@
 //! |---|---|
 //! | Hold rows and look them up | [`Tensor`], [`Store`], and their common [`Table`] |
 //! | Feed a training loop | [`Sampler`], [`SequenceSampler`], [`Loader`] |
+//! | Cluster rows, and drop near-duplicates | [`KMeans`], [`Assigner`], [`Duplicates`] |
+//! | Build and search a vector index | [`Index`], [`IndexBuilder`] |
 //! | Spread a job over ranks | [`Comm`], [`Partitioned`] |
 //!
 //! Each handle of the C library is one type here, with the same verbs: `rowfeed_store_save` is
@@ -71,15 +73,25 @@ mod error;
 mod random;
 
 pub use self::array::{Array, ArrayMut};
+pub use self::cluster::duplicates::{
+    DuplicateOptions, DuplicateProgress, DuplicateStage, Duplicates,
+};
+pub use self::cluster::{
+    AssignOutputs, Assigner, AssignerOptions, Ending, Init, KMeans, KMeansOptions,
+    KMeansSaveOptions, KMeansStats,
+};
 pub use self::comm::{Collectives, Comm, CommStats};
 pub use self::cuda::Stream;
 pub use self::cuda::array::{DeviceArray, Input, Output};
+pub use self::distance::IndexMetric as Metric;
 pub use self::dtype::{DType, Element};
 pub use self::error::{Error, Kind as ErrorKind, Result};
 pub use self::fetch::{Fetch, FetchQueue};
 pub use self::formats::{RawExtent, TableWriter};
 pub use self::host::log::next_log_message;
 pub use self::host::parallel::{limit_threads, set_threads, threads};
+pub use self::index::build::{BuildStage, IndexBuilder, IndexBuilderOptions};
+pub use self::index::{Index, IndexInfo, SearchOptions};
 pub use self::loader::{Batch, Loader, LoaderOptions, LoaderTable};
 pub use self::partitioned::{
     Book, ExchangeLookup, Partitioned, PartitionedOptions, PartitionedStats, PartitionedTable,

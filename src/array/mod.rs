@@ -258,7 +258,7 @@ impl<'a> Array<'a> {
     }
 
     /// All the bytes, if the array is contiguous and row-major.
-    pub(crate) fn bytes(&self) -> Option<&'a [u8]> {
+    pub fn bytes(&self) -> Option<&'a [u8]> {
         let (axis, run) = self.contiguous_tail();
         // SAFETY: a contiguous array's elements are exactly these bytes.
         (axis == 0).then(|| unsafe { slice::from_raw_parts(self.data, run) })

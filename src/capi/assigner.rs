@@ -15,7 +15,7 @@ use crate::cluster::{AssignOutputs, Assigner};
 use crate::comm::Communicator;
 use crate::cuda::Stream;
 use crate::cuda::array::{HostCopy, Output};
-use crate::distance::Metric;
+use crate::distance::IndexMetric;
 use crate::error::{Result, error};
 use crate::simd::InstructionSet;
 
@@ -23,6 +23,8 @@ use crate::simd::InstructionSet;
 pub const ROWFEED_METRIC_L2: i64 = 0;
 /// The largest dot product wins.
 pub const ROWFEED_METRIC_INNER_PRODUCT: i64 = 1;
+/// The largest cosine wins. Indexes and the search for duplicates take it, and the assigner does not.
+pub const ROWFEED_METRIC_COSINE: i64 = 2;
 
 /// As the only one of a list of devices: work on the CPU, even if the rows are on a GPU.
 pub const ROWFEED_ON_CPU: i32 = -1;
@@ -67,18 +69,20 @@ impl Options for rowfeed_assigner_options {
     };
 }
 
-pub(super) fn metric(code: i64) -> Result<Metric> {
+pub(super) fn metric(code: i64) -> Result<IndexMetric> {
     match code {
-        ROWFEED_METRIC_L2 => Ok(Metric::L2),
-        ROWFEED_METRIC_INNER_PRODUCT => Ok(Metric::InnerProduct),
+        ROWFEED_METRIC_L2 => Ok(IndexMetric::L2),
+        ROWFEED_METRIC_INNER_PRODUCT => Ok(IndexMetric::InnerProduct),
+        ROWFEED_METRIC_COSINE => Ok(IndexMetric::Cosine),
         _ => Err(error!(InvalidArgument, "metric is {code}, but must be a ROWFEED_METRIC_ code")),
     }
 }
 
-pub(super) fn metric_code(metric: Metric) -> i64 {
+pub(super) fn metric_code(metric: IndexMetric) -> i64 {
     match metric {
-        Metric::L2 => ROWFEED_METRIC_L2,
-        Metric::InnerProduct => ROWFEED_METRIC_INNER_PRODUCT,
+        IndexMetric::L2 => ROWFEED_METRIC_L2,
+        IndexMetric::InnerProduct => ROWFEED_METRIC_INNER_PRODUCT,
+        IndexMetric::Cosine => ROWFEED_METRIC_COSINE,
     }
 }
 
@@ -140,12 +144,13 @@ pub unsafe extern "C" fn rowfeed_assigner_new(
         let arguments = can_return.and_then(|()| {
             let weights = array::optional_on_host(options.weights, "weights")?;
             let devices = ptr::list(options.devices, options.device_count, "devices")?;
-            Ok((handle::get(rows, "rows")?.0.clone(), metric(options.metric)?, weights, devices))
+            let metric = Assigner::checked_metric(metric(options.metric)?)?;
+            Ok((handle::get(rows, "rows")?.0.clone(), metric, weights, devices))
         });
         let (rows, metric, weights, devices) =
             or_fail_on_all_ranks(&*comm, Assigner::NEW_CALL, arguments)?;
         let weights = weights.as_ref().map(HostCopy::array);
-        let assigner = Assigner::new(rows, metric, weights, devices, comm)?;
+        let assigner = Assigner::collective(rows, metric, weights, devices, comm)?;
         let options = Kept::new(devices, |devices| rowfeed_assigner_options {
             weights: null(),
             comm: null(),

@@ -4,22 +4,17 @@ use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 
 use super::array::{self, rowfeed_array};
-use super::assigner::{ROWFEED_METRIC_L2, or_fail_on_all_ranks};
+use super::assigner::{ROWFEED_METRIC_COSINE, metric, or_fail_on_all_ranks};
 use super::comm::{self, rowfeed_comm};
 use super::guard::guard;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
 use super::tensor::rowfeed_tensor;
 use super::{handle, ptr};
-use crate::cluster::duplicates::{
-    self, DuplicateMetric, DuplicateOptions, DuplicateProgress, DuplicateStage,
-};
+use crate::cluster::duplicates::{self, DuplicateOptions, DuplicateProgress, DuplicateStage};
 use crate::cuda::Stream;
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::host::float_mode;
-
-/// The largest cosine wins.
-pub const ROWFEED_METRIC_COSINE: i64 = 2;
 
 /// k-means runs on a sample. This stage has no count.
 pub const ROWFEED_DUPLICATES_CLUSTERING: i64 = 0;
@@ -80,16 +75,7 @@ impl Options for rowfeed_duplicates_options {
 }
 
 unsafe fn convert<'a>(options: &rowfeed_duplicates_options) -> Result<DuplicateOptions<'a>> {
-    let metric = match options.metric {
-        ROWFEED_METRIC_COSINE => DuplicateMetric::Cosine,
-        ROWFEED_METRIC_L2 => DuplicateMetric::L2,
-        code => {
-            return Err(error!(
-                InvalidArgument,
-                "metric is {code}, but must be ROWFEED_METRIC_COSINE or ROWFEED_METRIC_L2"
-            ));
-        }
-    };
+    let metric = metric(options.metric)?;
     let count = options.other_threshold_count;
     Ok(DuplicateOptions {
         metric,
@@ -153,9 +139,8 @@ pub unsafe extern "C" fn rowfeed_duplicates_find(
                 float_mode::with_callers(call) == 0
             })
         };
-        let counts = duplicates::find_duplicates(
-            rows, threshold, &settings, &*comm, progress, keep, stream,
-        )?;
+        let counts =
+            duplicates::find_into(rows, threshold, &settings, &*comm, progress, keep, stream)?;
         ptr::list_mut(other_dropped, counts.len(), "other_dropped")?.copy_from_slice(&counts);
         Ok(())
     })

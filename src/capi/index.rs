@@ -16,29 +16,12 @@ use crate::cuda::Stream;
 use crate::cuda::array::HostCopy;
 use crate::error::{Result, ensure};
 use crate::host::fork::ProcessLocal;
-use crate::index::{Index, IndexMetric, MAX_K, SearchParameters};
+use crate::index::{Index, MAX_K, SearchOptions};
 
 /// The largest k, nprobe and ef_search of a search.
 pub const ROWFEED_INDEX_MAX_K: i64 = 1048576;
 
 const _: () = assert!(ROWFEED_INDEX_MAX_K as usize == MAX_K);
-
-/// The largest cosine wins. The assigner and k-means do not take it.
-pub const ROWFEED_METRIC_COSINE: i64 = 2;
-
-pub(super) fn index_metric(code: i64) -> Result<IndexMetric> {
-    if code == ROWFEED_METRIC_COSINE {
-        return Ok(IndexMetric::Cosine);
-    }
-    assigner::metric(code).map(IndexMetric::from)
-}
-
-pub(super) fn index_metric_code(metric: IndexMetric) -> i64 {
-    match metric {
-        IndexMetric::Cosine => ROWFEED_METRIC_COSINE,
-        other => assigner::metric_code(other.stored()),
-    }
-}
 
 /// A Faiss index file, mapped for searching. Any number of threads may search it at once.
 pub struct rowfeed_index {
@@ -120,7 +103,7 @@ impl Options for rowfeed_index_search_options {
 
 unsafe fn parameters<'a>(
     options: *const rowfeed_index_search_options,
-) -> Result<SearchParameters<'a>> {
+) -> Result<SearchOptions<'a>> {
     let options = sized::read(options)?;
     let given = |value| (value != 0).then_some(value);
     let tensor = handle::optional(options.rerank_tensor, "rerank_tensor")?.map(|tensor| &*tensor.0);
@@ -130,7 +113,7 @@ unsafe fn parameters<'a>(
         InvalidArgument,
         "both rerank_tensor and rerank_store are given; pass one of them"
     );
-    Ok(SearchParameters {
+    Ok(SearchOptions {
         nprobe: given(options.nprobe),
         ef_search: given(options.ef_search),
         rerank: tensor.or(store),
@@ -158,7 +141,7 @@ pub unsafe extern "C" fn rowfeed_index_open(
 ) -> rowfeed_status {
     handle::new(index, "index", || {
         let index = Index::open(ptr::path(path)?)?;
-        let spec = lasting(index.info().spec.to_string());
+        let spec = lasting(index.info().spec);
         Ok(rowfeed_index { index, spec })
     })
 }
@@ -181,7 +164,7 @@ pub unsafe extern "C" fn rowfeed_index_get_info(
         let value = rowfeed_index_info {
             struct_size: 0,
             spec: spec.as_ptr(),
-            metric: index_metric_code(found.metric),
+            metric: assigner::metric_code(found.metric),
             dim: found.dim as i64,
             count: found.count as i64,
             lists: found.lists as i64,
@@ -233,12 +216,10 @@ pub unsafe extern "C" fn rowfeed_index_search(
         let index = &handle::get(index, "index")?.index;
         let parameters = parameters(options)?;
         array::ensure_apart(&[(distances, "distances"), (ids, "ids")], &[(queries, "queries")])?;
-        let queries = array::any_input(queries, "queries")?.to_host(stream)?;
-        let mut distances = array::any_output(distances, "distances")?.staged(stream)?;
-        let mut ids = array::any_output(ids, "ids")?.staged(stream)?;
-        index.search(queries.array(), k, parameters, distances.array(), ids.array())?;
-        distances.deliver()?;
-        ids.deliver()
+        let queries = array::any_input(queries, "queries")?;
+        let distances = array::any_output(distances, "distances")?;
+        let ids = array::any_output(ids, "ids")?;
+        index.search(queries, k, parameters, distances, ids, stream)
     })
 }
 

@@ -8,7 +8,6 @@ use super::array::{self, rowfeed_array};
 use super::assigner::{self, ROWFEED_METRIC_L2};
 use super::comm::{self, rowfeed_comm};
 use super::guard::guard;
-use super::index::{index_metric, index_metric_code};
 use super::kept::Kept;
 use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
@@ -98,7 +97,7 @@ impl Options for rowfeed_index_builder_options {
 pub(super) unsafe fn with_options<A, T>(
     options: *const rowfeed_index_builder_options,
     arguments: impl FnOnce() -> Result<A>,
-    work: impl FnOnce(A, build::BuildOptions) -> Result<T>,
+    work: impl FnOnce(A, build::IndexBuilderOptions) -> Result<T>,
 ) -> Result<T> {
     let given = sized::read(options)?;
     let comm = comm::or_alone(given.comm)?;
@@ -114,8 +113,8 @@ pub(super) unsafe fn with_options<A, T>(
         report.is_none_or(|report| float_mode::with_callers(|| report(context, &progress)) == 0)
     };
     let converted = arguments().and_then(|arguments| {
-        let options = build::BuildOptions {
-            metric: index_metric(given.metric)?,
+        let options = build::IndexBuilderOptions {
+            metric: assigner::metric(given.metric)?,
             seed: given.seed,
             block_rows: given.block_rows,
             devices: ptr::list(given.devices, given.device_count, "devices")?.to_vec(),
@@ -134,7 +133,7 @@ unsafe fn new_builder<'a, A>(
     work_dir: *const c_char,
     out: *mut *mut rowfeed_index_builder,
     arguments: impl FnOnce() -> Result<A>,
-    make: impl FnOnce(A, &'a Path, build::BuildOptions) -> Result<IndexBuilder>,
+    make: impl FnOnce(A, &'a Path, build::IndexBuilderOptions) -> Result<IndexBuilder>,
 ) -> rowfeed_status {
     handle::new_with(out, "builder", |can_return| {
         let arguments = || {
@@ -145,7 +144,7 @@ unsafe fn new_builder<'a, A>(
         with_options(options, arguments, |(arguments, work_dir), options| {
             let devices = options.devices.clone();
             let builder = make(arguments, work_dir, options)?;
-            let metric = index_metric_code(builder.metric()?);
+            let metric = assigner::metric_code(builder.metric()?);
             let options = Kept::new(&devices, |devices| rowfeed_index_builder_options {
                 metric,
                 comm: null(),
@@ -324,7 +323,7 @@ pub unsafe extern "C" fn rowfeed_index_builder_add_blocks(
             let status = float_mode::with_callers(|| read_block(context, start, stop, lent));
             (block.value.0, status == 0)
         };
-        builder.add_blocks(count, read, ids.as_ref().map(HostCopy::array), fingerprint)
+        builder.add_requested(count, read, ids.as_ref().map(HostCopy::array), fingerprint)
     })
 }
 

@@ -12,7 +12,7 @@ use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
 use super::tensor::rowfeed_tensor;
 use super::{handle, ptr};
-use crate::cluster::{self, Ending, Init, IterationStats, KMeans};
+use crate::cluster::{self, Ending, Init, KMeans, KMeansStats};
 use crate::cuda::Stream;
 use crate::cuda::array::HostCopy;
 use crate::error::{Result, ensure, error};
@@ -77,12 +77,12 @@ pub struct rowfeed_kmeans_stats {
 // SAFETY: numbers, without padding.
 unsafe impl Versioned for rowfeed_kmeans_stats {}
 
-impl From<&IterationStats> for rowfeed_kmeans_stats {
-    fn from(iteration: &IterationStats) -> Self {
+impl From<&KMeansStats> for rowfeed_kmeans_stats {
+    fn from(iteration: &KMeansStats) -> Self {
         Self {
             struct_size: size_of::<Self>(),
             restart: iteration.restart as i64,
-            iteration: iteration.number as i64,
+            iteration: iteration.iteration as i64,
             objective: iteration.objective,
             seconds: iteration.seconds,
             imbalance: iteration.imbalance,
@@ -283,13 +283,13 @@ pub unsafe extern "C" fn rowfeed_kmeans_new(
             Ok((handle::get(rows, "rows")?.0.clone(), convert(&options, arrays)?))
         });
         let (rows, settings) = or_fail_on_all_ranks(&*comm, KMeans::CALL, arguments)?;
-        let mut progress = |iteration: &IterationStats| {
+        let mut progress = |iteration: &KMeansStats| {
             options.progress.is_none_or(|report| {
                 float_mode::with_callers(|| report(options.progress_context, &iteration.into()))
                     == 0
             })
         };
-        let fitted = KMeans::new(rows, k, &settings, &*comm, &mut progress)?;
+        let fitted = KMeans::collective(rows, k, &settings, &*comm, &mut progress)?;
         Ok(rowfeed_kmeans::new(fitted, options, settings.devices))
     })
 }
@@ -422,6 +422,6 @@ pub unsafe extern "C" fn rowfeed_kmeans_predict(
         array::ensure_apart_from_table(&named, rows)?;
         let labels = optional_output(labels, "labels")?;
         let distances = optional_output(distances, "distances")?;
-        kmeans.predict(rows.clone(), labels, distances, stream)
+        kmeans.predict_into(rows.clone(), labels, distances, stream)
     })
 }

@@ -11,7 +11,7 @@ use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
 use super::strings::rowfeed_strings;
 use super::{handle, ptr};
-use crate::cluster::{KMeans, SaveOptions};
+use crate::cluster::{KMeans, KMeansSaveOptions};
 use crate::cuda::Stream;
 use crate::error::ensure;
 
@@ -79,7 +79,7 @@ pub unsafe extern "C" fn rowfeed_kmeans_save(
         let labels = array::optional_on_host(options.labels, "labels")?;
         let distances = array::optional_on_host(options.distances, "distances")?;
         let ids = array::optional_on_host(options.ids, "ids")?;
-        let options = SaveOptions {
+        let options = KMeansSaveOptions {
             labels: labels.as_ref().map(|labels| labels.array().clone()),
             distances: distances.as_ref().map(|distances| distances.array().clone()),
             ids: ids.as_ref().map(|ids| ids.array().clone()),

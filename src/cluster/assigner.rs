@@ -8,27 +8,86 @@ use std::sync::Arc;
 use super::dataset::Dataset;
 use super::input;
 use crate::array::{Array, ArrayMut};
-use crate::comm::{Alone, Communicator};
+use crate::comm::{Alone, Comm, Communicator};
 use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output, StagedOutput};
-use crate::distance::Metric;
+use crate::distance::{IndexMetric, Metric};
 use crate::error::{Result, ensure};
 use crate::host::{arrays, memory, parallel};
 use crate::table::Tensor;
 
-/// Labels a table's rows with their nearest centroids, and adds them up per centroid.
-pub(crate) struct Assigner {
+/// Labels a table's rows with their nearest centroids, and adds them up for each centroid. That is
+/// one step of k-means, for those who write their own loop.
+///
+/// ```
+/// use rowfeed::{Array, AssignOutputs, Assigner, AssignerOptions, Stream, Tensor};
+///
+/// let rows = Tensor::from_owner(vec![0.0f32, 1.0, 10.0, 11.0], &[4, 1])?;
+/// let assigner = Assigner::new(&rows, &AssignerOptions::default())?;
+/// let mut sums = [0.0f64; 2];
+/// let mut outputs = AssignOutputs::default();
+/// outputs.sums = Some((&mut sums).into());
+/// let centroids = Array::from(&[0.0f32, 9.0]).reshape(&[2, 1])?;
+/// assigner.assign(centroids, outputs, Stream::default())?;
+/// assert_eq!(sums, [1.0, 21.0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Assigner {
     rows: Dataset,
     metric: Metric,
     pub(crate) comm: Arc<dyn Communicator>,
 }
 
-/// What an assignment is to fill. The first two are of this rank's rows, the others of all.
-pub(crate) struct AssignOutputs<'a> {
-    pub(crate) labels: Option<Output<'a>>,
-    pub(crate) distances: Option<Output<'a>>,
-    pub(crate) sums: Option<Output<'a>>,
-    pub(crate) counts: Option<Output<'a>>,
+/// What [`Assigner::assign`] fills. Each is optional.
+///
+/// ```
+/// let mut labels = vec![0i64; 1000];
+/// let mut outputs = rowfeed::AssignOutputs::default();
+/// outputs.labels = Some((&mut labels).into());
+/// assert!(outputs.sums.is_none());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Default)]
+#[non_exhaustive]
+pub struct AssignOutputs<'a> {
+    /// An `i64` for each of this rank's rows: its nearest centroid.
+    pub labels: Option<Output<'a>>,
+    /// An `f32` for each of those: the squared distance to that centroid, or the dot product.
+    pub distances: Option<Output<'a>>,
+    /// A row of `f64` for each centroid: the weighted sum of its rows on all ranks.
+    pub sums: Option<Output<'a>>,
+    /// An `f64` for each centroid: the total weight of those rows.
+    pub counts: Option<Output<'a>>,
+}
+
+/// The options of an [`Assigner`].
+///
+/// ```
+/// use rowfeed::{Assigner, AssignerOptions, Metric, Tensor};
+///
+/// let mut options = AssignerOptions::default();
+/// options.metric = Metric::InnerProduct;
+/// let assigner = Assigner::new(&Tensor::from_owner(vec![1.0f32; 6], &[3, 2])?, &options)?;
+/// assert_eq!(assigner.count(), 3);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct AssignerOptions<'a> {
+    /// The squared Euclidean distance, which is the default, or the inner product.
+    pub metric: IndexMetric,
+    /// A weight for each of this rank's rows. By default each has 1.
+    pub weights: Option<Array<'a>>,
+    /// GPU ordinals, or -1 for the CPU. By default the work is done where the rows are.
+    pub devices: &'a [i32],
+    /// The ranks that have the other rows. By default there are none.
+    pub comm: Comm,
+}
+
+impl Default for AssignerOptions<'_> {
+    fn default() -> Self {
+        Self { metric: IndexMetric::L2, weights: None, devices: &[], comm: Comm::alone() }
+    }
 }
 
 /// The fields of [`AssignOutputs`], in their order, as arrays that the host can fill.
@@ -52,8 +111,25 @@ impl Assigner {
     pub(crate) const SUBSET_CALL: &str = "subset";
     pub(crate) const ASSIGN_CALL: &str = "assign";
 
-    /// Collective, like [`Self::subset`] and [`Self::assign`].
-    pub(crate) fn new(
+    /// Collective. An assigner of every rank's `rows`, in rank order. It checks each value once.
+    pub fn new(rows: &Tensor, options: &AssignerOptions) -> Result<Self> {
+        let AssignerOptions { metric, weights, devices, comm } = options;
+        let metric = comm.arguments(Self::checked_metric(*metric))?;
+        Self::collective(rows.clone(), metric, weights.as_ref(), devices, comm.communicator())
+    }
+
+    pub(crate) fn checked_metric(metric: IndexMetric) -> Result<Metric> {
+        ensure!(
+            metric != IndexMetric::Cosine,
+            InvalidArgument,
+            "metric is the cosine, which an assigner does not take; use the inner product, with \
+             centroids of length one"
+        );
+        Ok(metric.stored())
+    }
+
+    /// [`Self::new`], for any engine.
+    pub(crate) fn collective(
         table: Tensor,
         metric: Metric,
         weights: Option<&Array>,
@@ -66,8 +142,8 @@ impl Assigner {
         Ok(Self { rows, metric, comm: comm.clone() })
     }
 
-    /// The rows of all ranks.
-    pub(crate) fn count(&self) -> usize {
+    /// The number of rows on all ranks together.
+    pub fn count(&self) -> usize {
         self.rows.total
     }
 
@@ -79,8 +155,15 @@ impl Assigner {
         self.rows.dim
     }
 
-    /// Copies rows, by global number, as `f32`.
-    pub(crate) fn subset(&self, ids: Input, out: Output, stream: Stream) -> Result<()> {
+    /// Collective. Fills `out` with rows of any rank, by their global numbers, as `f32`.
+    pub fn subset<'a>(
+        &self,
+        ids: impl Into<Input<'a>>,
+        out: impl Into<Output<'a>>,
+        stream: Stream,
+    ) -> Result<()> {
+        let ids = ids.into().named("ids");
+        let out = out.into().named("out");
         let on_host = || Ok((ids.to_host(stream)?, out.staged(stream)?));
         let (_turn, (ids, mut out)) = self.comm.begin(Self::SUBSET_CALL, on_host())?;
         self.fill_subset(ids.array(), out.array())?;
@@ -107,13 +190,14 @@ impl Assigner {
         self.rows.fetch(&*self.comm, &|position| ids[position] as usize, out)
     }
 
-    /// Gives each row its nearest centroid, and fills the outputs that are there.
-    pub(crate) fn assign(
+    /// Collective. Gives each row its nearest centroid, and fills the outputs that are there.
+    pub fn assign<'a>(
         &self,
-        centroids: Input,
+        centroids: impl Into<Input<'a>>,
         outputs: AssignOutputs,
         stream: Stream,
     ) -> Result<()> {
+        let centroids = centroids.into().named("centroids");
         let on_host = || Ok((outputs.on_host(stream)?, centroids.to_host(stream)?));
         let (_turn, (outputs, centroids)) = self.comm.begin(Self::ASSIGN_CALL, on_host())?;
         let centroids = input::centroids(self.rows.set, centroids.array(), self.rows.dim);

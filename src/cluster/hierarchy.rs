@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::budget::Budget;
 use super::checkpoint::Checkpoint;
 use super::dataset::Dataset;
-use super::lloyd::{Ending, IterationStats, Lloyd, LloydRun};
+use super::lloyd::{Ending, KMeansStats, Lloyd, LloydRun};
 use super::options::{Init, KMeansOptions};
 use super::seeding::Seeder;
 use crate::comm::{Alone, Communicator, parts};
@@ -69,7 +69,7 @@ struct HierarchyState {
     #[serde(skip)]
     coarse: Vec<f32>,
     /// One for the coarse level, and one for each finished batch.
-    steps: Vec<IterationStats>,
+    steps: Vec<KMeansStats>,
     /// Of the finished groups.
     outcomes: Vec<GroupStats>,
     /// Those of the finished groups, and then zeros.
@@ -113,7 +113,7 @@ impl Hierarchy<'_> {
     /// `report` is this rank's own, and may fail on it alone.
     pub(super) fn run(
         &self,
-        report: &mut dyn FnMut(&IterationStats) -> Result<()>,
+        report: &mut dyn FnMut(&KMeansStats) -> Result<()>,
     ) -> Result<LloydRun> {
         let Self { seeder: Seeder { rows, comm, .. }, k, budget, .. } = *self;
         let dim = rows.dim;
@@ -355,7 +355,7 @@ impl Hierarchy<'_> {
         groups: &[RowGroup],
         first: usize,
         began: Instant,
-    ) -> IterationStats {
+    ) -> KMeansStats {
         let (finished, waiting) = groups.split_at(state.outcomes.len());
         let clusters = finished.iter().map(|group| group.share).sum::<usize>() + waiting.len();
         let fitted = state.outcomes.iter().map(|outcome| (outcome.objective, outcome.squares));
@@ -363,9 +363,9 @@ impl Hierarchy<'_> {
         let (objective, squares) =
             fitted.chain(coarse).fold((0.0, 0.0), |sums, part| (sums.0 + part.0, sums.1 + part.1));
         let total: f64 = groups.iter().map(|group| group.weight).sum();
-        IterationStats {
+        KMeansStats {
             restart: 0,
-            number: state.steps.len(),
+            iteration: state.steps.len(),
             objective,
             seconds: began.elapsed().as_secs_f64(),
             imbalance: clusters as f64 * squares / (total * total),

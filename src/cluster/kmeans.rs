@@ -12,31 +12,43 @@ use super::checkpoint::Checkpoint;
 use super::dataset::Dataset;
 use super::hierarchy::{self, Hierarchy};
 use super::labelling::{Labelling, RowIds};
-use super::lloyd::{Ending, IterationStats, Lloyd, LloydRun, LloydState};
+use super::lloyd::{Ending, KMeansStats, Lloyd, LloydRun, LloydState};
 use super::options::KMeansOptions;
 use super::seeding::Seeder;
 use super::{capped, checksum, input};
 use crate::array::Array;
-use crate::comm::{Alone, Communicator};
+use crate::comm::{Alone, Comm, Communicator};
 use crate::cuda::Stream;
 use crate::cuda::array::Output;
 use crate::distance::Metric;
 use crate::error::{Result, ensure, error};
+use crate::host::memory;
 use crate::random::{KeyedRng, Purpose};
 use crate::simd::InstructionSet;
 use crate::table::{Strings, Tensor};
 
 /// Hears of each iteration, and returns whether to go on.
-pub(crate) type IterationCallback<'a> = &'a mut dyn FnMut(&IterationStats) -> bool;
+pub(crate) type IterationCallback<'a> = &'a mut dyn FnMut(&KMeansStats) -> bool;
 
-/// The result of a fit.
-pub(crate) struct KMeans {
+/// Exact k-means, and its result. The centroids are the same bytes on any number of threads, ranks
+/// and devices.
+///
+/// ```
+/// use rowfeed::{KMeans, KMeansOptions, Tensor};
+///
+/// let rows = Tensor::from_owner(vec![0.0f32, 1.0, 10.0, 11.0], &[4, 1])?;
+/// let kmeans = KMeans::new(&rows, 2, &KMeansOptions::default())?;
+/// let labels = kmeans.predict(&rows)?;
+/// assert_eq!(kmeans.centroids()[labels[3] as usize], 10.5);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct KMeans {
     pub(crate) centroids: Vec<f32>,
     pub(crate) dim: usize,
     pub(super) metric: Metric,
     /// For [`Self::predict`], as the fit was given them.
     pub(super) devices: Vec<i32>,
-    pub(crate) iterations: Vec<IterationStats>,
+    pub(crate) iterations: Vec<KMeansStats>,
     pub(crate) ending: Ending,
     /// Of this rank's rows, after a fit with a cap or from a file.
     pub(super) labelling: Option<Labelling>,
@@ -48,8 +60,25 @@ impl KMeans {
     /// What other ranks are told that this one is doing in [`Self::new`].
     pub(crate) const CALL: &str = "k-means";
 
-    /// Collective: clusters the concatenation of every rank's `table`.
-    pub(crate) fn new(
+    /// Fits `k` centroids to `rows`, which has two axes.
+    pub fn new(rows: &Tensor, k: i64, options: &KMeansOptions) -> Result<Self> {
+        Self::new_with(rows, k, options, &Comm::alone(), |_| true)
+    }
+
+    /// Collective. Fits `k` centroids to every rank's `rows`, in rank order. `progress` hears of
+    /// each iteration, and returns whether to go on.
+    pub fn new_with(
+        rows: &Tensor,
+        k: i64,
+        options: &KMeansOptions,
+        comm: &Comm,
+        mut progress: impl FnMut(&KMeansStats) -> bool,
+    ) -> Result<Self> {
+        Self::collective(rows.clone(), k, options, &*comm.communicator(), &mut progress)
+    }
+
+    /// [`Self::new_with`], for any engine.
+    pub(crate) fn collective(
         table: Tensor,
         k: i64,
         options: &KMeansOptions,
@@ -60,7 +89,7 @@ impl KMeans {
         Self::fit(table, k, options, comm, progress)
     }
 
-    /// [`Self::new`] as a step of a call that has the communicator already.
+    /// [`Self::collective`] as a step of a call that has the communicator already.
     pub(crate) fn fit(
         table: Tensor,
         k: i64,
@@ -131,7 +160,12 @@ impl KMeans {
     }
 
     /// A result with these centroids, as they are, and no iterations.
-    pub(crate) fn from_centroids(array: &Array, spherical: bool, devices: &[i32]) -> Result<Self> {
+    pub fn from_centroids<'a>(
+        centroids: impl Into<Array<'a>>,
+        spherical: bool,
+        devices: &[i32],
+    ) -> Result<Self> {
+        let array = &centroids.into().named("centroids");
         let dim = input::columns(array.dtype(), array.shape()).map_err(|e| e.about(array.name))?;
         Ok(Self {
             centroids: input::centroids(InstructionSet::chosen()?, array, dim)?,
@@ -162,22 +196,44 @@ impl KMeans {
         Ok(())
     }
 
-    pub(crate) fn k(&self) -> usize {
+    /// The number of centroids.
+    pub fn k(&self) -> usize {
         self.centroids.len() / self.dim
     }
 
+    /// The number of values in a centroid.
+    pub fn dim(&self) -> usize {
+        self.dim
+    }
+
+    /// The centroids, one after another.
+    pub fn centroids(&self) -> &[f32] {
+        &self.centroids
+    }
+
+    /// What happened in each iteration of the run that was kept.
+    pub fn iterations(&self) -> &[KMeansStats] {
+        &self.iterations
+    }
+
+    /// Why that run stopped.
+    pub fn ending(&self) -> Ending {
+        self.ending
+    }
+
     /// Whether rows are labelled by the largest dot product.
-    pub(crate) fn is_spherical(&self) -> bool {
+    pub fn is_spherical(&self) -> bool {
         self.metric == Metric::InnerProduct
     }
 
     /// The number of rows whose labels the result holds, if it holds labels.
-    pub(crate) fn labelled_rows(&self) -> Option<usize> {
+    pub fn labelled_rows(&self) -> Option<usize> {
         self.labelling.as_ref().map(|labelling| labelling.labels.len())
     }
 
-    /// Fills the outputs that are there with the labels and the distances that the result holds.
-    pub(crate) fn get_labels(
+    /// Fills the outputs that are there with the labels and the distances that the result holds. It
+    /// holds some after a fit with `max_cluster_rows`, or if it was saved with them.
+    pub fn get_labels(
         &self,
         labels: Option<Output>,
         distances: Option<Output>,
@@ -205,19 +261,19 @@ impl KMeans {
     }
 
     /// The id of each labelled row, if the result was saved with integer ids.
-    pub(crate) fn ids(&self) -> Option<&[i64]> {
+    pub fn ids(&self) -> Option<&[i64]> {
         let Some(RowIds::Integers(ids)) = &self.ids else { return None };
         Some(ids)
     }
 
     /// The id of each labelled row, if the result was saved with string ids.
-    pub(crate) fn string_ids(&self) -> Option<Strings<'_>> {
+    pub fn string_ids(&self) -> Option<Strings<'_>> {
         let Some(RowIds::Strings { offsets, text }) = &self.ids else { return None };
         Some(Strings { text, starts: &offsets[..offsets.len() - 1], ends: &offsets[1..] })
     }
 
     /// What happened in one iteration, counted from 0, of the run that was kept.
-    pub(crate) fn stats(&self, iteration: i64) -> Result<&IterationStats> {
+    pub(crate) fn stats(&self, iteration: i64) -> Result<&KMeansStats> {
         let count = self.iterations.len();
         self.iterations.get(iteration as usize).ok_or_else(|| {
             error!(InvalidArgument, "iteration is {iteration}, but the run had {count}")
@@ -231,17 +287,26 @@ impl KMeans {
         out.deliver()
     }
 
-    /// Gives any rows their nearest centroids, under no cap. Not collective.
-    pub(crate) fn predict<'a>(
+    /// The nearest centroid of each of any rows, under no cap. It is not collective.
+    pub fn predict(&self, rows: &Tensor) -> Result<Vec<i64>> {
+        let mut labels = memory::zeroed(rows.len(), "labels")?;
+        self.predict_into(rows.clone(), Some((&mut labels).into()), None, Stream::default())?;
+        Ok(labels)
+    }
+
+    /// [`predict`](Self::predict) into your own arrays: an `i64` label and an `f32` distance for
+    /// each row.
+    pub fn predict_into<'a>(
         &self,
-        table: Tensor,
+        rows: Tensor,
         labels: Option<Output<'a>>,
         distances: Option<Output<'a>>,
         stream: Stream,
     ) -> Result<()> {
         let outputs = AssignOutputs { labels, distances, sums: None, counts: None };
         let outputs = outputs.on_host(stream)?;
-        let assigner = Assigner::new(table, self.metric, None, &self.devices, Arc::new(Alone))?;
+        let assigner =
+            Assigner::collective(rows, self.metric, None, &self.devices, Arc::new(Alone))?;
         self.ensure_columns(assigner.dim())?;
         assigner.assign_checked(&self.centroids, outputs)
     }
@@ -272,7 +337,7 @@ impl Training<'_> {
             "the weights of all {total} training rows are 0, but some must be positive"
         );
         let distinct = distinct.filter(|_| options.iterations > 0);
-        let report = &mut |iteration: &IterationStats| match progress(iteration) {
+        let report = &mut |iteration: &KMeansStats| match progress(iteration) {
             true => Ok(()),
             false => Err(error!(Cancelled, "the progress callback cancelled k-means")),
         };
@@ -290,7 +355,7 @@ impl Training<'_> {
 fn run_flat(
     lloyd: &Lloyd,
     checkpoint: Option<&Checkpoint>,
-    report: &mut dyn FnMut(&IterationStats) -> Result<()>,
+    report: &mut dyn FnMut(&KMeansStats) -> Result<()>,
 ) -> Result<LloydRun> {
     let Some(checkpoint) = checkpoint else {
         return lloyd.run(None, None, report);

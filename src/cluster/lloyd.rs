@@ -18,22 +18,51 @@ use crate::error::Result;
 use crate::host::memory;
 use crate::random::{KeyedRng, Purpose};
 
-/// What happened in one iteration. Checkpoints hold the fields in this order.
+/// What happened in one iteration of k-means.
+///
+/// ```
+/// use rowfeed::{KMeans, KMeansOptions, Tensor};
+///
+/// let rows = Tensor::from_owner(vec![0.0f32, 1.0, 10.0, 11.0], &[4, 1])?;
+/// let kmeans = KMeans::new(&rows, 2, &KMeansOptions::default())?;
+/// assert_eq!(kmeans.iterations().last().unwrap().objective, 1.0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct IterationStats {
-    pub(crate) restart: usize,
-    pub(crate) number: usize,
-    /// Of the centroids that the iteration began with.
-    pub(crate) objective: f64,
-    pub(crate) seconds: f64,
-    pub(crate) imbalance: f64,
-    pub(crate) splits: usize,
+#[non_exhaustive]
+pub struct KMeansStats {
+    // Checkpoints hold the fields in this order.
+    /// The run that it belongs to, counted from 0.
+    pub restart: usize,
+    /// Its number in that run, from 0.
+    pub iteration: usize,
+    /// The sum of squared distances to the centroids that the iteration began with, or if spherical
+    /// of dot products.
+    pub objective: f64,
+    /// How long it took.
+    pub seconds: f64,
+    /// Faiss's imbalance factor: 1 if all clusters have the same size, and otherwise more.
+    pub imbalance: f64,
+    /// The empty clusters that were refilled.
+    pub splits: usize,
 }
 
-/// Why a run stopped.
+/// Why a run of k-means stopped.
+///
+/// ```
+/// use rowfeed::{Ending, KMeans, KMeansOptions, Tensor};
+///
+/// let rows = Tensor::from_owner(vec![7.0f32; 4], &[4, 1])?;
+/// let kmeans = KMeans::new(&rows, 2, &KMeansOptions::default())?;
+/// assert_eq!(kmeans.ending(), Ending::FewDistinctRows(1));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Ending {
+#[non_exhaustive]
+pub enum Ending {
+    /// It made all its iterations.
     IterationLimit,
+    /// The centroids no longer changed, or the objective changed by less than the tolerance.
     Converged,
     /// There are only this many distinct rows, and each is a centroid.
     FewDistinctRows(usize),
@@ -44,7 +73,7 @@ pub(crate) enum Ending {
 pub(super) struct LloydRun {
     #[serde(skip)]
     pub(super) centroids: Vec<f32>,
-    pub(super) iterations: Vec<IterationStats>,
+    pub(super) iterations: Vec<KMeansStats>,
     /// None while it goes on.
     pub(super) ending: Option<Ending>,
 }
@@ -81,7 +110,7 @@ impl Lloyd<'_> {
         &self,
         resumed: Option<LloydState>,
         save: Option<Save>,
-        report: &mut dyn FnMut(&IterationStats) -> Result<()>,
+        report: &mut dyn FnMut(&KMeansStats) -> Result<()>,
     ) -> Result<LloydRun> {
         let options = self.options;
         let updater = &mut *self.updater()?;
@@ -162,7 +191,7 @@ impl Lloyd<'_> {
         updater: &mut dyn Updater,
         restart: usize,
         run: &mut LloydRun,
-    ) -> Result<IterationStats> {
+    ) -> Result<KMeansStats> {
         let _range = NvtxRange::push(c"rowfeed k-means iteration");
         let KMeansOptions { tolerance, iterations, .. } = *self.options;
         let before = self.cost(run);
@@ -191,7 +220,7 @@ impl Lloyd<'_> {
         restart: usize,
         number: usize,
         centroids: &mut [f32],
-    ) -> Result<(IterationStats, bool)> {
+    ) -> Result<(KMeansStats, bool)> {
         let began = Instant::now();
         let Seeder { rows, comm, .. } = self.seeder;
         let centroids_are_final = self.distinct.is_some();
@@ -226,7 +255,8 @@ impl Lloyd<'_> {
             weights.iter().fold((0.0, 0.0), |sums, w| (sums.0 + w, sums.1 + w * w));
         let imbalance = self.k as f64 * squares / (total * total);
         let seconds = began.elapsed().as_secs_f64();
-        let stats = IterationStats { restart, number, objective, seconds, imbalance, splits };
+        let stats =
+            KMeansStats { restart, iteration: number, objective, seconds, imbalance, splits };
         Ok((stats, moved))
     }
 }

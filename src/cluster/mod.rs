@@ -50,11 +50,12 @@ mod tests;
 mod updater;
 mod weights;
 
-pub(crate) use assigner::{AssignOutputs, Assigner, label};
+pub(crate) use assigner::label;
+pub use assigner::{AssignOutputs, Assigner, AssignerOptions};
 pub(crate) use devices::{choose_gpus, named_gpus};
 pub(crate) use hierarchy::hierarchical_steps;
-pub(crate) use kmeans::KMeans;
-pub(crate) use lloyd::{Ending, IterationStats};
-pub(crate) use options::{Init, KMeansOptions};
-pub(crate) use saved::SaveOptions;
+pub use kmeans::KMeans;
+pub use lloyd::{Ending, KMeansStats};
+pub use options::{Init, KMeansOptions};
+pub use saved::KMeansSaveOptions;
 pub(crate) use seeding::fingerprint;

@@ -11,34 +11,77 @@ use crate::array::Array;
 use crate::distance::Metric;
 use crate::error::{Result, ensure};
 
-/// Where the first centroids come from.
+/// Where the first centroids of k-means come from.
+///
+/// ```
+/// use rowfeed::{Array, Init, KMeans, KMeansOptions, Tensor};
+///
+/// let rows = Tensor::from_owner(vec![0.0f32, 1.0, 10.0, 11.0], &[4, 1])?;
+/// let mut options = KMeansOptions::default();
+/// options.init = Init::Centroids(Array::from(&[9.0f32, 2.0]).reshape(&[2, 1])?);
+/// assert_eq!(KMeans::new(&rows, 2, &options)?.centroids(), [10.5, 0.5]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
-pub(crate) enum Init<'a> {
+#[non_exhaustive]
+pub enum Init<'a> {
+    /// Rows that are drawn at random.
     Random,
+    /// k-means++, which draws rows that are far apart.
     PlusPlus,
+    /// These, of which there are `k`.
     Centroids(Array<'a>),
 }
 
-/// Numbers are as the caller gave them; a fit checks them.
+/// The options of [`KMeans`](crate::KMeans).
+///
+/// ```
+/// use rowfeed::{KMeans, KMeansOptions, Tensor};
+///
+/// let rows = Tensor::from_owner(vec![0.0f32, 1.0, 10.0, 11.0], &[4, 1])?;
+/// let mut options = KMeansOptions::default();
+/// options.max_cluster_rows = 1;
+/// assert!(KMeans::new(&rows, 2, &options).is_err(), "four rows do not fit in two such clusters");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
-pub(crate) struct KMeansOptions<'a> {
-    pub(crate) iterations: i64,
-    pub(crate) seed: u64,
-    pub(crate) init: Init<'a>,
-    pub(crate) weights: Option<Array<'a>>,
-    pub(crate) spherical: bool,
-    pub(crate) restarts: i64,
-    pub(crate) tolerance: f64,
-    /// 0 for no limit.
-    pub(crate) max_rows_per_centroid: i64,
-    /// GPU ordinals, or -1 for the CPU, or none for where the rows are.
-    pub(crate) devices: &'a [i32],
-    /// In bytes; 0 for no limit.
-    pub(crate) memory_budget: i64,
-    pub(crate) checkpoint: Option<&'a Path>,
-    pub(crate) hierarchical: bool,
-    /// The most rows in one cluster; 0 for no limit.
-    pub(crate) max_cluster_rows: i64,
+#[non_exhaustive]
+pub struct KMeansOptions<'a> {
+    /// The most iterations of a run. The default is 25.
+    pub iterations: i64,
+    /// Decides every random choice. The default is 1234.
+    pub seed: u64,
+    /// Where the first centroids come from. The default is random rows.
+    pub init: Init<'a>,
+    /// A weight for each of this rank's rows. By default each has 1.
+    pub weights: Option<Array<'a>>,
+    /// Whether centroids have length one, and rows go to the largest dot product.
+    pub spherical: bool,
+    /// The number of runs, of which the best is kept. The default is 1.
+    pub restarts: i64,
+    /// A run stops once an iteration improves the objective by less than this fraction. The default
+    /// is 0.
+    pub tolerance: f64,
+    /// With more rows than this for each centroid, the fit uses a random sample. 0, the default,
+    /// uses all.
+    pub max_rows_per_centroid: i64,
+    /// GPU ordinals, or -1 for the CPU. By default the work is done where the rows are.
+    pub devices: &'a [i32],
+    /// The most bytes of host memory that the fit takes beside the rows. 0, the default, is no
+    /// limit.
+    pub memory_budget: i64,
+    /// A file in which each iteration is saved. The same fit resumes from it.
+    pub checkpoint: Option<&'a Path>,
+    /// Whether to cluster in two levels, which is much quicker for a large `k`.
+    pub hierarchical: bool,
+    /// The most rows in one cluster. 0, the default, is no limit.
+    pub max_cluster_rows: i64,
+}
+
+impl Default for KMeansOptions<'_> {
+    fn default() -> Self {
+        Self::DEFAULT
+    }
 }
 
 impl KMeansOptions<'_> {

@@ -21,7 +21,7 @@ use super::frame::{Flaw, Frame};
 use super::input::{self, MAX_CENTROIDS};
 use super::kmeans::KMeans;
 use super::labelling::{Labelling, RowIds};
-use super::lloyd::{Ending, IterationStats};
+use super::lloyd::{Ending, KMeansStats};
 use super::options::KMeansOptions;
 use crate::array::Array;
 use crate::distance::MAX_COLUMNS;
@@ -41,7 +41,7 @@ struct ResultHeader {
     dim: usize,
     spherical: bool,
     /// Each took 0 seconds.
-    iterations: Vec<IterationStats>,
+    iterations: Vec<KMeansStats>,
     ending: Ending,
     labelled_rows: Option<usize>,
     ids: Option<SavedIds>,
@@ -55,21 +55,34 @@ enum SavedIds {
 }
 
 /// What [`KMeans::save`] writes for each of the rows that were fitted.
+///
+/// ```
+/// use rowfeed::{KMeans, KMeansOptions, KMeansSaveOptions, Tensor};
+///
+/// let rows = Tensor::from_owner(vec![0.0f32, 1.0, 10.0, 11.0], &[4, 1])?;
+/// let kmeans = KMeans::new(&rows, 2, &KMeansOptions::default())?;
+/// let folder = tempfile::tempdir()?;
+/// let path = folder.path().join("clusters.kmeans");
+/// kmeans.save(&path, &KMeansSaveOptions::default())?;
+/// assert_eq!(KMeans::load(&path, &[])?.centroids(), kmeans.centroids());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Default)]
-pub(crate) struct SaveOptions<'a> {
+#[non_exhaustive]
+pub struct KMeansSaveOptions<'a> {
     /// Integers, in place of the labels that the result holds. They need `distances`.
-    pub(crate) labels: Option<Array<'a>>,
+    pub labels: Option<Array<'a>>,
     /// One `f32` for each of `labels`.
-    pub(crate) distances: Option<Array<'a>>,
+    pub distances: Option<Array<'a>>,
     /// One integer for each label, in place of the ids that the result holds.
-    pub(crate) ids: Option<Array<'a>>,
+    pub ids: Option<Array<'a>>,
     /// The same as strings.
-    pub(crate) string_ids: Option<Strings<'a>>,
+    pub string_ids: Option<Strings<'a>>,
     /// Whether to leave out all labels, distances and ids.
-    pub(crate) omit_labels: bool,
+    pub omit_labels: bool,
 }
 
-impl SaveOptions<'_> {
+impl KMeansSaveOptions<'_> {
     fn labelling(&self, k: usize) -> Result<Option<Labelling>> {
         match (&self.labels, &self.distances) {
             (Some(labels), Some(distances)) => Labelling::copy_of(labels, distances, k).map(Some),
@@ -90,10 +103,11 @@ impl SaveOptions<'_> {
 
 impl KMeans {
     /// Writes the result to a file, which appears whole and durable, or the old one stays.
-    pub(crate) fn save(&self, path: &Path, options: &SaveOptions) -> Result<()> {
+    pub fn save(&self, path: impl AsRef<Path>, options: &KMeansSaveOptions) -> Result<()> {
+        let path = path.as_ref();
         let options = if options.omit_labels { None } else { Some(options) };
         let given_labelling = options.map_or(Ok(None), |options| options.labelling(self.k()))?;
-        let given_ids = options.map_or(Ok(None), SaveOptions::row_ids)?;
+        let given_ids = options.map_or(Ok(None), KMeansSaveOptions::row_ids)?;
         let labelling = options.and(given_labelling.as_ref().or(self.labelling.as_ref()));
         let ids = options.and(given_ids.as_ref().or(self.ids.as_ref()));
         let labelled_rows = labelling.map_or(0, |labelling| labelling.labels.len());
@@ -122,7 +136,7 @@ impl KMeans {
     }
 
     /// The bytes that [`Self::save`] writes with `omit_labels`.
-    pub(crate) fn serialize(&self) -> Result<Vec<u8>> {
+    pub fn serialize(&self) -> Result<Vec<u8>> {
         let header = self.header(None, None)?;
         let parts = [&header[..], cast_slice(&self.centroids)];
         let mut bytes = memory::with_capacity(FRAME.size(&parts), "the centroids")?;
@@ -134,7 +148,7 @@ impl KMeans {
     }
 
     fn header(&self, labelling: Option<&Labelling>, ids: Option<&RowIds>) -> Result<Vec<u8>> {
-        let untimed = |stats: &IterationStats| IterationStats { seconds: 0.0, ..*stats };
+        let untimed = |stats: &KMeansStats| KMeansStats { seconds: 0.0, ..*stats };
         let header = ResultHeader {
             k: self.k(),
             dim: self.dim,
@@ -152,7 +166,8 @@ impl KMeans {
     }
 
     /// Reads what [`Self::save`] wrote. The result predicts on `devices`.
-    pub(crate) fn load(path: &Path, devices: &[i32]) -> Result<Self> {
+    pub fn load(path: impl AsRef<Path>, devices: &[i32]) -> Result<Self> {
+        let path = path.as_ref();
         let file = MappedFile::open(path)?;
         if file.bytes().starts_with(FRAME.magic) {
             file.ensure_readable(0..file.bytes().len())?;
@@ -161,7 +176,7 @@ impl KMeans {
     }
 
     /// [`Self::load`] for the bytes of such a file.
-    pub(crate) fn deserialize(bytes: &[u8], devices: &[i32]) -> Result<Self> {
+    pub fn deserialize(bytes: &[u8], devices: &[i32]) -> Result<Self> {
         Self::read(bytes, &"the buffer", devices)
     }
 

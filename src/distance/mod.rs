@@ -7,6 +7,7 @@
 //! | File | What it has |
 //! |---|---|
 //! | `canonical` | The canonical cost of one pair |
+//! | `metric` | The metric as callers name it |
 //! | `costs`, `scan` | The same for one query and many rows: `f32` rows, and rows of an index file |
 //! | `direct` | Nearest centroids among a few, by the canonical cost of every pair |
 //! | `tiles` | Nearest centroids by `f32` matrix tiles. Read this search first |
@@ -24,6 +25,7 @@ mod direct;
 mod exact_sum;
 mod linear;
 mod low_dim;
+mod metric;
 pub(crate) mod near_pairs;
 mod norm;
 mod pair_shortlist;
@@ -41,6 +43,7 @@ pub(crate) use exact_sum::{
 };
 pub(crate) use linear::{Linear, add_by_label, sum_by_label};
 pub(crate) use low_dim::LowDimSearch;
+pub use metric::IndexMetric;
 pub(crate) use norm::{length, normalise};
 pub(crate) use pair_shortlist::{PairScratch, PairShortlist};
 pub(crate) use pq_lookup::{PqTerm, add_pq_entries, fill_pq_table};

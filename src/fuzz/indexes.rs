@@ -7,8 +7,9 @@ use std::sync::Arc;
 use super::{TempFolder, run, with_checksum};
 use crate::array::{Array, ArrayMut};
 use crate::comm::Alone;
+use crate::distance::IndexMetric;
 use crate::error::Result;
-use crate::index::{Index, IndexMetric, SearchParameters, Spec, build};
+use crate::index::{Index, SearchOptions, Spec, build};
 use crate::table::Tensor;
 
 const SPECS: [&str; 10] = [
@@ -32,8 +33,14 @@ fn build(spec: &str, metric: IndexMetric, path: &Path, work_dir: Option<&Path>) 
     let rows = rows(if spec.contains("OPQ") { 300 } else { 12 }, 4)?;
     let comm = Arc::new(Alone);
     let progress = Box::new(|_, _, _| true);
-    let options =
-        build::BuildOptions { metric, seed: 1, block_rows: 8, devices: vec![], comm, progress };
+    let options = build::IndexBuilderOptions {
+        metric,
+        seed: 1,
+        block_rows: 8,
+        devices: vec![],
+        comm,
+        progress,
+    };
     build::build(rows, None, spec, path, work_dir, &options)
 }
 
@@ -43,16 +50,16 @@ fn search(path: &Path) -> Result<()> {
     let mut distances = [0f32; 3];
     let mut ids = [0i64; 3];
     let table = rows(index.info().count, dim)?;
-    let defaults = SearchParameters::default();
+    let defaults = SearchOptions::default();
     let settings = [
         defaults,
-        SearchParameters { nprobe: Some(5), ..defaults },
-        SearchParameters { rerank: Some(&table), ..defaults },
+        SearchOptions { nprobe: Some(5), ..defaults },
+        SearchOptions { rerank: Some(&table), ..defaults },
     ];
     settings.into_iter().try_for_each(|parameters| {
         let distances = ArrayMut::from_slice("distances", &mut distances, &[3]);
         let ids = ArrayMut::from_slice("ids", &mut ids, &[3]);
-        index.search(
+        index.search_on_host(
             &Array::from_slice("query", &vec![1f32; dim], &[dim]),
             3,
             parameters,

@@ -23,7 +23,7 @@ fn kmeans_results() {
         }
         let row = Tensor::from_vec(vec![1.0; result.dim], result.dim).unwrap();
         let out = Output::Host(ArrayMut::from_slice("labels", predicted, &[1]));
-        result.predict(row, Some(out), None, Stream::LEGACY).unwrap();
+        result.predict_into(row, Some(out), None, Stream::LEGACY).unwrap();
         assert!(labels.iter().all(|&label| (label as usize) < result.k()));
         assert!(result.ids().is_none_or(|ids| ids.len() == held));
         if let Some(ids) = result.string_ids() {

@@ -3,19 +3,8 @@
 //! A file has no such metric. It has the inner product and an `L2norm` transform, through which
 //! every row and every query goes. So Faiss needs no help to search it, or to add to it.
 
-use crate::distance::{self, Metric};
+use crate::distance::{self, IndexMetric, Metric};
 use crate::simd::InstructionSet;
-
-/// How an index compares a query with a row.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum IndexMetric {
-    /// The least squared Euclidean distance wins.
-    L2,
-    /// The largest dot product wins.
-    InnerProduct,
-    /// The largest cosine wins.
-    Cosine,
-}
 
 /// Where an index scales its rows and queries to length one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,28 +17,11 @@ pub(crate) enum Normalisation {
     AfterRotation,
 }
 
-impl From<Metric> for IndexMetric {
-    fn from(metric: Metric) -> Self {
-        match metric {
-            Metric::L2 => Self::L2,
-            Metric::InnerProduct => Self::InnerProduct,
-        }
-    }
-}
-
 impl IndexMetric {
     /// That of an index with this stored metric and this transform.
     pub(super) fn of(stored: Metric, normalisation: Normalisation) -> Self {
         let is_cosine = stored == Metric::InnerProduct && normalisation != Normalisation::None;
         if is_cosine { Self::Cosine } else { stored.into() }
-    }
-
-    /// The metric that the file stores, which compares rows after their transforms.
-    pub(crate) fn stored(self) -> Metric {
-        match self {
-            Self::L2 => Metric::L2,
-            Self::InnerProduct | Self::Cosine => Metric::InnerProduct,
-        }
     }
 }
 

@@ -23,6 +23,6 @@ mod spec;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use cosine::IndexMetric;
-pub(crate) use search::{Index, MAX_K, SearchParameters};
+pub(crate) use search::MAX_K;
+pub use search::{Index, IndexInfo, SearchOptions};
 pub(crate) use spec::Spec;

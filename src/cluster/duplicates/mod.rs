@@ -31,31 +31,87 @@ mod thresholds;
 mod visits;
 mod waves;
 
-pub(crate) use options::{DuplicateMetric, DuplicateOptions, DuplicateProgress, DuplicateStage};
+pub use options::{DuplicateOptions, DuplicateProgress, DuplicateStage};
 
 use self::centroids::{Clusters, Sample};
 use self::resolve::Resolution;
 use self::rows::ComparedRows;
 use self::thresholds::Thresholds;
 use self::visits::Visits;
-use crate::comm::{Alone, Communicator};
+use crate::comm::{Alone, Comm, Communicator};
 use crate::cuda::Stream;
 use crate::cuda::array::Output;
+use crate::distance::IndexMetric;
 use crate::error::{Result, error};
 use crate::host::memory;
 use crate::table::Tensor;
 
-/// What other ranks are told that this one is doing in [`find_duplicates`].
+/// What other ranks are told that this one is doing in [`find_into`].
 pub(crate) const CALL: &str = "duplicates";
 
 /// Hears how far the work is, and returns whether to go on.
 pub(crate) type DuplicateCallback<'a> = &'a mut dyn FnMut(DuplicateProgress) -> bool;
 
+/// Which rows are near-duplicates of earlier ones.
+///
+/// The rows are taken in order. A row is dropped if an earlier kept row that it is compared with is
+/// within the threshold, and the first such row stands for it.
+///
+/// ```
+/// use rowfeed::{DuplicateOptions, Duplicates, Tensor};
+///
+/// let rows = Tensor::from_owner(vec![1.0f32, 0.0, 0.0, 1.0, 1.0, 0.01], &[3, 2])?;
+/// let found = Duplicates::find(&rows, 0.95, &DuplicateOptions::default())?;
+/// assert_eq!(found.keep, [0, 1, 0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Duplicates {
+    /// For each of this rank's rows, the global number of the row that stands for it. That is its
+    /// own number if it is kept.
+    pub keep: Vec<i64>,
+    /// How many rows of all ranks each of the options' `other_thresholds` would drop.
+    pub other_dropped: Vec<i64>,
+}
+
+impl Duplicates {
+    /// Finds the rows that have a cosine of at least `threshold` with an earlier one, or with
+    /// [`Metric::L2`](crate::Metric::L2) a distance of at most that.
+    pub fn find(rows: &Tensor, threshold: f64, options: &DuplicateOptions) -> Result<Self> {
+        Self::find_with(rows, threshold, options, &Comm::alone(), |_| true)
+    }
+
+    /// Collective. The same over every rank's `rows`, in rank order. `progress` returns whether to
+    /// go on.
+    pub fn find_with(
+        rows: &Tensor,
+        threshold: f64,
+        options: &DuplicateOptions,
+        comm: &Comm,
+        mut progress: impl FnMut(DuplicateProgress) -> bool,
+    ) -> Result<Self> {
+        let mut keep = comm.arguments(memory::zeroed(rows.len(), "the kept rows"))?;
+        let comm = comm.communicator();
+        let out = Output::from(&mut keep);
+        let other_dropped = find_into(
+            rows.clone(),
+            threshold,
+            options,
+            &*comm,
+            &mut progress,
+            out,
+            Stream::default(),
+        )?;
+        Ok(Self { keep, other_dropped })
+    }
+}
+
 /// Collective, over every rank's `table` in rank order. Fills `keep`, a vector of `i64`, with the
 /// global number of the row that stands for each of this rank's rows.
 ///
 /// Returns how many rows of all ranks each of `options.other_thresholds` would drop.
-pub(crate) fn find_duplicates(
+pub(crate) fn find_into(
     table: Tensor,
     threshold: f64,
     options: &DuplicateOptions,
@@ -111,7 +167,7 @@ fn compare(
 fn without_duplicates(start: &[f32], dim: usize, thresholds: &Thresholds) -> Result<Vec<f32>> {
     let table = Tensor::from_vec(memory::collect(start.iter().copied(), "centroids")?, dim)?;
     // They have length one already if they need it.
-    let rows = ComparedRows::new(table, DuplicateMetric::L2, &Alone)?;
+    let rows = ComparedRows::new(table, IndexMetric::L2, &Alone)?;
     let mut keep = memory::zeroed(rows.len, "centroids")?;
     compare(&rows, None, thresholds, &Alone, &mut |_, _, _| Ok(()), &mut keep)?;
     let kept = start.chunks(dim).enumerate().filter(|&(row, _)| keep[row] == row as i64);

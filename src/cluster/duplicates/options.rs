@@ -3,23 +3,28 @@
 use super::thresholds::Thresholds;
 use crate::cluster::input::MAX_CENTROIDS;
 use crate::comm::Communicator;
+use crate::distance::IndexMetric;
 use crate::error::{Result, ensure};
 
 /// Up to this many rows, all pairs are compared by default.
 const ALL_PAIRS_ROWS: usize = 20_000;
 
-/// What a threshold is compared with.
+/// The stages of a search for duplicates, in their order.
+///
+/// ```
+/// # use rowfeed::{Comm, DuplicateOptions, DuplicateStage, Duplicates, Tensor};
+/// # let rows = Tensor::from_owner(vec![1.0f32; 8], &[4, 2])?;
+/// # let mut heard = Vec::new();
+/// # Duplicates::find_with(&rows, 0.95, &DuplicateOptions::default(), &Comm::alone(), |progress| {
+/// #     heard.push(progress);
+/// #     true
+/// # })?;
+/// assert!(heard.iter().any(|progress| progress.stage == DuplicateStage::Comparing));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum DuplicateMetric {
-    /// Duplicates have a cosine of at least the threshold.
-    Cosine,
-    /// Duplicates have a Euclidean distance of at most the threshold.
-    L2,
-}
-
-/// The stages of a search, in their order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum DuplicateStage {
+#[non_exhaustive]
+pub enum DuplicateStage {
     /// k-means runs on a sample.
     Clustering,
     /// Each row finds its clusters.
@@ -30,36 +35,74 @@ pub(crate) enum DuplicateStage {
     Resolving,
 }
 
-/// How far this rank is.
+/// How far this rank is in a search for duplicates.
+///
+/// ```
+/// use rowfeed::{Comm, DuplicateOptions, Duplicates, Tensor};
+///
+/// let rows = Tensor::from_owner(vec![1.0f32; 8], &[4, 2])?;
+/// let mut heard = Vec::new();
+/// Duplicates::find_with(&rows, 0.95, &DuplicateOptions::default(), &Comm::alone(), |progress| {
+///     heard.push(progress);
+///     true
+/// })?;
+/// assert!(heard.iter().all(|progress| progress.done <= progress.total));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct DuplicateProgress {
-    pub(crate) stage: DuplicateStage,
+#[non_exhaustive]
+pub struct DuplicateProgress {
+    /// The stage that it is in.
+    pub stage: DuplicateStage,
     /// Rows so far in this stage. While comparing, a row counts once for each of its clusters.
-    pub(crate) done: usize,
+    pub done: usize,
     /// What `done` comes to at the end of the stage; 0 while clustering.
-    pub(crate) total: usize,
+    pub total: usize,
 }
 
 /// Takes the fields of a [`DuplicateProgress`], and fails if the caller cancels.
 pub(super) type Report<'a> = &'a mut dyn FnMut(DuplicateStage, usize, usize) -> Result<()>;
 
-/// Numbers are as the caller gave them; a search checks them.
+/// The options of [`Duplicates::find`](crate::Duplicates::find).
+///
+/// ```
+/// use rowfeed::{DuplicateOptions, Duplicates, Tensor};
+///
+/// let rows = Tensor::from_owner(vec![1.0f32, 0.0, 1.0, 1.0], &[2, 2])?;
+/// let mut options = DuplicateOptions::default();
+/// options.other_thresholds = &[0.7, 0.8];
+/// assert_eq!(Duplicates::find(&rows, 0.95, &options)?.other_dropped, [1, 0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
-pub(crate) struct DuplicateOptions<'a> {
-    pub(crate) metric: DuplicateMetric,
+#[non_exhaustive]
+pub struct DuplicateOptions<'a> {
+    /// What the threshold is: a cosine, which is the default, or a Euclidean distance.
+    pub metric: IndexMetric,
     /// The most clusters, or 0 to choose by the number of rows. With 1, all pairs are compared.
-    pub(crate) clusters: i64,
+    pub clusters: i64,
     /// Decides the sample that the clusters are fitted to.
-    pub(crate) seed: u64,
+    pub seed: u64,
     /// Thresholds for which the dropped rows are only counted. They do not change the result.
-    pub(crate) other_thresholds: &'a [f64],
+    pub other_thresholds: &'a [f64],
+}
+
+impl Default for DuplicateOptions<'_> {
+    fn default() -> Self {
+        Self::DEFAULT
+    }
 }
 
 impl DuplicateOptions<'_> {
     pub(crate) const DEFAULT: Self =
-        Self { metric: DuplicateMetric::Cosine, clusters: 0, seed: 1234, other_thresholds: &[] };
+        Self { metric: IndexMetric::Cosine, clusters: 0, seed: 1234, other_thresholds: &[] };
 
     pub(super) fn check(&self, threshold: f64) -> Result<Thresholds> {
+        ensure!(
+            self.metric != IndexMetric::InnerProduct,
+            InvalidArgument,
+            "metric is the inner product, but duplicates are found by cosine or by L2 distance"
+        );
         let clusters = self.clusters;
         ensure!(
             (0..=MAX_CENTROIDS as i64).contains(&clusters),
@@ -82,7 +125,7 @@ impl DuplicateOptions<'_> {
 
     /// The largest squared distance between duplicates, as they are compared.
     fn limit(&self, threshold: f64, name: &str) -> Result<f32> {
-        if self.metric == DuplicateMetric::L2 {
+        if self.metric == IndexMetric::L2 {
             ensure!(
                 threshold >= 0.0 && threshold.is_finite(),
                 InvalidArgument,

@@ -23,7 +23,7 @@ fn walk(rows: usize, dim: usize) -> Vec<f32> {
 }
 
 fn l2(clusters: i64) -> DuplicateOptions<'static> {
-    DuplicateOptions { metric: DuplicateMetric::L2, clusters, ..DuplicateOptions::DEFAULT }
+    DuplicateOptions { metric: IndexMetric::L2, clusters, ..DuplicateOptions::DEFAULT }
 }
 
 /// `keep`, and the counts at the other thresholds.
@@ -37,8 +37,7 @@ fn find(
     let table = Tensor::from_vec(values.to_vec(), dim)?;
     let mut keep = vec![-1; table.len()];
     let out = Output::Host(ArrayMut::from_slice("keep", &mut keep, &[table.len()]));
-    let counts =
-        find_duplicates(table, threshold, options, comm, &mut |_| true, out, Stream::LEGACY)?;
+    let counts = find_into(table, threshold, options, comm, &mut |_| true, out, Stream::LEGACY)?;
     Ok((keep, counts))
 }
 
@@ -52,7 +51,7 @@ struct Stages {
 impl Stages {
     fn new(values: &[f32], dim: usize, threshold: f64, clusters: usize) -> Self {
         let table = Tensor::from_vec(values.to_vec(), dim).unwrap();
-        let rows = ComparedRows::new(table, DuplicateMetric::L2, &Alone).unwrap();
+        let rows = ComparedRows::new(table, IndexMetric::L2, &Alone).unwrap();
         let thresholds = l2(0).check(threshold).unwrap();
         let sample = Sample::draw(&rows, clusters, l2(0).seed, &Alone).unwrap();
         let start = without_duplicates(&sample.start, dim, &thresholds).unwrap();

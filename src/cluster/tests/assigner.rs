@@ -14,7 +14,8 @@ use crate::distance::Metric;
 fn ties_go_to_the_lowest_index() {
     let rows = noise(0, 500 * 9);
     for metric in [Metric::L2, Metric::InnerProduct] {
-        let assigner = Assigner::new(tensor(&rows, 9), metric, None, &[], Arc::new(Alone)).unwrap();
+        let assigner =
+            Assigner::collective(tensor(&rows, 9), metric, None, &[], Arc::new(Alone)).unwrap();
         let once = assign(&assigner, &rows[..21 * 9], 9).unwrap();
         let repeated = assign(&assigner, &rows[..21 * 9].repeat(9), 9).unwrap();
         assert_eq!(repeated.labels, once.labels);

@@ -64,7 +64,7 @@ fn the_cap_holds_under_every_option_with_the_same_bytes_on_any_ranks() {
             let weights = weighted.then(|| vector("weights", &weights[part.clone()]));
             let options = KMeansOptions { weights, iterations: 2, ..options.clone() };
             let rows = tensor(&rows[part.start * DIM..part.end * DIM], DIM);
-            KMeans::new(rows, K as i64, &options, comm, &mut |_| true).unwrap()
+            KMeans::collective(rows, K as i64, &options, comm, &mut |_| true).unwrap()
         };
         let alone = run(0..ROWS, &Alone);
         assert!(largest_cluster(&alone) <= options.max_cluster_rows as usize);
@@ -146,7 +146,9 @@ fn a_capped_fit_resumes_only_under_its_own_cap() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("fit");
     let with_file = |cap| KMeansOptions { checkpoint: Some(&path), ..capped(cap) };
-    assert!(KMeans::new(tensor(&rows, DIM), 10, &with_file(44), &Alone, &mut |_| false).is_err());
+    assert!(
+        KMeans::collective(tensor(&rows, DIM), 10, &with_file(44), &Alone, &mut |_| false).is_err()
+    );
     assert_refused(
         try_fit(&rows, DIM, 10, &with_file(0)),
         "max_cluster_rows was 44 and is now none",

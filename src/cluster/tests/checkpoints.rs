@@ -31,7 +31,7 @@ fn run(
     let k = if options.hierarchical { 4300 } else { 12 };
     let options = KMeansOptions { checkpoint, ..options.clone() };
     let mut heard = 0;
-    let result = KMeans::new(tensor(rows, DIM), k, &options, comm, &mut |_| {
+    let result = KMeans::collective(tensor(rows, DIM), k, &options, comm, &mut |_| {
         heard += 1;
         heard < stop
     })?;

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use crate::array::{Array, ArrayMut};
-use crate::cluster::{AssignOutputs, Assigner, Ending, IterationStats, KMeans, KMeansOptions};
+use crate::cluster::{AssignOutputs, Assigner, Ending, KMeans, KMeansOptions, KMeansStats};
 use crate::comm::Alone;
 use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
@@ -64,7 +64,7 @@ pub(super) fn blobs(n: usize, dim: usize, centres: usize, spread: f32) -> Vec<f3
 }
 
 pub(super) fn try_fit(rows: &[f32], dim: usize, k: i64, options: &KMeansOptions) -> Result<KMeans> {
-    KMeans::new(tensor(rows, dim), k, options, &Alone, &mut |_| true)
+    KMeans::collective(tensor(rows, dim), k, options, &Alone, &mut |_| true)
 }
 
 pub(super) fn fit(rows: &[f32], dim: usize, k: i64, options: &KMeansOptions) -> KMeans {
@@ -75,7 +75,7 @@ pub(super) fn predict(result: &KMeans, rows: &[f32]) -> Vec<i64> {
     let n = rows.len() / result.dim;
     let mut labels = vec![0; n];
     let out = Output::Host(ArrayMut::from_slice("labels", &mut labels, &[n]));
-    result.predict(tensor(rows, result.dim), Some(out), None, Stream::LEGACY).unwrap();
+    result.predict_into(tensor(rows, result.dim), Some(out), None, Stream::LEGACY).unwrap();
     labels
 }
 
@@ -92,7 +92,7 @@ pub(super) struct Essence {
 }
 
 pub(super) fn essence(result: &KMeans) -> Essence {
-    let stats = result.iterations.iter().map(|stats| IterationStats { seconds: 0.0, ..*stats });
+    let stats = result.iterations.iter().map(|stats| KMeansStats { seconds: 0.0, ..*stats });
     Essence {
         centroids: bytemuck::cast_slice(&result.centroids).to_vec(),
         stats: stats.map(|stats| format!("{stats:?}")).collect(),
@@ -126,7 +126,7 @@ pub(super) struct Assignment {
 
 pub(super) fn assigner(rows: &[f32], dim: usize, weights: Option<&[f32]>) -> Result<Assigner> {
     let weights = weights.map(|weights| vector("weights", weights));
-    Assigner::new(tensor(rows, dim), Metric::L2, weights.as_ref(), &[], Arc::new(Alone))
+    Assigner::collective(tensor(rows, dim), Metric::L2, weights.as_ref(), &[], Arc::new(Alone))
 }
 
 pub(super) fn assign(assigner: &Assigner, centroids: &[f32], dim: usize) -> Result<Assignment> {

@@ -18,7 +18,7 @@ fn statistics_describe_the_clustering_so_far() {
     rows.chunks_mut(2).skip(150).for_each(|row| row[0] += 1000.0);
     let mut heard = Vec::new();
     let options = KMeansOptions { iterations: 100, ..OPTIONS };
-    let result = KMeans::new(tensor(&rows, 2), 6, &options, &Alone, &mut |stats| {
+    let result = KMeans::collective(tensor(&rows, 2), 6, &options, &Alone, &mut |stats| {
         heard.push(stats.objective);
         true
     });

@@ -143,7 +143,7 @@ fn restarts_keep_the_best_run() {
     for spherical in [false, true] {
         let mut runs = vec![Vec::new(); 6];
         let options = KMeansOptions { restarts: 6, spherical, ..KMeansOptions::DEFAULT };
-        let result = KMeans::new(tensor(&rows, 5), 15, &options, &Alone, &mut |stats| {
+        let result = KMeans::collective(tensor(&rows, 5), 15, &options, &Alone, &mut |stats| {
             runs[stats.restart].push(stats.objective);
             true
         });
@@ -278,7 +278,8 @@ fn a_compressed_table_gives_the_bytes_of_its_decoded_rows() {
             KMeansOptions { hierarchical: true, ..KMeansOptions::DEFAULT },
         ] {
             let options = KMeansOptions { iterations: 3, ..options };
-            let found = KMeans::new(table.clone(), 9, &options, &Alone, &mut |_| true).unwrap();
+            let found =
+                KMeans::collective(table.clone(), 9, &options, &Alone, &mut |_| true).unwrap();
             assert_eq!(essence(&found), essence(&fit(&decoded, 50, 9, &options)));
             assert_eq!(distinct_rows(&found.centroids, 50), 9);
         }

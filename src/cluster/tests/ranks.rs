@@ -31,7 +31,7 @@ fn weights() -> Vec<f32> {
 }
 
 fn fit(rows: &[f32], k: i64, options: &KMeansOptions, comm: &dyn Communicator) -> Result<KMeans> {
-    KMeans::new(tensor(rows, DIM), k, options, comm, &mut |_| true)
+    KMeans::collective(tensor(rows, DIM), k, options, comm, &mut |_| true)
 }
 
 /// Returns what one rank gets, after checking that many get the same.
@@ -98,8 +98,13 @@ fn integers_add_up_on_both_sides_of_the_limit_for_pairing_limbs() {
         let row = [-1.0, 1.0, 1.0, -1.0].map(|sign| sign * ((1 << places) - 1) as f32);
         let rows = row[..dim].repeat(ROWS / 2);
         threads::run(2, |comm| {
-            let result =
-                KMeans::new(tensor(&rows, dim), 1, &KMeansOptions::DEFAULT, &*comm, &mut |_| true);
+            let result = KMeans::collective(
+                tensor(&rows, dim),
+                1,
+                &KMeansOptions::DEFAULT,
+                &*comm,
+                &mut |_| true,
+            );
             assert_eq!(result.unwrap().centroids, row[..dim]);
         });
     }
@@ -132,7 +137,7 @@ fn an_assigner_has_local_labels_and_global_sums() {
     let run = |part: Range<usize>, comm: Arc<dyn Communicator>| {
         let weights = vector("weights", &weights[part.clone()]);
         let rows = tensor(&rows[part.start * DIM..part.end * DIM], DIM);
-        let assigner = Assigner::new(rows, Metric::L2, Some(&weights), &[], comm).unwrap();
+        let assigner = Assigner::collective(rows, Metric::L2, Some(&weights), &[], comm).unwrap();
         let found = assign(&assigner, &centroids, DIM).unwrap();
         let mut subset = vec![1f32; ids.len() * DIM];
         let out = ArrayMut::from_slice("out", &mut subset, &[ids.len(), DIM]);
@@ -177,10 +182,10 @@ fn a_failure_on_one_rank_returns_on_all_and_the_next_call_works() {
         };
         fails(fit(&rows, 1, &options, comm), invalid, "on rank 1 the checksum of init");
         let narrow = tensor(&rows, if odd { 1 } else { DIM });
-        let outcome = KMeans::new(narrow, 4, &KMeansOptions::DEFAULT, comm, &mut |_| true);
+        let outcome = KMeans::collective(narrow, 4, &KMeansOptions::DEFAULT, comm, &mut |_| true);
         fails(outcome, invalid, "on rank 1 the number of columns is 1");
         let outcome =
-            KMeans::new(tensor(&rows, DIM), 4, &KMeansOptions::DEFAULT, comm, &mut |_| !odd);
+            KMeans::collective(tensor(&rows, DIM), 4, &KMeansOptions::DEFAULT, comm, &mut |_| !odd);
         fails(outcome, Kind::Cancelled, "rank 1: the progress callback cancelled");
         fit(&rows, 4, &KMeansOptions::DEFAULT, comm).unwrap();
     });
@@ -198,7 +203,7 @@ fn traffic_per_iteration_does_not_grow_with_the_rows() {
                 sent.push(comm.sent());
                 true
             };
-            KMeans::new(tensor(&rows, DIM), 4, &options, &*comm, progress).unwrap();
+            KMeans::collective(tensor(&rows, DIM), 4, &options, &*comm, progress).unwrap();
             sent[1] - sent[0]
         })
     };

@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::common::{assert_refused, essence, fit, predict, vector};
-use crate::cluster::{KMeans, KMeansOptions, SaveOptions};
+use crate::cluster::{KMeans, KMeansOptions, KMeansSaveOptions};
 use crate::fuzz::{TempFolder, fixture};
 use crate::table::Strings;
 
@@ -26,7 +26,7 @@ fn fitted(spherical: bool) -> KMeans {
     )
 }
 
-fn saved(result: &KMeans, options: &SaveOptions) -> Vec<u8> {
+fn saved(result: &KMeans, options: &KMeansSaveOptions) -> Vec<u8> {
     let folder = TempFolder::new();
     let path = folder.path().join("result");
     result.save(&path, options).unwrap();
@@ -37,8 +37,8 @@ fn saved(result: &KMeans, options: &SaveOptions) -> Vec<u8> {
 fn the_fixtures_are_what_is_written_and_load_as_the_fit() {
     let strings = Strings { text: TEXT.as_bytes(), starts: &OFFSETS[..6], ends: &OFFSETS[1..] };
     let with_integers =
-        SaveOptions { ids: Some(vector("ids", &INTEGER_IDS)), ..Default::default() };
-    let with_strings = SaveOptions { string_ids: Some(strings), ..Default::default() };
+        KMeansSaveOptions { ids: Some(vector("ids", &INTEGER_IDS)), ..Default::default() };
+    let with_strings = KMeansSaveOptions { string_ids: Some(strings), ..Default::default() };
     for (name, spherical, options) in [
         ("kmeans_v1_integer_ids.result", false, with_integers),
         ("kmeans_v1_string_ids.result", true, with_strings),
@@ -51,8 +51,8 @@ fn the_fixtures_are_what_is_written_and_load_as_the_fit() {
         assert_eq!(loaded.is_spherical(), spherical);
         assert_eq!(loaded.ids(), (!spherical).then_some(&INTEGER_IDS[..]));
         assert_eq!(loaded.string_ids().map(|ids| ids.text), spherical.then_some(TEXT.as_bytes()));
-        assert_eq!(saved(&loaded, &SaveOptions::default()), fixture(name));
-        let bare = saved(&loaded, &SaveOptions { omit_labels: true, ..Default::default() });
+        assert_eq!(saved(&loaded, &KMeansSaveOptions::default()), fixture(name));
+        let bare = saved(&loaded, &KMeansSaveOptions { omit_labels: true, ..Default::default() });
         assert_eq!(bare, result.serialize().unwrap());
         assert_eq!(KMeans::deserialize(&bare, &[]).unwrap().labelled_rows(), None);
     }
@@ -78,16 +78,19 @@ fn any_cut_or_changed_byte_is_refused_and_so_is_a_later_version() {
 fn labels_and_ids_that_do_not_fit_are_not_saved() {
     let folder = TempFolder::new();
     let path = folder.path().join("result");
-    let labels = |values| SaveOptions {
+    let labels = |values| KMeansSaveOptions {
         labels: Some(vector::<i64>("labels", values)),
         ..Default::default()
     };
     let distances = || Some(vector("distances", &[0.5f32, 1.5]));
     for (options, cause) in [
         (labels(&[0, 1]), "labels and distances are saved together"),
-        (SaveOptions { distances: distances(), ..labels(&[0]) }, "but distances has 2"),
-        (SaveOptions { distances: distances(), ..labels(&[0, 3]) }, "labels[1] is 3"),
-        (SaveOptions { ids: Some(vector("ids", &[1i64])), ..Default::default() }, "1 ids, but 6"),
+        (KMeansSaveOptions { distances: distances(), ..labels(&[0]) }, "but distances has 2"),
+        (KMeansSaveOptions { distances: distances(), ..labels(&[0, 3]) }, "labels[1] is 3"),
+        (
+            KMeansSaveOptions { ids: Some(vector("ids", &[1i64])), ..Default::default() },
+            "1 ids, but 6",
+        ),
     ] {
         assert_refused(fitted(false).save(&path, &options), cause);
         assert!(!path.exists());

@@ -4,27 +4,46 @@
 //! Each call locks the work folder, hands the work to [`BuildState`], and releases the folder when
 //! it returns.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, TryLockError};
 
 use super::base_index::BaseIndex;
 use super::context::BuildContext;
-use super::options::BuildOptions;
-use super::source::{AddSource, ReadBlock};
+use super::options::IndexBuilderOptions;
+use super::source::{AddSource, BlockRequest, ReadBlock};
 use super::state::BuildState;
 use super::work_folder::WorkFolder;
 use super::{input, output_path};
 use crate::array::Array;
 use crate::cluster;
+use crate::distance::IndexMetric;
 use crate::error::{Error, Result, ensure, error};
 use crate::host::mapped_file::MappedFile;
-use crate::index::cosine::IndexMetric;
+use crate::index::search::Index;
 use crate::table::Tensor;
 
-/// Every method is collective, and holds the folder's lock while it runs. One that fails can be
-/// called again.
-pub(crate) struct IndexBuilder {
-    options: BuildOptions,
+/// Builds an index step by step: train, add any number of times, and write. [`Index::build`] does
+/// all three in one call.
+///
+/// Each step is saved in the work folder, so a program that is killed and run again goes on where
+/// it was. Every step is collective, and one that fails can be called again.
+///
+/// ```
+/// use rowfeed::{Index, IndexBuilder, IndexBuilderOptions, Tensor};
+///
+/// let rows = Tensor::from_owner(Vec::from_iter((0..200).map(|i| i as f32)), &[100, 2])?;
+/// let folder = tempfile::tempdir()?;
+/// let builder = IndexBuilder::new("IVF2,Flat", 2, folder.path(), IndexBuilderOptions::default())?;
+/// builder.train(&rows)?;
+/// builder.add(rows, None)?;
+/// builder.add_blocks(50, None, None, |block| Ok(vec![0.5; block.len() * 2]))?;
+/// builder.write(&folder.path().join("rows.index"))?;
+/// assert_eq!(Index::open(folder.path().join("rows.index"))?.info().count, 150);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct IndexBuilder {
+    options: IndexBuilderOptions,
     work_dir: PathBuf,
     state: Mutex<BuildState>,
 }
@@ -36,11 +55,12 @@ fn absolute(path: &Path, name: &str) -> Result<PathBuf> {
 }
 
 impl IndexBuilder {
-    pub(crate) fn new(
+    /// A builder of the kind of index that a Faiss factory string names, for rows of `dim` values.
+    pub fn new(
         spec: &str,
         dim: i64,
         work_dir: &Path,
-        options: BuildOptions,
+        options: IndexBuilderOptions,
     ) -> Result<Self> {
         let comm = options.comm.clone();
         let _turn = comm.begin("make an index builder", Ok(()))?;
@@ -52,7 +72,7 @@ impl IndexBuilder {
     }
 
     /// Goes on from an index file, whose metric and training it keeps.
-    pub(crate) fn open(path: &Path, work_dir: &Path, options: BuildOptions) -> Result<Self> {
+    pub fn open(path: &Path, work_dir: &Path, options: IndexBuilderOptions) -> Result<Self> {
         let comm = options.comm.clone();
         let _turn = comm.begin("open an index builder", Ok(()))?;
         let (model, base) = comm.agree(options.check().and_then(|()| BaseIndex::open(path)))?;
@@ -65,7 +85,11 @@ impl IndexBuilder {
     }
 
     /// Refuses a folder of another build now, before the caller has worked on its rows.
-    fn compared(options: BuildOptions, work_dir: PathBuf, state: BuildState) -> Result<Self> {
+    fn compared(
+        options: IndexBuilderOptions,
+        work_dir: PathBuf,
+        state: BuildState,
+    ) -> Result<Self> {
         let folder = WorkFolder::within(&work_dir, &*options.comm)?;
         options.comm.agree(state.compare(&folder))?;
         drop(folder);
@@ -93,7 +117,7 @@ impl IndexBuilder {
     fn call(
         &self,
         name: &str,
-        work: impl FnOnce(&mut BuildState, &BuildContext, &BuildOptions) -> Result<()>,
+        work: impl FnOnce(&mut BuildState, &BuildContext, &IndexBuilderOptions) -> Result<()>,
     ) -> Result<()> {
         let comm = &*self.options.comm;
         let mut state = self.claim()?;
@@ -102,22 +126,45 @@ impl IndexBuilder {
         work(&mut state, &context, &self.options)
     }
 
-    pub(crate) fn train(&self, rows: &Tensor) -> Result<()> {
+    /// Trains the index on `rows`, or on a sample if there are more than it needs.
+    pub fn train(&self, rows: &Tensor) -> Result<()> {
         self.call("train an index", |state, context, options| {
             state.train(context, options, rows).map(drop)
         })
     }
 
-    pub(crate) fn add(&self, rows: Tensor, ids: Option<&Array>) -> Result<()> {
+    /// Adds rows. Without `ids`, they are numbered on from the rows that the index has.
+    pub fn add(&self, rows: Tensor, ids: Option<&Array>) -> Result<()> {
         let source = AddSource::Table { rows, checked: None };
         self.call("add a table to an index", |state, context, options| {
             state.add(context, options, &source, ids)
         })
     }
 
-    /// Adds `count` rows, which `read` makes a block at a time. A rerun with another `fingerprint`
-    /// is refused.
-    pub(crate) fn add_blocks(
+    /// Adds `count` rows that are never all in memory. `read` gives the values of a range of them.
+    ///
+    /// `fingerprint` is your word for what the rows are made from, such as a model's version. A
+    /// rerun with another is refused.
+    pub fn add_blocks(
+        &self,
+        count: usize,
+        ids: Option<&Array>,
+        fingerprint: Option<&str>,
+        read: impl Fn(Range<usize>) -> Result<Vec<f32>>,
+    ) -> Result<()> {
+        let answer = |mut request: BlockRequest| {
+            let values = read(request.range.clone());
+            let rows =
+                values.as_ref().map_err(Clone::clone).and_then(|values| request.as_rows(values));
+            // The request keeps an error, and the add fails with it.
+            let _ = request.set(rows.as_ref().map(|rows| (rows, None)).map_err(Clone::clone));
+            (request, true)
+        };
+        self.add_requested(count, &answer, ids, fingerprint)
+    }
+
+    /// [`Self::add_blocks`], for a callback that answers each request itself.
+    pub(crate) fn add_requested(
         &self,
         count: usize,
         read: ReadBlock,
@@ -130,29 +177,62 @@ impl IndexBuilder {
         })
     }
 
-    pub(crate) fn write(&self, path: &Path) -> Result<()> {
+    /// Writes the index file, which appears whole and durable, or the old one stays.
+    pub fn write(&self, path: &Path) -> Result<()> {
         self.call("write an index", |state, context, _| state.write(context, path))
     }
 
-    /// That of the index that it writes.
-    pub(crate) fn metric(&self) -> Result<IndexMetric> {
+    /// The metric of the index that it writes.
+    pub fn metric(&self) -> Result<IndexMetric> {
         Ok(self.claim()?.metric())
     }
 
     /// The rows that [`Self::write`] would write. Not collective.
-    pub(crate) fn count(&self) -> Result<usize> {
+    pub fn count(&self) -> Result<usize> {
         Ok(self.claim()?.count())
     }
 }
 
-/// Collective. Trains on `rows`, adds them and writes the index.
+impl Index {
+    /// Collective. Trains the kind of index that the Faiss factory string `spec` names, adds
+    /// `rows`, and writes it to `path`.
+    ///
+    /// Without `ids`, a row's id is its number. With a `work_dir`, the same call goes on where a
+    /// killed one was.
+    pub fn build(
+        rows: &Tensor,
+        ids: Option<&Array>,
+        spec: &str,
+        path: impl AsRef<Path>,
+        work_dir: Option<&Path>,
+        options: &IndexBuilderOptions,
+    ) -> Result<()> {
+        build(rows.clone(), ids, spec, path.as_ref(), work_dir, options)
+    }
+
+    /// Collective. Replaces the index at `path` with one that also has `rows`, or fails and leaves
+    /// it as it was. It returns the number of rows that the index then has.
+    ///
+    /// The file decides the metric. With a `work_dir`, the same call resumes, and never adds twice.
+    pub fn add(
+        path: impl AsRef<Path>,
+        rows: &Tensor,
+        ids: Option<&Array>,
+        work_dir: Option<&Path>,
+        options: &IndexBuilderOptions,
+    ) -> Result<usize> {
+        add_to_index(path.as_ref(), rows.clone(), ids, work_dir, options)
+    }
+}
+
+/// The work of [`Index::build`].
 pub(crate) fn build(
     rows: Tensor,
     ids: Option<&Array>,
     spec: &str,
     path: &Path,
     work_dir: Option<&Path>,
-    options: &BuildOptions,
+    options: &IndexBuilderOptions,
 ) -> Result<()> {
     let comm = &*options.comm;
     let _turn = comm.begin("build an index", Ok(()))?;
@@ -169,16 +249,13 @@ pub(crate) fn build(
     state.write(context, path)
 }
 
-/// Collective. Replaces the index at `path` with one that also has `rows`, or fails and leaves it
-/// as it was. Returns the number of rows that it then has.
-///
-/// The file decides the metric. With a `work_dir`, the same call resumes, and never adds twice.
+/// The work of [`Index::add`].
 pub(crate) fn add_to_index(
     path: &Path,
     rows: Tensor,
     ids: Option<&Array>,
     work_dir: Option<&Path>,
-    options: &BuildOptions,
+    options: &IndexBuilderOptions,
 ) -> Result<usize> {
     let comm = &*options.comm;
     let _turn = comm.begin("add to an index", Ok(()))?;
@@ -206,7 +283,7 @@ fn one_call_context<'a>(
     arguments: Result<()>,
     path: &Path,
     work_dir: Option<&Path>,
-    options: &'a BuildOptions,
+    options: &'a IndexBuilderOptions,
 ) -> Result<(BuildContext<'a>, PathBuf)> {
     let comm = &*options.comm;
     let resolve = |()| {

@@ -64,7 +64,8 @@ mod transform;
 mod used_ids;
 mod work_folder;
 
-pub(crate) use self::builder::{IndexBuilder, add_to_index, build};
-pub(crate) use self::options::BuildOptions;
+pub use self::builder::IndexBuilder;
+pub(crate) use self::builder::{add_to_index, build};
+pub use self::options::IndexBuilderOptions;
 pub(crate) use self::source::BlockRequest;
-pub(crate) use self::stage::BuildStage;
+pub use self::stage::BuildStage;

@@ -25,6 +25,11 @@ pub(crate) struct BlockRequest {
 }
 
 impl BlockRequest {
+    /// A view of `values` as the rows that are asked for.
+    pub(super) fn as_rows<'a>(&self, values: &'a [f32]) -> Result<Array<'a>> {
+        Array::from(values).named("the block").reshape(&[self.range.len(), self.dim])
+    }
+
     /// Takes checked copies of the rows and their ids. An error is kept too, and the add fails with
     /// it.
     pub(crate) fn set(&mut self, given: Result<(&Array, Option<&Array>)>) -> Result<()> {

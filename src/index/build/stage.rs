@@ -5,12 +5,29 @@ use std::ffi::CStr;
 
 use crate::random::{KeyedRng, Purpose};
 
-#[derive(Clone, Copy)]
-pub(crate) enum BuildStage {
+/// The stages of an index build, in their order.
+///
+/// ```
+/// use rowfeed::{BuildStage, IndexBuilderOptions};
+///
+/// // This build is cancelled once it has been trained.
+/// let mut options = IndexBuilderOptions::default();
+/// options.progress = Box::new(|stage, _done, _total| stage != BuildStage::Add);
+/// assert!((options.progress)(BuildStage::Centroids, 0, 10));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BuildStage {
+    /// OPQ's rotation is trained.
     Rotation,
+    /// k-means finds the centroids of the lists.
     Centroids,
+    /// The quantiser of the rows is trained.
     Codebooks,
+    /// The rows are encoded.
     Add,
+    /// The file is written.
     Write,
 }
 

@@ -13,7 +13,7 @@ use super::context::BuildContext;
 use super::fingerprint::Fingerprint;
 use super::manifest::StageManifest;
 use super::model_file::{self, keyed};
-use super::options::BuildOptions;
+use super::options::IndexBuilderOptions;
 use super::output_path::{self, OutputPath};
 use super::record::RecordKey;
 use super::source::AddSource;
@@ -23,10 +23,10 @@ use super::work_folder::WorkFolder;
 use super::{input, merge, nprobe};
 use crate::array::Array;
 use crate::comm::Communicator;
+use crate::distance::IndexMetric;
 use crate::distance::Metric;
 use crate::error::{Result, ensure, error};
 use crate::host::mapped_file::FileIdentity;
-use crate::index::cosine::IndexMetric;
 use crate::index::model::Model;
 use crate::index::spec::{FaissIdMap, IndexKind, Spec};
 use crate::table::Tensor;
@@ -96,8 +96,12 @@ fn untrained(spec: Spec, metric: Metric, dim: usize) -> Model {
 }
 
 impl BuildState {
-    pub(super) fn new(spec: &str, dim: Result<usize>, options: &BuildOptions) -> Result<Self> {
-        let BuildOptions { seed, ref comm, .. } = *options;
+    pub(super) fn new(
+        spec: &str,
+        dim: Result<usize>,
+        options: &IndexBuilderOptions,
+    ) -> Result<Self> {
+        let IndexBuilderOptions { seed, ref comm, .. } = *options;
         let metric = options.metric.stored();
         let checked = options.check().and(dim).and_then(|dim| {
             let (spec, id_map) = Spec::parse(spec)?;
@@ -197,7 +201,7 @@ impl BuildState {
     pub(super) fn train(
         &mut self,
         context: &BuildContext,
-        options: &BuildOptions,
+        options: &IndexBuilderOptions,
         rows: &Tensor,
     ) -> Result<Fingerprint> {
         let comm = context.comm;
@@ -288,7 +292,7 @@ impl BuildState {
     pub(super) fn add(
         &mut self,
         context: &BuildContext,
-        options: &BuildOptions,
+        options: &IndexBuilderOptions,
         source: &AddSource,
         ids: Option<&Array>,
     ) -> Result<()> {

@@ -10,7 +10,7 @@ use super::record::RecordKey;
 use super::stage::BuildStage;
 use super::transform::RowTransform;
 use super::{codebook_search, model_file, opq, subspace_kmeans};
-use crate::cluster::{self, IterationStats, KMeans};
+use crate::cluster::{self, KMeans, KMeansStats};
 use crate::comm::Alone;
 use crate::distance::Metric;
 use crate::error::{Error, Kind, Result, ensure};
@@ -153,8 +153,7 @@ impl IvfTrainer<'_> {
         let devices = if self.gpus.is_empty() { options.devices } else { &self.gpus };
         let options = &cluster::KMeansOptions { devices, ..options };
         let total = if hierarchical { cluster::hierarchical_steps(lists) } else { LIST_ITERATIONS };
-        let progress =
-            &mut |step: &IterationStats| (context.progress)(stage, step.number + 1, total);
+        let progress = &mut |step: &KMeansStats| (context.progress)(stage, step.iteration + 1, total);
         let mut fit = || KMeans::fit(rows.clone(), lists as i64, options, context.comm, progress);
         match fit() {
             // Like any other checkpoint that is damaged, it is made again.

@@ -31,19 +31,22 @@ use std::path::Path;
 
 use disk::{FlatFileRows, ListPaging};
 use list_rows::{IvfLists, IvfRows};
+pub use queries::SearchOptions;
 use queries::{CheckedParameters, ENTRIES_PER_BATCH};
-pub(crate) use queries::{MAX_K, Queries, SearchParameters};
+pub(crate) use queries::{MAX_K, Queries};
 use rerank::Reranker;
 use tasks::ListVisit;
 use top_k::TopK;
 pub(super) use tuning::{exact_neighbours, least_nprobe};
 
-use super::cosine::{IndexMetric, Normalisation, normalise_rows};
+use super::cosine::{Normalisation, normalise_rows};
 use super::faiss::{self, InvertedLists};
 use super::model::{FineQuantizer, Ivf, Model};
-use super::spec::Spec;
 use crate::array::{Array, ArrayMut};
 use crate::cluster::input;
+use crate::cuda::Stream;
+use crate::cuda::array::{Input, Output};
+use crate::distance::IndexMetric;
 use crate::distance::{self, Metric};
 use crate::error::{Result, ensure, error};
 use crate::host::mapped_file::MappedFile;
@@ -69,20 +72,61 @@ struct SearchPlan<'a> {
 }
 
 /// What an index is. A number that has no meaning for its kind is 0.
-pub(crate) struct IndexInfo {
-    pub(crate) spec: Spec,
-    pub(crate) metric: IndexMetric,
-    pub(crate) dim: usize,
-    pub(crate) count: usize,
-    pub(crate) lists: usize,
-    pub(crate) code_bytes: usize,
-    pub(crate) nprobe: usize,
-    pub(crate) ef_search: usize,
-    pub(crate) file_id: u64,
+///
+/// ```
+/// # use rowfeed::{Index, IndexBuilderOptions, Tensor};
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("rows.index");
+/// # let rows = Tensor::from_owner(vec![0.0f32, 1.0, 10.0, 11.0], &[4, 1])?;
+/// # Index::build(&rows, None, "Flat", &path, None, &IndexBuilderOptions::default())?;
+/// # let index = Index::open(&path)?;
+/// assert_eq!(index.info().spec, "Flat");
+/// assert_eq!(index.info().count, 4);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct IndexInfo {
+    /// The Faiss factory string of its kind, such as `IVF1024,PQ32`.
+    pub spec: String,
+    /// How it compares a query with a row.
+    pub metric: IndexMetric,
+    /// The values in a row.
+    pub dim: usize,
+    /// The rows that it holds.
+    pub count: usize,
+    /// Its inverted lists.
+    pub lists: usize,
+    /// The bytes that it stores for a row, without the id.
+    pub code_bytes: usize,
+    /// How many lists a search visits by default.
+    pub nprobe: usize,
+    /// The default width of a walk through its graph of centroids.
+    pub ef_search: usize,
+    /// A number that stands for the file on this machine, and for the time of its last write.
+    pub file_id: u64,
 }
 
-/// An index file, mapped for searching. Any number of threads may search it at once.
-pub(crate) struct Index {
+/// An index file in Faiss's format, mapped for searching. Any number of threads may search it at
+/// once.
+///
+/// ```
+/// use rowfeed::{Index, IndexBuilderOptions, SearchOptions, Stream, Tensor};
+///
+/// let folder = tempfile::tempdir()?;
+/// let path = folder.path().join("rows.index");
+/// let rows = Tensor::from_owner(vec![0.0f32, 1.0, 10.0, 11.0], &[4, 1])?;
+/// Index::build(&rows, None, "Flat", &path, None, &IndexBuilderOptions::default())?;
+/// let index = Index::open(&path)?;
+///
+/// let mut distances = [0.0f32; 2];
+/// let mut ids = [0i64; 2];
+/// let options = SearchOptions::default();
+/// index.search(&[9.0f32], 2, options, &mut distances, &mut ids, Stream::default())?;
+/// assert_eq!(ids, [2, 3]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Index {
     file: MappedFile,
     model: Model,
     lists: InvertedLists,
@@ -91,8 +135,9 @@ pub(crate) struct Index {
 }
 
 impl Index {
-    pub(crate) fn open(path: &Path) -> Result<Self> {
-        let (file, model, lists) = faiss::open(path)?;
+    /// Maps an index file, which rowfeed or Faiss has written.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let (file, model, lists) = faiss::open(path.as_ref())?;
         let pq = match &model.ivf {
             Some(Ivf { fine_quantizer: FineQuantizer::Pq(pq), .. }) => {
                 Some(pq::PqScanner::new(pq, &lists)?)
@@ -104,7 +149,7 @@ impl Index {
     }
 
     /// A number that stands for the file's bytes, all of which it reads.
-    pub(crate) fn checksum(&self) -> Result<u64> {
+    pub fn checksum(&self) -> Result<u64> {
         const PIECE: usize = 1 << 20;
         self.file.ensure_unchanged()?;
         let add = |sum: &mut u64, (bytes, number): (&[u8], usize)| {
@@ -137,9 +182,10 @@ impl Index {
         graph.map_or(0, |graph| (graph.ef_search as usize).clamp(1, MAX_K))
     }
 
-    pub(crate) fn info(&self) -> IndexInfo {
+    /// What the index is.
+    pub fn info(&self) -> IndexInfo {
         IndexInfo {
-            spec: self.model.spec(),
+            spec: self.model.spec().to_string(),
             metric: IndexMetric::of(self.model.metric, self.model.normalisation),
             dim: self.model.dim,
             count: self.lists.rows(),
@@ -151,7 +197,7 @@ impl Index {
         }
     }
 
-    fn plan<'a>(&self, k: i64, parameters: SearchParameters<'a>) -> Result<SearchPlan<'a>> {
+    fn plan<'a>(&self, k: i64, parameters: SearchOptions<'a>) -> Result<SearchPlan<'a>> {
         let checked = |name, value: i64| {
             let fits = (1..=MAX_K as i64).contains(&value);
             ensure!(fits, InvalidArgument, "{name} is {value}, but must be from 1 to {MAX_K}");
@@ -215,12 +261,33 @@ impl Index {
         Ok(values)
     }
 
-    /// Fills `distances` and `ids`, which are shaped like `queries` but for a last axis of `k`.
-    pub(crate) fn search(
+    /// Finds the `k` nearest rows of each query, best first. `queries` has the shape `[n, dim]`, or
+    /// `[dim]` for one.
+    ///
+    /// `distances`, of `f32`, and `ids`, of `i64`, get `k` values for each query. Where fewer rows
+    /// are found, the id is -1.
+    pub fn search<'a>(
+        &self,
+        queries: impl Into<Input<'a>>,
+        k: i64,
+        options: SearchOptions,
+        distances: impl Into<Output<'a>>,
+        ids: impl Into<Output<'a>>,
+        stream: Stream,
+    ) -> Result<()> {
+        let queries = queries.into().named("queries").to_host(stream)?;
+        let mut distances = distances.into().named("distances").staged(stream)?;
+        let mut ids = ids.into().named("ids").staged(stream)?;
+        self.search_on_host(queries.array(), k, options, distances.array(), ids.array())?;
+        distances.deliver()?;
+        ids.deliver()
+    }
+
+    pub(crate) fn search_on_host(
         &self,
         queries: &Array,
         k: i64,
-        parameters: SearchParameters,
+        parameters: SearchOptions,
         distances: ArrayMut,
         ids: ArrayMut,
     ) -> Result<()> {

@@ -10,17 +10,35 @@ pub(crate) const MAX_K: usize = 1 << 20;
 /// Bounds the working memory: a batch has about this many results, visits and lines of queries.
 pub(super) const ENTRIES_PER_BATCH: usize = 1 << 20;
 
-/// How hard a search looks.
+/// How hard [`Index::search`](crate::Index::search) looks.
+///
+/// ```
+/// # use rowfeed::{Index, IndexBuilderOptions, Tensor};
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("rows.index");
+/// # let rows = Tensor::from_owner(vec![0.0f32, 1.0, 10.0, 11.0], &[4, 1])?;
+/// # Index::build(&rows, None, "Flat", &path, None, &IndexBuilderOptions::default())?;
+/// # let index = Index::open(&path)?;
+/// use rowfeed::{SearchOptions, Stream};
+///
+/// let mut options = SearchOptions::default();
+/// options.rerank = Some(&rows);
+/// let mut distance = [0.0f32];
+/// index.search(&[3.0f32], 1, options, &mut distance, &mut [0i64], Stream::default())?;
+/// assert_eq!(distance, [4.0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Default)]
-pub(crate) struct SearchParameters<'a> {
+#[non_exhaustive]
+pub struct SearchOptions<'a> {
     /// How many lists a query visits. By default it is the file's setting.
-    pub(crate) nprobe: Option<i64>,
+    pub nprobe: Option<i64>,
     /// How many centroids a walk through the graph keeps in play. By default it is the file's.
-    pub(crate) ef_search: Option<i64>,
+    pub ef_search: Option<i64>,
     /// The rows of the index by id. Exact distances to them then choose among the candidates.
-    pub(crate) rerank: Option<&'a Table>,
+    pub rerank: Option<&'a Table>,
     /// How many candidates a query has for `rerank`. By default it is 4 `k`, and at least 100.
-    pub(crate) candidates: Option<i64>,
+    pub candidates: Option<i64>,
 }
 
 /// The checked numbers of one scan of the index.

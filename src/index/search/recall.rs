@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::flat;
 use super::list_rows::ListRows;
-use super::{Index, SearchParameters};
+use super::{Index, SearchOptions};
 use crate::array::Array;
 use crate::cluster::input;
 use crate::distance::StoredRows;
@@ -55,13 +55,15 @@ impl ListRows for OriginalRows<'_> {
 
 impl Index {
     /// The share of the queries' `k` exact neighbours among `rows` that a search finds.
-    pub(crate) fn recall(
+    ///
+    /// `rows` and `ids` are what the index was built from.
+    pub fn recall(
         &self,
         rows: &Tensor,
         ids: Option<&Array>,
         queries: &Array,
         k: i64,
-        parameters: SearchParameters,
+        parameters: SearchOptions,
     ) -> Result<f64> {
         let plan = self.plan(k, parameters)?;
         let values = self.read_queries(queries)?;

@@ -30,7 +30,7 @@ fn on_any_ranks_it_gives_the_file_of_a_builder_that_adds_twice() {
         for ranks in [1, 3] {
             let (folder, path) = saved(&before);
             let counts = threads::run(ranks, |comm| {
-                let options = BuildOptions { comm, ..options(9) };
+                let options = IndexBuilderOptions { comm, ..options(9) };
                 build::add_to_index(&path, more.tensor(), None, None, &options).unwrap()
             });
             assert_eq!(counts, vec![370; ranks]);
@@ -71,7 +71,7 @@ fn a_second_writer_is_refused_from_the_start_of_the_first() {
         );
         true
     };
-    let first = BuildOptions { progress: Box::new(second_writer), ..options(10) };
+    let first = IndexBuilderOptions { progress: Box::new(second_writer), ..options(10) };
     assert_eq!(build::add_to_index(&path, rows.tensor(), None, None, &first).unwrap(), 80);
 }
 

@@ -12,7 +12,7 @@ fn a_rows_copies_do_not_pass_for_the_neighbours_of_a_new_query() {
     for distinct in [100, 300] {
         let rows = Matrix::uniform(distinct, 24, 0).pick((0..14 * distinct).map(|row| row / 14));
         let index = open(&built(&rows, "IVF32,Flat", &options(0))).unwrap();
-        let all_lists = SearchParameters { nprobe: Some(32), ..DEFAULTS };
+        let all_lists = SearchOptions { nprobe: Some(32), ..DEFAULTS };
         let (best, _) = search(&index, &queries, 10, all_lists).unwrap();
         let (found, _) = search(&index, &queries, 10, DEFAULTS).unwrap();
         let same = found.iter().zip(&best).filter(|(found, best)| found == best).count();

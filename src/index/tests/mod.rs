@@ -17,17 +17,18 @@ use std::sync::{Arc, Mutex};
 
 use tempfile::tempdir;
 
-use super::build::{self, BlockRequest, BuildOptions, IndexBuilder};
-use super::{Index, IndexMetric, SearchParameters, faiss};
+use super::build::{self, BlockRequest, IndexBuilder, IndexBuilderOptions};
+use super::{Index, SearchOptions, faiss};
 use crate::array::{Array, ArrayMut};
 use crate::comm::Alone;
+use crate::distance::IndexMetric;
 use crate::distance::Metric;
 use crate::error::Result;
 use crate::random::mix;
 use crate::table::Tensor;
 
-const DEFAULTS: SearchParameters =
-    SearchParameters { nprobe: None, ef_search: None, rerank: None, candidates: None };
+const DEFAULTS: SearchOptions =
+    SearchOptions { nprobe: None, ef_search: None, rerank: None, candidates: None };
 
 /// Rows in a vector.
 #[derive(Clone)]
@@ -71,8 +72,8 @@ impl Matrix {
     }
 }
 
-fn options(block_rows: i64) -> BuildOptions {
-    BuildOptions {
+fn options(block_rows: i64) -> IndexBuilderOptions {
+    IndexBuilderOptions {
         metric: IndexMetric::L2,
         seed: 1234,
         block_rows,
@@ -85,19 +86,19 @@ fn options(block_rows: i64) -> BuildOptions {
 /// The stage, the amount done and the total, of each call of a progress callback.
 type ProgressLog = Arc<Mutex<Vec<(&'static str, usize, usize)>>>;
 
-/// BuildOptions whose progress callback notes its calls, and goes on in the stages that `go_on` takes.
-fn listening(block_rows: i64, heard: &ProgressLog, go_on: fn(&str) -> bool) -> BuildOptions {
+/// IndexBuilderOptions whose progress callback notes its calls, and goes on in the stages that `go_on` takes.
+fn listening(block_rows: i64, heard: &ProgressLog, go_on: fn(&str) -> bool) -> IndexBuilderOptions {
     let heard = heard.clone();
     let progress = move |stage: build::BuildStage, done, total| {
         let stage = stage.name().to_str().unwrap();
         heard.lock().unwrap().push((stage, done, total));
         go_on(stage)
     };
-    BuildOptions { progress: Box::new(progress), ..options(block_rows) }
+    IndexBuilderOptions { progress: Box::new(progress), ..options(block_rows) }
 }
 
 /// The bytes of the file that a build in one call writes.
-fn built(rows: &Matrix, spec: &str, options: &BuildOptions) -> Vec<u8> {
+fn built(rows: &Matrix, spec: &str, options: &IndexBuilderOptions) -> Vec<u8> {
     let folder = tempdir().unwrap();
     let path = folder.path().join("index");
     build::build(rows.tensor(), None, spec, &path, None, options).unwrap();
@@ -120,12 +121,12 @@ fn search(
     index: &Index,
     queries: &Matrix,
     k: usize,
-    parameters: SearchParameters,
+    parameters: SearchOptions,
 ) -> Result<(Vec<f32>, Vec<i64>)> {
     let shape = [queries.len(), k];
     let mut distances = vec![f32::NAN; queries.len() * k];
     let mut ids = vec![-2; queries.len() * k];
-    index.search(
+    index.search_on_host(
         &queries.array("queries"),
         k as i64,
         parameters,
@@ -135,7 +136,7 @@ fn search(
     Ok((distances, ids))
 }
 
-/// A callback for [`IndexBuilder::add_blocks`] that notes what it is asked for.
+/// A callback for [`IndexBuilder::add_requested`] that notes what it is asked for.
 struct TestCallback<'a> {
     rows: &'a Matrix,
     /// It fails when it is asked for the block that starts here.
@@ -171,7 +172,7 @@ impl<'a> TestCallback<'a> {
             request.set(Ok((&self.rows.pick(range).array("rows"), None))).unwrap();
             (request, true)
         };
-        builder.add_blocks(count, &read, None, fingerprint)
+        builder.add_requested(count, &read, None, fingerprint)
     }
 }
 

@@ -3,8 +3,8 @@
 use super::*;
 use crate::table::{Storage, Store, StoreOptions, Table};
 
-fn reranked_by(table: &Table, candidates: Option<i64>) -> SearchParameters<'_> {
-    SearchParameters { nprobe: Some(4), rerank: Some(table), candidates, ..DEFAULTS }
+fn reranked_by(table: &Table, candidates: Option<i64>) -> SearchOptions<'_> {
+    SearchOptions { nprobe: Some(4), rerank: Some(table), candidates, ..DEFAULTS }
 }
 
 #[test]
@@ -14,7 +14,7 @@ fn with_every_row_as_a_candidate_it_is_an_exact_search() {
     let queries = Matrix::uniform(40, 100, 1);
     let table = rows.tensor();
     for metric in [IndexMetric::L2, IndexMetric::InnerProduct, IndexMetric::Cosine] {
-        let options = BuildOptions { metric, ..options(0) };
+        let options = IndexBuilderOptions { metric, ..options(0) };
         let index = open(&built(&rows, "IVF4,PQ2x2", &options)).unwrap();
         let flat = open(&built(&rows, "Flat", &options)).unwrap();
         for k in [5, 310] {
@@ -34,7 +34,7 @@ fn only_the_candidates_are_reranked() {
     let (_, exact_order) = search(&flat, &query, 600, DEFAULTS).unwrap();
     for (k, given, count) in [(5, Some(5), 5), (5, Some(20), 20), (20, None, 100), (50, None, 200)]
     {
-        let all_lists = SearchParameters { nprobe: Some(4), ..DEFAULTS };
+        let all_lists = SearchOptions { nprobe: Some(4), ..DEFAULTS };
         let (_, candidates) = search(&index, &query, count, all_lists).unwrap();
         let expected = exact_order.iter().filter(|id| candidates.contains(id)).take(k);
         let (_, ids) = search(&index, &query, k, reranked_by(&table, given)).unwrap();
@@ -78,6 +78,6 @@ fn bad_arguments_are_named() {
     refused(&rows, Some(-1), "candidates is -1, but must be from 1 to 1048576");
     let with_nan = rows.map(|row, value| if row == 6 { f32::NAN } else { value });
     refused(&with_nan, None, "the row of id 6 has a value that is not finite");
-    let alone = SearchParameters { candidates: Some(9), ..DEFAULTS };
+    let alone = SearchOptions { candidates: Some(9), ..DEFAULTS };
     assert_refused(search(&index, &rows, 4, alone), "pass rerank too");
 }

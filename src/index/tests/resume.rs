@@ -49,7 +49,7 @@ fn folder_with(files: &WorkFiles) -> TempDir {
     folder
 }
 
-fn run(folder: &TempDir, callback: &TestCallback, options: BuildOptions) -> Result<Vec<u8>> {
+fn run(folder: &TempDir, callback: &TestCallback, options: IndexBuilderOptions) -> Result<Vec<u8>> {
     let builder = IndexBuilder::new(SPEC, 3, folder.path(), options)?;
     builder.train(&callback.rows.tensor())?;
     callback.add_to(&builder, 300, Some("squares"))?;
@@ -89,10 +89,10 @@ fn another_build_is_refused_with_what_differs() {
         &format!("spec was {SPEC} and is now IVF6,Flat"),
     );
     assert_refused(new(SPEC, 4, options(100)), "dim was 3 and is now 4");
-    let other = BuildOptions { metric: IndexMetric::InnerProduct, seed: 5, ..options(100) };
+    let other = IndexBuilderOptions { metric: IndexMetric::InnerProduct, seed: 5, ..options(100) };
     assert_refused(new(SPEC, 3, other), "metric was l2 and is now ip, seed was 1234 and is now 5");
 
-    let cosine = BuildOptions { metric: IndexMetric::Cosine, ..options(100) };
+    let cosine = IndexBuilderOptions { metric: IndexMetric::Cosine, ..options(100) };
     assert_refused(new(SPEC, 3, cosine), &format!("spec was {SPEC} and is now L2norm,{SPEC}"));
 
     let builder = new(SPEC, 3, options(100)).unwrap();
@@ -118,7 +118,7 @@ fn another_build_is_refused_with_what_differs() {
     let ids = Vec::from_iter(0..300i64);
     let ids = Array::from_slice("ids", &ids, &[300]);
     assert_refused(
-        builder.add_blocks(300, &|request| (request, false), Some(&ids), Some("squares")),
+        builder.add_requested(300, &|request| (request, false), Some(&ids), Some("squares")),
         "the fingerprint of their ids was none",
     );
     assert_refused(run(&folder, &callback, options(50)), "block_rows was 100 and is now 50");

@@ -28,7 +28,7 @@ fn ranks_write_the_file_of_one_process() {
         let folder = tempdir().unwrap();
         let path = folder.path().join("index");
         threads::run(3, |comm| {
-            let options = BuildOptions { comm, ..options(2) };
+            let options = IndexBuilderOptions { comm, ..options(2) };
             build::build(rows.tensor(), None, spec, &path, None, &options).unwrap();
         });
         assert!(fs::read(&path).unwrap() == built(&rows, spec, &options(0)), "{spec}");
@@ -40,7 +40,7 @@ fn a_factory_string_may_have_spaces_and_any_letter_case() {
     let rows = Matrix::uniform(100, 4, 2);
     let messy = built(&rows, " Ivf 7_hnsw4 ,pq2X4NP\n", &options(0));
     assert!(messy == built(&rows, "IVF7_HNSW4,PQ2x4", &options(0)));
-    assert_eq!(open(&messy).unwrap().info().spec.to_string(), "IVF7_HNSW4,PQ2x4");
+    assert_eq!(open(&messy).unwrap().info().spec, "IVF7_HNSW4,PQ2x4");
 }
 
 /// Checks that `rows` give the file and the recall of `plain`, which has the same values.

@@ -61,7 +61,7 @@ fn recall_is_the_share_of_the_exact_neighbours_that_a_search_finds() {
     let rows = Matrix::uniform(600, 6, 0);
     let queries = Matrix::uniform(40, 6, 1);
     let index = open(&built(&rows, "IVF12,Flat", &options(0))).unwrap();
-    let one_list = SearchParameters { nprobe: Some(1), ..DEFAULTS };
+    let one_list = SearchOptions { nprobe: Some(1), ..DEFAULTS };
     let (_, exact) = search(&flat_index(&rows, Metric::L2), &queries, 5, DEFAULTS).unwrap();
     let (_, found) = search(&index, &queries, 5, one_list).unwrap();
     let hits = (0..200).filter(|&at| exact[at / 5 * 5..][..5].contains(&found[at])).count();
@@ -87,9 +87,9 @@ fn bad_arguments_are_named() {
     );
     assert_refused(search(&index, &rows, 0, DEFAULTS), "k is 0, but must be from 1 to 1048576");
     for value in [-1, 1 << 21] {
-        let nprobe = SearchParameters { nprobe: Some(value), ..DEFAULTS };
+        let nprobe = SearchOptions { nprobe: Some(value), ..DEFAULTS };
         assert_refused(search(&index, &rows, 1, nprobe), &format!("nprobe is {value}"));
-        let ef_search = SearchParameters { ef_search: Some(value), ..DEFAULTS };
+        let ef_search = SearchOptions { ef_search: Some(value), ..DEFAULTS };
         assert_refused(search(&index, &rows, 1, ef_search), &format!("ef_search is {value}"));
     }
 }

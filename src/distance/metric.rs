@@ -1,0 +1,48 @@
+//! The metric as callers name it. Kernels know no cosine: it is the inner product of rows that
+//! have been scaled to length one.
+
+use super::canonical::Metric;
+
+/// How two rows are compared. An index takes all three. An [`Assigner`](crate::Assigner) takes the
+/// first two, and [`Duplicates`](crate::Duplicates) the first and the last.
+///
+/// ```
+/// use rowfeed::{DuplicateOptions, Duplicates, Metric, Tensor};
+///
+/// // These point the same way, but are far apart.
+/// let rows = Tensor::from_owner(vec![1.0f32, 0.0, 9.0, 0.0], &[2, 2])?;
+/// let mut options = DuplicateOptions::default();
+/// assert_eq!(Duplicates::find(&rows, 0.9, &options)?.keep, [0, 0]);
+/// options.metric = Metric::L2;
+/// assert_eq!(Duplicates::find(&rows, 0.9, &options)?.keep, [0, 1]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum IndexMetric {
+    /// The least Euclidean distance wins.
+    L2,
+    /// The largest dot product wins.
+    InnerProduct,
+    /// The largest cosine wins.
+    Cosine,
+}
+
+impl From<Metric> for IndexMetric {
+    fn from(metric: Metric) -> Self {
+        match metric {
+            Metric::L2 => Self::L2,
+            Metric::InnerProduct => Self::InnerProduct,
+        }
+    }
+}
+
+impl IndexMetric {
+    /// What compares rows once they have been scaled, and what an index file stores.
+    pub(crate) fn stored(self) -> Metric {
+        match self {
+            Self::L2 => Metric::L2,
+            Self::InnerProduct | Self::Cosine => Metric::InnerProduct,
+        }
+    }
+}
