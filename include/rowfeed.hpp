@@ -8,6 +8,7 @@
 #include "rowfeed/core.hpp"
 #include "rowfeed/duplicates.hpp"
 #include "rowfeed/fetch.hpp"
+#include "rowfeed/graph.hpp"
 #include "rowfeed/index.hpp"
 #include "rowfeed/index_builder.hpp"
 #include "rowfeed/loader.hpp"

@@ -40,6 +40,7 @@ mod loader;
 
 mod cluster;
 mod diagnosis;
+mod graph;
 mod index;
 mod partitioned;
 mod sampler;

@@ -24,6 +24,10 @@ pub(crate) enum Purpose {
     Balance = 4,
     Level = 5,
     Index = 16,
+    // Graphs.
+    Neighbors = 48,
+    NeighborBatches = 49,
+    Presampling = 50,
 }
 
 /// The finaliser of SplitMix64: a bijection in which every input bit affects every output bit.

@@ -8,6 +8,7 @@
 #include "../check.hpp"
 #include "clustering.hpp"
 #include "duplicates.hpp"
+#include "graphs.hpp"
 #include "indexes.hpp"
 #include "probe.hpp"
 
@@ -442,6 +443,8 @@ void references() {
   PROBE_RETAIN(kmeans, kmeans(w));
   PROBE_RETAIN(index, opened(w));
   PROBE_RETAIN(index_builder, index_builder(w));
+  PROBE_RETAIN(graph, graph(w));
+  PROBE_RETAIN(graph_sample, graph_sample(w));
   PROBE_RETAIN(sampler, budgeted(w));
   PROBE_RETAIN(group_sampler, grouped(w));
   PROBE_RETAIN(sequence_sampler, sequenced(w));
@@ -463,7 +466,7 @@ void reports() {
 TEST(every_function_survives_every_spoilt_argument) {
   for (const auto area :
        {library, tensors, files, stores, serial, gpus, ipc, communicators, partitions, clustering,
-        duplicates, indexes, samplers, samplers_with_epochs, loaders}) {
+        duplicates, indexes, graphs, samplers, samplers_with_epochs, loaders}) {
     area();
   }
   references();

@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 
+#include "graph.hpp"
 #include "partitioned.hpp"
 #include "sampler.hpp"
 #include "table.hpp"
@@ -133,6 +134,37 @@ class Loader : public detail::Owner<rowfeed_loader, rowfeed_loader_free> {
   Loader& join_columns(size_t count) {
     check(rowfeed_loader_join_columns(get(), count));
     return *this;
+  }
+
+  /// Has each batch sample the neighbourhood of the source's ids, which are nodes.
+  Loader& set_graph(const Graph& graph, const Array& fanouts,
+                    const GraphSample::Options& options = {}) {
+    check(rowfeed_loader_set_graph(get(), graph.get(), nullptr, fanouts.get(), &options));
+    return *this;
+  }
+
+  /// The same, where the source's ids are positions in `input_nodes`.
+  Loader& set_graph_with_nodes(const Graph& graph, const Array& input_nodes, const Array& fanouts,
+                               const GraphSample::Options& options = {}) {
+    check(rowfeed_loader_set_graph(get(), graph.get(), input_nodes.get(), fanouts.get(), &options));
+    return *this;
+  }
+
+  /// Has the table that was added last be looked up by the sampled nodes of that type.
+  Loader& look_up_by_nodes(int64_t node_type = 0) {
+    check(rowfeed_loader_look_up_by_nodes(get(), node_type));
+    return *this;
+  }
+
+  /// Has the table that was added last be looked up by the ids of the sampled edges of that type.
+  Loader& look_up_by_edges(int64_t edge_type = 0) {
+    check(rowfeed_loader_look_up_by_edges(get(), edge_type));
+    return *this;
+  }
+
+  /// The sample of the batch that next() has just given. It can be taken once.
+  GraphSample take_sample() {
+    return GraphSample(detail::create<rowfeed_graph_sample>(rowfeed_loader_take_sample, get()));
   }
 
   // Replaces `batches` with the next batch of each table. At the end of an epoch it returns false,

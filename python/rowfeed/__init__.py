@@ -16,8 +16,10 @@ modules, in reading order:
 - `_arguments`, then `_cluster`, `_index` and `_index_builder`: k-means and indexes.
 - `_sampler`, then the `_sampler_*` modules: samplers, and how they follow loaders and trainers.
 - `_partitioned`, then the `_partitioned_*` modules: tables over many ranks.
+- `_graph_types`, `_graph_sample`, then `_graph`: graphs, and samples of their neighbourhoods.
 - `_loader_sources`, the other `_loader_*` modules, then `_loader`: batches looked up ahead.
-- `torch`: the operator. `compat` and `pyg`: other libraries' interfaces. `_cli`: the command.
+- `torch`: the operator. `compat`, and `pyg` with the `_pyg_*` modules: other libraries'
+  interfaces. `_cli`: the command.
 """
 
 from ._builder import TensorBuilder as TensorBuilder
@@ -26,6 +28,7 @@ from ._comm import *  # noqa: F403
 from ._cuda import release_scratch as release_scratch
 from ._duplicates import *  # noqa: F403
 from ._errors import Error as Error
+from ._graph import *  # noqa: F403
 from ._index import Index as Index
 from ._index_builder import *  # noqa: F403
 from ._library import __version__ as __version__

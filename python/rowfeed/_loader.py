@@ -42,7 +42,7 @@ class Columns:
         self.tables = tables
 
 
-class _Settings(NamedTuple):
+class Settings(NamedTuple):
     """What every pass of a loader is made from."""
 
     tables: list[Columns]  # one for each array of a batch
@@ -52,6 +52,32 @@ class _Settings(NamedTuple):
     gpu: int | None
     torch: bool  # results are PyTorch tensors whatever the ids are
     timeout: float
+
+    @classmethod
+    def of(
+        cls,
+        tables: Any,
+        *,
+        ahead: int,
+        dtype: Any,
+        missing: Any,
+        device: Any,
+        max_sms: int | None,
+        timeout: float | None,
+    ) -> "Settings":
+        """From the arguments of a `Loader`."""
+        if isinstance(tables, PartitionedStore):
+            tables = {name: (tables, name) for name in tables.names}
+        keys = list(tables) if isinstance(tables, Mapping) else None
+        listed = [tables] if keys is None else list(tables.values())
+        if not listed:
+            raise ArgumentError("there are no tables; pass at least one")
+        listed = [table if isinstance(table, Columns) else Columns(table) for table in listed]
+        by_key = options_by_name(keys or [None], dtype, missing, keys or [], max_sms)
+        options = list(by_key.values())
+        ahead = integer(ahead, "ahead", 32)
+        gpu = _cuda.ordinal(device)
+        return cls(listed, options, keys, ahead, gpu, device is not None, seconds(timeout))
 
 
 class Loader:
@@ -87,29 +113,25 @@ class Loader:
         max_sms: int | None = None,
         timeout: float | None = TIMEOUT,
     ) -> None:
-        if isinstance(tables, PartitionedStore):
-            tables = {name: (tables, name) for name in tables.names}
-        keys = list(tables) if isinstance(tables, Mapping) else None
-        listed = [tables] if keys is None else list(tables.values())
-        if not listed:
-            raise ArgumentError("there are no tables; pass at least one")
-        listed = [table if isinstance(table, Columns) else Columns(table) for table in listed]
-        by_key = options_by_name(keys or [None], dtype, missing, keys or [], max_sms)
-        options = list(by_key.values())
-        ahead = integer(ahead, "ahead", 32)
-        gpu = _cuda.ordinal(device)
-        self._settings = _Settings(
-            listed, options, keys, ahead, gpu, device is not None, seconds(timeout)
+        settings = Settings.of(
+            tables,
+            ahead=ahead,
+            dtype=dtype,
+            missing=missing,
+            device=device,
+            max_sms=max_sms,
+            timeout=timeout,
         )
+        self._settings = settings
         self._source: Source = sampler_source(batches) or IterableSource(
-            batches, keys, list(map(_row_finder, listed, options))
+            batches, settings.keys, list(map(_row_finder, settings.tables, settings.options))
         )
-        self._only_pass: _Pass | None = None
+        self._only_pass: Pass | None = None
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         """A pass over the source. If that is an iterator, a later pass goes on where this one is
         left, with the batches that were read ahead."""
-        batches = self._only_pass or _Pass(self._settings, self._source)
+        batches = self._only_pass or Pass(self._settings, self._source)
         if self._source.is_iterator:
             self._only_pass = batches
         return batches
@@ -139,20 +161,20 @@ class Loader:
         self._only_pass = None
 
 
-class _Pass:
+class Pass:
     """An iterator over a loader. Its C loader is made for the first batch, and freed at the end."""
 
-    def __init__(self, settings: _Settings, source: Source) -> None:
+    def __init__(self, settings: Settings, source: Source) -> None:
         self._settings = settings
         self._source = source
         self._running: tuple[CData, SourcePass] | None = None
         self._ended = False
         self._busy = threading.Lock()
 
-    def __iter__(self) -> "_Pass":
+    def __iter__(self) -> "Pass":
         return self
 
-    def __next__(self) -> tuple[Any, Any]:
+    def __next__(self) -> Any:
         if not self._busy.acquire(blocking=False):
             raise ArgumentError(
                 "this iterator is already waiting for a batch; use it on one thread"
@@ -162,7 +184,7 @@ class _Pass:
         finally:
             self._busy.release()
 
-    def _next(self) -> tuple[Any, Any]:
+    def _next(self) -> Any:
         if self._ended:
             raise StopIteration
         if self._running is None or self._running[1].has_moved():
@@ -188,8 +210,23 @@ class _Pass:
         if form.marked:
             ids = ids, _copy(infos[0].marks, torch)
         rows = [_rows(info.rows, batch, torch) for info, batch in zip(infos, batches, strict=True)]
+        item = self._item(
+            loader, ids, rows[0] if keys is None else dict(zip(keys, rows, strict=True))
+        )
         source.note_handed(step)
-        return ids, rows[0] if keys is None else dict(zip(keys, rows, strict=True))
+        return item
+
+    # A subclass changes these three to give the C loader a graph.
+
+    def _prepare(self, loader: CData) -> None:
+        """Sets up a new C loader, before its tables are added."""
+
+    def _note_added(self, loader: CData, key: object) -> None:
+        """The table with that key has just been added."""
+
+    def _item(self, loader: CData, ids: Any, rows: Any) -> Any:
+        """What the loop receives for the batch that has just been taken."""
+        return ids, rows
 
     def _start(self) -> tuple[CData, SourcePass]:
         settings = self._settings
@@ -203,11 +240,13 @@ class _Pass:
         new, arguments = source.constructor()
         # Its threads read the tables' borrowed rows, and it calls the source, until it is freed.
         loader = owned(new, (*arguments, options), "loader", (settings.tables, arguments))
+        self._prepare(loader)
         outputs = zip(settings.keys or [None], settings.tables, settings.options, strict=True)
         for key, columns, gather_options in outputs:
             for table in columns.tables:
                 _add(loader, table, key, gather_options.pointer)
             check(lib.rowfeed_loader_join_columns(loader, len(columns.tables)))
+            self._note_added(loader, key)
         source.position(loader)
         return loader, source
 

@@ -55,7 +55,6 @@ class _IterablePass(SourcePass):
     ) -> None:
         self._items = items
         self._place = place
-        self._first_step = place.step
         self._stateful = stateful
         self._keys = keys
         self._finders = finders
@@ -76,6 +75,9 @@ class _IterablePass(SourcePass):
         cancelled = lib.ROWFEED_ERROR_CANCELLED
         give = _library.callback("rowfeed_batch_callback", self._give, cancelled)
         return lib.rowfeed_loader_new, (give, _library.ffi.NULL)
+
+    def position(self, loader: CData) -> None:
+        _library.check(lib.rowfeed_loader_seek(loader, self._place.step))
 
     def _give(self, _context: CData, _epoch: int, step: int, batch: CData) -> int:
         try:
@@ -111,7 +113,7 @@ class _IterablePass(SourcePass):
 
     def note_handed(self, step: int) -> None:
         self._place.source_state = self._read.pop(step).source_state
-        self._place.step = self._first_step + step + 1
+        self._place.step = step + 1
 
     def note_end(self) -> None:
         self._place.source_state = None
@@ -184,7 +186,7 @@ class IterableSource(Source):
             raise DTypeError(f"the loader has no length, since its source, a {kind}, has none")
         return len(self._batches)
 
-    def _has_ended(self) -> bool:
+    def has_ended(self) -> bool:
         """A loop that knows the length may stop without asking for one more batch."""
         try:
             return self._place.ended or 0 < self._place.step == self.length()
@@ -197,7 +199,7 @@ class IterableSource(Source):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
                 break
-        stays = epoch == (self._epoch or 0) and (self._place.resume or not self._has_ended())
+        stays = epoch == (self._epoch or 0) and (self._place.resume or not self.has_ended())
         if not stays and not self.is_iterator:
             self._place = _Place()
         self._epoch = epoch
@@ -212,7 +214,7 @@ class IterableSource(Source):
             if saved is None:  # no pass is under way
                 return {**state, "step": 0, "source": self._stateful.state_dict()}
             return {**state, "source": saved}
-        if self._has_ended():
+        if self.has_ended():
             # Until `set_epoch` is called, the end of a pass is the start of the next.
             state.update(step=0, ended=self._epoch is not None)
         elif place.step and not self._indexed:

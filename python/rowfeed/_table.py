@@ -10,7 +10,7 @@ import math
 import sys
 import threading
 import types
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, ClassVar, TypeVar
 
@@ -398,23 +398,15 @@ class Table(_arrays.TableBase):
         `descriptors` are this process's copies of the exporter's `descriptors()`. They are needed
         only where the exporter is hidden, as in another container, and stay yours to close.
         """
-        if not isinstance(handle, (bytes, bytearray, memoryview)):
-            raise DTypeError(f"handle is a {type(handle).__name__}, but must be bytes")
-        data = bytes(handle)
-        passed = ffi.new("int[]", [integer(fd, "a descriptor", 32) for fd in descriptors])
-        settings = options("import")
-        settings.descriptors = passed
-        settings.descriptor_count = len(passed)
-        function = cls._function("import")
-        made = Handle(lambda: create(cls._kind, function, data, len(data), settings))
+        with import_arguments(handle, descriptors) as arguments:
+            made = Handle(lambda: create(cls._kind, cls._function("import"), *arguments))
         if (gpu := _cuda.ordinal(device)) is not None:
             call(cls._function("prepare"), made.get(), gpu)
         return cls.__new__(cls)._adopt(made, gpu)
 
     def descriptors(self) -> list[int]:
         """The file descriptors behind `export()`. They belong to this object: do not close them."""
-        handle = self.export()
-        return list(listed("int", lib.rowfeed_ipc_get_descriptors, handle, len(handle)))
+        return descriptors_of(self.export())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A plain pickle holds the rows or their files' paths. `multiprocessing` sends a handle."""
@@ -439,6 +431,24 @@ class Table(_arrays.TableBase):
 
     def __deepcopy__(self: T, _memo: object) -> T:
         return self
+
+
+@contextlib.contextmanager
+def import_arguments(handle: bytes, descriptors: Sequence[int]) -> Iterator[tuple[object, ...]]:
+    """The handle, its size and the options, for a C function that imports within the block."""
+    if not isinstance(handle, (bytes, bytearray, memoryview)):
+        raise DTypeError(f"handle is a {type(handle).__name__}, but must be bytes")
+    data = bytes(handle)
+    passed = ffi.new("int[]", [integer(fd, "a descriptor", 32) for fd in descriptors])
+    settings = options("import")
+    settings.descriptors = passed
+    settings.descriptor_count = len(passed)
+    yield data, len(data), settings
+
+
+def descriptors_of(handle: bytes) -> list[int]:
+    """The file descriptors behind an IPC handle that this process has exported."""
+    return list(listed("int", lib.rowfeed_ipc_get_descriptors, handle, len(handle)))
 
 
 def _may_be_moved_rows(out: Array) -> bool:

@@ -1,10 +1,14 @@
-"""PyTorch Geometric's `FeatureStore`, over rowfeed's local and partitioned stores.
+"""For PyTorch Geometric: a `NeighborLoader` that needs no pyg-lib, and a `FeatureStore`.
 
-It keeps a table for each pair of a type and an attribute. A batch starts the fetches from all its
-partitioned tables, gathers from the local ones meanwhile, and then waits.
+The feature store keeps a table, local or partitioned, for each pair of a type and an attribute. A
+batch starts the fetches from all its partitioned tables, gathers from the local ones meanwhile, and
+then waits.
+
+The loader joins three parts. `_pyg_options` reads PyG's arguments, `_loader_neighbors` runs the
+passes, and `_pyg_batches` knows which attributes there are, and makes PyG's objects of them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,14 +16,19 @@ import numpy as np
 import torch
 import torch_geometric.data
 
-from . import _arrays, _cuda, _store
+from . import _arrays, _cuda, _pyg_options, _store
 from ._arrays import Array
 from ._errors import ArgumentError, DTypeError, IdError
-from ._partitioned import PartitionedStore
+from ._graph import Graph
+from ._loader import Settings
+from ._loader_neighbors import Attribute, NeighborBatch, NeighborPasses, Sampling
+from ._partitioned import TIMEOUT, PartitionedStore
 from ._partitioned_books import Name
+from ._pyg_batches import BatchMaker, DataBatches, StoreBatches, is_of_edges
 from ._table import Table
+from ._tensor import UnifiedTensor
 
-__all__ = ["FeatureStore"]
+__all__ = ["FeatureStore", "NeighborLoader"]
 
 # A node type, an edge type or None, and then the attribute's name.
 _Key: TypeAlias = tuple[Name | None, str]
@@ -129,7 +138,8 @@ class FeatureStore(torch_geometric.data.FeatureStore):  # type: ignore[misc]
             isinstance(attr, _ListedAttr) and attr.index is attrs[0].index for attr in attrs
         )
         by_node = from_loader and attrs and not _is_whole(attrs[0].index)
-        wanted = [i for i, attr in enumerate(attrs) if not (by_node and _is_of_edges(attr))]
+        of_edges = [is_of_edges(attr.group_name, attr.attr_name) for attr in attrs]
+        wanted = [i for i in range(len(attrs)) if not (by_node and of_edges[i])]
         rows = super().multi_get_tensor([attrs[i] for i in wanted], convert_type)
         found = dict(zip(wanted, rows, strict=True))
         return [found.get(i) for i in range(len(attrs))]
@@ -156,8 +166,160 @@ class FeatureStore(torch_geometric.data.FeatureStore):  # type: ignore[misc]
             raise IdError(f"there is no table {key}; the tables are {list(self._tables)}")
         return self._tables[key]
 
+    def _for_loader(self) -> dict[Attribute, Any]:
+        """The tables, as a `rowfeed.Loader` takes them."""
+        return {Attribute(is_of_edges(*key), *key): table for key, table in self._tables.items()}
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({list(self._tables)})"
+
+
+class NeighborLoader:
+    """Yields the batches of PyG's `NeighborLoader`. Its own threads sample each neighbourhood and
+    gather its features while the loop trains on earlier batches.
+
+    `data` is a `Data`, a `HeteroData`, a `rowfeed.Graph`, or `(features, graph)`. There `features`
+    is a `FeatureStore` of this module, what one is made from, or one table, which is then `x`.
+
+    `num_neighbors` has the fanout of each hop, or is a dict of those by edge type. `input_nodes`
+    has the seed nodes or a mask of them, and by default all. With types it is a node type, or
+    `(type, nodes)`.
+
+    - `sampler`, `batch_sampler`: one of rowfeed's samplers, or one of PyTorch's. It gives positions
+      in `input_nodes`. Without one, each process gets all the input nodes.
+    - `seed`: decides the shuffle and the neighbours. By default it is that of rowfeed's sampler, or
+      else is drawn from `generator` or from PyTorch's own.
+    - `replace`, `drop_last`, `transform`: as in PyG. `num_workers` is the same as `ahead`.
+    - `ahead`, `device`, `max_sms`, `timeout`: as for `rowfeed.Loader`.
+    - `dtype`, `missing`: as for `gather`. Each is a dict by attribute, such as `{"x": "float32"}`.
+
+    Each batch of each pass gets other neighbours. An option of PyG's that would change the batches
+    in any other way raises ValueError.
+    """
+
+    graph: Graph
+    """The graph that it samples."""
+
+    def __init__(
+        self,
+        data: Any,
+        num_neighbors: Any,
+        input_nodes: Any = None,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        *,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        drop_last: bool = False,
+        replace: bool = False,
+        transform: Callable[[Any], Any] | None = None,
+        seed: int | None = None,
+        generator: Any = None,
+        ahead: int | None = None,
+        num_workers: int = 0,
+        dtype: Mapping[str, Any] | None = None,
+        missing: Mapping[str, float] | None = None,
+        device: Any = None,
+        max_sms: int | None = None,
+        timeout: float | None = TIMEOUT,
+        **pyg_options: Any,
+    ) -> None:
+        _pyg_options.refuse_unsupported(pyg_options)
+        self.data = data
+        self._maker, own_device = _batch_maker(data)
+        self.graph = self._maker.graph
+        types = self.graph._types
+        self._inputs = _pyg_options.InputNodes.of(input_nodes, types)
+        fanouts = types.fanouts(_pyg_options.fanouts(num_neighbors, types), "num_neighbors")
+        sampling = Sampling(self.graph, self._inputs.type, self._inputs.nodes, fanouts, replace)
+        batches = _pyg_options.batches(
+            len(self._inputs.nodes),
+            batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+        )
+        seed = _pyg_options.seed(seed, generator, batch_sampler if sampler is None else sampler)
+        self._passes = NeighborPasses(sampling, batches, seed)
+        self._transform = transform
+        self._device = own_device if device is None else device
+        self._by_attribute = {"dtype": dtype, "missing": missing}
+        self._loader_options: dict[str, Any] = {
+            "ahead": (num_workers or 2) if ahead is None else ahead,
+            "device": "cpu" if self._device is None else self._device,
+            "max_sms": max_sms,
+            "timeout": timeout,
+        }
+        self._settings()  # raises now what the first pass would
+
+    def _settings(self) -> Settings:
+        attributes = self._maker.tables()
+        options = {
+            name: _pyg_options.for_each_table(name, values, attributes)
+            for name, values in self._by_attribute.items()
+        }
+        tables = {"input_id": UnifiedTensor(self._inputs.ids), **attributes}
+        return Settings.of(tables, **options, **self._loader_options)
+
+    def __iter__(self) -> Iterator[Any]:
+        """A pass over the input nodes."""
+        return map(self._finish, self._passes.run(self._settings()))
+
+    def _finish(self, found: NeighborBatch) -> Any:
+        batch = self._maker.batch(found.sample, found.rows)
+        seeds = batch if self._inputs.type is None else batch[self._inputs.type]
+        seeds.input_id = found.rows["input_id"]
+        seeds.batch_size = len(seeds.input_id)
+        if isinstance(found.ids, tuple):
+            _, seeds.marks = found.ids
+        if self._device is not None:
+            batch = batch.to(self._device)
+        return batch if self._transform is None else self._transform(batch)
+
+    def __len__(self) -> int:
+        """The batches in an epoch. It raises TypeError if the sampler has no length."""
+        return self._passes.source.length()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the order and the neighbours of the next pass. A place restored in that epoch is
+        kept. Without this call, each pass is a new epoch."""
+        self._passes.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state after the batches that the loop has received, with the seed."""
+        return self._passes.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next pass go on from a saved place, with the neighbours that were due."""
+        self._passes.load_state_dict(state)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.graph})"
+
+
+def _batch_maker(data: Any) -> tuple[BatchMaker, Any]:
+    """What makes the batches of a loader's `data`, and the device that its feature store names."""
+    match data:
+        case torch_geometric.data.Data() | torch_geometric.data.HeteroData():
+            return DataBatches(data), None
+        case Graph():
+            return StoreBatches(data, dict), None
+        case (features, Graph() as graph) | (Graph() as graph, features):
+            if not isinstance(features, FeatureStore):
+                is_many = isinstance(features, Mapping | PartitionedStore)
+                features = FeatureStore(features if is_many else {"x": features})
+            return StoreBatches(graph, features._for_loader), features._device
+    kind = (
+        tuple(type(part).__name__ for part in data) if type(data) is tuple else type(data).__name__
+    )
+    raise DTypeError(
+        f"data is a {kind}, but must be a Data, a HeteroData, or a pair of features and a "
+        "rowfeed.Graph"
+    )
 
 
 def _key(name: object) -> _Key:
@@ -189,13 +351,6 @@ def _source(table: Any) -> Table | _Partitioned:
             parts.shape(name)  # raises for a name that it lacks
             return _Partitioned(parts, name)
     return _store.FeatureStore(table)
-
-
-def _is_of_edges(attr: Any) -> bool:
-    """Without a type, the name tells, as it does to PyG: `edge_attr`, `edge_weight`."""
-    if attr.group_name is None:
-        return "edge" in attr.attr_name.split("_")
-    return isinstance(attr.group_name, tuple)
 
 
 def _is_whole(index: Any) -> bool:

@@ -274,6 +274,17 @@ impl<'a> Array<'a> {
         (self.contiguous_tail().0 <= 1).then_some((self.data, *self.strides.first()?))
     }
 
+    /// One position of the first axis, as an array of the other axes. Panics past the end.
+    pub(crate) fn row(&self, row: usize) -> Self {
+        assert!(row < self.shape[0]);
+        Self {
+            data: self.data.wrapping_offset(row as isize * self.strides[0]),
+            shape: self.shape[1..].to_vec(),
+            strides: self.strides[1..].to_vec(),
+            ..self.clone()
+        }
+    }
+
     /// Copies a range of the first axis to `out`, row-major. An array with no axes is one row.
     pub(crate) fn copy_rows(&self, rows: Range<usize>, out: &mut [u8]) {
         let row_bytes = self.shape.iter().skip(1).product::<usize>() * self.dtype.size();

@@ -8,6 +8,8 @@ use std::time::Duration;
 use super::array::{self, rowfeed_array};
 use super::batch::rowfeed_batch;
 use super::gather_options::{self, rowfeed_gather_options};
+use super::graph::rowfeed_graph;
+use super::graph_sample::{self, rowfeed_graph_sample, rowfeed_graph_sample_options};
 use super::guard::guard;
 use super::partitioned::{rowfeed_partitioned, seconds, text};
 use super::sampler::rowfeed_sampler;
@@ -19,9 +21,10 @@ use super::table::{self, TableHandle};
 use super::tensor::rowfeed_tensor;
 use super::{handle, ptr};
 use crate::cuda::Stream;
+use crate::cuda::array::HostCopy;
 use crate::error::{Error, Kind, Result, ensure, error};
 use crate::host::float_mode;
-use crate::loader::{BatchIds, CallbackSource, Loader, LoaderOptions, LoaderTable};
+use crate::loader::{BatchIds, CallbackSource, Loader, LoaderOptions, LoaderTable, LookUpBy};
 
 /// Hands out the batches of a source of ids, with their rows in one table or several. Threads of its
 /// own look the next batches up while the caller works on one.
@@ -269,6 +272,61 @@ pub unsafe extern "C" fn rowfeed_loader_join_columns(
     count: usize,
 ) -> rowfeed_status {
     guard(|| handle::get_mut(loader, "loader")?.0.join_columns(count))
+}
+
+/// Has the loader's threads sample the neighbourhood of each batch of the source's ids, as
+/// rowfeed_graph_sample_new does. Each step of each epoch has other random choices, so a loader that
+/// is restored with the same options gives the same samples. Call it once, before the first batch.
+///
+/// `input_nodes` is NULL, or a vector of nodes in which the source's ids are positions. It is copied.
+/// If the source gives each table its own ids, those of the first are used.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_set_graph(
+    loader: *mut rowfeed_loader,
+    graph: *const rowfeed_graph,
+    input_nodes: *const rowfeed_array,
+    fanouts: *const rowfeed_array,
+    options: *const rowfeed_graph_sample_options,
+) -> rowfeed_status {
+    guard(|| {
+        let input_nodes = array::optional_on_host(input_nodes, "input_nodes")?;
+        handle::get_mut(loader, "loader")?.0.set_graph(
+            &handle::get(graph, "graph")?.graph,
+            input_nodes.as_ref().map(HostCopy::array),
+            &array::input(fanouts, "fanouts")?,
+            &graph_sample::read_options(options)?,
+        )
+    })
+}
+
+/// Has the table that was added last be looked up by the sampled nodes of the type with that number,
+/// and not by the source's ids. The loader must have a graph.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_look_up_by_nodes(
+    loader: *mut rowfeed_loader,
+    node_type: i64,
+) -> rowfeed_status {
+    guard(|| handle::get_mut(loader, "loader")?.0.look_up_by(LookUpBy::Nodes(node_type)))
+}
+
+/// As rowfeed_loader_look_up_by_nodes, for the ids of the sampled edges of that type.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_look_up_by_edges(
+    loader: *mut rowfeed_loader,
+    edge_type: i64,
+) -> rowfeed_status {
+    guard(|| handle::get_mut(loader, "loader")?.0.look_up_by(LookUpBy::Edges(edge_type)))
+}
+
+/// Gives the sample of the batch that rowfeed_loader_next has just handed out. It can be taken once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_loader_take_sample(
+    loader: *mut rowfeed_loader,
+    sample: *mut *mut rowfeed_graph_sample,
+) -> rowfeed_status {
+    handle::new(sample, "sample", || {
+        handle::get_mut(loader, "loader")?.0.take_sample().map(rowfeed_graph_sample)
+    })
 }
 
 /// Waits for the next batch, and puts a new handle for each of the loader's `count` tables in

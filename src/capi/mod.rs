@@ -75,6 +75,10 @@ pub mod index_builder;
 
 pub mod index_add;
 
+pub mod graph;
+
+pub mod graph_sample;
+
 pub mod sampler;
 
 pub mod group_sampler;

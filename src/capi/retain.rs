@@ -9,6 +9,8 @@ use super::comm::rowfeed_comm;
 use super::fetch::rowfeed_fetch;
 use super::fetch_queue::rowfeed_fetch_queue;
 use super::gpu::rowfeed_event;
+use super::graph::rowfeed_graph;
+use super::graph_sample::rowfeed_graph_sample;
 use super::handle;
 use super::index::rowfeed_index;
 use super::index_builder::rowfeed_index_builder;
@@ -159,4 +161,18 @@ pub unsafe extern "C" fn rowfeed_loader_retain(loader: *const rowfeed_loader) ->
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowfeed_batch_retain(batch: *const rowfeed_batch) -> rowfeed_status {
     handle::retain(batch, "batch")
+}
+
+/// As rowfeed_tensor_retain.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_graph_retain(graph: *const rowfeed_graph) -> rowfeed_status {
+    handle::retain(graph, "graph")
+}
+
+/// As rowfeed_tensor_retain.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowfeed_graph_sample_retain(
+    sample: *const rowfeed_graph_sample,
+) -> rowfeed_status {
+    handle::retain(sample, "sample")
 }

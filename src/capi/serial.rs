@@ -19,7 +19,7 @@ pub type rowfeed_write_callback =
 pub type rowfeed_read_callback =
     Option<unsafe extern "C" fn(context: *mut c_void, data: *mut c_void, size: usize) -> i32>;
 
-unsafe fn sink(
+pub(super) unsafe fn sink(
     write: rowfeed_write_callback,
     context: *mut c_void,
 ) -> Result<impl FnMut(&[u8]) -> Result<()>> {
@@ -32,7 +32,7 @@ unsafe fn sink(
     })
 }
 
-unsafe fn source(
+pub(super) unsafe fn source(
     read: rowfeed_read_callback,
     context: *mut c_void,
 ) -> Result<impl FnMut(&mut [u8]) -> Result<()>> {

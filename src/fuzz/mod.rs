@@ -5,6 +5,7 @@
 //! are targets. This file also has a few helpers that any unit test may use.
 
 mod checkpoints;
+mod graphs;
 #[cfg(fuzzing)]
 mod guided;
 mod handles;

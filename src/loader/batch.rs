@@ -12,6 +12,7 @@ use crate::cuda::array::{DeviceArray, Input};
 use crate::cuda::{RecordedEvent, Stream};
 use crate::dtype::{DType, Element};
 use crate::error::{Result, error};
+use crate::graph::GraphSample;
 use crate::host::scratch::Scratch;
 
 /// One table's part of what a [`Loader`](crate::Loader) hands out: ids, and their rows in memory of
@@ -34,6 +35,15 @@ pub struct Batch {
     /// That of the ids, then that of a row.
     pub(crate) shape: Vec<usize>,
     pub(crate) rows: BatchRows,
+}
+
+/// All that was looked up for one place.
+#[derive(Default)]
+pub(super) struct LookedUp {
+    /// For each table.
+    pub(super) batches: Vec<Batch>,
+    /// If the loader has a graph.
+    pub(super) sample: Option<GraphSample>,
 }
 
 pub(crate) enum BatchRows {

@@ -6,8 +6,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::batch::{Batch, BatchRows};
+use super::batch::{Batch, BatchRows, LookedUp};
 use super::gpu_memory::{BatchMemoryPool, GpuRows};
+use super::neighbors::{NeighborStep, follow_sample};
 use super::source::{BatchIds, BatchPlace};
 use super::tables::{LoaderOutput, LoaderTable};
 use crate::array::{ArrayMut, byte_size};
@@ -104,6 +105,7 @@ impl StartedOutput<'_> {
 #[derive(Clone)]
 pub(super) struct BatchLookup {
     pub(super) outputs: Vec<LoaderOutput>,
+    pub(super) neighbors: Option<Arc<NeighborStep>>,
     /// Without one, rows go to the host.
     pub(super) gpu_memory: Option<Arc<BatchMemoryPool>>,
     /// For each fetch from other ranks.
@@ -111,8 +113,19 @@ pub(super) struct BatchLookup {
 }
 
 impl BatchLookup {
+    /// `ids` has the source's ids for each output. With a graph, those of the first are the seeds.
+    pub(super) fn run(&self, place: BatchPlace, ids: &[Arc<BatchIds>]) -> Result<LookedUp> {
+        let Some(neighbors) = &self.neighbors else {
+            return Ok(LookedUp { batches: self.look_up(place, ids)?, sample: None });
+        };
+        let sample = neighbors.sample(place, &ids[0])?;
+        let mut ids = ids.to_vec();
+        follow_sample(&sample, self.outputs.iter().map(|output| output.by), &mut ids)?;
+        Ok(LookedUp { batches: self.look_up(place, &ids)?, sample: Some(sample) })
+    }
+
     /// A batch for each output, given the ids for each.
-    pub(super) fn run(&self, place: BatchPlace, ids: &[Arc<BatchIds>]) -> Result<Vec<Batch>> {
+    fn look_up(&self, place: BatchPlace, ids: &[Arc<BatchIds>]) -> Result<Vec<Batch>> {
         let mut started = Vec::new();
         for (output, ids) in self.outputs.iter().zip(ids) {
             started.push(self.start_output(output, place, ids)?);

@@ -10,6 +10,7 @@
 //! | `samplers`, `callback` | The sources |
 //! | `gpu_memory` | The GPU memory of batches, and when it may be used again |
 //! | `batch` | What is handed out |
+//! | `neighbors` | With a graph, the sample that gives the tables their ids |
 //! | `tables` | The tables, and which array of a batch each fills |
 //! | `lookup` | From the ids of a batch to its rows in each table |
 //! | `workers` | The threads that run those lookups |
@@ -21,6 +22,7 @@ mod callback;
 mod constructors;
 mod gpu_memory;
 mod lookup;
+mod neighbors;
 mod pipeline;
 mod samplers;
 mod source;
@@ -30,6 +32,7 @@ mod workers;
 pub use self::batch::Batch;
 pub(crate) use self::batch::BatchRows;
 pub(crate) use self::callback::CallbackSource;
+pub use self::neighbors::LookUpBy;
 pub use self::pipeline::{Loader, LoaderOptions};
 pub(crate) use self::source::BatchIds;
 pub use self::tables::LoaderTable;

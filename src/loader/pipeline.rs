@@ -8,15 +8,18 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::batch::Batch;
+use super::batch::{Batch, LookedUp};
 use super::gpu_memory::BatchMemoryPool;
 use super::lookup::BatchLookup;
+use super::neighbors::{LookUpBy, NeighborStep};
 use super::source::{BatchPlace, IdSource};
 use super::tables::{LoaderOutput, LoaderTable};
 use super::workers::{BatchTask, Workers};
+use crate::array::Array;
 use crate::cuda::Stream;
 use crate::cuda::array::refuse_capture;
-use crate::error::{Error, Kind, Result, ensure};
+use crate::error::{Error, Kind, Result, ensure, error};
+use crate::graph::{Graph, GraphSample, GraphSampleOptions, NeighborSampler};
 
 const MAX_AHEAD: i64 = 1024;
 const MAX_THREADS: usize = 16;
@@ -89,6 +92,8 @@ pub struct Loader {
     /// Started by the first call for a batch, in each process anew.
     workers: Option<Workers>,
     failed_step: Option<u64>,
+    /// That of the batch that was handed out last, until it is taken.
+    sample: Option<GraphSample>,
 }
 
 impl Loader {
@@ -107,7 +112,7 @@ impl Loader {
         let place = source.first_place();
         Ok(Self {
             source,
-            lookup: BatchLookup { outputs: Vec::new(), gpu_memory, timeout },
+            lookup: BatchLookup { outputs: Vec::new(), neighbors: None, gpu_memory, timeout },
             options,
             ahead,
             place,
@@ -115,6 +120,7 @@ impl Loader {
             upcoming: VecDeque::new(),
             workers: None,
             failed_step: None,
+            sample: None,
         })
     }
 
@@ -130,7 +136,7 @@ impl Loader {
     /// Adds a table in which the ids of each batch are looked up. Add all before the first batch.
     pub fn add(&mut self, table: impl Into<LoaderTable>) -> Result<()> {
         self.ensure_unstarted()?;
-        self.lookup.outputs.push(LoaderOutput { tables: vec![table.into()] });
+        self.lookup.outputs.push(LoaderOutput { tables: vec![table.into()], by: LookUpBy::Source });
         Ok(())
     }
 
@@ -146,6 +152,48 @@ impl Loader {
         let joined = LoaderOutput::join(&self.lookup.outputs[tables - count..])?;
         self.lookup.outputs.splice(tables - count.., [joined]);
         Ok(())
+    }
+
+    /// Has each batch sample the neighbourhood of the source's ids, as [`Graph::sample`] does. Each
+    /// step of each epoch has other random choices.
+    ///
+    /// With `input_nodes`, the source's ids are positions in that vector.
+    pub(crate) fn set_graph(
+        &mut self,
+        graph: &Graph,
+        input_nodes: Option<&Array>,
+        fanouts: &Array,
+        options: &GraphSampleOptions,
+    ) -> Result<()> {
+        self.ensure_unstarted()?;
+        ensure!(self.lookup.neighbors.is_none(), InvalidArgument, "the loader has a graph already");
+        let sampler = NeighborSampler::new(graph, fanouts, options)?;
+        self.lookup.neighbors = Some(Arc::new(NeighborStep::new(sampler, input_nodes)?));
+        Ok(())
+    }
+
+    /// Says which ids the table that was added last is looked up by.
+    pub(crate) fn look_up_by(&mut self, by: LookUpBy) -> Result<()> {
+        self.ensure_unstarted()?;
+        let BatchLookup { neighbors: Some(neighbors), outputs, .. } = &mut self.lookup else {
+            return Err(error!(InvalidArgument, "the loader has no graph; set one first"));
+        };
+        neighbors.check(by)?;
+        let Some(last) = outputs.last_mut() else {
+            return Err(error!(InvalidArgument, "the loader has no tables; add one first"));
+        };
+        last.by = by;
+        Ok(())
+    }
+
+    /// The sample of the batch that [`Self::next`] has just given. It can be taken once.
+    pub(crate) fn take_sample(&mut self) -> Result<GraphSample> {
+        self.sample.take().ok_or_else(|| {
+            error!(
+                InvalidArgument,
+                "there is no sample; a loader with a graph has one for each batch"
+            )
+        })
     }
 
     /// The number of tables. Those that are joined count as one.
@@ -180,6 +228,7 @@ impl Loader {
     /// error, such as an interrupt, the next call gives the same batch.
     pub fn next(&mut self, stream: Stream) -> Result<Option<Vec<Batch>>> {
         self.failed_step = None;
+        self.sample = None;
         ensure!(self.tables() > 0, InvalidArgument, "the loader has no tables; add at least one");
         if let Some(pool) = &self.lookup.gpu_memory {
             refuse_capture(&pool.gpu.enter()?, stream, "taking a batch from a loader")?;
@@ -198,12 +247,13 @@ impl Loader {
             }
         };
         self.upcoming.pop_front();
-        let handed = outcome.and_then(|mut batches| {
-            batches.iter_mut().try_for_each(|batch| batch.hand_to(stream))?;
-            Ok(batches)
+        let handed = outcome.and_then(|mut found| {
+            found.batches.iter_mut().try_for_each(|batch| batch.hand_to(stream))?;
+            Ok(found)
         });
         match handed {
-            Ok(batches) => {
+            Ok(LookedUp { batches, sample }) => {
+                self.sample = sample;
                 self.place = place.next();
                 Ok(Some(batches))
             }

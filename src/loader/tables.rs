@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::neighbors::LookUpBy;
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure};
 use crate::partitioned::Partitioned;
@@ -82,6 +83,7 @@ impl LoaderTable {
 pub(super) struct LoaderOutput {
     /// At least one. Several fill its columns side by side, each with its rows as vectors.
     pub(super) tables: Vec<LoaderTable>,
+    pub(super) by: LookUpBy,
 }
 
 impl LoaderOutput {
@@ -97,7 +99,13 @@ impl LoaderOutput {
                 table.dtype()
             );
         }
-        Ok(Self { tables })
+        let by = outputs[0].by;
+        ensure!(
+            outputs.iter().all(|output| output.by == by),
+            InvalidArgument,
+            "the tables that share a batch must be looked up by the same ids"
+        );
+        Ok(Self { tables, by })
     }
 
     pub(super) fn dtype(&self) -> DType {

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use super::batch::Batch;
+use super::batch::LookedUp;
 use super::lookup::BatchLookup;
 use super::source::{BatchIds, BatchPlace};
 use crate::error::{Kind, Result};
@@ -24,7 +24,7 @@ pub(super) struct BatchTask {
     pub(super) place: BatchPlace,
     /// For each table.
     pub(super) ids: Vec<Arc<BatchIds>>,
-    outcome: Waitable<Option<Result<Vec<Batch>>>>,
+    outcome: Waitable<Option<Result<LookedUp>>>,
 }
 
 /// What the threads share with the caller.
@@ -36,13 +36,13 @@ struct TaskQueue {
 }
 
 impl TaskQueue {
-    fn run(&self, task: &BatchTask) -> Result<Vec<Batch>> {
-        let mut batches = Vec::new();
+    fn run(&self, task: &BatchTask) -> Result<LookedUp> {
+        let mut found = LookedUp::default();
         thread::catch_panic(&mut || {
-            batches = self.lookup.run(task.place, &task.ids)?;
+            found = self.lookup.run(task.place, &task.ids)?;
             Ok(())
         })?;
-        Ok(batches)
+        Ok(found)
     }
 
     fn work(&self) {
@@ -99,7 +99,7 @@ impl Workers {
 
     /// The outcome of the oldest task. The outer error is an interrupt, which leaves the task to be
     /// finished later.
-    pub(super) fn finish(&self, task: &Arc<BatchTask>) -> Result<Result<Vec<Batch>>> {
+    pub(super) fn finish(&self, task: &Arc<BatchTask>) -> Result<Result<LookedUp>> {
         let mut waiting = self.queue.waiting.lock();
         if waiting.front().is_some_and(|first| Arc::ptr_eq(first, task)) {
             waiting.pop_front();

@@ -29,9 +29,19 @@ impl Table {
 
     /// [`Self::bring`] for reads that follow at once, a few rows at a time. It is as cheap as a
     /// gather's own look while the files are in memory.
-    #[cfg(feature = "grpc")]
     pub(crate) fn bring_now(&self, rows: &[i64]) -> Result<()> {
         self.with_uncached(rows, &Shards::bring)
+    }
+
+    /// All the rows, if they are plain and lie end to end. Scattered ones must be brought first.
+    pub(crate) fn packed(&self, access: Access) -> Option<&[u8]> {
+        let is_plain = self.codec.is_none() && self.selection.is_none();
+        self.shards.plain(access).filter(|_| is_plain)?.packed()
+    }
+
+    /// Fails if a scan of those [packed](Self::packed) rows cannot read them from their files.
+    pub(crate) fn ensure_readable(&self, rows: Range<usize>) -> Result<()> {
+        self.shards.ensure_readable(rows)
     }
 
     /// Has `bring` work on those of the rows that a lookup would read from the files.

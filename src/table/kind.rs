@@ -10,6 +10,7 @@ pub(crate) enum HandleKind {
     Tensor,
     Store,
     Partitioned,
+    Graph,
 }
 
 impl fmt::Display for HandleKind {
@@ -18,6 +19,7 @@ impl fmt::Display for HandleKind {
             Self::Tensor => "tensor",
             Self::Store => "store",
             Self::Partitioned => "partitioned",
+            Self::Graph => "graph",
         })
     }
 }

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import rowfeed
+import rowfeed.pyg  # before the ranks fork, so that they need not import PyG
 import torch
 from ranks import on_ranks
 
@@ -44,7 +45,7 @@ def under_torchrun(folder):
     return done.stdout
 
 
-def with_plain_indexing(_comm, folder):
+def with_plain_data(_comm, folder):
     """On forked ranks, which have a process group already and need not import PyTorch again."""
     torch.distributed.init_process_group = lambda _backend: None
     rowfeed.FeatureStore = None
@@ -54,10 +55,10 @@ def with_plain_indexing(_comm, folder):
     return printed.getvalue()
 
 
-def test_it_learns_from_neighbours_with_the_losses_of_plain_indexing(tmp_path):
+def test_it_learns_from_neighbours_with_the_losses_of_a_plain_data_object(tmp_path):
     write_graph(tmp_path)
     printed = under_torchrun(tmp_path)
-    assert printed == on_ranks(2, with_plain_indexing, tmp_path)[0]
+    assert printed == on_ranks(2, with_plain_data, tmp_path)[0]
     losses = list(map(float, re.findall(r"loss (\S+)", printed)))
     assert len(losses) == EPOCHS and losses[-1] < losses[0] / 2
     assert float(re.search(r"test accuracy (\S+)%", printed)[1]) > 85

@@ -1,7 +1,7 @@
 """`rowfeed info`: describes what a path holds.
 
 A folder of partitions is known by its names. Files that have columns are described without being
-decoded. Any other path is tried as a store, then as an index.
+decoded. A graph is known by its header. Any other path is tried as a store, then as an index.
 """
 
 import math
@@ -14,6 +14,7 @@ from .._errors import ArgumentError, Error, FormatError
 from .._formats.decode import LabelledPiece, RowLayout
 from .._formats.load import column_names
 from .._formats.source import Column
+from .._graph import Graph
 from .._index import Index
 from .._partitioned import PartitionedStore
 from .._store import FeatureStore
@@ -29,13 +30,15 @@ def declare(commands: Commands) -> None:
 
 
 def run(flags: Flags, _job: Job) -> Report:
-    """Describe a table, a saved store, a folder of partitions or an index."""
+    """Describe a table, a saved store, a folder of partitions, an index or a graph."""
     path, *others = flags.path
     if not others and (present := _partitions_in(path)):
         return _partitions(path, present)
     home, name = os.path.split(os.path.realpath(path))
     if not others and re.fullmatch(_PARTITION, name) and os.path.isfile(f"{path}/manifest.json"):
         return _partitions(home, [int(name[5:])])
+    if not others and flags.name is None and _starts_like_a_graph(path):
+        return _graph(path)
     paths = files.table_paths(flags.path)
     sources = _formats.find_sources(paths)
     if not all(isinstance(source, _formats.NativeFile) for source in sources):
@@ -110,6 +113,31 @@ def _starts_like_an_index(path: str) -> bool:
         return False
     with open(path, "rb") as file:
         return re.fullmatch(rb"(?s)I\w{3}...\0", file.read(8)) is not None
+
+
+def _starts_like_a_graph(path: str) -> bool:
+    """Its header has sorted keys, and so starts with the format's version."""
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(64).startswith(b'{"__metadata__":{"rowfeed.graph"', 8)
+
+
+def _graph(path: str) -> Report:
+    graph = Graph.open(path)
+    types = graph._types
+    report: Report = {
+        "kind": "graph",
+        "num_nodes": sum(types.num_nodes.values()),
+        "num_edges": sum(types.num_edges.values()),
+        "bytes": graph.nbytes,
+    }
+    if types.are_named:
+        nodes = graph.num_nodes.items()
+        edges = graph.num_edges.items()
+        report["node_types"] = [{"name": name, "num_nodes": count} for name, count in nodes]
+        report["edge_types"] = [{"name": list(name), "num_edges": count} for name, count in edges]
+    return report
 
 
 def index(path: str) -> Report:

@@ -1,0 +1,171 @@
+//! The graph itself: one table of words, and the ways in which that reaches a file or a process.
+
+use std::ops::Range;
+use std::os::fd::RawFd;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::csc::Csc;
+use super::layout::{EdgeType, Layout, NodeType, WORD_BYTES};
+use crate::dtype::DType;
+use crate::error::{Result, ensure, error};
+use crate::formats::tensor_names;
+use crate::host::atomic_file::AtomicFile;
+use crate::host::mapped_file::{Access, MappedFile};
+use crate::host::{interrupt, memory, parallel};
+use crate::table::ipc::{Exporter, Importer};
+use crate::table::{Extent, Form, HandleKind, Place, Tensor};
+
+/// Words that a scan reads from the disk between two looks for an interrupt.
+const SCANNED_WORDS: usize = 1 << 20;
+
+/// An immutable directed graph, with one type of node and edge or with many. A clone shares it.
+#[derive(Clone)]
+pub(crate) struct Graph {
+    /// The bytes of its file, as a vector of uint32.
+    pub(super) words: Tensor,
+    layout: Arc<Layout>,
+    header_words: usize,
+}
+
+impl Graph {
+    /// The graph whose header and arrays are in the table.
+    pub(super) fn over(words: Tensor) -> Result<Self> {
+        let (layout, header_words) =
+            Layout::parse(bytemuck::cast_slice(lend(&words, Access::Scattered)?))?;
+        Ok(Self { words, layout: Arc::new(layout), header_words })
+    }
+
+    /// Maps a file that [`Self::save`] wrote. Only its header is read now.
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let file = Arc::new(MappedFile::open(path)?);
+        let (layout, header_words) =
+            Layout::parse(file.scattered_bytes()).map_err(|error| error.about(path.display()))?;
+        let extent = Extent::row_major(DType::U32, vec![file.bytes().len() / WORD_BYTES], 0);
+        let words = Tensor::from_extents(&Place::File(file), &[extent])?;
+        Ok(Self { words, layout: Arc::new(layout), header_words })
+    }
+
+    /// Writes the graph. The file appears whole and durable, or the old one stays.
+    pub(crate) fn save(&self, path: &Path) -> Result<()> {
+        let arrays = tensor_names(path).map_or(0, |names| names.len());
+        ensure!(
+            arrays <= 1 || Self::open(path).is_ok(),
+            InvalidArgument,
+            "cannot save to {}: it holds {arrays} arrays, which would be lost; save to another \
+             name, or delete it",
+            path.display()
+        );
+        let mut file = AtomicFile::create(path, self.bytes() as u64)?;
+        self.words.scan(Form::Stored, &mut |block| file.write(block))?;
+        file.commit()
+    }
+
+    /// An IPC handle, from which any process of this user on this machine can import the graph for
+    /// as long as this process holds it.
+    pub(crate) fn export(&self) -> Result<Vec<u8>> {
+        let mut exporter = Exporter::new(HandleKind::Graph);
+        exporter.add_rows(&self.words)?;
+        exporter.finish()
+    }
+
+    /// Maps an exported graph, without a copy. `descriptors` are this process's copies of the
+    /// handle's, if it needs them.
+    pub(crate) fn import(handle: &[u8], descriptors: &[RawFd]) -> Result<Self> {
+        let words = Importer::new(handle, HandleKind::Graph, descriptors)?.rows()?;
+        Self::over(words).map_err(|error| error.about("what the handle names"))
+    }
+
+    /// Gives `write` bytes from which any later process can make the same graph. A graph that is
+    /// mapped from a file goes by its path.
+    pub(crate) fn serialize(&self, write: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        self.words.serialize(write)
+    }
+
+    /// Reads exactly what [`Self::serialize`] wrote.
+    pub(crate) fn deserialize(read: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<Self> {
+        Self::over(Tensor::deserialize(read)?).map_err(|error| error.about("what was serialized"))
+    }
+
+    /// The node types, in the order of their numbers. A graph without types has one.
+    pub(crate) fn node_types(&self) -> &[NodeType] {
+        &self.layout.node_types
+    }
+
+    /// The edge types, in the order of their numbers. A graph without types has one.
+    pub(crate) fn edge_types(&self) -> &[EdgeType] {
+        &self.layout.edge_types
+    }
+
+    /// The node type with that number.
+    pub(crate) fn node_type(&self, number: i64) -> Result<&NodeType> {
+        numbered(self.node_types(), number, "node")
+    }
+
+    /// The edge type with that number.
+    pub(crate) fn edge_type(&self, number: i64) -> Result<&EdgeType> {
+        numbered(self.edge_types(), number, "edge")
+    }
+
+    /// The nodes of all types.
+    pub(crate) fn num_nodes(&self) -> usize {
+        self.node_types().iter().map(|nodes| nodes.num_nodes).sum()
+    }
+
+    /// The edges of all types.
+    pub(crate) fn num_edges(&self) -> usize {
+        self.edge_types().iter().map(|edges| edges.num_edges).sum()
+    }
+
+    /// Its size in memory, which is also that of its file.
+    pub(crate) fn bytes(&self) -> usize {
+        self.words.len() * WORD_BYTES
+    }
+
+    /// The arrays of an edge type, for that kind of access.
+    pub(super) fn csc(&self, edges: &EdgeType, access: Access) -> Result<Csc<'_>> {
+        let arrays = &lend(&self.words, access)?[self.header_words..];
+        Ok(Csc {
+            widths: edges.widths,
+            offsets: &arrays[edges.offsets.clone()],
+            rows: &arrays[edges.rows.clone()],
+            num_sources: self.node_types()[edges.source].num_nodes,
+            num_edges: edges.num_edges,
+        })
+    }
+
+    /// Fails if a scan of an array cannot read it from the disk.
+    pub(super) fn ensure_readable(&self, array: &Range<usize>) -> Result<()> {
+        let first = self.header_words + array.start;
+        parallel::ranges(array.len(), SCANNED_WORDS).try_for_each(|part| {
+            interrupt::check()?;
+            self.words.ensure_readable(first + part.start..first + part.end)
+        })
+    }
+
+    /// Brings some entries, each of `width` words, of the array that starts at word `first`, from
+    /// the disk. All their reads are in flight at once.
+    pub(super) fn bring(&self, first: usize, width: usize, entries: &[i64]) -> Result<()> {
+        if !self.words.has_files() {
+            return Ok(());
+        }
+        let first = (self.header_words + first) as i64;
+        let words = entries.iter().map(|entry| first + entry * width as i64);
+        self.words.bring_now(&memory::collect(words, "a sample's reads")?)
+    }
+}
+
+/// All the words of a graph's table.
+fn lend(words: &Tensor, access: Access) -> Result<&[u32]> {
+    let bytes = words.packed(access).filter(|_| words.row_bytes() == WORD_BYTES);
+    let lent = bytes.and_then(|bytes| bytemuck::try_cast_slice(bytes).ok());
+    lent.ok_or_else(|| error!(BadFormat, "it is not a graph"))
+}
+
+/// The entry for the node or edge type with that number.
+pub(super) fn numbered<'a, T>(types: &'a [T], number: i64, kind: &str) -> Result<&'a T> {
+    types.get(number as usize).ok_or_else(|| {
+        let count = types.len();
+        error!(InvalidArgument, "{kind}_type is {number}, but the graph has {count} {kind} types")
+    })
+}
