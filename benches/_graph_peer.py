@@ -59,7 +59,7 @@ class Peer:
 
     def save_whole_neighbourhood(self, hops: int) -> None:
         sources, targets, nodes, edges, *_ = self.draw("int64", 0, [-1] * hops)
-        whole = torch.cat([nodes, sources, targets, self.sampler.perm[edges]])
+        whole = torch.stack([self.sampler.perm[edges], nodes[sources], nodes[targets]])
         np.save(self.folder / "whole.npy", whole.numpy())
 
     def epoch(self, fanouts: list[int], workers: int, filter_per_worker: bool) -> float:

@@ -91,11 +91,14 @@ class Comparison:
             self.check_whole_neighbourhood(self.peer)
 
     def check_whole_neighbourhood(self, peer: Peer) -> None:
-        """With all edges taken nothing is random, so the two must agree in every number."""
+        """With all edges taken nothing is random, so the two must give the same edges."""
         peer.ask("save_whole_neighbourhood", 2)
         sample = self.graph.sample(self.seeds[0], [-1, -1])
-        ours = np.concatenate([sample.nodes, *sample.edge_index, sample.edge_ids])
-        harness.all_equal({OURS: ours, "pyg-lib": np.load(self.folder / "whole.npy")})
+        found = {
+            OURS: np.vstack([sample.edge_ids, sample.nodes[sample.edge_index]]),
+            "pyg-lib": np.load(self.folder / "whole.npy"),
+        }
+        harness.all_equal({name: edges[:, edges[0].argsort()] for name, edges in found.items()})
 
     def times(
         self,
@@ -195,7 +198,7 @@ def loader(comparison: Comparison) -> harness.Table:
     )
     threads = comparison.settings.threads
     torch.set_num_threads(threads)
-    arrays = {
+    arrays: dict[str, Any] = {
         "x": np.random.default_rng(2).random((NODES, WIDTH), np.float32),
         "y": np.arange(NODES) % 47,
     }

@@ -255,11 +255,12 @@ class NeighborLoader:
 
     def _settings(self) -> Settings:
         attributes = self._maker.tables()
-        options = {
+        options: dict[str, Any] = {
             name: _pyg_options.for_each_table(name, values, attributes)
             for name, values in self._by_attribute.items()
         }
-        tables = {"input_id": UnifiedTensor(self._inputs.ids), **attributes}
+        tables: dict[Any, Any] = {"input_id": UnifiedTensor(self._inputs.ids)}
+        tables.update(attributes)
         return Settings.of(tables, **options, **self._loader_options)
 
     def __iter__(self) -> Iterator[Any]:
