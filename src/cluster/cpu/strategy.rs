@@ -163,7 +163,9 @@ impl SearchStrategy {
         // A budget has counted one copy of the centroids. More take no more than the bounds do.
         let room = (spare - bytes(width)).min(bytes(width));
         let epoch_bytes = size_of_val(centroids) + 2 * k * size_of::<f32>();
-        let epochs = (1 + room / epoch_bytes).min(CentroidHistory::MAX_EPOCHS);
+        // With few columns, looking up a bound's epoch costs more than it saves.
+        let most_epochs = if self.is_low_dim(k) { 1 } else { CentroidHistory::MAX_EPOCHS };
+        let epochs = (1 + room / epoch_bytes).min(most_epochs);
         let groups = match for_each_centroid {
             true => CentroidGroups::in_order(k, most),
             false => CentroidGroups::by_proximity(self.set, centroids, self.dim, most),

@@ -65,7 +65,7 @@ impl SubspaceKMeans {
                         Some(bounded) => bounded,
                         None => &*bounded.insert((
                             CentroidGroups::by_proximity(set, codebook, sub, LANES)?,
-                            CentroidHistory::new(codebook, CentroidHistory::MAX_EPOCHS)?,
+                            CentroidHistory::new(codebook, 1)?,
                         )),
                     };
                     CodebookSearch::LowDim(
