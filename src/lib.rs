@@ -21,6 +21,7 @@
 //! | Feed a training loop | [`Sampler`], [`SequenceSampler`], [`Loader`] |
 //! | Cluster rows, and drop near-duplicates | [`KMeans`], [`Assigner`], [`Duplicates`] |
 //! | Build and search a vector index | [`Index`], [`IndexBuilder`] |
+//! | Sample a graph's neighbourhoods | [`Graph`] |
 //! | Spread a job over ranks | [`Comm`], [`Partitioned`] |
 //!
 //! Each handle of the C library is one type here, with the same verbs: `rowfeed_store_save` is
@@ -89,11 +90,15 @@ pub use self::dtype::{DType, Element};
 pub use self::error::{Error, Kind as ErrorKind, Result};
 pub use self::fetch::{Fetch, FetchQueue};
 pub use self::formats::{RawExtent, TableWriter};
+pub use self::graph::{
+    EdgeArrays, EdgeType, Graph, GraphEdges, GraphNodes, GraphSample, GraphSampleOptions, NodeType,
+    SampledEdges, SampledNodes,
+};
 pub use self::host::log::next_log_message;
 pub use self::host::parallel::{limit_threads, set_threads, threads};
 pub use self::index::build::{BuildStage, IndexBuilder, IndexBuilderOptions};
 pub use self::index::{Index, IndexInfo, SearchOptions};
-pub use self::loader::{Batch, Loader, LoaderOptions, LoaderTable};
+pub use self::loader::{Batch, Loader, LoaderOptions, LoaderTable, LookUpBy};
 pub use self::partitioned::{
     Book, ExchangeLookup, Partitioned, PartitionedOptions, PartitionedStats, PartitionedTable,
     SplitTable,

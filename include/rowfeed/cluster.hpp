@@ -10,10 +10,12 @@
 
 namespace rowfeed {
 
+// The options of an assigner. It keeps the array that is assigned to `weights`.
 struct AssignerOptions : detail::Options<rowfeed_assigner_options, rowfeed_assigner_options_init> {
   detail::ArrayOption weights{rowfeed_assigner_options::weights};
 };
 
+// The options of k-means. It keeps the arrays and the path that are assigned to its fields.
 struct KMeansOptions : detail::Options<rowfeed_kmeans_options, rowfeed_kmeans_options_init> {
   detail::ArrayOption init_centroids{rowfeed_kmeans_options::init_centroids};
   detail::ArrayOption weights{rowfeed_kmeans_options::weights};
@@ -36,40 +38,52 @@ inline std::string instruction_set() {
   return name;
 }
 
-// For n rows and k centroids of d columns.
+// Where n rows of d columns fall among k centroids.
 struct Assignment {
-  std::vector<int64_t> labels;   // n
-  std::vector<float> distances;  // n
-  std::vector<double> sums;      // k by d
-  std::vector<double> counts;    // k
+  // The nearest centroid of each of the n rows.
+  std::vector<int64_t> labels;
+  // The squared distance from each row to that centroid, or their dot product.
+  std::vector<float> distances;
+  // For each centroid, the sum of its rows times their weights: k by d.
+  std::vector<double> sums;
+  // For each centroid, the total weight of its rows, or without weights their number.
+  std::vector<double> counts;
 };
 
+// Labels a table's rows with their nearest centroids, and adds them up for each centroid.
 class Assigner : public detail::Owner<rowfeed_assigner, rowfeed_assigner_free> {
  public:
   using Owner::Owner;
 
+  // An assigner over those rows. See rowfeed_assigner_new.
   explicit Assigner(const Tensor& rows, const AssignerOptions& options = {})
       : Owner(detail::create<rowfeed_assigner>(rowfeed_assigner_new, rows.get(), &options)) {}
 
-  // Those of this rank's rows.
+  // The shape of this rank's rows.
   Shape shape() const { return detail::shape_of(layout()); }
+
+  // The type of the rows' elements.
   rowfeed_dtype dtype() const { return layout().dtype; }
 
+  // The options that it was made with. See rowfeed_assigner_get_options.
   rowfeed_assigner_options options() const {
     return detail::filled<rowfeed_assigner_options>(rowfeed_assigner_get_options, get());
   }
 
+  // The number of rows on all ranks.
   int64_t count() const {
     int64_t rows = 0;
     check(rowfeed_assigner_get_count(get(), &rows));
     return rows;
   }
 
+  // Fills `out` with those rows, as float32. See rowfeed_assigner_subset.
   void subset(const Array& ids, const Output& out, void* stream = nullptr) const {
     check(rowfeed_assigner_subset(get(), ids.get(), out.get(), stream));
   }
 
-  // Fills the outputs that are not null.
+  // Assigns each row to its nearest centroid, and fills the outputs that are not null. See
+  // rowfeed_assigner_assign.
   void assign(const Array& centroids, const rowfeed_array* labels, const rowfeed_array* distances,
               const rowfeed_array* sums, const rowfeed_array* counts,
               void* stream = nullptr) const {
@@ -83,6 +97,7 @@ class Assigner : public detail::Owner<rowfeed_assigner, rowfeed_assigner_free> {
     check(rowfeed_assigner_assign(get(), centroids.get(), labels, distances, sums, counts, stream));
   }
 
+  // The same, with all four outputs in new vectors.
   Assignment assign(const Array& centroids) const {
     const rowfeed_array& given = *centroids.get();
     const int64_t* own_shape = layout().shape;
@@ -116,13 +131,14 @@ class Assigner : public detail::Owner<rowfeed_assigner, rowfeed_assigner_free> {
   }
 };
 
-// Constructing one runs k-means.
+// The result of k-means: centroids, and how they came about. Constructing one runs k-means.
 class KMeans : public detail::Owner<rowfeed_kmeans, rowfeed_kmeans_free> {
  public:
   // Returns whether to go on. If it throws, the run stops and the constructor throws the same.
   using Progress = std::function<bool(const rowfeed_kmeans_stats&)>;
   using Owner::Owner;
 
+  // Runs k-means on the rows, for k centroids. See rowfeed_kmeans_new.
   KMeans(const Tensor& rows, int64_t k, const KMeansOptions& options = {},
          const Progress& progress = nullptr, void* stream = nullptr)
       : Owner(fit(rows, k, options, progress, stream)) {}
@@ -161,15 +177,17 @@ class KMeans : public detail::Owner<rowfeed_kmeans, rowfeed_kmeans_free> {
                                                  bytes.size(), &options));
   }
 
+  // The size of the result, and how the run ended. See rowfeed_kmeans_get_info.
   rowfeed_kmeans_info info() const {
     return detail::filled<rowfeed_kmeans_info>(rowfeed_kmeans_get_info, get());
   }
 
+  // The options that it was made with. See rowfeed_kmeans_get_options.
   rowfeed_kmeans_options options() const {
     return detail::filled<rowfeed_kmeans_options>(rowfeed_kmeans_get_options, get());
   }
 
-  // One for each iteration.
+  // What happened in each iteration.
   std::vector<rowfeed_kmeans_stats> stats() const {
     std::vector<rowfeed_kmeans_stats> all(static_cast<size_t>(info().iterations));
     int64_t iteration = 0;
@@ -179,7 +197,7 @@ class KMeans : public detail::Owner<rowfeed_kmeans, rowfeed_kmeans_free> {
     return all;
   }
 
-  // k by d.
+  // A copy of the centroids, k by d.
   std::vector<float> centroids() const {
     const rowfeed_kmeans_info size = info();
     std::vector<float> values(static_cast<size_t>(size.k * size.dim));
@@ -225,13 +243,14 @@ class KMeans : public detail::Owner<rowfeed_kmeans, rowfeed_kmeans_free> {
     check(rowfeed_kmeans_predict(get(), rows.get(), labels, distances, stream));
   }
 
+  // The nearest centroid of each row.
   std::vector<int64_t> predict(const Tensor& rows) const {
     std::vector<int64_t> labels(static_cast<size_t>(rows.rows()));
     predict(rows, Array(labels).get(), nullptr);
     return labels;
   }
 
-  // Changes with the values of `rows`.
+  // A number that changes with the values of `rows`. See rowfeed_kmeans_checksum_rows.
   uint64_t checksum_rows(const Tensor& rows) const {
     uint64_t checksum = 0;
     check(rowfeed_kmeans_checksum_rows(get(), rows.get(), &checksum));

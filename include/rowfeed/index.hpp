@@ -12,8 +12,10 @@ using IndexSearchOptions =
 
 // The best k rows for each of n queries, best first.
 struct Neighbors {
-  std::vector<float> distances;  // n by k
-  std::vector<int64_t> ids;      // n by k
+  // The distance or the dot product of each neighbour, n by k.
+  std::vector<float> distances;
+  // The id of each neighbour, n by k.
+  std::vector<int64_t> ids;
 };
 
 namespace detail {

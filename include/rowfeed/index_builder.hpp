@@ -20,15 +20,17 @@ using IndexProgress = std::function<bool(const rowfeed_index_progress&)>;
 // The rows from `start` up to `stop`, which a callback is to make.
 class IndexBlock {
  public:
+  // The builder makes one for each call of the callback.
   IndexBlock(int64_t first, int64_t end, rowfeed_index_block* block)
       : start(first), stop(end), block_(block) {}
 
-  // Both copy what they are given.
+  // Gives the block its rows, and perhaps their ids. It copies both.
   void set(const Array& rows) const { check(rowfeed_index_block_set(block_, rows.get(), nullptr)); }
   void set(const Array& rows, const Array& ids) const {
     check(rowfeed_index_block_set(block_, rows.get(), ids.get()));
   }
 
+  // The block has the rows from `start` up to `stop`.
   const int64_t start, stop;
 
  private:

@@ -18,19 +18,24 @@ class Batch : public detail::Owner<rowfeed_batch, rowfeed_batch_free> {
  public:
   using Owner::Owner;
 
+  // All that the batch holds. See rowfeed_batch_get_info.
   rowfeed_batch_info info() const {
     return detail::filled<rowfeed_batch_info>(rowfeed_batch_get_info, get());
   }
 
+  // A view of the rows.
   const rowfeed_array& rows() const { return *info().rows; }
 
+  // The type of the rows' elements.
   rowfeed_dtype dtype() const { return rows().dtype; }
+
+  // The shape of the ids, then that of a row.
   Shape shape() const { return detail::shape_of(rows()); }
 
   // The first row, on the host or on the loader's GPU.
   void* data() const { return rows().data; }
 
-  // A copy, in row-major order.
+  // A copy of the ids, in row-major order.
   std::vector<int64_t> ids() const { return values<int64_t>(info().ids); }
 
   // From a sampler, 1 for each id that is padding or that starts a piece. Otherwise empty.
@@ -50,6 +55,7 @@ class Batch : public detail::Owner<rowfeed_batch, rowfeed_batch_free> {
 // A batch whose ids a loader's source is asked for. Setting none ends the epoch.
 class BatchIds {
  public:
+  // The loader makes one for each call of its source.
   BatchIds(uint64_t its_epoch, int64_t its_step, rowfeed_batch_ids* batch)
       : epoch(its_epoch), step(its_step), batch_(batch) {}
 
@@ -61,7 +67,9 @@ class BatchIds {
     check(rowfeed_batch_ids_set(batch_, table, ids.get(), stream));
   }
 
+  // The epoch of the batch that is asked for.
   uint64_t epoch;
+  // Its step in that epoch, from 0.
   int64_t step;
 
  private:
@@ -97,9 +105,12 @@ struct IdSource {
 //   for (std::vector<rowfeed::Batch> batch; loader.next(batch);) train(batch[0], batch[1]);
 class Loader : public detail::Owner<rowfeed_loader, rowfeed_loader_free> {
  public:
+  // How far ahead the loader looks, where its rows go, and the other options.
   using Options = detail::Options<rowfeed_loader_options, rowfeed_loader_options_init>;
   using Owner::Owner;
 
+  // A loader of the sampler's batches. See rowfeed_loader_new_sampler and
+  // rowfeed_loader_new_sequence.
   explicit Loader(const Sampler& sampler, const Options& options = Options())
       : Owner(detail::create<rowfeed_loader>(rowfeed_loader_new_sampler, sampler.get(), &options)) {
   }
@@ -113,7 +124,8 @@ class Loader : public detail::Owner<rowfeed_loader, rowfeed_loader_free> {
       : Loader(std::make_shared<detail::IdSource>(detail::IdSource{std::move(source), {}}),
                options) {}
 
-  // Tables are added before the first batch. `name` is for messages.
+  // Adds a table in which each batch is looked up. Call it before the first batch. `name` is for
+  // messages.
   Loader& add(const Tensor& tensor, const char* name = nullptr, const GatherOptions& options = {}) {
     check(rowfeed_loader_add_tensor(get(), tensor.get(), name, &options));
     return *this;
@@ -185,12 +197,15 @@ class Loader : public detail::Owner<rowfeed_loader, rowfeed_loader_free> {
   // Moves to the start of that epoch, unless the loader is in it, as after a restore.
   void set_epoch(uint64_t epoch) { check(rowfeed_loader_set_epoch(get(), epoch)); }
 
+  // Makes the next batch that of `step` in the present epoch. See rowfeed_loader_seek.
   void seek(int64_t step) { check(rowfeed_loader_seek(get(), step)); }
 
+  // Where the loader is in its epochs. See rowfeed_loader_get_info.
   rowfeed_loader_info info() const {
     return detail::filled<rowfeed_loader_info>(rowfeed_loader_get_info, get());
   }
 
+  // The options that it was made with. See rowfeed_loader_get_options.
   rowfeed_loader_options options() const {
     return detail::filled<rowfeed_loader_options>(rowfeed_loader_get_options, get());
   }
@@ -201,6 +216,7 @@ class Loader : public detail::Owner<rowfeed_loader, rowfeed_loader_free> {
     return {state.begin(), state.end()};
   }
 
+  // Moves to the place of a state that save() gave. See rowfeed_loader_restore.
   void restore(const std::string& state) {
     check(rowfeed_loader_restore(get(), state.data(), state.size()));
   }

@@ -58,10 +58,14 @@ def _weights(value: Any) -> Array | None:
 class Assignment:
     """Where n rows of d columns fall among k centroids."""
 
-    labels: Array  # int64 [n]
-    distances: Array  # float32 [n]: squared distances, or dot products
-    sums: Array  # float64 [k, d]: of weight times row
-    counts: Array  # float64 [k]: total weights; without weights, numbers of rows
+    labels: Array
+    """The nearest centroid of each row, as int64 [n]."""
+    distances: Array
+    """The squared distance from each row to that centroid, or their dot product, as float32 [n]."""
+    sums: Array
+    """For each centroid, the sum of its rows times their weights, as float64 [k, d]."""
+    counts: Array
+    """Each centroid's total weight, or without weights its number of rows, as float64 [k]."""
 
 
 class Assigner:

@@ -39,8 +39,8 @@ _Progress: TypeAlias = Callable[[str, int, int], object]
 class DuplicateSurvey:
     """What `survey_duplicates` returns."""
 
-    keep: Array  # what `duplicates` returns
-    other_dropped: list[int]  # how many rows of all ranks each of the other thresholds would drop
+    keep: Array  #: what `duplicates` returns
+    other_dropped: list[int]  #: how many rows of all ranks each of the other thresholds would drop
 
 
 def _number(value: object, name: str) -> float:

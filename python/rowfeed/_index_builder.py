@@ -35,9 +35,12 @@ __all__ = ["IndexBuilder", "IndexProgress", "add_to_index", "build_index"]
 class IndexProgress:
     """How far a build has come, over all ranks and earlier runs."""
 
-    stage: str  # "rotation", "centroids", "codebooks", "add" or "write"
-    done: int  # iterations, codebooks or rows
+    stage: str
+    """What is being done: "rotation", "centroids", "codebooks", "add" or "write"."""
+    done: int
+    """How many of the stage's iterations, codebooks or rows are done."""
     total: int
+    """How many of those the stage has."""
 
 
 _Progress = Callable[[IndexProgress], object] | None

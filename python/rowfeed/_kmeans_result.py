@@ -39,11 +39,17 @@ class KMeansStats:
     """What happened in one iteration. Two are equal if all but their `seconds` are."""
 
     restart: int
+    """Which of the runs it is, from 0."""
     iteration: int
-    objective: float  # under the centroids that the iteration began with
+    """The iteration's number in that run, from 0."""
+    objective: float
+    """The objective under the centroids that the iteration began with."""
     seconds: float = dataclasses.field(compare=False)
-    imbalance: float  # 1 if all clusters weigh the same
-    splits: int  # empty clusters that were refilled
+    """The time that the iteration took."""
+    imbalance: float
+    """How unequal the clusters are. It is 1 if all weigh the same."""
+    splits: int
+    """The number of empty clusters that were refilled."""
 
 
 def stats_of(struct: CData) -> KMeansStats:
@@ -56,11 +62,16 @@ class KMeansResult:
     A pickle holds all of it but the rows, so pickling computes `labels` and `distances`.
     """
 
-    centroids: Array  # float32 [k, d]
-    stats: list[KMeansStats]  # of the run that was kept
-    ending: str  # "iteration_limit", "converged" or "few_distinct_rows"
-    distinct_rows: int | None  # their number, if it is under k
-    ids: Array = None  # the id of each row, if `kmeans` was given those
+    centroids: Array
+    """The centroids, as float32 [k, d]."""
+    stats: list[KMeansStats]
+    """What happened in each iteration of the run that was kept."""
+    ending: str
+    """Why the run ended: "iteration_limit", "converged" or "few_distinct_rows"."""
+    distinct_rows: int | None
+    """The number of distinct rows if that is under k, and otherwise None."""
+    ids: Array = None
+    """The id of each row, if `kmeans` was given those."""
 
     _labels: Array = None
     _distances: Array = None

@@ -115,6 +115,7 @@ class Table(_arrays.TableBase):
         return handle_address(self._handle.get())
 
     def __len__(self) -> int:
+        """The number of rows."""
         return self.shape[0]
 
     def __repr__(self) -> str:
@@ -345,6 +346,7 @@ class Table(_arrays.TableBase):
                 _in_flight.release()
 
     def __getitem__(self, ids: Array) -> Array:
+        """The rows of `ids`, as `gather` gives them with no options."""
         kind = type(ids)
         if kind not in self._quick:
             made = quick_gather(kind, self._function("gather"), self.shape[1:], self._dtype)

@@ -313,7 +313,7 @@ pub unsafe extern "C" fn rowfeed_graph_import(
     graph: *mut *mut rowfeed_graph,
 ) -> rowfeed_status {
     handle::new(graph, "graph", || {
-        ipc::import(handle, size, options, Graph::import).map(rowfeed_graph::of)
+        ipc::import(handle, size, options, Graph::import_with).map(rowfeed_graph::of)
     })
 }
 
@@ -324,7 +324,7 @@ pub unsafe extern "C" fn rowfeed_graph_serialize(
     write: rowfeed_write_callback,
     context: *mut c_void,
 ) -> rowfeed_status {
-    guard(|| handle::get(graph, "graph")?.graph.serialize(&mut serial::sink(write, context)?))
+    guard(|| handle::get(graph, "graph")?.graph.serialize_with(&mut serial::sink(write, context)?))
 }
 
 /// rowfeed_tensor_deserialize for a graph.
@@ -335,6 +335,6 @@ pub unsafe extern "C" fn rowfeed_graph_deserialize(
     graph: *mut *mut rowfeed_graph,
 ) -> rowfeed_status {
     handle::new(graph, "graph", || {
-        Graph::deserialize(&mut serial::source(read, context)?).map(rowfeed_graph::of)
+        Graph::deserialize_with(&mut serial::source(read, context)?).map(rowfeed_graph::of)
     })
 }

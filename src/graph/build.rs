@@ -20,16 +20,44 @@ use crate::host::shared::SharedMemory;
 use crate::table::Tensor;
 
 /// The edges of one type.
-pub(crate) struct GraphEdges<'a> {
+///
+/// ```
+/// use rowfeed::{Array, EdgeArrays, Graph, GraphEdges};
+///
+/// let mut wrote = GraphEdges::new(EdgeArrays::List(Array::from(&[0, 4]).reshape(&[2, 1])?));
+/// wrote.names = Some(["author", "wrote", "paper"]);
+/// assert_eq!(Graph::new(&[wrote], &[])?.node_types().len(), 2);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[non_exhaustive]
+pub struct GraphEdges<'a> {
     /// The source's node type, the relation and the target's node type. `None` in a graph without
     /// types.
-    pub(crate) names: Option<[&'a str; 3]>,
+    pub names: Option<[&'a str; 3]>,
     /// The edges themselves.
-    pub(crate) arrays: EdgeArrays<'a>,
+    pub arrays: EdgeArrays<'a>,
+}
+
+impl<'a> GraphEdges<'a> {
+    /// The edges of a graph without types.
+    pub fn new(arrays: EdgeArrays<'a>) -> Self {
+        Self { names: None, arrays }
+    }
 }
 
 /// Edges in one of two forms. The arrays may have any integer dtype and any strides.
-pub(crate) enum EdgeArrays<'a> {
+///
+/// ```
+/// use rowfeed::{EdgeArrays, Graph, GraphEdges};
+///
+/// // Two edges enter node 0, from nodes 1 and 2.
+/// let offsets = (&[0, 2, 2, 2]).into();
+/// let csc = EdgeArrays::Csc { offsets, sources: (&[1, 2]).into(), edge_ids: None };
+/// assert_eq!(Graph::new(&[GraphEdges::new(csc)], &[])?.num_nodes(), 3);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[non_exhaustive]
+pub enum EdgeArrays<'a> {
     /// An array of shape `[2, E]` with the sources and then the targets, in any order. An edge's id
     /// is its column.
     List(Array<'a>),
@@ -45,11 +73,20 @@ pub(crate) enum EdgeArrays<'a> {
 }
 
 /// How many nodes one type has.
-pub(crate) struct GraphNodes<'a> {
+///
+/// ```
+/// use rowfeed::{Array, EdgeArrays, Graph, GraphEdges, GraphNodes};
+///
+/// let edges = GraphEdges::new(EdgeArrays::List(Array::from(&[0, 1]).reshape(&[2, 1])?));
+/// let graph = Graph::new(&[edges], &[GraphNodes { name: None, num_nodes: 10 }])?;
+/// assert_eq!(graph.num_nodes(), 10);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct GraphNodes<'a> {
     /// `None` in a graph without types.
-    pub(crate) name: Option<&'a str>,
+    pub name: Option<&'a str>,
     /// The nodes are numbered from 0 up to this.
-    pub(crate) num_nodes: i64,
+    pub num_nodes: i64,
 }
 
 /// The edges of one type, once all their values are checked.
@@ -144,7 +181,7 @@ impl Graph {
     ///
     /// A node type that is not among `nodes` has as many nodes as its edges need. The node types are
     /// numbered in the order of `nodes`, and then of their first use in `edges`.
-    pub(crate) fn new(edges: &[GraphEdges], nodes: &[GraphNodes]) -> Result<Self> {
+    pub fn new(edges: &[GraphEdges], nodes: &[GraphNodes]) -> Result<Self> {
         Self::with_word_limit(edges, nodes, u32::MAX as usize)
     }
 

@@ -24,7 +24,8 @@ impl Graph {
     /// Fills `out` with the number of edges that leave each node, or with `incoming` that enter it.
     ///
     /// `out` is an int64 vector with the nodes of all types, one type after another.
-    pub(crate) fn degrees(&self, incoming: bool, out: ArrayMut) -> Result<()> {
+    pub fn degrees<'a>(&self, incoming: bool, out: impl Into<ArrayMut<'a>>) -> Result<()> {
+        let out = out.into();
         let mut counts = self.zeros_by_type(out)?;
         self.words.while_unchanged(|| {
             for edge_type in self.edge_types() {
@@ -55,14 +56,17 @@ impl Graph {
     /// have each node.
     ///
     /// `fanouts` and `options` are as for [`Self::sample`], and `out` as for [`Self::degrees`].
-    pub(crate) fn presample(
+    pub fn presample<'a>(
         &self,
-        seeds: &Array,
-        fanouts: &Array,
+        seeds: impl Into<Array<'a>>,
+        fanouts: impl Into<Array<'a>>,
         batch_size: i64,
         options: &GraphSampleOptions,
-        out: ArrayMut,
+        out: impl Into<ArrayMut<'a>>,
     ) -> Result<()> {
+        let seeds = &seeds.into().named("seeds");
+        let fanouts = &fanouts.into().named("fanouts");
+        let out = out.into();
         ensure!(
             batch_size > 0,
             InvalidArgument,

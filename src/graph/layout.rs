@@ -30,12 +30,21 @@ const MAX_TYPES: usize = 1 << 14;
 const MAX_NAME_BYTES: usize = 256;
 
 /// One kind of node. Its nodes are numbered from 0.
+///
+/// ```
+/// # use rowfeed::{Array, EdgeArrays, Graph, GraphEdges, GraphSampleOptions};
+/// # let edge_index = Array::from(&[1, 2, 3, 0, 0, 1]).reshape(&[2, 3])?;
+/// # let graph = Graph::new(&[GraphEdges::new(EdgeArrays::List(edge_index))], &[])?;
+/// assert_eq!(graph.node_type(0)?.num_nodes, 4);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct NodeType {
+#[non_exhaustive]
+pub struct NodeType {
     /// `None` in a graph without types.
-    pub(crate) name: Option<String>,
+    pub name: Option<String>,
     /// How many nodes it has.
-    pub(crate) num_nodes: usize,
+    pub num_nodes: usize,
 }
 
 impl NodeType {
@@ -49,15 +58,24 @@ impl NodeType {
 }
 
 /// One kind of edge. Its edges are numbered from 0.
-pub(crate) struct EdgeType {
+///
+/// ```
+/// # use rowfeed::{Array, EdgeArrays, Graph, GraphEdges, GraphSampleOptions};
+/// # let edge_index = Array::from(&[1, 2, 3, 0, 0, 1]).reshape(&[2, 3])?;
+/// # let graph = Graph::new(&[GraphEdges::new(EdgeArrays::List(edge_index))], &[])?;
+/// assert_eq!(graph.edge_type(0)?.num_edges, 3);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[non_exhaustive]
+pub struct EdgeType {
     /// The number of the node type that its edges leave.
-    pub(crate) source: usize,
+    pub source: usize,
     /// `None` in a graph without types.
-    pub(crate) relation: Option<String>,
+    pub relation: Option<String>,
     /// The number of the node type that its edges enter.
-    pub(crate) target: usize,
+    pub target: usize,
     /// How many edges it has.
-    pub(crate) num_edges: usize,
+    pub num_edges: usize,
     pub(super) widths: Widths,
     /// Where its arrays are among the words that follow the header.
     pub(super) rows: Range<usize>,

@@ -27,9 +27,11 @@ mod sample;
 mod sort;
 mod stored;
 
-pub(crate) use self::build::{EdgeArrays, GraphEdges, GraphNodes};
-pub(crate) use self::sample::{GraphSample, GraphSampleOptions, NeighborSampler};
-pub(crate) use self::stored::Graph;
+pub use self::build::{EdgeArrays, GraphEdges, GraphNodes};
+pub use self::layout::{EdgeType, NodeType};
+pub(crate) use self::sample::NeighborSampler;
+pub use self::sample::{GraphSample, GraphSampleOptions, SampledEdges, SampledNodes};
+pub use self::stored::Graph;
 
 #[cfg(test)]
 mod tests;

@@ -35,21 +35,42 @@ const NODES_AHEAD: usize = 8;
 const BROUGHT_NODES: usize = 1 << 16;
 
 /// How a neighbourhood is sampled.
+///
+/// ```
+/// # use rowfeed::{Array, EdgeArrays, Graph, GraphEdges, GraphSampleOptions};
+/// # let edge_index = Array::from(&[1, 2, 3, 0, 0, 1]).reshape(&[2, 3])?;
+/// # let graph = Graph::new(&[GraphEdges::new(EdgeArrays::List(edge_index))], &[])?;
+/// let mut options = GraphSampleOptions::default();
+/// options.replace = true;
+/// // Only one edge enters node 1, and it is drawn three times.
+/// assert_eq!(graph.sample(&[1], &[3], &options)?.edges_of(0)?.edge_ids(), [2, 2, 2]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Default)]
-pub(crate) struct GraphSampleOptions {
+#[non_exhaustive]
+pub struct GraphSampleOptions {
     /// Decides the random choices.
-    pub(crate) seed: u64,
+    pub seed: u64,
     /// The number of the seeds' node type.
-    pub(crate) node_type: i64,
+    pub node_type: i64,
     /// Whether an edge may be drawn again. Each node that has any edge then gets the whole fanout.
-    pub(crate) replace: bool,
+    pub replace: bool,
     /// Whether a seed has a position, and edges, for each time that it is given. Edges that leave it
     /// leave its first position.
-    pub(crate) keep_repeated_seeds: bool,
+    pub keep_repeated_seeds: bool,
 }
 
 /// A sampled neighbourhood, in the layout of PyTorch Geometric.
-pub(crate) struct GraphSample {
+///
+/// ```
+/// # use rowfeed::{Array, EdgeArrays, Graph, GraphEdges, GraphSampleOptions};
+/// # let edge_index = Array::from(&[1, 2, 3, 0, 0, 1]).reshape(&[2, 3])?;
+/// # let graph = Graph::new(&[GraphEdges::new(EdgeArrays::List(edge_index))], &[])?;
+/// let sample = graph.sample(&[0], &[-1, -1], &GraphSampleOptions::default())?;
+/// assert_eq!(sample.edges_of(0)?.edge_ids().len(), 3);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct GraphSample {
     /// For each node type.
     pub(super) nodes: Vec<SampledNodes>,
     /// For each edge type.
@@ -58,36 +79,54 @@ pub(crate) struct GraphSample {
 
 impl GraphSample {
     /// Its nodes of the type with that number.
-    pub(crate) fn nodes_of(&self, node_type: i64) -> Result<&SampledNodes> {
+    pub fn nodes_of(&self, node_type: i64) -> Result<&SampledNodes> {
         numbered(&self.nodes, node_type, "node")
     }
 
     /// Its edges of the type with that number.
-    pub(crate) fn edges_of(&self, edge_type: i64) -> Result<&SampledEdges> {
+    pub fn edges_of(&self, edge_type: i64) -> Result<&SampledEdges> {
         numbered(&self.edges, edge_type, "edge")
     }
 }
 
 /// A sample's nodes of one type.
-pub(crate) struct SampledNodes {
+///
+/// ```
+/// # use rowfeed::{Array, EdgeArrays, Graph, GraphEdges, GraphSampleOptions};
+/// # let edge_index = Array::from(&[1, 2, 3, 0, 0, 1]).reshape(&[2, 3])?;
+/// # let graph = Graph::new(&[GraphEdges::new(EdgeArrays::List(edge_index))], &[])?;
+/// let sample = graph.sample(&[0], &[-1, -1], &GraphSampleOptions::default())?;
+/// assert_eq!(sample.nodes_of(0)?.nodes_per_hop(), [1, 2, 1]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct SampledNodes {
     nodes: PooledVec,
     per_hop: Vec<i64>,
 }
 
 impl SampledNodes {
     /// Their numbers in the graph: the seeds, and then the others as they were reached.
-    pub(crate) fn nodes(&self) -> &[i64] {
+    pub fn nodes(&self) -> &[i64] {
         &self.nodes
     }
 
     /// How many are seeds, and then how many each hop has added.
-    pub(crate) fn nodes_per_hop(&self) -> &[i64] {
+    pub fn nodes_per_hop(&self) -> &[i64] {
         &self.per_hop
     }
 }
 
 /// A sample's edges of one type, hop after hop.
-pub(crate) struct SampledEdges {
+///
+/// ```
+/// # use rowfeed::{Array, EdgeArrays, Graph, GraphEdges, GraphSampleOptions};
+/// # let edge_index = Array::from(&[1, 2, 3, 0, 0, 1]).reshape(&[2, 3])?;
+/// # let graph = Graph::new(&[GraphEdges::new(EdgeArrays::List(edge_index))], &[])?;
+/// let sample = graph.sample(&[0], &[-1, -1], &GraphSampleOptions::default())?;
+/// assert_eq!(sample.edges_of(0)?.edges_per_hop(), [2, 1]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct SampledEdges {
     /// It has only the sources until the last hop is done.
     edge_index: PooledVec,
     edge_ids: PooledVec,
@@ -96,17 +135,17 @@ pub(crate) struct SampledEdges {
 
 impl SampledEdges {
     /// All the sources and then all the targets, as positions among the sample's nodes of their type.
-    pub(crate) fn edge_index(&self) -> &[i64] {
+    pub fn edge_index(&self) -> &[i64] {
         &self.edge_index
     }
 
     /// Their ids in the graph.
-    pub(crate) fn edge_ids(&self) -> &[i64] {
+    pub fn edge_ids(&self) -> &[i64] {
         &self.edge_ids
     }
 
     /// How many each hop has drawn.
-    pub(crate) fn edges_per_hop(&self) -> &[i64] {
+    pub fn edges_per_hop(&self) -> &[i64] {
         &self.per_hop
     }
 }
@@ -116,12 +155,14 @@ impl Graph {
     ///
     /// `fanouts` has the most edges into each node for each hop, or -1 for all of them. It is a
     /// vector, or has a row for each edge type.
-    pub(crate) fn sample(
+    pub fn sample<'a>(
         &self,
-        seeds: &Array,
-        fanouts: &Array,
+        seeds: impl Into<Array<'a>>,
+        fanouts: impl Into<Array<'a>>,
         options: &GraphSampleOptions,
     ) -> Result<GraphSample> {
+        let seeds = &seeds.into().named("seeds");
+        let fanouts = &fanouts.into().named("fanouts");
         let sampler = NeighborSampler::new(self, fanouts, options)?;
         seeds.vector_len()?;
         sampler.sample(&arrays::ids(seeds)?, options.seed)

@@ -1,5 +1,6 @@
 //! The graph itself: one table of words, and the ways in which that reaches a file or a process.
 
+use std::io::{Read, Write};
 use std::ops::Range;
 use std::os::fd::RawFd;
 use std::path::Path;
@@ -20,8 +21,19 @@ use crate::table::{Extent, Form, HandleKind, Place, Tensor};
 const SCANNED_WORDS: usize = 1 << 20;
 
 /// An immutable directed graph, with one type of node and edge or with many. A clone shares it.
+///
+/// ```
+/// use rowfeed::{Array, EdgeArrays, Graph, GraphEdges, GraphSampleOptions};
+///
+/// // The edges 1 -> 0, 2 -> 0 and 3 -> 1: first their sources, and then their targets.
+/// let edge_index = Array::from(&[1, 2, 3, 0, 0, 1]).reshape(&[2, 3])?;
+/// let graph = Graph::new(&[GraphEdges::new(EdgeArrays::List(edge_index))], &[])?;
+/// let sample = graph.sample(&[0], &[-1, -1], &GraphSampleOptions::default())?;
+/// assert_eq!(sample.nodes_of(0)?.nodes(), [0, 1, 2, 3]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
-pub(crate) struct Graph {
+pub struct Graph {
     /// The bytes of its file, as a vector of uint32.
     pub(super) words: Tensor,
     layout: Arc<Layout>,
@@ -37,7 +49,8 @@ impl Graph {
     }
 
     /// Maps a file that [`Self::save`] wrote. Only its header is read now.
-    pub(crate) fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
         let file = Arc::new(MappedFile::open(path)?);
         let (layout, header_words) =
             Layout::parse(file.scattered_bytes()).map_err(|error| error.about(path.display()))?;
@@ -47,7 +60,8 @@ impl Graph {
     }
 
     /// Writes the graph. The file appears whole and durable, or the old one stays.
-    pub(crate) fn save(&self, path: &Path) -> Result<()> {
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
         let arrays = tensor_names(path).map_or(0, |names| names.len());
         ensure!(
             arrays <= 1 || Self::open(path).is_ok(),
@@ -63,62 +77,78 @@ impl Graph {
 
     /// An IPC handle, from which any process of this user on this machine can import the graph for
     /// as long as this process holds it.
-    pub(crate) fn export(&self) -> Result<Vec<u8>> {
+    pub fn export(&self) -> Result<Vec<u8>> {
         let mut exporter = Exporter::new(HandleKind::Graph);
         exporter.add_rows(&self.words)?;
         exporter.finish()
     }
 
-    /// Maps an exported graph, without a copy. `descriptors` are this process's copies of the
-    /// handle's, if it needs them.
-    pub(crate) fn import(handle: &[u8], descriptors: &[RawFd]) -> Result<Self> {
+    /// Maps an exported graph, without a copy.
+    pub fn import(handle: &[u8]) -> Result<Self> {
+        Self::import_with(handle, &[])
+    }
+
+    /// `descriptors` are this process's copies of the handle's, if it needs them.
+    pub(crate) fn import_with(handle: &[u8], descriptors: &[RawFd]) -> Result<Self> {
         let words = Importer::new(handle, HandleKind::Graph, descriptors)?.rows()?;
         Self::over(words).map_err(|error| error.about("what the handle names"))
     }
 
-    /// Gives `write` bytes from which any later process can make the same graph. A graph that is
-    /// mapped from a file goes by its path.
-    pub(crate) fn serialize(&self, write: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        self.words.serialize(write)
+    /// Writes bytes from which any later process makes the same graph. A graph that is mapped from
+    /// a file goes by its path.
+    pub fn serialize(&self, writer: impl Write) -> Result<()> {
+        self.words.serialize(writer)
+    }
+
+    pub(crate) fn serialize_with(&self, write: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        self.words.serialize_with(write)
     }
 
     /// Reads exactly what [`Self::serialize`] wrote.
-    pub(crate) fn deserialize(read: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<Self> {
-        Self::over(Tensor::deserialize(read)?).map_err(|error| error.about("what was serialized"))
+    pub fn deserialize(reader: impl Read) -> Result<Self> {
+        Self::over_serialized(Tensor::deserialize(reader)?)
+    }
+
+    pub(crate) fn deserialize_with(read: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<Self> {
+        Self::over_serialized(Tensor::deserialize_with(read)?)
+    }
+
+    fn over_serialized(words: Tensor) -> Result<Self> {
+        Self::over(words).map_err(|error| error.about("what was serialized"))
     }
 
     /// The node types, in the order of their numbers. A graph without types has one.
-    pub(crate) fn node_types(&self) -> &[NodeType] {
+    pub fn node_types(&self) -> &[NodeType] {
         &self.layout.node_types
     }
 
     /// The edge types, in the order of their numbers. A graph without types has one.
-    pub(crate) fn edge_types(&self) -> &[EdgeType] {
+    pub fn edge_types(&self) -> &[EdgeType] {
         &self.layout.edge_types
     }
 
     /// The node type with that number.
-    pub(crate) fn node_type(&self, number: i64) -> Result<&NodeType> {
+    pub fn node_type(&self, number: i64) -> Result<&NodeType> {
         numbered(self.node_types(), number, "node")
     }
 
     /// The edge type with that number.
-    pub(crate) fn edge_type(&self, number: i64) -> Result<&EdgeType> {
+    pub fn edge_type(&self, number: i64) -> Result<&EdgeType> {
         numbered(self.edge_types(), number, "edge")
     }
 
     /// The nodes of all types.
-    pub(crate) fn num_nodes(&self) -> usize {
+    pub fn num_nodes(&self) -> usize {
         self.node_types().iter().map(|nodes| nodes.num_nodes).sum()
     }
 
     /// The edges of all types.
-    pub(crate) fn num_edges(&self) -> usize {
+    pub fn num_edges(&self) -> usize {
         self.edge_types().iter().map(|edges| edges.num_edges).sum()
     }
 
     /// Its size in memory, which is also that of its file.
-    pub(crate) fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         self.words.len() * WORD_BYTES
     }
 

@@ -7,6 +7,7 @@ use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 
 use super::cosine::Normalisation;
+use crate::distance::IndexMetric;
 use crate::error::{Result, ensure, error};
 
 pub(crate) const MAX_SPEC_BYTES: usize = 256;

@@ -12,8 +12,24 @@ use crate::graph::{GraphSample, NeighborSampler};
 use crate::host::{arrays, memory};
 
 /// Which ids a table of a loader is looked up by.
+///
+/// ```
+/// # use rowfeed::{Array, EdgeArrays, Graph, GraphEdges, GraphSampleOptions};
+/// # let edge_index = Array::from(&[1, 2, 3, 0, 0, 1]).reshape(&[2, 3])?;
+/// # let graph = Graph::new(&[GraphEdges::new(EdgeArrays::List(edge_index))], &[])?;
+/// use rowfeed::{Loader, LoaderOptions, LookUpBy, Stream, Tensor};
+///
+/// let mut loader = Loader::new(|_, _| Ok(Some(vec![1])), LoaderOptions::default())?;
+/// loader.set_graph(&graph, None, &[-1], &GraphSampleOptions::default())?;
+/// loader.add(&Tensor::new(&[10, 11, 12, 13])?)?;
+/// loader.look_up_by(LookUpBy::Nodes(0))?;
+/// let batches = loader.next(Stream::default())?.unwrap();
+/// assert_eq!(batches[0].values::<i32>()?, [11, 13]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum LookUpBy {
+#[non_exhaustive]
+pub enum LookUpBy {
     /// Those that the source gives.
     Source,
     /// The sampled nodes of the node type with this number.

@@ -158,13 +158,14 @@ impl Loader {
     /// step of each epoch has other random choices.
     ///
     /// With `input_nodes`, the source's ids are positions in that vector.
-    pub(crate) fn set_graph(
+    pub fn set_graph<'a>(
         &mut self,
         graph: &Graph,
         input_nodes: Option<&Array>,
-        fanouts: &Array,
+        fanouts: impl Into<Array<'a>>,
         options: &GraphSampleOptions,
     ) -> Result<()> {
+        let fanouts = &fanouts.into().named("fanouts");
         self.ensure_unstarted()?;
         ensure!(self.lookup.neighbors.is_none(), InvalidArgument, "the loader has a graph already");
         let sampler = NeighborSampler::new(graph, fanouts, options)?;
@@ -173,7 +174,7 @@ impl Loader {
     }
 
     /// Says which ids the table that was added last is looked up by.
-    pub(crate) fn look_up_by(&mut self, by: LookUpBy) -> Result<()> {
+    pub fn look_up_by(&mut self, by: LookUpBy) -> Result<()> {
         self.ensure_unstarted()?;
         let BatchLookup { neighbors: Some(neighbors), outputs, .. } = &mut self.lookup else {
             return Err(error!(InvalidArgument, "the loader has no graph; set one first"));
@@ -187,7 +188,7 @@ impl Loader {
     }
 
     /// The sample of the batch that [`Self::next`] has just given. It can be taken once.
-    pub(crate) fn take_sample(&mut self) -> Result<GraphSample> {
+    pub fn take_sample(&mut self) -> Result<GraphSample> {
         self.sample.take().ok_or_else(|| {
             error!(
                 InvalidArgument,

@@ -45,7 +45,7 @@ fn the_fixtures_are_what_is_written_and_load_as_the_fit() {
     ] {
         let result = fitted(spherical);
         assert_eq!(saved(&result, &options), fixture(name));
-        let loaded = KMeans::load(format!("tests/data/{name}").as_ref(), &[]).unwrap();
+        let loaded = KMeans::load(format!("tests/data/{name}"), &[]).unwrap();
         assert_eq!(essence(&loaded), essence(&result));
         assert_eq!(predict(&loaded, &rows()), predict(&result, &rows()));
         assert_eq!(loaded.is_spherical(), spherical);

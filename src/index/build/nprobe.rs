@@ -127,7 +127,7 @@ impl NprobeSample<'_> {
             let first = part.start + block.start;
             let picks = &self.picks[first..];
             let values = &mut buffer[..block.len() * dim];
-            input::gather(self.rows, |i| picks[i], self.rotation.as_ref(), values)?;
+            input::gather(self.rows, |i| picks[i], self.transform.as_ref(), values)?;
             let mut places = memory::with_capacity(block.len(), "a block of rows")?;
             for i in 0..block.len() {
                 let row = i * dim..(i + 1) * dim;

@@ -88,7 +88,7 @@ pub(super) fn train(
             sample.rotate(&Linear::new(set, [width, dim], factor)?, sub, &mut rotated)?;
             let codebooks = &mut codebooks[first * ENTRIES..][..width * ENTRIES];
             let outputs = codebooks.chunks_mut(ENTRIES * sub).zip(labels.chunks_mut(sample.len));
-            let start = || SubspaceKMeans::collective(sample.len, sub);
+            let start = || SubspaceKMeans::new(sample.len, sub);
             parallel::fold(
                 own.clone().zip(outputs),
                 start,

@@ -153,7 +153,8 @@ impl IvfTrainer<'_> {
         let devices = if self.gpus.is_empty() { options.devices } else { &self.gpus };
         let options = &cluster::KMeansOptions { devices, ..options };
         let total = if hierarchical { cluster::hierarchical_steps(lists) } else { LIST_ITERATIONS };
-        let progress = &mut |step: &KMeansStats| (context.progress)(stage, step.iteration + 1, total);
+        let progress =
+            &mut |step: &KMeansStats| (context.progress)(stage, step.iteration + 1, total);
         let mut fit = || KMeans::fit(rows.clone(), lists as i64, options, context.comm, progress);
         match fit() {
             // Like any other checkpoint that is damaged, it is made again.
