@@ -109,9 +109,8 @@ def check_package(python, folder):
     assert (Path(include).parent / "py.typed").exists()
 
 
-def check_library(library, folder):
-    run("strip", "-o", folder / "stripped.so", library)
-    assert (folder / "stripped.so").stat().st_size < 10_000_000
+def check_library(library):
+    assert Path(library).stat().st_size < 10_000_000
     dynamic = run("readelf", "--dynamic", library, LC_ALL="C")
     needed = set(re.findall(r"Shared library: \[(.*?)\.so", dynamic))
     runtime = {"libc", "libm", "libdl", "libpthread", "librt", "libutil", "libgcc_s"}

@@ -62,7 +62,7 @@ def test_the_manuals_commands(tmp_path):
 
 
 def test_the_library_is_small_and_links_only_the_c_runtime(moved, tmp_path):
-    check_library(moved / "lib/librowfeed.so", tmp_path)
+    check_library(moved / "lib/librowfeed.so")
 
 
 def test_a_distributions_layout_under_destdir(tmp_path):

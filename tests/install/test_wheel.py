@@ -32,7 +32,7 @@ def test_the_command(python, tmp_path):
 
 def test_its_library_is_small_and_links_only_the_c_runtime(python, tmp_path):
     ask = "import rowfeed; print(rowfeed.get_library())"
-    check_library(run(python, "-c", ask, cwd=tmp_path), tmp_path)
+    check_library(run(python, "-c", ask, cwd=tmp_path))
 
 
 def test_a_type_checker_sees_its_hints(python, tmp_path):
