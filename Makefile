@@ -94,12 +94,13 @@ test:
 		test-proto docs
 	$(MAKE) -j1 --assume-old=python test-install test-packaging
 
-# The tests in tests/ only inspect the library, so for them it is compiled without optimising.
+# The tests in tests/ only inspect the library, and the examples are small. So for those it is
+# compiled without optimising.
 INSPECTING := --config profile.dev.package.rowfeed.opt-level=0
 test-rust:
 	cargo test --locked -p rowfeed --lib
-	cargo test --locked -p rowfeed --doc
-	cargo run --locked --example demo
+	cargo test --locked -p rowfeed --doc $(INSPECTING)
+	cargo run --locked -p rowfeed --example demo $(INSPECTING) -- tests/data/tables/plain.npy
 	cargo test --locked -p rowfeed --test '*' $(INSPECTING)
 	cargo test --locked -p cuda-sim
 
@@ -164,8 +165,9 @@ $(RACES)/run: $(RACES)/main.o $(CPP_TESTS:$(BUILD)/%=$(RACES)/%)
 		-Wl,--whole-archive $(TSAN_RUNTIME) -Wl,--no-whole-archive
 
 FUZZ_SECONDS ?= 300
-fuzz:
+fuzz: python
 	tests/fuzz $(FUZZ_SECONDS) $(FUZZ)
+	$(BIN)/python tests/python/fuzz_formats.py $(FUZZ_SECONDS) $(FUZZ)
 
 SOAK_SECONDS ?= 600
 soak: python
