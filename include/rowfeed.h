@@ -145,6 +145,11 @@
 #define ROWFEED_METRIC_INNER_PRODUCT 1
 
 /**
+ * The largest cosine wins. Indexes and the search for duplicates take it, and the assigner does not.
+ */
+#define ROWFEED_METRIC_COSINE 2
+
+/**
  * As the only one of a list of devices: work on the CPU, even if the rows are on a GPU.
  */
 #define ROWFEED_ON_CPU -1
@@ -175,14 +180,29 @@
 #define ROWFEED_KMEANS_FEW_DISTINCT_ROWS 2
 
 /**
+ * k-means runs on a sample. This stage has no count.
+ */
+#define ROWFEED_DUPLICATES_CLUSTERING 0
+
+/**
+ * Each row finds its clusters.
+ */
+#define ROWFEED_DUPLICATES_ASSIGNING 1
+
+/**
+ * The rows of each cluster are compared. A row counts once for each of its clusters.
+ */
+#define ROWFEED_DUPLICATES_COMPARING 2
+
+/**
+ * The rule is applied in row order.
+ */
+#define ROWFEED_DUPLICATES_RESOLVING 3
+
+/**
  * The largest k, nprobe and ef_search of a search.
  */
 #define ROWFEED_INDEX_MAX_K 1048576
-
-/**
- * The largest cosine wins. The assigner and k-means do not take it.
- */
-#define ROWFEED_METRIC_COSINE 2
 
 /**
  * The order of the tool that a sampler replaces, index for index: MMDetection's
@@ -275,6 +295,20 @@ typedef struct rowfeed_fetch rowfeed_fetch;
  * thread of the process that made it may use it.
  */
 typedef struct rowfeed_fetch_queue rowfeed_fetch_queue;
+
+/**
+ * An immutable directed graph for sampling neighbourhoods, in shared memory or mapped from a file.
+ *
+ * It has node types and edge types, which are numbered from 0. A graph without types has one of
+ * each, whose names are NULL.
+ */
+typedef struct rowfeed_graph rowfeed_graph;
+
+/**
+ * A sampled neighbourhood, in the layout of PyTorch Geometric. It stays valid until it is freed,
+ * whatever becomes of its graph.
+ */
+typedef struct rowfeed_graph_sample rowfeed_graph_sample;
 
 /**
  * A rowfeed_sampler. The two are one type, whose tag is the name of its first kind.
@@ -1151,6 +1185,54 @@ typedef struct rowfeed_kmeans_save_options {
 } rowfeed_kmeans_save_options;
 
 /**
+ * How near-duplicates are found.
+ */
+typedef struct rowfeed_duplicates_options {
+  /**
+   * Set by rowfeed_duplicates_options_init.
+   */
+  size_t struct_size;
+  /**
+   * ROWFEED_METRIC_COSINE, the default: duplicates have a cosine of at least the threshold.
+   * ROWFEED_METRIC_L2: they have a Euclidean distance, not squared, of at most the threshold.
+   */
+  int64_t metric;
+  /**
+   * The most clusters, or 0, the default, to choose by the number of rows. With 1, all pairs are
+   * compared.
+   */
+  int64_t clusters;
+  /**
+   * Decides the sample that the clusters are fitted to; 1234 by default.
+   */
+  uint64_t seed;
+  /**
+   * Up to 7 thresholds for which the dropped rows are only counted, or NULL. They compare the
+   * same pairs as the main threshold, and do not change its result.
+   */
+  const double *other_thresholds;
+  /**
+   * The length of other_thresholds.
+   */
+  size_t other_threshold_count;
+  /**
+   * Called now and then on the calling thread, or NULL. It gets a ROWFEED_DUPLICATES_ code, the
+   * rows done in that stage, and their total. If it returns non-zero, the call ends with
+   * ROWFEED_ERROR_CANCELLED.
+   */
+  int32_t (*progress)(void *context, int64_t stage, int64_t done, int64_t total);
+  /**
+   * Passed to progress.
+   */
+  void *progress_context;
+  /**
+   * Makes the call collective, over the tables of all ranks joined in rank order, or NULL. Only
+   * progress may then differ between ranks.
+   */
+  const struct rowfeed_comm *comm;
+} rowfeed_duplicates_options;
+
+/**
  * How hard a search looks. An option that has no meaning for the kind of index is ignored.
  */
 typedef struct rowfeed_index_search_options {
@@ -1297,6 +1379,217 @@ typedef struct rowfeed_index_builder_options {
    */
   void *progress_context;
 } rowfeed_index_builder_options;
+
+/**
+ * The edges of one type: either edge_index, or offsets and sources. Set the other fields to NULL.
+ * The arrays may have any integer dtype and any strides.
+ */
+typedef struct rowfeed_graph_edges {
+  /**
+   * The node type that the edges leave. The three names are NULL in a graph without types.
+   */
+  const char *source_type;
+  /**
+   * Tells apart the edge types between the same two node types.
+   */
+  const char *relation;
+  /**
+   * The node type that the edges enter.
+   */
+  const char *target_type;
+  /**
+   * Of shape [2, edges]: the sources and then the targets, in any order. An edge's id is its
+   * column.
+   */
+  const struct rowfeed_array *edge_index;
+  /**
+   * Compressed sparse columns (CSC): the edges into node n are those from offsets[n] up to
+   * offsets[n + 1].
+   */
+  const struct rowfeed_array *offsets;
+  /**
+   * With offsets, the source of each edge.
+   */
+  const struct rowfeed_array *sources;
+  /**
+   * With offsets, the id of each edge, or NULL if that is its position.
+   */
+  const struct rowfeed_array *edge_ids;
+} rowfeed_graph_edges;
+
+/**
+ * How many nodes one type has.
+ */
+typedef struct rowfeed_graph_nodes {
+  /**
+   * NULL in a graph without types.
+   */
+  const char *name;
+  /**
+   * The nodes are numbered from 0 up to this.
+   */
+  int64_t num_nodes;
+} rowfeed_graph_nodes;
+
+/**
+ * The size of a graph.
+ */
+typedef struct rowfeed_graph_info {
+  /**
+   * Set this to sizeof(rowfeed_graph_info).
+   */
+  size_t struct_size;
+  /**
+   * How many node types it has.
+   */
+  int64_t node_type_count;
+  /**
+   * How many edge types it has.
+   */
+  int64_t edge_type_count;
+  /**
+   * The nodes of all types.
+   */
+  int64_t num_nodes;
+  /**
+   * The edges of all types.
+   */
+  int64_t num_edges;
+  /**
+   * Its size in memory, which is also that of its file.
+   */
+  int64_t bytes;
+} rowfeed_graph_info;
+
+/**
+ * One node type of a graph.
+ */
+typedef struct rowfeed_node_type_info {
+  /**
+   * Set this to sizeof(rowfeed_node_type_info).
+   */
+  size_t struct_size;
+  /**
+   * It lasts as long as the handle. NULL in a graph without types.
+   */
+  const char *name;
+  /**
+   * How many nodes it has.
+   */
+  int64_t num_nodes;
+} rowfeed_node_type_info;
+
+/**
+ * One edge type of a graph.
+ */
+typedef struct rowfeed_edge_type_info {
+  /**
+   * Set this to sizeof(rowfeed_edge_type_info).
+   */
+  size_t struct_size;
+  /**
+   * The number of the node type that its edges leave.
+   */
+  int64_t source_type;
+  /**
+   * It lasts as long as the handle. NULL in a graph without types.
+   */
+  const char *relation;
+  /**
+   * The number of the node type that its edges enter.
+   */
+  int64_t target_type;
+  /**
+   * How many edges it has.
+   */
+  int64_t num_edges;
+} rowfeed_edge_type_info;
+
+/**
+ * How a neighbourhood is sampled.
+ */
+typedef struct rowfeed_graph_sample_options {
+  /**
+   * Set by rowfeed_graph_sample_options_init.
+   */
+  size_t struct_size;
+  /**
+   * Decides the random choices. Default 0.
+   */
+  uint64_t seed;
+  /**
+   * The number of the seeds' node type. Default 0.
+   */
+  int64_t node_type;
+  /**
+   * Unless it is 0, the default, an edge may be drawn again. Each node that has any edge then gets
+   * the whole fanout.
+   */
+  int32_t replace;
+  /**
+   * Unless it is 0, the default, a seed has a position, and edges, for each time that it is given.
+   * Edges that leave it leave its first position.
+   */
+  int32_t keep_repeated_seeds;
+} rowfeed_graph_sample_options;
+
+/**
+ * A sample's nodes of one type. The arrays are on the host, and last as long as the handle.
+ */
+typedef struct rowfeed_sampled_nodes {
+  /**
+   * Set this to sizeof(rowfeed_sampled_nodes).
+   */
+  size_t struct_size;
+  /**
+   * How many there are.
+   */
+  int64_t count;
+  /**
+   * Their numbers in the graph: the seeds, and then the others as they were reached.
+   */
+  const int64_t *nodes;
+  /**
+   * The number of hops.
+   */
+  int64_t hops;
+  /**
+   * hops + 1 numbers: how many are seeds, and then how many each hop has added.
+   */
+  const int64_t *nodes_per_hop;
+} rowfeed_sampled_nodes;
+
+/**
+ * A sample's edges of one type, hop after hop. The arrays are on the host, and last as long as the
+ * handle.
+ */
+typedef struct rowfeed_sampled_edges {
+  /**
+   * Set this to sizeof(rowfeed_sampled_edges).
+   */
+  size_t struct_size;
+  /**
+   * How many there are.
+   */
+  int64_t count;
+  /**
+   * Of shape [2, count]: the sources and then the targets, as positions among the sample's nodes
+   * of their type.
+   */
+  const int64_t *edge_index;
+  /**
+   * Their ids in the graph.
+   */
+  const int64_t *edge_ids;
+  /**
+   * The number of hops.
+   */
+  int64_t hops;
+  /**
+   * How many each hop has drawn.
+   */
+  const int64_t *edges_per_hop;
+} rowfeed_sampled_edges;
 
 /**
  * Deals epochs of batches to ranks: a group, weighted, mixture or token sampler. It communicates
@@ -2063,20 +2356,21 @@ rowfeed_status rowfeed_tensor_builder_write(struct rowfeed_tensor_builder *build
                                             const struct rowfeed_array *rows);
 
 /**
- * Sets `*data` to `count` rows from `first_row` on, for the caller to fill in place and then commit.
- * The memory is valid until the builder is freed. Writes after the finish do not reach the table.
+ * Sets `*data` to the rows from `start` up to `stop`, for the caller to fill in place and then
+ * commit. The memory is valid until the builder is freed. Writes after the finish do not reach the
+ * table.
  */
 rowfeed_status rowfeed_tensor_builder_lend(struct rowfeed_tensor_builder *builder,
-                                           int64_t first_row,
-                                           int64_t count,
+                                           int64_t start,
+                                           int64_t stop,
                                            void **data);
 
 /**
  * Counts rows that were filled in place as written.
  */
 rowfeed_status rowfeed_tensor_builder_commit(struct rowfeed_tensor_builder *builder,
-                                             int64_t first_row,
-                                             int64_t count);
+                                             int64_t start,
+                                             int64_t stop);
 
 /**
  * Turns the table into a tensor, without a copy. It fails while a row has not been written. After
@@ -3057,6 +3351,29 @@ rowfeed_status rowfeed_kmeans_get_string_ids(const struct rowfeed_kmeans *kmeans
 /**
  * Fills in the defaults. `struct_size` is sizeof *options.
  */
+rowfeed_status rowfeed_duplicates_options_init(struct rowfeed_duplicates_options *options,
+                                               size_t struct_size);
+
+/**
+ * Finds the near-duplicates among `rows`, a table as for rowfeed_assigner_new.
+ *
+ * The rows are taken in order. A row is dropped if an earlier kept row that it is compared with is
+ * within `threshold`. `keep`, int64 [n], gets the number of the first such row, or the row's own
+ * number if it is kept. With a communicator it is of this rank's rows, and numbers count all ranks'.
+ *
+ * `other_dropped` gets how many rows of all ranks each of the other_thresholds would drop. It may
+ * be NULL if there are none. `stream` is as for rowfeed_assigner_assign.
+ */
+rowfeed_status rowfeed_duplicates_find(const struct rowfeed_tensor *rows,
+                                       double threshold,
+                                       const struct rowfeed_duplicates_options *options,
+                                       const struct rowfeed_array *keep,
+                                       int64_t *other_dropped,
+                                       void *stream);
+
+/**
+ * Fills in the defaults. `struct_size` is sizeof *options.
+ */
 rowfeed_status rowfeed_index_search_options_init(struct rowfeed_index_search_options *options,
                                                  size_t struct_size);
 
@@ -3257,6 +3574,146 @@ rowfeed_status rowfeed_index_add(const char *path,
                                  const char *work_dir,
                                  const struct rowfeed_index_builder_options *options,
                                  int64_t *count);
+
+/**
+ * Builds a graph in shared memory, from the edges of each of `edge_type_count` types.
+ *
+ * `nodes` gives the sizes of `node_type_count` node types, which may be 0. Any other node type has
+ * as many nodes as its edges need. The node types are numbered in the order of `nodes`, and then of
+ * their first use in `edges`. A node that is out of range fails with ROWFEED_ERROR_BAD_ID.
+ */
+rowfeed_status rowfeed_graph_new(const struct rowfeed_graph_edges *edges,
+                                 size_t edge_type_count,
+                                 const struct rowfeed_graph_nodes *nodes,
+                                 size_t node_type_count,
+                                 struct rowfeed_graph **graph);
+
+/**
+ * Maps a file that rowfeed_graph_save wrote. Only its header is read now.
+ */
+rowfeed_status rowfeed_graph_open(const char *path, struct rowfeed_graph **graph);
+
+/**
+ * Frees a graph. Its samples stay valid.
+ */
+void rowfeed_graph_free(struct rowfeed_graph *graph);
+
+/**
+ * Writes the graph as a .safetensors file. That appears whole and durable, or the old one stays.
+ */
+rowfeed_status rowfeed_graph_save(const struct rowfeed_graph *graph, const char *path);
+
+/**
+ * The graph's size, and how many types it has.
+ */
+rowfeed_status rowfeed_graph_get_info(const struct rowfeed_graph *graph,
+                                      struct rowfeed_graph_info *info);
+
+/**
+ * The node type with that number.
+ */
+rowfeed_status rowfeed_graph_get_node_type(const struct rowfeed_graph *graph,
+                                           int64_t node_type,
+                                           struct rowfeed_node_type_info *info);
+
+/**
+ * The edge type with that number.
+ */
+rowfeed_status rowfeed_graph_get_edge_type(const struct rowfeed_graph *graph,
+                                           int64_t edge_type,
+                                           struct rowfeed_edge_type_info *info);
+
+/**
+ * Counts the edges that leave each node, or unless `incoming` is 0 those that enter it. A sample
+ * reaches a node through the first kind, so those counts serve as a store's hotness.
+ *
+ * `degrees` is an int64 vector on the host, with the nodes of all types, one type after another.
+ */
+rowfeed_status rowfeed_graph_degrees(const struct rowfeed_graph *graph,
+                                     int32_t incoming,
+                                     const struct rowfeed_array *degrees);
+
+/**
+ * rowfeed_tensor_export for a graph.
+ */
+rowfeed_status rowfeed_graph_export(const struct rowfeed_graph *graph,
+                                    void *handle,
+                                    size_t capacity,
+                                    size_t *size);
+
+/**
+ * rowfeed_tensor_import for a graph.
+ */
+rowfeed_status rowfeed_graph_import(const void *handle,
+                                    size_t size,
+                                    const struct rowfeed_import_options *options,
+                                    struct rowfeed_graph **graph);
+
+/**
+ * rowfeed_tensor_serialize for a graph. One that is mapped from a file goes by its path.
+ */
+rowfeed_status rowfeed_graph_serialize(const struct rowfeed_graph *graph,
+                                       rowfeed_write_callback write,
+                                       void *context);
+
+/**
+ * rowfeed_tensor_deserialize for a graph.
+ */
+rowfeed_status rowfeed_graph_deserialize(rowfeed_read_callback read,
+                                         void *context,
+                                         struct rowfeed_graph **graph);
+
+/**
+ * Fills in the defaults. `struct_size` is sizeof *options.
+ */
+rowfeed_status rowfeed_graph_sample_options_init(struct rowfeed_graph_sample_options *options,
+                                                 size_t struct_size);
+
+/**
+ * Draws incoming edges of `seeds` uniformly, then those of the nodes that it has reached, and so
+ * on. The sample depends only on the arguments, and not on the number of threads.
+ *
+ * `seeds` is a vector of nodes. `fanouts` has the most edges into each node for each hop, or -1 for
+ * all of them. It is a vector, or has a row for each edge type. Both may have any integer dtype.
+ */
+rowfeed_status rowfeed_graph_sample_new(const struct rowfeed_graph *graph,
+                                        const struct rowfeed_array *seeds,
+                                        const struct rowfeed_array *fanouts,
+                                        const struct rowfeed_graph_sample_options *options,
+                                        struct rowfeed_graph_sample **sample);
+
+/**
+ * Frees a sample.
+ */
+void rowfeed_graph_sample_free(struct rowfeed_graph_sample *sample);
+
+/**
+ * The sample's nodes of the type with that number.
+ */
+rowfeed_status rowfeed_graph_sample_get_nodes(const struct rowfeed_graph_sample *sample,
+                                              int64_t node_type,
+                                              struct rowfeed_sampled_nodes *nodes);
+
+/**
+ * The sample's edges of the type with that number.
+ */
+rowfeed_status rowfeed_graph_sample_get_edges(const struct rowfeed_graph_sample *sample,
+                                              int64_t edge_type,
+                                              struct rowfeed_sampled_edges *edges);
+
+/**
+ * Samples one shuffled epoch over `seeds` in batches of `batch_size`, and counts the batches that
+ * have each node. The counts serve as a store's hotness.
+ *
+ * `fanouts` and `options` are as for rowfeed_graph_sample_new, and `counts` is as the output of
+ * rowfeed_graph_degrees.
+ */
+rowfeed_status rowfeed_graph_presample(const struct rowfeed_graph *graph,
+                                       const struct rowfeed_array *seeds,
+                                       const struct rowfeed_array *fanouts,
+                                       int64_t batch_size,
+                                       const struct rowfeed_graph_sample_options *options,
+                                       const struct rowfeed_array *counts);
 
 /**
  * Frees a sampler of any kind.
@@ -3638,6 +4095,37 @@ rowfeed_status rowfeed_loader_add_partitioned(struct rowfeed_loader *loader,
 rowfeed_status rowfeed_loader_join_columns(struct rowfeed_loader *loader, size_t count);
 
 /**
+ * Has the loader's threads sample the neighbourhood of each batch of the source's ids, as
+ * rowfeed_graph_sample_new does. Each step of each epoch has other random choices, so a loader that
+ * is restored with the same options gives the same samples. Call it once, before the first batch.
+ *
+ * `input_nodes` is NULL, or a vector of nodes in which the source's ids are positions. It is copied.
+ * If the source gives each table its own ids, those of the first are used.
+ */
+rowfeed_status rowfeed_loader_set_graph(struct rowfeed_loader *loader,
+                                        const struct rowfeed_graph *graph,
+                                        const struct rowfeed_array *input_nodes,
+                                        const struct rowfeed_array *fanouts,
+                                        const struct rowfeed_graph_sample_options *options);
+
+/**
+ * Has the table that was added last be looked up by the sampled nodes of the type with that number,
+ * and not by the source's ids. The loader must have a graph.
+ */
+rowfeed_status rowfeed_loader_look_up_by_nodes(struct rowfeed_loader *loader, int64_t node_type);
+
+/**
+ * As rowfeed_loader_look_up_by_nodes, for the ids of the sampled edges of that type.
+ */
+rowfeed_status rowfeed_loader_look_up_by_edges(struct rowfeed_loader *loader, int64_t edge_type);
+
+/**
+ * Gives the sample of the batch that rowfeed_loader_next has just handed out. It can be taken once.
+ */
+rowfeed_status rowfeed_loader_take_sample(struct rowfeed_loader *loader,
+                                          struct rowfeed_graph_sample **sample);
+
+/**
  * Waits for the next batch, and puts a new handle for each of the loader's `count` tables in
  * `batches`. At the end of an epoch it puts NULLs there, and moves to the start of the next epoch.
  *
@@ -3807,6 +4295,16 @@ rowfeed_status rowfeed_loader_retain(const struct rowfeed_loader *loader);
  * As rowfeed_tensor_retain.
  */
 rowfeed_status rowfeed_batch_retain(const struct rowfeed_batch *batch);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_graph_retain(const struct rowfeed_graph *graph);
+
+/**
+ * As rowfeed_tensor_retain.
+ */
+rowfeed_status rowfeed_graph_sample_retain(const struct rowfeed_graph_sample *sample);
 
 #ifdef __cplusplus
 }  // extern "C"

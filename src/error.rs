@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub enum Kind {
+pub enum ErrorKind {
     /// An argument has a wrong value or shape.
     InvalidArgument,
     /// An id or a row number is not in the table.
@@ -58,7 +58,7 @@ pub enum Kind {
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
-    pub(crate) kind: Kind,
+    pub(crate) kind: ErrorKind,
     pub(crate) message: String,
 }
 
@@ -67,21 +67,21 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
     /// An error of your own, for a callback to return.
-    pub fn new(kind: Kind, message: impl Into<String>) -> Self {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self { kind, message: message.into() }
     }
 
     /// What kind of failure it is.
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> ErrorKind {
         self.kind
     }
 
     /// A failed system call, where `action` reads like "cannot open /data/x.npy".
     pub(crate) fn io(action: impl Display, cause: io::Error) -> Self {
         let kind = match cause.kind() {
-            io::ErrorKind::NotFound => Kind::NotFound,
-            io::ErrorKind::OutOfMemory => Kind::OutOfMemory,
-            _ => Kind::Io,
+            io::ErrorKind::NotFound => ErrorKind::NotFound,
+            io::ErrorKind::OutOfMemory => ErrorKind::OutOfMemory,
+            _ => ErrorKind::Io,
         };
         Self { kind, message: format!("{action}: {cause}") }
     }
@@ -92,10 +92,10 @@ impl Error {
     }
 }
 
-/// An [`Error`] of the named [`Kind`], with a formatted message.
+/// An [`Error`] of the named [`ErrorKind`], with a formatted message.
 macro_rules! error {
     ($kind:ident, $($message:tt)+) => {
-        $crate::error::Error { kind: $crate::error::Kind::$kind, message: format!($($message)+) }
+        $crate::error::Error { kind: $crate::error::ErrorKind::$kind, message: format!($($message)+) }
     };
 }
 

@@ -85,9 +85,9 @@ pub use self::cluster::{
 pub use self::comm::{Collectives, Comm, CommStats};
 pub use self::cuda::Stream;
 pub use self::cuda::array::{DeviceArray, Input, Output};
-pub use self::distance::IndexMetric as Metric;
+pub use self::distance::Metric;
 pub use self::dtype::{DType, Element};
-pub use self::error::{Error, Kind as ErrorKind, Result};
+pub use self::error::{Error, ErrorKind, Result};
 pub use self::fetch::{Fetch, FetchQueue};
 pub use self::formats::{RawExtent, TableWriter};
 pub use self::graph::{

@@ -44,8 +44,8 @@
   X(rowfeed_status, tensor_builder_new, (const int64_t *shape, int32_t ndim, struct rowfeed_dtype dtype, struct rowfeed_tensor_builder **builder), (shape, ndim, dtype, builder)) \
   X(void, tensor_builder_free, (struct rowfeed_tensor_builder *builder), (builder)) \
   X(rowfeed_status, tensor_builder_write, (struct rowfeed_tensor_builder *builder, int64_t first_row, const struct rowfeed_array *rows), (builder, first_row, rows)) \
-  X(rowfeed_status, tensor_builder_lend, (struct rowfeed_tensor_builder *builder, int64_t first_row, int64_t count, void **data), (builder, first_row, count, data)) \
-  X(rowfeed_status, tensor_builder_commit, (struct rowfeed_tensor_builder *builder, int64_t first_row, int64_t count), (builder, first_row, count)) \
+  X(rowfeed_status, tensor_builder_lend, (struct rowfeed_tensor_builder *builder, int64_t start, int64_t stop, void **data), (builder, start, stop, data)) \
+  X(rowfeed_status, tensor_builder_commit, (struct rowfeed_tensor_builder *builder, int64_t start, int64_t stop), (builder, start, stop)) \
   X(rowfeed_status, tensor_builder_finish, (struct rowfeed_tensor_builder *builder, struct rowfeed_tensor **tensor), (builder, tensor)) \
   X(rowfeed_status, buffer_new, (size_t bytes, struct rowfeed_buffer **buffer), (bytes, buffer)) \
   X(void, buffer_free, (struct rowfeed_buffer *buffer), (buffer)) \
@@ -166,6 +166,8 @@
   X(rowfeed_status, kmeans_get_labels, (const struct rowfeed_kmeans *kmeans, const struct rowfeed_array *labels, const struct rowfeed_array *distances, void *stream), (kmeans, labels, distances, stream)) \
   X(rowfeed_status, kmeans_get_ids, (const struct rowfeed_kmeans *kmeans, const int64_t **ids), (kmeans, ids)) \
   X(rowfeed_status, kmeans_get_string_ids, (const struct rowfeed_kmeans *kmeans, struct rowfeed_strings *ids), (kmeans, ids)) \
+  X(rowfeed_status, duplicates_options_init, (struct rowfeed_duplicates_options *options, size_t struct_size), (options, struct_size)) \
+  X(rowfeed_status, duplicates_find, (const struct rowfeed_tensor *rows, double threshold, const struct rowfeed_duplicates_options *options, const struct rowfeed_array *keep, int64_t *other_dropped, void *stream), (rows, threshold, options, keep, other_dropped, stream)) \
   X(rowfeed_status, index_search_options_init, (struct rowfeed_index_search_options *options, size_t struct_size), (options, struct_size)) \
   X(rowfeed_status, index_open, (const char *path, struct rowfeed_index **index), (path, index)) \
   X(void, index_free, (struct rowfeed_index *index), (index)) \
@@ -186,6 +188,24 @@
   X(rowfeed_status, index_builder_get_options, (const struct rowfeed_index_builder *builder, struct rowfeed_index_builder_options *options), (builder, options)) \
   X(rowfeed_status, index_builder_get_count, (const struct rowfeed_index_builder *builder, int64_t *count), (builder, count)) \
   X(rowfeed_status, index_add, (const char *path, const struct rowfeed_tensor *rows, const struct rowfeed_array *ids, const char *work_dir, const struct rowfeed_index_builder_options *options, int64_t *count), (path, rows, ids, work_dir, options, count)) \
+  X(rowfeed_status, graph_new, (const struct rowfeed_graph_edges *edges, size_t edge_type_count, const struct rowfeed_graph_nodes *nodes, size_t node_type_count, struct rowfeed_graph **graph), (edges, edge_type_count, nodes, node_type_count, graph)) \
+  X(rowfeed_status, graph_open, (const char *path, struct rowfeed_graph **graph), (path, graph)) \
+  X(void, graph_free, (struct rowfeed_graph *graph), (graph)) \
+  X(rowfeed_status, graph_save, (const struct rowfeed_graph *graph, const char *path), (graph, path)) \
+  X(rowfeed_status, graph_get_info, (const struct rowfeed_graph *graph, struct rowfeed_graph_info *info), (graph, info)) \
+  X(rowfeed_status, graph_get_node_type, (const struct rowfeed_graph *graph, int64_t node_type, struct rowfeed_node_type_info *info), (graph, node_type, info)) \
+  X(rowfeed_status, graph_get_edge_type, (const struct rowfeed_graph *graph, int64_t edge_type, struct rowfeed_edge_type_info *info), (graph, edge_type, info)) \
+  X(rowfeed_status, graph_degrees, (const struct rowfeed_graph *graph, int32_t incoming, const struct rowfeed_array *degrees), (graph, incoming, degrees)) \
+  X(rowfeed_status, graph_export, (const struct rowfeed_graph *graph, void *handle, size_t capacity, size_t *size), (graph, handle, capacity, size)) \
+  X(rowfeed_status, graph_import, (const void *handle, size_t size, const struct rowfeed_import_options *options, struct rowfeed_graph **graph), (handle, size, options, graph)) \
+  X(rowfeed_status, graph_serialize, (const struct rowfeed_graph *graph, rowfeed_write_callback write, void *context), (graph, write, context)) \
+  X(rowfeed_status, graph_deserialize, (rowfeed_read_callback read, void *context, struct rowfeed_graph **graph), (read, context, graph)) \
+  X(rowfeed_status, graph_sample_options_init, (struct rowfeed_graph_sample_options *options, size_t struct_size), (options, struct_size)) \
+  X(rowfeed_status, graph_sample_new, (const struct rowfeed_graph *graph, const struct rowfeed_array *seeds, const struct rowfeed_array *fanouts, const struct rowfeed_graph_sample_options *options, struct rowfeed_graph_sample **sample), (graph, seeds, fanouts, options, sample)) \
+  X(void, graph_sample_free, (struct rowfeed_graph_sample *sample), (sample)) \
+  X(rowfeed_status, graph_sample_get_nodes, (const struct rowfeed_graph_sample *sample, int64_t node_type, struct rowfeed_sampled_nodes *nodes), (sample, node_type, nodes)) \
+  X(rowfeed_status, graph_sample_get_edges, (const struct rowfeed_graph_sample *sample, int64_t edge_type, struct rowfeed_sampled_edges *edges), (sample, edge_type, edges)) \
+  X(rowfeed_status, graph_presample, (const struct rowfeed_graph *graph, const struct rowfeed_array *seeds, const struct rowfeed_array *fanouts, int64_t batch_size, const struct rowfeed_graph_sample_options *options, const struct rowfeed_array *counts), (graph, seeds, fanouts, batch_size, options, counts)) \
   X(void, sampler_free, (rowfeed_sampler *sampler), (sampler)) \
   X(rowfeed_status, sampler_get_info, (const rowfeed_sampler *sampler, struct rowfeed_sampler_info *info), (sampler, info)) \
   X(rowfeed_status, sampler_next, (const rowfeed_sampler *sampler, const struct rowfeed_array *indices, const struct rowfeed_array *padding, int64_t *count), (sampler, indices, padding, count)) \
@@ -231,6 +251,10 @@
   X(rowfeed_status, loader_add_store, (struct rowfeed_loader *loader, const struct rowfeed_store *store, const char *name, const struct rowfeed_gather_options *options), (loader, store, name, options)) \
   X(rowfeed_status, loader_add_partitioned, (struct rowfeed_loader *loader, const struct rowfeed_partitioned *parts, const char *name, const struct rowfeed_gather_options *options), (loader, parts, name, options)) \
   X(rowfeed_status, loader_join_columns, (struct rowfeed_loader *loader, size_t count), (loader, count)) \
+  X(rowfeed_status, loader_set_graph, (struct rowfeed_loader *loader, const struct rowfeed_graph *graph, const struct rowfeed_array *input_nodes, const struct rowfeed_array *fanouts, const struct rowfeed_graph_sample_options *options), (loader, graph, input_nodes, fanouts, options)) \
+  X(rowfeed_status, loader_look_up_by_nodes, (struct rowfeed_loader *loader, int64_t node_type), (loader, node_type)) \
+  X(rowfeed_status, loader_look_up_by_edges, (struct rowfeed_loader *loader, int64_t edge_type), (loader, edge_type)) \
+  X(rowfeed_status, loader_take_sample, (struct rowfeed_loader *loader, struct rowfeed_graph_sample **sample), (loader, sample)) \
   X(rowfeed_status, loader_next, (struct rowfeed_loader *loader, struct rowfeed_batch **batches, size_t count, void *stream), (loader, batches, count, stream)) \
   X(rowfeed_status, loader_set_epoch, (struct rowfeed_loader *loader, uint64_t epoch), (loader, epoch)) \
   X(rowfeed_status, loader_seek, (struct rowfeed_loader *loader, int64_t step), (loader, step)) \
@@ -259,7 +283,9 @@
   X(rowfeed_status, group_sampler_retain, (const struct rowfeed_group_sampler *sampler), (sampler)) \
   X(rowfeed_status, sequence_sampler_retain, (const struct rowfeed_sequence_sampler *sampler), (sampler)) \
   X(rowfeed_status, loader_retain, (const struct rowfeed_loader *loader), (loader)) \
-  X(rowfeed_status, batch_retain, (const struct rowfeed_batch *batch), (batch))
+  X(rowfeed_status, batch_retain, (const struct rowfeed_batch *batch), (batch)) \
+  X(rowfeed_status, graph_retain, (const struct rowfeed_graph *graph), (graph)) \
+  X(rowfeed_status, graph_sample_retain, (const struct rowfeed_graph_sample *sample), (sample))
 
 /* X(name without rowfeed_), for each type that has a _retain and a _free. */
 #define ROWFEED_FOR_EACH_HANDLE(X) \
@@ -271,6 +297,8 @@
   X(event) \
   X(fetch) \
   X(fetch_queue) \
+  X(graph) \
+  X(graph_sample) \
   X(group_sampler) \
   X(index) \
   X(index_builder) \

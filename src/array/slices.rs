@@ -125,17 +125,21 @@ impl<'a, T: Element, const N: usize> From<&'a mut [T; N]> for ArrayMut<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::error::Kind;
+    use crate::error::ErrorKind;
     use crate::fuzz::assert_fails;
 
     #[test]
     fn no_view_reaches_past_its_slice() {
         let values = [0u16; 6];
         for shape in [&[7][..], &[2, 4], &[0], &[], &[usize::MAX, 2]] {
-            assert_fails(Array::from(&values).reshape(shape), Kind::InvalidArgument, &["shape"]);
+            assert_fails(
+                Array::from(&values).reshape(shape),
+                ErrorKind::InvalidArgument,
+                &["shape"],
+            );
         }
         let short = Array::from_bytes(&[0; 7], DType::F32, &[2]);
-        assert_fails(short, Kind::InvalidArgument, &["has 8 bytes, but the slice has 7"]);
-        assert_fails(Array::from(&values).values::<f32>(), Kind::BadDtype, &["uint16"]);
+        assert_fails(short, ErrorKind::InvalidArgument, &["has 8 bytes, but the slice has 7"]);
+        assert_fails(Array::from(&values).values::<f32>(), ErrorKind::BadDtype, &["uint16"]);
     }
 }

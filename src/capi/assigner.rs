@@ -15,7 +15,7 @@ use crate::cluster::{AssignOutputs, Assigner};
 use crate::comm::Communicator;
 use crate::cuda::Stream;
 use crate::cuda::array::{HostCopy, Output};
-use crate::distance::IndexMetric;
+use crate::distance::Metric;
 use crate::error::{Result, error};
 use crate::simd::InstructionSet;
 
@@ -69,20 +69,20 @@ impl Options for rowfeed_assigner_options {
     };
 }
 
-pub(super) fn metric(code: i64) -> Result<IndexMetric> {
+pub(super) fn metric(code: i64) -> Result<Metric> {
     match code {
-        ROWFEED_METRIC_L2 => Ok(IndexMetric::L2),
-        ROWFEED_METRIC_INNER_PRODUCT => Ok(IndexMetric::InnerProduct),
-        ROWFEED_METRIC_COSINE => Ok(IndexMetric::Cosine),
+        ROWFEED_METRIC_L2 => Ok(Metric::L2),
+        ROWFEED_METRIC_INNER_PRODUCT => Ok(Metric::InnerProduct),
+        ROWFEED_METRIC_COSINE => Ok(Metric::Cosine),
         _ => Err(error!(InvalidArgument, "metric is {code}, but must be a ROWFEED_METRIC_ code")),
     }
 }
 
-pub(super) fn metric_code(metric: IndexMetric) -> i64 {
+pub(super) fn metric_code(metric: Metric) -> i64 {
     match metric {
-        IndexMetric::L2 => ROWFEED_METRIC_L2,
-        IndexMetric::InnerProduct => ROWFEED_METRIC_INNER_PRODUCT,
-        IndexMetric::Cosine => ROWFEED_METRIC_COSINE,
+        Metric::L2 => ROWFEED_METRIC_L2,
+        Metric::InnerProduct => ROWFEED_METRIC_INNER_PRODUCT,
+        Metric::Cosine => ROWFEED_METRIC_COSINE,
     }
 }
 

@@ -22,7 +22,7 @@ use super::tensor::rowfeed_tensor;
 use super::{handle, ptr};
 use crate::cuda::Stream;
 use crate::cuda::array::HostCopy;
-use crate::error::{Error, Kind, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::host::float_mode;
 use crate::loader::{BatchIds, CallbackSource, Loader, LoaderOptions, LoaderTable, LookUpBy};
 
@@ -137,7 +137,7 @@ pub unsafe extern "C" fn rowfeed_loader_new(
                 Some(error) => Err(error),
                 None if returned == ROWFEED_OK => Ok(()),
                 None => Err(Error {
-                    kind: status::kind(returned).unwrap_or(Kind::InvalidArgument),
+                    kind: status::kind(returned).unwrap_or(ErrorKind::InvalidArgument),
                     message: format!("the source of ids has returned status {returned}"),
                 }),
             }

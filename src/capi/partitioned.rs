@@ -17,7 +17,7 @@ use super::store::rowfeed_store;
 use super::tensor::{rowfeed_layout, write_layout};
 use super::{handle, ptr};
 use crate::comm::Communicator;
-use crate::error::{Error, Kind, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::partitioned::{self, ExchangeLookup, Partitioned, PartitionedTable};
 
 /// One rank's view of named tables whose rows are spread over the ranks of a job.
@@ -390,7 +390,7 @@ pub unsafe extern "C" fn rowfeed_partitioned_decline_exchange(
 ) -> rowfeed_status {
     guard(|| {
         let message = ptr::optional_text(message, "message").ok().flatten();
-        let kind = status::kind(status).unwrap_or(Kind::Cancelled);
+        let kind = status::kind(status).unwrap_or(ErrorKind::Cancelled);
         let error = Error::new(kind, message.unwrap_or("it declined the exchange"));
         handle::get(parts, "parts")?.parts.decline_exchange(error)
     })

@@ -1,6 +1,6 @@
 //! Status codes, one for each kind of error. They are never renumbered.
 
-use crate::error::Kind;
+use crate::error::ErrorKind;
 
 /// ROWFEED_OK, or a ROWFEED_ERROR_ code. Later versions may add codes.
 pub type rowfeed_status = i32;
@@ -36,16 +36,16 @@ pub const ROWFEED_ERROR_PEER: rowfeed_status = 13;
 
 /// Both directions come from one list, which the compiler checks for completeness.
 macro_rules! statuses {
-    ($(Kind::$kind:ident => $status:ident,)+) => {
-        pub(super) fn of(kind: Kind) -> rowfeed_status {
+    ($(ErrorKind::$kind:ident => $status:ident,)+) => {
+        pub(super) fn of(kind: ErrorKind) -> rowfeed_status {
             match kind {
-                $(Kind::$kind => $status,)+
+                $(ErrorKind::$kind => $status,)+
             }
         }
 
-        pub(super) fn kind(status: rowfeed_status) -> Option<Kind> {
+        pub(super) fn kind(status: rowfeed_status) -> Option<ErrorKind> {
             match status {
-                $($status => Some(Kind::$kind),)+
+                $($status => Some(ErrorKind::$kind),)+
                 _ => None,
             }
         }
@@ -53,17 +53,17 @@ macro_rules! statuses {
 }
 
 statuses! {
-    Kind::InvalidArgument => ROWFEED_ERROR_INVALID_ARGUMENT,
-    Kind::BadId => ROWFEED_ERROR_BAD_ID,
-    Kind::BadDtype => ROWFEED_ERROR_BAD_DTYPE,
-    Kind::OutOfMemory => ROWFEED_ERROR_OUT_OF_MEMORY,
-    Kind::Io => ROWFEED_ERROR_IO,
-    Kind::NotFound => ROWFEED_ERROR_NOT_FOUND,
-    Kind::BadFormat => ROWFEED_ERROR_BAD_FORMAT,
-    Kind::StaleHandle => ROWFEED_ERROR_STALE_HANDLE,
-    Kind::Cancelled => ROWFEED_ERROR_CANCELLED,
-    Kind::Internal => ROWFEED_ERROR_INTERNAL,
-    Kind::Device => ROWFEED_ERROR_DEVICE,
-    Kind::Timeout => ROWFEED_ERROR_TIMEOUT,
-    Kind::Peer => ROWFEED_ERROR_PEER,
+    ErrorKind::InvalidArgument => ROWFEED_ERROR_INVALID_ARGUMENT,
+    ErrorKind::BadId => ROWFEED_ERROR_BAD_ID,
+    ErrorKind::BadDtype => ROWFEED_ERROR_BAD_DTYPE,
+    ErrorKind::OutOfMemory => ROWFEED_ERROR_OUT_OF_MEMORY,
+    ErrorKind::Io => ROWFEED_ERROR_IO,
+    ErrorKind::NotFound => ROWFEED_ERROR_NOT_FOUND,
+    ErrorKind::BadFormat => ROWFEED_ERROR_BAD_FORMAT,
+    ErrorKind::StaleHandle => ROWFEED_ERROR_STALE_HANDLE,
+    ErrorKind::Cancelled => ROWFEED_ERROR_CANCELLED,
+    ErrorKind::Internal => ROWFEED_ERROR_INTERNAL,
+    ErrorKind::Device => ROWFEED_ERROR_DEVICE,
+    ErrorKind::Timeout => ROWFEED_ERROR_TIMEOUT,
+    ErrorKind::Peer => ROWFEED_ERROR_PEER,
 }

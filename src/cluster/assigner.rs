@@ -11,7 +11,7 @@ use crate::array::{Array, ArrayMut};
 use crate::comm::{Alone, Comm, Communicator};
 use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output, StagedOutput};
-use crate::distance::{IndexMetric, Metric};
+use crate::distance::{CostMetric, Metric};
 use crate::error::{Result, ensure};
 use crate::host::{arrays, memory, parallel};
 use crate::table::Tensor;
@@ -34,7 +34,7 @@ use crate::table::Tensor;
 /// ```
 pub struct Assigner {
     rows: Dataset,
-    metric: Metric,
+    metric: CostMetric,
     pub(crate) comm: Arc<dyn Communicator>,
 }
 
@@ -75,7 +75,7 @@ pub struct AssignOutputs<'a> {
 #[non_exhaustive]
 pub struct AssignerOptions<'a> {
     /// The squared Euclidean distance, which is the default, or the inner product.
-    pub metric: IndexMetric,
+    pub metric: Metric,
     /// A weight for each of this rank's rows. By default each has 1.
     pub weights: Option<Array<'a>>,
     /// GPU ordinals, or -1 for the CPU. By default the work is done where the rows are.
@@ -86,7 +86,7 @@ pub struct AssignerOptions<'a> {
 
 impl Default for AssignerOptions<'_> {
     fn default() -> Self {
-        Self { metric: IndexMetric::L2, weights: None, devices: &[], comm: Comm::alone() }
+        Self { metric: Metric::L2, weights: None, devices: &[], comm: Comm::alone() }
     }
 }
 
@@ -118,9 +118,9 @@ impl Assigner {
         Self::collective(rows.clone(), metric, weights.as_ref(), devices, comm.communicator())
     }
 
-    pub(crate) fn checked_metric(metric: IndexMetric) -> Result<Metric> {
+    pub(crate) fn checked_metric(metric: Metric) -> Result<CostMetric> {
         ensure!(
-            metric != IndexMetric::Cosine,
+            metric != Metric::Cosine,
             InvalidArgument,
             "metric is the cosine, which an assigner does not take; use the inner product, with \
              centroids of length one"
@@ -131,7 +131,7 @@ impl Assigner {
     /// [`Self::new`], for any engine.
     pub(crate) fn collective(
         table: Tensor,
-        metric: Metric,
+        metric: CostMetric,
         weights: Option<&Array>,
         devices: &[i32],
         comm: Arc<dyn Communicator>,
@@ -265,7 +265,7 @@ pub(super) fn widen(labels: &[u32], out: &mut [i64]) -> Result<()> {
 pub(crate) fn label(
     table: Tensor,
     centroids: &[f32],
-    metric: Metric,
+    metric: CostMetric,
     devices: &[i32],
 ) -> Result<Vec<u32>> {
     let rows = Dataset::new(table, None, devices, &Alone)?;

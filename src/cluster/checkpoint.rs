@@ -12,7 +12,7 @@ use super::frame::{Flaw, Frame};
 use super::input;
 use super::rows::RankRows;
 use crate::comm::Communicator;
-use crate::error::{Error, Kind, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::host::atomic_file::AtomicFile;
 use crate::host::mapped_file::MappedFile;
 use crate::host::{memory, parallel};
@@ -103,7 +103,7 @@ impl<'a> Checkpoint<'a> {
     fn read(&self, arrays: &mut Vec<Vec<f32>>) -> Result<Option<CheckpointHeader>> {
         let file = match MappedFile::open(self.path) {
             // A place that cannot be written should not cost an iteration to find out.
-            Err(Error { kind: Kind::NotFound, .. }) => {
+            Err(Error { kind: ErrorKind::NotFound, .. }) => {
                 return AtomicFile::create_private(self.path, 0).map(|_| None);
             }
             file => file?,

@@ -19,7 +19,7 @@ use super::weights;
 use crate::array::Array;
 use crate::comm::Communicator;
 use crate::cuda::Gpu;
-use crate::distance::{self, BitRange, Metric};
+use crate::distance::{self, BitRange, CostMetric};
 use crate::error::Result;
 use crate::random::KeyedRng;
 use crate::table::Tensor;
@@ -89,7 +89,7 @@ impl Dataset {
     /// spend `spare` bytes on speed.
     pub(super) fn engine(
         &self,
-        metric: Metric,
+        metric: CostMetric,
         k: usize,
         summed: bool,
         spare: usize,
@@ -105,7 +105,7 @@ impl Dataset {
     pub(super) fn updater<'a>(
         &'a self,
         comm: &'a dyn Communicator,
-        metric: Metric,
+        metric: CostMetric,
         k: usize,
         rule: MeanRule,
         spare: usize,

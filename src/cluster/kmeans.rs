@@ -20,7 +20,7 @@ use crate::array::Array;
 use crate::comm::{Alone, Comm, Communicator};
 use crate::cuda::Stream;
 use crate::cuda::array::Output;
-use crate::distance::Metric;
+use crate::distance::CostMetric;
 use crate::error::{Result, ensure, error};
 use crate::host::memory;
 use crate::random::{KeyedRng, Purpose};
@@ -45,7 +45,7 @@ pub(crate) type IterationCallback<'a> = &'a mut dyn FnMut(&KMeansStats) -> bool;
 pub struct KMeans {
     pub(crate) centroids: Vec<f32>,
     pub(crate) dim: usize,
-    pub(super) metric: Metric,
+    pub(super) metric: CostMetric,
     /// For [`Self::predict`], as the fit was given them.
     pub(super) devices: Vec<i32>,
     pub(crate) iterations: Vec<KMeansStats>,
@@ -223,7 +223,7 @@ impl KMeans {
 
     /// Whether rows are labelled by the largest dot product.
     pub fn is_spherical(&self) -> bool {
-        self.metric == Metric::InnerProduct
+        self.metric == CostMetric::InnerProduct
     }
 
     /// The number of rows whose labels the result holds, if it holds labels.

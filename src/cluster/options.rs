@@ -8,7 +8,7 @@ use super::capped;
 use super::input::{self, MAX_CENTROIDS};
 use super::rows::RankRows;
 use crate::array::Array;
-use crate::distance::Metric;
+use crate::distance::CostMetric;
 use crate::error::{Result, ensure};
 
 /// Where the first centroids of k-means come from.
@@ -101,8 +101,8 @@ impl KMeansOptions<'_> {
         max_cluster_rows: 0,
     };
 
-    pub(super) fn metric(&self) -> Metric {
-        if self.spherical { Metric::InnerProduct } else { Metric::L2 }
+    pub(super) fn metric(&self) -> CostMetric {
+        if self.spherical { CostMetric::InnerProduct } else { CostMetric::L2 }
     }
 
     pub(super) fn check(&self, k: i64) -> Result<()> {

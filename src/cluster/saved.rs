@@ -25,7 +25,7 @@ use super::lloyd::{Ending, KMeansStats};
 use super::options::KMeansOptions;
 use crate::array::Array;
 use crate::distance::MAX_COLUMNS;
-use crate::error::{Error, Kind, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::host::atomic_file::AtomicFile;
 use crate::host::mapped_file::MappedFile;
 use crate::host::{interrupt, memory};
@@ -270,7 +270,9 @@ impl ArrayReader<'_> {
         let text = std::mem::take(&mut self.rest);
         let strings = Strings { text, starts: &offsets[..count], ends: &offsets[1..] };
         RowIds::of_strings(strings).map_err(|error| match error.kind {
-            Kind::InvalidArgument => refusal(self.name, Flaw::Damaged("an id is no UTF-8 text")),
+            ErrorKind::InvalidArgument => {
+                refusal(self.name, Flaw::Damaged("an id is no UTF-8 text"))
+            }
             _ => error,
         })
     }

@@ -6,7 +6,7 @@ use super::communicator::{Alone, Communicator, check_rank};
 use super::handle::Comm;
 use super::monitor::Traffic;
 use super::threads::{self, Rank};
-use crate::error::{Kind, Result, ensure, error};
+use crate::error::{ErrorKind, Result, ensure, error};
 
 /// What is wrong with an engine.
 #[derive(Clone, Copy, PartialEq)]
@@ -74,7 +74,7 @@ fn the_lowest_failing_rank_is_named_on_all_and_the_next_call_works() {
         let rank = comm.stats().rank;
         let outcome = if rank == 0 { Ok(()) } else { Err(error!(NotFound, "no shard {rank}")) };
         let error = comm.agree(outcome).unwrap_err();
-        assert_eq!(error.kind, Kind::NotFound);
+        assert_eq!(error.kind, ErrorKind::NotFound);
         assert_eq!(error.message, "rank 1: no shard 1");
         assert_eq!(synced(&comm, 5 + rank as u64).unwrap(), 5);
     });
@@ -119,10 +119,10 @@ fn a_sound_engine_passes_the_check_and_one_wrong_bit_fails_it_on_all_ranks() {
 #[test]
 fn a_failure_of_the_engine_breaks_the_communicator_for_good() {
     on_ranks(1, Defect::SumTimesOut, |comm| {
-        assert_eq!(synced(&comm, 5).unwrap_err().kind, Kind::Timeout);
+        assert_eq!(synced(&comm, 5).unwrap_err().kind, ErrorKind::Timeout);
         assert!(comm.stats().broken);
         let later = comm.check(1).unwrap_err();
-        assert_eq!(later.kind, Kind::Peer);
+        assert_eq!(later.kind, ErrorKind::Peer);
         assert!(later.message.contains("is broken") && later.message.ends_with("nobody came"));
     });
 }

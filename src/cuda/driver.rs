@@ -13,7 +13,7 @@ use cudarc::driver::sys::{
 use once_cell::race::OnceBox;
 
 use super::entry_points::{SharedLibrary, Status, entry_points};
-use crate::error::{Error, Kind, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::host;
 use crate::host::fork::Process;
 
@@ -132,7 +132,7 @@ impl Driver {
             (self.cuGetErrorName)(status, &mut name);
             if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
         };
-        let kind = if status == OUT_OF_MEMORY { Kind::OutOfMemory } else { Kind::Device };
+        let kind = if status == OUT_OF_MEMORY { ErrorKind::OutOfMemory } else { ErrorKind::Device };
         Error { kind, message: format!("{call} failed with {} ({status})", name.to_string_lossy()) }
     }
 }

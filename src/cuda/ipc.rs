@@ -19,7 +19,7 @@ use super::context::PrimaryContext;
 use super::driver::cuda;
 use super::gpu::Context;
 use super::memory::DeviceMemory;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::host::fork::ProcessLocal;
 use crate::host::lease::{FileLock, Lease};
 
@@ -245,7 +245,7 @@ impl ImportedMappings {
         match unsafe { cuda!(context.driver, cuIpcOpenMemHandle_v2(&mut address, raw, flags)) } {
             Ok(()) => self.addresses.push((context.primary, address)),
             // Drivers differ in what they answer for a GPU that is hidden or is no peer.
-            Err(error) if error.kind == Kind::Device => {
+            Err(error) if error.kind == ErrorKind::Device => {
                 self.refusal = Some(error);
                 return Ok(None);
             }

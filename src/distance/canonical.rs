@@ -6,13 +6,13 @@
 use crate::simd::{LANES, Simd, kernel};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Metric {
+pub(crate) enum CostMetric {
     /// Squared Euclidean distance.
     L2,
     InnerProduct,
 }
 
-impl Metric {
+impl CostMetric {
     /// Turns a distance or a dot product into a cost, of which the least wins, and back.
     #[inline(always)]
     pub(crate) fn orient(self, value: f32) -> f32 {
@@ -54,16 +54,16 @@ pub(super) fn dot<S: Simd>(simd: S, x: &[f32], c: &[f32]) -> f32 {
 }
 
 #[inline(always)]
-pub(super) fn cost<S: Simd>(simd: S, metric: Metric, x: &[f32], c: &[f32]) -> f32 {
+pub(super) fn cost<S: Simd>(simd: S, metric: CostMetric, x: &[f32], c: &[f32]) -> f32 {
     match metric {
-        Metric::L2 => distance(simd, x, c),
-        Metric::InnerProduct => metric.orient(dot(simd, x, c)),
+        CostMetric::L2 => distance(simd, x, c),
+        CostMetric::InnerProduct => metric.orient(dot(simd, x, c)),
     }
 }
 
 kernel! {
     /// The squared distance, or minus the dot product.
-    pub(crate) fn cost_of(simd, metric: Metric, x: &[f32], c: &[f32]) -> f32 {
+    pub(crate) fn cost_of(simd, metric: CostMetric, x: &[f32], c: &[f32]) -> f32 {
         cost(simd, metric, x, c)
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! One sum is a chain of dependent additions, so four rows are scored together to hide the latency.
 
-use super::canonical::{Metric, cost};
+use super::canonical::{CostMetric, cost};
 use crate::simd::copy::{CACHE_LINE, PacedPrefetch, prefetch};
 use crate::simd::{LANES, Simd, kernel};
 
@@ -90,7 +90,7 @@ kernel! {
     /// The costs of the rows of `table` that `chosen` names, which may be far apart in memory.
     pub(crate) fn costs_of_some(
         simd,
-        metric: Metric,
+        metric: CostMetric,
         query: &[f32],
         table: &[f32],
         chosen: &[u32],
@@ -108,8 +108,8 @@ kernel! {
             }
             let rows = [row(first), row(first + 1), row(first + 2), row(first + 3)];
             let found = match metric {
-                Metric::L2 => several(simd, true, query, rows),
-                Metric::InnerProduct => several(simd, false, query, rows),
+                CostMetric::L2 => several(simd, true, query, rows),
+                CostMetric::InnerProduct => several(simd, false, query, rows),
             };
             costs.iter_mut().zip(found).for_each(|(cost, found)| *cost = found);
         }
@@ -120,7 +120,7 @@ kernel! {
     /// The cost of each of `rows`.
     pub(crate) fn costs_of_all(
         simd,
-        metric: Metric,
+        metric: CostMetric,
         query: &[f32],
         rows: &[f32],
         costs: &mut [f32],
@@ -132,8 +132,8 @@ kernel! {
             let row = |i: usize| &rows[i * dim..][..dim];
             let rows = [row(0), row(1), row(2), row(3)];
             *costs = match metric {
-                Metric::L2 => several(simd, true, query, rows),
-                Metric::InnerProduct => several(simd, false, query, rows),
+                CostMetric::L2 => several(simd, true, query, rows),
+                CostMetric::InnerProduct => several(simd, false, query, rows),
             };
         }
         for (out, row) in rest.iter_mut().zip(last.chunks_exact(dim)) {

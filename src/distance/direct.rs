@@ -3,7 +3,7 @@
 //! With a few centroids that takes no longer than reading the row from memory, so no shortlist can
 //! pay. What matters is that the rows to come are fetched meanwhile.
 
-use super::canonical::Metric;
+use super::canonical::CostMetric;
 use super::costs::{TOGETHER, pairwise};
 use crate::simd::copy::{CACHE_LINE, PacedPrefetch};
 use crate::simd::{InstructionSet, LANES, Simd, kernel};
@@ -11,7 +11,7 @@ use crate::simd::{InstructionSet, LANES, Simd, kernel};
 /// Centroids, as they are.
 pub(crate) struct DirectSearch<'a> {
     pub(crate) set: InstructionSet,
-    pub(crate) metric: Metric,
+    pub(crate) metric: CostMetric,
     pub(crate) centroids: &'a [f32],
     pub(crate) dim: usize,
 }
@@ -40,8 +40,8 @@ kernel! {
         distances: &mut [f32],
     ) {
         match search.metric {
-            Metric::L2 => label_rows(simd, true, search, rows, next, labels, distances),
-            Metric::InnerProduct => label_rows(simd, false, search, rows, next, labels, distances),
+            CostMetric::L2 => label_rows(simd, true, search, rows, next, labels, distances),
+            CostMetric::InnerProduct => label_rows(simd, false, search, rows, next, labels, distances),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The metric as callers name it. Kernels know no cosine: it is the inner product of rows that
 //! have been scaled to length one.
 
-use super::canonical::Metric;
+use super::canonical::CostMetric;
 
 /// How two rows are compared. An index takes all three. An [`Assigner`](crate::Assigner) takes the
 /// first two, and [`Duplicates`](crate::Duplicates) the first and the last.
@@ -19,7 +19,7 @@ use super::canonical::Metric;
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum IndexMetric {
+pub enum Metric {
     /// The least Euclidean distance wins.
     L2,
     /// The largest dot product wins.
@@ -28,21 +28,21 @@ pub enum IndexMetric {
     Cosine,
 }
 
-impl From<Metric> for IndexMetric {
-    fn from(metric: Metric) -> Self {
+impl From<CostMetric> for Metric {
+    fn from(metric: CostMetric) -> Self {
         match metric {
-            Metric::L2 => Self::L2,
-            Metric::InnerProduct => Self::InnerProduct,
+            CostMetric::L2 => Self::L2,
+            CostMetric::InnerProduct => Self::InnerProduct,
         }
     }
 }
 
-impl IndexMetric {
+impl Metric {
     /// What compares rows once they have been scaled, and what an index file stores.
-    pub(crate) fn stored(self) -> Metric {
+    pub(crate) fn stored(self) -> CostMetric {
         match self {
-            Self::L2 => Metric::L2,
-            Self::InnerProduct | Self::Cosine => Metric::InnerProduct,
+            Self::L2 => CostMetric::L2,
+            Self::InnerProduct | Self::Cosine => CostMetric::InnerProduct,
         }
     }
 }

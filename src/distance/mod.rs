@@ -35,7 +35,7 @@ mod scan;
 mod shortlist;
 mod tiles;
 
-pub(crate) use canonical::{Metric, cost_of};
+pub(crate) use canonical::{CostMetric, cost_of};
 pub(crate) use costs::{costs_of_all, costs_of_some};
 pub(crate) use direct::DirectSearch;
 pub(crate) use exact_sum::{
@@ -43,7 +43,7 @@ pub(crate) use exact_sum::{
 };
 pub(crate) use linear::{Linear, add_by_label, sum_by_label};
 pub(crate) use low_dim::LowDimSearch;
-pub use metric::IndexMetric;
+pub use metric::Metric;
 pub(crate) use norm::{length, normalise};
 pub(crate) use pair_shortlist::{PairScratch, PairShortlist};
 pub(crate) use pq_lookup::{PqTerm, add_pq_entries, fill_pq_table};

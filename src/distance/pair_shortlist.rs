@@ -18,7 +18,7 @@
 
 use bytemuck::cast;
 
-use super::canonical::{Metric, dot};
+use super::canonical::{CostMetric, dot};
 use super::tiles::{TILE_ROWS, median_of_a_few, tile_margins, value_limit};
 use crate::error::Result;
 use crate::host::memory;
@@ -73,7 +73,7 @@ impl PairScratch {
 /// Queries, laid out for the tiles. They and the rows may hold any values.
 pub(crate) struct PairShortlist {
     set: InstructionSet,
-    metric: Metric,
+    metric: CostMetric,
     centre: Vec<f32>,
     groups: Vec<QueryGroup>,
 }
@@ -82,13 +82,13 @@ impl PairShortlist {
     /// There must be a query, and from 1 to [`super::MAX_COLUMNS`] columns.
     pub(crate) fn new(
         set: InstructionSet,
-        metric: Metric,
+        metric: CostMetric,
         queries: &[f32],
         dim: usize,
     ) -> Result<Self> {
         let mut centre = memory::zeroed(dim, "a row")?;
         let mut factor = -1.0;
-        if metric == Metric::L2 {
+        if metric == CostMetric::L2 {
             median_of_a_few(queries, &mut centre);
             factor = -2.0;
         }
@@ -140,7 +140,7 @@ kernel! {
             let square = dot(simd, &scratch.centred, &scratch.centred);
             let length = (square + tiny).sqrt();
             let share = (1.0 - e) * square;
-            let share = if shortlist.metric == Metric::L2 { share } else { 0.0 };
+            let share = if shortlist.metric == CostMetric::L2 { share } else { 0.0 };
             let offset = if square <= largest { share - tiny } else { f32::NAN };
             let unit = length / CODE_LENGTH;
             scratch.terms[i / TILE_ROWS][i % TILE_ROWS] = VectorTerms { unit, offset };

@@ -223,7 +223,7 @@ kernel! {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::distance::{Metric, cost_of, value_limit};
+    use crate::distance::{CostMetric, cost_of, value_limit};
     use crate::random::mix;
 
     fn noise(seed: u64, len: usize) -> impl Iterator<Item = f32> {
@@ -239,7 +239,7 @@ mod tests {
     ) -> Vec<usize> {
         let centre = &rows[..dim];
         let centroid = &rows[rows.len() - dim..];
-        let distances = rows.chunks(dim).map(|row| cost_of(set, Metric::L2, row, centroid));
+        let distances = rows.chunks(dim).map(|row| cost_of(set, CostMetric::L2, row, centroid));
         let limits = Vec::from_iter(distances.map(limit));
         let centroid = CodedCentroid::new(set, centroid, centre).unwrap();
         let mut found = Vec::new();

@@ -3,7 +3,7 @@
 
 use std::array;
 
-use super::canonical::Metric;
+use super::canonical::CostMetric;
 use super::costs::{total, with_term};
 use crate::simd::copy::prefetch;
 use crate::simd::{LANES, Simd, kernel};
@@ -86,14 +86,14 @@ kernel! {
     /// Fills `costs` with those of the first rows.
     pub(crate) fn costs_of_stored(
         simd,
-        metric: Metric,
+        metric: CostMetric,
         query: &[f32],
         rows: StoredRows,
         costs: &mut [f32],
     ) {
         match metric {
-            Metric::L2 => score(simd, true, query, rows, costs),
-            Metric::InnerProduct => score(simd, false, query, rows, costs),
+            CostMetric::L2 => score(simd, true, query, rows, costs),
+            CostMetric::InnerProduct => score(simd, false, query, rows, costs),
         }
     }
 }

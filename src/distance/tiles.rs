@@ -41,7 +41,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::canonical::{Metric, cost, dot};
+use super::canonical::{CostMetric, cost, dot};
 use crate::error::Result;
 use crate::host::{memory, parallel};
 use crate::simd::{InstructionSet, LANES, Line, Simd, kernel};
@@ -106,7 +106,7 @@ impl TileScratch {
 /// Centroids, laid out for the tiles.
 pub(crate) struct TileSearch<'a> {
     set: InstructionSet,
-    metric: Metric,
+    metric: CostMetric,
     dim: usize,
     centroids: &'a [f32],
     centre: Vec<f32>,
@@ -118,14 +118,14 @@ impl<'a> TileSearch<'a> {
     /// There must be a centroid and a column, and no value may pass [`value_limit`].
     pub(crate) fn new(
         set: InstructionSet,
-        metric: Metric,
+        metric: CostMetric,
         centroids: &'a [f32],
         dim: usize,
     ) -> Result<Self> {
         let count = (centroids.len() / dim).div_ceil(LANES);
         let mut groups = memory::zeroed(count * (dim + 1), "packed centroids")?;
         let mut centre = memory::zeroed(dim, "a row")?;
-        if metric == Metric::L2 {
+        if metric == CostMetric::L2 {
             median_of_a_few(centroids, &mut centre);
         }
         let mut search = Self { set, metric, dim, centroids, centre, groups: Vec::new() };
@@ -193,8 +193,8 @@ kernel! {
             for (lane, centroid) in centroids.chunks(dim).enumerate() {
                 let norm = search.centre(simd, centroid, centred);
                 let (bias, factor) = match search.metric {
-                    Metric::L2 => ((1.0 - e) * norm, -2.0),
-                    Metric::InnerProduct => (-e * (norm + tiny).sqrt(), -1.0),
+                    CostMetric::L2 => ((1.0 - e) * norm, -2.0),
+                    CostMetric::InnerProduct => (-e * (norm + tiny).sqrt(), -1.0),
                 };
                 group[0].0[lane] = bias;
                 for (line, value) in group[1..].iter_mut().zip(&*centred) {
@@ -213,8 +213,8 @@ kernel! {
             let norm = search.centre(simd, row, &mut scratch.centred[i * dim..][..dim]);
             scratch.minima[i] = NOTHING_YET;
             scratch.terms[i] = match search.metric {
-                Metric::L2 => ScoreTerms { scale: 1.0, offset: (1.0 - e) * norm - tiny },
-                Metric::InnerProduct => ScoreTerms { scale: (norm + tiny).sqrt(), offset: -tiny },
+                CostMetric::L2 => ScoreTerms { scale: 1.0, offset: (1.0 - e) * norm - tiny },
+                CostMetric::InnerProduct => ScoreTerms { scale: (norm + tiny).sqrt(), offset: -tiny },
             };
         }
     }
@@ -255,7 +255,7 @@ fn panel<S: Simd, const GROUPS: usize>(
             let bias = simd.load(&groups[g * (dim + 1)].0);
             scores.iter_mut().for_each(|scores| scores[g] = bias);
         }
-        if search.metric == Metric::InnerProduct {
+        if search.metric == CostMetric::InnerProduct {
             for (scores, terms) in scores.iter_mut().zip(terms) {
                 for score in scores {
                     *score = simd.mul(*score, simd.splat(terms.scale));

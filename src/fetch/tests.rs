@@ -9,7 +9,7 @@ use super::*;
 use crate::array::{Array, ArrayMut};
 use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
-use crate::error::{Kind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::fuzz::assert_fails;
 use crate::table::{PlannedGather, Table, Tensor};
 
@@ -68,12 +68,16 @@ fn more_fetches_than_the_queue_holds_all_give_their_rows() {
 fn a_lookup_in_memory_is_done_at_once_and_a_bad_id_fails_at_once() {
     let fetch = start(&in_memory(), &[7]).unwrap();
     assert!(fetch.wait(Duration::ZERO).unwrap());
-    assert_fails(read_into(&fetch, &mut [0; 2]), Kind::InvalidArgument, &["out has shape [2]"]);
+    assert_fails(
+        read_into(&fetch, &mut [0; 2]),
+        ErrorKind::InvalidArgument,
+        &["out has shape [2]"],
+    );
 
     let (table, _file) = in_file();
-    assert_fails(start(&table, &[0, 5000]), Kind::BadId, &["ids[1] is 5000"]);
+    assert_fails(start(&table, &[0, 5000]), ErrorKind::BadId, &["ids[1] is 5000"]);
     let prefetched = prefetch(table, &Input::Host(vector(&[-1])), Stream::LEGACY);
-    assert_fails(prefetched, Kind::BadId, &["ids[0] is -1"]);
+    assert_fails(prefetched, ErrorKind::BadId, &["ids[0] is -1"]);
 }
 
 #[test]
@@ -94,9 +98,13 @@ fn a_cancelled_fetch_writes_nothing_and_its_read_is_not_made() {
     let fetch = Fetch::new(Box::new(gather), replies);
     assert!(!fetch.wait(Duration::ZERO).unwrap());
     fetch.cancel().unwrap();
-    assert_fails(sender.while_awaited(&|| panic!("it has run")), Kind::Cancelled, &["interrupted"]);
+    assert_fails(
+        sender.while_awaited(&|| panic!("it has run")),
+        ErrorKind::Cancelled,
+        &["interrupted"],
+    );
     let mut rows = [-1];
-    assert_fails(read_into(&fetch, &mut rows), Kind::Cancelled, &["the fetch was cancelled"]);
+    assert_fails(read_into(&fetch, &mut rows), ErrorKind::Cancelled, &["the fetch was cancelled"]);
     assert_eq!(rows, [-1]);
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::error::{Error, Kind, Result, ensure};
+use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::host::mapped_file::MappedFile;
 use crate::table::{Extent, Place, StoredIds, Tensor, row_bytes};
 
@@ -15,7 +15,7 @@ pub(super) struct FileContents {
 /// The bytes of the extent's rows, after a check that they end within `len` bytes.
 pub(super) fn bytes_within(extent: &Extent, len: usize) -> Result<usize> {
     let bytes = row_bytes(extent.dtype, &extent.shape)
-        .map_err(|error| Error { kind: Kind::BadFormat, ..error })?;
+        .map_err(|error| Error { kind: ErrorKind::BadFormat, ..error })?;
     let rows = extent.shape[0];
     let end = extent.offset + rows * bytes;
     ensure!(

@@ -2,7 +2,7 @@
 
 use super::{TempFolder, fixture, run};
 use crate::array::{Array, ArrayMut};
-use crate::error::Kind;
+use crate::error::ErrorKind;
 use crate::graph::{Graph, GraphSampleOptions};
 
 #[test]
@@ -10,13 +10,13 @@ fn graphs() {
     let folder = TempFolder::new();
     let seeds = ["graph_v1.safetensors", "graph_v1_wide.safetensors", "graph_v1_plain.safetensors"];
     run(&seeds.map(fixture), |input| {
-        let graph = Graph::open(&folder.put("graph", input))?;
+        let graph = Graph::open(folder.put("graph", input))?;
         let fanouts = Array::from_slice("fanouts", &[-1i64, 2, 1], &[3]);
         for (node_type, nodes) in (0..).zip(graph.node_types()) {
             let seeds = [0, nodes.num_nodes as i64 - 1];
             let options = GraphSampleOptions { node_type, ..GraphSampleOptions::default() };
-            match graph.sample(&Array::from_slice("seeds", &seeds, &[2]), &fanouts, &options) {
-                Err(error) if error.kind != Kind::BadId => return Err(error),
+            match graph.sample(Array::from_slice("seeds", &seeds, &[2]), &fanouts, &options) {
+                Err(error) if error.kind != ErrorKind::BadId => return Err(error),
                 _ => {}
             }
         }

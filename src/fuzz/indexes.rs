@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{TempFolder, run, with_checksum};
 use crate::array::{Array, ArrayMut};
 use crate::comm::Alone;
-use crate::distance::IndexMetric;
+use crate::distance::Metric;
 use crate::error::Result;
 use crate::index::{Index, SearchOptions, Spec, build};
 use crate::table::Tensor;
@@ -29,7 +29,7 @@ fn rows(count: usize, dim: usize) -> Result<Tensor> {
     Tensor::from_vec(Vec::from_iter((0..count * dim).map(|i| (i * i % 1009) as f32)), dim)
 }
 
-fn build(spec: &str, metric: IndexMetric, path: &Path, work_dir: Option<&Path>) -> Result<()> {
+fn build(spec: &str, metric: Metric, path: &Path, work_dir: Option<&Path>) -> Result<()> {
     let rows = rows(if spec.contains("OPQ") { 300 } else { 12 }, 4)?;
     let comm = Arc::new(Alone);
     let progress = Box::new(|_, _, _| true);
@@ -82,7 +82,7 @@ fn factory_strings() {
 fn index_files() {
     let folder = TempFolder::new();
     let path = folder.put("index", &[]);
-    let metrics = [IndexMetric::L2, IndexMetric::InnerProduct].into_iter().cycle();
+    let metrics = [Metric::L2, Metric::InnerProduct].into_iter().cycle();
     let seeds = SPECS.iter().zip(metrics).map(|(spec, metric)| {
         build(spec, metric, &path, None).unwrap();
         fs::read(&path).unwrap()
@@ -95,7 +95,7 @@ fn work_folders() {
     let folder = TempFolder::new();
     let path = folder.put("index", &[]);
     let ours = folder.path().join("index-build");
-    let finish = || build(SPECS[3], IndexMetric::L2, &path, Some(folder.path()));
+    let finish = || build(SPECS[3], Metric::L2, &path, Some(folder.path()));
     finish().unwrap();
     let mut names = Vec::from_iter(fs::read_dir(&ours).unwrap().map(|entry| entry.unwrap().path()));
     names.retain(|name| !name.ends_with("lock"));

@@ -26,7 +26,7 @@ use self::guided::drive;
 #[cfg(not(fuzzing))]
 use self::seeded::drive;
 use crate::array::{Array, ArrayMut, byte_size};
-use crate::error::{Kind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::table::Store;
 
 /// Feeds `target` variations of `seeds`, which it must accept. It may refuse any other input, but
@@ -36,7 +36,7 @@ pub(crate) fn run(seeds: &[Vec<u8>], mut target: impl FnMut(&[u8]) -> Result<()>
     drive(seeds, &mut |input| match target(input) {
         Ok(()) => true,
         Err(error) => {
-            assert!(!matches!(error.kind, Kind::Internal | Kind::OutOfMemory), "{error}");
+            assert!(!matches!(error.kind, ErrorKind::Internal | ErrorKind::OutOfMemory), "{error}");
             false
         }
     });
@@ -50,7 +50,7 @@ fn with_checksum(bytes: &[u8]) -> Vec<u8> {
 
 /// Panics unless `outcome` is an error of that kind, whose message has all of `causes` in it.
 #[track_caller]
-pub(crate) fn assert_fails<T>(outcome: Result<T>, kind: Kind, causes: &[&str]) {
+pub(crate) fn assert_fails<T>(outcome: Result<T>, kind: ErrorKind, causes: &[&str]) {
     let Err(error) = outcome else { panic!("it succeeded, but must fail with {causes:?}") };
     assert_eq!(error.kind, kind, "{error}");
     assert!(causes.iter().all(|cause| error.message.contains(cause)), "{error}");
@@ -99,7 +99,10 @@ pub(crate) fn read_rows_by(
         let out = ArrayMut::from_bytes(&mut out, store.dtype(), &shape)?;
         gather(Array::from_slice("ids", &[id], &[1]), out)
     });
-    outcomes.into_iter().filter(|row| !matches!(row, Err(e) if e.kind == Kind::BadId)).collect()
+    outcomes
+        .into_iter()
+        .filter(|row| !matches!(row, Err(e) if e.kind == ErrorKind::BadId))
+        .collect()
 }
 
 fn read_rows(store: &Store) -> Result<()> {

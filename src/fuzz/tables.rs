@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::{TempFolder, fixture, read_rows, run, with_checksum};
-use crate::error::{Kind, error};
+use crate::error::{ErrorKind, error};
 use crate::partitioned::folders;
 use crate::table::{Store, StoreOptions, Tensor};
 
@@ -80,7 +80,7 @@ fn serialized_tables() {
     run(&seeds, |input| {
         match Store::deserialize(with_header_checksum(input).as_slice()) {
             // A stream has no length, so a header that claims a huge table cannot be known to lie.
-            Err(error) if error.kind == Kind::OutOfMemory => Err(error!(BadFormat, "{error}")),
+            Err(error) if error.kind == ErrorKind::OutOfMemory => Err(error!(BadFormat, "{error}")),
             outcome => read_rows(&outcome?),
         }
     });

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::csc::Widths;
-use crate::error::{Error, Kind, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 
 const VERSION_KEY: &str = "rowfeed.graph";
 const VERSION: &str = "1";
@@ -208,8 +208,10 @@ impl Layout {
             BadFormat,
             "it is a graph of version {version:?}, but this rowfeed reads up to {VERSION}; upgrade it"
         );
-        let layout = Self::from_metadata(&metadata, entry(TYPES_KEY).map_or("", |text| text))
-            .map_err(|error| Error { kind: Kind::BadFormat, ..error.about("it is damaged") })?;
+        let layout =
+            Self::from_metadata(&metadata, entry(TYPES_KEY).map_or("", |text| text)).map_err(
+                |error| Error { kind: ErrorKind::BadFormat, ..error.about("it is damaged") },
+            )?;
         let is_aligned = size.is_multiple_of(WORD_BYTES) && bytes.len().is_multiple_of(WORD_BYTES);
         ensure!(is_aligned, BadFormat, "it is damaged: its arrays are not aligned");
         Ok((layout, (size_of::<u64>() + size) / WORD_BYTES))

@@ -8,7 +8,7 @@ use rand_mt::Mt64;
 use super::csc::Widths;
 use super::*;
 use crate::array::{Array, ArrayMut};
-use crate::error::{Kind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::fuzz::{TempFolder, assert_fails, fixture};
 use crate::host::mapped_file::Access;
 use crate::host::parallel;
@@ -43,7 +43,7 @@ fn sample(
     fanouts: &[i64],
     options: GraphSampleOptions,
 ) -> GraphSample {
-    graph.sample(&vector("seeds", seeds), &vector("fanouts", fanouts), &options).unwrap()
+    graph.sample(vector("seeds", seeds), vector("fanouts", fanouts), &options).unwrap()
 }
 
 fn seeded(seed: u64) -> GraphSampleOptions {
@@ -255,7 +255,7 @@ fn check_shop(graph: &Graph) {
     let names = Vec::from_iter(graph.node_types().iter().map(|nodes| nodes.name.as_deref()));
     assert_eq!(names, [Some("item"), Some("user")]);
     let fanouts = Array::from_slice("fanouts", &[-1i64, -1, 5, 0], &[2, 2]);
-    let drawn = graph.sample(&vector("seeds", &[0]), &fanouts, &seeded(0)).unwrap();
+    let drawn = graph.sample(vector("seeds", &[0]), &fanouts, &seeded(0)).unwrap();
     let expected: [&[i64]; 10] = [
         &[0, 1],
         &[1, 1, 0],
@@ -290,7 +290,7 @@ fn the_stored_files_open_and_are_what_a_save_writes() {
         assert!(std::fs::read(path).unwrap() == fixture(name));
     }
     let [narrow, wide, plain] =
-        files.map(|(name, _)| Graph::open(&Path::new("tests/data").join(name)).unwrap());
+        files.map(|(name, _)| Graph::open(Path::new("tests/data").join(name)).unwrap());
     check_shop(&narrow);
     check_shop(&wide);
     assert_eq!(stored_incoming(&plain), [vec![(2, 2)], vec![(2, 3)], vec![(0, 0), (1, 1)], vec![]]);
@@ -306,9 +306,9 @@ fn a_damaged_array_is_an_error_when_it_is_read() {
     for word in 1..=7 {
         let mut damaged = bytes.clone();
         damaged[bytes.len() - 4 * word] = 9;
-        let graph = Graph::open(&folder.put("damaged", &damaged)).unwrap();
-        let drawn = graph.sample(&vector("seeds", &[0, 1]), &vector("fanouts", &[1]), &seeded(0));
-        assert_fails(drawn, Kind::BadFormat, &["the graph is damaged"]);
+        let graph = Graph::open(folder.put("damaged", &damaged)).unwrap();
+        let drawn = graph.sample(vector("seeds", &[0, 1]), vector("fanouts", &[1]), &seeded(0));
+        assert_fails(drawn, ErrorKind::BadFormat, &["the graph is damaged"]);
     }
 }
 
@@ -318,7 +318,7 @@ fn the_first_bad_node_is_named_on_any_threads() {
     edge_index[600_000 + 599_000] = 100;
     edge_index[600_000 + 300_000] = -4;
     let message = "edge_index[1, 300000] is -4, but the graph has 100 nodes";
-    assert_fails(build(&edge_index, 100, ONE_WORD), Kind::BadId, &[message]);
+    assert_fails(build(&edge_index, 100, ONE_WORD), ErrorKind::BadId, &[message]);
 }
 
 #[test]
@@ -328,6 +328,6 @@ fn presampling_counts_each_batch_that_has_a_node() {
     let mut counts = [9i64; 6];
     let out = ArrayMut::from_slice("counts", &mut counts, &[6]);
     let seeds = vector("seeds", &[1, 2, 3]);
-    graph.presample(&seeds, &vector("fanouts", &[-1]), 1, &seeded(0), out).unwrap();
+    graph.presample(&seeds, vector("fanouts", &[-1]), 1, &seeded(0), out).unwrap();
     assert_eq!(counts, [3, 2, 1, 1, 0, 0]);
 }

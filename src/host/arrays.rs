@@ -115,7 +115,7 @@ pub(crate) fn numbers(array: &Array) -> Result<Vec<f64>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::error::Kind;
+    use crate::error::ErrorKind;
 
     fn ids_of<T: Element>(values: &[T]) -> Result<Vec<i64>> {
         ids(&Array::from_slice("ids", values, &[values.len()])).map(Cow::into_owned)
@@ -127,7 +127,7 @@ mod tests {
         assert_eq!(ids_of(&[u32::MAX]).unwrap(), [(1 << 32) - 1]);
         assert_eq!(ids_of(&[i64::MAX as u64]).unwrap(), [i64::MAX]);
         assert!(ids_of::<f64>(&[]).unwrap().is_empty());
-        assert_eq!(ids_of(&[1.0f32]).unwrap_err().kind, Kind::BadDtype);
+        assert_eq!(ids_of(&[1.0f32]).unwrap_err().kind, ErrorKind::BadDtype);
         assert_eq!(
             ids_of(&[0, 1u64 << 63]).unwrap_err().message,
             "ids[1] is 9223372036854775808, which does not fit int64"

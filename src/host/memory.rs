@@ -73,11 +73,14 @@ pub(crate) fn collect<T>(items: impl IntoIterator<Item = T>, purpose: &str) -> R
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::error::Kind;
+    use crate::error::ErrorKind;
 
     #[test]
     fn more_than_any_machine_has_is_an_error() {
-        assert_eq!(zeroed::<u64>(usize::MAX / 4, "a test").unwrap_err().kind, Kind::OutOfMemory);
-        assert_eq!(filled(1u8, 1 << 60, "a test").unwrap_err().kind, Kind::OutOfMemory);
+        assert_eq!(
+            zeroed::<u64>(usize::MAX / 4, "a test").unwrap_err().kind,
+            ErrorKind::OutOfMemory
+        );
+        assert_eq!(filled(1u8, 1 << 60, "a test").unwrap_err().kind, ErrorKind::OutOfMemory);
     }
 }

@@ -191,7 +191,7 @@ fn runs_of_pages(mut pieces: Vec<FilePiece>) -> Vec<FilePiece> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::error::Kind;
+    use crate::error::ErrorKind;
 
     fn file_of(len: usize) -> (tempfile::NamedTempFile, MappedFile) {
         let file = tempfile::NamedTempFile::new().unwrap();
@@ -233,7 +233,7 @@ mod tests {
             mapped.ensure_readable(0..1 << 20),
         ];
         for error in errors.map(Result::unwrap_err) {
-            assert_eq!(error.kind, Kind::Io);
+            assert_eq!(error.kind, ErrorKind::Io);
             assert!(error.message.contains(mapped.path.to_str().unwrap()), "{error}");
         }
     }

@@ -216,6 +216,6 @@ mod tests {
         unsafe { interrupt::set(Some(stop), std::ptr::null_mut()) };
         let help = || interrupt::with_stop_flag(&stopped, work);
         let waited = interrupt::with_stop_flag(&stopped, || with_helpers(&pool, 1, &help));
-        assert_eq!(waited.unwrap_err().kind, crate::error::Kind::Cancelled);
+        assert_eq!(waited.unwrap_err().kind, crate::error::ErrorKind::Cancelled);
     }
 }

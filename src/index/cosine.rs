@@ -3,7 +3,7 @@
 //! A file has no such metric. It has the inner product and an `L2norm` transform, through which
 //! every row and every query goes. So Faiss needs no help to search it, or to add to it.
 
-use crate::distance::{self, IndexMetric, Metric};
+use crate::distance::{self, CostMetric, Metric};
 use crate::simd::InstructionSet;
 
 /// Where an index scales its rows and queries to length one.
@@ -17,10 +17,10 @@ pub(crate) enum Normalisation {
     AfterRotation,
 }
 
-impl IndexMetric {
+impl Metric {
     /// That of an index with this stored metric and this transform.
-    pub(super) fn of(stored: Metric, normalisation: Normalisation) -> Self {
-        let is_cosine = stored == Metric::InnerProduct && normalisation != Normalisation::None;
+    pub(super) fn of(stored: CostMetric, normalisation: Normalisation) -> Self {
+        let is_cosine = stored == CostMetric::InnerProduct && normalisation != Normalisation::None;
         if is_cosine { Self::Cosine } else { stored.into() }
     }
 }

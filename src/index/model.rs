@@ -9,13 +9,13 @@ use super::Spec;
 use super::cosine::Normalisation;
 use super::hnsw::{Hnsw, Points};
 use super::spec::{Encoding, IndexKind, IvfSpec, Opq};
-use crate::distance::Metric;
+use crate::distance::CostMetric;
 use crate::simd::InstructionSet;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Model {
     /// Compares rows after their transforms.
-    pub(crate) metric: Metric,
+    pub(crate) metric: CostMetric,
     /// The columns of a row or a query.
     pub(crate) dim: usize,
     pub(crate) normalisation: Normalisation,
@@ -35,7 +35,7 @@ pub(crate) struct Ivf {
     /// `[lists][inner_dim]`.
     pub(crate) centroids: Vec<f32>,
     /// Finds the lists. Only a file of Faiss's has another than the index's own.
-    pub(crate) coarse_metric: Metric,
+    pub(crate) coarse_metric: CostMetric,
     /// Over the centroids.
     pub(crate) graph: Option<Hnsw>,
     pub(crate) fine_quantizer: FineQuantizer,
@@ -71,7 +71,7 @@ pub(crate) struct ProductQuantizer {
 
 impl Model {
     /// That of a `Flat` index.
-    pub(crate) fn flat(metric: Metric, dim: usize) -> Self {
+    pub(crate) fn flat(metric: CostMetric, dim: usize) -> Self {
         Self { metric, dim, normalisation: Normalisation::None, ivf: None, is_flat_fp16: false }
     }
 

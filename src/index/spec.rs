@@ -7,7 +7,7 @@ use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 
 use super::cosine::Normalisation;
-use crate::distance::IndexMetric;
+use crate::distance::Metric;
 use crate::error::{Result, ensure, error};
 
 pub(crate) const MAX_SPEC_BYTES: usize = 256;
@@ -136,9 +136,9 @@ impl Spec {
     }
 
     /// With the transform that `metric` needs, unless it has that already.
-    pub(crate) fn for_metric(self, metric: IndexMetric) -> Self {
+    pub(crate) fn for_metric(self, metric: Metric) -> Self {
         match (metric, self.normalisation) {
-            (IndexMetric::Cosine, Normalisation::None) => {
+            (Metric::Cosine, Normalisation::None) => {
                 Self { normalisation: Normalisation::First, ..self }
             }
             _ => self,

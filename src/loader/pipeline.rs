@@ -18,7 +18,7 @@ use super::workers::{BatchTask, Workers};
 use crate::array::Array;
 use crate::cuda::Stream;
 use crate::cuda::array::refuse_capture;
-use crate::error::{Error, Kind, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::graph::{Graph, GraphSample, GraphSampleOptions, NeighborSampler};
 
 const MAX_AHEAD: i64 = 1024;
@@ -291,7 +291,7 @@ impl Loader {
             self.upcoming.push_back(match self.source.ids(place, self.lookup.outputs.len()) {
                 Ok(Some(ids)) => Upcoming::Batch(workers.submit(place, ids)),
                 Ok(None) => Upcoming::End,
-                Err(error) if error.kind == Kind::Cancelled => return Err(error),
+                Err(error) if error.kind == ErrorKind::Cancelled => return Err(error),
                 Err(error) => Upcoming::Failure(place, error),
             });
             self.asked = place.next();

@@ -11,7 +11,7 @@ use super::*;
 use crate::array::{Array, ArrayMut};
 use crate::cuda::Stream;
 use crate::dtype::DType;
-use crate::error::{Kind, Result, error};
+use crate::error::{ErrorKind, Result, error};
 use crate::fuzz::assert_fails;
 use crate::sampler::{
     BatchLayout, Cuts, GroupOptions, Order, Place, Sampler, SamplerOptions, SequenceSampler,
@@ -98,7 +98,7 @@ fn epochs_follow_each_other_as_the_group_sampler_gives_them() {
         loader.set_epoch(7);
         loader.seek(2).unwrap();
         assert!(take(&mut loader, usize::MAX) == epoch_of(&sampler, 7)[2 * 96..]);
-        assert_fails(loader.seek(9999), Kind::InvalidArgument, &["step is 9999"]);
+        assert_fails(loader.seek(9999), ErrorKind::InvalidArgument, &["step is 9999"]);
     }
 }
 
@@ -120,7 +120,7 @@ fn a_state_skips_nothing_that_was_read_ahead_and_resumes_on_more_ranks() {
         assert!(take(&mut resumed, usize::MAX) == epoch_of(&half, 3)[4 * 48..]);
     }
     let mut other = loader_of(EpochSource::new(grouped(options(Order::Elastic, 8, 1, 0))), 2);
-    assert_fails(other.restore(state.as_bytes()), Kind::InvalidArgument, &["global_batch"]);
+    assert_fails(other.restore(state.as_bytes()), ErrorKind::InvalidArgument, &["global_batch"]);
 }
 
 #[test]
@@ -175,11 +175,11 @@ fn each_error_comes_at_its_batch_and_is_not_counted() {
     });
     assert_eq!(take(&mut loader, 1), [(0, 0)]);
     assert_eq!(*asked.borrow(), [0, 1, 2, 3]);
-    assert_fails(next(&mut loader), Kind::BadId, &["batch 1: table 'x': ids[0] is -5"]);
+    assert_fails(next(&mut loader), ErrorKind::BadId, &["batch 1: table 'x': ids[0] is -5"]);
     assert_eq!((loader.place().step, loader.failed_step()), (1, Some(1)));
     assert_eq!(take(&mut loader, 1), [(2, 0)]);
     assert_eq!((loader.place().step, loader.failed_step()), (3, None));
-    assert_fails(next(&mut loader), Kind::Io, &["batch 3: planted"]);
+    assert_fails(next(&mut loader), ErrorKind::Io, &["batch 3: planted"]);
     assert_eq!(*asked.borrow(), [0, 1, 2, 3], "a source that failed is left alone until then");
     assert_eq!(take(&mut loader, usize::MAX), [(4, 0)]);
     assert_eq!(*asked.borrow(), [0, 1, 2, 3, 4, 5]);
@@ -195,7 +195,7 @@ fn an_interrupt_in_the_source_comes_at_once_and_loses_no_batch() {
         }
         Ok((step < 4).then_some(step as i64))
     });
-    assert_fails(next(&mut loader), Kind::Cancelled, &["interrupted"]);
+    assert_fails(next(&mut loader), ErrorKind::Cancelled, &["interrupted"]);
     assert_eq!(loader.failed_step(), None);
     assert_eq!(take(&mut loader, usize::MAX), [(0, 0), (1, 0), (2, 0), (3, 0)]);
 }
@@ -210,7 +210,11 @@ fn a_callback_resumes_at_its_step_and_refuses_a_samplers_state() {
     assert_eq!((take(&mut resumed, 1), resumed.place().epoch), (vec![(6, 0)], 4));
 
     let foreign = grouped(options(Order::Elastic, 8, 1, 0)).save(Place::default()).unwrap();
-    assert_fails(resumed.restore(foreign.as_bytes()), Kind::InvalidArgument, &["from a callback"]);
+    assert_fails(
+        resumed.restore(foreign.as_bytes()),
+        ErrorKind::InvalidArgument,
+        &["from a callback"],
+    );
     assert_eq!(take(&mut resumed, 1), [(7, 0)]);
 }
 
@@ -227,9 +231,9 @@ fn each_table_may_have_its_own_ids_and_batches_outlive_all_else() {
     let watched = Arc::downgrade(&second);
     loader.add(LoaderTable::local(second, None)).unwrap();
     let batches = loader.next(Stream::LEGACY).unwrap().unwrap();
-    assert_fails(next(&mut loader), Kind::InvalidArgument, &["but not for table 1"]);
+    assert_fails(next(&mut loader), ErrorKind::InvalidArgument, &["but not for table 1"]);
     let late = loader.add(LoaderTable::local(table(1), None));
-    assert_fails(late, Kind::InvalidArgument, &["before the first batch"]);
+    assert_fails(late, ErrorKind::InvalidArgument, &["before the first batch"]);
 
     drop(loader);
     assert_eq!(watched.strong_count(), 0);

@@ -13,7 +13,7 @@ use std::time::Duration;
 use super::batch::LookedUp;
 use super::lookup::BatchLookup;
 use super::source::{BatchIds, BatchPlace};
-use crate::error::{Kind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::host::fork::Process;
 use crate::host::log::fallback;
 use crate::host::waitable::Waitable;
@@ -105,7 +105,7 @@ impl Workers {
             waiting.pop_front();
             drop(waiting);
             return match self.queue.run(task) {
-                Err(error) if error.kind == Kind::Cancelled => {
+                Err(error) if error.kind == ErrorKind::Cancelled => {
                     self.queue.waiting.lock().push_front(task.clone());
                     self.queue.waiting.notify_one();
                     Err(error)

@@ -23,7 +23,7 @@ use super::names::{ensure_distinct, listed};
 use super::store::Partitioned;
 use super::table::PartitionedTable;
 use crate::comm::{Comm, Communicator};
-use crate::error::{Error, Kind, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::host::descriptor;
 use crate::host::log::fallback;
 use crate::table::Store;
@@ -306,7 +306,7 @@ fn choose_peer(
         match handles[rank].iter().map(|handle| Store::import(handle)).collect() {
             Ok(stores) => return Ok(Peer { info: replica.seen_by(mine), mapped: Some(stores) }),
             // It runs as another user, or in another container.
-            Err(Error { kind: Kind::StaleHandle, message }) => fallback!(
+            Err(Error { kind: ErrorKind::StaleHandle, message }) => fallback!(
                 "rank {rank} is on this host, but its rows cannot be mapped, so they come over the \
                  network: {message}"
             ),

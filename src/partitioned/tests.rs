@@ -12,7 +12,7 @@ use crate::array::{Array, ArrayMut};
 use crate::comm::{Comm, Communicator, threads};
 use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::fuzz::assert_fails;
 use crate::table::{Store, StoreOptions, Tensor};
 
@@ -188,7 +188,7 @@ fn a_wrong_book_gives_an_error_and_never_a_wrong_row() {
             let table = table("x", WIDTH, &owned_by(comm.rank(), 3), &owners);
             let parts = connect(comm, table, options);
             let causes = ["rank 0", "rank 1", " 17", "does not hold it"];
-            assert_fails(exchange(&parts, &[0, 17]), Kind::BadId, &causes);
+            assert_fails(exchange(&parts, &[0, 17]), ErrorKind::BadId, &causes);
             assert_exchanges(&parts, &owned_by(1, 3));
         });
     }
@@ -235,7 +235,7 @@ fn a_bad_id_on_one_rank_is_named_on_all_and_the_next_exchange_works() {
         let parts = connect(comm, table("x", WIDTH, &owned_by(comm.rank(), 2), &owners), NETWORK);
         for (id, cause) in mistakes {
             let ids = [1, if comm.rank() == 1 { id } else { 0 }];
-            assert_fails(exchange(&parts, &ids), Kind::BadId, &["rank 1", "table 'x'", cause]);
+            assert_fails(exchange(&parts, &ids), ErrorKind::BadId, &["rank 1", "table 'x'", cause]);
             assert_exchanges(&parts, &[0, 1]);
         }
     });
@@ -246,7 +246,7 @@ fn exchanges_on_two_stores_are_not_mistaken_for_each_other() {
     on_ranks(2, |comm| {
         let stores = [(); 2].map(|()| connect(comm, dealt(comm.rank(), 2), MAPPED));
         let outcome = exchange(&stores[comm.rank()], &[1]);
-        assert_fails(outcome, Kind::InvalidArgument, &["different partitioned stores"]);
+        assert_fails(outcome, ErrorKind::InvalidArgument, &["different partitioned stores"]);
         assert_exchanges(&stores[0], &[1]);
     });
 }
@@ -258,7 +258,7 @@ fn a_mistake_in_connecting_is_named_on_all_ranks() {
             let good = (vec![dealt(0, 2)], NETWORK);
             let arguments = if comm.rank() == 1 { (tables, options) } else { good };
             let outcome = Partitioned::new_or_decline(comm, Ok(arguments));
-            assert_fails(outcome, Kind::InvalidArgument, &["rank 1", cause]);
+            assert_fails(outcome, ErrorKind::InvalidArgument, &["rank 1", cause]);
         };
         let named = |name, width| table(name, width, &owned_by(1, 2), &owners(2));
         refused(vec![named("z", WIDTH)], NETWORK, "rank 0 has 'x' and rank 1 has 'z'");
@@ -299,7 +299,7 @@ fn consecutive_ids_and_nearly_consecutive_ones() {
                 ids.reverse();
                 assert_exchanges(&parts, &ids);
                 for outside in [first - 1, first + 90, i64::MIN] {
-                    assert_fails(exchange(&parts, &[outside]), Kind::BadId, &["ids[0]"]);
+                    assert_fails(exchange(&parts, &[outside]), ErrorKind::BadId, &["ids[0]"]);
                 }
             });
         }
@@ -381,7 +381,7 @@ proptest! {
         for error in &errors {
             let described = |error: &Error| (error.kind, error.message.clone());
             prop_assert_eq!(error.as_ref().map(described), errors[0].as_ref().map(described));
-            prop_assert!(error.as_ref().is_none_or(|error| !sound && error.kind == Kind::BadId));
+            prop_assert!(error.as_ref().is_none_or(|error| !sound && error.kind == ErrorKind::BadId));
         }
     }
 }

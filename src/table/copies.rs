@@ -15,7 +15,7 @@ use super::row_loop::{copy_array, fill_in_parallel};
 use super::shard::{Place, Shard};
 use super::shards::{Shards, row_bytes};
 use crate::array::Array;
-use crate::error::{Kind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::host::fork::Process;
 use crate::host::log::fallback;
 use crate::host::mapped_file::Access;
@@ -87,7 +87,7 @@ impl Shards {
         }
         match self.converted() {
             Ok(_) => Ok(()),
-            Err(error) if error.kind == Kind::OutOfMemory => {
+            Err(error) if error.kind == ErrorKind::OutOfMemory => {
                 fallback!("big-endian or Fortran-order rows are converted at each lookup: {error}");
                 Ok(())
             }

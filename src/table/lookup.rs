@@ -15,7 +15,7 @@ use super::look_ahead::look_up;
 use crate::array::{Array, ArrayMut, Position, RowsMut};
 use crate::cuda::array::{Input, Output};
 use crate::cuda::{NvtxRange, Stream};
-use crate::error::{Kind, Result, ensure};
+use crate::error::{ErrorKind, Result, ensure};
 use crate::host::arrays;
 
 impl Table {
@@ -103,7 +103,7 @@ impl Table {
             Some(id_map) => id_map.rows(ids).map(Cow::from),
         };
         let rows = found.map_err(|error| {
-            if error.kind != Kind::BadId || shape.len() < 2 {
+            if error.kind != ErrorKind::BadId || shape.len() < 2 {
                 return error;
             }
             // Find it again, to name it by its place on each axis.

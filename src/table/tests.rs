@@ -9,7 +9,7 @@ use super::*;
 use crate::array::{Array, ArrayMut, RowsMut};
 use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
-use crate::error::Kind;
+use crate::error::ErrorKind;
 
 fn bytes_of(rows: Range<usize>, width: usize) -> Vec<u8> {
     (rows.start * width..rows.end * width).map(|i| (i ^ (i >> 8)) as u8).collect()
@@ -214,9 +214,9 @@ fn compressed_rows_are_decoded_where_their_storage_is_not_kept() {
 fn reads_past_the_end_are_errors() {
     let tensor = floats(3, 2);
     let mut room = [0.0; 8];
-    assert_eq!(tensor.block_f32(1..4, &mut room).unwrap_err().kind, Kind::BadId);
-    assert_eq!(tensor.read_f32(&[0, 1, 2, 3], &mut room).unwrap_err().kind, Kind::BadId);
-    assert_eq!(tensor.read(&[-1], Form::Stored, &mut [0; 8]).unwrap_err().kind, Kind::BadId);
+    assert_eq!(tensor.block_f32(1..4, &mut room).unwrap_err().kind, ErrorKind::BadId);
+    assert_eq!(tensor.read_f32(&[0, 1, 2, 3], &mut room).unwrap_err().kind, ErrorKind::BadId);
+    assert_eq!(tensor.read(&[-1], Form::Stored, &mut [0; 8]).unwrap_err().kind, ErrorKind::BadId);
     assert!(tensor.in_place(1..4).is_none());
 }
 

@@ -20,7 +20,7 @@ use super::bidding::{Bidding, Candidates, Choice};
 use crate::cluster::labelling::Labelling;
 use crate::cluster::rows::RankRows;
 use crate::comm::{self, Communicator};
-use crate::distance::Metric;
+use crate::distance::CostMetric;
 use crate::error::{Result, error};
 use crate::host::{interrupt, memory};
 use crate::random::mix;
@@ -85,7 +85,7 @@ impl Members {
 pub(super) struct Problem<'a> {
     pub(super) rows: &'a RankRows,
     pub(super) comm: &'a dyn Communicator,
-    pub(super) metric: Metric,
+    pub(super) metric: CostMetric,
     /// At least the rows of all ranks, divided by the number of centroids.
     pub(super) cap: usize,
 }

@@ -9,7 +9,7 @@ use bytemuck::Zeroable;
 
 use super::bid::Bid;
 use crate::cluster::rows::RankRows;
-use crate::distance::{self, Metric};
+use crate::distance::{self, CostMetric};
 use crate::error::Result;
 use crate::host::{memory, parallel};
 use crate::random::mix;
@@ -72,7 +72,7 @@ struct BidScratch {
 /// What rows choose by in one round.
 pub(super) struct Bidding<'a> {
     pub(super) rows: &'a RankRows,
-    pub(super) metric: Metric,
+    pub(super) metric: CostMetric,
     pub(super) centroids: &'a [f32],
     /// Infinite for a cluster that takes no more rows. At least one is finite.
     pub(super) prices: &'a [f64],

@@ -12,7 +12,7 @@ use crate::cluster::odds::Odds;
 use crate::cluster::sums::CentroidSums;
 use crate::cluster::updater::{MeanRule, Update, Updater};
 use crate::comm::Communicator;
-use crate::distance::Metric;
+use crate::distance::CostMetric;
 use crate::error::Result;
 use crate::host::{interrupt, memory};
 
@@ -20,7 +20,7 @@ use crate::host::{interrupt, memory};
 pub(in crate::cluster) fn label_rows(
     rows: &Dataset,
     comm: &dyn Communicator,
-    metric: Metric,
+    metric: CostMetric,
     cap: usize,
     centroids: &[f32],
 ) -> Result<Labelling> {
@@ -51,7 +51,7 @@ impl<'a> CappedUpdater<'a> {
     pub(in crate::cluster) fn new(
         rows: &'a Dataset,
         comm: &'a dyn Communicator,
-        metric: Metric,
+        metric: CostMetric,
         k: usize,
         cap: usize,
         rule: MeanRule,

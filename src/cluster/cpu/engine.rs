@@ -13,7 +13,7 @@ use crate::cluster::engine::{Engine, Member};
 use crate::cluster::odds::Odds;
 use crate::cluster::rows::RankRows;
 use crate::cluster::sums::CentroidSums;
-use crate::distance::{Metric, RowBatch};
+use crate::distance::{CostMetric, RowBatch};
 use crate::error::{Result, error};
 use crate::host::fork::lock;
 use crate::host::log::fallback;
@@ -56,7 +56,7 @@ impl<'a> CpuEngine<'a> {
     /// save time, and grow with the rows, take at most `spare` bytes: `usize::MAX` for no limit.
     pub(in crate::cluster) fn new(
         rows: &'a RankRows,
-        metric: Metric,
+        metric: CostMetric,
         summed: usize,
         spare: usize,
     ) -> Result<Self> {

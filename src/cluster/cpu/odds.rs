@@ -8,8 +8,8 @@ use std::ops::Range;
 
 use crate::cluster::odds::Odds;
 use crate::cluster::rows::RankRows;
-use crate::distance::{self, CodedCentroid, Metric, RowCodes, power_of_two};
-use crate::error::{Kind, Result};
+use crate::distance::{self, CodedCentroid, CostMetric, RowCodes, power_of_two};
+use crate::error::{ErrorKind, Result};
 use crate::host::log::fallback;
 use crate::host::{interrupt, limits, memory, parallel};
 use crate::simd::LANES;
@@ -112,7 +112,7 @@ impl<'a> CpuOdds<'a> {
                 for ((i, row), factor) in (first..).zip(values.chunks(dim)).zip(factors) {
                     let label = labels.map_or(0, |labels| labels[i] as usize);
                     for centroid in centroids[label * dim..][..per_row * dim].chunks(dim) {
-                        let distance = distance::cost_of(set, Metric::L2, row, centroid);
+                        let distance = distance::cost_of(set, CostMetric::L2, row, centroid);
                         rule.lower(i, factor, distance, block);
                     }
                 }
@@ -142,7 +142,7 @@ impl<'a> CpuOdds<'a> {
                     if spherical {
                         distance::normalise(set, row);
                     }
-                    let distance = distance::cost_of(set, Metric::L2, row, centroid);
+                    let distance = distance::cost_of(set, CostMetric::L2, row, centroid);
                     rule.lower(first + place, &mut factors[place], distance, block);
                 }
             }
@@ -230,7 +230,7 @@ impl Odds for CpuOdds<'_> {
         let bytes = RowCodes::bytes(rows.len, rows.dim) + buffers;
         if bytes <= spare && limits::ensure_memory(2 * bytes, "codes").is_ok() {
             match self.code_rows() {
-                Err(error) if error.kind == Kind::OutOfMemory => {
+                Err(error) if error.kind == ErrorKind::OutOfMemory => {
                     self.blocks.iter_mut().for_each(|block| block.codes = None);
                 }
                 outcome => return outcome,

@@ -5,9 +5,9 @@ use memmap2::{Advice, MmapMut};
 
 use super::search::{CentroidSearch, Int8Payoff};
 use crate::cluster::rows::RankRows;
-use crate::distance::{self, CentroidGroups, CentroidHistory, LowDimSearch, Metric, Precision};
+use crate::distance::{self, CentroidGroups, CentroidHistory, CostMetric, LowDimSearch, Precision};
 use crate::distance::{DirectSearch, ShortlistSearch, TileSearch};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::host::log::fallback;
 use crate::host::{limits, memory};
 use crate::simd::{InstructionSet, LANES, Line};
@@ -66,7 +66,7 @@ struct RowBounds {
 /// What the passes over one set of rows have in common.
 pub(in crate::cluster) struct SearchStrategy {
     set: InstructionSet,
-    metric: Metric,
+    metric: CostMetric,
     rows: usize,
     dim: usize,
     spare: usize,
@@ -80,7 +80,7 @@ pub(in crate::cluster) struct SearchStrategy {
 }
 
 impl SearchStrategy {
-    pub(in crate::cluster) fn new(rows: &RankRows, metric: Metric, spare: usize) -> Self {
+    pub(in crate::cluster) fn new(rows: &RankRows, metric: CostMetric, spare: usize) -> Self {
         let RankRows { set, len: rows, dim, .. } = *rows;
         Self {
             set,
@@ -124,13 +124,13 @@ impl SearchStrategy {
 
     /// Whether there are so few columns and centroids that [`LowDimSearch`] is quickest.
     fn is_low_dim(&self, k: usize) -> bool {
-        self.metric == Metric::L2 && LowDimSearch::suits(k, self.dim)
+        self.metric == CostMetric::L2 && LowDimSearch::suits(k, self.dim)
     }
 
     /// Whether a few centroids are nearly as far from where they were as from one another.
     fn has_jumped(&self, centroids: &[f32]) -> bool {
         let now = || centroids.chunks(self.dim);
-        let apart = |(a, b)| f64::from(distance::cost_of(self.set, Metric::L2, a, b));
+        let apart = |(a, b)| f64::from(distance::cost_of(self.set, CostMetric::L2, a, b));
         let moved: f64 = now().zip(self.previous.chunks(self.dim)).map(apart).sum();
         self.bounds.is_some() && moved > 0.7 * now().zip(now().skip(1)).map(apart).sum::<f64>()
     }
@@ -180,7 +180,7 @@ impl SearchStrategy {
             Ok(RowBounds { groups, for_each_centroid, lines, history })
         });
         match bounds {
-            Err(error) if error.kind != Kind::Cancelled => {
+            Err(error) if error.kind != ErrorKind::Cancelled => {
                 fallback!(
                     "k-means keeps no distance bounds, so its iterations take longer: {error}"
                 );

@@ -41,7 +41,7 @@ use self::visits::Visits;
 use crate::comm::{Alone, Comm, Communicator};
 use crate::cuda::Stream;
 use crate::cuda::array::Output;
-use crate::distance::IndexMetric;
+use crate::distance::Metric;
 use crate::error::{Result, error};
 use crate::host::memory;
 use crate::table::Tensor;
@@ -77,7 +77,7 @@ pub struct Duplicates {
 
 impl Duplicates {
     /// Finds the rows that have a cosine of at least `threshold` with an earlier one, or with
-    /// [`Metric::L2`](crate::Metric::L2) a distance of at most that.
+    /// [`Metric::L2`] a distance of at most that.
     pub fn find(rows: &Tensor, threshold: f64, options: &DuplicateOptions) -> Result<Self> {
         Self::find_with(rows, threshold, options, &Comm::alone(), |_| true)
     }
@@ -167,7 +167,7 @@ fn compare(
 fn without_duplicates(start: &[f32], dim: usize, thresholds: &Thresholds) -> Result<Vec<f32>> {
     let table = Tensor::from_vec(memory::collect(start.iter().copied(), "centroids")?, dim)?;
     // They have length one already if they need it.
-    let rows = ComparedRows::new(table, IndexMetric::L2, &Alone)?;
+    let rows = ComparedRows::new(table, Metric::L2, &Alone)?;
     let mut keep = memory::zeroed(rows.len, "centroids")?;
     compare(&rows, None, thresholds, &Alone, &mut |_, _, _| Ok(()), &mut keep)?;
     let kept = start.chunks(dim).enumerate().filter(|&(row, _)| keep[row] == row as i64);

@@ -3,7 +3,7 @@
 use super::thresholds::Thresholds;
 use crate::cluster::input::MAX_CENTROIDS;
 use crate::comm::Communicator;
-use crate::distance::IndexMetric;
+use crate::distance::Metric;
 use crate::error::{Result, ensure};
 
 /// Up to this many rows, all pairs are compared by default.
@@ -78,7 +78,7 @@ pub(super) type Report<'a> = &'a mut dyn FnMut(DuplicateStage, usize, usize) -> 
 #[non_exhaustive]
 pub struct DuplicateOptions<'a> {
     /// What the threshold is: a cosine, which is the default, or a Euclidean distance.
-    pub metric: IndexMetric,
+    pub metric: Metric,
     /// The most clusters, or 0 to choose by the number of rows. With 1, all pairs are compared.
     pub clusters: i64,
     /// Decides the sample that the clusters are fitted to.
@@ -95,11 +95,11 @@ impl Default for DuplicateOptions<'_> {
 
 impl DuplicateOptions<'_> {
     pub(crate) const DEFAULT: Self =
-        Self { metric: IndexMetric::Cosine, clusters: 0, seed: 1234, other_thresholds: &[] };
+        Self { metric: Metric::Cosine, clusters: 0, seed: 1234, other_thresholds: &[] };
 
     pub(super) fn check(&self, threshold: f64) -> Result<Thresholds> {
         ensure!(
-            self.metric != IndexMetric::InnerProduct,
+            self.metric != Metric::InnerProduct,
             InvalidArgument,
             "metric is the inner product, but duplicates are found by cosine or by L2 distance"
         );
@@ -125,7 +125,7 @@ impl DuplicateOptions<'_> {
 
     /// The largest squared distance between duplicates, as they are compared.
     fn limit(&self, threshold: f64, name: &str) -> Result<f32> {
-        if self.metric == IndexMetric::L2 {
+        if self.metric == Metric::L2 {
             ensure!(
                 threshold >= 0.0 && threshold.is_finite(),
                 InvalidArgument,

@@ -15,7 +15,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::thresholds::{ThresholdSet, Thresholds, members};
 use crate::distance::near_pairs::{CodedRows, Grid, Panels};
-use crate::distance::{Metric, cost_of};
+use crate::distance::{CostMetric, cost_of};
 use crate::error::Result;
 use crate::host::{interrupt, memory, parallel};
 use crate::simd::InstructionSet;
@@ -238,7 +238,7 @@ impl<'a> ClusterPairs<'a> {
         let dim = self.dim;
         let target = self.targets[number];
         let values = &block.values[row * dim..][..dim];
-        let cost = cost_of(self.set, Metric::L2, values, &self.values[number * dim..][..dim]);
+        let cost = cost_of(self.set, CostMetric::L2, values, &self.values[number * dim..][..dim]);
         let met = self.thresholds.met_by(cost) & target.thresholds;
         if met != 0 {
             block.neighbours[row].add(target, met);

@@ -17,7 +17,7 @@ use super::rows::ComparedRows;
 use super::thresholds::{MAIN, ThresholdSet, Thresholds, members};
 use super::visits::Visits;
 use crate::comm::Communicator;
-use crate::distance::{Metric, cost_of};
+use crate::distance::{CostMetric, cost_of};
 use crate::error::Result;
 use crate::host::{interrupt, memory, parallel};
 
@@ -256,7 +256,7 @@ impl<'a> Resolution<'a> {
         for (target, target_values) in self.late_targets(row, since) {
             let thresholds = target.thresholds as ThresholdSet;
             if verdict.is_open_to(target.row, thresholds) {
-                let cost = cost_of(self.rows.set, Metric::L2, values, target_values);
+                let cost = cost_of(self.rows.set, CostMetric::L2, values, target_values);
                 verdict.add(target.row, self.thresholds.met_by(cost) & thresholds);
             }
         }

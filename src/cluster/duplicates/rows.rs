@@ -9,14 +9,14 @@ use crate::cluster::input;
 use crate::cluster::rows::RankRows;
 use crate::comm::Communicator;
 use crate::distance;
-use crate::distance::IndexMetric;
+use crate::distance::Metric;
 use crate::error::Result;
 use crate::table::Tensor;
 
 /// Derefs to the rows as they are stored.
 pub(super) struct ComparedRows {
     rows: RankRows,
-    metric: IndexMetric,
+    metric: Metric,
 }
 
 impl Deref for ComparedRows {
@@ -29,7 +29,7 @@ impl Deref for ComparedRows {
 
 impl ComparedRows {
     /// Collective.
-    pub(super) fn new(table: Tensor, metric: IndexMetric, comm: &dyn Communicator) -> Result<Self> {
+    pub(super) fn new(table: Tensor, metric: Metric, comm: &dyn Communicator) -> Result<Self> {
         let mut rows = comm.agree(RankRows::new(table))?;
         comm.ensure_same(&[("the number of columns", &rows.dim)])?;
         rows.number_globally(comm)?;
@@ -52,7 +52,7 @@ impl ComparedRows {
     /// Turns rows as they are stored into rows as they are compared.
     pub(super) fn scale(&self, values: &mut [f32]) {
         for row in values.chunks_mut(self.dim) {
-            if self.metric == IndexMetric::Cosine && self.is_comparable(row) {
+            if self.metric == Metric::Cosine && self.is_comparable(row) {
                 distance::normalise(self.set, row);
             }
         }
@@ -60,6 +60,6 @@ impl ComparedRows {
 
     /// A row of zeros has no cosine with any row.
     pub(super) fn is_comparable(&self, row: &[f32]) -> bool {
-        self.metric == IndexMetric::L2 || row.iter().any(|&value| value != 0.0)
+        self.metric == Metric::L2 || row.iter().any(|&value| value != 0.0)
     }
 }

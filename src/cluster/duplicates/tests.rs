@@ -6,7 +6,7 @@ use super::pairs::Pair;
 use super::*;
 use crate::array::ArrayMut;
 use crate::comm::threads;
-use crate::distance::{Metric, cost_of};
+use crate::distance::{CostMetric, cost_of};
 use crate::host::parallel;
 use crate::random::{KeyedRng, Purpose};
 
@@ -23,7 +23,7 @@ fn walk(rows: usize, dim: usize) -> Vec<f32> {
 }
 
 fn l2(clusters: i64) -> DuplicateOptions<'static> {
-    DuplicateOptions { metric: IndexMetric::L2, clusters, ..DuplicateOptions::DEFAULT }
+    DuplicateOptions { metric: Metric::L2, clusters, ..DuplicateOptions::DEFAULT }
 }
 
 /// `keep`, and the counts at the other thresholds.
@@ -51,7 +51,7 @@ struct Stages {
 impl Stages {
     fn new(values: &[f32], dim: usize, threshold: f64, clusters: usize) -> Self {
         let table = Tensor::from_vec(values.to_vec(), dim).unwrap();
-        let rows = ComparedRows::new(table, IndexMetric::L2, &Alone).unwrap();
+        let rows = ComparedRows::new(table, Metric::L2, &Alone).unwrap();
         let thresholds = l2(0).check(threshold).unwrap();
         let sample = Sample::draw(&rows, clusters, l2(0).seed, &Alone).unwrap();
         let start = without_duplicates(&sample.start, dim, &thresholds).unwrap();
@@ -71,7 +71,8 @@ impl Stages {
         for i in 0..self.rows.len {
             let stands_for = |&&j: &&usize| {
                 self.visits.of(i).contains(&self.visits.of(j)[0])
-                    && cost_of(self.rows.set, Metric::L2, row(i), row(j)) <= threshold * threshold
+                    && cost_of(self.rows.set, CostMetric::L2, row(i), row(j))
+                        <= threshold * threshold
             };
             let first = kept.iter().find(stands_for).copied();
             kept.extend(first.is_none().then_some(i));

@@ -19,7 +19,7 @@ use super::options::{DuplicateStage, Report};
 use super::pairs::Member;
 use super::rows::ComparedRows;
 use crate::distance::near_pairs::{CodedRows, Grid, NearestRule, Panels, list_nearest};
-use crate::distance::{self, Metric, costs_of_all};
+use crate::distance::{self, CostMetric, costs_of_all};
 use crate::error::Result;
 use crate::host::{interrupt, memory, parallel};
 use crate::simd::{InstructionSet, LANES, Line};
@@ -216,7 +216,7 @@ impl<'a> CentroidSearch<'a> {
         }
         distances.fill(Line::INFINITE);
         let costs = &mut cast_slice_mut(distances)[..self.count];
-        costs_of_all(self.set, Metric::L2, row, self.centroids, costs);
+        costs_of_all(self.set, CostMetric::L2, row, self.centroids, costs);
         list_nearest(self.set, distances, self.count, self.rule, nearest);
     }
 }
@@ -237,12 +237,13 @@ fn typical_effect(
     let mut squares = 0.0;
     for i in 0..trials {
         interrupt::check()?;
-        costs_of_all(set, Metric::L2, row(i), &clusters.centroids, &mut costs);
+        costs_of_all(set, CostMetric::L2, row(i), &clusters.centroids, &mut costs);
         let mut order = Vec::from_iter(0..count);
         order.select_nth_unstable_by_key(1, |&centroid| (costs[centroid].to_bits(), centroid));
         let lead = |row: &[f32]| {
             let centroid = |rank: usize| &clusters.centroids[order[rank] * dim..][..dim];
-            let distance = |rank| distance::cost_of(set, Metric::L2, row, centroid(rank)).sqrt();
+            let distance =
+                |rank| distance::cost_of(set, CostMetric::L2, row, centroid(rank)).sqrt();
             distance(1) - distance(0)
         };
         for ((moved, from), to) in moved.iter_mut().zip(row(i + 1)).zip(row(i + 2)) {

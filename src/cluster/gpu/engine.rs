@@ -15,7 +15,7 @@ use crate::cluster::odds::Odds;
 use crate::cluster::rows::RankRows;
 use crate::cluster::sums::CentroidSums;
 use crate::cuda::Context;
-use crate::distance::{self, Metric};
+use crate::distance::{self, CostMetric};
 use crate::error::Result;
 use crate::host::memory;
 use crate::random::KeyedRng;
@@ -57,7 +57,7 @@ impl<'a> GpuEngine<'a> {
     pub(in crate::cluster) fn new(
         rows: &'a RankRows,
         distribution: &'a RowDistribution,
-        metric: Metric,
+        metric: CostMetric,
         k: usize,
         summed: bool,
     ) -> Result<Self> {
@@ -168,7 +168,7 @@ impl GpuArrays {
     /// The centroids' sums have `limbs` words, and with the objective's `words`.
     fn new(
         share: &GpuShare,
-        metric: Metric,
+        metric: CostMetric,
         k: usize,
         dim: usize,
         limbs: usize,
@@ -203,7 +203,7 @@ impl GpuArrays {
             biases,
             k: k as u64,
             dim: dim as u64,
-            inner_product: (metric == Metric::InnerProduct).into(),
+            inner_product: (metric == CostMetric::InnerProduct).into(),
             e,
             tiny,
         };

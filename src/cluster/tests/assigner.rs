@@ -8,12 +8,12 @@ use crate::cluster::Assigner;
 use crate::comm::Alone;
 use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
-use crate::distance::Metric;
+use crate::distance::CostMetric;
 
 #[test]
 fn ties_go_to_the_lowest_index() {
     let rows = noise(0, 500 * 9);
-    for metric in [Metric::L2, Metric::InnerProduct] {
+    for metric in [CostMetric::L2, CostMetric::InnerProduct] {
         let assigner =
             Assigner::collective(tensor(&rows, 9), metric, None, &[], Arc::new(Alone)).unwrap();
         let once = assign(&assigner, &rows[..21 * 9], 9).unwrap();

@@ -8,7 +8,7 @@ use super::common::{
 };
 use crate::cluster::{Init, KMeans, KMeansOptions};
 use crate::comm::{Alone, Communicator, threads};
-use crate::distance::Metric;
+use crate::distance::CostMetric;
 
 const DIM: usize = 4;
 
@@ -115,7 +115,7 @@ fn a_cap_that_no_cluster_reaches_changes_nothing() {
     for cap in [299, 300, i64::MAX as usize] {
         let result = fit(&rows, DIM, 6, &capped(cap));
         assert_eq!(essence(&result), essence(&free));
-        let expected = rows.chunks(DIM).map(|row| nearest(Metric::L2, row, &free.centroids).0);
+        let expected = rows.chunks(DIM).map(|row| nearest(CostMetric::L2, row, &free.centroids).0);
         assert_eq!(labels(&result), Vec::from_iter(expected));
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::common::{Essence, assert_refused, essence, matrix, tensor, try_fit, vector};
 use crate::cluster::{Init, KMeans, KMeansOptions};
 use crate::comm::{Alone, Communicator, threads};
-use crate::error::{Kind, Result};
+use crate::error::{ErrorKind, Result};
 
 const DIM: usize = 3;
 const FLAT: KMeansOptions = KMeansOptions { iterations: 4, ..KMeansOptions::DEFAULT };
@@ -43,7 +43,10 @@ fn finish(rows: &[f32], options: &KMeansOptions, checkpoint: Option<&Path>) -> (
 }
 
 fn stop_after(count: usize, rows: &[f32], options: &KMeansOptions, path: &Path) {
-    assert_eq!(run(rows, options, Some(path), &Alone, count).unwrap_err().kind, Kind::Cancelled);
+    assert_eq!(
+        run(rows, options, Some(path), &Alone, count).unwrap_err().kind,
+        ErrorKind::Cancelled
+    );
 }
 
 #[test]
@@ -92,7 +95,7 @@ fn any_number_of_ranks_can_resume() {
             })
         };
         for outcome in on_ranks(&[0, 5000, 9000], 1) {
-            assert_eq!(outcome.unwrap_err().kind, Kind::Cancelled);
+            assert_eq!(outcome.unwrap_err().kind, ErrorKind::Cancelled);
         }
         stop_after(1, &rows, &options(), &path);
         for outcome in on_ranks(&[0, 0, 700, 9000], usize::MAX) {
@@ -111,7 +114,7 @@ fn a_checkpoint_of_another_fit_is_refused_and_kept() {
     let saved = fs::read(&path).unwrap();
     let refuse = |rows: &[f32], k, options: KMeansOptions, text: &str| {
         let outcome = try_fit(rows, DIM, k, &KMeansOptions { checkpoint: Some(&path), ..options });
-        assert_eq!(outcome.as_ref().err().unwrap().kind, Kind::InvalidArgument);
+        assert_eq!(outcome.as_ref().err().unwrap().kind, ErrorKind::InvalidArgument);
         assert_refused(outcome, &format!("is of another fit: {text}"));
         assert_eq!(fs::read(&path).unwrap(), saved);
     };

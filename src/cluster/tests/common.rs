@@ -8,17 +8,18 @@ use crate::cluster::{AssignOutputs, Assigner, Ending, KMeans, KMeansOptions, KMe
 use crate::comm::Alone;
 use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
-use crate::distance::Metric;
+use crate::distance::CostMetric;
 use crate::dtype::Element;
 use crate::error::Result;
 use crate::random::mix;
 use crate::table::Tensor;
 
 /// The canonical form, as its definition reads.
-fn canonical(metric: Metric, x: &[f32], c: &[f32]) -> f32 {
+fn canonical(metric: CostMetric, x: &[f32], c: &[f32]) -> f32 {
     let mut sums = [0f32; 16];
     for j in 0..x.len() {
-        let (a, b) = if metric == Metric::L2 { (x[j] - c[j], x[j] - c[j]) } else { (x[j], c[j]) };
+        let (a, b) =
+            if metric == CostMetric::L2 { (x[j] - c[j], x[j] - c[j]) } else { (x[j], c[j]) };
         sums[j % 16] = a.mul_add(b, sums[j % 16]);
     }
     for half in [8, 4, 2, 1] {
@@ -28,11 +29,11 @@ fn canonical(metric: Metric, x: &[f32], c: &[f32]) -> f32 {
 }
 
 /// The label and the bits of the distance.
-pub(super) fn nearest(metric: Metric, row: &[f32], centroids: &[f32]) -> (u32, u32) {
+pub(super) fn nearest(metric: CostMetric, row: &[f32], centroids: &[f32]) -> (u32, u32) {
     let mut best = (0, canonical(metric, row, centroids));
     for (label, centroid) in (0..).zip(centroids.chunks(row.len())) {
         let value = canonical(metric, row, centroid);
-        if if metric == Metric::L2 { value < best.1 } else { value > best.1 } {
+        if if metric == CostMetric::L2 { value < best.1 } else { value > best.1 } {
             best = (label, value);
         }
     }
@@ -126,7 +127,7 @@ pub(super) struct Assignment {
 
 pub(super) fn assigner(rows: &[f32], dim: usize, weights: Option<&[f32]>) -> Result<Assigner> {
     let weights = weights.map(|weights| vector("weights", weights));
-    Assigner::collective(tensor(rows, dim), Metric::L2, weights.as_ref(), &[], Arc::new(Alone))
+    Assigner::collective(tensor(rows, dim), CostMetric::L2, weights.as_ref(), &[], Arc::new(Alone))
 }
 
 pub(super) fn assign(assigner: &Assigner, centroids: &[f32], dim: usize) -> Result<Assignment> {

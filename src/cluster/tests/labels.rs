@@ -4,7 +4,9 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::common::{nearest, noise};
-use crate::distance::{DirectSearch, LowDimSearch, Metric, TileScratch, TileSearch, value_limit};
+use crate::distance::{
+    CostMetric, DirectSearch, LowDimSearch, TileScratch, TileSearch, value_limit,
+};
 use crate::simd::InstructionSet;
 
 #[derive(Clone, Copy, Debug)]
@@ -84,7 +86,7 @@ pub(super) fn data(case: HardCase, seed: u64, k: usize, n: usize, dim: usize) ->
     noise(seed, (k + n) * dim).into_iter().enumerate().map(shape).collect()
 }
 
-fn check(metric: Metric, centroids: &[f32], rows: &[f32], dim: usize) {
+fn check(metric: CostMetric, centroids: &[f32], rows: &[f32], dim: usize) {
     let expected: Vec<_> = rows.chunks(dim).map(|row| nearest(metric, row, centroids)).collect();
     let n = expected.len();
     for set in InstructionSet::available() {
@@ -101,7 +103,7 @@ fn check(metric: Metric, centroids: &[f32], rows: &[f32], dim: usize) {
         search.find(rows, bytemuck::cast_slice(rows), &mut labels, &mut distances);
         let found = labels.into_iter().zip(distances.iter().map(|d| d.to_bits()));
         assert_eq!(Vec::from_iter(found), expected, "every pair, {set:?}");
-        if metric == Metric::L2 && LowDimSearch::suits(centroids.len() / dim, dim) {
+        if metric == CostMetric::L2 && LowDimSearch::suits(centroids.len() / dim, dim) {
             let mut labels = vec![0; n];
             let mut distances = vec![0.0; n];
             LowDimSearch::new(set, centroids, dim).unwrap().find(
@@ -127,7 +129,7 @@ proptest! {
     #[test]
     fn the_shortlist_never_changes_a_label(
         case in prop::sample::select(&ALL),
-        metric in prop::sample::select(&[Metric::L2, Metric::InnerProduct]),
+        metric in prop::sample::select(&[CostMetric::L2, CostMetric::InnerProduct]),
         dim in prop_oneof![12 => 1usize..40, 3 => 40usize..200, 1 => 1023usize..1026],
         k in 1usize..150,
         n in 1usize..14,
@@ -145,7 +147,7 @@ fn no_hard_case_changes_a_label_of_rows_with_few_columns() {
         let k = 5 * dim;
         let n = 35;
         let values = data(case, dim as u64, k, n, dim);
-        check(Metric::L2, &values[..k * dim], &values[k * dim..], dim);
+        check(CostMetric::L2, &values[..k * dim], &values[k * dim..], dim);
     }
 }
 
@@ -153,5 +155,5 @@ fn no_hard_case_changes_a_label_of_rows_with_few_columns() {
 fn rows_too_wide_for_the_proof_are_labelled_without_it() {
     let dim = (1 << 20) + 1;
     let values = data(NearTies, 3, 3, 1, dim);
-    check(Metric::L2, &values[..3 * dim], &values[3 * dim..], dim);
+    check(CostMetric::L2, &values[..3 * dim], &values[3 * dim..], dim);
 }

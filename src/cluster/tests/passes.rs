@@ -10,16 +10,16 @@ use crate::cluster::dataset::Dataset;
 use crate::cluster::engine::Engine;
 use crate::cluster::rows::RankRows;
 use crate::comm::Alone;
-use crate::distance::{Metric, Precision};
+use crate::distance::{CostMetric, Precision};
 use crate::simd::InstructionSet;
 
-const METRICS: [Metric; 2] = [Metric::L2, Metric::InnerProduct];
+const METRICS: [CostMetric; 2] = [CostMetric::L2, CostMetric::InnerProduct];
 
 fn table(values: &[f32], dim: usize) -> RankRows {
     Dataset::new(tensor(values, dim), None, &[], &Alone).unwrap().rows
 }
 
-fn expected(metric: Metric, values: &[f32], centroids: &[f32], dim: usize) -> Vec<(u32, u32)> {
+fn expected(metric: CostMetric, values: &[f32], centroids: &[f32], dim: usize) -> Vec<(u32, u32)> {
     values.chunks(dim).map(|row| nearest(metric, row, centroids)).collect()
 }
 
@@ -37,7 +37,7 @@ fn run_pass(engine: &mut CpuEngine, centroids: &[f32]) -> Vec<(u32, u32)> {
 }
 
 /// Runs the passes on each instruction set and with each coding.
-fn check(metric: Metric, values: &[f32], dim: usize, bounds: usize, passes: &[Vec<f32>]) {
+fn check(metric: CostMetric, values: &[f32], dim: usize, bounds: usize, passes: &[Vec<f32>]) {
     let expected: Vec<_> = passes.iter().map(|pass| expected(metric, values, pass, dim)).collect();
     let mut rows = table(values, dim);
     for set in InstructionSet::available() {
@@ -112,8 +112,8 @@ proptest! {
     ) {
         let along = |by: f32| noise(seed, dim).into_iter().map(move |value| value * by);
         let (row, home, away) = match metric {
-            Metric::L2 => (0.0, scale, scale * (1.0 + step)),
-            Metric::InnerProduct => (row_scale, scale, scale * (1.0 - step)),
+            CostMetric::L2 => (0.0, scale, scale * (1.0 + step)),
+            CostMetric::InnerProduct => (row_scale, scale, scale * (1.0 - step)),
         };
         let pass = |first| along(first).chain(along(home)).chain(along(-1e3)).collect();
         let row: Vec<_> = along(row).collect();
@@ -151,7 +151,7 @@ fn rows_with_few_columns_keep_their_labels_over_whole_batches_of_bounds() {
                 |(&c, &x): (&f32, &f32)| (c * (1.0 - share) + x * share).clamp(c.min(x), c.max(x));
             first.iter().zip(rows).map(step).collect()
         };
-        check(Metric::L2, rows, dim, 64, &[0.0, 0.0, 0.001, 0.02, 0.05, 0.5, 0.51].map(pass));
+        check(CostMetric::L2, rows, dim, 64, &[0.0, 0.0, 0.001, 0.02, 0.05, 0.5, 0.51].map(pass));
     }
 }
 
@@ -195,12 +195,12 @@ fn bounds_shrink_to_the_spare_bytes_and_change_no_sum() {
     let dim = 12;
     let (values, pass) = creeping_blobs(n, k, dim, 0.5);
     let rows = table(&values, dim);
-    let last = expected(Metric::L2, &values, &pass(3), dim);
-    let mut afresh = CpuEngine::new(&rows, Metric::L2, k, 0).unwrap();
+    let last = expected(CostMetric::L2, &values, &pass(3), dim);
+    let mut afresh = CpuEngine::new(&rows, CostMetric::L2, k, 0).unwrap();
     let sums = afresh.assign(&pass(3), None).unwrap();
     for (spare, held) in [(usize::MAX, 256 * n), (200 * n, 128 * n), (70 * n, 64 * n), (64 * n, 0)]
     {
-        let mut engine = CpuEngine::new(&rows, Metric::L2, k, spare).unwrap();
+        let mut engine = CpuEngine::new(&rows, CostMetric::L2, k, spare).unwrap();
         run_pass(&mut engine, &pass(0));
         assert_eq!(engine.strategy.bounds_bytes(), 0, "one pass needs no bounds");
         run_pass(&mut engine, &pass(1));
@@ -228,7 +228,7 @@ fn bytes_are_given_up_in_mid_pass_where_they_cannot_tell_centroids_apart() {
         [(clump(&loose), clumped, false), (loose, [0, 1, 2].map(pass), true)]
     {
         let rows = table(&values, dim);
-        let mut engine = CpuEngine::new(&rows, Metric::L2, 0, usize::MAX).unwrap();
+        let mut engine = CpuEngine::new(&rows, CostMetric::L2, 0, usize::MAX).unwrap();
         let bytes = Precision::Int8.suits(rows.set);
         for (number, centroids) in passes.into_iter().enumerate() {
             // Once without bounds and once with them, which the last pass then relies on.
@@ -238,7 +238,7 @@ fn bytes_are_given_up_in_mid_pass_where_they_cannot_tell_centroids_apart() {
             let found = run_pass(&mut engine, &centroids);
             assert_eq!(engine.strategy.methods.unwrap().bytes, bytes && pays);
             for (row, &found) in values.chunks(dim).zip(&found).step_by(17) {
-                assert_eq!(found, nearest(Metric::L2, row, &centroids));
+                assert_eq!(found, nearest(CostMetric::L2, row, &centroids));
             }
         }
     }
@@ -246,7 +246,9 @@ fn bytes_are_given_up_in_mid_pass_where_they_cannot_tell_centroids_apart() {
 
 #[test]
 fn the_largest_sums_of_bytes_do_not_overflow() {
-    for (metric, dim) in [(Metric::L2, 1 << 16), (Metric::InnerProduct, 1 << 16), (Metric::L2, 8)] {
+    for (metric, dim) in
+        [(CostMetric::L2, 1 << 16), (CostMetric::InnerProduct, 1 << 16), (CostMetric::L2, 8)]
+    {
         let signs = [1.0, -1.0, 0.5, 0.0, 1.0, -1.0];
         let values: Vec<f32> = signs.iter().flat_map(|&sign| vec![sign; dim]).collect();
         check(metric, &values, dim, 64, &[values[dim..].to_vec(), values[..5 * dim].to_vec()]);

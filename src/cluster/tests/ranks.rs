@@ -9,8 +9,8 @@ use crate::cluster::{Assigner, Ending, Init, KMeans, KMeansOptions};
 use crate::comm::{Alone, Communicator, threads};
 use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
-use crate::distance::Metric;
-use crate::error::{Kind, Result};
+use crate::distance::CostMetric;
+use crate::error::{ErrorKind, Result};
 
 const DIM: usize = 5;
 const ROWS: usize = 300;
@@ -137,7 +137,8 @@ fn an_assigner_has_local_labels_and_global_sums() {
     let run = |part: Range<usize>, comm: Arc<dyn Communicator>| {
         let weights = vector("weights", &weights[part.clone()]);
         let rows = tensor(&rows[part.start * DIM..part.end * DIM], DIM);
-        let assigner = Assigner::collective(rows, Metric::L2, Some(&weights), &[], comm).unwrap();
+        let assigner =
+            Assigner::collective(rows, CostMetric::L2, Some(&weights), &[], comm).unwrap();
         let found = assign(&assigner, &centroids, DIM).unwrap();
         let mut subset = vec![1f32; ids.len() * DIM];
         let out = ArrayMut::from_slice("out", &mut subset, &[ids.len(), DIM]);
@@ -166,7 +167,7 @@ fn a_failure_on_one_rank_returns_on_all_and_the_next_call_works() {
         };
         let mut spoilt = rows.clone();
         spoilt[7] = if odd { f32::NAN } else { 0.0 };
-        let invalid = Kind::InvalidArgument;
+        let invalid = ErrorKind::InvalidArgument;
         fails(fit(&spoilt, 4, &KMeansOptions::DEFAULT, comm), invalid, "rank 1: rows[1, 2] is NaN");
         fails(
             fit(&rows, if odd { 0 } else { 4 }, &KMeansOptions::DEFAULT, comm),
@@ -186,7 +187,7 @@ fn a_failure_on_one_rank_returns_on_all_and_the_next_call_works() {
         fails(outcome, invalid, "on rank 1 the number of columns is 1");
         let outcome =
             KMeans::collective(tensor(&rows, DIM), 4, &KMeansOptions::DEFAULT, comm, &mut |_| !odd);
-        fails(outcome, Kind::Cancelled, "rank 1: the progress callback cancelled");
+        fails(outcome, ErrorKind::Cancelled, "rank 1: the progress callback cancelled");
         fit(&rows, 4, &KMeansOptions::DEFAULT, comm).unwrap();
     });
 }

@@ -1,7 +1,7 @@
 //! Lays out the centroids for one pass, in groups of 16: as 16-bit codes for `tiles`, and column by
 //! column as floats for `exact`.
 
-use crate::distance::canonical::Metric;
+use crate::distance::canonical::CostMetric;
 use crate::distance::shortlist::{BoundRules, CentroidGroups, CentroidHistory};
 use crate::distance::tiles::median_of_a_few;
 use crate::error::Result;
@@ -105,7 +105,7 @@ impl LowDimSearch {
             let factors: [f32; Self::MAX_COLUMNS / 2] = bytemuck::cast(factors);
             terms[1..].copy_from_slice(&factors[..width / 2]);
         }
-        let rules = BoundRules::new(Metric::L2, dim, groups, history, false);
+        let rules = BoundRules::new(CostMetric::L2, dim, groups, history, false);
         Ok(Self {
             set,
             dim,

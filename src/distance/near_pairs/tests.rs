@@ -1,7 +1,7 @@
 //! The shortlist against the canonical cost of every pair, on every instruction set.
 
 use super::{CodedRows, Grid, NearestRule, Panels, list_nearest};
-use crate::distance::{Metric, cost_of, value_limit};
+use crate::distance::{CostMetric, cost_of, value_limit};
 use crate::random::{KeyedRng, Purpose};
 use crate::simd::{InstructionSet, Line};
 
@@ -35,7 +35,7 @@ fn no_pair_within_its_limit_is_lost_on_any_grid() {
             let rows = uniform(dim, scale, offset);
             let row = |i: usize| &rows[i * dim..][..dim];
             let best = InstructionSet::chosen().unwrap();
-            let cost = |i: usize, j: usize| cost_of(best, Metric::L2, row(i), row(j));
+            let cost = |i: usize, j: usize| cost_of(best, CostMetric::L2, row(i), row(j));
             // Each row's limit is the cost of one of its pairs, which has no room to spare.
             let limits = Vec::from_iter((0..ROWS).map(|j| cost((j + 1) % ROWS, j)));
             for set in InstructionSet::available() {
@@ -62,7 +62,7 @@ fn rows_that_round_apart_in_every_column_are_still_listed() {
     for set in InstructionSet::available() {
         let grid = Grid::new(set, &sample, dim, 0.0).unwrap();
         assert_eq!(grid.step(), 1.0);
-        let limit = cost_of(set, Metric::L2, &rows[..dim], &rows[dim..2 * dim]);
+        let limit = cost_of(set, CostMetric::L2, &rows[..dim], &rows[dim..2 * dim]);
         assert_eq!(shortlist(&grid, &rows, |_| limit).len(), ROWS * ROWS);
     }
 }

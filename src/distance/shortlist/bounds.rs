@@ -24,14 +24,14 @@
 use super::codes::margins;
 use super::groups::{CentroidGroups, PerGroup};
 use super::history::CentroidHistory;
-use crate::distance::canonical::{Metric, dot};
+use crate::distance::canonical::{CostMetric, dot};
 use crate::simd::{LANES, Line, Simd};
 
 const EPOCH_BITS: u32 = CentroidHistory::MAX_EPOCHS as u32 - 1;
 
 /// How one pass reads and writes bounds.
 pub(in crate::distance) struct BoundRules {
-    metric: Metric,
+    metric: CostMetric,
     /// `e` and `tiny` of the proof.
     margins: (f32, f32),
     /// The largest drift in each group since each epoch. Empty if no bounds have been written.
@@ -44,7 +44,7 @@ impl BoundRules {
     /// There is a `history` if rows keep bounds. They are for `groups`, or else
     /// `for_each_centroid`.
     pub(in crate::distance) fn new(
-        metric: Metric,
+        metric: CostMetric,
         dim: usize,
         groups: &CentroidGroups,
         history: Option<&CentroidHistory>,
@@ -77,7 +77,7 @@ impl BoundRules {
 
     #[inline(always)]
     fn level(&self, cost: f32) -> f32 {
-        if self.metric == Metric::L2 { cost.sqrt() } else { cost }
+        if self.metric == CostMetric::L2 { cost.sqrt() } else { cost }
     }
 
     /// The bound for one centroid, which has this `cost`.
@@ -122,7 +122,7 @@ impl BoundRules {
             let before = simd.splat(f32::from_bits(WHOLE.to_bits() | before));
             drifts = simd.if_less([before, epochs], [simd.load(&later[i].0), drifts]);
         }
-        let keep = if self.metric == Metric::L2 { 1.0 - self.margins.0 } else { 1.0 };
+        let keep = if self.metric == CostMetric::L2 { 1.0 - self.margins.0 } else { 1.0 };
         let carried = simd.mul_add(drifts, simd.splat(-rate), simd.mul(stored, simd.splat(keep)));
         [carried, if self.epoch == 0 { self.with_epoch(simd, carried) } else { stored }]
     }
@@ -132,8 +132,8 @@ impl BoundRules {
     #[inline(always)]
     pub(super) fn carry(&self, simd: impl Simd, row: &[f32], own: f32, bounds: &mut [Line]) -> u64 {
         let rate = match self.metric {
-            Metric::L2 => 1.0,
-            Metric::InnerProduct => (dot(simd, row, row) + self.margins.1).sqrt(),
+            CostMetric::L2 => 1.0,
+            CostMetric::InnerProduct => (dot(simd, row, row) + self.margins.1).sqrt(),
         };
         let own = self.level(own);
         let mut needed = 0;
@@ -158,7 +158,7 @@ impl BoundRules {
     ) {
         for (line, least) in bounds.iter_mut().zip(least) {
             let mut levels = simd.add(simd.load(&least.0), simd.splat(offset));
-            if self.metric == Metric::L2 {
+            if self.metric == CostMetric::L2 {
                 levels = simd.sqrt(simd.max(levels, simd.splat(0.0)));
             }
             let levels = self.with_epoch(simd, levels);

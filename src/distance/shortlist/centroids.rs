@@ -4,7 +4,7 @@ use super::bounds::BoundRules;
 use super::codes::{self, Precision, RowQuantizer};
 use super::groups::CentroidGroups;
 use super::history::CentroidHistory;
-use crate::distance::canonical::Metric;
+use crate::distance::canonical::CostMetric;
 use crate::distance::costs::{TOGETHER, pairwise};
 use crate::error::Result;
 use crate::host::{memory, parallel};
@@ -35,7 +35,7 @@ impl<'a> ShortlistSearch<'a> {
     /// `value_limit`.
     pub(crate) fn new(
         set: InstructionSet,
-        metric: Metric,
+        metric: CostMetric,
         precision: Precision,
         centroids: &'a [f32],
         groups: &'a CentroidGroups,
@@ -88,8 +88,8 @@ impl<'a> ShortlistSearch<'a> {
         let centroids = [centroid(0), centroid(1), centroid(2), centroid(3)];
         let ahead = Some(PacedPrefetch::take(next, dim / LANES, CACHE_LINE));
         match self.quantizer.metric {
-            Metric::L2 => pairwise(simd, true, rows, centroids, ahead),
-            Metric::InnerProduct => pairwise(simd, false, rows, centroids, ahead),
+            CostMetric::L2 => pairwise(simd, true, rows, centroids, ahead),
+            CostMetric::InnerProduct => pairwise(simd, false, rows, centroids, ahead),
         }
     }
 

@@ -59,7 +59,7 @@
 
 use bytemuck::Zeroable;
 
-use crate::distance::canonical::Metric;
+use crate::distance::canonical::CostMetric;
 use crate::distance::tiles::median_of_a_few;
 use crate::error::Result;
 use crate::host::memory;
@@ -120,7 +120,7 @@ pub(super) struct Extent {
 /// Codes rows and centroids in the same way, around one centre.
 pub(super) struct RowQuantizer {
     pub(super) set: InstructionSet,
-    pub(super) metric: Metric,
+    pub(super) metric: CostMetric,
     pub(super) precision: Precision,
     pub(super) dim: usize,
     /// `e` and `tiny` of the proof.
@@ -158,14 +158,14 @@ macro_rules! each_centred {
 impl RowQuantizer {
     pub(super) fn new(
         set: InstructionSet,
-        metric: Metric,
+        metric: CostMetric,
         precision: Precision,
         centroids: &[f32],
         dim: usize,
     ) -> Result<Self> {
         assert!(precision.suits(set) && dim <= MAX_CODED_COLUMNS);
         let mut centre: Vec<Line> = memory::zeroed(dim.div_ceil(LANES), "a row")?;
-        if metric == Metric::L2 {
+        if metric == CostMetric::L2 {
             median_of_a_few(centroids, &mut bytemuck::cast_slice_mut(&mut centre)[..dim]);
         }
         let short_sums = precision == Precision::Int8 && !set.has_vnni();
@@ -248,8 +248,8 @@ impl RowQuantizer {
         let remainder = self.code(simd, values, scale, self.levels, code, ahead);
         let norm = (square + tiny).sqrt() + remainder;
         let (offset, factor) = match self.metric {
-            Metric::L2 => ((1.0 - e) * square - tiny, 2.0),
-            Metric::InnerProduct => (0.0, 1.0),
+            CostMetric::L2 => ((1.0 - e) * square - tiny, 2.0),
+            CostMetric::InnerProduct => (0.0, 1.0),
         };
         let score_error = factor * (3.0 * remainder + 4.0 * e * norm);
         RowTerms { scale, remainder, norm, offset, score_error }
@@ -330,8 +330,8 @@ kernel! {
             let remainder = quantizer.code(simd, centroid, scale, 0, code, PacedPrefetch::none());
             let norm = (square + tiny).sqrt();
             let header = match quantizer.metric {
-                Metric::L2 => [(1.0 - e) * square, -2.0 * scale, -2.0 * norm, -2.0 * remainder],
-                Metric::InnerProduct => [0.0, -scale, -norm, -(remainder + e * norm)],
+                CostMetric::L2 => [(1.0 - e) * square, -2.0 * scale, -2.0 * norm, -2.0 * remainder],
+                CostMetric::InnerProduct => [0.0, -scale, -norm, -(remainder + e * norm)],
             };
             for (line, value) in headers.iter_mut().zip(header) {
                 line.0[lane] = value;

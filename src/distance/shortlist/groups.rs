@@ -8,7 +8,7 @@
 
 use bytemuck::Zeroable;
 
-use crate::distance::canonical::{Metric, cost_of, dot};
+use crate::distance::canonical::{CostMetric, cost_of, dot};
 use crate::distance::tiles::median_of_a_few;
 use crate::error::Result;
 use crate::host::{interrupt, memory};
@@ -65,7 +65,7 @@ impl CentroidGroups {
         median_of_a_few(centroids, &mut centre);
         for ((member, centroid), label) in members.iter_mut().zip(centroids.chunks(dim)).zip(0..) {
             member.label = label;
-            member.radius = RADIUS_WEIGHT * cost_of(set, Metric::L2, centroid, &centre).sqrt();
+            member.radius = RADIUS_WEIGHT * cost_of(set, CostMetric::L2, centroid, &centre).sqrt();
         }
         let mut axis = memory::zeroed(dim, "a row")?;
         let size = groups.panels_each * LANES;

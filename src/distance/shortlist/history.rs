@@ -5,7 +5,7 @@
 //! drift since then. Once the history is full, one pass writes all bounds anew as epoch 0.
 
 use super::codes::margins;
-use crate::distance::canonical::{Metric, cost, dot};
+use crate::distance::canonical::{CostMetric, cost, dot};
 use crate::error::Result;
 use crate::host::{memory, parallel};
 use crate::simd::{InstructionSet, Simd, kernel};
@@ -38,7 +38,7 @@ impl CentroidHistory {
     pub(crate) fn advance(
         &mut self,
         set: InstructionSet,
-        metric: Metric,
+        metric: CostMetric,
         centroids: &[f32],
         dim: usize,
     ) -> Result<()> {
@@ -72,12 +72,12 @@ impl CentroidHistory {
 
 /// How much a centroid's move from `before` to `now` can lower a bound. `bounds` has the proof.
 #[inline(always)]
-fn drift(simd: impl Simd, metric: Metric, before: &[f32], now: &[f32]) -> f32 {
+fn drift(simd: impl Simd, metric: CostMetric, before: &[f32], now: &[f32]) -> f32 {
     let (e, tiny) = margins(now.len());
-    let drift = cost(simd, Metric::L2, before, now).sqrt() + tiny.sqrt();
+    let drift = cost(simd, CostMetric::L2, before, now).sqrt() + tiny.sqrt();
     match metric {
-        Metric::L2 => drift,
-        Metric::InnerProduct => {
+        CostMetric::L2 => drift,
+        CostMetric::InnerProduct => {
             drift + e * (dot(simd, before, before).sqrt() + dot(simd, now, now).sqrt())
         }
     }
@@ -87,7 +87,7 @@ kernel! {
     /// Epoch `i` of the centroids `now` starts at `before[i * stride]`.
     fn measure(
         simd,
-        metric: Metric,
+        metric: CostMetric,
         before: &[f32],
         stride: usize,
         now: &[f32],

@@ -2,7 +2,7 @@
 
 use super::{all_bytes, npy_f32};
 use crate::dtype::DType;
-use crate::error::{Kind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::formats::raw::RawExtent;
 use crate::fuzz::{TempFolder, assert_fails};
 use crate::table::Tensor;
@@ -24,10 +24,10 @@ fn extents_are_read_in_their_order_and_with_their_strides() {
 #[test]
 fn an_extent_must_fit_its_file() {
     let file = [0; 9];
-    assert_fails(open(&file, &[(0, None, 0)]), Kind::BadFormat, &["1 are left over"]);
-    assert_fails(open(&file, &[(-1, None, 0)]), Kind::InvalidArgument, &["offset is -1"]);
-    assert_fails(open(&file, &[(0, Some(2), 1)]), Kind::InvalidArgument, &["stride is 1"]);
-    assert_fails(open(&file, &[(0, Some(-2), 0)]), Kind::InvalidArgument, &["-2 rows"]);
+    assert_fails(open(&file, &[(0, None, 0)]), ErrorKind::BadFormat, &["1 are left over"]);
+    assert_fails(open(&file, &[(-1, None, 0)]), ErrorKind::InvalidArgument, &["offset is -1"]);
+    assert_fails(open(&file, &[(0, Some(2), 1)]), ErrorKind::InvalidArgument, &["stride is 1"]);
+    assert_fails(open(&file, &[(0, Some(-2), 0)]), ErrorKind::InvalidArgument, &["-2 rows"]);
     for rows in [5, i64::MAX] {
         assert!(open(&file, &[(0, Some(rows), 0)]).is_err());
     }
@@ -36,5 +36,9 @@ fn an_extent_must_fit_its_file() {
 
 #[test]
 fn the_header_of_a_npy_file_is_not_taken_for_rows() {
-    assert_fails(open(&npy_f32(&[1.0, 2.0]), &[(0, None, 0)]), Kind::BadFormat, &["a .npy file"]);
+    assert_fails(
+        open(&npy_f32(&[1.0, 2.0]), &[(0, None, 0)]),
+        ErrorKind::BadFormat,
+        &["a .npy file"],
+    );
 }

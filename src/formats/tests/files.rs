@@ -2,7 +2,7 @@
 
 use super::{all_bytes, all_f32, npy, npy_f32, npy_with};
 use crate::dtype::DType;
-use crate::error::{Kind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::fuzz::{TempFolder, assert_fails, fixture};
 use crate::table::{Store, StoreOptions, Tensor};
 
@@ -73,7 +73,7 @@ fn a_file_cut_anywhere_is_called_truncated() {
                 continue;
             }
             let cause = format!("{name}: it is truncated");
-            assert_fails(open(&name, &file[..size]), Kind::BadFormat, &[&cause]);
+            assert_fails(open(&name, &file[..size]), ErrorKind::BadFormat, &[&cause]);
         }
     }
 }
@@ -100,7 +100,7 @@ fn a_file_that_is_no_table_is_named() {
         ("t.safetensors", safetensors("{x", &[]), "header is damaged"),
     ];
     for (name, file, cause) in refusals {
-        assert_fails(open(name, &file), Kind::BadFormat, &[&format!("{name}: "), cause]);
+        assert_fails(open(name, &file), ErrorKind::BadFormat, &[&format!("{name}: "), cause]);
     }
 }
 
@@ -113,7 +113,7 @@ fn an_array_that_holds_no_plain_numbers_is_refused() {
         ("[('a', '<f4')]", "structured array"),
     ];
     for (descr, cause) in refusals {
-        assert_fails(open("t.npy", &npy(descr, "(1,)", &[])), Kind::BadDtype, &[cause]);
+        assert_fails(open("t.npy", &npy(descr, "(1,)", &[])), ErrorKind::BadDtype, &[cause]);
     }
 }
 
@@ -126,7 +126,7 @@ fn a_header_or_a_row_past_its_limit_is_refused() {
         ("t.safetensors", b"\x01\0\0\x01\0\0\0\0{".into(), "the limit is 16777216"),
     ];
     for (name, file, cause) in refusals {
-        assert_fails(open(name, &file), Kind::BadFormat, &[cause]);
+        assert_fails(open(name, &file), ErrorKind::BadFormat, &[cause]);
     }
     let widest = open("t.npy", &npy("'|u1'", "(0, 1073741824)", &[])).unwrap();
     assert_eq!(widest.shape(), [0, 1 << 30]);
@@ -206,9 +206,9 @@ fn a_later_version_or_a_damaged_id_map_is_refused() {
         Store::open(&path, None, &StoreOptions::default())
     };
     assert_eq!(open(1, "ids", [4, 5]).unwrap().find_rows(&[5]).unwrap(), [1]);
-    assert_fails(open(4, "ids", [4, 5]), Kind::BadFormat, &["version \"4\""]);
-    assert_fails(open(3, "ids", [4, 5]), Kind::BadFormat, &["lacks its string ids"]);
-    assert_fails(open(1, "ids", [4, 4]), Kind::InvalidArgument, &["duplicate"]);
+    assert_fails(open(4, "ids", [4, 5]), ErrorKind::BadFormat, &["version \"4\""]);
+    assert_fails(open(3, "ids", [4, 5]), ErrorKind::BadFormat, &["lacks its string ids"]);
+    assert_fails(open(1, "ids", [4, 4]), ErrorKind::InvalidArgument, &["duplicate"]);
     let found = open(1, "id2index", [0, 2]).and_then(|store| store.find_rows(&[1]));
-    assert_fails(found, Kind::BadFormat, &["puts id 1 in row 2"]);
+    assert_fails(found, ErrorKind::BadFormat, &["puts id 1 in row 2"]);
 }

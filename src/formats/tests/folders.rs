@@ -2,7 +2,7 @@
 
 use super::{all_f32, npy, npy_f32, tensor_f32};
 use crate::array::Array;
-use crate::error::{Kind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::fuzz::{TempFolder, assert_fails};
 use crate::table::{Storage, Store, StoreOptions, Tensor};
 
@@ -69,7 +69,7 @@ fn a_temporary_file_that_shows_a_missing_shard_is_an_error() {
     for names in folders {
         for pattern in ["", "*.npy"] {
             let cause = "shard part1.npy is unfinished or missing";
-            assert_fails(order(&folder_of(names), pattern), Kind::NotFound, &[cause]);
+            assert_fails(order(&folder_of(names), pattern), ErrorKind::NotFound, &[cause]);
         }
     }
 }
@@ -87,7 +87,7 @@ fn two_versions_of_a_shard_are_an_error() {
     others.push("fixed_part1.npy".into());
     for other in others {
         let outcome = order(&folder_of(&["part0.npy", "part1.npy", &other]), "");
-        assert_fails(outcome, Kind::InvalidArgument, &[&other, "another version of a shard"]);
+        assert_fails(outcome, ErrorKind::InvalidArgument, &[&other, "another version of a shard"]);
     }
 }
 
@@ -106,7 +106,7 @@ fn a_gap_in_a_counted_set_is_named() {
                 number => format!("shard {number} of the 4 "),
             };
             for pattern in ["", "*.npy"] {
-                assert_fails(order(&folder, pattern), Kind::NotFound, &[&cause]);
+                assert_fails(order(&folder, pattern), ErrorKind::NotFound, &[&cause]);
             }
         }
     }
@@ -115,7 +115,7 @@ fn a_gap_in_a_counted_set_is_named() {
 #[test]
 fn shards_of_an_earlier_run_are_an_error() {
     let folder = folder_of(&["t-0-of-2.npy", "t-1-of-2.npy", "t-0-of-1.npy"]);
-    assert_fails(order(&folder, ""), Kind::InvalidArgument, &["mixes two sets"]);
+    assert_fails(order(&folder, ""), ErrorKind::InvalidArgument, &["mixes two sets"]);
     assert_eq!(order(&folder, "*-of-2.npy").unwrap(), [0, 1]);
 }
 
@@ -137,7 +137,11 @@ fn a_table_saved_among_its_shards_does_not_double_them() {
             let options = StoreOptions { storage, ..Default::default() };
             let store = Store::open(folder.path(), None, &options).unwrap();
             store.save(folder.path().join("store.safetensors")).unwrap();
-            assert_fails(order(&folder, ""), Kind::InvalidArgument, &["the other shards joined"]);
+            assert_fails(
+                order(&folder, ""),
+                ErrorKind::InvalidArgument,
+                &["the other shards joined"],
+            );
             assert_eq!(order(&folder, "part*").unwrap(), Vec::from_iter(0..count));
         }
     }
@@ -149,7 +153,7 @@ fn nor_does_the_only_file_of_a_folder_saved_under_another_name() {
     for name in ["emb.npy", "all.npy"] {
         folder.put(name, &npy_f32(&[0.0, 1.0, 2.0, 3.0]));
     }
-    assert_fails(order(&folder, ""), Kind::InvalidArgument, &["the other shards joined"]);
+    assert_fails(order(&folder, ""), ErrorKind::InvalidArgument, &["the other shards joined"]);
 }
 
 #[test]
@@ -162,20 +166,20 @@ fn a_shard_that_merely_has_half_of_the_rows_is_one() {
 
 #[test]
 fn a_folder_that_is_not_one_table_names_the_file() {
-    assert_fails(order(&TempFolder::new(), ""), Kind::NotFound, &["no table file is there"]);
+    assert_fails(order(&TempFolder::new(), ""), ErrorKind::NotFound, &["no table file is there"]);
     let refused = |name: &str, file: &[u8], kind, causes: &[&str]| {
         let folder = folder_of(&["part1.npy"]);
         folder.put(name, file);
         assert_fails(order(&folder, ""), kind, causes);
     };
     let twice = ["part01.fbin and ", "part1.npy look like one shard twice"];
-    refused("part01.fbin", &[0; 8], Kind::InvalidArgument, &twice);
+    refused("part01.fbin", &[0; 8], ErrorKind::InvalidArgument, &twice);
     let narrow = ["part2.npy has rows of shape [1], but ", "part1.npy has"];
-    refused("part2.npy", &npy("'<f4'", "(1, 1)", &[0; 4]), Kind::InvalidArgument, &narrow);
+    refused("part2.npy", &npy("'<f4'", "(1, 1)", &[0; 4]), ErrorKind::InvalidArgument, &narrow);
     let wide = ["part2.npy has dtype float64, but ", "part1.npy has"];
-    refused("part2.npy", &npy("'<f8'", "(1, 2)", &[0; 16]), Kind::BadDtype, &wide);
+    refused("part2.npy", &npy("'<f8'", "(1, 2)", &[0; 16]), ErrorKind::BadDtype, &wide);
     let stray = ["each file must be a shard, unless a pattern", "part2.raw"];
-    refused("part2.raw", &[1; 30], Kind::BadFormat, &stray);
+    refused("part2.raw", &[1; 30], ErrorKind::BadFormat, &stray);
 }
 
 #[test]
@@ -190,11 +194,11 @@ fn a_shard_does_not_lose_its_id_map_in_silence() {
     }
     let open_store = || Store::open(folder.path(), None, &StoreOptions::default());
     assert_eq!(open_store().unwrap().find_rows(&[100, 5]).unwrap(), [1, 0]);
-    assert_fails(order(&folder, ""), Kind::InvalidArgument, &["id map"]);
+    assert_fails(order(&folder, ""), ErrorKind::InvalidArgument, &["id map"]);
     let by_row = Tensor::open(folder.path(), Some("rows")).unwrap();
     assert_eq!(all_f32(&by_row), [5.0, 5.0, 100.0, 100.0]);
     folder.put("200.npy", &npy_f32(&[0.0; 2]));
-    assert_fails(open_store(), Kind::InvalidArgument, &["has none"]);
+    assert_fails(open_store(), ErrorKind::InvalidArgument, &["has none"]);
 }
 
 #[test]
@@ -218,8 +222,8 @@ fn a_star_may_be_in_any_part_and_two_stand_for_any_depth() {
     }
     assert_eq!(order(&folder, "day=*/a.npy").unwrap(), [0, 2]);
     assert_eq!(order(&folder, "*/*/*.npy").unwrap(), [3]);
-    assert_fails(order(&folder, ""), Kind::Io, &["late"]);
-    assert_fails(order(&folder, "night*/a.npy"), Kind::NotFound, &["night*"]);
+    assert_fails(order(&folder, ""), ErrorKind::Io, &["late"]);
+    assert_fails(order(&folder, "night*/a.npy"), ErrorKind::NotFound, &["night*"]);
     // A link that leads back up brings no file a second time.
     std::os::unix::fs::symlink("..", folder.path().join("day=2/up")).unwrap();
     assert_eq!(order(&folder, "**/*.npy").unwrap(), [0, 1, 2, 3]);

@@ -2,7 +2,7 @@
 
 use super::{all_f32, tensor_f32};
 use crate::array::Array;
-use crate::error::Kind;
+use crate::error::ErrorKind;
 use crate::fuzz::{TempFolder, assert_fails};
 use crate::table::{Storage, Store, StoreOptions, Tensor};
 
@@ -33,10 +33,15 @@ fn a_name_whose_format_would_lose_something_is_refused() {
         ("t.fvecs", plain(), ".fvecs files are only read"),
     ];
     for (name, options, cause) in cases {
-        refused(name, store_with(&options), Kind::InvalidArgument, cause);
+        refused(name, store_with(&options), ErrorKind::InvalidArgument, cause);
     }
     let rows = Tensor::copy(&Array::from_slice("rows", &[half::bf16::ONE], &[1])).unwrap();
-    refused("t.npy", Store::new(&rows, &plain()).unwrap(), Kind::BadDtype, "cannot name bfloat16");
+    refused(
+        "t.npy",
+        Store::new(&rows, &plain()).unwrap(),
+        ErrorKind::BadDtype,
+        "cannot name bfloat16",
+    );
 }
 
 #[test]
@@ -45,7 +50,7 @@ fn a_saved_store_replaces_itself_only_with_its_ids() {
     let path = folder.path().join("store");
     let open = |name| Store::open(&path, name, &StoreOptions::default()).unwrap();
     store_with(&StoreOptions { ids: reversed(), ..Default::default() }).save(&path).unwrap();
-    assert_fails(open(Some("ids")).save(&path), Kind::InvalidArgument, &["it holds 2 arrays"]);
+    assert_fails(open(Some("ids")).save(&path), ErrorKind::InvalidArgument, &["it holds 2 arrays"]);
 
     open(None).save(&path).unwrap();
     assert_eq!(open(None).find_rows(&[0, 1]).unwrap(), [1, 0]);

@@ -3,7 +3,7 @@
 use super::{all_f32, tensor_f32};
 use crate::array::Array;
 use crate::dtype::DType;
-use crate::error::Kind;
+use crate::error::ErrorKind;
 use crate::formats::writer::TableWriter;
 use crate::fuzz::{TempFolder, assert_fails, fixture};
 use crate::table::{Storage, Store, StoreOptions, Tensor};
@@ -25,7 +25,7 @@ fn the_old_file_stays_until_the_finish() {
         drop(started());
         let mut writer = started();
         let narrow = Tensor::copy(&Array::from_slice("rows", &[0f32], &[1, 1])).unwrap();
-        assert_fails(writer.append(&narrow), Kind::InvalidArgument, &["have shape [2]"]);
+        assert_fails(writer.append(&narrow), ErrorKind::InvalidArgument, &["have shape [2]"]);
         writer.append(&tensor_f32(&[5.0, 6.0])).unwrap();
         assert_eq!(rows(), [8.0, 9.0]);
         writer.finish(None).unwrap();
@@ -43,7 +43,7 @@ fn the_file_gets_the_ids_of_a_store_of_as_many_rows() {
     writer.append(&tensor_f32(&[0.0, 1.0])).unwrap();
     assert_fails(
         writer.finish(Some(&open(&source))),
-        Kind::InvalidArgument,
+        ErrorKind::InvalidArgument,
         &["3 ids, but 1 rows"],
     );
     writer.append(&tensor_f32(&[2.0, 3.0, 4.0, 5.0])).unwrap();

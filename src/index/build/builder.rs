@@ -17,7 +17,7 @@ use super::work_folder::WorkFolder;
 use super::{input, output_path};
 use crate::array::Array;
 use crate::cluster;
-use crate::distance::IndexMetric;
+use crate::distance::Metric;
 use crate::error::{Error, Result, ensure, error};
 use crate::host::mapped_file::MappedFile;
 use crate::index::search::Index;
@@ -183,7 +183,7 @@ impl IndexBuilder {
     }
 
     /// The metric of the index that it writes.
-    pub fn metric(&self) -> Result<IndexMetric> {
+    pub fn metric(&self) -> Result<Metric> {
         Ok(self.claim()?.metric())
     }
 

@@ -3,7 +3,7 @@
 //! Parts of a few columns have a kernel that reads them in place. Wider ones are copied together
 //! for the general search.
 
-use crate::distance::{LowDimSearch, Metric, TileScratch, TileSearch};
+use crate::distance::{CostMetric, LowDimSearch, TileScratch, TileSearch};
 use crate::error::Result;
 use crate::host::{memory, parallel};
 use crate::simd::{InstructionSet, Line};
@@ -36,7 +36,7 @@ impl<'a> CodebookSearch<'a> {
     pub(super) fn new(set: InstructionSet, codebook: &'a [f32], dim: usize) -> Result<Self> {
         match LowDimSearch::suits(codebook.len() / dim, dim) {
             true => LowDimSearch::new(set, codebook, dim).map(|search| Self::LowDim(search.into())),
-            false => TileSearch::new(set, Metric::L2, codebook, dim).map(Self::Tiled),
+            false => TileSearch::new(set, CostMetric::L2, codebook, dim).map(Self::Tiled),
         }
     }
 

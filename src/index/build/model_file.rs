@@ -2,7 +2,7 @@
 
 use super::context::BuildContext;
 use super::record::{self, RecordKey, WriteContents};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::host::memory;
 use crate::index::faiss;
 use crate::index::model::{Ivf, Model};
@@ -31,7 +31,7 @@ pub(super) fn save(
 /// Collective. The saved model, if every rank finds it.
 pub(super) fn load(context: &BuildContext, name: &str, key: RecordKey) -> Result<Option<Model>> {
     let read = |bytes: &[u8]| match faiss::read(bytes) {
-        Err(Error { kind: Kind::BadFormat, .. }) => None,
+        Err(Error { kind: ErrorKind::BadFormat, .. }) => None,
         other => Some(other.map(|(model, _)| model)),
     };
     let loaded = context.folder.load(name, key, read).and_then(Option::transpose);

@@ -8,7 +8,7 @@ use super::stage::BuildProgress;
 use super::work_folder::WorkFolder;
 use crate::cluster;
 use crate::comm::{Alone, Comm, Communicator};
-use crate::distance::IndexMetric;
+use crate::distance::Metric;
 use crate::error::{Result, ensure};
 use crate::simd::InstructionSet;
 
@@ -31,7 +31,7 @@ const MAX_BLOCK_ROWS: usize = 1 << 24;
 #[non_exhaustive]
 pub struct IndexBuilderOptions {
     /// How the index compares a query with a row. The default is the Euclidean distance.
-    pub metric: IndexMetric,
+    pub metric: Metric,
     /// Decides every random choice. The default is 1234.
     pub seed: u64,
     /// The rows that are encoded between two checkpoints. 0, the default, chooses by their size.
@@ -46,7 +46,7 @@ pub struct IndexBuilderOptions {
 impl Default for IndexBuilderOptions {
     fn default() -> Self {
         Self {
-            metric: IndexMetric::L2,
+            metric: Metric::L2,
             seed: cluster::KMeansOptions::DEFAULT.seed,
             block_rows: 0,
             devices: Vec::new(),

@@ -23,7 +23,7 @@ use super::work_folder::WorkFolder;
 use super::{input, merge, nprobe};
 use crate::array::Array;
 use crate::comm::Communicator;
-use crate::distance::IndexMetric;
+use crate::distance::CostMetric;
 use crate::distance::Metric;
 use crate::error::{Result, ensure, error};
 use crate::host::mapped_file::FileIdentity;
@@ -46,7 +46,7 @@ pub(super) struct BuildState {
     id_map: Option<FaissIdMap>,
     dim: usize,
     /// As the file stores it.
-    metric: Metric,
+    metric: CostMetric,
     settings: StageManifest,
     /// The trained model, with a key that stands for it.
     model: Option<(Model, RecordKey)>,
@@ -69,14 +69,14 @@ fn settings(
     comm: &dyn Communicator,
     spec: Spec,
     dim: usize,
-    metric: Metric,
+    metric: CostMetric,
     origin: ModelOrigin,
 ) -> Result<StageManifest> {
     let (seed, base) = match origin {
         ModelOrigin::Training { seed } => (seed.to_string(), "none".into()),
         ModelOrigin::BaseIndex(fingerprint) => ("none".into(), format!("{fingerprint:?}")),
     };
-    let metric = if metric == Metric::L2 { "l2" } else { "ip" };
+    let metric = if metric == CostMetric::L2 { "l2" } else { "ip" };
     StageManifest::new(
         comm,
         &[
@@ -90,7 +90,7 @@ fn settings(
 }
 
 /// The model of that spec, without its lists.
-fn untrained(spec: Spec, metric: Metric, dim: usize) -> Model {
+fn untrained(spec: Spec, metric: CostMetric, dim: usize) -> Model {
     let is_flat_fp16 = spec.kind == IndexKind::Fp16;
     Model { metric, dim, normalisation: spec.normalisation, ivf: None, is_flat_fp16 }
 }
@@ -178,8 +178,8 @@ impl BuildState {
         (held, self.adds.get(held..).unwrap_or_default())
     }
 
-    pub(super) fn metric(&self) -> IndexMetric {
-        IndexMetric::of(self.metric, self.spec.normalisation)
+    pub(super) fn metric(&self) -> Metric {
+        Metric::of(self.metric, self.spec.normalisation)
     }
 
     pub(super) fn count(&self) -> usize {

@@ -4,7 +4,7 @@
 //! depend on that order, so it cannot be replaced by `cluster`'s k-means.
 
 use super::codebook_search::{CodebookScratch, CodebookSearch};
-use crate::distance::{self, CentroidGroups, CentroidHistory, LowDimSearch, Metric};
+use crate::distance::{self, CentroidGroups, CentroidHistory, CostMetric, LowDimSearch};
 use crate::error::Result;
 use crate::host::{interrupt, memory};
 use crate::random::{KeyedRng, Permutation};
@@ -59,7 +59,7 @@ impl SubspaceKMeans {
                     CodebookSearch::new(set, codebook, sub)?
                 } else {
                     if let Some((_, history)) = &mut bounded {
-                        history.advance(set, Metric::L2, codebook, sub)?;
+                        history.advance(set, CostMetric::L2, codebook, sub)?;
                     }
                     let (groups, history) = match &bounded {
                         Some(bounded) => bounded,

@@ -12,8 +12,8 @@ use super::transform::RowTransform;
 use super::{codebook_search, model_file, opq, subspace_kmeans};
 use crate::cluster::{self, KMeans, KMeansStats};
 use crate::comm::Alone;
-use crate::distance::Metric;
-use crate::error::{Error, Kind, Result, ensure};
+use crate::distance::CostMetric;
+use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::host::{interrupt, memory, parallel};
 use crate::index::cosine::Normalisation;
 use crate::index::hnsw::Hnsw;
@@ -52,7 +52,7 @@ pub(super) fn ensure_enough(whole: Spec, len: usize) -> Result<()> {
 pub(super) struct IvfTrainer<'a> {
     pub(super) context: &'a BuildContext<'a>,
     pub(super) spec: IvfSpec,
-    pub(super) metric: Metric,
+    pub(super) metric: CostMetric,
     pub(super) normalisation: Normalisation,
     pub(super) seed: u64,
     /// Checked, and the same on every rank.
@@ -143,7 +143,7 @@ impl IvfTrainer<'_> {
         let options = cluster::KMeansOptions {
             iterations: LIST_ITERATIONS as i64,
             seed: stage.rng(self.seed).at(1),
-            spherical: self.metric == Metric::InnerProduct,
+            spherical: self.metric == CostMetric::InnerProduct,
             max_rows_per_centroid: ROWS_PER_CENTROID as i64,
             devices: context.devices,
             checkpoint: context.folder.is_persistent().then_some(&path),
@@ -158,7 +158,7 @@ impl IvfTrainer<'_> {
         let mut fit = || KMeans::fit(rows.clone(), lists as i64, options, context.comm, progress);
         match fit() {
             // Like any other checkpoint that is damaged, it is made again.
-            Err(Error { kind: Kind::BadFormat, .. }) => {
+            Err(Error { kind: ErrorKind::BadFormat, .. }) => {
                 std::fs::remove_file(&path).ok();
                 fit()
             }

@@ -9,7 +9,7 @@
 //! folder is its owner's alone.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use super::manifest::StageManifest;
 use super::record::{self, RecordFile, RecordKey, RecordWriter, WriteContents};
 use crate::comm::Communicator;
-use crate::error::{Error, Kind, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::host::access::FilePermissions;
 use crate::host::atomic_file::{self, AtomicFile};
 use crate::host::descriptor;
@@ -102,13 +102,15 @@ impl WorkFolder {
     fn lock(&mut self) -> io::Result<Option<File>> {
         // Everything in a temporary folder gets deleted.
         if !self.persistent && self.path.is_symlink() {
-            return Err(ErrorKind::NotADirectory.into());
+            return Err(io::ErrorKind::NotADirectory.into());
         }
         let file = match self.open_lock_file() {
             // A job that was just ending has deleted its temporary folder between our steps.
             Err(cause)
-                if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::AlreadyExists)
-                    && !self.persistent
+                if matches!(
+                    cause.kind(),
+                    io::ErrorKind::NotFound | io::ErrorKind::AlreadyExists
+                ) && !self.persistent
                     && !self.path.is_file() =>
             {
                 return Ok(None);
@@ -230,7 +232,7 @@ impl WorkFolder {
     fn open<T>(&self, name: &str, read: impl FnOnce(RecordKey, &[u8]) -> T) -> Result<Option<T>> {
         let path = self.file(name);
         let file = match MappedFile::open(&path) {
-            Err(Error { kind: Kind::NotFound, .. }) => return Ok(None),
+            Err(Error { kind: ErrorKind::NotFound, .. }) => return Ok(None),
             file => file?,
         };
         let (key, contents) =
@@ -246,7 +248,7 @@ impl WorkFolder {
         read: impl FnOnce(&[u8]) -> Option<T>,
     ) -> Result<Option<T>> {
         match self.open(name, |its, contents| (its == key).then(|| read(contents))?) {
-            Err(Error { kind: Kind::BadFormat, .. }) => Ok(None),
+            Err(Error { kind: ErrorKind::BadFormat, .. }) => Ok(None),
             found => found.map(Option::flatten),
         }
     }
@@ -266,7 +268,7 @@ impl WorkFolder {
         let read = |_, contents: &[u8]| postcard::from_bytes(contents).map(StageManifest).ok();
         let how = match self.open(name, read) {
             Ok(Some(None)) => format!("{}: it cannot be read", self.file(name).display()),
-            Err(Error { kind: Kind::BadFormat, message }) => message,
+            Err(Error { kind: ErrorKind::BadFormat, message }) => message,
             found => return found.map(Option::flatten),
         };
         Err(error!(BadFormat, "{how}; delete that file, and the same calls go on where they were"))

@@ -11,7 +11,7 @@ use super::format::{
 };
 use super::lists::{DirectMap, InvertedLists};
 use super::transforms::Transforms;
-use crate::distance::Metric;
+use crate::distance::CostMetric;
 use crate::error::{Error, Result, ensure, error};
 use crate::formats;
 use crate::host::mapped_file::MappedFile;
@@ -116,7 +116,7 @@ struct IndexHeader {
     tag: Fourcc,
     dim: usize,
     rows: usize,
-    metric: Metric,
+    metric: CostMetric,
 }
 
 impl IndexHeader {
@@ -131,8 +131,8 @@ impl IndexHeader {
         let trained = fields.flag("the flag that an index is trained")?;
         ensure!(trained, BadFormat, "{record} is not trained; train it before writing it");
         let metric = match fields.get::<i32>("the metric")? {
-            0 => Metric::InnerProduct,
-            1 => Metric::L2,
+            0 => CostMetric::InnerProduct,
+            1 => CostMetric::L2,
             other => {
                 return Err(error!(
                     BadFormat,

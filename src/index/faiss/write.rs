@@ -11,7 +11,7 @@ use super::format::{
     SQ_8_BIT, SQ_FP16,
 };
 use super::lists::DirectMap;
-use crate::distance::Metric;
+use crate::distance::CostMetric;
 use crate::index::cosine::Normalisation;
 use crate::index::hnsw::Hnsw;
 use crate::index::model::{FineQuantizer, Ivf, Model};
@@ -90,7 +90,7 @@ pub(crate) fn write_back(out: &mut dyn Write, model: &Model, lengths: &[usize]) 
 
 struct FieldWriter<'a> {
     out: &'a mut dyn Write,
-    metric: Metric,
+    metric: CostMetric,
 }
 
 impl FieldWriter<'_> {
@@ -117,11 +117,11 @@ impl FieldWriter<'_> {
         // Faiss no longer reads the last two, but still writes this.
         self.put([count, 1 << 20, 1 << 20])?;
         self.put(u8::from(true))?;
-        self.put(i32::from(self.metric == Metric::L2))
+        self.put(i32::from(self.metric == CostMetric::L2))
     }
 
     fn flat(&mut self, dim: usize, count: u64) -> Result<()> {
-        self.header(if self.metric == Metric::L2 { FLAT_L2 } else { FLAT_IP }, dim, count)?;
+        self.header(if self.metric == CostMetric::L2 { FLAT_L2 } else { FLAT_IP }, dim, count)?;
         self.put(count * dim as u64)
     }
 

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::distance::{self, Metric};
+use crate::distance::{self, CostMetric};
 use crate::error::{Result, ensure};
 use crate::host::interrupt;
 use crate::simd::InstructionSet;
@@ -17,7 +17,7 @@ pub(super) const NO_LINK: u32 = u32::MAX;
 #[derive(Clone, Copy)]
 pub(crate) struct Points<'a> {
     pub(crate) set: InstructionSet,
-    pub(crate) metric: Metric,
+    pub(crate) metric: CostMetric,
     pub(crate) dim: usize,
     pub(crate) values: &'a [f32],
 }

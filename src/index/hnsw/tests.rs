@@ -2,7 +2,7 @@
 
 use super::graph::NodeCost;
 use super::*;
-use crate::distance::{self, Metric};
+use crate::distance::{self, CostMetric};
 use crate::random::mix;
 use crate::simd::InstructionSet;
 
@@ -12,14 +12,14 @@ fn values(count: usize, seed: u64) -> Vec<f32> {
     (0..(count * DIM) as u64).map(|i| (mix(seed << 32 | i) >> 40) as f32 / 8e6 - 1.0).collect()
 }
 
-fn points(metric: Metric, values: &[f32]) -> Points<'_> {
+fn points(metric: CostMetric, values: &[f32]) -> Points<'_> {
     Points { set: InstructionSet::chosen().unwrap(), metric, dim: DIM, values }
 }
 
 #[test]
 fn the_graph_is_the_same_on_any_threads_and_instructions() {
     let values = values(2500, 1);
-    let points = points(Metric::L2, &values);
+    let points = points(CostMetric::L2, &values);
     let graph = Hnsw::build(points, 4).unwrap();
     for set in InstructionSet::available() {
         // A thread of the library's own keeps its tasks to itself.
@@ -35,7 +35,7 @@ fn the_graph_is_the_same_on_any_threads_and_instructions() {
 fn rows_are_assigned_almost_as_a_plain_loop_assigns_them() {
     let centroids = values(3000, 2);
     let rows = values(300, 3);
-    for metric in [Metric::L2, Metric::InnerProduct] {
+    for metric in [CostMetric::L2, CostMetric::InnerProduct] {
         let points = points(metric, &centroids);
         let mut labels = [0; 300];
         Hnsw::build(points, 8).unwrap().assign(points, &rows, 48, &mut labels).unwrap();
@@ -56,7 +56,9 @@ fn every_distinct_point_can_be_found_from_the_entry_even_among_copies_and_short_
     let cases =
         [(values(1, 5), 1), (values(2, 5), 2), (values(3, 5).repeat(300), 3), (uneven, 871)];
     for (values, distinct) in cases {
-        for (metric, links) in [(Metric::L2, 2), (Metric::L2, 32), (Metric::InnerProduct, 3)] {
+        for (metric, links) in
+            [(CostMetric::L2, 2), (CostMetric::L2, 32), (CostMetric::InnerProduct, 3)]
+        {
             let points = points(metric, &values);
             let graph = Hnsw::build(points, links).unwrap();
             let nodes = points.len();

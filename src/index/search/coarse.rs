@@ -7,7 +7,7 @@ use super::flat;
 use super::queries::{CheckedParameters, Queries};
 use super::tasks::ListVisit;
 use super::top_k::TopK;
-use crate::distance::{self, Metric};
+use crate::distance::{self, CostMetric};
 use crate::error::Result;
 use crate::host::{memory, parallel};
 use crate::index::faiss::InvertedList;
@@ -24,8 +24,8 @@ pub(super) fn rotate(queries: Queries, matrix: &[f32]) -> Result<Vec<f32>> {
         values.chunks(QUERIES_PER_TASK * dim).zip(rotated.chunks_mut(QUERIES_PER_TASK * inner));
     parallel::for_each(tasks, |(values, rotated)| {
         for (query, out) in values.chunks(dim).zip(rotated.chunks_mut(inner)) {
-            distance::costs_of_all(set, Metric::InnerProduct, query, matrix, out);
-            out.iter_mut().for_each(|cost| *cost = Metric::InnerProduct.orient(*cost));
+            distance::costs_of_all(set, CostMetric::InnerProduct, query, matrix, out);
+            out.iter_mut().for_each(|cost| *cost = CostMetric::InnerProduct.orient(*cost));
         }
         Ok(())
     })?;

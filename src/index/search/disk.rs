@@ -136,15 +136,15 @@ impl ListRows for FlatFileRows<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::distance::Metric;
-    use crate::error::Kind;
+    use crate::distance::CostMetric;
+    use crate::error::ErrorKind;
     use crate::index::faiss;
 
     /// Pages past the end of a file fail to be read, as those on a bad disk do.
     #[test]
     fn rows_that_cannot_be_read_are_an_error_that_names_the_file() {
         let mut file = tempfile::NamedTempFile::new().unwrap();
-        let model = Model::flat(Metric::L2, 1024);
+        let model = Model::flat(CostMetric::L2, 1024);
         faiss::write_head(&mut file, &model, &[1024], None).unwrap();
         file.as_file().set_len(5 << 20).unwrap();
         let (mapped, _, lists) = faiss::open(file.path()).unwrap();
@@ -158,7 +158,7 @@ mod tests {
             ListPaging::new(&lists).unwrap().bring(&mapped, &lists, &[visit]).err(),
         ];
         for error in errors.map(Option::unwrap) {
-            assert_eq!(error.kind, Kind::Io);
+            assert_eq!(error.kind, ErrorKind::Io);
             assert!(error.message.contains(mapped.path.to_str().unwrap()), "{error}");
         }
     }

@@ -46,8 +46,8 @@ use crate::array::{Array, ArrayMut};
 use crate::cluster::input;
 use crate::cuda::Stream;
 use crate::cuda::array::{Input, Output};
-use crate::distance::IndexMetric;
-use crate::distance::{self, Metric};
+use crate::distance::Metric;
+use crate::distance::{self, CostMetric};
 use crate::error::{Result, ensure, error};
 use crate::host::mapped_file::MappedFile;
 use crate::host::{memory, parallel};
@@ -90,7 +90,7 @@ pub struct IndexInfo {
     /// The Faiss factory string of its kind, such as `IVF1024,PQ32`.
     pub spec: String,
     /// How it compares a query with a row.
-    pub metric: IndexMetric,
+    pub metric: Metric,
     /// The values in a row.
     pub dim: usize,
     /// The rows that it holds.
@@ -186,7 +186,7 @@ impl Index {
     pub fn info(&self) -> IndexInfo {
         IndexInfo {
             spec: self.model.spec().to_string(),
-            metric: IndexMetric::of(self.model.metric, self.model.normalisation),
+            metric: Metric::of(self.model.metric, self.model.normalisation),
             dim: self.model.dim,
             count: self.lists.rows(),
             lists: self.model.ivf.as_ref().map_or(0, Ivf::lists),
@@ -314,7 +314,7 @@ impl Index {
                         distances.iter_mut().zip(&mut **ids).zip(found)
                     {
                         // A quantised row's terms can round to a sum just under 0.
-                        let cost = if metric == Metric::L2 { cost.max(0.0) } else { cost };
+                        let cost = if metric == CostMetric::L2 { cost.max(0.0) } else { cost };
                         *distance = metric.orient(cost);
                         *slot = id;
                     }

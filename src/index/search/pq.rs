@@ -18,7 +18,7 @@ use super::list_rows::IvfLists;
 use super::queries::Queries;
 use super::tasks::{self, ListVisit};
 use super::top_k::TopK;
-use crate::distance::{self, Metric, PqTerm};
+use crate::distance::{self, CostMetric, PqTerm};
 use crate::error::Result;
 use crate::host::log::fallback;
 use crate::host::{interrupt, memory};
@@ -78,9 +78,9 @@ impl PqScanner {
         let set = queries.set;
         let best = TopK::many(queries.len(), k, index.lists.rows())?;
         let (term, has_second) = match queries.metric {
-            Metric::L2 if index.ivf.residual => (PqTerm::Product(-2.0), true),
-            Metric::L2 => (PqTerm::SquaredDifference, false),
-            Metric::InnerProduct => (PqTerm::Product(-1.0), false),
+            CostMetric::L2 if index.ivf.residual => (PqTerm::Product(-2.0), true),
+            CostMetric::L2 => (PqTerm::SquaredDifference, false),
+            CostMetric::InnerProduct => (PqTerm::Product(-1.0), false),
         };
         let start = || {
             let costs = memory::with_capacity(ROWS_PER_BLOCK, "a block of rows")?;

@@ -1,7 +1,7 @@
 //! What every step of a search is given: a batch of queries as `f32`, and how many results and
 //! lists the caller wants.
 
-use crate::distance::Metric;
+use crate::distance::CostMetric;
 use crate::simd::InstructionSet;
 use crate::table::Table;
 
@@ -53,7 +53,7 @@ pub(super) struct CheckedParameters {
 #[derive(Clone, Copy)]
 pub(crate) struct Queries<'a> {
     pub(crate) set: InstructionSet,
-    pub(crate) metric: Metric,
+    pub(crate) metric: CostMetric,
     pub(crate) dim: usize,
     pub(crate) values: &'a [f32],
 }

@@ -5,7 +5,7 @@ use half::f16;
 use super::*;
 
 fn cosine_options() -> IndexBuilderOptions {
-    IndexBuilderOptions { metric: IndexMetric::Cosine, ..options(0) }
+    IndexBuilderOptions { metric: Metric::Cosine, ..options(0) }
 }
 
 /// Rows whose lengths differ by twenty powers of ten. Row 3 is zeros.
@@ -35,7 +35,7 @@ fn every_row_gets_its_cosine_whatever_its_length() {
         ("OPQ1,L2norm,IVF4,Flat", 1e-4),
     ] {
         let index = open(&built(&rows, spec, &cosine_options())).unwrap();
-        assert_eq!(index.info().metric, IndexMetric::Cosine);
+        assert_eq!(index.info().metric, Metric::Cosine);
         let all_lists = SearchOptions { nprobe: Some(4), ..DEFAULTS };
         let (scores, ids) = search(&index, &queries, 300, all_lists).unwrap();
         for (at, (&score, &id)) in scores.iter().zip(&ids).enumerate() {
@@ -53,12 +53,12 @@ fn every_row_gets_its_cosine_whatever_its_length() {
 fn cosine_is_l2norm_with_the_inner_product() {
     let rows = uneven_rows(100, 4);
     let expected = built(&rows, "IVF3,SQ8", &cosine_options());
-    let inner_product = IndexBuilderOptions { metric: IndexMetric::InnerProduct, ..options(7) };
+    let inner_product = IndexBuilderOptions { metric: Metric::InnerProduct, ..options(7) };
     assert!(built(&rows, "L2norm,IVF3,SQ8", &inner_product) == expected);
     assert!(built(&rows, "L2norm,IVF3,SQ8", &cosine_options()) == expected);
     assert_eq!(open(&expected).unwrap().info().spec, "L2norm,IVF3,SQ8");
     let with_l2 = open(&built(&rows, "L2norm,IVF3,SQ8", &options(0))).unwrap();
-    assert_eq!(with_l2.info().metric, IndexMetric::L2);
+    assert_eq!(with_l2.info().metric, Metric::L2);
 }
 
 #[test]

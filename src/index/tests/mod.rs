@@ -21,7 +21,7 @@ use super::build::{self, BlockRequest, IndexBuilder, IndexBuilderOptions};
 use super::{Index, SearchOptions, faiss};
 use crate::array::{Array, ArrayMut};
 use crate::comm::Alone;
-use crate::distance::IndexMetric;
+use crate::distance::CostMetric;
 use crate::distance::Metric;
 use crate::error::Result;
 use crate::random::mix;
@@ -74,7 +74,7 @@ impl Matrix {
 
 fn options(block_rows: i64) -> IndexBuilderOptions {
     IndexBuilderOptions {
-        metric: IndexMetric::L2,
+        metric: Metric::L2,
         seed: 1234,
         block_rows,
         devices: Vec::new(),
@@ -113,7 +113,7 @@ fn written(builder: &IndexBuilder, folder: &Path) -> Result<Vec<u8>> {
 fn open(file: &[u8]) -> Result<Index> {
     let folder = tempdir().unwrap();
     fs::write(folder.path().join("index"), file).unwrap();
-    Index::open(&folder.path().join("index"))
+    Index::open(folder.path().join("index"))
 }
 
 /// The distances and the ids of all queries' results.

@@ -13,7 +13,7 @@ fn with_every_row_as_a_candidate_it_is_an_exact_search() {
     let rows = Matrix::uniform(300, 100, 0).map(|row, value| value * (row % 7) as f32);
     let queries = Matrix::uniform(40, 100, 1);
     let table = rows.tensor();
-    for metric in [IndexMetric::L2, IndexMetric::InnerProduct, IndexMetric::Cosine] {
+    for metric in [Metric::L2, Metric::InnerProduct, Metric::Cosine] {
         let options = IndexBuilderOptions { metric, ..options(0) };
         let index = open(&built(&rows, "IVF4,PQ2x2", &options)).unwrap();
         let flat = open(&built(&rows, "Flat", &options)).unwrap();

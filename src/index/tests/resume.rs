@@ -89,10 +89,10 @@ fn another_build_is_refused_with_what_differs() {
         &format!("spec was {SPEC} and is now IVF6,Flat"),
     );
     assert_refused(new(SPEC, 4, options(100)), "dim was 3 and is now 4");
-    let other = IndexBuilderOptions { metric: IndexMetric::InnerProduct, seed: 5, ..options(100) };
+    let other = IndexBuilderOptions { metric: Metric::InnerProduct, seed: 5, ..options(100) };
     assert_refused(new(SPEC, 3, other), "metric was l2 and is now ip, seed was 1234 and is now 5");
 
-    let cosine = IndexBuilderOptions { metric: IndexMetric::Cosine, ..options(100) };
+    let cosine = IndexBuilderOptions { metric: Metric::Cosine, ..options(100) };
     assert_refused(new(SPEC, 3, cosine), &format!("spec was {SPEC} and is now L2norm,{SPEC}"));
 
     let builder = new(SPEC, 3, options(100)).unwrap();

@@ -4,7 +4,7 @@ use super::*;
 use crate::index::model::Model;
 
 /// A `Flat` index of any values, even those that a build refuses.
-fn flat_index(rows: &Matrix, metric: Metric) -> Index {
+fn flat_index(rows: &Matrix, metric: CostMetric) -> Index {
     let mut file = Vec::new();
     let model = Model::flat(metric, rows.dim);
     faiss::write_head(&mut file, &model, &[rows.len()], None).unwrap();
@@ -31,7 +31,7 @@ fn the_shortlist_of_a_batch_drops_no_row_that_a_lone_query_finds() {
                 rows.values[row * dim + 1] = value;
             }
             let queries = Matrix::uniform(count, dim, 1).map(change);
-            for metric in [Metric::L2, Metric::InnerProduct] {
+            for metric in [CostMetric::L2, CostMetric::InnerProduct] {
                 let index = flat_index(&rows, metric);
                 let (distances, ids) = search(&index, &queries, 7, DEFAULTS).unwrap();
                 for (query, (distances, ids)) in distances.chunks(7).zip(ids.chunks(7)).enumerate()
@@ -52,7 +52,7 @@ fn rows_that_are_not_numbers_are_never_found() {
     let rows =
         Matrix { values: vec![f32::NAN, 0.0, 1.0, 1.0, f32::INFINITY, 0.0, 0.0, 2.0], dim: 2 };
     let origin = Matrix { values: vec![0.0; 2], dim: 2 };
-    let found = search(&flat_index(&rows, Metric::L2), &origin, 3, DEFAULTS).unwrap();
+    let found = search(&flat_index(&rows, CostMetric::L2), &origin, 3, DEFAULTS).unwrap();
     assert_eq!(found, (vec![2.0, 4.0, f32::MAX], vec![1, 3, -1]));
 }
 
@@ -62,7 +62,7 @@ fn recall_is_the_share_of_the_exact_neighbours_that_a_search_finds() {
     let queries = Matrix::uniform(40, 6, 1);
     let index = open(&built(&rows, "IVF12,Flat", &options(0))).unwrap();
     let one_list = SearchOptions { nprobe: Some(1), ..DEFAULTS };
-    let (_, exact) = search(&flat_index(&rows, Metric::L2), &queries, 5, DEFAULTS).unwrap();
+    let (_, exact) = search(&flat_index(&rows, CostMetric::L2), &queries, 5, DEFAULTS).unwrap();
     let (_, found) = search(&index, &queries, 5, one_list).unwrap();
     let hits = (0..200).filter(|&at| exact[at / 5 * 5..][..5].contains(&found[at])).count();
     assert!((1..200).contains(&hits));
@@ -73,7 +73,7 @@ fn recall_is_the_share_of_the_exact_neighbours_that_a_search_finds() {
 #[test]
 fn bad_arguments_are_named() {
     let rows = Matrix::uniform(4, 3, 0);
-    let index = flat_index(&rows, Metric::L2);
+    let index = flat_index(&rows, CostMetric::L2);
     let narrow = Matrix::uniform(4, 2, 0);
     assert_refused(
         search(&index, &narrow, 1, DEFAULTS),

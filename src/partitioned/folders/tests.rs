@@ -9,7 +9,7 @@ use super::{SplitTable, load, split};
 use crate::array::Array;
 use crate::cuda::array::Input;
 use crate::dtype::Element;
-use crate::error::Kind;
+use crate::error::ErrorKind;
 use crate::fuzz::assert_fails;
 use crate::partitioned::tests::{NETWORK, book_of, exchange, on_ranks};
 use crate::partitioned::{Book, Partitioned};
@@ -162,7 +162,7 @@ fn a_failed_split_leaves_nothing() {
     let book = book_of(&[0, 1]);
     let refused = |tables: &[SplitTable], cache_rows, cause| {
         for path in [&root.path().join("new"), root.path()] {
-            assert_fails(split(tables, cache_rows, path), Kind::InvalidArgument, &[cause]);
+            assert_fails(split(tables, cache_rows, path), ErrorKind::InvalidArgument, &[cause]);
             assert!(names_in(root.path()).is_empty());
         }
     };
@@ -190,7 +190,7 @@ fn nothing_is_overwritten() {
     fs::write(&notes, "mine").unwrap();
     for path in [root.path(), &notes] {
         let outcome = split(&[whole("x", &tensor(&[5u8], &[1]), &book_of(&[0]))], 0, path);
-        assert_fails(outcome, Kind::Io, &["it exists"]);
+        assert_fails(outcome, ErrorKind::Io, &["it exists"]);
     }
     assert_eq!(names_in(root.path()), [Path::new("notes")]);
     assert_eq!(fs::read(notes).unwrap(), b"mine");
@@ -249,7 +249,11 @@ fn folders_of_different_splits_do_not_connect_but_those_of_equal_ones_do() {
             Partitioned::open_or_decline(comm, Ok((&pair[comm.rank()], NETWORK)))
         };
         for pair in &pairs {
-            assert_fails(open(pair), Kind::InvalidArgument, &["ranks 0 and 1", "different splits"]);
+            assert_fails(
+                open(pair),
+                ErrorKind::InvalidArgument,
+                &["ranks 0 and 1", "different splits"],
+            );
         }
         let parts = open(&[at("first"), at("again")]).unwrap();
         assert_eq!(exchange(&parts, &[3, 0]).unwrap(), [3, 0]);
@@ -270,6 +274,6 @@ fn a_damaged_or_newer_folder_is_refused() {
         let root = tempfile::tempdir().unwrap();
         split_as_the_fixture(root.path());
         change_manifest(&root.path().join("part-0"), &fields);
-        assert_fails(load(root.path(), 0), Kind::BadFormat, &[cause]);
+        assert_fails(load(root.path(), 0), ErrorKind::BadFormat, &[cause]);
     }
 }

@@ -32,7 +32,7 @@ use super::protocol::{CHUNK_BYTES, FRAME_BYTES, MAX_IDS, MAX_STREAMS, TOKEN_KEY}
 use super::stream::{ByteStream, GuardedTcp};
 use super::tls;
 use super::wait_group::{WaitGroup, wait_while};
-use crate::error::{Error, Kind, Result, error};
+use crate::error::{Error, ErrorKind, Result, error};
 use crate::host::sockets::{self, RegisteredSocket, SocketRegistration};
 use crate::host::{descriptor, memory, parallel};
 use crate::partitioned::catalog::Catalog;
@@ -255,8 +255,8 @@ struct FetchServer {
 /// The codes are those of proto/rows.proto.
 fn status(error: Error) -> Status {
     match error.kind {
-        Kind::BadId => Status::not_found(error.message),
-        Kind::OutOfMemory => Status::resource_exhausted(error.message),
+        ErrorKind::BadId => Status::not_found(error.message),
+        ErrorKind::OutOfMemory => Status::resource_exhausted(error.message),
         _ => Status::aborted(error.message),
     }
 }

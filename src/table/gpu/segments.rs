@@ -10,7 +10,7 @@ use super::reach::reader_of;
 use crate::cuda::ipc::IpcAllocation;
 use crate::cuda::pinning::{self, PinnedChunks};
 use crate::cuda::{Context, DeviceMemory, PinnedMemory};
-use crate::error::{Kind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::table::placement::{HotRows, Placement};
 use crate::table::shard::{Place, Shard};
 use crate::table::shards::Shards;
@@ -126,7 +126,7 @@ impl Backing {
             if shard.is_borrowed() && can_copy {
                 match shards.without_borrowed_host_rows() {
                     Ok(copy) => shard = &copy.list()[position],
-                    Err(error) if error.kind == Kind::Cancelled => return Err(error),
+                    Err(error) if error.kind == ErrorKind::Cancelled => return Err(error),
                     Err(_) => can_copy = false,
                 }
             }

@@ -6,7 +6,7 @@
 use super::kernels::{Asked, CHECK, CheckArguments};
 use super::queue::{GpuQueue, GpuScratch, ScratchLayout};
 use crate::comm::{self, Communicator};
-use crate::error::{Kind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::partitioned::catalog::Catalog;
 use crate::partitioned::exchange::messages::{
     MessageSizes, OutgoingMessages, PlacedRequest, WORD, any_failed, bytes_before_ids,
@@ -53,7 +53,7 @@ impl<'a> GpuMessages<'a> {
             self.swap_ids(comm, theirs, &mut incoming, outgoing)?;
             match incoming.outcome.clone().and_then(|()| theirs.serve(catalog, &incoming)) {
                 Ok(true) => return self.swap_rows(comm, theirs, &incoming, outgoing),
-                Err(error) if error.kind != Kind::OutOfMemory => incoming.outcome = Err(error),
+                Err(error) if error.kind != ErrorKind::OutOfMemory => incoming.outcome = Err(error),
                 _ if outgoing.on_gpu => {
                     incoming.outcome = self.queue.read(theirs.requests, incoming.requests);
                 }

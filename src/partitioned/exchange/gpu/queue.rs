@@ -8,7 +8,7 @@ use super::kernels::kernel;
 use crate::comm::Communicator;
 use crate::cuda::array::{Input, Output};
 use crate::cuda::{Context, DeviceMemory, Gpu, PooledMemory, Stream};
-use crate::error::{Kind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::host::log::fallback;
 use crate::partitioned::exchange::messages::ExchangeLookup;
 
@@ -82,7 +82,7 @@ impl GpuQueue {
 
     pub(super) fn allocate(&self, layout: &ScratchLayout) -> Result<GpuScratch<'_>> {
         self.context.scratch(layout.len, self.stream).inspect_err(|error| {
-            if error.kind == Kind::OutOfMemory {
+            if error.kind == ErrorKind::OutOfMemory {
                 fallback!(
                     "an exchange goes through the host, for want of room on the GPU: {error}"
                 );

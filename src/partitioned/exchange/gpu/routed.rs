@@ -9,7 +9,7 @@ use super::kernels::{Destination, NUMBER, PLACE, PlaceArguments};
 use super::messages::GpuMessages;
 use super::queue::{GpuQueue, GpuScratch, ScratchLayout};
 use super::route::{RoutedLookup, Routes};
-use crate::error::{Kind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::host::log::fallback;
 use crate::partitioned::catalog::Catalog;
 use crate::partitioned::exchange::messages::{
@@ -116,7 +116,7 @@ impl<'a> RoutedExchange<'a> {
             routes.map(|routes| Self::list(queue, catalog, ranks, routes)).transpose()
         });
         match listed {
-            Err(error) if error.kind == Kind::OutOfMemory => {
+            Err(error) if error.kind == ErrorKind::OutOfMemory => {
                 fallback!("an exchange's ids go through the host, for want of memory: {error}");
                 Ok(None)
             }
