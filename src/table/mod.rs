@@ -207,6 +207,11 @@ impl Table {
         (self.shards.dtype(), [&[self.len()], self.shards.row_shape()].concat())
     }
 
+    /// Whether a gather takes integers other than plain row numbers.
+    pub(crate) fn has_integer_ids(&self) -> bool {
+        self.id_map().is_some()
+    }
+
     /// What turns the integers that a gather takes into row numbers, unless they are those.
     fn id_map(&self) -> Option<&IdMap> {
         let Some(Ids::Integers(id_map)) = &self.ids else { return None };

@@ -68,13 +68,24 @@ def test_a_store_gives_its_rows_by_id(tmp_path, storage):
 def test_a_table_that_does_not_fit_is_named(tmp_path):
     index = built(tmp_path, ids=IDS)
     for table, kind, message in [
-        (ROWS, KeyError, "none of the 600 rows of rerank; pass .* a store with their ids"),
+        (ROWS[1:], KeyError, "none of the 599 rows of rerank; pass .* a store with their ids"),
         (ROWS[:, :4], ValueError, r"rerank has shape \[600, 4\]"),
         (ROWS.astype("complex64"), TypeError, "rerank: rows has dtype complex64"),
         (True, TypeError, "rerank is True, but must be the table"),
     ]:
         with pytest.raises(kind, match=message):
             index.search(QUERIES, 5, rerank=table)
+
+
+@pytest.mark.parametrize("spec", ["Flat", "IVF4,PQ2x2"])
+@pytest.mark.parametrize("ids", [np.arange(600) + 1, np.arange(600)[::-1].copy()])
+def test_ids_that_could_be_row_numbers_are_not_taken_for_them(tmp_path, spec, ids):
+    rowfeed.build_index(ROWS, spec, tmp_path / "index", ids=ids)
+    index = rowfeed.Index.open(tmp_path / "index")
+    with pytest.raises(KeyError, match="the index has ids of its own"):
+        index.search(ROWS[7], 1, rerank=ROWS)
+    store = rowfeed.FeatureStore(ROWS, ids=ids)
+    assert index.search(ROWS[7], 1, rerank=store, candidates=600)[1] == ids[7]
 
 
 def test_only_the_candidates_rows_are_read_from_a_disk():

@@ -28,6 +28,7 @@ mod top_k;
 mod tuning;
 
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use disk::{FlatFileRows, ListPaging};
 use list_rows::{IvfLists, IvfRows};
@@ -53,11 +54,14 @@ use crate::host::mapped_file::MappedFile;
 use crate::host::{memory, parallel};
 use crate::random::mix;
 use crate::simd::{self, InstructionSet};
+use crate::table::Table;
 
 const MAX_BATCH: usize = 1 << 13;
 /// By default a reranking has this many candidates for each result, and at least so many in all.
 const CANDIDATES_PER_RESULT: usize = 4;
 const MIN_CANDIDATES: usize = 100;
+/// The ids at the end of each list that show whether an index was given ids.
+const CHECKED_IDS: usize = 64;
 /// The values of queries that one task scales to length one.
 const NORMALISED_VALUES: usize = 1 << 16;
 
@@ -132,6 +136,8 @@ pub struct Index {
     lists: InvertedLists,
     paging: ListPaging,
     pq: Option<pq::PqScanner>,
+    /// Set once its ids have been seen to look like row numbers.
+    has_row_numbers: AtomicBool,
 }
 
 impl Index {
@@ -145,7 +151,7 @@ impl Index {
             _ => None,
         };
         let paging = ListPaging::new(&lists)?;
-        Ok(Self { file, model, lists, paging, pq })
+        Ok(Self { file, model, lists, paging, pq, has_row_numbers: AtomicBool::new(false) })
     }
 
     /// A number that stands for the file's bytes, all of which it reads.
@@ -197,6 +203,31 @@ impl Index {
         }
     }
 
+    /// Fails if `table` looks like the rows that the index was built from, but lacks the ids that
+    /// they were given. A longer table passes, since the index may hold some of its rows by number.
+    fn ensure_ids_match(&self, table: &Table) -> Result<()> {
+        let count = self.lists.rows();
+        if table.has_integer_ids() || table.len() != count || self.has_row_numbers.load(Relaxed) {
+            return Ok(());
+        }
+        self.file.ensure_unchanged()?;
+        // Rows that were numbered as they came ascend in every list, and stay under their count.
+        let is_numbered = |list: usize| {
+            let list = self.lists.get(self.file.bytes(), list);
+            let last = list.len.saturating_sub(CHECKED_IDS)..list.len;
+            let mut ids = last.map(|row| list.id(row));
+            ids.clone().is_sorted() && ids.all(|id| (0..count as i64).contains(&id))
+        };
+        ensure!(
+            (0..self.lists.len()).all(is_numbered),
+            BadId,
+            "the index has ids of its own, but the {count} rows of rerank have none; pass them as \
+             a store with their ids, or on the command line add --ids"
+        );
+        self.has_row_numbers.store(true, Relaxed);
+        Ok(())
+    }
+
     fn plan<'a>(&self, k: i64, parameters: SearchOptions<'a>) -> Result<SearchPlan<'a>> {
         let checked = |name, value: i64| {
             let fits = (1..=MAX_K as i64).contains(&value);
@@ -214,6 +245,9 @@ impl Index {
         let k = checked("k", k)?;
         let reranker =
             parameters.rerank.map(|rows| Reranker::new(rows, &self.model)).transpose()?;
+        if let Some(table) = parameters.rerank {
+            self.ensure_ids_match(table)?;
+        }
         let candidates = match (reranker, parameters.candidates) {
             (None, None) => k,
             (Some(_), None) => (CANDIDATES_PER_RESULT * k).clamp(MIN_CANDIDATES, MAX_K),
