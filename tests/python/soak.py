@@ -33,6 +33,9 @@ LEAST = 20
 M_TRIM_THRESHOLD = -1
 
 
+EDGES = np.random.default_rng(0).integers(4000, size=(2, 40_000))
+
+
 def salted(salt):
     return (np.arange(4000 * 64, dtype=np.int64) + salt).reshape(4000, 64)
 
@@ -48,13 +51,16 @@ class Soak:
         self.handles = self.store.export(), parts.export()
         np.save(self.folder / f"rows-{os.getpid()}.npy", salted(0))
         self.on_disk = rowfeed.FeatureStore.open(self.folder / f"rows-{os.getpid()}.npy")
+        self.graph = rowfeed.Graph(EDGES)
+        self.graph_handle = self.graph.export()
         shares = {
-            self.gather: 0.25,
+            self.gather: 0.15,
             self.export: 0.15,
             self.adopt: 0.15,
             self.fetch: 0.2,
             self.prefetch: 0.1,
             self.load: 0.1,
+            self.sample: 0.1,
             self.abandon: 0.03,
             self.fork: 0.02,
         }
@@ -104,6 +110,13 @@ class Soak:
             assert_salted(rows["memory"], np.asarray(ids))
             assert_salted(rows["disk"], np.asarray(ids))
 
+    def sample(self, random):
+        graph = self.graph if random.integers(2) else rowfeed.Graph.from_handle(self.graph_handle)
+        seeds = random.choice(4000, random.choice([1, 200]), replace=False)
+        sample = graph.sample(seeds, [5, 5], seed=int(random.integers(1 << 30)))
+        assert (sample.nodes[: len(seeds)] == seeds).all(), "a wrong seed"
+        assert (sample.nodes[sample.edge_index] == EDGES[:, sample.edge_ids]).all(), "a wrong edge"
+
     def abandon(self, random):
         """Drops one fetch while it is in progress, and then its store."""
         parts = rowfeed.PartitionedStore.from_handle(self.handles[1])
@@ -116,6 +129,7 @@ class Soak:
             self.fetch(random)
             self.prefetch(random)
             self.load(random)
+            self.sample(random)
 
         assert os.waitpid(start(child, HANG_SECONDS), 0)[1] == 0, "a forked child failed or hung"
 
