@@ -141,12 +141,15 @@ class KMeansResult:
             raise self._unknown("distances")
         return self._distances
 
-    def predict(self, rows: Any, *, return_distances: bool = False) -> Array:
+    def predict(
+        self, rows: Any, *, name: str | None = None, return_distances: bool = False
+    ) -> Array:
         """The nearest centroid of each of any other rows, as int64. No cap applies to them.
 
-        With `return_distances` it gives the pair `(labels, distances)`.
+        `name` picks a column. With `return_distances` it gives the pair `(labels, distances)`.
         """
-        labels, distances = self._predict(rows_handle(rows), ResultKind.of(rows), return_distances)
+        table = rows_handle(rows, name)
+        labels, distances = self._predict(table, ResultKind.of(rows), return_distances)
         return (labels, distances) if return_distances else labels
 
     def save(self, path: Path, *, labels: bool = True) -> None:
