@@ -26,6 +26,7 @@ use super::options::KMeansOptions;
 use crate::array::Array;
 use crate::distance::MAX_COLUMNS;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::formats;
 use crate::host::atomic_file::AtomicFile;
 use crate::host::mapped_file::MappedFile;
 use crate::host::{interrupt, memory};
@@ -105,6 +106,7 @@ impl KMeans {
     /// Writes the result to a file, which appears whole and durable, or the old one stays.
     pub fn save(&self, path: impl AsRef<Path>, options: &KMeansSaveOptions) -> Result<()> {
         let path = path.as_ref();
+        formats::ensure_no_rows_at(path, "result", |file| file.starts_with(FRAME.magic))?;
         let options = if options.omit_labels { None } else { Some(options) };
         let given_labelling = options.map_or(Ok(None), |options| options.labelling(self.k()))?;
         let given_ids = options.map_or(Ok(None), KMeansSaveOptions::row_ids)?;

@@ -21,7 +21,7 @@ pub(super) enum FileLayout {
 }
 
 /// Whether the file is a table, or may hold one that the Python package reads.
-pub(crate) fn holds_rows(bytes: &[u8], path: &Path) -> bool {
+pub(super) fn holds_rows(bytes: &[u8], path: &Path) -> bool {
     npz::is_likely(bytes) || foreign::columnar(bytes).is_some() || detect(bytes, path, None).is_ok()
 }
 

@@ -14,6 +14,7 @@
 //! | `inflate` | Copies compressed arrays into memory |
 //! | `foreign` | Says what a file is that the library does not read |
 //! | `header`, `save`, `writer` | Write a table, all at once or as its rows come |
+//! | `overwrite` | Keeps other kinds of file from replacing a table |
 
 mod contents;
 mod detect;
@@ -27,6 +28,7 @@ mod names;
 mod npy;
 mod npz;
 mod open;
+mod overwrite;
 mod pattern;
 mod raw;
 mod safetensors;
@@ -34,10 +36,10 @@ mod save;
 mod vectors;
 mod writer;
 
-pub(crate) use self::detect::holds_rows;
 pub(crate) use self::foreign::git_lfs_pointer;
 pub(crate) use self::names::shard_order;
 pub(crate) use self::open::{join_shards, tensor_names};
+pub(crate) use self::overwrite::ensure_no_rows_at;
 pub(crate) use self::pattern::list_shards;
 pub use self::raw::RawExtent;
 pub(crate) use self::save::save;

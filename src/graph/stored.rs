@@ -9,8 +9,8 @@ use std::sync::Arc;
 use super::csc::Csc;
 use super::layout::{EdgeType, Layout, NodeType, WORD_BYTES};
 use crate::dtype::DType;
-use crate::error::{Result, ensure, error};
-use crate::formats::tensor_names;
+use crate::error::{Result, error};
+use crate::formats::ensure_no_rows_at;
 use crate::host::atomic_file::AtomicFile;
 use crate::host::mapped_file::{Access, MappedFile};
 use crate::host::{interrupt, memory, parallel};
@@ -62,14 +62,9 @@ impl Graph {
     /// Writes the graph. The file appears whole and durable, or the old one stays.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let arrays = tensor_names(path).map_or(0, |names| names.len());
-        ensure!(
-            arrays <= 1 || Self::open(path).is_ok(),
-            InvalidArgument,
-            "cannot save to {}: it holds {arrays} arrays, which would be lost; save to another \
-             name, or delete it",
-            path.display()
-        );
+        if Self::open(path).is_err() {
+            ensure_no_rows_at(path, "graph", |_| false)?;
+        }
         let mut file = AtomicFile::create(path, self.bytes() as u64)?;
         self.words.scan(Form::Stored, &mut |block| file.write(block))?;
         file.commit()

@@ -165,8 +165,10 @@ def test_the_file_is_safetensors_and_is_checked(tmp_path):
         graph.sample(SEEDS, [1])
 
     safetensors.numpy.save_file({"a": EDGES, "b": EDGES}, path)
-    with pytest.raises(ValueError, match="2 arrays, which would be lost"):
-        rowfeed.Graph(EDGES).save(path)
+    np.save(tmp_path / "edges.npy", EDGES)
+    for other in (path, tmp_path / "edges.npy"):
+        with pytest.raises(ValueError, match="holds rows, which the graph would replace"):
+            rowfeed.Graph(EDGES).save(other)
 
 
 def test_a_file_of_more_than_2_to_the_32_edges_is_sampled_to_its_end(tmp_path):

@@ -72,6 +72,13 @@ def test_a_result_can_be_saved_without_labels_even_if_its_rows_have_changed():
         loaded.distances.sum()
 
 
+def test_a_result_does_not_replace_a_table():
+    np.save("rows.npy", ROWS)
+    with pytest.raises(ValueError, match="holds rows, which the result would replace"):
+        rowfeed.kmeans("rows.npy", 6).save("rows.npy")
+    assert_same(np.load("rows.npy"), ROWS)
+
+
 def test_other_files_are_refused():
     np.save("centroids.npy", ROWS[:6])
     rowfeed.kmeans(ROWS, 6, checkpoint="checkpoint")

@@ -4,7 +4,6 @@
 //! change that was made since this builder read the index.
 
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::work_folder::WorkFolder;
@@ -12,8 +11,7 @@ use crate::comm::Alone;
 use crate::error::{Error, Result, ensure};
 use crate::formats;
 use crate::host::atomic_file::{self, AtomicFile};
-use crate::host::descriptor;
-use crate::host::mapped_file::{FileIdentity, MappedFile};
+use crate::host::mapped_file::FileIdentity;
 use crate::index::faiss;
 
 /// While it lives, no other build writes to its path. Rank 0 alone has one.
@@ -82,28 +80,7 @@ pub(super) fn ensure_writable(path: &Path) -> Result<()> {
     AtomicFile::create(path, 0).map(drop)
 }
 
-/// Fails if the file at `path` may be where rows or ids came from: it is a table, or it is no index
-/// and this process has it mapped, as a `numpy.memmap` does.
+/// Fails if the file at `path` may be where rows or ids came from.
 pub(super) fn ensure_no_rows_at(path: &Path) -> Result<()> {
-    // What cannot be read has been no source.
-    let Ok(file) = MappedFile::open(path) else { return Ok(()) };
-    if faiss::is_index(file.bytes()) {
-        return Ok(());
-    }
-    let is_table = formats::holds_rows(file.bytes(), path);
-    let real_path = file.path.clone();
-    drop(file);
-    ensure!(
-        !is_table && !is_mapped(&real_path),
-        InvalidArgument,
-        "path {} is a file that holds rows, which the index would replace; choose another",
-        path.display()
-    );
-    Ok(())
-}
-
-fn is_mapped(path: &Path) -> bool {
-    let maps = descriptor::open(|| fs::read("/proc/self/maps")).unwrap_or_default();
-    let ending = [b" ", path.as_os_str().as_bytes()].concat();
-    maps.split(|&byte| byte == b'\n').any(|line| line.ends_with(&ending))
+    formats::ensure_no_rows_at(path, "index", faiss::is_index)
 }
