@@ -76,7 +76,7 @@ mod random;
 
 pub use self::array::{Array, ArrayMut};
 pub use self::cluster::duplicates::{
-    DuplicateOptions, DuplicateProgress, DuplicateStage, Duplicates,
+    Duplicates, DuplicatesOptions, DuplicatesProgress, DuplicatesStage,
 };
 pub use self::cluster::{
     AssignOutputs, Assigner, AssignerOptions, Ending, Init, KMeans, KMeansOptions,

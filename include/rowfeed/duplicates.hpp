@@ -18,7 +18,7 @@ struct DuplicatesOptions
 using DuplicatesProgress = std::function<bool(int64_t stage, int64_t done, int64_t total)>;
 
 /// What survey_duplicates returns.
-struct DuplicateSurvey {
+struct DuplicatesSurvey {
   /// What duplicates returns.
   std::vector<int64_t> keep;
   /// How many rows of all ranks each of the other thresholds would drop.
@@ -46,11 +46,11 @@ struct DuplicatesRelay {
 }  // namespace detail
 
 /// Finds the duplicates at `threshold`, and in the same pass counts them at up to 7 others.
-inline DuplicateSurvey survey_duplicates(const Tensor& rows, double threshold,
+inline DuplicatesSurvey survey_duplicates(const Tensor& rows, double threshold,
                                          const std::vector<double>& other_thresholds,
                                          DuplicatesOptions options = {},
                                          const DuplicatesProgress& progress = nullptr) {
-  DuplicateSurvey found;
+  DuplicatesSurvey found;
   try {
     found.keep.resize(static_cast<size_t>(rows.rows()));
     found.other_dropped.resize(other_thresholds.size());

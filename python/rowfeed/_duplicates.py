@@ -22,7 +22,7 @@ from ._errors import DTypeError
 from ._handle import Handle
 from ._library import CData, call, ffi, lib
 
-__all__ = ["DuplicateSurvey", "duplicates", "survey_duplicates"]
+__all__ = ["DuplicatesSurvey", "duplicates", "survey_duplicates"]
 
 METRICS = {"cosine": lib.ROWFEED_METRIC_COSINE, "l2": lib.ROWFEED_METRIC_L2}
 _STAGES = {
@@ -36,7 +36,7 @@ _Progress: TypeAlias = Callable[[str, int, int], object]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class DuplicateSurvey:
+class DuplicatesSurvey:
     """What `survey_duplicates` returns."""
 
     keep: Array  #: what `duplicates` returns
@@ -109,7 +109,7 @@ def survey_duplicates(
     seed: int = 1234,
     comm: Communicator | None = None,
     progress: _Progress | None = None,
-) -> DuplicateSurvey:
+) -> DuplicatesSurvey:
     """`duplicates`, which in the same pass counts what up to 7 other thresholds would drop.
 
     The counts come from the pairs that `threshold` compares, so choose thresholds near it.
@@ -137,4 +137,4 @@ def survey_duplicates(
     call(
         lib.rowfeed_duplicates_find, tensor.get(), threshold, options, view.pointer, dropped, stream
     )
-    return DuplicateSurvey(keep, list(dropped))
+    return DuplicatesSurvey(keep, list(dropped))

@@ -11,7 +11,7 @@ use super::sized::{self, Options, Versioned};
 use super::status::rowfeed_status;
 use super::tensor::rowfeed_tensor;
 use super::{handle, ptr};
-use crate::cluster::duplicates::{self, DuplicateOptions, DuplicateProgress, DuplicateStage};
+use crate::cluster::duplicates::{self, DuplicatesOptions, DuplicatesProgress, DuplicatesStage};
 use crate::cuda::Stream;
 use crate::error::Result;
 use crate::host::float_mode;
@@ -64,8 +64,8 @@ impl Options for rowfeed_duplicates_options {
     const DEFAULT: Self = Self {
         struct_size: 0,
         metric: ROWFEED_METRIC_COSINE,
-        clusters: DuplicateOptions::DEFAULT.clusters,
-        seed: DuplicateOptions::DEFAULT.seed,
+        clusters: DuplicatesOptions::DEFAULT.clusters,
+        seed: DuplicatesOptions::DEFAULT.seed,
         other_thresholds: null(),
         other_threshold_count: 0,
         progress: None,
@@ -74,10 +74,10 @@ impl Options for rowfeed_duplicates_options {
     };
 }
 
-unsafe fn convert<'a>(options: &rowfeed_duplicates_options) -> Result<DuplicateOptions<'a>> {
+unsafe fn convert<'a>(options: &rowfeed_duplicates_options) -> Result<DuplicatesOptions<'a>> {
     let metric = metric(options.metric)?;
     let count = options.other_threshold_count;
-    Ok(DuplicateOptions {
+    Ok(DuplicatesOptions {
         metric,
         clusters: options.clusters,
         seed: options.seed,
@@ -85,12 +85,12 @@ unsafe fn convert<'a>(options: &rowfeed_duplicates_options) -> Result<DuplicateO
     })
 }
 
-fn stage_code(stage: DuplicateStage) -> i64 {
+fn stage_code(stage: DuplicatesStage) -> i64 {
     match stage {
-        DuplicateStage::Clustering => ROWFEED_DUPLICATES_CLUSTERING,
-        DuplicateStage::Assigning => ROWFEED_DUPLICATES_ASSIGNING,
-        DuplicateStage::Comparing => ROWFEED_DUPLICATES_COMPARING,
-        DuplicateStage::Resolving => ROWFEED_DUPLICATES_RESOLVING,
+        DuplicatesStage::Clustering => ROWFEED_DUPLICATES_CLUSTERING,
+        DuplicatesStage::Assigning => ROWFEED_DUPLICATES_ASSIGNING,
+        DuplicatesStage::Comparing => ROWFEED_DUPLICATES_COMPARING,
+        DuplicatesStage::Resolving => ROWFEED_DUPLICATES_RESOLVING,
     }
 }
 
@@ -132,7 +132,7 @@ pub unsafe extern "C" fn rowfeed_duplicates_find(
             Ok((rows.clone(), settings, array::any_output(keep, "keep")?))
         };
         let (rows, settings, keep) = or_fail_on_all_ranks(&*comm, duplicates::CALL, arguments())?;
-        let progress = &mut |DuplicateProgress { stage, done, total }| {
+        let progress = &mut |DuplicatesProgress { stage, done, total }| {
             options.progress.is_none_or(|report| {
                 let context = options.progress_context;
                 let call = || report(context, stage_code(stage), done as i64, total as i64);

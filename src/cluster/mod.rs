@@ -9,6 +9,7 @@
 //! |---|---|
 //! | `assigner`, `kmeans`, `options` | The two handles, and the stages of a fit |
 //! | `lloyd`, `hierarchy` | Lloyd's iterations, and k-means in two levels |
+//! | `duplicates/` | Near-duplicates |
 //! | `capped/` | Labels that keep to `max_cluster_rows` |
 //! | `seeding`, `balance` | The first centroids, and new ones for empty or light clusters |
 //! | `odds` | What those two draw rows by |

@@ -7,11 +7,11 @@ use super::canonical::CostMetric;
 /// first two, and [`Duplicates`](crate::Duplicates) the first and the last.
 ///
 /// ```
-/// use rowfeed::{DuplicateOptions, Duplicates, Metric, Tensor};
+/// use rowfeed::{DuplicatesOptions, Duplicates, Metric, Tensor};
 ///
 /// // These point the same way, but are far apart.
 /// let rows = Tensor::from_owner(vec![1.0f32, 0.0, 9.0, 0.0], &[2, 2])?;
-/// let mut options = DuplicateOptions::default();
+/// let mut options = DuplicatesOptions::default();
 /// assert_eq!(Duplicates::find(&rows, 0.9, &options)?.keep, [0, 0]);
 /// options.metric = Metric::L2;
 /// assert_eq!(Duplicates::find(&rows, 0.9, &options)?.keep, [0, 1]);

@@ -15,6 +15,7 @@
 //! | `low_dim` | Nearest centroids for at most 16 columns and 256 centroids |
 //! | `pair_shortlist` | The 16-bit shortlist of an index search with many queries |
 //! | `row_codes` | 8-bit codes of all rows, which shortlist those that a new centroid may be nearer to |
+//! | `near_pairs` | The 8-bit shortlist for pairs of rows within a fixed distance |
 //! | `pq_lookup` | The lookup tables of a product quantizer |
 //! | `exact_sum` | Sums in fixed point, which do not depend on the order of their terms |
 //! | `norm`, `linear` | Lengths, matrix products and `f32` sums, in a fixed order |

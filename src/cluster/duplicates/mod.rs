@@ -31,7 +31,7 @@ mod thresholds;
 mod visits;
 mod waves;
 
-pub use options::{DuplicateOptions, DuplicateProgress, DuplicateStage};
+pub use options::{DuplicatesOptions, DuplicatesProgress, DuplicatesStage};
 
 use self::centroids::{Clusters, Sample};
 use self::resolve::Resolution;
@@ -50,7 +50,7 @@ use crate::table::Tensor;
 pub(crate) const CALL: &str = "duplicates";
 
 /// Hears how far the work is, and returns whether to go on.
-pub(crate) type DuplicateCallback<'a> = &'a mut dyn FnMut(DuplicateProgress) -> bool;
+pub(crate) type DuplicateCallback<'a> = &'a mut dyn FnMut(DuplicatesProgress) -> bool;
 
 /// Which rows are near-duplicates of earlier ones.
 ///
@@ -58,10 +58,10 @@ pub(crate) type DuplicateCallback<'a> = &'a mut dyn FnMut(DuplicateProgress) -> 
 /// within the threshold, and the first such row stands for it.
 ///
 /// ```
-/// use rowfeed::{DuplicateOptions, Duplicates, Tensor};
+/// use rowfeed::{DuplicatesOptions, Duplicates, Tensor};
 ///
 /// let rows = Tensor::from_owner(vec![1.0f32, 0.0, 0.0, 1.0, 1.0, 0.01], &[3, 2])?;
-/// let found = Duplicates::find(&rows, 0.95, &DuplicateOptions::default())?;
+/// let found = Duplicates::find(&rows, 0.95, &DuplicatesOptions::default())?;
 /// assert_eq!(found.keep, [0, 1, 0]);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
@@ -78,7 +78,7 @@ pub struct Duplicates {
 impl Duplicates {
     /// Finds the rows that have a cosine of at least `threshold` with an earlier one, or with
     /// [`Metric::L2`] a distance of at most that.
-    pub fn find(rows: &Tensor, threshold: f64, options: &DuplicateOptions) -> Result<Self> {
+    pub fn find(rows: &Tensor, threshold: f64, options: &DuplicatesOptions) -> Result<Self> {
         Self::find_with(rows, threshold, options, &Comm::alone(), |_| true)
     }
 
@@ -87,9 +87,9 @@ impl Duplicates {
     pub fn find_with(
         rows: &Tensor,
         threshold: f64,
-        options: &DuplicateOptions,
+        options: &DuplicatesOptions,
         comm: &Comm,
-        mut progress: impl FnMut(DuplicateProgress) -> bool,
+        mut progress: impl FnMut(DuplicatesProgress) -> bool,
     ) -> Result<Self> {
         let mut keep = comm.arguments(memory::zeroed(rows.len(), "the kept rows"))?;
         let comm = comm.communicator();
@@ -114,7 +114,7 @@ impl Duplicates {
 pub(crate) fn find_into(
     table: Tensor,
     threshold: f64,
-    options: &DuplicateOptions,
+    options: &DuplicatesOptions,
     comm: &dyn Communicator,
     progress: DuplicateCallback,
     keep: Output,
@@ -125,7 +125,7 @@ pub(crate) fn find_into(
     options.ensure_same(threshold, comm)?;
     let rows = ComparedRows::new(table, options.metric, comm)?;
     let out = comm.agree(keep.array().into_slice(&[rows.len]))?;
-    let report = &mut |stage, done, total| match progress(DuplicateProgress { stage, done, total })
+    let report = &mut |stage, done, total| match progress(DuplicatesProgress { stage, done, total })
     {
         true => Ok(()),
         false => {
@@ -135,7 +135,7 @@ pub(crate) fn find_into(
     let mut clusters = None;
     let most_clusters = options.cluster_count(rows.total);
     if most_clusters > 1 {
-        comm.agree(report(DuplicateStage::Clustering, 0, 0))?;
+        comm.agree(report(DuplicatesStage::Clustering, 0, 0))?;
         let sample = Sample::draw(&rows, most_clusters, options.seed, comm)?;
         let start = comm.agree(without_duplicates(&sample.start, rows.dim, &thresholds))?;
         clusters = sample.fit(start, options.seed, comm)?;

@@ -12,19 +12,19 @@ const ALL_PAIRS_ROWS: usize = 20_000;
 /// The stages of a search for duplicates, in their order.
 ///
 /// ```
-/// # use rowfeed::{Comm, DuplicateOptions, DuplicateStage, Duplicates, Tensor};
+/// # use rowfeed::{Comm, DuplicatesOptions, DuplicatesStage, Duplicates, Tensor};
 /// # let rows = Tensor::from_owner(vec![1.0f32; 8], &[4, 2])?;
 /// # let mut heard = Vec::new();
-/// # Duplicates::find_with(&rows, 0.95, &DuplicateOptions::default(), &Comm::alone(), |progress| {
+/// # Duplicates::find_with(&rows, 0.95, &DuplicatesOptions::default(), &Comm::alone(), |progress| {
 /// #     heard.push(progress);
 /// #     true
 /// # })?;
-/// assert!(heard.iter().any(|progress| progress.stage == DuplicateStage::Comparing));
+/// assert!(heard.iter().any(|progress| progress.stage == DuplicatesStage::Comparing));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum DuplicateStage {
+pub enum DuplicatesStage {
     /// k-means runs on a sample.
     Clustering,
     /// Each row finds its clusters.
@@ -38,11 +38,11 @@ pub enum DuplicateStage {
 /// How far this rank is in a search for duplicates.
 ///
 /// ```
-/// use rowfeed::{Comm, DuplicateOptions, Duplicates, Tensor};
+/// use rowfeed::{Comm, DuplicatesOptions, Duplicates, Tensor};
 ///
 /// let rows = Tensor::from_owner(vec![1.0f32; 8], &[4, 2])?;
 /// let mut heard = Vec::new();
-/// Duplicates::find_with(&rows, 0.95, &DuplicateOptions::default(), &Comm::alone(), |progress| {
+/// Duplicates::find_with(&rows, 0.95, &DuplicatesOptions::default(), &Comm::alone(), |progress| {
 ///     heard.push(progress);
 ///     true
 /// })?;
@@ -51,32 +51,32 @@ pub enum DuplicateStage {
 /// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-pub struct DuplicateProgress {
+pub struct DuplicatesProgress {
     /// The stage that it is in.
-    pub stage: DuplicateStage,
+    pub stage: DuplicatesStage,
     /// Rows so far in this stage. While comparing, a row counts once for each of its clusters.
     pub done: usize,
     /// What `done` comes to at the end of the stage; 0 while clustering.
     pub total: usize,
 }
 
-/// Takes the fields of a [`DuplicateProgress`], and fails if the caller cancels.
-pub(super) type Report<'a> = &'a mut dyn FnMut(DuplicateStage, usize, usize) -> Result<()>;
+/// Takes the fields of a [`DuplicatesProgress`], and fails if the caller cancels.
+pub(super) type Report<'a> = &'a mut dyn FnMut(DuplicatesStage, usize, usize) -> Result<()>;
 
 /// The options of [`Duplicates::find`](crate::Duplicates::find).
 ///
 /// ```
-/// use rowfeed::{DuplicateOptions, Duplicates, Tensor};
+/// use rowfeed::{DuplicatesOptions, Duplicates, Tensor};
 ///
 /// let rows = Tensor::from_owner(vec![1.0f32, 0.0, 1.0, 1.0], &[2, 2])?;
-/// let mut options = DuplicateOptions::default();
+/// let mut options = DuplicatesOptions::default();
 /// options.other_thresholds = &[0.7, 0.8];
 /// assert_eq!(Duplicates::find(&rows, 0.95, &options)?.other_dropped, [1, 0]);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone)]
 #[non_exhaustive]
-pub struct DuplicateOptions<'a> {
+pub struct DuplicatesOptions<'a> {
     /// What the threshold is: a cosine, which is the default, or a Euclidean distance.
     pub metric: Metric,
     /// The most clusters, or 0 to choose by the number of rows. With 1, all pairs are compared.
@@ -87,13 +87,13 @@ pub struct DuplicateOptions<'a> {
     pub other_thresholds: &'a [f64],
 }
 
-impl Default for DuplicateOptions<'_> {
+impl Default for DuplicatesOptions<'_> {
     fn default() -> Self {
         Self::DEFAULT
     }
 }
 
-impl DuplicateOptions<'_> {
+impl DuplicatesOptions<'_> {
     pub(crate) const DEFAULT: Self =
         Self { metric: Metric::Cosine, clusters: 0, seed: 1234, other_thresholds: &[] };
 

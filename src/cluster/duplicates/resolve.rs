@@ -11,7 +11,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable, cast_slice, pod_read_unaligned};
 
 use super::messages::broadcast;
-use super::options::{DuplicateStage, Report};
+use super::options::{DuplicatesStage, Report};
 use super::pairs::Pair;
 use super::rows::ComparedRows;
 use super::thresholds::{MAIN, ThresholdSet, Thresholds, members};
@@ -161,7 +161,7 @@ impl<'a> Resolution<'a> {
                 keep[row] =
                     self.resolve(row, verdict, rows.first + step.start, &mut buffer)? as i64;
             }
-            report(DuplicateStage::Resolving, step.end, rows.len)?;
+            report(DuplicatesStage::Resolving, step.end, rows.len)?;
         }
         Ok(())
     }

@@ -22,8 +22,8 @@ fn walk(rows: usize, dim: usize) -> Vec<f32> {
     values
 }
 
-fn l2(clusters: i64) -> DuplicateOptions<'static> {
-    DuplicateOptions { metric: Metric::L2, clusters, ..DuplicateOptions::DEFAULT }
+fn l2(clusters: i64) -> DuplicatesOptions<'static> {
+    DuplicatesOptions { metric: Metric::L2, clusters, ..DuplicatesOptions::DEFAULT }
 }
 
 /// `keep`, and the counts at the other thresholds.
@@ -31,7 +31,7 @@ fn find(
     values: &[f32],
     dim: usize,
     threshold: f64,
-    options: &DuplicateOptions,
+    options: &DuplicatesOptions,
     comm: &dyn Communicator,
 ) -> Result<(Vec<i64>, Vec<i64>)> {
     let table = Tensor::from_vec(values.to_vec(), dim)?;
@@ -100,7 +100,7 @@ fn the_result_is_that_of_a_plain_loop_at_every_threshold_on_any_ranks() {
     for (values, dim, threshold) in cases {
         for clusters in [1, 5, 40] {
             let others = [0.5 * threshold, 1.2 * threshold];
-            let options = DuplicateOptions { other_thresholds: &others, ..l2(clusters) };
+            let options = DuplicatesOptions { other_thresholds: &others, ..l2(clusters) };
             let stages = Stages::new(&values, dim, threshold, clusters as usize);
             let keep = stages.plain_loop(&values, threshold as f32);
             let counts = others.map(|other| dropped(&stages.plain_loop(&values, other as f32)));

@@ -15,7 +15,7 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 
 use super::centroids::Clusters;
-use super::options::{DuplicateStage, Report};
+use super::options::{DuplicatesStage, Report};
 use super::pairs::Member;
 use super::rows::ComparedRows;
 use crate::distance::near_pairs::{CodedRows, Grid, NearestRule, Panels, list_nearest};
@@ -71,14 +71,14 @@ impl Visits {
         let mut starts = memory::with_capacity(rows.len + 1, "the clusters of rows")?;
         starts.push(0);
         let mut visits = Self { cluster_count, starts, clusters: Vec::new() };
-        report(DuplicateStage::Assigning, 0, rows.len)?;
+        report(DuplicatesStage::Assigning, 0, rows.len)?;
         let step = BLOCK_ROWS * BLOCKS_PER_REPORT * parallel::threads()?;
         for range in parallel::ranges(rows.len, step) {
             let find = || find_in_blocks(rows, search.as_ref(), range.clone());
             for block in rows.while_unchanged(find)? {
                 visits.append(block)?;
             }
-            report(DuplicateStage::Assigning, range.end, rows.len)?;
+            report(DuplicatesStage::Assigning, range.end, rows.len)?;
         }
         Ok(visits)
     }

@@ -10,7 +10,7 @@ use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use super::messages::exchange;
-use super::options::{DuplicateStage, Report};
+use super::options::{DuplicatesStage, Report};
 use super::pairs::{ClusterPairs, Member, Pair, ReadMembers};
 use super::rows::ComparedRows;
 use super::thresholds::Thresholds;
@@ -38,7 +38,7 @@ pub(super) fn close_pairs(
     let first_rows = comm.share(Ok(rows.first))?;
     let mut comparer = Comparer { rows, thresholds, unfinished: None };
     let mut found = Vec::new();
-    comm.agree(report(DuplicateStage::Comparing, 0, queues.longest))?;
+    comm.agree(report(DuplicatesStage::Comparing, 0, queues.longest))?;
     for wave in parallel::ranges(queues.longest, wave_rows) {
         let (members, counts) = comm.agree(queues.own_part(&wave))?;
         let cut = queues.cluster_across(wave.end, comm.rank());
@@ -52,7 +52,7 @@ pub(super) fn close_pairs(
             let (pairs, counts) = comm.agree(pairs.and_then(|all| by_rank(all, &first_rows)))?;
             found.push(exchange(comm, &pairs, &counts)?);
         }
-        comm.agree(report(DuplicateStage::Comparing, wave.end, queues.longest))?;
+        comm.agree(report(DuplicatesStage::Comparing, wave.end, queues.longest))?;
     }
     Ok(found)
 }
