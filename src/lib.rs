@@ -111,3 +111,8 @@ pub use self::table::{
     GatherOptions, Storage, Store, StoreOptions, StoreStats, Strings, Table, Tensor, TensorBuilder,
     Tiers,
 };
+
+/// The example on the manual's Rust page is a doc test too.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/topics/rust.md")]
+struct ManualPage;
