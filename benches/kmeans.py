@@ -5,7 +5,7 @@ With all four data sets, the workload "chart" redraws docs/kmeans-objective.svg.
 
 import sys
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -24,15 +24,10 @@ TARGET_GROWTH = 13.0
 # Faiss starts from the same centroids. Other peers may not, or may approximate.
 FAISS_TOLERANCE = 1e-3
 PEER_TOLERANCE = 2e-3
-# A peer gets no more turns if its first takes this many times as long as the fastest peer's.
-OUT_OF_THE_RACE = 1.5
-# What a first turn may lose to warming up.
-FIRST_CALL_SECONDS = 0.2
-PLOTTED_ITERATIONS = [2, 3, 5]
 FASTEST_NOTE = (
     f"Each peer runs in its fastest form whose objective is at most {PEER_TOLERANCE:.1%} above "
     "rowfeed's, or else in its best. SuperKMeans draws its own first centroids. Objective is "
-    "rowfeed's relative to the fastest peer's. A peer that is far behind the fastest has one turn."
+    "rowfeed's relative to the fastest peer's."
 )
 
 
@@ -94,12 +89,8 @@ def time_libraries(
     rows: Rows,
     workload: Workload,
     repeats: int,
-    raced: Collection[str],
 ) -> dict[str, Entry]:
-    """Races rowfeed and each library's fastest form that is as good, or else its best.
-
-    The libraries in `raced` get all their turns, however slow they are.
-    """
+    """Races rowfeed and each library's fastest form that is as good, or else its best."""
     task = (rows, first_centroids(rows, workload.k), workload.iterations)
     entries = {"rowfeed": trial("", ours, *task)}
     worst = entries["rowfeed"].objective * (1 + PEER_TOLERANCE)
@@ -112,15 +103,9 @@ def time_libraries(
             f"{workload.title}: rowfeed's objective differs from Faiss's by {difference:+.3%}, "
             f"more than {FAISS_TOLERANCE:.1%}"
         )
-    fastest = min(entries[name].seconds for name in libraries)
-    limit = OUT_OF_THE_RACE * fastest + FIRST_CALL_SECONDS
-    contenders = {
-        name: partial(entry.fit, *task)
-        for name, entry in entries.items()
-        if entry.seconds <= limit or name == "rowfeed" or name in raced
-    }
+    contenders = {name: partial(entry.fit, *task) for name, entry in entries.items()}
     seconds = harness.median_times(contenders, check=all_finite, repeats=repeats)
-    return entries | {name: entries[name]._replace(seconds=seconds[name]) for name in seconds}
+    return {name: entry._replace(seconds=seconds[name]) for name, entry in entries.items()}
 
 
 def all_finite(centroids: Mapping[str, Rows]) -> None:
@@ -161,7 +146,7 @@ def data_sets(peers: Peers, names: list[str], repeats: int, chart: bool) -> Iter
         print(f"kmeans: {name}", file=sys.stderr)
         workload = DATA_SETS[name]
         rows = datasets.load(name)
-        entries = time_libraries(libraries, rows, workload, repeats, ["Faiss"])
+        entries = time_libraries(libraries, rows, workload, repeats)
         own = entries["rowfeed"]
         faiss = entries["Faiss"]
         ratios.append(faiss.seconds / own.seconds)
@@ -214,7 +199,7 @@ def small_k(peers: Peers, ks: list[int], repeats: int) -> harness.Table:
     for k in ks:
         for title, rows in tables.items():
             print(f"kmeans: {title}, k = {k}", file=sys.stderr)
-            entries = time_libraries(libraries, rows, Workload(title, k, 10), repeats, [])
+            entries = time_libraries(libraries, rows, Workload(title, k, 10), repeats)
             table.add(title, str(k), *against_fastest(entries))
     return table
 
@@ -235,9 +220,7 @@ def gaussian(peers: Peers, repeats: int) -> harness.Table:
         rows = np.random.default_rng(0).standard_normal(shape, np.float32)
         libraries: dict[str, dict[str, Fit]]
         libraries = {"Faiss": peers.forms()["Faiss"], "products": {"": peers.products}}
-        entries = time_libraries(
-            libraries, rows, Workload("Gaussian", 1024, 10), repeats, libraries
-        )
+        entries = time_libraries(libraries, rows, Workload("Gaussian", 1024, 10), repeats)
         table.add(
             f"{shape[0]:,} x {shape[1]}",
             *(describe(entries[name]) for name in [*libraries, "rowfeed"]),
