@@ -1,14 +1,17 @@
 """Each main operation at a usual size and at ten times that: its time and its working memory.
 
-k-means and index builds have their own, in their benchmarks.
+k-means, near-duplicates, indexes, graphs and reads from a disk have their own, in their benchmarks.
 """
 
+import pickle
 import tempfile
 from collections.abc import Callable, Iterator
 from itertools import count
 from pathlib import Path
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import rowfeed
 from numpy.typing import NDArray
 
@@ -103,6 +106,65 @@ def scenes(size: int, _folder: Path) -> Call:
     return lambda: next(iter(rowfeed.SequenceSampler(flags, 4, world_size=8, rank=0)))
 
 
+def string_ids(size: int, _folder: Path) -> Call:
+    rows = table(size, 1)
+    ids = pyarrow.array(sparse_ids(size)).cast(pyarrow.string())
+    return lambda: rowfeed.FeatureStore(rows, ids=ids).find(ids)
+
+
+def select(size: int, _folder: Path) -> Call:
+    store = rowfeed.FeatureStore(table(size, 1), ids=sparse_ids(size))
+    kept = np.arange(size) % 3 > 0
+    return lambda: store.select(kept)
+
+
+def write(size: int, folder: Path) -> Call:
+    block = table(1000)
+
+    def stream() -> None:
+        with rowfeed.TableWriter(folder / f"{size}.npy", "float32", [32]) as writer:
+            for _ in range(size // len(block)):
+                writer.append(block)
+
+    return stream
+
+
+def parquet(size: int, folder: Path) -> Call:
+    column = pyarrow.FixedSizeListArray.from_arrays(table(size).ravel(), 32)
+    pyarrow.parquet.write_table(pyarrow.table({"x": column}), folder / f"{size}.parquet")
+    return lambda: rowfeed.UnifiedTensor(folder / f"{size}.parquet")
+
+
+def pickled(size: int, _folder: Path) -> Call:
+    store = rowfeed.FeatureStore(table(size), ids=sparse_ids(size))
+    return lambda: pickle.loads(pickle.dumps(store))
+
+
+def load(size: int, _folder: Path) -> Call:
+    loader = rowfeed.Loader(rowfeed.FeatureStore(table(size)), rowfeed.GroupSampler(size, 1000))
+    return lambda: sum(1 for _ in loader)
+
+
+def book(size: int, _folder: Path) -> Call:
+    ids = sparse_ids(size)
+    return lambda: rowfeed.Book(ids % 8, ids=ids).owner(ids)
+
+
+def weighted(size: int, _folder: Path) -> Call:
+    weights = table(size, 1).ravel()
+    return lambda: rowfeed.WeightedSampler(weights, 4).indices()
+
+
+def mixture(size: int, _folder: Path) -> Call:
+    flags = np.arange(size) % 100
+    return lambda: rowfeed.MixtureSampler(flags, None, 4).indices()
+
+
+def tokens(size: int, _folder: Path) -> Call:
+    lengths = np.random.default_rng(0).integers(1, 512, size)
+    return lambda: rowfeed.TokenSampler(lengths, 16_384).indices()
+
+
 OPERATIONS: dict[str, tuple[str, int, Callable[[int, Path], Call]]] = {
     "gather": ("Gather {} rows by sparse id", 500_000, gather),
     "id-map": ("Map {} sparse ids", 1_000_000, id_map),
@@ -116,6 +178,16 @@ OPERATIONS: dict[str, tuple[str, int, Callable[[int, Path], Call]]] = {
     "search": ("Search for {} queries", 5_000, search),
     "epoch": ("Group epoch of {} samples", 2_000_000, epoch),
     "scenes": ("Sequence sampler of {} frames", 2_000_000, scenes),
+    "string-ids": ("Map and find {} string ids", 500_000, string_ids),
+    "select": ("Select from {} rows with ids", 1_000_000, select),
+    "write": ("Stream {} rows to a file", 200_000, write),
+    "parquet": ("Open {} rows of Parquet", 100_000, parquet),
+    "pickle": ("Pickle and unpickle {} rows", 200_000, pickled),
+    "load": ("A loader's epoch of {} rows", 500_000, load),
+    "book": ("Make and ask a sparse book of {} ids", 500_000, book),
+    "weighted": ("Weighted epoch of {} samples", 1_000_000, weighted),
+    "mixture": ("Mixture epoch of {} samples", 1_000_000, mixture),
+    "tokens": ("Token epoch of {} samples", 1_000_000, tokens),
 }
 
 
