@@ -248,10 +248,13 @@ impl NeighborSampler {
         &self.graph
     }
 
-    /// The sample for a step of an epoch. Each has other random choices.
+    /// The sample for a step of an epoch. Each has other random choices. So have the batches of
+    /// different ranks in one step, since their seeds differ.
     pub(crate) fn sample_batch(&self, seeds: &[i64], epoch: u64, step: u64) -> Result<GraphSample> {
         let rng = KeyedRng::new(self.options.seed, Purpose::NeighborBatches);
-        self.sample(seeds, rng.branch(epoch as usize).at(step))
+        let rng = rng.branch(epoch as usize).branch(step as usize);
+        let rng = seeds.iter().fold(rng, |rng, &seed| rng.branch(seed as usize));
+        self.sample(seeds, rng.at(0))
     }
 
     /// Fails unless all the seeds are nodes. Messages call them `name`.

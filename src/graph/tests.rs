@@ -331,3 +331,20 @@ fn presampling_counts_each_batch_that_has_a_node() {
     graph.presample(&seeds, vector("fanouts", &[-1]), 1, &seeded(0), out).unwrap();
     assert_eq!(counts, [3, 2, 1, 1, 0, 0]);
 }
+
+#[test]
+fn hops_and_edge_types_draw_independently() {
+    // Node 0 has 1,000 edges of each of two types.
+    let hub = [vec![1; 1000], vec![0; 1000]].concat();
+    let both = [list(Some(["n", "a", "n"]), &hub), list(Some(["n", "b", "n"]), &hub)];
+    let drawn = sample(&Graph::new(&both, &[]).unwrap(), &[0], &[5], Default::default());
+    assert_ne!(drawn.edges_of(0).unwrap().edge_ids(), drawn.edges_of(1).unwrap().edge_ids());
+
+    // The seed 2 reaches that hub one hop later.
+    let chain = [vec![1; 1000], vec![0], vec![0; 1000], vec![2]].concat();
+    let graph = build(&chain, 3, usize::MAX).unwrap();
+    let first_hop = sample(&graph, &[0], &[5], Default::default());
+    let second_hop = sample(&graph, &[2], &[5, 5], Default::default());
+    let later = &second_hop.edges_of(0).unwrap().edge_ids()[1..];
+    assert_ne!(first_hop.edges_of(0).unwrap().edge_ids(), later);
+}
