@@ -24,6 +24,7 @@ TARGET_GROWTH = 13.0
 # Faiss starts from the same centroids. Other peers may not, or may approximate.
 FAISS_TOLERANCE = 1e-3
 PEER_TOLERANCE = 2e-3
+PLOTTED_ITERATIONS = [2, 3, 5]
 FASTEST_NOTE = (
     f"Each peer runs in its fastest form whose objective is at most {PEER_TOLERANCE:.1%} above "
     "rowfeed's, or else in its best. SuperKMeans draws its own first centroids. Objective is "

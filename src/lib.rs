@@ -30,7 +30,7 @@
 
 // The C ABI, from which `include/rowfeed.h` is generated.
 #[doc(hidden)]
-#[allow(unsafe_code)]
+#[allow(unsafe_code, rustdoc::all)]
 pub mod capi;
 
 #[cfg(test)]
