@@ -98,13 +98,7 @@ class Graph:
         return handle_address(self._handle)
 
     def sample(
-        self,
-        seeds: Any,
-        fanouts: Any,
-        *,
-        seed: int = 0,
-        replace: bool = False,
-        keep_repeated_seeds: bool = False,
+        self, seeds: Any, fanouts: Any, *, seed: int = 0, replace: bool = False
     ) -> GraphSample:
         """Draws incoming edges of `seeds` uniformly, then those of the nodes so reached, and so on.
 
@@ -112,13 +106,13 @@ class Graph:
         `seeds` is `(node type, nodes)`, and `fanouts` may be a dict by edge type.
 
         The sample depends only on the arguments, so give each batch its own `seed`. With `replace`,
-        an edge may be drawn again. A seed that is given twice is in the sample once, unless
-        `keep_repeated_seeds` is true. The arrays are PyTorch tensors if `seeds` is one.
+        an edge may be drawn again. A seed that is given twice is in the sample once. The arrays
+        are PyTorch tensors if `seeds` is one.
         """
         node_type, nodes = self._types.split_seeds(seeds, "seeds")
         view = _arrays.integers(nodes, "seeds")
         hops = self._types.fanouts(fanouts, "fanouts")
-        options = self._types.sample_options(node_type, seed, replace, keep_repeated_seeds)
+        options = self._types.sample_options(node_type, seed, replace)
         arguments = self._handle, view.pointer, hops.pointer, options
         sample = create("graph_sample", lib.rowfeed_graph_sample_new, *arguments)
         return read_sample(sample, self._types, view.torch)

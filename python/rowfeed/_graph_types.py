@@ -83,9 +83,12 @@ class GraphTypes:
         return None, seeds
 
     def fanouts(self, fanouts: Any, name: str) -> View:
+        return View(self.fanout_array(fanouts, name), name)
+
+    def fanout_array(self, fanouts: Any, name: str) -> Any:
         """A vector for all edge types, or from a dict a row for each."""
         if not isinstance(fanouts, Mapping):
-            return View(_hops(fanouts, name), name)
+            return _hops(fanouts, name)
         for edge_type in fanouts:
             self.edge_number(edge_type)
         if absent := [edge_type for edge_type in self.num_edges if edge_type not in fanouts]:
@@ -98,7 +101,7 @@ class GraphTypes:
                     f"{name} has {len(rows[first])} hops for {first!r}, but {len(row)} for "
                     f"{edge_type!r}; fill the shorter with zeros"
                 )
-        return View(np.stack(list(rows.values())), name)
+        return np.stack(list(rows.values()))
 
     def sample_options(
         self, node_type: NodeType, seed: int, replace: bool, keep_repeated_seeds: bool = False

@@ -36,7 +36,7 @@ class Sampling(NamedTuple):
     graph: Graph
     node_type: NodeType
     input_nodes: Array  # the source's ids are positions in these
-    fanouts: View
+    fanouts: Array
     replace: bool
 
 
@@ -66,9 +66,10 @@ class _NeighborPass(Pass):
     def _prepare(self, loader: CData) -> None:
         graph, node_type, input_nodes, fanouts, replace = self._passes.sampling
         nodes = View(input_nodes, "input_nodes")
+        hops = View(fanouts, "num_neighbors")
         seed = self._passes.begin()
         options = self._types.sample_options(node_type, seed, replace, keep_repeated_seeds=True)
-        arguments = graph._handle, nodes.pointer, fanouts.pointer, options
+        arguments = graph._handle, nodes.pointer, hops.pointer, options
         call(lib.rowfeed_loader_set_graph, loader, *arguments)
 
     def _note_added(self, loader: CData, key: object) -> None:

@@ -7,8 +7,9 @@ from a PyG object, and selects the attributes that no table can hold as PyG woul
 
 import abc
 import copy
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +20,9 @@ from . import _dtypes
 from ._errors import ArgumentError
 from ._graph import Graph
 from ._graph_sample import GraphSample
+from ._library import ffi
 from ._loader_neighbors import Attribute
+from ._store import FeatureStore, has_ids
 from ._table import Table
 from ._tensor import UnifiedTensor
 
@@ -44,6 +47,20 @@ class BatchMaker(abc.ABC):
     @abc.abstractmethod
     def _start_batch(self, sample: GraphSample) -> Any:
         """A PyG object with all that is neither a table's rows nor a field of the sample."""
+
+    def _check_table(self, key: Attribute, table: Any) -> None:
+        if isinstance(table, Table) and table._has_string_ids:
+            raise ArgumentError(
+                f"table '{key}' has string ids, but a graph's nodes and edges are numbers; "
+                "pass UnifiedTensor(store) to go by row number"
+            )
+        graph = self.graph
+        by_node = key.type is None and not key.of_edges
+        if by_node and table.shape[0] == graph.num_edges != graph.num_nodes:
+            raise ArgumentError(
+                f"table '{key}' has a row for each of the {graph.num_edges} edges, but its name is "
+                f"one for nodes; name it 'edge_{key.name}'"
+            )
 
     def batch(self, sample: GraphSample, rows: Mapping[Any, Any]) -> Any:
         batch = self._start_batch(sample)
@@ -74,11 +91,7 @@ class StoreBatches(BatchMaker):
         tables = self._tables()
         types = self.graph._types
         for key, table in tables.items():
-            if isinstance(table, Table) and table._has_string_ids:
-                raise ArgumentError(
-                    f"table '{key}' has string ids, but a graph's nodes and edges are numbers; "
-                    "pass UnifiedTensor(store) to go by row number"
-                )
+            self._check_table(key, table)
             try:
                 (types.edge_number if key.of_edges else types.node_number)(key.type)
             except ArgumentError as error:
@@ -92,20 +105,41 @@ class StoreBatches(BatchMaker):
         return batch
 
 
-class _Copy(NamedTuple):
-    """A table, and the state of the tensor that it was copied from."""
+# By the `id` of the tensor, so that the loaders for training and for testing share one copy.
+_COPIES: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
 
-    tensor: Any
-    version: int | None
-    table: Table
+
+def _is_in_a_file(tensor: Any) -> bool:
+    """Whether it is mapped from a file, and so may be larger than memory."""
+    with open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            span, *_, name = line.split(maxsplit=5)
+            start, end = (int(address, 16) for address in span.split(b"-"))
+            if start <= tensor.data_ptr() < end:
+                return name.startswith(b"/") and not name.startswith((b"/dev/", b"/memfd:"))
+    return False
+
+
+def _is_copy_of(table: Table, tensor: Any) -> bool:
+    """Compares every byte, since PyTorch does not count a write through `.data` or NumPy."""
+    rows = np.asarray(table)
+    if rows.shape != tensor.shape or f"torch.{rows.dtype.name}" != str(tensor.dtype):
+        return False
+    values = tensor.resolve_conj().resolve_neg().contiguous()
+    ours = ffi.buffer(ffi.cast("char *", rows.ctypes.data), rows.nbytes)
+    theirs = ffi.buffer(ffi.cast("char *", values.data_ptr()), rows.nbytes)
+    return bool(ours == theirs)
 
 
 class DataBatches(BatchMaker):
     def __init__(self, data: Any) -> None:
         self._data = data
         self.graph = _graph_of(data)
-        self._copies: dict[Attribute, _Copy] = {}
+        self._copies: dict[Attribute, Table] = {}
         self._others: list[Attribute] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_copies": {}}
 
     def _attributes(self) -> Iterator[tuple[Attribute, Any]]:
         """Those that have a value for each node or each edge. PyG tells them by their sizes."""
@@ -133,11 +167,14 @@ class DataBatches(BatchMaker):
         others = []
         for key, value in self._attributes():
             if isinstance(value, Table):
+                self._check_table(key, value)
                 tables[key] = value
             elif not _fits_a_table(value) or self._axis(key, value) != 0:
                 others.append(key)
             elif isinstance(value, np.ndarray):
                 tables[key] = UnifiedTensor([value])
+            elif value.nbytes > 1 << 20 and _is_in_a_file(value):
+                others.append(key)
             else:
                 tables[key] = self._copy_of(key, value)
         self._others = others
@@ -146,12 +183,12 @@ class DataBatches(BatchMaker):
     def _copy_of(self, key: Attribute, tensor: Any) -> Table:
         """PyTorch can move a tensor under the loader's threads, so they read a copy. That is made
         again when the tensor has been replaced or written to."""
-        version = None if tensor.is_inference() else tensor._version
-        known = self._copies.get(key)
-        if known is None or known.tensor is not tensor or known.version != version:
-            known = _Copy(tensor, version, UnifiedTensor([tensor], copy=True))
-            self._copies[key] = known
-        return known.table
+        table = _COPIES.get(id(tensor))
+        if table is None or not _is_copy_of(table, tensor):
+            table = UnifiedTensor([tensor], copy=True)
+            _COPIES[id(tensor)] = table
+        self._copies[key] = table
+        return table
 
     def _start_batch(self, sample: GraphSample) -> Any:
         batch = copy.copy(self._data)
@@ -186,6 +223,16 @@ def _fits_a_table(value: Any) -> bool:
     return bool(is_dense and _dtypes.is_known(str(value.dtype).removeprefix("torch.")))
 
 
+def _num_nodes(nodes: Any) -> Any:
+    """PyG counts the rows of `x`, but not those of a table, so it would miss the last nodes if they
+    have no edges. A table with ids of its own does not say how many nodes there are."""
+    x = nodes.x if "x" in nodes else None
+    is_keyed = isinstance(x, FeatureStore) and has_ids(x._handle)
+    if isinstance(x, Table) and not is_keyed and "num_nodes" not in nodes:
+        return len(x)
+    return nodes.num_nodes
+
+
 def _graph_of(data: Any) -> Graph:
     for store in data.edge_stores:
         if "edge_index" not in store:
@@ -194,7 +241,7 @@ def _graph_of(data: Any) -> Graph:
                 f"{where} has no edge_index, which the loader needs; adj_t is not read"
             )
     if isinstance(data, Data):
-        return Graph(data.edge_index, data.num_nodes)
+        return Graph(data.edge_index, _num_nodes(data))
     edges = {edge_type: data[edge_type].edge_index for edge_type in data.edge_types}
-    sizes = {node_type: data[node_type].num_nodes for node_type in data.node_types}
+    sizes = {node_type: _num_nodes(data[node_type]) for node_type in data.node_types}
     return Graph(edges, {node_type: size for node_type, size in sizes.items() if size is not None})

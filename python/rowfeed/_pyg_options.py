@@ -115,7 +115,9 @@ def batches(
     if isinstance(sampler, Batches | TokenSampler):
         raise ArgumentError("sampler gives whole batches; pass it as batch_sampler")
     is_ours = sampler_source(sampler) is not None
-    if is_ours and batch_size in (1, sampler.batch_size) and not drop_last:
+    if is_ours and batch_size == 1:
+        batch_size = sampler.batch_size
+    if is_ours and batch_size == sampler.batch_size and not drop_last:
         return sampler  # type: ignore[no-any-return]
     return torch.utils.data.DataLoader(  # type: ignore[no-any-return]
         range(count), batch_size, sampler=sampler, drop_last=drop_last, collate_fn=np.array

@@ -222,7 +222,7 @@ class FeatureStore(Table):
 
         That store shares the map, and its shards have a stride of 0, so it takes no memory by row.
         """
-        if not _has_ids(self._handle):
+        if not has_ids(self._handle):
             return super()._tensor_finder()
         lengths = np.diff([0, *self._handle.lenders.stops[:-1], len(self)])
         shards = [np.broadcast_to(i, lengths[i]) for i in np.flatnonzero(lengths)]
@@ -349,7 +349,7 @@ def rows_and_ids(rows: Any, name: str | None = None) -> tuple[Handle, Array | No
         return named_tensor(rows, name), None
     stores = {i: _store_handle(one, i, name) for i, one in enumerate(shards) if _may_have_ids(one)}
     shards = [_wrap(stores[i]) if i in stores else one for i, one in enumerate(shards)]
-    if not any(map(_has_ids, stores.values())):
+    if not any(map(has_ids, stores.values())):
         return tensor_handle(shards), None
     joined = FeatureStore(shards)._handle
     function = lib.rowfeed_store_get_rows_of_ids
@@ -421,7 +421,7 @@ def _source(
     return concat, join_lenders(parts, lib.rowfeed_store_get_layout)
 
 
-def _has_ids(store: Handle) -> bool:
+def has_ids(store: Handle) -> bool:
     found = ffi.new("int32_t *")
     check(lib.rowfeed_store_has_ids(store.get(), found))
     return bool(found[0])

@@ -230,7 +230,7 @@ class NeighborLoader:
         self.graph = self._maker.graph
         types = self.graph._types
         self._inputs = _pyg_options.InputNodes.of(input_nodes, types)
-        fanouts = types.fanouts(_pyg_options.fanouts(num_neighbors, types), "num_neighbors")
+        fanouts = types.fanout_array(_pyg_options.fanouts(num_neighbors, types), "num_neighbors")
         sampling = Sampling(self.graph, self._inputs.type, self._inputs.nodes, fanouts, replace)
         batches = _pyg_options.batches(
             len(self._inputs.nodes),
@@ -277,6 +277,11 @@ class NeighborLoader:
         if self._device is not None:
             batch = batch.to(self._device)
         return batch if self._transform is None else self._transform(batch)
+
+    @property
+    def dataset(self) -> range:
+        """The positions in `input_nodes`, so that `len(loader.dataset)` counts them as in PyG."""
+        return range(len(self._inputs.nodes))
 
     def __len__(self) -> int:
         """The batches in an epoch. It raises TypeError if the sampler has no length."""

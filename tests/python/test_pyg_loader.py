@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -115,6 +116,15 @@ def test_every_kind_of_attribute_follows_its_nodes():
     assert batch.y.equal(Y[batch.n_id] + 1) and batch.mask.all()
 
 
+def test_a_write_that_pytorch_does_not_count_is_seen():
+    source = data()
+    source.x = X.clone()
+    loader = NeighborLoader(source, [2], batch_size=NODES)
+    source.x.numpy()[77, 1] += 1
+    (batch,) = loader
+    assert batch.x.equal(source.x[batch.n_id]) and not source.x.equal(X)
+
+
 def test_trimmed_layers_give_the_seeds_what_the_whole_graph_does():
     layers = [SAGEConv(6, 6) for _ in range(3)]
     (batch,) = NeighborLoader(data(), [-1] * 3, INPUTS, batch_size=7)
@@ -127,6 +137,17 @@ def test_trimmed_layers_give_the_seeds_what_the_whole_graph_does():
         x, edges, _ = trim_to_layer(number, *counts, x, edges)
         x = layer(x, edges)
     torch.testing.assert_close(x[:7], whole[INPUTS])
+
+
+def test_ranks_draw_other_neighbours_of_a_node_that_both_reach():
+    # Nodes 1 and 2 each have one edge from node 0, which has 100.
+    graph = rowfeed.Graph([[0, 0, *range(3, 103)], [1, 2, *[0] * 100]])
+    drawn = []
+    for rank in range(2):
+        sampler = rowfeed.GroupSampler(2, world_size=2, rank=rank)
+        (batch,) = NeighborLoader(graph, [1, 5], [1, 2], sampler=sampler)
+        drawn.append(batch.e_id[1:].tolist())
+    assert drawn[0] != drawn[1]
 
 
 def contents(batches):
@@ -169,6 +190,19 @@ def test_each_batch_has_other_neighbours_and_any_place_resumes(order, sets_epoch
         assert contents(batch for _, batch in rest) == expected[received:][:4]
 
 
+def test_drop_last_keeps_a_samplers_batch_size():
+    loader = NeighborLoader(data(), [1], sampler=rowfeed.GroupSampler(NODES, 50), drop_last=True)
+    assert [batch.batch_size for batch in loader] == [50] * 4
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("source", [data, with_store])
+def test_a_loader_can_be_sent_to_a_spawned_process(source, order):
+    loader = NeighborLoader(source(), [2], **ORDERS[order]())
+    contents(loader)
+    assert contents(pickle.loads(pickle.dumps(loader))) == contents(loader)
+
+
 def test_the_default_order_is_pygs():
     def epoch(**options):
         return [
@@ -188,6 +222,17 @@ def test_the_default_order_is_pygs():
 
     loader = NeighborLoader(data(), [1], None, 64, True, transform=lambda batch: batch.input_id)
     assert not next(iter(loader)).equal(next(iter(loader)))
+
+
+def test_loaders_share_a_copy_and_make_none_of_a_mapped_tensor(tmp_path):
+    np.save(tmp_path / "wide.npy", X.repeat(1, 300).numpy())
+    source = data(wide=torch.from_numpy(np.load(tmp_path / "wide.npy", mmap_mode="c")))
+    loaders = [NeighborLoader(source, [2]) for _ in range(2)]
+    first, second = (loader._maker.tables() for loader in loaders)
+    assert {key.name for key in first} == {"x", "y", "edge_attr"}
+    assert all(first[key] is second[key] for key in first)
+    batch = next(iter(loaders[0]))
+    assert batch.wide.equal(source.wide[batch.n_id])
 
 
 def test_a_samplers_marks_come_with_the_batch():
@@ -214,6 +259,13 @@ def test_an_option_that_we_lack_is_named(option):
         NeighborLoader(data(), [1], **option)
 
 
+def test_a_table_of_edges_is_not_looked_up_by_node():
+    weight = rowfeed.FeatureStore(EDGE_ATTR.numpy())
+    for source in data(weight=weight), ({"weight": weight}, rowfeed.Graph(EDGES, NODES)):
+        with pytest.raises(ValueError, match="name it 'edge_weight'"):
+            NeighborLoader(source, [1])
+
+
 def test_other_mistakes_are_named():
     graph = rowfeed.Graph(EDGES, NODES)
     NeighborLoader(data(), [1], disjoint=False, subgraph_type="directional")
@@ -231,3 +283,10 @@ def test_other_mistakes_are_named():
         next(iter(NeighborLoader(graph, [1], INPUTS, batch_sampler=[[7]])))
     with pytest.raises(ValueError, match="state's batch_size is 1, but this loader's is 2"):
         NeighborLoader(graph, [1], None, 2).load_state_dict(NeighborLoader(graph, [1]).state_dict())
+
+
+def test_a_table_counts_the_nodes_that_have_no_edges():
+    source = Data(x=rowfeed.FeatureStore(X.numpy()), edge_index=torch.tensor([[0], [1]]))
+    loader = NeighborLoader(source, [1], batch_size=NODES)
+    (batch,) = loader
+    assert len(loader.dataset) == NODES and batch.x.equal(X)
