@@ -1,10 +1,11 @@
-"""The data plane of a training job: shared tables of rows, k-means and samplers.
+"""The data plane of a training job: shared tables, samplers, graphs, clustering and indexes.
 
 The work is done by the C library, which cffi loads as `_native`. This package converts arguments
 and results, and adapts to Python's own tools: pickle, multiprocessing, loaders and trainers. Its
 modules, in reading order:
 
-- `_errors`, `_library`: exceptions, and how a C function is called.
+- `_errors`, `_library`: exceptions, and how a C function is called. `_paths`: where the library and
+  its headers are.
 - `_strings`: string ids. `_formats`: Parquet, Arrow and PyTorch files, as C tensors.
 - `_arrays`, with `_dtypes`, `_plain_arrays`, `_producers`, `_cuda` and `_in_flight`: arrays as C
   sees them.
@@ -13,13 +14,14 @@ modules, in reading order:
 - `_gather_options`, `_quick_gather`, `_table`, then `_tensor` and `_store`: tables. `_pickles` and
   `_multiprocessing` send them. `_builder` and `_writer` make them block by block.
 - `_comm`, with an engine in each `_comm_*` module, and `_ctrl_c`: collectives between ranks.
-- `_arguments`, then `_cluster`, `_index` and `_index_builder`: k-means and indexes.
+- `_arguments`, `_kmeans_result`, then `_cluster`: k-means. `_duplicates`: near-duplicates. `_index`
+  and `_index_builder`: indexes.
 - `_sampler`, then the `_sampler_*` modules: samplers, and how they follow loaders and trainers.
 - `_partitioned`, then the `_partitioned_*` modules: tables over many ranks.
 - `_graph_types`, `_graph_sample`, then `_graph`: graphs, and samples of their neighbourhoods.
 - `_loader_sources`, the other `_loader_*` modules, then `_loader`: batches looked up ahead.
-- `torch`: the operator. `compat`, and `pyg` with the `_pyg_*` modules: other libraries'
-  interfaces. `_cli`: the command.
+- `torch`: the operator. `compat` and `pyg`, with the `_compat_*` and `_pyg_*` modules: other
+  libraries' interfaces. `_cli`: the command.
 """
 
 from ._builder import TensorBuilder as TensorBuilder

@@ -25,55 +25,26 @@ PYTHON = """
     rows = other_rows = np.random.default_rng(0).random((1000, 4), "float32")
     np.save("table.npy", rows)
 """
-ONE_RANK = """
-    import torch.distributed as dist
-    dist.init_process_group("gloo", "file://" + __file__ + ".store", rank=0, world_size=1)
-"""
 PYTHON_OF = {
     "assigner": "import faiss.contrib.clustering; k = 8",
-    "cli": """
-        import os; os.mkdir("embeddings")
-        wide = np.random.default_rng(0).random((5000, 32), "float32")
-        arrays = {"embeddings/0": wide, "queries": wide[:9], "features": rows}
-        for name, array in (arrays | {"owners": np.arange(1000) % 2}).items():
-            np.save(name, array)
-    """,
-    "gpu": "features, in_degree, ids = rows, np.arange(1000), np.arange(9)",
     "kmeans": """
         np.save("embeddings.npy", np.random.default_rng(0).random((66_000, 4), "float32"))
         np.save("rows.npy", rows)
         rows_on_gpu = rowfeed.UnifiedTensor([rows], [0])
     """,
-    "partitioned": ONE_RANK
-    + """
-    my_rows, my_ids, my_address = rows, np.arange(1000), "127.0.0.1"
-    ids, owners, labels, degrees = [3, 5], 0 * my_ids, my_ids, my_ids
-    np.save("features.npy", rows)
-    """,
-    "ranks": """
-        import torch.distributed as dist
-        np.save("shard-0.npy", np.concatenate([rows, -rows]))
-    """,
 }
 CPP = 'rowfeed::Tensor tensor = rowfeed::Tensor::open("table.npy");'
+START_MPI = "MPI_Init(nullptr, nullptr); std::atexit([] { MPI_Finalize(); });"
 CPP_OF = {
     "assigner": "const int64_t k = 2, d = 4; std::vector<float> centroids(8);",
-    "ipc": "rowfeed::Store store(tensor);",
     "kmeans": 'tensor = rowfeed::Tensor::open("embeddings.npy");',
-    "partitioned": """
-        MPI_Init(nullptr, nullptr); std::atexit([] { MPI_Finalize(); });
+    "partitioned": f"""
+        {START_MPI}
         rowfeed::Communicator comm = rowfeed::from_mpi(MPI_COMM_WORLD);
-        rowfeed::Store store(tensor); std::vector<int64_t> owners(1000), ids{3, 5};
-        float room[8]; const rowfeed::Array out(room, {2, 4});
+        rowfeed::Store store(tensor); std::vector<int64_t> owners(1000), ids{{3, 5}};
+        float room[8]; const rowfeed::Array out(room, {{2, 4}});
     """,
-    "ranks": """
-        MPI_Init(nullptr, nullptr); std::atexit([] { MPI_Finalize(); });
-        rowfeed::Tensor shard = rowfeed::Tensor::open("shard-0.npy");
-    """,
-    "store": """
-        std::vector<int64_t> ids(1000), wanted{3, 5}; std::iota(ids.begin(), ids.end(), 1);
-        float room[8]; const rowfeed::Array out(room, {2, 4});
-    """,
+    "ranks": START_MPI,
 }
 
 

@@ -3,11 +3,15 @@
 import importlib.metadata
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+from guides import blocks, run_guide
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[2]
@@ -69,21 +73,35 @@ def pip_install(python, source, **variables):
     """Installs rowfeed, and lends it what its metadata asks for."""
     options = ["--no-build-isolation", "--no-deps", "--no-index"]
     run(*PIP, "--python", python, "install", *options, source, cwd=python.parent, **variables)
+    lend(python, requirements_of_rowfeed(python))
+
+
+def requirements_of_rowfeed(python):
+    """What the copy in that environment asks for, with and without its extras."""
     (metadata,) = site_packages(python).glob("rowfeed-*.dist-info")
-    lend(python, importlib.metadata.PathDistribution(metadata).requires)
+    return importlib.metadata.PathDistribution(metadata).requires
 
 
-def lend(python, requirements):
-    """Links installed distributions into an environment, in place of downloading them."""
+def lend(python, requirements, extras=(), lent=None):
+    """Links installed distributions into an environment, in place of downloading them.
+
+    `extras` are those of the package that has these requirements.
+    """
     packages = site_packages(python)
+    lent = set() if lent is None else lent
     for requirement in map(Requirement, requirements):
-        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
-            distribution = importlib.metadata.distribution(requirement.name)
-            assert distribution.version in requirement.specifier
-            for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
-                if not (packages / name).exists():
-                    (packages / name).symlink_to(distribution.locate_file(name))
-            lend(python, distribution.requires or [])
+        marker = requirement.marker
+        if marker and not any(marker.evaluate({"extra": extra}) for extra in ["", *extras]):
+            continue
+        if str(requirement) in lent:
+            continue
+        lent.add(str(requirement))
+        distribution = importlib.metadata.distribution(requirement.name)
+        assert distribution.version in requirement.specifier
+        for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            if not (packages / name).exists():
+                (packages / name).symlink_to(distribution.locate_file(name))
+        lend(python, distribution.requires or [], requirement.extras, lent)
 
 
 def headers(folder):
@@ -107,6 +125,34 @@ def check_package(python, folder):
     assert run(source / "a.out", LD_LIBRARY_PATH=source) == SUMS
     assert headers(Path(include)) == headers(ROOT / "include")
     assert (Path(include).parent / "py.typed").exists()
+
+
+def follow_guide(name, python, folder):
+    """Lends what the guide's `pip install` line asks for beside rowfeed, and runs the guide."""
+    page = ROOT / "docs/guides" / name
+    (line,) = (block.code for block in blocks(page) if block.code.startswith("pip install "))
+    checkout, *others = shlex.split(line)[2:]
+    extras = Requirement(checkout.replace(".", "rowfeed", 1)).extras
+    lend(python, requirements_of_rowfeed(python), extras)
+    lend(python, others)
+    (folder / page.stem).mkdir()
+    run_guide(page, folder / page.stem, python)
+
+
+def check_guide_without_extras(python, folder):
+    """A guide runs without PyArrow or PyTorch, and a Parquet file then asks for the extra."""
+    follow_guide("cpp-trainer.md", python, folder)
+    for absent in ["pyarrow", "torch"]:
+        error = run(python, "-c", f"import {absent}", cwd=folder, fails=True)
+        assert f"No module named '{absent}'" in error
+    pq.write_table(pa.table({"embedding": [[0.0, 1.0]]}), folder / "rows.parquet")
+    opening = "import rowfeed; rowfeed.FeatureStore('rows.parquet')"
+    assert "rowfeed[arrow]" in run(python, "-c", opening, cwd=folder, fails=True)
+
+
+def check_guide_with_extras(python, folder):
+    """This guide gets PyArrow only through the `arrow` extra of the installed metadata."""
+    follow_guide("corpus.md", python, folder)
 
 
 def check_library(library):

@@ -8,6 +8,8 @@ import pytest
 from outside import (
     ROOT,
     check_cmake_consumer,
+    check_guide_with_extras,
+    check_guide_without_extras,
     check_package,
     lend,
     new_environment,
@@ -46,6 +48,8 @@ def check_pip_install(source, folder):
     lend(python, json.loads(requires[1]))
     pip_install(python, source, **CARGO)
     check_package(python, folder)
+    check_guide_without_extras(python, folder)
+    check_guide_with_extras(python, folder)
 
 
 def test_the_source_distribution(tmp_path):

@@ -5,21 +5,44 @@ import json
 import sys
 
 import pytest
-from outside import PIP, ROOT, check_library, check_package, new_environment, pip_install, run
+from outside import (
+    PIP,
+    ROOT,
+    check_guide_with_extras,
+    check_guide_without_extras,
+    check_library,
+    check_package,
+    new_environment,
+    pip_install,
+    run,
+)
 
 
 @pytest.fixture(scope="module")
-def python(tmp_path_factory):
+def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     run(*PIP, "wheel", "--no-build-isolation", "--no-deps", "--wheel-dir", folder, ROOT)
     (wheel,) = folder.glob("*.whl")
-    python = new_environment(folder)
+    return wheel
+
+
+@pytest.fixture(scope="module")
+def python(wheel):
+    python = new_environment(wheel.parent)
     pip_install(python, wheel)
     return python
 
 
 def test_the_main_job(python, tmp_path):
     check_package(python, tmp_path)
+
+
+@pytest.mark.parametrize("check", [check_guide_without_extras, check_guide_with_extras])
+def test_a_guide(check, wheel, tmp_path):
+    """A guide adds packages, so each gets an environment of its own."""
+    python = new_environment(tmp_path)
+    pip_install(python, wheel)
+    check(python, tmp_path)
 
 
 def test_the_command(python, tmp_path):

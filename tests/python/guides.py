@@ -83,6 +83,8 @@ def run_guide(page, folder, python=sys.executable, timeout=170):
     hints = {"PYTHONPATH", "LD_LIBRARY_PATH"}
     env = {name: value for name, value in os.environ.items() if name not in hints}
     env["PATH"] = f"{Path(python).parent}:{env['PATH']}"
+    # PyTorch's idle threads would spin, which takes several times as long beside other tests.
+    env["OMP_WAIT_POLICY"] = "passive"
     (folder / "session.py").write_text(session(page))
     command = [python, "-u", "session.py"]
     done = subprocess.run(

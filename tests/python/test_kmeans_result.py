@@ -108,6 +108,29 @@ def test_the_commands_fit_under_a_cap_and_label_new_rows(on):
     assert_same(np.load("d.npy"), distances)
 
 
+def test_info_describes_a_saved_result():
+    result = rowfeed.kmeans(ROWS, 6, spherical=True, ids=np.arange(300) * 7)
+    result.save("fit")
+    assert report("info fit") == {
+        "kind": "kmeans",
+        "k": 6,
+        "dim": 5,
+        "spherical": True,
+        "iterations": len(result.stats),
+        "ending": result.ending,
+        "objective": result.stats[-1].objective,
+        "imbalance": result.stats[-1].imbalance,
+        "labels": 300,
+        "has_ids": True,
+        "bytes": Path("fit").stat().st_size,
+    }
+    rowfeed.kmeans(ROWS, 6, iterations=0).save("start", labels=False)
+    bare = {"spherical": False, "objective": None, "labels": 0, "has_ids": False}
+    assert report("info start").items() >= bare.items()
+    Path("cut").write_bytes(Path("fit").read_bytes()[:-1])
+    assert "cut is damaged" in refusal("info cut")
+
+
 def test_assign_saves_labels_by_id_and_refuses_what_it_cannot_do():
     result = rowfeed.kmeans(ROWS, 6)
     result.save("fit.npy")

@@ -1,9 +1,10 @@
 """The `rowfeed` command. Each command's module declares its flags, and runs it for a report.
 
 `flags` has the parser, `terminal` prints, `files` opens inputs and writes outputs, and `job` joins
-the other ranks under a launcher. The commands are `kmeans`, `assign`, `dedup`, `index`,
-`partition`, `convert`, `info` and `doctor`. `main` turns any failure into one line and an exit
-status.
+the other ranks under a launcher. `main` turns any failure into one line and an exit status.
+
+The commands are `kmeans` and `assign`, which share `labels`; `dedup`, which writes `id_lists`;
+`index`, `partition`, `convert` and `info`; and `doctor`, which runs `gpu_checks`.
 """
 
 import contextlib
@@ -23,7 +24,8 @@ from .job import Job
 
 def parser() -> Parser:
     root = Parser(
-        prog="rowfeed", description="Cluster, index, partition and convert tables of rows."
+        prog="rowfeed",
+        description="Deduplicate, cluster, index, partition and convert tables of rows.",
     )
     root.add_argument("--version", action="version", version=f"rowfeed {__version__}")
     commands = root.commands()

@@ -1,7 +1,8 @@
 """`rowfeed info`: describes what a path holds.
 
 A folder of partitions is known by its names. Files that have columns are described without being
-decoded. A graph is known by its header. Any other path is tried as a store, then as an index.
+decoded. A graph and a k-means result are known by their headers. Any other path is tried as a
+store, then as an index.
 """
 
 import math
@@ -9,13 +10,15 @@ import os
 import re
 from typing import NamedTuple
 
-from .. import _dtypes, _formats
+from .. import _dtypes, _formats, _library
 from .._errors import ArgumentError, Error, FormatError
 from .._formats.decode import LabelledPiece, RowLayout
 from .._formats.load import column_names
 from .._formats.source import Column
 from .._graph import Graph
 from .._index import Index
+from .._kmeans_result import KMeansResult
+from .._library import lib
 from .._partitioned import PartitionedStore
 from .._store import FeatureStore
 from . import files
@@ -30,7 +33,7 @@ def declare(commands: Commands) -> None:
 
 
 def run(flags: Flags, _job: Job) -> Report:
-    """Describe a table, a saved store, a folder of partitions, an index or a graph."""
+    """Describe a table, a store, partitions, an index, a graph or a k-means result."""
     path, *others = flags.path
     if not others and (present := _partitions_in(path)):
         return _partitions(path, present)
@@ -39,6 +42,8 @@ def run(flags: Flags, _job: Job) -> Report:
         return _partitions(home, [int(name[5:])])
     if not others and flags.name is None and _starts_like_a_graph(path):
         return _graph(path)
+    if not others and flags.name is None and _starts_like_a_kmeans_result(path):
+        return _kmeans_result(path)
     paths = files.table_paths(flags.path)
     sources = _formats.find_sources(paths)
     if not all(isinstance(source, _formats.NativeFile) for source in sources):
@@ -107,20 +112,46 @@ def _layout(source: _formats.Source, column: str | None) -> _Layout:
     return _Layout(shape, layout.dtype, is_mapped=False)
 
 
+def _first_bytes(path: str) -> bytes:
+    """Enough to tell the formats apart. What is not a regular file has none."""
+    if not os.path.isfile(path):
+        return b""
+    with open(path, "rb") as file:
+        return file.read(64)
+
+
 def _starts_like_an_index(path: str) -> bool:
     """Each of Faiss's kinds has a tag of four characters, and then the dimension."""
-    if not os.path.isfile(path):
-        return False
-    with open(path, "rb") as file:
-        return re.fullmatch(rb"(?s)I\w{3}...\0", file.read(8)) is not None
+    return re.match(rb"(?s)I\w{3}...\0", _first_bytes(path)) is not None
 
 
 def _starts_like_a_graph(path: str) -> bool:
     """Its header has sorted keys, and so starts with the format's version."""
-    if not os.path.isfile(path):
-        return False
-    with open(path, "rb") as file:
-        return file.read(64).startswith(b'{"__metadata__":{"rowfeed.graph"', 8)
+    return _first_bytes(path).startswith(b'{"__metadata__":{"rowfeed.graph"', 8)
+
+
+def _starts_like_a_kmeans_result(path: str) -> bool:
+    return _first_bytes(path).startswith(b"rowfeed clusters")
+
+
+def _kmeans_result(path: str) -> Report:
+    result = KMeansResult.load(path)
+    facts = _library.result("kmeans_info", lib.rowfeed_kmeans_get_info, result._handle)
+    options = _library.result("kmeans_options", lib.rowfeed_kmeans_get_options, result._handle)
+    last = result.stats[-1] if result.stats else None
+    return {
+        "kind": "kmeans",
+        "k": facts.k,
+        "dim": facts.dim,
+        "spherical": bool(options.spherical),
+        "iterations": len(result.stats),
+        "ending": result.ending,
+        "objective": last and last.objective,
+        "imbalance": last and last.imbalance,
+        "labels": max(facts.labelled_rows, 0),
+        "has_ids": result.ids is not None,
+        "bytes": os.path.getsize(path),
+    }
 
 
 def _graph(path: str) -> Report:
