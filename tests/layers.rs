@@ -46,7 +46,9 @@ fn imports_point_down() {
         let depth = steps.len() - usize::from(file.ends_with("mod.rs"));
         let product_code = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
         assert!(!product_code.contains(&"super::".repeat(depth)), "{file:?} must say crate::");
-        for path in text.split("crate::").skip(1) {
+        // A doc comment may link to any public type.
+        let code = text.lines().filter(|line| !line.trim_start().starts_with("//"));
+        for path in code.flat_map(|line| line.split("crate::").skip(1)) {
             let used = path.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap();
             let allowed = place(used).map_or(used == "fuzz", |to| match layers[to].1 {
                 true if layers[from].1 => from == to || SIDEWAYS.contains(&(module, used)),

@@ -47,9 +47,9 @@ struct DuplicatesRelay {
 
 /// Finds the duplicates at `threshold`, and in the same pass counts them at up to 7 others.
 inline DuplicatesSurvey survey_duplicates(const Tensor& rows, double threshold,
-                                         const std::vector<double>& other_thresholds,
-                                         DuplicatesOptions options = {},
-                                         const DuplicatesProgress& progress = nullptr) {
+                                          const std::vector<double>& other_thresholds,
+                                          DuplicatesOptions options = {},
+                                          const DuplicatesProgress& progress = nullptr) {
   DuplicatesSurvey found;
   try {
     found.keep.resize(static_cast<size_t>(rows.rows()));

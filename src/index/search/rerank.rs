@@ -8,12 +8,13 @@
 use super::queries::Queries;
 use super::top_k::TopK;
 use crate::cluster::input;
+use crate::distance;
 use crate::error::{Result, ensure, error};
 use crate::host::{memory, parallel};
 use crate::index::cosine::normalise_rows;
 use crate::index::model::Model;
+use crate::simd;
 use crate::table::{ABSENT, Form, Table};
-use crate::{distance, simd};
 
 /// The rows of a task stay in the second-level cache, unless they would be too few to keep a disk
 /// busy.
