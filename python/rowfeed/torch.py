@@ -72,12 +72,12 @@ class Gather(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, table: Table, *, dtype: Any = None, missing: float | None = None) -> None:
         super().__init__()
+        self.key = table_key(table)
         if table._has_string_ids:
             raise DTypeError(
                 "the store's ids are strings, which a tensor cannot hold; pass "
                 "UnifiedTensor(store), and look up the row numbers that store.find gives"
             )
-        self.key = table_key(table)
         self.table = table
         # A lookup of no ids checks the options now.
         no_rows = table.gather(

@@ -88,6 +88,16 @@ def test_ids_that_could_be_row_numbers_are_not_taken_for_them(tmp_path, spec, id
     assert index.search(ROWS[7], 1, rerank=store, candidates=600)[1] == ids[7]
 
 
+def test_an_index_of_some_rows_is_reranked_by_all_only_if_it_has_their_numbers(tmp_path):
+    kept = np.arange(0, 600, 2)
+    rowfeed.build_index(ROWS[kept], "IVF4,PQ2x2", tmp_path / "numbered")
+    with pytest.raises(KeyError, match="numbered its 300 rows, but rerank has 600"):
+        rowfeed.Index.open(tmp_path / "numbered").search(ROWS[8], 1, rerank=ROWS)
+    rowfeed.build_index(ROWS[kept], "IVF4,PQ2x2", tmp_path / "given", ids=kept)
+    index = rowfeed.Index.open(tmp_path / "given")
+    assert index.search(ROWS[8], 1, rerank=ROWS, candidates=300)[1] == 8
+
+
 def test_only_the_candidates_rows_are_read_from_a_disk():
     rows = blobs(40_000, 64)
     with folder_on_disk() as folder:

@@ -28,10 +28,10 @@ mod top_k;
 mod tuning;
 
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use disk::{FlatFileRows, ListPaging};
 use list_rows::{IvfLists, IvfRows};
+use once_cell::race::OnceBox;
 pub use queries::SearchOptions;
 use queries::{CheckedParameters, ENTRIES_PER_BATCH};
 pub(crate) use queries::{MAX_K, Queries};
@@ -136,8 +136,8 @@ pub struct Index {
     lists: InvertedLists,
     paging: ListPaging,
     pq: Option<pq::PqScanner>,
-    /// Set once its ids have been seen to look like row numbers.
-    has_row_numbers: AtomicBool,
+    /// Found by the first reranking. It has no lock, so a fork cannot catch it held.
+    has_row_numbers: OnceBox<bool>,
 }
 
 impl Index {
@@ -151,7 +151,7 @@ impl Index {
             _ => None,
         };
         let paging = ListPaging::new(&lists)?;
-        Ok(Self { file, model, lists, paging, pq, has_row_numbers: AtomicBool::new(false) })
+        Ok(Self { file, model, lists, paging, pq, has_row_numbers: OnceBox::new() })
     }
 
     /// A number that stands for the file's bytes, all of which it reads.
@@ -203,28 +203,44 @@ impl Index {
         }
     }
 
-    /// Fails if `table` looks like the rows that the index was built from, but lacks the ids that
-    /// they were given. A longer table passes, since the index may hold some of its rows by number.
-    fn ensure_ids_match(&self, table: &Table) -> Result<()> {
-        let count = self.lists.rows();
-        if table.has_integer_ids() || table.len() != count || self.has_row_numbers.load(Relaxed) {
-            return Ok(());
+    /// Whether the ids look like those of rows that were numbered as they came. Such ids ascend in
+    /// every list, and stay under their count.
+    fn has_row_numbers(&self) -> Result<bool> {
+        if let Some(&known) = self.has_row_numbers.get() {
+            return Ok(known);
         }
         self.file.ensure_unchanged()?;
-        // Rows that were numbered as they came ascend in every list, and stay under their count.
+        let count = self.lists.rows() as i64;
         let is_numbered = |list: usize| {
             let list = self.lists.get(self.file.bytes(), list);
             let last = list.len.saturating_sub(CHECKED_IDS)..list.len;
             let mut ids = last.map(|row| list.id(row));
-            ids.clone().is_sorted() && ids.all(|id| (0..count as i64).contains(&id))
+            ids.clone().is_sorted() && ids.all(|id| (0..count).contains(&id))
         };
+        let found = (0..self.lists.len()).all(is_numbered);
+        Ok(*self.has_row_numbers.get_or_init(|| Box::new(found)))
+    }
+
+    /// Fails if the index's ids are unlikely to be row numbers of a `table` that has no ids. Such a
+    /// table is either the rows that the index numbered, or a longer one whose numbers it was given.
+    fn ensure_ids_match(&self, table: &Table) -> Result<()> {
+        if table.has_integer_ids() {
+            return Ok(());
+        }
+        let count = self.lists.rows();
+        let rows = table.len();
         ensure!(
-            (0..self.lists.len()).all(is_numbered),
+            rows != count || self.has_row_numbers()?,
             BadId,
             "the index has ids of its own, but the {count} rows of rerank have none; pass them as \
              a store with their ids, or on the command line add --ids"
         );
-        self.has_row_numbers.store(true, Relaxed);
+        ensure!(
+            rows <= count || count == 0 || !self.has_row_numbers()?,
+            BadId,
+            "the index has numbered its {count} rows, but rerank has {rows}; pass just the rows \
+             that the index was built from"
+        );
         Ok(())
     }
 
