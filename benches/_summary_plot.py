@@ -16,7 +16,7 @@ def speedups() -> dict[str, list[float]]:
     _titles, _rule, *rows = (line for line in section.splitlines() if line.startswith("|"))
     found = {}
     for row in rows:
-        plain = re.sub(r"\]\(.*?\)|[\[`]", "", row.replace("[ids]", "(ids)"))
+        plain = re.sub(r"\[([^]]*)\]\(.*?\)", r"\1", row).replace("`", "")
         work, peer, speedup = (cell.strip() for cell in plain.split("|")[1:4])
         found[f"{work}, against {peer}"] = [float(x) for x in re.findall(r"([\d.]+)x", speedup)]
     return found
