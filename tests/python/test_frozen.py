@@ -13,7 +13,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import rowfeed
 from native import INCLUDE, MPICXX, ROOT, build_and_run
 
 RELEASES = sorted((ROOT / "tests/frozen").iterdir())
@@ -69,6 +71,22 @@ def test_a_cpp_program_of_that_release_builds_against_todays_headers(release, tm
     flags = "-std=c++11", "-Wall", "-Wextra", "-Werror", "-DOMPI_SKIP_MPICXX", f"-I{INCLUDE}"
     printed = build_and_run(release / "program.cpp", tmp_path, *flags, compiler=MPICXX)
     assert printed == "all is well\n"
+
+
+@each_release
+def test_the_python_examples_of_that_release_run(release, tmp_path, monkeypatch):
+    _title, *pages = (release / "examples.md").read_text().split("\n## ")
+    assert len(pages) > 10
+    for page in pages:
+        name = page.partition("\n")[0]
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        # What the pages take their reader to have.
+        rows = np.random.default_rng(0).random((1000, 4), "float32")
+        np.save("table.npy", rows)
+        given = {"np": np, "rowfeed": rowfeed, "rows": rows, "other_rows": rows}
+        code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+        exec(compile(code, f"{release.name}/examples.md, {name}", "exec"), given)
 
 
 def test_no_struct_has_padding_that_a_new_field_could_hide_in(tmp_path):
