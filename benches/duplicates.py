@@ -1,6 +1,7 @@
 """Near-duplicates against Faiss's k-means with a matrix product in each cluster, as in SemDeDup."""
 
 import functools
+import importlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -8,7 +9,6 @@ from typing import Any
 import numpy as np
 import rowfeed
 from numpy.typing import NDArray
-from threadpoolctl import threadpool_limits
 
 from benches import _faiss, datasets, harness
 from benches.datasets import Rows
@@ -158,7 +158,7 @@ WORKLOADS = {"sentences": sentences, "growth": growth}
 
 def run(settings: Settings) -> Iterator[Table]:
     faiss = _faiss.load(settings.threads)
-    with threadpool_limits(settings.threads):
+    with importlib.import_module("threadpoolctl").threadpool_limits(settings.threads):
         for name in settings.workloads:
             yield WORKLOADS[name](faiss, settings)
 
