@@ -3,9 +3,9 @@
 use std::fs;
 
 use super::{TempFolder, fixture, read_rows, run, with_checksum};
-use crate::error::{ErrorKind, error};
+use crate::error::ensure;
 use crate::partitioned::folders;
-use crate::table::{Store, StoreOptions, Tensor};
+use crate::table::{Store, StoreOptions, Table, Tensor};
 
 const SEEDS: [&str; 10] = [
     "tables/plain.npy",
@@ -78,11 +78,12 @@ fn serialized_tables() {
     };
     let seeds = Vec::from_iter(in_files.iter().chain(&selected).chain([&held]).map(serialized));
     run(&seeds, |input| {
-        match Store::deserialize(with_header_checksum(input).as_slice()) {
-            // A stream has no length, so a header that claims a huge table cannot be known to lie.
-            Err(error) if error.kind == ErrorKind::OutOfMemory => Err(error!(BadFormat, "{error}")),
-            outcome => read_rows(&outcome?),
-        }
+        let bytes = with_header_checksum(input);
+        // A stream has no length, so a header that passes its checksum is believed, and its rows
+        // are given memory before they are read.
+        let values = Table::serialized_values(&bytes)?;
+        ensure!(values <= 1 << 20, BadFormat, "{values} values are too many to fuzz");
+        read_rows(&Store::deserialize(bytes.as_slice())?)
     });
 }
 

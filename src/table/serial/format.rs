@@ -239,6 +239,15 @@ pub(super) fn read(kind: HandleKind, source: ByteSource) -> Result<Deserialized>
     Ok(Deserialized { codec, lists: lists.collect::<Result<_>>()? })
 }
 
+/// How many values the header says will follow it.
+#[cfg(test)]
+pub(super) fn held_values(source: ByteSource) -> Result<usize> {
+    let values_of = |list: &SerializedShards| {
+        list.row_shape.iter().fold(list.held_rows(), |count, &length| count.saturating_mul(length))
+    };
+    Ok(read_header(source)?.lists.iter().map(values_of).fold(0, usize::saturating_add))
+}
+
 fn read_header(source: ByteSource) -> Result<SerialHeader> {
     let mut start = [0; 8];
     source(&mut start)?;
@@ -269,14 +278,17 @@ fn read_header(source: ByteSource) -> Result<SerialHeader> {
 }
 
 impl SerializedShards {
+    fn held_rows(&self) -> usize {
+        self.runs.iter().fold(0, |total: usize, run| match run {
+            RunRecord::Held { rows } => total.saturating_add(*rows),
+            RunRecord::InFile { .. } => total,
+        })
+    }
+
     fn read(&self, files: &[Place], source: ByteSource) -> Result<Shards> {
         let damaged = |cause| error!(BadFormat, "the serialized table is damaged: {cause}");
         let dtype = DType::from_dlpack(self.dtype.0, self.dtype.1).map_err(damaged)?;
-        let held_rows = self.runs.iter().fold(0, |total: usize, run| match run {
-            RunRecord::Held { rows } => total.saturating_add(*rows),
-            RunRecord::InFile { .. } => total,
-        });
-        let held_shape = [&[held_rows], &self.row_shape[..]].concat();
+        let held_shape = [&[self.held_rows()], &self.row_shape[..]].concat();
         let bytes = row_bytes(dtype, &held_shape).map_err(damaged)?;
         let mut memory = SharedMemory::new(byte_size(dtype, &held_shape)?)?;
         for piece in memory.bytes_mut().chunks_mut(PIECE_BYTES) {

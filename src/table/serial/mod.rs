@@ -50,6 +50,12 @@ impl Table {
         serializer.finish(write)
     }
 
+    /// How many values a serialized table says that it holds.
+    #[cfg(test)]
+    pub(crate) fn serialized_values(bytes: &[u8]) -> Result<usize> {
+        format::held_values(&mut byte_source(bytes))
+    }
+
     fn deserialize(kind: HandleKind, read: ByteSource) -> Result<Arc<Self>> {
         let mut parts = format::read(kind, read)?;
         let Some(shards) = parts.take(Role::Rows) else {
