@@ -40,6 +40,7 @@ from ._library import (
 )
 from ._partitioned_books import Name, decode, encode, find_owners, unpack
 from ._store import FeatureStore
+from ._table import descriptors_of, import_arguments
 
 __all__ = ["PartitionedStore"]
 
@@ -354,19 +355,12 @@ class PartitionedStore:
     @classmethod
     def from_handle(cls, handle: bytes, *, descriptors: Sequence[int] = ()) -> "PartitionedStore":
         """What `export` described, as for a `FeatureStore`. It can fetch, but not exchange."""
-        if not isinstance(handle, (bytes, bytearray, memoryview)):
-            raise DTypeError(f"handle is a {type(handle).__name__}, but must be bytes")
-        passed = ffi.new("int[]", [integer(fd, "a descriptor", 32) for fd in descriptors])
-        settings = options("import")
-        data = bytes(handle)
-        settings.descriptors = passed
-        settings.descriptor_count = len(passed)
-        return cls.__new__(cls)._adopt(lib.rowfeed_partitioned_import, (data, len(data), settings))
+        with import_arguments(handle, descriptors) as arguments:
+            return cls.__new__(cls)._adopt(lib.rowfeed_partitioned_import, arguments)
 
     def descriptors(self) -> list[int]:
         """The file descriptors behind `export()`. They belong to this object: do not close them."""
-        handle = self.export()
-        return list(listed("int", lib.rowfeed_ipc_get_descriptors, handle, len(handle)))
+        return descriptors_of(self.export())
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _OURS}
