@@ -5,15 +5,15 @@ goes the other way: it makes results of the kind of array that a call was given.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from . import _cuda, _library
 from ._arrays import Array, View, empty, is_shards, is_torch
-from ._errors import ArgumentError
+from ._errors import ArgumentError, DTypeError
 from ._formats import is_columnar
 from ._handle import Handle
-from ._library import CData, ffi, integer, lib
+from ._library import CData, callback, ffi, integer, lib
 from ._tensor import UnifiedTensor, named_tensor
 
 _T = TypeVar("_T")
@@ -115,3 +115,26 @@ def current_stream(*views: View | None) -> CData:
 def is_false(answer: object) -> bool:
     """Whether it is False as Python, NumPy or PyTorch spell it. None and 0 are not."""
     return str(getattr(answer, "dtype", type(answer).__name__)).endswith("bool") and not answer
+
+
+def progress_callback(
+    progress: object,
+    signature: str,
+    arguments_of: Callable[..., Sequence[object]],
+    guards: Sequence[Callable[[], object]],
+) -> CData:
+    """A C callback that calls `progress`, and cancels if that returns False.
+
+    `arguments_of` turns the C arguments after the context into those of `progress`. Each of the
+    `guards` then checks that `progress` has not moved a borrowed array.
+    """
+    if not callable(progress):
+        raise DTypeError(f"progress is {progress!r}, but must be callable")
+
+    def tell(_context: CData, *reported: object) -> bool:
+        answer = progress(*arguments_of(*reported))
+        for ensure_unmoved in guards:
+            ensure_unmoved()
+        return is_false(answer)
+
+    return callback(signature, tell)

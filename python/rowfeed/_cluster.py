@@ -21,11 +21,11 @@ from ._arguments import (
     current_stream,
     detached,
     device_array,
-    is_false,
     matrix_view,
     optional_limit,
     optional_view,
     pointer_of,
+    progress_callback,
     rows_handle,
     shape_of,
 )
@@ -257,16 +257,9 @@ def kmeans(
     options.init_centroids = pointer_of(init_view)
     options.weights = pointer_of(weights_view)
     if progress is not None:
-        if not callable(progress):
-            raise DTypeError(f"progress is {progress!r}, but must be callable")
-        ensure_unmoved = tensor.guard()
-
-        def tell(_context: CData, stats: CData) -> bool:
-            answer = progress(stats_of(stats))
-            ensure_unmoved()
-            return is_false(answer)
-
-        report = _library.callback("int32_t(void *, const rowfeed_kmeans_stats *)", tell)
+        signature = "int32_t(void *, const rowfeed_kmeans_stats *)"
+        guards = [tensor.guard()]
+        report = progress_callback(progress, signature, lambda stats: [stats_of(stats)], guards)
         options.progress = report  # the variable keeps it alive
 
     k = integer(k, "k")

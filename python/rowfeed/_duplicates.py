@@ -11,16 +11,15 @@ from ._arguments import (
     checked_seed,
     choice,
     current_stream,
-    is_false,
     optional_limit,
+    progress_callback,
     rows_handle,
     shape_of,
 )
 from ._arrays import Array, View
 from ._comm import Communicator, collective_with_comm, pointer
 from ._errors import DTypeError
-from ._handle import Handle
-from ._library import CData, call, ffi, lib
+from ._library import call, ffi, lib
 
 __all__ = ["DuplicatesSurvey", "duplicates", "survey_duplicates"]
 
@@ -49,17 +48,8 @@ def _number(value: object, name: str) -> float:
     return float(value)
 
 
-def _callback(progress: _Progress, rows: Handle) -> CData:
-    if not callable(progress):
-        raise DTypeError(f"progress is {progress!r}, but must be callable")
-    ensure_unmoved = rows.guard()
-
-    def tell(_context: CData, stage: int, done: int, total: int) -> bool:
-        answer = progress(_STAGES[stage], done, total)
-        ensure_unmoved()
-        return is_false(answer)
-
-    return _library.callback("int32_t(void *, int64_t, int64_t, int64_t)", tell)
+def _progress_arguments(stage: int, done: int, total: int) -> tuple[str, int, int]:
+    return _STAGES[stage], done, total
 
 
 def duplicates(
@@ -128,7 +118,8 @@ def survey_duplicates(
     options.other_threshold_count = len(others)
     tensor = rows_handle(rows, name)
     if progress is not None:
-        report = _callback(progress, tensor)
+        signature = "int32_t(void *, int64_t, int64_t, int64_t)"
+        report = progress_callback(progress, signature, _progress_arguments, [tensor.guard()])
         options.progress = report  # the variable keeps it alive
     keep = ResultKind.of(rows).empty(shape_of(tensor)[:1], "int64")
     view = View(keep, "keep")

@@ -16,9 +16,9 @@ from ._arguments import (
     choice,
     detached,
     device_array,
-    is_false,
     optional_limit,
     pointer_of,
+    progress_callback,
     rows_handle,
 )
 from ._arrays import Array, View, immovable, vector
@@ -72,18 +72,13 @@ class _Options:
         self._guards: list[Callable[[], None]] = []
         guards = self._guards  # a callback that held `self` would make a cycle
         if progress is not None:
-            if not callable(progress):
-                raise DTypeError(f"progress is {progress!r}, but must be callable")
 
-            def report(_context: CData, now: CData) -> bool:
-                stage = ffi.string(now.stage).decode()
-                answer = progress(IndexProgress(stage, now.done, now.total))
-                for ensure_unmoved in guards:
-                    ensure_unmoved()
-                return is_false(answer)
+            def arguments_of(now: CData) -> list[IndexProgress]:
+                return [IndexProgress(ffi.string(now.stage).decode(), now.done, now.total)]
 
             signature = "int32_t(void *, const rowfeed_index_progress *)"
-            struct.progress = self._report = _library.callback(signature, report)
+            self._report = progress_callback(progress, signature, arguments_of, guards)
+            struct.progress = self._report
 
     def immovable_ids(self, ids: Array | None) -> Array | None:
         """Ids that `progress` cannot move."""
